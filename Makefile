@@ -1,0 +1,43 @@
+# `make demo` and `make test` need only Python 3.11+ and make: they create .venv when it is missing.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+
+.PHONY: demo test lint format bench gpu-check
+
+demo: $(VENV)/.base
+	rm -rf runs/demo
+	$(BIN)/shardsmith tune examples/demo.yaml --train
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.dev
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/paired.py $(ARGS)
+
+# Installs nothing and needs no network. It takes .venv if there is one, and otherwise (or if it is given) PYTHON.
+GPU_PYTHON := $(if $(and $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(BIN)/python,$(PYTHON))
+gpu-check: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check: export HF_HUB_OFFLINE := 1
+gpu-check:
+	$(GPU_PYTHON) benchmarks/gpu_check.py $(ARGS)
+
+$(VENV)/.base: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.dev $(VENV)/.bench: $(VENV)/.base
+	$(INSTALL) --editable '.[$(subst .,,$(@F))]'
+	touch $@

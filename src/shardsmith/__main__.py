@@ -1,0 +1,3 @@
+from shardsmith.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The verbs. Each resolves a config and composes the packages below."""

@@ -1,0 +1,15 @@
+"""Loading a config, and looking at one."""
+
+from shardsmith.config.settings import Config
+from shardsmith.config.validation import Review, complete, review
+from shardsmith.dialects.loading import ConfigSource, read_draft
+
+
+def load_config(*sources: ConfigSource) -> Config:
+    """Merges files and mappings left to right, and then `key=value` overrides."""
+    return complete(read_draft(sources))
+
+
+def review_config(*sources: ConfigSource) -> Review:
+    """As `load_config`, but an incomplete config is described instead of refused."""
+    return review(read_draft(sources))

@@ -1,0 +1,93 @@
+"""Fills in what a config leaves to be found out: the vocabulary, the devices and the layout."""
+
+import logging
+from dataclasses import asdict
+
+from shardsmith.config.job import Job
+from shardsmith.config.layout import Layout
+from shardsmith.config.settings import Config, ModelSettings
+from shardsmith.config.shape import Shape
+from shardsmith.data.sources import match_paths
+from shardsmith.data.tokenizers import ByteTokenizer, load_tokenizer
+from shardsmith.launch.joined import JoinedLauncher
+from shardsmith.launch.local import WORKER, LocalLauncher
+from shardsmith.planner.space import divisors
+
+log = logging.getLogger(__name__)
+
+Launcher = LocalLauncher | JoinedLauncher
+_MAX_DEFAULT_PROCESSES = 4
+
+
+def resolve_model(config: Config) -> Config:
+    """Sets the vocabulary, the end-of-document id where one is needed, and the shape's derived defaults."""
+    data, vocab, eod_id = config.data, config.model.vocab, config.data.eod_id
+    has_text = any(match.texts for match in match_paths(config))
+    needs_eod = has_text or data.mask_documents or data.mask_eod_loss
+    if vocab is None:
+        vocab = load_tokenizer(data.tokenizer).vocab
+    if needs_eod and eod_id is None:
+        # Beside data that another tokenizer made, `bytes` is only the default, and its id would be a wrong guess.
+        is_known = has_text or data.synthetic or data.tokenizer != "bytes" or vocab == ByteTokenizer.vocab
+        eod_id = load_tokenizer(data.tokenizer).eod_id if is_known else None
+        if eod_id is None:
+            raise config.blame("data.eod_id", "is needed to tell documents apart, and no tokenizer gives it. Set it.")
+    if eod_id is not None and eod_id >= vocab:
+        problem = f"is too small: the token id that ends a document, {eod_id}, is beyond the vocabulary."
+        raise config.blame("model.vocab", f"{problem} Raise it, or set data.eod_id.")
+    config = config.updated(model={"vocab": vocab}, data={"eod_id": eod_id})
+    shape = {key: value for key, value in asdict(Shape.of(config)).items() if key in ModelSettings.model_fields}
+    if config.model.positions != "learned":
+        del shape["max_positions"]
+    return config.updated(model=shape)
+
+
+def resolve_devices(config: Config, launcher: Launcher) -> Config:
+    cluster = config.cluster
+    kind, available = launcher.run(f"{WORKER}:count_devices", cluster.device)[0]
+    if not available:
+        raise config.blame("cluster.device", "is not on this machine, or this PyTorch was built without it. Try auto.")
+    if isinstance(launcher, JoinedLauncher):
+        _, num_ranks, per_node = launcher.place
+        if cluster.devices_per_node is not None and config.num_devices != num_ranks:
+            problem = f"on {cluster.nodes} node(s) is not the {num_ranks} ranks that were started. Change or remove it."
+            raise config.blame("cluster.devices_per_node", problem)
+        per_node = cluster.devices_per_node or per_node
+        return config.updated(cluster={"device": kind, "nodes": num_ranks // per_node, "devices_per_node": per_node})
+    if cluster.nodes > 1:
+        raise config.blame("cluster.nodes", "needs a launcher that reaches them. Run this command under torchrun.")
+    per_node = cluster.devices_per_node or _default_count(config, kind, available)
+    if kind != "cpu" and per_node > available:
+        raise config.blame("cluster.devices_per_node", f"is more than the {available} {kind} device(s) here. Lower it.")
+    return config.updated(cluster={"device": kind, "devices_per_node": per_node})
+
+
+def _default_count(config: Config, kind: str, available: int) -> int:
+    if kind != "cpu":
+        return available
+    given = Layout.of(config)
+    if config.layout.dp is not None:
+        return given.num_devices
+    room = max(1, min(available, _MAX_DEFAULT_PROCESSES) // given.num_devices)
+    passes = max(1, config.train.global_batch // given.micro_batch)
+    return given.num_devices * max(dp for dp in divisors(passes) if dp <= room)
+
+
+def with_layout(config: Config, layout: Layout) -> Config:
+    return config.updated(layout=layout._asdict())
+
+
+def peak_flops(config: Config, launcher: Launcher) -> float:
+    request = {
+        "device": config.cluster.device,
+        "precision": config.train.precision,
+        "local_ranks": config.cluster.devices_per_node,
+    }
+    return launcher.run(f"{WORKER}:measure_peak_flops", request)[0]
+
+
+def describe(job: Job) -> str:
+    config = job.config
+    size = Shape.of(config).num_parameters
+    devices = f"{config.num_devices} x {config.cluster.device}"
+    return f"{config.model.family}, {size / 1e6:,.1f}M parameters, {config.train.precision}, on {devices}"

@@ -1,0 +1,111 @@
+"""`train`."""
+
+import logging
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shardsmith.api.resolving import Launcher, describe, peak_flops, resolve_devices, resolve_model, with_layout
+from shardsmith.checkpoint import catalog
+from shardsmith.checkpoint.identity import check_same_run, identify
+from shardsmith.config.job import Job
+from shardsmith.config.layout import Layout
+from shardsmith.config.settings import Config
+from shardsmith.config.validation import refuse_what_is_not_honoured
+from shardsmith.data.samples import open_samples
+from shardsmith.data.sources import prepare_sources
+from shardsmith.errors import InputError
+from shardsmith.files import LineFollower, hold_folder
+from shardsmith.launch.joined import JoinedLauncher, given_place
+from shardsmith.launch.local import WORKER, LocalLauncher
+from shardsmith.planner.choice import choose_layout
+from shardsmith.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+StepCallback = Callable[[dict[str, Any]], object]
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    config: Config  # resolved
+    metrics: dict[str, Any]  # the last line of metrics.jsonl
+
+
+def train(
+    config: Config, *, step: int | None = None, allow_changes: bool = False, on_step: StepCallback | None = None
+) -> TrainResult:
+    """Trains, resuming from `run.dir` if it holds a checkpoint: the newest, or that of `step`.
+
+    `allow_changes` lets a resume change the data, seed, batch or schedule. `on_step` gets each line of metrics.
+    """
+    place = given_place()
+    with JoinedLauncher(place) if place else LocalLauncher() as launcher:
+        return train_with(launcher, config, step, allow_changes, on_step)
+
+
+def train_with(
+    launcher: Launcher, config: Config, step: int | None, allow_changes: bool, on_step: StepCallback | None
+) -> TrainResult:
+    refuse_what_is_not_honoured(config)
+    config = resolve_devices(resolve_model(config), launcher)
+    layout = choose_layout(config)
+    chosen = [key for key in layout.notable() if getattr(config.layout, key) is None]
+    config = with_layout(config, layout)
+    sources = prepare_sources(config)
+    folder = RunFolder(Path(config.run.dir))
+    leads = not isinstance(launcher, JoinedLauncher) or launcher.place.rank == 0
+
+    with hold_folder(folder.root, "trainer") if leads else nullcontext():
+        identity = identify(config, sources)
+        resume_step = _resume_step(folder, config, identity, step, allow_changes)
+        job = Job(config=config, sources=sources, identity=identity, resume_step=resume_step)
+        if resume_step >= config.train.steps:
+            log.info("%s is complete at step %d. Raise train.steps to go on.", folder.root, resume_step)
+        else:
+            job.peak_flops = peak_flops(config, launcher) if leads else None
+            _announce(job, chosen)
+            follower = _follow_metrics(folder, resume_step, on_step) if leads and on_step else lambda: None
+            launcher.run(f"{WORKER}:train", job.model_dump(mode="json"), config.num_devices, folder.logs, follower)
+    lines = LineFollower(folder.metrics).read_new() if leads else []
+    return TrainResult(config, lines[-1] if lines else {})
+
+
+def _resume_step(folder: RunFolder, config: Config, identity: Any, wanted: int | None, allow_changes: bool) -> int:
+    saved = catalog.saved_steps(folder.checkpoints)
+    if wanted is not None and wanted not in saved:
+        raise InputError(f"{folder.checkpoints} has no checkpoint of step {wanted}. It has: {saved or 'none'}.")
+    if not saved:
+        return 0
+    step = wanted or saved[-1]
+    checkpoint = catalog.step_folder(folder.checkpoints, step)
+    saved_identity = catalog.read_manifest(checkpoint)["identity"]
+    if changes := check_same_run(saved_identity, identity, str(checkpoint), allow_changes):
+        log.warning("\n".join(["Resuming with changed settings:", *changes]))
+    if step > config.train.steps:
+        raise config.blame("train.steps", f"is before {checkpoint}. Raise it, or resume from another with --step.")
+    return step
+
+
+def _announce(job: Job, chosen: list[str]) -> None:
+    config = job.config
+    log.info("Training %s%s", describe(job), f", resuming after step {job.resume_step}" if job.resume_step else "")
+    log.info("Layout: %s%s", Layout.of(config), f" (the planner chose {', '.join(chosen)})" if chosen else "")
+    wants_validation = config.run.eval_every and any(config.data.split[1:2])
+    if wants_validation and not open_samples(job.sources, config, "validation").epoch_size:
+        log.warning("No validation: its share of the data is less than one sample. Raise it in data.split.")
+
+
+def _follow_metrics(folder: RunFolder, resume_step: int, on_step: StepCallback) -> Callable[[], None]:
+    """Hands on the lines that this start of the run writes. Rank 0 begins by replacing the file."""
+    lines = LineFollower(folder.metrics)
+    lines.read_new()
+
+    def follow() -> None:
+        for line in lines.read_new():
+            if line["step"] > resume_step:
+                on_step(line)
+
+    return follow

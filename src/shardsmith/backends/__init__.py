@@ -1,0 +1,1 @@
+"""One file per trainer: config to command, output to measurement."""

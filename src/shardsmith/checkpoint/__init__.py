@@ -1,0 +1,1 @@
+"""Saving and loading, under names that no layout changes."""

@@ -1,0 +1,91 @@
+"""Loading into any layout: only after every file has matched its checksum, and without running code from one."""
+
+import pickle
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+
+from shardsmith.checkpoint import catalog
+from shardsmith.checkpoint.regions import RegionLoadPlanner
+from shardsmith.parallel.shards import NamedView
+
+# All that the metadata of a checkpoint of fp32 tensors refers to.
+_ALLOWED = {
+    "torch": {"Size", "float32"},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+}
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] == "pathlib" and name == "PosixPath":  # its module moves between Python releases
+            return PurePosixPath
+        if name not in _ALLOWED.get(module, ()):
+            raise pickle.UnpicklingError(f"it refers to {module}.{name}, which no checkpoint needs")
+        return super().find_class(module, name)
+
+
+class _Reader(dcp.FileSystemReader):
+    """PyTorch's reader would unpickle the metadata freely, and also any value that is not a tensor."""
+
+    def __init__(self, folder: Path, checked_files: set[str]) -> None:
+        super().__init__(folder)
+        try:
+            with (folder / ".metadata").open("rb") as file:
+                self._metadata = _MetadataUnpickler(file).load()
+            only_tensors = all(
+                type(item) is TensorStorageMetadata for item in self._metadata.state_dict_metadata.values()
+            )
+            files = {".metadata", *(item.relative_path for item in self._metadata.storage_data.values())}
+        except Exception as error:  # a bad pickle can raise anything
+            raise catalog.damaged(folder, f".metadata was refused: {error}") from None
+        if not only_tensors or not files <= checked_files:
+            raise catalog.damaged(folder, ".metadata lists something other than this checkpoint's tensors")
+
+    def read_metadata(self, *_: Any, **__: Any) -> Metadata:
+        return self._metadata
+
+
+def _verify(folder: Path, checksums: dict[str, str]) -> None:
+    """The ranks share out the files, and all hear of any fault."""
+    faults = []
+    for name in sorted(checksums)[dist.get_rank() :: dist.get_world_size()]:
+        if not (folder / name).is_file():
+            faults.append(f"{name} is missing")
+        elif catalog.checksum(folder / name) != checksums[name]:
+            faults.append(f"{name} does not match its checksum")
+    gathered: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, faults)
+    if fault := next((fault for of_rank in gathered for fault in of_rank), None):
+        raise catalog.damaged(folder, fault)
+
+
+def load_checkpoint(root: Path, step: int, views: list[NamedView]) -> dict[str, Any]:
+    """Fills the views in place, and returns the scalars that were saved beside them."""
+    folder = catalog.step_folder(root, step)
+    manifest = catalog.read_manifest(folder)
+    _verify(folder, manifest["files"])
+    reader = _Reader(folder, set(manifest["files"]))
+    try:
+        dcp.load(
+            {view.region.name: view.tensor for view in views},
+            storage_reader=reader,
+            planner=RegionLoadPlanner([view.region for view in views]),
+        )
+    except dcp.CheckpointException as failure:
+        cause, _ = next(iter(failure.failures.values()))
+        raise catalog.damaged(folder, str(cause).splitlines()[0]) from cause
+    return manifest["state"]

@@ -1,0 +1,60 @@
+"""Shows regions of named tensors to PyTorch's distributed checkpoints, which then do all the resharding.
+
+Its default planners want DTensors, and a DTensor cannot be one part of a fused weight.
+"""
+
+import torch
+from torch.distributed.checkpoint import DefaultLoadPlanner, DefaultSavePlanner
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from shardsmith.model.weights import Region
+
+
+def _chunk(region: Region) -> ChunkStorageMetadata:
+    return ChunkStorageMetadata(torch.Size(region.offset), torch.Size(region.size))
+
+
+class RegionSavePlanner(DefaultSavePlanner):
+    """The state dict has each region's values under the region's name."""
+
+    def __init__(self, regions: list[Region]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self._regions = regions
+
+    def create_local_plan(self) -> SavePlan:
+        items = []
+        for region in self._regions:
+            chunk, properties = _chunk(region), TensorProperties(self.state_dict[region.name].dtype)
+            data = TensorWriteData(chunk, properties, torch.Size(region.shape))
+            items.append(WriteItem(MetadataIndex(region.name, chunk.offsets), WriteItemType.SHARD, tensor_data=data))
+        self.plan = SavePlan(items)
+        return self.plan
+
+    def lookup_object(self, index: MetadataIndex) -> torch.Tensor:
+        return self.state_dict[index.fqn]
+
+
+class RegionLoadPlanner(DefaultLoadPlanner):
+    def __init__(self, regions: list[Region]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self._regions = regions
+
+    def create_local_plan(self) -> LoadPlan:
+        assert self.metadata is not None
+        items = []
+        for region in self._regions:
+            stored = self.metadata.state_dict_metadata.get(region.name)
+            if not isinstance(stored, TensorStorageMetadata) or stored.size != region.shape:
+                raise ValueError(f"it has no tensor {region.name} of shape {region.shape}")
+            items += create_read_items_for_chunk_list(region.name, stored, [_chunk(region)])
+        return LoadPlan(items)
+
+    def lookup_tensor(self, index: MetadataIndex) -> torch.Tensor:
+        return self.state_dict[index.fqn]

@@ -1,0 +1,1 @@
+"""Arguments in, one api call, output out."""

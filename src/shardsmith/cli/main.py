@@ -1,0 +1,98 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is instant."""
+
+import signal
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from shardsmith.cli.output import Output
+from shardsmith.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from shardsmith.config.settings import Config
+
+app = typer.Typer(
+    help="Pretrains language models, and finds the fastest way to spread one over the devices at hand.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+config_app = typer.Typer(help="Look at a config.", no_args_is_help=True, rich_markup_mode=None)
+app.add_typer(config_app, name="config")
+
+Sources = Annotated[
+    list[str],
+    typer.Argument(metavar="CONFIG... [key=value ...]", help="Files merge left to right, then the overrides."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON value on stdout, and all else on stderr.")]
+
+
+def _train(config: "Config", output: Output, **options: Any) -> dict[str, Any]:
+    from shardsmith.api.training import train
+    from shardsmith.report.progress import training_progress
+
+    with training_progress(output.console, config.train.steps) as show:
+        result = train(config, on_step=show, **options)
+    output.say(f"The run is in {config.run.dir}")
+    return {"run_dir": config.run.dir, "layout": result.config.layout.model_dump(), **result.metrics}
+
+
+@app.command()
+def train(
+    sources: Sources,
+    step: Annotated[int | None, typer.Option(help="Resume from this step's checkpoint, not the newest.")] = None,
+    allow_changes: Annotated[
+        bool, typer.Option("--allow-changes", help="Resume although the data, seed, batch or schedule has changed.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Train, resuming from run.dir if it holds a checkpoint."""
+    from shardsmith.api.configs import load_config
+
+    output = Output(json)
+    output.result(_train(load_config(*sources), output, step=step, allow_changes=allow_changes))
+
+
+@app.command()
+def tune(
+    sources: Sources,
+    then_train: Annotated[bool, typer.Option("--train", help="Go on to train with the winner.")] = False,
+    json: Json = False,
+) -> None:
+    """Measure layouts, and write the results under run.dir/tune."""
+    from shardsmith.api.configs import load_config
+    from shardsmith.api.tuning import tune
+    from shardsmith.report.tables import trial_table
+
+    output = Output(json)
+    result = tune(load_config(*sources), on_trial=lambda row: output.say(f"trial {row['trial']}: {row['status']}"))
+    output.console.print(trial_table(result.trials))
+    summary = {"best": result.best.layout.model_dump(), "trials": result.trials}
+    output.result(summary | {"train": _train(result.best, output)} if then_train else summary)
+
+
+@config_app.command()
+def show(sources: Sources, json: Json = False) -> None:
+    """Print the merged config, even an incomplete one."""
+    from dataclasses import asdict
+
+    from shardsmith.api.configs import review_config
+    from shardsmith.dialects.native import to_yaml
+
+    output, review = Output(json), review_config(*sources)
+    if not json:
+        notes = [f"# missing: {key}" for key in review.missing]
+        notes += [f"# not honoured: {item['key']}: {item['reason']}" for item in review.not_honoured]
+        print("\n".join([to_yaml(review.config).rstrip(), *notes]))
+    output.result(asdict(review))
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinds, and so ends the ranks
+    try:
+        app(prog_name="shardsmith")
+    except (InputError, RunError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,34 @@
+"""Where a command's words go. With `--json`, stdout is one JSON value and everything else goes to stderr."""
+
+import json
+import logging
+import os
+from typing import Any
+
+
+class Output(logging.Handler):
+    """Also prints the package's log messages, above any progress bar."""
+
+    def __init__(self, as_json: bool) -> None:
+        from rich.console import Console
+
+        super().__init__()
+        self._as_json = as_json
+        self._is_silent = os.environ.get("RANK", "0") != "0"  # under torchrun, one rank speaks for all
+        # Without markup, so that a user's text is never read as a style.
+        self.console = Console(stderr=as_json, quiet=self._is_silent, markup=False, highlight=False, emoji=False)
+        if not self.console.is_terminal:
+            self.console.width = 200
+        logger = logging.getLogger("shardsmith")
+        logger.handlers, logger.propagate = [self], False
+        logger.setLevel(logging.INFO)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+    def say(self, text: str) -> None:
+        self.console.print(text, soft_wrap=True)
+
+    def result(self, value: Any) -> None:
+        if self._as_json and not self._is_silent:
+            print(json.dumps(value, indent=2))

@@ -1,0 +1,1 @@
+"""The typed settings, what follows from them, and the rules for a valid layout."""

@@ -1,0 +1,53 @@
+"""A complete layout: every key has a value."""
+
+from typing import Any, NamedTuple
+
+from shardsmith.config.settings import Config
+
+
+class Layout(NamedTuple):
+    """The fields mean what they do in `LayoutSettings`."""
+
+    dp: int = 1
+    tp: int = 1
+    pp: int = 1
+    cp: int = 1
+    ep: int = 1
+    micro_batch: int = 1
+    zero: int = 0
+    shard_size: int | None = None
+    sequence_parallel: bool = False
+    schedule: str = "1f1b"
+    virtual_stages: int = 1
+    recompute: str = "none"
+    recompute_method: str = "uniform"
+    recompute_layers: int = 1
+
+    @classmethod
+    def of(cls, config: Config) -> "Layout":
+        """The keys that the config sets, and the plainest value for each of the others."""
+        return cls(**config.layout.model_dump(exclude_none=True))
+
+    @property
+    def num_devices(self) -> int:
+        return self.dp * self.tp * self.pp * self.cp
+
+    @property
+    def num_stages(self) -> int:
+        return self.pp * self.virtual_stages
+
+    @property
+    def num_shards(self) -> int:
+        """Ranks that ZeRO spreads one parameter over."""
+        return (self.shard_size or self.dp * self.cp) if self.zero else 1
+
+    def num_micro_batches(self, global_batch: int) -> int:
+        return global_batch // (self.dp * self.micro_batch)
+
+    def notable(self) -> dict[str, Any]:
+        """The keys that tell this layout from the plainest one."""
+        always = ("dp", "micro_batch", "zero")
+        return {key: v for key, v in self._asdict().items() if key in always or v != self._field_defaults[key]}
+
+    def __str__(self) -> str:
+        return " ".join(f"{key}={str(value).lower()}" for key, value in self.notable().items())

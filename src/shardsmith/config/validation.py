@@ -1,0 +1,120 @@
+"""From merged plain values to a typed `Config`, with errors that name the file, the key, the value and a remedy."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from shardsmith.config.settings import Config, SettingError, describe_setting, nearest
+from shardsmith.errors import InputError
+
+_MAX_ERRORS_SHOWN = 5
+
+# Keys whose other values belong to features that this release lacks: (the value that it does honour, the feature).
+_RESERVED: dict[str, tuple[Any, str]] = {
+    "model.from_hf": (None, "loading Hugging Face models"),
+    "train.skip_steps": ([], "skipping steps"),
+    "optimizer.name": ("adamw", "the Sophia optimizer"),
+    "cluster.launcher": ("local", "starting ranks on other machines; start them with torchrun"),
+    "backend.kind": ("native", "driving other trainers"),
+    "run.kill_switch": (None, "a kill switch"),
+}
+
+
+@dataclass
+class Draft:
+    """Settings as read, perhaps incomplete."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    origins: dict[str, str] = field(default_factory=dict)  # dotted key: the file that set it
+
+
+@dataclass(frozen=True)
+class Review:
+    """What `config show` prints."""
+
+    config: dict[str, Any]
+    missing: list[str]
+    not_honoured: list[dict[str, Any]]
+
+
+def known_keys(section: type[BaseModel] = Config, prefix: str = "") -> list[str]:
+    keys = []
+    for name, info in section.model_fields.items():
+        keys.append(prefix + name)
+        if isinstance(info.annotation, type) and issubclass(info.annotation, BaseModel):
+            keys += known_keys(info.annotation, f"{prefix}{name}.")
+    return keys
+
+
+def _nearest_key(key: str) -> str:
+    """The same name in another section is a likelier intent than a look-alike name."""
+    keys = known_keys()
+    leaf = key.rpartition(".")[2].replace("-", "_").lower()
+    namesakes = [known for known in keys if known.rpartition(".")[2] == leaf]
+    return nearest(key, namesakes or keys)
+
+
+def _explain(error: Any, draft: Draft) -> str:
+    key = ".".join(part for part in error["loc"] if isinstance(part, str))
+    value, cause = error["input"], error.get("ctx", {}).get("error")
+    if error["type"] == "extra_forbidden":
+        problem = f"is not a setting. Did you mean {_nearest_key(key)}?"
+    elif error["type"] == "model_type":
+        problem = "should be a section of keys and values."
+    elif error["type"] == "missing":
+        problem = "has too few items."
+    elif isinstance(cause, SettingError):
+        key, value, problem = f"{key}.{cause.key}", value.get(cause.key), str(cause)
+    else:
+        problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        problem = problem[0].lower() + problem[1:] + ("" if problem.endswith((".", "?")) else ".")
+    return describe_setting(key, value, draft.origins, problem)
+
+
+def _validate(draft: Draft) -> tuple[Config | None, list[str]]:
+    """The config, or else the required keys that it lacks. Any other fault raises."""
+    try:
+        config = Config.model_validate({"model": {}, "data": {}, "train": {}} | draft.values)
+    except ValidationError as failure:
+        missing, faults = [], []
+        for error in failure.errors():
+            if error["type"] == "missing" and isinstance(error["loc"][-1], str):
+                missing.append(".".join(map(str, error["loc"])))
+            else:
+                faults.append(_explain(error, draft))
+        if faults:
+            more = [f"... and {len(faults) - _MAX_ERRORS_SHOWN} more."] * (len(faults) > _MAX_ERRORS_SHOWN)
+            raise InputError("\n".join(faults[:_MAX_ERRORS_SHOWN] + more)) from None
+        return None, missing
+    config._origins.update(draft.origins)
+    return config, []
+
+
+def complete(draft: Draft) -> Config:
+    config, missing = _validate(draft)
+    if config is None:
+        raise InputError(
+            f"The config lacks {', '.join(missing)}. Add each to a file, or pass it as {missing[0]}=VALUE."
+        )
+    return config
+
+
+def review(draft: Draft) -> Review:
+    config, missing = _validate(draft)
+    values = config.model_dump(mode="json") if config else draft.values
+    data = values.get("data", {})
+    if not data.get("paths") and not data.get("synthetic"):
+        missing.append("data.paths")
+    not_honoured = []
+    for key, (honoured, feature) in _RESERVED.items():
+        section, name = key.split(".")
+        if (value := values.get(section, {}).get(name, honoured)) != honoured:
+            not_honoured.append({"key": key, "value": value, "reason": f"this release lacks {feature}"})
+    return Review(values, missing, not_honoured)
+
+
+def refuse_what_is_not_honoured(config: Config) -> None:
+    for key, (honoured, feature) in _RESERVED.items():
+        if config.value(key) != honoured:
+            raise config.blame(key, f"cannot be honoured: this release lacks {feature}. Remove the key.")

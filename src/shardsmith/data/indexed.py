@@ -1,0 +1,127 @@
+"""Megatron's indexed datasets: PREFIX.bin holds token ids back to back, and PREFIX.idx says where each sequence is."""
+
+import shutil
+import struct
+import tempfile
+from array import array
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+import numpy as np
+
+from shardsmith.errors import InputError
+
+_MAGIC = b"MMIDIDX\x00\x00"
+_OLD_MAGIC = b"TNTIDX\x00\x00"
+_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, documents + 1
+_DTYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # 6 and 7 are floats, not token ids
+
+
+def dtype_for(vocab: int) -> np.dtype:
+    """Megatron's threshold, so that the files come out the same."""
+    return np.dtype("<u2" if vocab < 65500 else "<i4")
+
+
+class IndexedDataset:
+    """Memory-mapped, so opening takes constant time and the ranks of a machine share the pages."""
+
+    def __init__(self, prefix: str | Path) -> None:
+        index_path, data_path = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
+        try:
+            with index_path.open("rb") as file:
+                header = file.read(_HEADER.size)
+            index_bytes, data_bytes = index_path.stat().st_size, data_path.stat().st_size
+        except OSError as error:
+            raise InputError(
+                f"Cannot read {error.filename}: {error.strerror}. A dataset is a .bin and an .idx."
+            ) from None
+        dtype, num_sequences, num_bounds = _read_header(header, index_path)
+
+        pointers_at = _HEADER.size + 4 * num_sequences
+        bounds_at = pointers_at + 8 * num_sequences
+        expected = bounds_at + 8 * num_bounds
+        if index_bytes not in (expected, expected + num_sequences):  # multimodal files add a byte per sequence
+            raise InputError(
+                f"{index_path} is {'truncated' if index_bytes < expected else 'damaged'}: it has {index_bytes:,} bytes "
+                f"and its header promises {expected:,}. Copy or prepare it again."
+            )
+        index = np.memmap(index_path, mode="r")
+        self.lengths = index[_HEADER.size : pointers_at].view("<i4")  # tokens, per sequence
+        self.pointers = index[pointers_at:bounds_at].view("<i8")  # bytes into the .bin
+        self.document_bounds = index[bounds_at:expected].view("<i8")  # in sequences
+
+        promised = int(self.pointers[-1]) + int(self.lengths[-1]) * dtype.itemsize if num_sequences else 0
+        if data_bytes != promised or data_bytes % dtype.itemsize:
+            raise InputError(
+                f"{data_path} has {data_bytes:,} bytes and {index_path.name} promises {promised:,}: one is truncated, "
+                "or they are not a pair. Copy or prepare them again."
+            )
+        self.tokens: np.ndarray = np.memmap(data_path, dtype, mode="r") if data_bytes else np.empty(0, dtype)
+
+    @property
+    def num_documents(self) -> int:
+        return len(self.document_bounds) - 1
+
+    def document(self, number: int) -> np.ndarray:
+        first, end = self.document_bounds[number : number + 2]
+        if first == end:
+            return self.tokens[:0]
+        start = self.pointers[first] // self.tokens.itemsize
+        return self.tokens[start : start + self.lengths[first:end].sum(dtype=np.int64)]
+
+
+def _read_header(header: bytes, path: Path) -> tuple[np.dtype, int, int]:
+    if header.startswith(_OLD_MAGIC):
+        raise InputError(f"{path} is in Megatron's retired lazy/cached format. Prepare it again as mmap.")
+    if not _MAGIC.startswith(header[: len(_MAGIC)]):
+        raise InputError(f"{path} is not a Megatron index: it does not start with MMIDIDX.")
+    if len(header) < _HEADER.size:
+        raise InputError(f"{path} is truncated: it has only {len(header)} bytes. Copy or prepare it again.")
+    _, version, code, num_sequences, num_bounds = _HEADER.unpack(header)
+    if version != 1:
+        raise InputError(f"{path} has index version {version}, and only version 1 exists. It is probably damaged.")
+    if code not in _DTYPES:
+        raise InputError(f"{path} has dtype code {code}, which is not an integer type, so it holds no token ids.")
+    return np.dtype(_DTYPES[code]), num_sequences, num_bounds
+
+
+class IndexedWriter:
+    """Streams documents to a pair of files, which appear only when both are whole, the .idx last."""
+
+    def __init__(self, prefix: Path, dtype: np.dtype) -> None:
+        prefix.parent.mkdir(parents=True, exist_ok=True)
+        self._prefix, self._dtype = prefix, dtype
+        self._scratch = Path(tempfile.mkdtemp(prefix=f".{prefix.name}.", dir=prefix.parent))
+        self._data = (self._scratch / "bin").open("wb")
+        self._lengths = array("i")
+        self._bounds = array("q", [0])
+
+    def add_sequence(self, tokens: np.ndarray) -> None:
+        self._data.write(tokens.astype(self._dtype, copy=False).tobytes())
+        self._lengths.append(len(tokens))
+
+    def end_document(self) -> None:
+        self._bounds.append(len(self._lengths))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, _: object, __: TracebackType | None) -> None:
+        try:
+            self._data.close()
+            if failure is None:
+                self._write_index(self._scratch / "idx")
+                for suffix in ("bin", "idx"):
+                    (self._scratch / suffix).replace(f"{self._prefix}.{suffix}")
+        finally:
+            shutil.rmtree(self._scratch)
+
+    def _write_index(self, path: Path) -> None:
+        code = next(code for code, name in _DTYPES.items() if np.dtype(name) == self._dtype)
+        lengths = np.asarray(self._lengths, "<i4")
+        pointers = (lengths.cumsum(dtype="<i8") - lengths) * self._dtype.itemsize
+        with path.open("wb") as file:
+            file.write(_HEADER.pack(_MAGIC, 1, code, len(lengths), len(self._bounds)))
+            for column in (lengths, pointers, np.asarray(self._bounds, "<i8")):
+                column.tofile(file)

@@ -1,0 +1,116 @@
+"""One interface to CUDA, ROCm, XPU, HPU and the CPU. Importing this touches no device."""
+
+import os
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from shardsmith.devices import cpu
+from shardsmith.devices.tensor_meter import TensorMeter
+from shardsmith.errors import InputError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Memory(NamedTuple):
+    peak_bytes: int  # of allocated tensors
+    reserved_bytes: int  # the most that was taken from the device or the system
+
+
+class Accelerator:
+    def __init__(self, kind: str, local_rank: int) -> None:
+        self.kind = kind
+        self._module: Any = torch.get_device_module(kind)
+        if local_rank >= self._module.device_count():
+            raise InputError(
+                f"Local rank {local_rank} has no device: there are {self._module.device_count()} ({kind})."
+            )
+        self.device = torch.device(kind, local_rank)
+        torch.accelerator.set_device_index(local_rank)
+
+    @property
+    def backend(self) -> str:
+        return dist.get_default_backend_for_device(self.kind)
+
+    @property
+    def name(self) -> str:
+        return self._module.get_device_name(self.device.index)
+
+    @property
+    def total_bytes(self) -> int:
+        return self._module.mem_get_info(self.device.index)[1]
+
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Without making the host wait for the device."""
+        return tensor.pin_memory().to(self.device, non_blocking=True)
+
+    def synchronize(self) -> None:
+        torch.accelerator.synchronize()
+
+    def limit_memory(self, limit_bytes: int) -> None:
+        if not hasattr(self._module, "set_per_process_memory_fraction"):
+            raise InputError(
+                f"cluster.memory_limit_gib cannot be enforced: PyTorch has no cap for {self.kind}. Remove it."
+            )
+        self._module.set_per_process_memory_fraction(min(1.0, limit_bytes / self.total_bytes), self.device.index)
+
+    def counting_tensors(self) -> AbstractContextManager[object]:
+        """Wraps the set-up and the first step. An accelerator's allocator always counts, so it needs nothing."""
+        return nullcontext()
+
+    def memory(self) -> Memory:
+        return Memory(self._module.max_memory_allocated(), self._module.max_memory_reserved())
+
+
+class Cpu(Accelerator):
+    """Each of the machine's ranks takes an equal share of its cores."""
+
+    def __init__(self, local_ranks: int) -> None:
+        self.kind, self.device = "cpu", torch.device("cpu")
+        self._local_ranks = local_ranks
+        self._meter = TensorMeter()
+        cpu.keep_freed_memory()
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, cpu.num_cores() // local_ranks))
+
+    @property
+    def name(self) -> str:
+        return f"CPU ({torch.backends.cpu.get_cpu_capability()})"
+
+    @property
+    def total_bytes(self) -> int:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // self._local_ranks
+
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
+
+    def synchronize(self) -> None:
+        pass
+
+    def limit_memory(self, limit_bytes: int) -> None:
+        self._meter.limit_bytes = limit_bytes
+        cpu.limit_growth(limit_bytes)
+
+    def counting_tensors(self) -> AbstractContextManager[object]:
+        return self._meter
+
+    def memory(self) -> Memory:
+        return Memory(self._meter.peak_bytes, cpu.peak_resident_bytes())
+
+
+def find_devices(wanted: str) -> tuple[str, int]:
+    """The kind of device that `wanted` stands for here, and how many there are (cores, for the CPU).
+
+    This may touch a device, after which the process cannot fork.
+    """
+    found = None if wanted == "cpu" else torch.accelerator.current_accelerator(check_available=True)
+    if found is not None and found.type in ("cuda", "xpu", "hpu") and wanted in ("auto", found.type):
+        return found.type, torch.accelerator.device_count()
+    return ("cpu", cpu.num_cores()) if wanted in ("auto", "cpu") else (wanted, 0)
+
+
+def claim(kind: str, local_rank: int = 0, local_ranks: int = 1) -> Accelerator:
+    """Makes one device this process's own."""
+    return Cpu(local_ranks) if kind == "cpu" else Accelerator(kind, local_rank)

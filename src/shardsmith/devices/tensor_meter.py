@@ -1,0 +1,69 @@
+"""The peak of allocated tensors on the CPU, whose allocator keeps no count."""
+
+import weakref
+from typing import Any, Self
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
+
+from shardsmith.errors import OutOfMemoryError
+
+
+class TensorMeter(TorchDispatchMode):
+    """Counts the storages that operations return while it is entered, until they are freed.
+
+    It costs some microseconds per operation, so it is for an untimed step. It may be entered again.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.limit_bytes: int | None = None
+        self.live_bytes = self.peak_bytes = 0
+        self._sizes: dict[int, int] = {}  # by the id of the storage
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or torch.compile would leave every function to run eagerly
+
+    def __enter__(self) -> Self:
+        resize = torch.UntypedStorage.resize_
+
+        def counted_resize(storage: torch.UntypedStorage, size: int) -> Any:
+            resized = resize(storage, size)
+            self.count(storage)
+            return resized
+
+        # FSDP frees and restores whole weights by resizing their storage, which is not an operation.
+        self._resize = resize
+        torch.UntypedStorage.resize_ = counted_resize  # type: ignore[method-assign, assignment]
+        return super().__enter__()
+
+    def __exit__(self, *failure: Any) -> None:
+        torch.UntypedStorage.resize_ = self._resize  # type: ignore[method-assign]
+        super().__exit__(*failure)
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(is_traceable_wrapper_subclass_type(kind) for kind in types):
+            return NotImplemented  # a DTensor comes back as operations on its local tensor
+        result = operation(*args, **(kwargs or {}))
+        for item in result if isinstance(result, tuple | list) else (result,):
+            if type(item) is torch.Tensor and item.is_cpu and item.layout == torch.strided:
+                self.count(item.untyped_storage())
+        return result
+
+    def count(self, storage: torch.UntypedStorage) -> None:
+        key, size = id(storage), storage.nbytes()
+        if key not in self._sizes:
+            weakref.finalize(storage, self._forget, key)
+        self.live_bytes += size - self._sizes.get(key, 0)
+        self._sizes[key] = size
+        if self.live_bytes > self.peak_bytes:
+            self.peak_bytes = self.live_bytes
+            if self.limit_bytes is not None and self.peak_bytes > self.limit_bytes:
+                raise OutOfMemoryError(
+                    f"tensors reached {self.peak_bytes / 2**30:.4g} GiB, past "
+                    f"cluster.memory_limit_gib = {self.limit_bytes / 2**30:.4g}"
+                )
+
+    def _forget(self, key: int) -> None:
+        self.live_bytes -= self._sizes.pop(key)

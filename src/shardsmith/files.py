@@ -1,0 +1,94 @@
+"""Files that survive being killed: atomic writes, format versions, append-only JSON lines, folder locks."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from shardsmith.errors import InputError
+
+
+def cache_folder() -> Path:
+    """Where things that can be made again are kept."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardsmith"
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """A reader sees the old file or the new one, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("w", encoding="utf-8", newline="") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def check_format_version(record: Any, newest: int, path: Path) -> None:
+    version = record.get("format_version") if isinstance(record, dict) else None
+    if not isinstance(version, int):
+        raise InputError(f"{path} is damaged: it has no format_version.")
+    if version > newest:
+        raise InputError(f"{path} has format version {version}; this release reads up to {newest}. Upgrade Shardsmith.")
+
+
+def append_line(path: Path, record: Mapping[str, Any]) -> None:
+    """Appends one JSON line. JSON has no NaN or infinity, so such a field is written as null."""
+    finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in record.items()}
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(finite) + "\n")
+
+
+class LineFollower:
+    """Reads a growing JSON-lines file. A last line without its newline is unfinished, and is left unread."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.offset = 0
+        self._inode = 0
+
+    def read_new(self) -> list[dict[str, Any]]:
+        if not self.path.exists():
+            return []
+        records = []
+        with self.path.open("rb") as file:
+            if (inode := os.fstat(file.fileno()).st_ino) != self._inode:  # replaced: start again
+                self._inode, self.offset = inode, 0
+            file.seek(self.offset)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    break
+                try:
+                    if line.strip():
+                        records.append(json.loads(line))
+                except ValueError as error:
+                    raise InputError(
+                        f"{self.path} is damaged: the line at byte {self.offset} is not JSON. Mend or delete that line."
+                    ) from error
+                self.offset += len(line)
+        return records
+
+
+@contextmanager
+def hold_folder(folder: Path, holder: str) -> Iterator[None]:
+    """One `holder` at a time. The system drops the lock with its process, so none is ever stale."""
+    lock = filelock.FileLock(folder / f".{holder}.lock")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise InputError(f"Another {holder} is using {folder}. Wait for it, or choose another run.dir.") from None
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another run.dir.") from error
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,28 @@
+"""What came of running one layout. Predictions are never stored in it."""
+
+import statistics
+from dataclasses import dataclass, field
+from typing import Literal
+
+Status = Literal["ok", "oom", "failed", "timeout", "stopped", "mismatch", "pruned"]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    status: Status
+    timings: list[float] = field(default_factory=list)  # seconds of each timed step, on the slowest rank
+    peak_gib: float | None = None
+    reason: str | None = None
+    log: str | None = None
+
+    @property
+    def step_seconds(self) -> float | None:
+        return statistics.median(self.timings) if self.timings else None
+
+    @property
+    def spread_seconds(self) -> float | None:
+        """Half the distance between the timings' quartiles."""
+        if len(self.timings) < 2:
+            return None
+        lower, _, upper = statistics.quantiles(self.timings, method="inclusive")
+        return (upper - lower) / 2

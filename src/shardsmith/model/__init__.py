@@ -1,0 +1,1 @@
+"""The transformer and its kernels. Knows nothing of ranks."""

@@ -1,0 +1,1 @@
+"""The functions in which a step spends its time."""

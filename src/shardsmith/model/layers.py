@@ -1,0 +1,137 @@
+"""The parts of a transformer block. Activations are (tokens, width): a micro batch's sequences, end to end."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from shardsmith.config.shape import Shape
+from shardsmith.model.kernels.attention import attention
+from shardsmith.model.kernels.matmul import linear
+from shardsmith.model.kernels.pointwise import rms_norm, rotate, swiglu
+from shardsmith.model.weights import Region, Weighted
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a block needs to know about a micro batch, besides its activations."""
+
+    batch: int
+    rotation: tuple[Tensor, Tensor] | None  # cos and sin, (batch, seq, 1, head_dim)
+    documents: Tensor | None
+
+
+class Linear(Weighted):
+    """One product for several named projections of the same input, stacked in the order given."""
+
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+
+    def __init__(self, width_in: int, widths_out: dict[str, int], bias: bool, std: float) -> None:
+        super().__init__()
+        outputs = widths_out.items()
+        self.declare("weight", [Region.whole(f"{name}.weight", width, width_in, std=std) for name, width in outputs])
+        self.declare("bias", [Region.whole(f"{name}.bias", width) for name, width in outputs if bias])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+class Norm(Weighted):
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+
+    def __init__(self, name: str, width: int, kind: str, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+        self.declare("weight", [Region.whole(f"{name}.weight", width, mean=1.0)])
+        self.declare("bias", [Region.whole(f"{name}.bias", width)] if kind == "layer" else [])
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.bias is None:
+            return rms_norm(x, self.weight, self.eps)
+        return functional.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
+
+
+class AttentionCore(nn.Module):
+    """From the fused projection's output to the mixed values: all of attention that has no matrix of weights."""
+
+    def __init__(self, name: str, shape: Shape) -> None:
+        super().__init__()
+        self.heads, self.kv_heads, self.head_dim = shape.heads, shape.kv_heads, shape.head_dim
+        self.dropout, self.rotary_pairs = shape.attention_dropout, shape.rotary_dim // 2
+        self.kernel = attention
+        self.query_norm, self.key_norm = (
+            Norm(f"{name}.{part}_norm", shape.head_dim, "rms", shape.norm_eps) if shape.qk_norm else nn.Identity()
+            for part in ("query", "key")
+        )
+
+    def forward(self, qkv: Tensor, context: Context) -> Tensor:
+        heads = qkv.view(context.batch, -1, self.heads + 2 * self.kv_heads, self.head_dim)
+        query, key, value = heads.split([self.heads, self.kv_heads, self.kv_heads], 2)
+        query, key = self.query_norm(query), self.key_norm(key)
+        if context.rotation is not None:
+            query, key = (rotate(x, *context.rotation, self.rotary_pairs) for x in (query, key))
+        mixed = self.kernel(query, key, value, context.documents, self.dropout if self.training else 0.0)
+        return mixed.reshape(len(qkv), -1)
+
+
+def residual_std(shape: Shape) -> float:
+    """For layers that write to the residual stream, so that its variance does not grow with depth (as in GPT-2)."""
+    return shape.init_std / (2 * shape.layers) ** 0.5
+
+
+class Attention(nn.Module):
+    def __init__(self, name: str, shape: Shape) -> None:
+        super().__init__()
+        width, kv_width = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+        widths = {f"{name}.query": width, f"{name}.key": kv_width, f"{name}.value": kv_width}
+        self.qkv = Linear(shape.hidden, widths, shape.qkv_bias, shape.init_std)
+        self.core: nn.Module = AttentionCore(name, shape)
+        self.out = Linear(width, {f"{name}.out": shape.hidden}, shape.attention_out_bias, residual_std(shape))
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        return self.out(self.core(self.qkv(x), context))
+
+
+def activate(x: Tensor, activation: str) -> Tensor:
+    if activation == "swiglu":
+        return swiglu(x)
+    return functional.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none")
+
+
+class Mlp(nn.Module):
+    def __init__(self, name: str, shape: Shape) -> None:
+        super().__init__()
+        self.activation = shape.activation
+        widths = {f"{name}.{part}": shape.ffn_hidden for part in (("gate", "up") if shape.gated else ("up",))}
+        self.up = Linear(shape.hidden, widths, shape.mlp_bias, shape.init_std)
+        self.down = Linear(shape.ffn_hidden, {f"{name}.down": shape.hidden}, shape.mlp_bias, residual_std(shape))
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        return self.down(activate(self.up(x), self.activation))
+
+
+class Rotary:
+    """Cosines and sines for every position, computed once per device and type."""
+
+    def __init__(self, shape: Shape) -> None:
+        self._shape = shape
+        self._tables: dict[tuple[torch.device, torch.dtype], tuple[Tensor, Tensor]] = {}
+
+    def at(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
+        if not self._shape.rotary_dim:
+            return None
+        if (positions.device, dtype) not in self._tables:
+            self._tables[positions.device, dtype] = self._compute(positions.device, dtype)
+        cos, sin = self._tables[positions.device, dtype]
+        return cos[positions].unsqueeze(2), sin[positions].unsqueeze(2)
+
+    def _compute(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        shape = self._shape
+        frequencies = 1 / shape.rotary_base ** (torch.arange(0, shape.rotary_dim, 2) / shape.rotary_dim)
+        angles = torch.outer(torch.arange(shape.seq_len), frequencies)
+        unturned = torch.zeros(shape.seq_len, shape.head_dim - shape.rotary_dim)
+        signed = torch.cat([-angles, angles, unturned], -1)
+        return signed.cos().to(device, dtype), signed.sin().to(device, dtype)

@@ -1,0 +1,111 @@
+"""One decoder-only transformer, or any range of its layers. Every family is this model with other options."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from shardsmith.config.shape import Shape
+from shardsmith.model.kernels.loss import output_loss
+from shardsmith.model.kernels.matmul import linear
+from shardsmith.model.kernels.pointwise import dropout, scramble
+from shardsmith.model.layers import Attention, Context, Mlp, Norm, Rotary
+from shardsmith.model.weights import Region, Weighted
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    tokens: Tensor  # (batch, seq)
+    positions: Tensor  # (batch, seq)
+    documents: Tensor | None = None  # (batch, seq) ids: a token attends only to its own document
+    labels: Tensor | None = None  # (batch, seq); without them the model returns logits
+    loss_weights: Tensor | None = None  # (batch, seq): the loss is the weighted sum over tokens
+    dropout_keys: Tensor | None = None  # (tokens,) int32; None turns hidden dropout off
+
+
+class Block(nn.Module):
+    def __init__(self, index: int, shape: Shape) -> None:
+        super().__init__()
+        name = f"layers.{index}"
+        self.index, self.parallel_residual, self.dropout = index, shape.parallel_residual, shape.dropout
+        self.attention_norm = Norm(f"{name}.attention_norm", shape.hidden, shape.norm, shape.norm_eps)
+        self.attention = Attention(f"{name}.attention", shape)
+        self.mlp_norm = Norm(f"{name}.mlp_norm", shape.hidden, shape.norm, shape.norm_eps)
+        self.mlp: nn.Module = Mlp(f"{name}.mlp", shape)
+
+    def forward(self, x: Tensor, context: Context, dropout_keys: Tensor | None) -> Tensor:
+        # The layer's number enters here and not in `compute`, so that one compilation serves every layer.
+        return self.compute(x, context, None if dropout_keys is None else scramble(dropout_keys + self.index + 1))
+
+    def compute(self, x: Tensor, context: Context, keys: Tensor | None) -> Tensor:
+        attended = x + dropout(self.attention(self.attention_norm(x), context), self.dropout, keys, site=0)
+        mlp_input = self.mlp_norm(x if self.parallel_residual else attended)
+        return attended + dropout(self.mlp(mlp_input, context), self.dropout, keys, site=1)
+
+
+class Table(Weighted):
+    """A row per token or position: looked up by an embedding, multiplied by the output layer."""
+
+    weight: nn.Parameter
+
+    def __init__(self, name: str, rows: int, shape: Shape) -> None:
+        super().__init__()
+        self.compiled = False
+        self.declare("weight", [Region.whole(f"{name}.weight", rows, shape.hidden, std=shape.init_std)])
+
+    def forward(self, x: Tensor, batch: MicroBatch | None = None) -> Tensor:
+        """Ids give their rows. Activations with their micro batch give its loss, or logits if it has no labels.
+
+        Both uses go through `forward` because whoever shards the weight hooks into it.
+        """
+        if batch is None:
+            return self.look_up(x.flatten())
+        if batch.labels is None or batch.loss_weights is None:
+            return self.logits(x).unflatten(0, batch.tokens.shape)
+        return self.loss(x, batch.labels.flatten(), batch.loss_weights.flatten())
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        return functional.embedding(ids, self.weight)
+
+    def logits(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight)
+
+    def loss(self, x: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+        return output_loss(x, self.weight, labels, weights, compiled=self.compiled)
+
+
+class Transformer(nn.Module):
+    """Built on the meta device. The first range has the embeddings, and the last has the output layer."""
+
+    def __init__(self, shape: Shape, layers: range | None = None, first: bool = True, last: bool = True) -> None:
+        super().__init__()
+        self.shape, self.rotary = shape, Rotary(shape)
+        self.embedding = Table("embedding", shape.vocab, shape) if first else None
+        learned = first and shape.positions == "learned"
+        self.position_embedding = Table("position_embedding", shape.max_positions, shape) if learned else None
+        self.blocks = nn.ModuleList(
+            Block(index, shape) for index in (range(shape.layers) if layers is None else layers)
+        )
+        self.final_norm = Norm("final_norm", shape.hidden, shape.norm, shape.norm_eps) if last else None
+        # A last range that lacks the tied embedding holds a copy of it, under the same name.
+        own_output = last and not (first and shape.tied_embeddings)
+        self.output = (
+            Table("embedding" if shape.tied_embeddings else "output", shape.vocab, shape) if own_output else None
+        )
+
+    def forward(self, x: Tensor | None, batch: MicroBatch) -> Tensor:
+        """x is the output of the range before. The last range returns the loss or the logits."""
+        if self.embedding is not None:
+            x = self.embedding(batch.tokens)
+            if self.position_embedding is not None:
+                x = x + self.position_embedding(batch.positions)
+            x = dropout(x, self.shape.dropout, batch.dropout_keys, site=0)
+        assert x is not None
+        context = Context(len(batch.tokens), self.rotary.at(batch.positions, x.dtype), batch.documents)
+        for block in self.blocks:
+            x = block(x, context, batch.dropout_keys)
+        if self.final_norm is None:
+            return x
+        output = self.output or self.embedding
+        assert output is not None
+        return output(self.final_norm(x), batch)

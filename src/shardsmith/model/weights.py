@@ -1,0 +1,83 @@
+"""Parameters that know which regions of the model's named tensors they hold.
+
+The named tensors (`layers.0.attention.query.weight`, ...) are the same in every layout. A parameter is one or more
+regions of them stacked along its first dimension, which is how fused weights are taken apart again.
+"""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from shardsmith.data.order import derive_key
+
+_TILE = 256  # random values are drawn in squares of this side; changing it changes every initial weight
+
+
+class Region(NamedTuple):
+    name: str
+    shape: tuple[int, ...]  # of the whole named tensor
+    offset: tuple[int, ...]
+    size: tuple[int, ...]
+    mean: float  # of the initial values
+    std: float
+
+    @classmethod
+    def whole(cls, name: str, *shape: int, mean: float = 0.0, std: float = 0.0) -> "Region":
+        return cls(name, shape, (0,) * len(shape), shape, mean, std)
+
+    def narrow(self, dim: int, start: int, length: int) -> "Region":
+        offset, size = list(self.offset), list(self.size)
+        offset[dim] += start
+        size[dim] = length
+        return self._replace(offset=tuple(offset), size=tuple(size))
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(start, start + length) for start, length in zip(self.offset, self.size, strict=True))
+
+
+class Weighted(nn.Module):
+    """A module that owns parameters. They start on the meta device, so building one allocates nothing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.regions: dict[str, list[Region]] = {}  # by the parameter's attribute
+
+    def declare(self, attribute: str, regions: list[Region]) -> None:
+        """Creates or replaces a parameter; with no regions, it is None."""
+        if not regions:
+            self.regions.pop(attribute, None)
+            self.register_parameter(attribute, None)
+            return
+        self.regions[attribute] = regions
+        shape = (sum(region.size[0] for region in regions), *regions[0].size[1:])
+        self.register_parameter(attribute, nn.Parameter(torch.empty(shape, device="meta")))
+
+
+def declared_parameters(model: nn.Module) -> Iterator[tuple[Weighted, str, list[Region]]]:
+    for module in model.modules():
+        if isinstance(module, Weighted):
+            for attribute, regions in module.regions.items():
+                yield module, attribute, regions
+
+
+@torch.no_grad()
+def initialize(tensor: torch.Tensor, region: Region, seed: int) -> None:
+    """Fills `tensor` with the region's initial values: a function of the seed, the name and the coordinates."""
+    if not region.std:
+        tensor.fill_(region.mean)
+        return
+    (top, left), (rows, columns) = region.offset, region.size
+    values = np.empty(region.size, np.float32)
+    for y, x in product(range(top - top % _TILE, top + rows, _TILE), range(left - left % _TILE, left + columns, _TILE)):
+        tile_shape = (min(_TILE, region.shape[0] - y), min(_TILE, region.shape[1] - x))
+        tile = np.random.default_rng(derive_key(seed, region.name, y, x)).standard_normal(tile_shape, np.float32)
+        wanted = tile[max(top - y, 0) : top + rows - y, max(left - x, 0) : left + columns - x]
+        values[max(y - top, 0) :, max(x - left, 0) :][: wanted.shape[0], : wanted.shape[1]] = wanted
+    values *= region.std
+    values += region.mean
+    tensor.copy_(torch.from_numpy(values))

@@ -1,0 +1,1 @@
+"""Applies a layout to a plain model: one file per dimension."""

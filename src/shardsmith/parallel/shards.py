@@ -1,0 +1,62 @@
+"""This rank's share of the model's named tensors, whatever the layout."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardsmith.model.weights import Region, declared_parameters
+
+
+class Piece(NamedTuple):
+    region: Region
+    rows: slice  # where it lies in the shard
+    owned: bool  # of all the ranks that hold this region, exactly one owns it
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The rows of one parameter that this rank stores and updates."""
+
+    parameter: DTensor
+    weights: Tensor  # fp32, sharing the parameter's memory
+    pieces: list[Piece]
+
+    @property
+    def gradient(self) -> Tensor:
+        assert isinstance(self.parameter.grad, DTensor), f"{self.pieces[0].region.name} got no gradient"
+        return self.parameter.grad._local_tensor
+
+
+class NamedView(NamedTuple):
+    region: Region
+    tensor: Tensor
+    owned: bool
+
+
+def named_views(shards: Iterable[Shard], tensors: Iterable[Tensor]) -> Iterator[NamedView]:
+    """Takes apart one tensor per shard, shaped like it: its weights, its gradient, or a state of the optimizer."""
+    for shard, tensor in zip(shards, tensors, strict=True):
+        for piece in shard.pieces:
+            yield NamedView(piece.region, tensor[piece.rows], piece.owned)
+
+
+def find_shards(model: nn.Module) -> list[Shard]:
+    """For a sharded model whose parameters are allocated. A parameter with no rows here is left out."""
+    shards = []
+    for module, attribute, regions in declared_parameters(model):
+        parameter = getattr(module, attribute)
+        weights, fsdp = parameter.detach().to_local(), parameter.device_mesh
+        first_row = -(-len(parameter) // fsdp.size(1)) * fsdp.get_local_rank(1)  # FSDP splits as torch.chunk does
+        pieces, top = [], -first_row  # `top` is where a region starts, in the shard's rows
+        for region in regions:
+            start, end = max(top, 0), min(top + region.size[0], len(weights))
+            if start < end:
+                owned = fsdp.get_local_rank(0) == 0
+                pieces.append(Piece(region.narrow(0, start - top, end - start), slice(start, end), owned))
+            top += region.size[0]
+        if pieces:
+            shards.append(Shard(parameter, weights, pieces))
+    return shards

@@ -1,0 +1,1 @@
+"""The space of layouts, and what each will cost."""

@@ -1,0 +1,1 @@
+"""What a rank does with a resolved config."""

@@ -1,0 +1,70 @@
+"""This rank's part of a global batch, as micro batches on its device."""
+
+from dataclasses import dataclass, replace
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardsmith.config.settings import Config
+from shardsmith.data.order import derive_key
+from shardsmith.data.samples import Samples
+from shardsmith.devices.accelerator import Accelerator
+from shardsmith.model.kernels.pointwise import scramble
+from shardsmith.model.transformer import MicroBatch
+from shardsmith.parallel.mesh import Mesh
+
+
+@dataclass(frozen=True)
+class Batch:
+    micro_batches: list[MicroBatch]  # their loss weights are 1 for a token that counts, and otherwise 0
+    counted_tokens: Tensor  # summed over all ranks, those of the global batch
+
+    def weighted(self, factor: Tensor) -> list[MicroBatch]:
+        return [replace(micro, loss_weights=factor * cast(Tensor, micro.loss_weights)) for micro in self.micro_batches]
+
+
+class BatchLoader:
+    def __init__(self, samples: Samples, config: Config, mesh: Mesh, accelerator: Accelerator) -> None:
+        self.samples = samples
+        self._config, self._mesh, self._accelerator = config, mesh, accelerator
+
+    def load(self, first_sample: int, end: int | None = None, dropout: bool = True) -> Batch:
+        """The global batch that starts at `first_sample`. Samples from `end` on only fill it up, and do not count."""
+        data, layout = self._config.data, self._mesh.layout
+        share = self._config.train.global_batch // layout.dp
+        numbers = first_sample + self._mesh.dp_rank * share + np.arange(share)
+        rows = np.stack([self.samples[int(number)] for number in numbers])  # (share, seq + 1)
+        tokens, index = rows[:, :-1], np.arange(data.seq_len)
+
+        counted = np.ones(tokens.shape, np.float32)
+        if data.mask_eod_loss:
+            counted[tokens == data.eod_id] = 0
+        if end is not None:
+            counted[numbers >= end] = 0
+        starts = np.zeros(tokens.shape, np.int64)  # where each token's document starts, which also serves as its id
+        if data.mask_documents:
+            starts[:, 1:] = np.maximum.accumulate(np.where(tokens[:, :-1] == data.eod_id, index[1:], 0), axis=1)
+
+        columns = {"tokens": tokens, "labels": rows[:, 1:], "positions": index - starts, "loss_weights": counted}
+        if data.mask_documents:
+            columns["documents"] = starts
+        if dropout and self._config.model.dropout:
+            columns["dropout_keys"] = self._dropout_keys(numbers)
+        on_device = {name: self._upload(column) for name, column in columns.items()}
+        micro_batches = []
+        for start in range(0, share, layout.micro_batch):
+            fields = {name: column[start : start + layout.micro_batch] for name, column in on_device.items()}
+            if "dropout_keys" in fields:
+                fields["dropout_keys"] = fields["dropout_keys"].flatten()
+            micro_batches.append(MicroBatch(**fields))
+        return Batch(micro_batches, self._upload(np.array([np.count_nonzero(counted)])))
+
+    def _dropout_keys(self, numbers: np.ndarray) -> np.ndarray:
+        per_sample = np.array([derive_key(self._config.train.seed, "dropout", int(n)) for n in numbers], np.uint64)
+        per_position = scramble(torch.arange(self._config.data.seq_len, dtype=torch.int32)).numpy()
+        return scramble(torch.from_numpy(per_sample.astype(np.int32)[:, None] ^ per_position)).numpy()
+
+    def _upload(self, array: np.ndarray) -> Tensor:
+        return self._accelerator.upload(torch.from_numpy(np.ascontiguousarray(array)))

@@ -1,0 +1,41 @@
+"""The functions that a launcher starts. Importing this does all the slow imports and touches no device."""
+
+import logging
+import time
+from typing import Any
+
+import torch
+import torch._dynamo  # PyTorch would import it during the first step, once per rank
+
+from shardsmith.config.job import Job
+from shardsmith.devices.accelerator import DTYPES, claim, find_devices
+from shardsmith.model.kernels.matmul import matmul
+from shardsmith.training import loop
+from shardsmith.training.ranks import host_group, joined
+
+log = logging.getLogger(__name__)
+
+
+def train(payload: dict[str, Any]) -> None:
+    job = Job.model_validate(payload)
+    with joined(job.config.cluster.device) as accelerator:
+        log.info("%s on %s, from step %d", accelerator.name, accelerator.device, job.resume_step + 1)
+        loop.train(job, accelerator, host_group(accelerator))
+
+
+def count_devices(wanted: str) -> tuple[str, int]:
+    return find_devices(wanted)
+
+
+def measure_peak_flops(request: dict[str, Any]) -> float:
+    """The best rate of a large matrix product on one rank's device."""
+    accelerator = claim(request["device"], 0, request["local_ranks"])
+    side = 512 if accelerator.kind == "cpu" else 4096
+    square = torch.randn(side, side, device=accelerator.device).to(DTYPES[request["precision"]])
+    best = float("inf")
+    for _ in range(20):
+        started = time.perf_counter()
+        matmul(square, square.T)
+        accelerator.synchronize()
+        best = min(best, time.perf_counter() - started)
+    return 2 * side**3 / best

@@ -1,0 +1,59 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from shardsmith.launch.local import WORKER, LocalLauncher
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keeps tokens and profiles out of the user's cache, but leaves downloaded models where they are."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+    os.environ.setdefault("HF_HOME", str(usual / "huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def launcher():
+    """One fork server for all tests, so that starting ranks costs no imports."""
+    with LocalLauncher([WORKER, "support.on_ranks", "support.reference"]) as shared:
+        yield shared
+
+
+@pytest.fixture(scope="session")
+def devices(launcher):
+    """The kind of device that the trainer would pick, and how many there are."""
+    return launcher.run(f"{WORKER}:count_devices", "auto")[0]
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    if not (folder := os.environ.get("SHARDSMITH_TEST_DATA")):
+        pytest.skip("SHARDSMITH_TEST_DATA does not name the folder of real datasets and published runs")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    from support.configs import write_corpus
+
+    return write_corpus(tmp_path_factory.mktemp("corpus") / "documents.jsonl")
+
+
+@pytest.fixture
+def run_train(launcher):
+    """`shardsmith.train`, on the shared fork server. Returns the lines of metrics."""
+    from support.configs import read_metrics
+
+    from shardsmith.api.training import train_with
+
+    def run(config, step=None, allow_changes=False):
+        train_with(launcher, config, step, allow_changes, None)
+        return read_metrics(config.run.dir)
+
+    return run

@@ -1,0 +1,81 @@
+"""Functions that tests run on ranks."""
+
+import os
+import signal
+import time
+
+import torch
+import torch.distributed as dist
+
+from shardsmith.config.job import Job
+from shardsmith.config.learning_rate import learning_rate
+from shardsmith.data.samples import open_samples
+from shardsmith.parallel.shards import named_views
+from shardsmith.training.batches import BatchLoader
+from shardsmith.training.ranks import joined
+from shardsmith.training.trainer import Trainer
+
+
+def _copies(trainer, tensors):
+    return [(tuple(v.region[:4]), v.tensor.cpu().clone(), v.owned) for v in named_views(trainer.model.shards, tensors)]
+
+
+def record_training(request):
+    """Saves this rank's pieces of the first gradients and of the last weights."""
+    job = Job.model_validate(request["job"])
+    config, record = job.config, {"losses": [], "grad_norms": [], "skips": []}
+    with joined(config.cluster.device) as accelerator:
+        trainer = Trainer(config, accelerator)
+        trainer.model.initialize(config.train.seed)
+        shards = trainer.model.shards
+        training, validation = (
+            BatchLoader(open_samples(job.sources, config, part), config, trainer.model.mesh, accelerator)
+            for part in ("train", "validation")
+        )
+        for step in range(1, config.train.steps + 1):
+            loss = trainer.compute_gradients(training.load(trainer.consumed_samples))
+            if step == 1:
+                record["gradients"] = _copies(trainer, [shard.gradient / trainer.loss_scale.value for shard in shards])
+            if request.get("poison") == [step, dist.get_rank()]:
+                shards[0].gradient.fill_(torch.inf)
+            outcome = trainer.read_outcome(trainer.update(loss, learning_rate(config, step)))
+            record["losses"].append(outcome.loss)
+            record["grad_norms"].append(outcome.grad_norm)
+            record["skips"].append(outcome.skip_reason)
+            if step in (2, config.train.steps):  # one in the middle must not disturb the steps after it
+                record["val_loss"] = trainer.validate(validation)
+        record["weights"] = _copies(trainer, [shard.weights for shard in shards])
+        record["scalars"] = trainer.scalars()
+        torch.save(record, f"{request['folder']}/{dist.get_rank()}.pt")
+
+
+def step_without_waiting(payload):
+    """Fails if anything inside a step makes the host wait for a CUDA device."""
+    job = Job.model_validate(payload)
+    with joined("cuda") as accelerator:
+        trainer, cuda = Trainer(job.config, accelerator), torch.get_device_module("cuda")
+        trainer.model.initialize(0)
+        loader = BatchLoader(
+            open_samples(job.sources, job.config, "train"), job.config, trainer.model.mesh, accelerator
+        )
+        for mode in ("default", "error"):  # the first step compiles
+            cuda.set_sync_debug_mode(mode)
+            totals = trainer.update(trainer.compute_gradients(loader.load(0)), 1e-3)
+            cuda.set_sync_debug_mode("default")
+        return trainer.read_outcome(totals).loss
+
+
+def die(how):
+    """Rank 1 fails. Rank 0 notices, in a collective; rank 2 never would."""
+    with joined("cpu"):
+        print("pid", os.getpid(), flush=True)
+        dist.barrier()
+        if dist.get_rank() == 1:
+            if how == "raise":
+                raise ZeroDivisionError("the real cause")
+            if how == "exit":
+                os._exit(3)
+            os.kill(os.getpid(), signal.SIGKILL)
+        if dist.get_rank() == 2:
+            time.sleep(600)
+        dist.all_reduce(torch.ones(1))

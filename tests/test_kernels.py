@@ -1,0 +1,130 @@
+"""Each kernel against its textbook formula in fp64, outputs and gradients, over many shapes."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional
+
+from shardsmith.devices.tensor_meter import TensorMeter
+from shardsmith.model.kernels.attention import attention, fused_attention
+from shardsmith.model.kernels.loss import output_loss
+from shardsmith.model.kernels.matmul import linear
+from shardsmith.model.kernels.pointwise import dropout, rms_norm, swiglu
+
+TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 3e-2, torch.float16: 4e-3}  # a few roundings of each
+dtypes = st.sampled_from(list(TOLERANCES))
+
+
+def check(kernel, formula, dtype, *shapes):
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
+    exact = [tensor.detach().double().requires_grad_() for tensor in inputs]
+    found, expected = kernel(*inputs), formula(*exact)
+    upstream = torch.randn_like(found)
+    found_all = [found, *torch.autograd.grad(found, inputs, upstream)]
+    expected_all = [expected, *torch.autograd.grad(expected, exact, upstream.double())]
+    for ours, wanted in zip(found_all, expected_all, strict=True):
+        assert (ours - wanted).norm() <= TOLERANCES[dtype] * (wanted.norm() + 1)
+
+
+def textbook_attention(query, key, value, documents):
+    queries, keys, group = query.shape[1], key.shape[1], query.shape[2] // key.shape[2]
+    scores = torch.einsum("bqhd,bkhd->bhqk", query, key.repeat_interleave(group, 2)) / query.shape[-1] ** 0.5
+    visible = torch.arange(keys - queries, keys)[:, None] >= torch.arange(keys)
+    if documents is not None:
+        visible = visible & (documents[:, None, -queries:, None] == documents[:, None, None, :])
+    return torch.einsum(
+        "bhqk,bkhd->bqhd", scores.where(visible, -torch.inf).softmax(-1), value.repeat_interleave(group, 2)
+    )
+
+
+@pytest.mark.parametrize("kernel", [attention, fused_attention])
+@given(
+    batch=st.integers(1, 3),
+    queries=st.sampled_from([1, 5, 63, 64, 65, 130]),
+    earlier=st.sampled_from([0, 0, 7, 64, 520]),
+    kv_heads=st.integers(1, 2),
+    group=st.integers(1, 3),
+    masked=st.booleans(),
+    dtype=dtypes,
+)
+def test_attention(kernel, batch, queries, earlier, kv_heads, group, masked, dtype):
+    keys = queries + earlier
+    documents = (torch.rand(batch, keys, generator=torch.manual_seed(1)) < 0.05).cumsum(1) if masked else None
+    shapes = [(batch, queries, kv_heads * group, 6), *[(batch, keys, kv_heads, 6)] * 2]
+    check(lambda *x: kernel(*x, documents, 0.0), lambda *x: textbook_attention(*x, documents), dtype, *shapes)
+
+
+@pytest.mark.parametrize("keys", [70, 600])
+def test_attention_dropout_uses_one_mask_in_both_passes(keys):
+    """With identity values the output is the dropped probabilities, which gives the mask away."""
+    query, key = (torch.randn(1, keys, 1, keys, requires_grad=True) for _ in range(2))
+    value, upstream = torch.eye(keys).view(query.shape).requires_grad_(), torch.randn(query.shape)
+    found = attention(query, key, value, None, 0.25)
+    probabilities = textbook_attention(query, key, value.detach(), None)
+    assert (found[probabilities > 0] == 0).float().mean() == pytest.approx(0.25, abs=0.03)
+    expected = ((probabilities * (found != 0) / 0.75)[0, :, 0] @ value[0, :, 0]).view_as(found)
+    for ours, wanted in zip(
+        *(torch.autograd.grad(y, (query, key, value), upstream) for y in (found, expected)), strict=True
+    ):
+        torch.testing.assert_close(ours, wanted, atol=1e-4, rtol=1e-4)
+
+
+@given(tokens=st.sampled_from([1, 2, 7, 513, 1100]), vocab=st.sampled_from([1, 3, 257]), dtype=dtypes)
+def test_loss(tokens, vocab, dtype):
+    generator = torch.manual_seed(2)
+    labels, weights = (
+        torch.randint(vocab, (tokens,), generator=generator),
+        torch.rand(tokens, generator=generator).round(),
+    )
+    check(
+        lambda x, table: output_loss(x, table, labels, weights),
+        lambda x, table: (functional.cross_entropy(x @ table.T, labels, reduction="none") * weights).sum(),
+        dtype,
+        *[(tokens, 4), (vocab, 4)],
+    )
+
+
+@given(rows=st.integers(1, 40), width=st.integers(2, 70), dtype=dtypes)
+def test_pointwise_and_linear(rows, width, dtype):
+    def textbook_norm(x, weight):
+        return x / (x.square().mean(-1, keepdim=True) + 1e-5).sqrt() * weight
+
+    check(lambda x, w: rms_norm(x, w, 1e-5), textbook_norm, dtype, (rows, width), (width,))
+    check(
+        lambda x, w: rms_norm(x[:, 1:], w, 1e-5),
+        lambda x, w: textbook_norm(x[:, 1:], w),
+        dtype,
+        (rows, 3, width),
+        (width,),
+    )
+    check(swiglu, lambda x: x[:, :width] * x[:, :width].sigmoid() * x[:, width:], dtype, (rows, 2 * width))
+    check(linear, lambda x, w, b: x @ w.T + b, dtype, (rows, width), (5, width), (5,))
+
+
+def test_hidden_dropout_is_fair_and_independent():
+    keys, ones = torch.arange(2000, dtype=torch.int32), torch.ones(2000, 100)
+    first, second = (dropout(ones, 0.3, keys, site) for site in (0, 1))
+    assert first.mean() == pytest.approx(1, abs=0.01)
+    assert (first == 0).float().mean() == pytest.approx(0.3, abs=0.01)
+    for other in (second, first.roll(1, 0), first.roll(1, 1)):
+        assert ((first == 0) & (other == 0)).float().mean() == pytest.approx(0.09, abs=0.005)
+
+
+def test_the_logits_are_never_all_held():
+    x, table = torch.randn(4096, 8, requires_grad=True), torch.randn(2048, 8, requires_grad=True)
+    with TensorMeter() as meter:
+        output_loss(x, table, torch.zeros(4096, dtype=torch.long), torch.ones(4096)).backward()
+    assert meter.peak_bytes < 4096 * 2048 * 4 / 6
+
+
+def test_the_meter_follows_views_frees_and_resizes():
+    with TensorMeter() as meter:
+        first = torch.zeros(1000)
+        view, second = first[10:], torch.ones(500)
+        assert meter.live_bytes == 6000
+        del first, second
+        assert meter.live_bytes == 4000
+        view.untyped_storage().resize_(0)
+        assert (meter.live_bytes, meter.peak_bytes) == (0, 6000)

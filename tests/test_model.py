@@ -1,0 +1,66 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support.reference import initial_weights, plain_model, transformers_forward, transformers_model
+
+from shardsmith import load_config
+from shardsmith.config.shape import Shape
+from shardsmith.model.transformer import MicroBatch, Transformer
+from shardsmith.model.weights import Region, initialize
+
+GQA = {"kv_heads": 2, "head_dim": 12}
+FAMILIES = {"gpt2": {}, "neox": {}, "llama": GQA, "qwen2": GQA, "qwen3": GQA}
+
+
+def shape_of(family, **model):
+    model = {"family": family, "layers": 2, "hidden": 32, "heads": 4, "vocab": 101, **FAMILIES[family], **model}
+    return Shape.of(load_config({"model": model, "data": {"seq_len": 70}, "train": {"global_batch": 1}}))
+
+
+def lively_weights(shape):
+    """Initial biases are 0 and gains 1, which would hide a mistake in either."""
+    torch.manual_seed(0)
+    return {name: weight + 0.15 * torch.randn_like(weight) for name, weight in initial_weights(shape, 0).items()}
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_and_parameter_count_match_transformers(family, tied):
+    shape = shape_of(family, tied_embeddings=tied)
+    weights, theirs = lively_weights(shape), transformers_model(family, shape)
+    ours, tokens = plain_model(shape, weights), torch.randint(shape.vocab, (3, shape.seq_len))
+    logits = ours(None, MicroBatch(tokens, torch.arange(shape.seq_len).expand(3, -1)))
+    expected = transformers_forward(theirs, family, shape, weights, input_ids=tokens).logits
+    assert expected.std() > 0.5
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
+    assert shape.num_parameters == sum(p.numel() for p in ours.parameters()) == theirs.num_parameters()
+
+
+def test_a_huge_model_builds_without_memory_for_any_range_of_layers():
+    shape = shape_of("llama", layers=126, hidden=16384, heads=128, head_dim=128, vocab=128256)
+    middle = Transformer(shape, range(40, 42), first=False, last=False)
+    assert all(parameter.is_meta for parameter in middle.parameters())
+    assert sum(parameter.numel() for parameter in middle.parameters()) == 2 * shape.layer_parameters
+
+
+@given(st.integers(0, 599), st.integers(0, 299), st.data())
+def test_any_region_starts_with_the_whole_tensors_values(top, left, data):
+    whole = Region.whole("w", 600, 300, std=0.5)
+    part = whole.narrow(0, top, data.draw(st.integers(1, 600 - top))).narrow(
+        1, left, data.draw(st.integers(1, 300 - left))
+    )
+    tensors = [torch.empty(region.size) for region in (whole, part)]
+    for tensor, region in zip(tensors, (whole, part), strict=True):
+        initialize(tensor, region, seed=7)
+    assert torch.equal(tensors[0][part.slices], tensors[1])
+
+
+def test_initial_weights_depend_on_the_seed_and_the_name():
+    shape = shape_of("llama", hidden=256)
+    first, second = initial_weights(shape, 1), initial_weights(shape, 2)
+    up = first["layers.0.mlp.up.weight"]
+    assert up.std() == pytest.approx(0.02, rel=0.02)
+    assert first["layers.0.mlp.down.weight"].std() == pytest.approx(0.01, rel=0.02)
+    for other in (second["layers.0.mlp.up.weight"], first["layers.1.mlp.up.weight"], up.roll(256, 0)):
+        assert torch.corrcoef(torch.stack([up.flatten(), other.flatten()]))[0, 1].abs() < 0.02
