@@ -2,19 +2,20 @@
 
     python benchmarks/paired.py [CONFIG] [key=value ...] [--peer deepspeed|transformers] [--rounds N]
 
-First each side tries its settings briefly. Then the two winners take turns, in fresh processes, and the figure is the
-median of the rounds' ratios. Run it with nothing else running.
+First each side tries its settings; Shardsmith may take only one that needs no more memory than the peer's best. Then
+the two winners take turns, in fresh processes, and the figure is the median of the rounds' ratios.
+Run it with nothing else running.
 """
 
 import argparse
+import math
 import os
 import statistics
 import sys
-from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from shardsmith import RunError, load_config
+from shardsmith import load_config
 from shardsmith.api.resolving import resolve_devices, resolve_model
 from shardsmith.launch.local import LocalLauncher
 
@@ -52,25 +53,23 @@ def run(launcher, config, setting, steps):
     return result
 
 
-def best_setting(launcher, config, trainer, steps):
-    """Every setting once; then the best three again, since one short run may have been lucky."""
+def best_setting(launcher, config, trainer, steps, memory_mib=math.inf):
+    """Varies one choice at a time and keeps the fastest that stays within `memory_mib`. Returns it and its result."""
     share = config.train.global_batch // config.num_devices
-    micro_batches = [share // part for part in (1, 2, 4) if share % part == 0]
-    zeros = range(3) if config.num_devices > 1 else [0]  # ZeRO-3 only adds traffic where memory is plentiful
-    kernels = ["sdpa", "eager"] if trainer != "shardsmith" and config.cluster.device == "cpu" else ["sdpa"]
-    if config.cluster.device != "cpu":
-        micro_batches = [config.layout.micro_batch or share]  # each one would compile again
-    settings = [Setting(trainer, *choice) for choice in product(zeros, micro_batches, kernels)]
-    if len(settings) == 1:
-        return settings[0]
-    speeds = {}
-    for setting in settings:
-        try:
-            speeds[setting] = run(launcher, config, setting, steps).tokens_per_second
-        except RunError as error:
-            print(f"  {setting!s:54}{str(error).splitlines()[0]}")
-    finalists = sorted(speeds, key=speeds.get)[-3:]
-    return max(finalists, key=lambda setting: speeds[setting] + run(launcher, config, setting, steps).tokens_per_second)
+    if config.cluster.device != "cpu" or config.layout.micro_batch:  # each other setting would compile again
+        return Setting(trainer, 0, config.layout.micro_batch or share), None
+    choices = {
+        "micro_batch": [share // part for part in (1, 2, 4) if share % part == 0],
+        "zero": [0, 1, 2],  # stage 3 only adds traffic where memory is plentiful
+        "attention": ["sdpa"] if trainer == "shardsmith" else ["sdpa", "eager"],
+    }
+    best, results = Setting(trainer, 1, share), {}
+    for key, values in choices.items():
+        for setting in [best._replace(**{key: value}) for value in values]:
+            if setting not in results:
+                results[setting] = run(launcher, config, setting, steps)
+        best = max(results, key=lambda s: (results[s].tensors_mib <= memory_mib, results[s].tokens_per_second))
+    return best, results[best]
 
 
 def main():
@@ -78,15 +77,18 @@ def main():
     parser.add_argument("sources", nargs="*")
     parser.add_argument("--peer", choices=["deepspeed", "transformers"], default="deepspeed")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--steps", type=int, default=6, help="timed steps per turn")
+    parser.add_argument("--steps", type=int, default=4, help="timed steps per turn")
     args = parser.parse_args()
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # DeepSpeed looks for ninja
     config = load_config(Path(__file__).with_name("benchmark-model.yaml"), *args.sources)
+    os.environ["DS_ACCELERATOR"] = "cpu"  # so that importing it looks for no device
 
-    with LocalLauncher(["peers"]) as launcher:
+    with LocalLauncher(["peers", *(["deepspeed"] if args.peer == "deepspeed" else [])]) as launcher:
         config = resolve_devices(resolve_model(config), launcher)
         print("Choosing each side's best setting")
-        sides = [best_setting(launcher, config, trainer, args.steps // 2) for trainer in ("shardsmith", args.peer)]
+        peer, result = best_setting(launcher, config, args.peer, args.steps)
+        ours, _ = best_setting(launcher, config, "shardsmith", args.steps, result.tensors_mib if result else math.inf)
+        sides = [ours, peer]
         print("Taking turns")
         rounds = []
         for number in range(args.rounds):

@@ -111,7 +111,7 @@ WARMUP_STEPS = 2  # a peer's optimizer state exists only from the second
 
 def measure(request):
     config = Config.model_validate(request["config"])
-    os.environ.update(DS_ACCELERATOR=config.cluster.device, LOCAL_SIZE=os.environ["WORLD_SIZE"])
+    os.environ.update(LOCAL_SIZE=os.environ["WORLD_SIZE"])
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(os.getppid() % 50000 + 10000))  # names its shared memory
     with joined(config.cluster.device) as accelerator:
         with accelerator.counting_tensors():
