@@ -4,7 +4,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 
-.PHONY: demo test lint format bench gpu-check
+.PHONY: demo test sweep lint format bench gpu-check
 
 demo: $(VENV)/.base
 	rm -rf runs/demo
@@ -12,6 +12,9 @@ demo: $(VENV)/.base
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+sweep: $(VENV)/.dev
+	$(BIN)/python -m pytest --numprocesses 2 -m sweep $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ from shardsmith.model.weights import Region, initialize
 
 GQA = {"kv_heads": 2, "head_dim": 12}
 FAMILIES = {"gpt2": {}, "neox": {}, "llama": GQA, "qwen2": GQA, "qwen3": GQA}
+FAMILIES |= {"mixtral": GQA | {"experts": 4}, "qwen3_moe": GQA | {"experts": 6, "top_k": 3, "ffn_hidden": 10}}
 
 
 def shape_of(family, **model):

@@ -59,3 +59,5 @@ def check_agreement(launcher, config, folder, tolerance=1e-4):
     for rank in ranks:
         for figure in ("losses", "grad_norms", "val_loss"):
             assert rank[figure] == pytest.approx(expected[figure], rel=tolerance), figure
+        if job.config.model.experts:
+            assert rank["experts"]["balance_loss"] == pytest.approx(expected["balance_loss"], rel=tolerance)

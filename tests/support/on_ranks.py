@@ -3,13 +3,16 @@
 import os
 import signal
 import time
+from dataclasses import replace
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from shardsmith.config.job import Job
 from shardsmith.config.learning_rate import learning_rate
 from shardsmith.data.samples import open_samples
+from shardsmith.parallel.context import local_positions
 from shardsmith.parallel.shards import named_views
 from shardsmith.training.batches import BatchLoader
 from shardsmith.training.ranks import joined
@@ -41,6 +44,7 @@ def record_training(request):
             outcome = trainer.read_outcome(trainer.update(loss, learning_rate(config, step)))
             record["losses"].append(outcome.loss)
             record["grad_norms"].append(outcome.grad_norm)
+            record.setdefault("experts", outcome.experts)
             record["skips"].append(outcome.skip_reason)
             if step in (2, config.train.steps):  # one in the middle must not disturb the steps after it
                 record["val_loss"] = trainer.validate(validation)
@@ -79,3 +83,19 @@ def die(how):
         if dist.get_rank() == 2:
             time.sleep(600)
         dist.all_reduce(torch.ones(1))
+
+
+def moved_positions(payload):
+    """Where the logits change when token 2 does, in samples whose first document ends at position 9."""
+    config = Job.model_validate(payload).config
+    with joined("cpu") as accelerator:
+        trainer, logits = Trainer(config, accelerator), []
+        trainer.model.initialize(0)
+        mesh, row = trainer.model.mesh, np.arange(config.data.seq_len + 1)
+        row[9] = config.data.eod_id
+        for row[2] in (2, 77):
+            batch = BatchLoader([row] * config.train.global_batch, config, mesh, accelerator).load(0).micro_batches[0]
+            with torch.no_grad():
+                logits.append(trainer.model.stages[0].model(None, replace(batch, labels=None)))
+        moved = (logits[0] != logits[1]).any(2).any(0).numpy()
+        return local_positions(trainer.model.shape, mesh.layout, mesh.cp_rank)[moved].tolist()

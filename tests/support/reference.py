@@ -172,6 +172,7 @@ def plain_training(job):
         loss, balance = _losses(model, config, weights, rows)
         (loss + shape.balance_loss * balance).backward()
         result.setdefault("gradients", {name: weight.grad.clone() for name, weight in weights.items()})
+        result.setdefault("balance_loss", float(torch.as_tensor(balance).detach()))
         result["losses"].append(loss.item())
         result["grad_norms"].append(torch.nn.utils.clip_grad_norm_(weights.values(), config.train.clip_grad).item())
         for group in optimizer.param_groups:

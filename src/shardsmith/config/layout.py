@@ -44,6 +44,10 @@ class Layout(NamedTuple):
     def num_micro_batches(self, global_batch: int) -> int:
         return global_batch // (self.dp * self.micro_batch)
 
+    def stream_tokens(self, seq_len: int) -> int:
+        """Rows of the residual stream that a rank holds for one micro batch."""
+        return self.micro_batch * seq_len // self.cp // (self.tp if self.sequence_parallel else 1)
+
     def notable(self) -> dict[str, Any]:
         """The keys that tell this layout from the plainest one."""
         always = ("dp", "micro_batch", "zero")

@@ -1,5 +1,6 @@
 """The parts of a transformer block. Activations are (tokens, width): a micro batch's sequences, end to end."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -14,12 +15,21 @@ from shardsmith.model.weights import Region, Weighted
 
 
 @dataclass(frozen=True)
+class Routing:
+    """What training asks of a mixture of experts."""
+
+    loss_weight: float  # of one sequence's balancing loss
+    totals: Tensor  # (layers, experts + 1), added to: the choices of each expert, and then the balancing loss
+
+
+@dataclass(frozen=True)
 class Context:
     """What a block needs to know about a micro batch, besides its activations."""
 
     batch: int
     rotation: tuple[Tensor, Tensor] | None  # cos and sin, (batch, seq, 1, head_dim)
     documents: Tensor | None
+    routing: Routing | None
 
 
 class Linear(Weighted):
@@ -61,7 +71,7 @@ class AttentionCore(nn.Module):
         super().__init__()
         self.heads, self.kv_heads, self.head_dim = shape.heads, shape.kv_heads, shape.head_dim
         self.dropout, self.rotary_pairs = shape.attention_dropout, shape.rotary_dim // 2
-        self.kernel = attention
+        self.kernel: Callable[..., Tensor] = attention
         self.query_norm, self.key_norm = (
             Norm(f"{name}.{part}_norm", shape.head_dim, "rms", shape.norm_eps) if shape.qk_norm else nn.Identity()
             for part in ("query", "key")

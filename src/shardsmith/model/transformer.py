@@ -6,10 +6,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from shardsmith.config.shape import Shape
+from shardsmith.model.experts import Moe
 from shardsmith.model.kernels.loss import output_loss
 from shardsmith.model.kernels.matmul import linear
 from shardsmith.model.kernels.pointwise import dropout, scramble
-from shardsmith.model.layers import Attention, Context, Mlp, Norm, Rotary
+from shardsmith.model.layers import Attention, Context, Mlp, Norm, Rotary, Routing
 from shardsmith.model.weights import Region, Weighted
 
 
@@ -17,10 +18,11 @@ from shardsmith.model.weights import Region, Weighted
 class MicroBatch:
     tokens: Tensor  # (batch, seq)
     positions: Tensor  # (batch, seq)
-    documents: Tensor | None = None  # (batch, seq) ids: a token attends only to its own document
+    documents: Tensor | None = None  # (batch, whole seq) ids: a token attends only to its own document
     labels: Tensor | None = None  # (batch, seq); without them the model returns logits
     loss_weights: Tensor | None = None  # (batch, seq): the loss is the weighted sum over tokens
     dropout_keys: Tensor | None = None  # (tokens,) int32; None turns hidden dropout off
+    routing: Routing | None = None  # None turns the balancing loss off
 
 
 class Block(nn.Module):
@@ -31,7 +33,7 @@ class Block(nn.Module):
         self.attention_norm = Norm(f"{name}.attention_norm", shape.hidden, shape.norm, shape.norm_eps)
         self.attention = Attention(f"{name}.attention", shape)
         self.mlp_norm = Norm(f"{name}.mlp_norm", shape.hidden, shape.norm, shape.norm_eps)
-        self.mlp: nn.Module = Mlp(f"{name}.mlp", shape)
+        self.mlp: nn.Module = Moe(index, shape) if shape.experts else Mlp(f"{name}.mlp", shape)
 
     def forward(self, x: Tensor, context: Context, dropout_keys: Tensor | None) -> Tensor:
         # The layer's number enters here and not in `compute`, so that one compilation serves every layer.
@@ -48,10 +50,10 @@ class Table(Weighted):
 
     weight: nn.Parameter
 
-    def __init__(self, name: str, rows: int, shape: Shape) -> None:
+    def __init__(self, region: Region) -> None:
         super().__init__()
         self.compiled = False
-        self.declare("weight", [Region.whole(f"{name}.weight", rows, shape.hidden, std=shape.init_std)])
+        self.declare("weight", [region])
 
     def forward(self, x: Tensor, batch: MicroBatch | None = None) -> Tensor:
         """Ids give their rows. Activations with their micro batch give its loss, or logits if it has no labels.
@@ -74,15 +76,19 @@ class Table(Weighted):
         return output_loss(x, self.weight, labels, weights, compiled=self.compiled)
 
 
+def _table(name: str, rows: int, shape: Shape) -> Table:
+    return Table(Region.whole(f"{name}.weight", rows, shape.hidden, std=shape.init_std))
+
+
 class Transformer(nn.Module):
     """Built on the meta device. The first range has the embeddings, and the last has the output layer."""
 
     def __init__(self, shape: Shape, layers: range | None = None, first: bool = True, last: bool = True) -> None:
         super().__init__()
         self.shape, self.rotary = shape, Rotary(shape)
-        self.embedding = Table("embedding", shape.vocab, shape) if first else None
+        self.embedding = _table("embedding", shape.vocab, shape) if first else None
         learned = first and shape.positions == "learned"
-        self.position_embedding = Table("position_embedding", shape.max_positions, shape) if learned else None
+        self.position_embedding = _table("position_embedding", shape.max_positions, shape) if learned else None
         self.blocks = nn.ModuleList(
             Block(index, shape) for index in (range(shape.layers) if layers is None else layers)
         )
@@ -90,7 +96,7 @@ class Transformer(nn.Module):
         # A last range that lacks the tied embedding holds a copy of it, under the same name.
         own_output = last and not (first and shape.tied_embeddings)
         self.output = (
-            Table("embedding" if shape.tied_embeddings else "output", shape.vocab, shape) if own_output else None
+            _table("embedding" if shape.tied_embeddings else "output", shape.vocab, shape) if own_output else None
         )
 
     def forward(self, x: Tensor | None, batch: MicroBatch) -> Tensor:
@@ -101,7 +107,7 @@ class Transformer(nn.Module):
                 x = x + self.position_embedding(batch.positions)
             x = dropout(x, self.shape.dropout, batch.dropout_keys, site=0)
         assert x is not None
-        context = Context(len(batch.tokens), self.rotary.at(batch.positions, x.dtype), batch.documents)
+        context = Context(len(batch.tokens), self.rotary.at(batch.positions, x.dtype), batch.documents, batch.routing)
         for block in self.blocks:
             x = block(x, context, batch.dropout_keys)
         if self.final_norm is None:

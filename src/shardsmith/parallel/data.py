@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
+from shardsmith.model.experts import Experts
 from shardsmith.model.transformer import Transformer
 from shardsmith.parallel.mesh import Mesh
 
@@ -27,10 +29,12 @@ def apply_data_parallel(model: Transformer, mesh: Mesh, dtype: torch.dtype) -> N
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     reshard = mesh.layout.zero == 3
 
-    def shard(module: nn.Module, reshard_after_forward: bool) -> None:
-        fully_shard(module, mesh=mesh.fsdp, mp_policy=policy, reshard_after_forward=reshard_after_forward)
+    def shard(module: nn.Module, reshard_after_forward: bool, over: DeviceMesh = mesh.fsdp) -> None:
+        fully_shard(module, mesh=over, mp_policy=policy, reshard_after_forward=reshard_after_forward)
 
     for block in model.blocks:
+        for experts in [module for module in block.modules() if mesh.ep and isinstance(module, Experts)]:
+            shard(experts, reshard, mesh.expert_fsdp)
         shard(block, reshard)
     if model.output is not None:
         shard(model.output, False)  # its backward pass follows at once
@@ -54,8 +58,19 @@ def prepare_backward(model: nn.Module, zero: int, is_last: bool) -> None:
     model.set_is_last_backward(is_last)
 
 
+def leave_reduction_to_schedule(stage: nn.Module, mesh: Mesh) -> None:
+    """For ZeRO 0 and 1. A pipeline schedule that is handed an FSDP module reduces once, after its last pass."""
+    fully_shard(stage, mesh=mesh.fsdp, reshard_after_forward=False)
+
+
+def reduce_after_every_backward(model: nn.Module, zero: int) -> None:
+    """For ZeRO 2 and 3 in a pipeline. The schedule must not see FSDP, or it would keep whole gradients and weights."""
+    assert isinstance(model, FSDPModule)
+    model.set_reshard_after_backward(zero == 3)
+
+
 def release_weights(model: nn.Module) -> None:
-    """After forward passes with no backward pass. Gathered weights left in place would outlive the next update."""
+    """Gathered weights that are left in place would be used again after the update, out of date."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()

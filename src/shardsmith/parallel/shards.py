@@ -1,19 +1,30 @@
 """This rank's share of the model's named tensors, whatever the layout."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardsmith.model.weights import Region, declared_parameters
+from shardsmith.parallel.collectives import Group, all_reduce_in_place, wait
+
+
+class Copies(NamedTuple):
+    """Ranks that hold the same region, besides the data parallel replicas that FSDP looks after."""
+
+    group: Group
+    see_different_work: bool  # then each has a term of the gradient; otherwise each has all of it
 
 
 class Piece(NamedTuple):
     region: Region
     rows: slice  # where it lies in the shard
     owned: bool  # of all the ranks that hold this region, exactly one owns it
+    copies: Copies | None
 
 
 @dataclass(frozen=True)
@@ -43,7 +54,7 @@ def named_views(shards: Iterable[Shard], tensors: Iterable[Tensor]) -> Iterator[
             yield NamedView(piece.region, tensor[piece.rows], piece.owned)
 
 
-def find_shards(model: nn.Module) -> list[Shard]:
+def find_shards(model: nn.Module, copied: dict[str, Copies]) -> list[Shard]:
     """For a sharded model whose parameters are allocated. A parameter with no rows here is left out."""
     shards = []
     for module, attribute, regions in declared_parameters(model):
@@ -54,9 +65,28 @@ def find_shards(model: nn.Module) -> list[Shard]:
         for region in regions:
             start, end = max(top, 0), min(top + region.size[0], len(weights))
             if start < end:
-                owned = fsdp.get_local_rank(0) == 0
-                pieces.append(Piece(region.narrow(0, start - top, end - start), slice(start, end), owned))
+                copies = copied.get(region.name)
+                owned = fsdp.get_local_rank(0) == 0 and (copies is None or copies.group.rank == 0)
+                pieces.append(Piece(region.narrow(0, start - top, end - start), slice(start, end), owned, copies))
             top += region.size[0]
         if pieces:
             shards.append(Shard(parameter, weights, pieces))
     return shards
+
+
+def reconcile_copies(shards: list[Shard]) -> None:
+    """Gives all copies of a region the same gradient, to the bit, so that their weights never drift apart.
+
+    Copies that did the same work are averaged too, since an accelerator's kernels need not repeat their rounding.
+    """
+    gradients: dict[Copies, list[Tensor]] = defaultdict(list)
+    for shard in shards:
+        for piece in shard.pieces:
+            if piece.copies:
+                gradients[piece.copies].append(shard.gradient[piece.rows].view(-1))
+    for copies, parts in gradients.items():
+        total = wait(all_reduce_in_place(torch.cat(parts) if len(parts) > 1 else parts[0], copies.group))
+        if not copies.see_different_work:
+            total /= copies.group.size
+        if len(parts) > 1:
+            torch._foreach_copy_(parts, total.split([len(part) for part in parts]))

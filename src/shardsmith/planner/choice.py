@@ -14,7 +14,14 @@ _TOKENS_PER_PASS = 4096  # enough to keep a device busy
 
 def _plainness(layout: Layout, work: Workload) -> tuple[Any, ...]:
     tokens = layout.micro_batch * work.shape.seq_len
-    return (layout.recompute != "none", layout.zero != 1, abs(math.log(tokens / _TOKENS_PER_PASS)))
+    return (
+        -layout.dp,
+        layout.ep,
+        layout.schedule != "1f1b",
+        layout.recompute != "none",
+        layout.zero != 1,
+        abs(math.log(tokens / _TOKENS_PER_PASS)),
+    )
 
 
 def agreeing_layouts(work: Workload, given: dict[str, Any]) -> list[Layout]:

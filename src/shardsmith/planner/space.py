@@ -7,9 +7,10 @@ from itertools import product
 from typing import Any
 
 from shardsmith.config.layout import Layout
-from shardsmith.config.rules import Workload, violations
+from shardsmith.config.rules import Workload, mesh_violations, violations
 
 Allowed = Mapping[str, Sequence[Any]]  # layout key: the only values that it may take
+Keys = dict[str, Any]
 
 
 @cache
@@ -18,33 +19,72 @@ def divisors(number: int) -> list[int]:
     return sorted({*small, *(number // factor for factor in small)})
 
 
+def meshes(work: Workload, allowed: Allowed) -> Iterator[Layout]:
+    """The valid ways to arrange the devices, with every other key at its plainest."""
+    devices = work.num_devices
+    for tp in allowed.get("tp", divisors(devices)):
+        for pp, cp in product(*(allowed.get(key, divisors(max(1, devices // tp))) for key in ("pp", "cp"))):
+            dp, left_over = divmod(devices, tp * pp * cp)
+            if left_over or dp not in allowed.get("dp", [dp]):
+                continue
+            for ep in allowed.get("ep", divisors(math.gcd(work.shape.experts or 1, dp * cp))):
+                if not any(mesh_violations(mesh := Layout(dp, tp, pp, cp, ep), work)):
+                    yield mesh
+
+
+def options(mesh: Layout, work: Workload, allowed: Allowed) -> list[list[Keys]]:
+    """The independent choices on a mesh. A key that cannot apply to it stays at its plainest, whatever is allowed."""
+    scattered = allowed.get("sequence_parallel", [True, False]) if mesh.tp > 1 else [False]
+    return [
+        [{"micro_batch": size} for size in allowed.get("micro_batch", divisors(work.global_batch // mesh.dp))],
+        [{"sequence_parallel": value} for value in scattered],
+        _shardings(mesh, work, allowed),
+        _schedules(mesh, allowed),
+        _recomputes(mesh, work, allowed),
+    ]
+
+
 def valid_layouts(work: Workload, allowed: Allowed) -> Iterator[Layout]:
     """A key that `allowed` leaves out takes each value that makes a difference."""
-    for dp in allowed.get("dp", [work.num_devices]):
-        micro_batches = allowed.get("micro_batch", divisors(max(1, work.global_batch // dp)))
-        for micro_batch, sharding, recompute in product(micro_batches, _shardings(dp, allowed), _recomputes(allowed)):
-            layout = Layout(dp=dp, micro_batch=micro_batch, **sharding, **recompute)
+    for mesh in meshes(work, allowed):
+        for choice in product(*options(mesh, work, allowed)):
+            layout = mesh._replace(**{key: value for keys in choice for key, value in keys.items()})
             if not any(violations(layout, work)):
                 yield layout
 
 
-def _shardings(ranks: int, allowed: Allowed) -> list[dict[str, Any]]:
+def _shardings(mesh: Layout, work: Workload, allowed: Allowed) -> list[Keys]:
+    ranks, in_node = mesh.dp * mesh.cp, work.devices_per_node // mesh.tp
     choices = []
     for zero in allowed.get("zero", range(4) if ranks > 1 else [0]):
+        # Stages 2 and 3 talk at every micro batch, so keeping that inside a node can pay.
+        sizes = [None, in_node] if zero >= 2 and 1 < in_node < ranks else [None]
         choices += [
-            {"zero": zero, "shard_size": size} for size in (allowed.get("shard_size", [None]) if zero else [None])
+            {"zero": zero, "shard_size": size} for size in (allowed.get("shard_size", sizes) if zero else sizes)
         ]
     return choices
 
 
-def _recomputes(allowed: Allowed) -> list[dict[str, Any]]:
-    choices: list[dict[str, Any]] = []
+def _schedules(mesh: Layout, allowed: Allowed) -> list[Keys]:
+    if mesh.pp == 1:
+        return [{}]
+    usual = {"1f1b": [1], "interleaved": [2, 4], "zero_bubble": [1, 2], "gpipe": [1]}
+    choices = []
+    for schedule in allowed.get("schedule", list(usual)):
+        counts = allowed.get("virtual_stages", usual[schedule]) if len(usual[schedule]) > 1 else [1]
+        choices += [{"schedule": schedule, "virtual_stages": count} for count in counts]
+    return choices
+
+
+def _recomputes(mesh: Layout, work: Workload, allowed: Allowed) -> list[Keys]:
+    half_a_stage = work.shape.layers // mesh.pp // 2
+    usual = {"uniform": [1], "block": [half_a_stage] if half_a_stage else []}
+    choices: list[Keys] = []
     for recompute in allowed.get("recompute", ["none", "selective", "full"]):
         if recompute != "full":
             choices.append({"recompute": recompute})
             continue
-        for method, layers in product(
-            allowed.get("recompute_method", ["uniform"]), allowed.get("recompute_layers", [1])
-        ):
-            choices.append({"recompute": recompute, "recompute_method": method, "recompute_layers": layers})
+        for method in allowed.get("recompute_method", list(usual)):
+            for layers in allowed.get("recompute_layers", usual[method] or [1] * ("recompute_method" in allowed)):
+                choices.append({"recompute": recompute, "recompute_method": method, "recompute_layers": layers})
     return choices

@@ -1,18 +1,21 @@
 """This rank's part of a global batch, as micro batches on its device."""
 
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from shardsmith.config.settings import Config
+from shardsmith.config.shape import Shape
 from shardsmith.data.order import derive_key
 from shardsmith.data.samples import Samples
 from shardsmith.devices.accelerator import Accelerator
 from shardsmith.model.kernels.pointwise import scramble
+from shardsmith.model.layers import Routing
 from shardsmith.model.transformer import MicroBatch
+from shardsmith.parallel.context import local_positions
 from shardsmith.parallel.mesh import Mesh
 
 
@@ -21,20 +24,24 @@ class Batch:
     micro_batches: list[MicroBatch]  # their loss weights are 1 for a token that counts, and otherwise 0
     counted_tokens: Tensor  # summed over all ranks, those of the global batch
 
-    def weighted(self, factor: Tensor) -> list[MicroBatch]:
-        return [replace(micro, loss_weights=factor * cast(Tensor, micro.loss_weights)) for micro in self.micro_batches]
+    def weighted(self, factor: Tensor, routing: Routing | None) -> list[MicroBatch]:
+        return [
+            replace(micro, loss_weights=factor * cast(Tensor, micro.loss_weights), routing=routing)
+            for micro in self.micro_batches
+        ]
 
 
 class BatchLoader:
     def __init__(self, samples: Samples, config: Config, mesh: Mesh, accelerator: Accelerator) -> None:
         self.samples = samples
         self._config, self._mesh, self._accelerator = config, mesh, accelerator
+        self._positions = local_positions(Shape.of(config), mesh.layout, mesh.cp_rank)
 
     def load(self, first_sample: int, end: int | None = None, dropout: bool = True) -> Batch:
         """The global batch that starts at `first_sample`. Samples from `end` on only fill it up, and do not count."""
-        data, layout = self._config.data, self._mesh.layout
+        data, mesh, layout = self._config.data, self._mesh, self._mesh.layout
         share = self._config.train.global_batch // layout.dp
-        numbers = first_sample + self._mesh.dp_rank * share + np.arange(share)
+        numbers = first_sample + mesh.dp_rank * share + np.arange(share)
         rows = np.stack([self.samples[int(number)] for number in numbers])  # (share, seq + 1)
         tokens, index = rows[:, :-1], np.arange(data.seq_len)
 
@@ -48,18 +55,21 @@ class BatchLoader:
             starts[:, 1:] = np.maximum.accumulate(np.where(tokens[:, :-1] == data.eod_id, index[1:], 0), axis=1)
 
         columns = {"tokens": tokens, "labels": rows[:, 1:], "positions": index - starts, "loss_weights": counted}
+        columns = {name: column[:, self._positions] for name, column in columns.items()}
         if data.mask_documents:
             columns["documents"] = starts
         if dropout and self._config.model.dropout:
-            columns["dropout_keys"] = self._dropout_keys(numbers)
+            columns["dropout_keys"] = self._dropout_keys(numbers)[:, self._positions]
         on_device = {name: self._upload(column) for name, column in columns.items()}
         micro_batches = []
         for start in range(0, share, layout.micro_batch):
-            fields = {name: column[start : start + layout.micro_batch] for name, column in on_device.items()}
+            fields: dict[str, Any] = {name: t[start : start + layout.micro_batch] for name, t in on_device.items()}
             if "dropout_keys" in fields:
-                fields["dropout_keys"] = fields["dropout_keys"].flatten()
+                keys = fields["dropout_keys"].flatten()
+                fields["dropout_keys"] = keys.chunk(layout.tp)[mesh.tp_rank] if layout.sequence_parallel else keys
             micro_batches.append(MicroBatch(**fields))
-        return Batch(micro_batches, self._upload(np.array([np.count_nonzero(counted)])))
+        counts_for_its_group = mesh.tp_rank == mesh.cp_rank == mesh.pp_rank == 0
+        return Batch(micro_batches, self._upload(np.array([np.count_nonzero(counted) * counts_for_its_group])))
 
     def _dropout_keys(self, numbers: np.ndarray) -> np.ndarray:
         per_sample = np.array([derive_key(self._config.train.seed, "dropout", int(n)) for n in numbers], np.uint64)

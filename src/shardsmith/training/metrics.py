@@ -47,5 +47,6 @@ class MetricsWriter:
             "reserved_gib": reserved_bytes / 2**30,
             "val_loss": val_loss,
             "skip_reason": outcome.skip_reason,
+            **outcome.experts,
         }
         append_line(self._path, line)

@@ -12,6 +12,7 @@ from shardsmith.config.settings import Config
 from shardsmith.config.shape import Shape
 from shardsmith.data.order import derive_key
 from shardsmith.devices.accelerator import DTYPES, Accelerator
+from shardsmith.model.layers import Routing
 from shardsmith.parallel.shards import NamedView, named_views
 from shardsmith.parallel.spread import SpreadModel
 from shardsmith.training.adamw import AdamW
@@ -23,6 +24,7 @@ class StepOutcome(NamedTuple):
     loss: float
     grad_norm: float  # before clipping
     skip_reason: str | None
+    experts: dict[str, Any]  # further metrics, for a mixture of experts
 
 
 class Trainer:
@@ -32,10 +34,14 @@ class Trainer:
         self.config, self.accelerator = config, accelerator
         train, device = config.train, accelerator.device
         compiled = accelerator.kind != "cpu" if train.compile is None else train.compile
-        self.model = SpreadModel(Shape.of(config), Layout.of(config), device, DTYPES[train.precision], compiled)
+        self.model = SpreadModel(
+            Shape.of(config), Layout.of(config), train.global_batch, device, DTYPES[train.precision], compiled
+        )
         self.optimizer = AdamW(self.model.shards, config.optimizer, device)
         self.loss_scale = LossScale.start(train)
         self.step = self.consumed_samples = 0
+        model = config.model
+        self._routed = torch.zeros(model.layers if model.experts else 0, model.experts + 1, device=device)
 
     def compute_gradients(self, batch: Batch) -> Tensor:
         """Of the global batch's mean loss, times the loss scale. Returns this rank's term of that scaled loss."""
@@ -43,14 +49,17 @@ class Trainer:
             torch.manual_seed(derive_key(self.config.train.seed, "attention dropout", self.step, dist.get_rank()))
         count = batch.counted_tokens.clone()
         dist.all_reduce(count)
-        return self.model.forward_backward(batch.weighted(self.loss_scale.value / count.clamp(min=1)))
+        scale, model = self.loss_scale.value, self.config.model
+        balance_weight = scale * model.balance_loss / self.config.train.global_batch
+        routing = Routing(balance_weight, self._routed.zero_()) if model.experts else None
+        return self.model.forward_backward(batch.weighted(scale / count.clamp(min=1), routing))
 
     def update(self, loss: Tensor, lr: float) -> Tensor:
-        """Clips, updates and drops the gradients. Returns the global loss and gradient norm, still on the device."""
+        """Clips, updates and drops the gradients. Returns the totals over all ranks, still on the device."""
         shards, scale, limit = self.model.shards, self.loss_scale.value, self.config.train.clip_grad
         owned = [view.tensor for view in named_views(shards, (shard.gradient for shard in shards)) if view.owned]
         squares = torch.nn.utils.get_total_norm(owned).square() if owned else torch.zeros_like(loss)
-        totals = torch.stack([loss, squares])
+        totals = torch.cat([torch.stack([loss, squares]), self._routed.flatten()])
         dist.all_reduce(totals)  # so every rank reaches the same decision
         loss, norm = totals[0] / scale, totals[1].sqrt() / scale
         clipping = ((norm + 1e-6) / limit).clamp(min=1) if limit else torch.ones_like(norm)
@@ -58,15 +67,25 @@ class Trainer:
         self.model.drop_gradients()
         self.step += 1
         self.consumed_samples += self.config.train.global_batch
-        return torch.stack([loss, norm])
+        return torch.cat([torch.stack([loss, norm]), totals[2:]])
 
     def read_outcome(self, totals: Tensor) -> StepOutcome:
         """Waits for the step to finish."""
-        loss, norm = totals.tolist()
+        totals = totals.cpu()
+        loss, norm = totals[:2].tolist()
         overflowed = not math.isfinite(norm)
         self.loss_scale.adapt(overflowed)
         reason = "fp16 overflow" if self.config.train.precision == "fp16" else "non-finite gradient"
-        return StepOutcome(loss, norm, reason if overflowed else None)
+        experts = self._expert_metrics(totals[2:].view(self._routed.shape)) if self.config.model.experts else {}
+        return StepOutcome(loss, norm, reason if overflowed else None, experts)
+
+    def _expert_metrics(self, routed: Tensor) -> dict[str, Any]:
+        shares = routed[:, :-1] / routed[:, :-1].sum(1, keepdim=True)  # (layers, experts)
+        return {
+            "balance_loss": float(routed[:, -1].sum()) / self.config.train.global_batch,
+            "expert_load": [round(share, 5) for share in shares.mean(0).tolist()],
+            "expert_imbalance": float(shares.max()) * shares.shape[1],
+        }
 
     def validate(self, loader: BatchLoader) -> float:
         """The mean loss over the first validation samples: the same ones each time, and none of them twice."""

@@ -46,3 +46,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if product_dtype(x) == x.dtype:
         return functional.linear(x, weight, bias)
     return _WidenedLinear.apply(x, weight, bias)
+
+
+def grouped_linear(x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+    """x: (rows, in), in runs of `counts` rows; weights: (runs, out, in). Each run meets its own matrix."""
+    has_kernel = x.is_cpu or (x.is_cuda and x.dtype == torch.bfloat16)
+    is_aligned = all(width * x.element_size() % 16 == 0 for width in weights.shape[1:])
+    if has_kernel and is_aligned and len(x) and product_dtype(x) == x.dtype:
+        return functional.grouped_mm(x, weights.mT, offs=counts.cumsum(0, dtype=torch.int32))
+    runs = zip(x.split(counts.tolist()), weights.unbind(), strict=True)
+    return torch.cat([linear(rows, weight) for rows, weight in runs])

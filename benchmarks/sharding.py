@@ -1,0 +1,150 @@
+"""Does sharding really shard? Peak memory by layout, and each pipeline schedule's idle share beside its theory.
+
+python benchmarks/sharding.py [memory|idle]
+"""
+
+import statistics
+import sys
+import time
+from pathlib import Path
+
+from shardsmith import load_config
+from shardsmith.api.resolving import resolve_model
+from shardsmith.config.layout import Layout
+from shardsmith.launch.local import WORKER, LocalLauncher
+
+BASE = {
+    "model": {"layers": 8, "hidden": 256, "heads": 8, "kv_heads": 4, "vocab": 512},
+    "data": {"synthetic": True},
+    "cluster": {"device": "cpu"},
+}
+MOSTLY_WEIGHTS = {"data": {"seq_len": 16}, "train": {"global_batch": 8}}
+MOSTLY_ACTIVATIONS = {"model": {"hidden": 64}, "data": {"seq_len": 256}, "train": {"global_batch": 16}}
+MEMORY_SERIES = [
+    (
+        "Mostly weights",
+        [MOSTLY_WEIGHTS],
+        [
+            {},
+            *({"dp": 4, "zero": zero} for zero in range(4)),
+            {"dp": 4, "zero": 3, "shard_size": 2},
+            *({key: size} for key in ("tp", "pp") for size in (2, 4)),
+        ],
+    ),
+    (
+        "Mostly experts",
+        [MOSTLY_WEIGHTS, {"model": {"family": "mixtral", "layers": 4, "ffn_hidden": 256}}],
+        [{"dp": 4, "ep": ep} for ep in (1, 2, 4)],
+    ),
+    (
+        "Mostly activations",
+        [MOSTLY_ACTIVATIONS],
+        [
+            {"micro_batch": 4} | keys
+            for keys in (
+                {},
+                {"recompute": "selective"},
+                {"recompute": "full", "recompute_method": "block", "recompute_layers": 4},
+                {"recompute": "full"},
+                {"cp": 2},
+                {"cp": 4},
+                {"tp": 4},
+                {"tp": 4, "sequence_parallel": True},
+                {"pp": 2, "schedule": "gpipe"},
+                {"pp": 2},
+            )
+        ],
+    ),
+]
+
+
+def configured(parts, keys):
+    layout = Layout(**keys)
+    place = {"layout": layout._asdict(), "cluster": {"devices_per_node": layout.num_devices}}
+    return resolve_model(load_config(BASE, *parts, place)), layout
+
+
+def on_ranks(request):
+    """Returns the peak of tensors, and each timed step's seconds in the schedule and in computing."""
+    from shardsmith.config.settings import Config
+    from shardsmith.data.samples import open_samples
+    from shardsmith.parallel import pipeline
+    from shardsmith.training.batches import BatchLoader
+    from shardsmith.training.ranks import joined
+    from shardsmith.training.trainer import Trainer
+
+    seconds = {}
+
+    def timed(owner, method, name):
+        original = getattr(owner, method)
+
+        def wrapper(*args, **options):
+            started = time.perf_counter()
+            result = original(*args, **options)
+            seconds[name] = seconds.get(name, 0) + time.perf_counter() - started
+            return result
+
+        setattr(owner, method, wrapper)
+
+    for method in ("forward_one_chunk", "backward_one_chunk", "backward_weight_one_chunk"):
+        timed(pipeline._FrugalStage, method, "busy")
+    timed(pipeline.Pipeline, "forward_backward", "schedule")
+
+    config, steps = Config.model_validate(request["config"]), []
+    with joined("cpu") as accelerator:
+        with accelerator.counting_tensors():
+            trainer = Trainer(config, accelerator)
+            trainer.model.initialize(0)
+            batch = BatchLoader(open_samples([], config, "train"), config, trainer.model.mesh, accelerator).load(0)
+            trainer.update(trainer.compute_gradients(batch), 0)
+        for _ in range(request["steps"]):
+            seconds.clear()
+            trainer.update(trainer.compute_gradients(batch), 0)
+            steps.append(dict(seconds))
+        return {"peak_bytes": accelerator.memory().peak_bytes, "steps": steps}
+
+
+def run(launcher, config, steps):
+    request = {"config": config.model_dump(mode="json"), "steps": steps}
+    return launcher.run("sharding:on_ranks", request, config.num_devices, Path("runs/sharding"))
+
+
+def memory(launcher):
+    for title, parts, layouts in MEMORY_SERIES:
+        print(f"{title}: peak of the worst rank")
+        first = None
+        for keys in layouts:
+            config, layout = configured(parts, keys)
+            peak = max(rank["peak_bytes"] for rank in run(launcher, config, 0))
+            first = first or peak
+            print(f"  {layout!s:90}{peak / 2**20:7.1f} MiB  {peak / first:4.0%}", flush=True)
+
+
+def idle(launcher):
+    """Two ranks, a core each. Theory takes the forward pass and the two halves of the backward pass as equal."""
+    pp, count = 2, 4
+    parts = [{"model": {"vocab": 64}, "data": {"seq_len": 256}, "train": {"global_batch": count, "precision": "fp32"}}]
+    print(f"Idle share with pp={pp} and {count} micro batches")
+    for schedule, virtual_stages in (
+        ("gpipe", 1),
+        ("1f1b", 1),
+        ("interleaved", 2),
+        ("zero_bubble", 1),
+        ("zero_bubble", 2),
+    ):
+        config, layout = configured(parts, {"pp": pp, "schedule": schedule, "virtual_stages": virtual_stages})
+        shares = [
+            1 - statistics.mean(rank["busy"] for rank in step) / max(rank["schedule"] for rank in step)
+            for step in zip(*(rank["steps"] for rank in run(launcher, config, 9)), strict=True)
+        ]
+        bubble = (pp - 1) / virtual_stages / (3 if schedule == "zero_bubble" else 1)
+        print(
+            f"  {layout!s:90}measured {statistics.median(shares):5.1%}  theory {bubble / (count + bubble):5.1%}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    with LocalLauncher([WORKER]) as shared:
+        for part in sys.argv[1:] or ["memory", "idle"]:
+            {"memory": memory, "idle": idle}[part](shared)

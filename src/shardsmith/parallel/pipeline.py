@@ -1,0 +1,144 @@
+"""Pipeline parallelism, on PyTorch's schedules."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import pipelining
+
+from shardsmith.model.transformer import MicroBatch, Transformer
+from shardsmith.parallel.data import leave_reduction_to_schedule, reduce_after_every_backward
+from shardsmith.parallel.linear import DeferredGradients
+from shardsmith.parallel.mesh import Mesh
+
+_SCHEDULES: dict[str, Callable[..., Any]] = {
+    "gpipe": lambda stages, *args, **options: pipelining.ScheduleGPipe(stages[0], *args, **options),
+    "1f1b": lambda stages, *args, **options: pipelining.Schedule1F1B(stages[0], *args, **options),
+    "interleaved": pipelining.ScheduleInterleaved1F1B,
+    "zero_bubble": pipelining.ScheduleInterleavedZeroBubble,
+}
+
+
+class Stage(nn.Module):
+    """A range of layers as a schedule calls it. Every rank has the micro batches, so only their number is passed."""
+
+    def __init__(self, index: int, model: Transformer, deferred: DeferredGradients | None) -> None:
+        super().__init__()
+        self.index, self.model, self.deferred = index, model, deferred
+        self.batches: list[MicroBatch] = []
+        self.losses: list[Tensor] = []
+
+    def forward(self, x: Tensor | None, number: Tensor | int) -> Tensor:
+        output = self.model(x, self.batches[int(number)])
+        if self.model.final_norm is not None:
+            self.losses.append(output.detach())
+        return output
+
+
+def _resize(transfers: list[dist.P2POp], allocated: bool) -> list[dist.P2POp]:
+    for transfer in transfers:
+        transfer.tensor.untyped_storage().resize_(transfer.tensor.nbytes if allocated else 0)
+    return transfers
+
+
+class _FrugalStage(pipelining.PipelineStage):
+    """PyTorch keeps two receive buffers for every micro batch of a step. Here they have memory only while in use."""
+
+    _has_released_all = False
+
+    def _release(self, number: int) -> None:
+        _resize(super().get_fwd_recv_ops(number) + super().get_bwd_recv_ops(number), allocated=False)
+
+    def get_fwd_recv_ops(self, number: int) -> list[dist.P2POp]:
+        self._release_all_once()
+        return _resize(super().get_fwd_recv_ops(number), allocated=True)
+
+    def get_bwd_recv_ops(self, number: int) -> list[dist.P2POp]:
+        return _resize(super().get_bwd_recv_ops(number), allocated=True)
+
+    def forward_one_chunk(self, *args: Any, **options: Any) -> Any:
+        self._release_all_once()
+        return super().forward_one_chunk(*args, **options)
+
+    def backward_one_chunk(
+        self, number: int, loss: Any = None, full_backward: bool = True, last_backward: Any = False
+    ) -> None:
+        super().backward_one_chunk(number, loss, full_backward, last_backward)
+        if full_backward:
+            self._release(number)
+
+    def backward_weight_one_chunk(self, number: int, last_backward: Any = False) -> None:
+        super().backward_weight_one_chunk(number, last_backward)
+        self._release(number)
+
+    def _release_all_once(self) -> None:
+        if not self._has_released_all:
+            self._has_released_all = True
+            for number in range(self.chunks or 0):
+                self._release(number)
+
+
+class Pipeline:
+    def __init__(self, stages: list[Stage], mesh: Mesh, num_micro_batches: int, activation: Tensor) -> None:
+        """`activation` is like what passes between stages, on this rank's device."""
+        layout = mesh.layout
+        self.stages, self._mesh, self._device = stages, mesh, activation.device
+        self._activation = torch.empty_like(activation, device="meta", requires_grad=True)
+        self._numbers = torch.arange(num_micro_batches)
+        scheduled = []
+        for stage in stages:
+            if layout.zero < 2:
+                leave_reduction_to_schedule(stage, mesh)
+            else:
+                reduce_after_every_backward(stage.model, layout.zero)
+            is_first, is_last = stage.index == 0, stage.index == layout.num_stages - 1
+            # With their shapes given, PyTorch does not run the stages to find them out.
+            scheduled.append(
+                _FrugalStage(
+                    stage,
+                    stage.index,
+                    layout.num_stages,
+                    self._device,
+                    input_args=(self._numbers[:1] if is_first else self._activation,),
+                    output_args=(torch.empty((), device="meta", requires_grad=True) if is_last else self._activation,),
+                    group=mesh.pp,
+                    dw_builder=stage.deferred.take if stage.deferred else None,
+                )
+            )
+        # The last stage's output is its loss already, and is already divided by the global count.
+        self._schedule = _SCHEDULES[layout.schedule](
+            scheduled, num_micro_batches, lambda loss, _: loss, scale_grads=False
+        )
+
+    def forward_backward(self, batches: list[MicroBatch]) -> list[Tensor]:
+        """Returns the micro batches' losses, on the last rank."""
+        self._begin(batches)
+        unused_input = [self._numbers] if self._mesh.pp_rank == 0 else []
+        self._schedule.step(*unused_input, number=self._numbers, target=self._numbers, return_outputs=False)
+        return self._end()
+
+    def forward_only(self, batches: list[MicroBatch]) -> list[Tensor]:
+        """Needs no schedule: each micro batch simply passes through the stages."""
+        self._begin(batches)
+        group, rank, layout = self._mesh.pp, self._mesh.pp_rank, self._mesh.layout
+        for number in range(len(batches)):
+            for stage in self.stages:
+                x = None
+                if stage.index > 0:
+                    x = torch.empty_like(self._activation, device=self._device)
+                    dist.recv(x, group=group, group_src=(rank - 1) % layout.pp)
+                x = stage(x, number)
+                if stage.index < layout.num_stages - 1:
+                    dist.send(x, group=group, group_dst=(rank + 1) % layout.pp)
+        return self._end()
+
+    def _begin(self, batches: list[MicroBatch]) -> None:
+        for stage in self.stages:
+            stage.batches, stage.losses = batches, []
+
+    def _end(self) -> list[Tensor]:
+        losses = self.stages[-1].losses
+        self._begin([])
+        return losses

@@ -1,0 +1,48 @@
+"""Awkward models, and random valid layouts for them."""
+
+import random
+
+from shardsmith.api.resolving import resolve_model
+from shardsmith.config.layout import Layout
+from shardsmith.config.rules import Workload, violations
+from shardsmith.planner.space import divisors, meshes
+from support.configs import BIASED_AND_TIED, on_ranks, small_config
+
+MASKS = {"data": {"mask_documents": True, "mask_eod_loss": True, "seq_len": 24}, "train": {"global_batch": 24}}
+MODELS = {
+    "biased": BIASED_AND_TIED["model"] | {"ffn_hidden": 43},
+    "gpt2": {"family": "gpt2", "hidden": 32, "kv_heads": 4},
+    "neox": {"family": "neox", "hidden": 32, "kv_heads": 4},
+    "qwen3": {"family": "qwen3", "heads": 6, "kv_heads": 2},
+    "mixtral": {"family": "mixtral", "experts": 4, "ffn_hidden": 16, "tied_embeddings": True, "balance_loss": 0.1},
+    "qwen3_moe": {"family": "qwen3_moe", "experts": 6, "top_k": 3, "ffn_hidden": 11, "normalize_top_k": False},
+}
+
+
+def layout_config(corpus, folder, model, *more, **layout):
+    return small_config(corpus, folder, MASKS, {"model": MODELS[model]}, on_ranks(**layout), *more)
+
+
+def random_case(corpus, seed, max_ranks):
+    """A model's name, whether documents are masked, and a valid layout: a function of the seed."""
+    generator = random.Random(seed)
+    pick = generator.choice
+    while True:
+        model, ranks = pick(list(MODELS)), pick([n for n in (2, 3, 4, 4, 4, 6, 6, 8, 8, 12, 16) if n <= max_ranks])
+        work = Workload.of(resolve_model(layout_config(corpus, "", model, dp=ranks)))
+        mesh, recompute = pick(list(meshes(work, {}))), pick(["none", "selective", "full"])
+        for _ in range(50):
+            keys = {"micro_batch": pick([1, 2, 3, 3, 4, 6]), "zero": generator.randrange(4), "recompute": recompute}
+            keys["shard_size"] = pick([None, pick(divisors(mesh.dp * mesh.cp))]) if keys["zero"] else None
+            keys["sequence_parallel"] = mesh.tp > 1 and pick([True, False])
+            if mesh.pp > 1:
+                keys["schedule"] = pick(["gpipe", "1f1b", "interleaved", "zero_bubble"])
+                keys["virtual_stages"] = {"interleaved": pick([2, 3]), "zero_bubble": pick([1, 2])}.get(
+                    keys["schedule"], 1
+                )
+            if recompute == "full":
+                keys |= {"recompute_method": pick(["uniform", "block"]), "recompute_layers": pick([1, 2])}
+            layout: Layout = mesh._replace(**keys)
+            # Few micro batches keep a case quick, and still fill any pipeline here.
+            if layout.num_micro_batches(work.global_batch) <= 8 and not any(violations(layout, work)):
+                return model, generator.random() < 0.7, layout

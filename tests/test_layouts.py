@@ -1,0 +1,127 @@
+"""Promise 1: every kind of parallelism, alone and together, against transformers in one plain process."""
+
+from itertools import combinations
+
+import pytest
+import torch
+from support.agreement import assemble, check_agreement, job_for, record
+from support.layouts import layout_config, random_case
+
+from shardsmith.config.layout import Layout
+from shardsmith.config.shape import Shape
+from shardsmith.config.stages import stage_layers
+
+SP, ZB, TWO_EACH = {"sequence_parallel": True}, {"schedule": "zero_bubble"}, {"virtual_stages": 2}
+CASES = [
+    # Each dimension alone.
+    ("biased", {"tp": 2}),
+    ("biased", {"tp": 4, **SP, "recompute": "selective"}),  # more ranks than KV heads
+    ("gpt2", {"pp": 2, "schedule": "gpipe"}),
+    ("biased", {"pp": 3, "recompute": "full"}),
+    ("neox", {"pp": 2, "schedule": "interleaved", "virtual_stages": 3}),  # a last stage without layers
+    ("biased", {"pp": 2, **ZB, "recompute": "selective"}),
+    ("biased", {"cp": 4, "zero": 1}),  # Ulysses, with more ranks than KV heads
+    ("gpt2", {"cp": 3, "zero": 3, "recompute": "selective"}),  # the heads do not divide
+    ("qwen3_moe", {"dp": 2, "ep": 2}),
+    # Each pair.
+    ("gpt2", {"dp": 2, "tp": 2, **SP, "zero": 3}),
+    ("biased", {"dp": 2, "pp": 2, "zero": 3, "recompute": "full", "recompute_layers": 2}),
+    ("qwen3", {"dp": 2, "pp": 2, "zero": 2, "schedule": "interleaved", **TWO_EACH}),
+    ("biased", {"dp": 2, "pp": 2, "zero": 1, **ZB, **TWO_EACH, "recompute": "full"}),
+    ("neox", {"dp": 2, "cp": 2, "zero": 2, "shard_size": 2}),
+    ("mixtral", {"dp": 4, "ep": 2, "zero": 3, "recompute": "full", "recompute_layers": 2}),
+    ("biased", {"tp": 2, "pp": 2, **SP, **ZB}),
+    ("qwen3", {"tp": 2, "cp": 2, **SP, "recompute": "full"}),
+    ("mixtral", {"dp": 2, "tp": 2, "ep": 2, **SP, "zero": 1}),
+    ("biased", {"pp": 2, "cp": 2, "zero": 1}),
+    ("mixtral", {"dp": 2, "pp": 2, "ep": 2, "zero": 2}),
+    ("qwen3_moe", {"cp": 2, "ep": 2, "zero": 1, "recompute": "selective"}),
+    # All at once, on 16 ranks.
+    ("mixtral", {"dp": 2, "tp": 2, "pp": 2, "cp": 2, "ep": 2, **SP, "zero": 1, "recompute": "full"}),
+]
+
+
+def test_the_cases_cover_every_pair():
+    features = ["dp", "tp", "pp", "cp", "ep", "zero", "recompute"]
+    for pair in combinations(features, 2):
+        assert any(set(pair) <= set(layout) for _, layout in CASES), pair
+
+
+@pytest.mark.parametrize(("model", "layout"), CASES, ids=[f"{m} {Layout(**keys, micro_batch=3)}" for m, keys in CASES])
+def test_a_layout_computes_what_one_process_does(launcher, corpus, tmp_path, model, layout):
+    check_agreement(launcher, layout_config(corpus, tmp_path, model, micro_batch=3, **layout), tmp_path)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(200))
+def test_a_random_layout(launcher, corpus, tmp_path, seed):
+    model, masked, layout = random_case(corpus, seed, max_ranks=8)
+    print(model, layout)
+    config = layout_config(corpus, tmp_path, model, {"data": {"mask_documents": masked}}, **layout._asdict())
+    check_agreement(launcher, config, tmp_path)
+
+
+@pytest.mark.parametrize("layout", [{"tp": 2}, {"tp": 4, **SP}])
+def test_copies_stay_bit_equal_over_20_bf16_steps_with_dropout(launcher, corpus, tmp_path, layout):
+    settings = ("train.precision=bf16", "train.steps=20", "model.dropout=0.1", "model.layers=2", "model.qk_norm=true")
+    ranks = record(
+        launcher, job_for(layout_config(corpus, tmp_path, "biased", *settings, micro_batch=24, **layout)), tmp_path
+    )
+    assert sum(not owned for _, _, owned in ranks[1]["weights"]) >= 13
+    assemble(ranks, "weights")  # which compares every copy
+    assert ranks[0]["losses"][-1] < ranks[0]["losses"][0] - 0.3
+
+
+def test_hidden_dropout_is_the_same_in_every_layout(launcher, corpus, tmp_path):
+    settings, gradients = ("model.dropout=0.2", "model.attention_dropout=0", "train.steps=1"), []
+    for layout in ({"micro_batch": 24}, {"tp": 2, "cp": 2, "micro_batch": 12, **SP}):
+        job = job_for(layout_config(corpus, tmp_path, "gpt2", *settings, **layout))
+        gradients.append(assemble(record(launcher, job, tmp_path), "gradients"))
+    torch.testing.assert_close(*gradients, atol=1e-6, rtol=1e-4)
+
+
+def test_zero_bubble_sums_bf16_gradients_in_fp32(launcher, corpus, tmp_path):
+    gradients = []
+    for schedule in ("1f1b", "zero_bubble"):
+        layout = {"dp": 2, "pp": 2, "zero": 1, "micro_batch": 2, "schedule": schedule}
+        job = job_for(layout_config(corpus, tmp_path, "biased", "train.precision=bf16", "train.steps=2", **layout))
+        gradients.append(assemble(record(launcher, job, tmp_path), "gradients"))
+    torch.testing.assert_close(*gradients, atol=1e-8, rtol=1e-5)
+
+
+def test_all_ranks_agree_on_an_fp16_overflow_and_the_scale_recovers(launcher, corpus, tmp_path):
+    settings = ("train.precision=fp16", "train.loss_scale=1024", "train.loss_scale_window=3", "train.steps=6")
+    config = layout_config(corpus, tmp_path, "biased", *settings, tp=2, pp=2, micro_batch=12)
+    for rank in record(launcher, job_for(config), tmp_path, poison=[2, 3]):
+        assert rank["skips"] == [None, "fp16 overflow", None, None, None, None]
+        assert (rank["scalars"]["updates"], rank["scalars"]["loss_scale"], rank["scalars"]["clean_steps"]) == (
+            5,
+            1024,
+            1,
+        )
+
+
+def test_a_loss_scale_that_overflows_comes_down_until_training_starts(launcher, corpus, tmp_path):
+    settings = ("train.precision=fp16", f"train.loss_scale={2**24}", "train.steps=12", "model.layers=1")
+    (rank,) = record(launcher, job_for(layout_config(corpus, tmp_path, "biased", *settings, micro_batch=24)), tmp_path)
+    assert (rank["skips"][0], rank["skips"][-1]) == ("fp16 overflow", None)
+    assert rank["scalars"]["loss_scale"] == 2 ** (24 - rank["skips"].count("fp16 overflow"))
+
+
+@pytest.mark.parametrize("layout", [{}, {"cp": 2}, {"cp": 3}, {"tp": 2, **SP}])
+def test_changing_one_document_moves_no_logit_of_the_next(launcher, corpus, tmp_path, layout):
+    job = job_for(layout_config(corpus, tmp_path, "biased", micro_batch=3, **layout))
+    moved = launcher.run("support.on_ranks:moved_positions", job.model_dump(mode="json"), job.config.num_devices)
+    assert sorted({position for rank in moved for position in rank}) == list(range(2, 10))
+
+
+@pytest.mark.parametrize(
+    ("vocab", "pp", "virtual_stages", "counts"),
+    [(10, 2, 1, [5, 5]), (10, 3, 1, [3, 4, 3]), (2100, 4, 1, [3, 3, 4, 0]), (1300, 2, 2, [3, 3, 3, 1])],
+)
+def test_stages_are_balanced_with_the_output_layer(vocab, pp, virtual_stages, counts):
+    # A layer costs as much as 656 rows of the output layer.
+    shape = Shape(10, 64, 4, 4, 16, 128, vocab, seq_len=16, max_positions=16)
+    stages = stage_layers(shape, pp, virtual_stages)
+    assert [len(layers) for layers in stages] == counts
+    assert [layer for layers in stages for layer in layers] == list(range(10))
