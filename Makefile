@@ -29,8 +29,8 @@ format: $(VENV)/.dev
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/paired.py $(ARGS)
 
-# Installs nothing and needs no network. It takes .venv if there is one, and otherwise (or if it is given) PYTHON.
-GPU_PYTHON := $(if $(and $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(BIN)/python,$(PYTHON))
+# Installs nothing and needs no network. It takes the .venv of `make test`, unless that is missing or PYTHON is given.
+GPU_PYTHON := $(if $(and $(filter file,$(origin PYTHON)),$(wildcard $(VENV)/.dev)),$(BIN)/python,$(PYTHON))
 gpu-check: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check: export HF_HUB_OFFLINE := 1
 gpu-check:

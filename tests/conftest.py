@@ -9,6 +9,8 @@ from shardsmith.launch.local import WORKER, LocalLauncher
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and idle threads spin
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):

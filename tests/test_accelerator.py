@@ -6,8 +6,6 @@ from support.configs import column, on_ranks, small_config
 
 from shardsmith.errors import OutOfMemoryError
 
-pytestmark = pytest.mark.accelerator
-
 
 @pytest.fixture
 def config_here(corpus, tmp_path, devices):

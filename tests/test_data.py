@@ -161,4 +161,4 @@ def test_a_bad_id_that_the_scan_of_a_huge_file_misses_is_caught_when_read(tmp_pa
 
 def test_masks_on_indexed_data_do_not_guess_the_end_of_a_document(tmp_path):
     with pytest.raises(InputError, match=r"data\.eod_id"):
-        prepared(write_indexed(tmp_path / "a", range(99)), "model.vocab=1000", "data.mask_documents=true")
+        prepared(write_indexed(tmp_path / "a", range(99)), "data.mask_documents=true")

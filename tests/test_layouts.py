@@ -5,7 +5,7 @@ from itertools import combinations
 import pytest
 import torch
 from support.agreement import assemble, check_agreement, job_for, record
-from support.layouts import layout_config, random_case
+from support.layouts import batch_for, layout_config, random_case
 
 from shardsmith.config.layout import Layout
 from shardsmith.config.shape import Shape
@@ -49,15 +49,17 @@ def test_the_cases_cover_every_pair():
 
 @pytest.mark.parametrize(("model", "layout"), CASES, ids=[f"{m} {Layout(**keys, micro_batch=3)}" for m, keys in CASES])
 def test_a_layout_computes_what_one_process_does(launcher, corpus, tmp_path, model, layout):
-    check_agreement(launcher, layout_config(corpus, tmp_path, model, micro_batch=3, **layout), tmp_path)
+    layout = Layout(micro_batch=3, **layout)
+    batch = batch_for(layout, layout.pp + 1 if layout.num_devices < 16 else 2)
+    check_agreement(launcher, layout_config(corpus, tmp_path, model, batch, **layout._asdict()), tmp_path)
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(200))
 def test_a_random_layout(launcher, corpus, tmp_path, seed):
-    model, masked, layout = random_case(corpus, seed, max_ranks=8)
-    print(model, layout)
-    config = layout_config(corpus, tmp_path, model, {"data": {"mask_documents": masked}}, **layout._asdict())
+    model, overrides, layout = random_case(corpus, seed)
+    print(model, overrides, layout)
+    config = layout_config(corpus, tmp_path, model, overrides, **layout._asdict())
     check_agreement(launcher, config, tmp_path)
 
 

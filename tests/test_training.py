@@ -107,3 +107,10 @@ def test_killing_the_command_leaves_no_process(corpus, tmp_path):
 def test_one_trainer_holds_a_run_folder(run_train, corpus, tmp_path):
     with hold_folder(tmp_path, "trainer"), pytest.raises(InputError, match="Another trainer is using"):
         run_train(small_config(corpus, tmp_path))
+
+
+def test_a_diverged_run_fails_and_keeps_its_good_checkpoint(run_train, corpus, tmp_path):
+    settings = ("optimizer.lr=1e30", "train.steps=30", "run.save_every=1", "run.keep_last=2", "model.layers=1")
+    with pytest.raises(RunError, match="diverged"):
+        run_train(small_config(corpus, tmp_path, *settings, on_ranks(micro_batch=12)))
+    assert (tmp_path / "checkpoints/step-1").exists()

@@ -9,6 +9,7 @@ from shardsmith.planner.space import divisors, meshes
 from support.configs import BIASED_AND_TIED, on_ranks, small_config
 
 MASKS = {"data": {"mask_documents": True, "mask_eod_loss": True, "seq_len": 24}, "train": {"global_batch": 24}}
+MASKS["run"] = {"eval_batches": 1}
 MODELS = {
     "biased": BIASED_AND_TIED["model"] | {"ffn_hidden": 43},
     "gpt2": {"family": "gpt2", "hidden": 32, "kv_heads": 4},
@@ -23,12 +24,16 @@ def layout_config(corpus, folder, model, *more, **layout):
     return small_config(corpus, folder, MASKS, {"model": MODELS[model]}, on_ranks(**layout), *more)
 
 
-def random_case(corpus, seed, max_ranks):
-    """A model's name, whether documents are masked, and a valid layout: a function of the seed."""
+def batch_for(layout, num_micro_batches):
+    return {"train": {"global_batch": layout.dp * layout.micro_batch * num_micro_batches}}
+
+
+def random_case(corpus, seed):
+    """A model's name, overrides for the batch and the mask, and a valid layout: a function of the seed."""
     generator = random.Random(seed)
     pick = generator.choice
     while True:
-        model, ranks = pick(list(MODELS)), pick([n for n in (2, 3, 4, 4, 4, 6, 6, 8, 8, 12, 16) if n <= max_ranks])
+        model, ranks = pick(list(MODELS)), pick([2, 2, 3, 4, 4, 4, 4, 4, 6, 8])
         work = Workload.of(resolve_model(layout_config(corpus, "", model, dp=ranks)))
         mesh, recompute = pick(list(meshes(work, {}))), pick(["none", "selective", "full"])
         for _ in range(50):
@@ -43,6 +48,6 @@ def random_case(corpus, seed, max_ranks):
             if recompute == "full":
                 keys |= {"recompute_method": pick(["uniform", "block"]), "recompute_layers": pick([1, 2])}
             layout: Layout = mesh._replace(**keys)
-            # Few micro batches keep a case quick, and still fill any pipeline here.
-            if layout.num_micro_batches(work.global_batch) <= 8 and not any(violations(layout, work)):
-                return model, generator.random() < 0.7, layout
+            batch = batch_for(layout, generator.randint(1, layout.pp + 1))
+            if not any(violations(layout, work._replace(global_batch=batch["train"]["global_batch"]))):
+                return model, batch | {"data": {"mask_documents": generator.random() < 0.7}}, layout

@@ -8,7 +8,7 @@ from shardsmith.config.layout import Layout
 from shardsmith.config.settings import Config, ModelSettings
 from shardsmith.config.shape import Shape
 from shardsmith.data.sources import match_paths
-from shardsmith.data.tokenizers import ByteTokenizer, load_tokenizer
+from shardsmith.data.tokenizers import load_tokenizer
 from shardsmith.launch.joined import JoinedLauncher
 from shardsmith.launch.local import WORKER, LocalLauncher
 from shardsmith.planner.space import divisors
@@ -28,7 +28,7 @@ def resolve_model(config: Config) -> Config:
         vocab = load_tokenizer(data.tokenizer).vocab
     if needs_eod and eod_id is None:
         # Beside data that another tokenizer made, `bytes` is only the default, and its id would be a wrong guess.
-        is_known = has_text or data.synthetic or data.tokenizer != "bytes" or vocab == ByteTokenizer.vocab
+        is_known = has_text or data.synthetic or data.tokenizer != "bytes"
         eod_id = load_tokenizer(data.tokenizer).eod_id if is_known else None
         if eod_id is None:
             raise config.blame("data.eod_id", "is needed to tell documents apart, and no tokenizer gives it. Set it.")
@@ -63,11 +63,11 @@ def resolve_devices(config: Config, launcher: Launcher) -> Config:
 
 
 def _default_count(config: Config, kind: str, available: int) -> int:
-    if kind != "cpu":
-        return available
     given = Layout.of(config)
     if config.layout.dp is not None:
-        return given.num_devices
+        return given.num_devices if kind == "cpu" else min(given.num_devices, available)
+    if kind != "cpu":
+        return available
     room = max(1, min(available, _MAX_DEFAULT_PROCESSES) // given.num_devices)
     passes = max(1, config.train.global_batch // given.micro_batch)
     return given.num_devices * max(dp for dp in divisors(passes) if dp <= room)

@@ -50,11 +50,12 @@ def train_with(
     launcher: Launcher, config: Config, step: int | None, allow_changes: bool, on_step: StepCallback | None
 ) -> TrainResult:
     refuse_what_is_not_honoured(config)
-    config = resolve_devices(resolve_model(config), launcher)
+    config = resolve_model(config)
+    sources = prepare_sources(config)  # while the fork server is still importing
+    config = resolve_devices(config, launcher)
     layout = choose_layout(config)
     chosen = [key for key in layout.notable() if getattr(config.layout, key) is None]
     config = with_layout(config, layout)
-    sources = prepare_sources(config)
     folder = RunFolder(Path(config.run.dir))
     leads = not isinstance(launcher, JoinedLauncher) or launcher.place.rank == 0
 

@@ -34,7 +34,11 @@ def _train(config: "Config", output: Output, **options: Any) -> dict[str, Any]:
     from shardsmith.report.progress import training_progress
 
     with training_progress(output.console, config.train.steps) as show:
-        result = train(config, on_step=show, **options)
+        try:
+            result = train(config, on_step=show, **options)
+        except KeyboardInterrupt:
+            output.say("Interrupted. The same command goes on from the last checkpoint, if there is one.")
+            raise
     output.say(f"The run is in {config.run.dir}")
     return {"run_dir": config.run.dir, "layout": result.config.layout.model_dump(), **result.metrics}
 

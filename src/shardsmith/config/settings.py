@@ -1,10 +1,20 @@
 """Every setting, with its type, default and meaning."""
 
 import difflib
+import os
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    field_validator,
+    model_validator,
+)
 
 from shardsmith.config.families import FAMILIES
 from shardsmith.errors import InputError
@@ -27,6 +37,7 @@ Natural = Annotated[Integer, Field(ge=0)]
 Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
 Share = Annotated[Number, Field(ge=0, lt=1)]
+Folder = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]
 Listed = BeforeValidator(_as_list)  # a lone value stands for a list of one
 
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -160,7 +171,7 @@ class DataSettings(Section):
     """`bytes`, or a Hugging Face name or folder. Indexed data needs none."""
     text_key: str = "text"
     """The field of a JSON line that holds its text."""
-    cache_dir: str | None = None
+    cache_dir: Folder | None = None
     """Where tokenized text is kept. Default: `~/.cache/shardsmith/tokens`."""
     seq_len: Count
     """Tokens per sample."""
@@ -271,7 +282,7 @@ class ClusterSettings(Section):
     nodes: Count = 1
     """Machines."""
     devices_per_node: Count | None = None
-    """On cpu: processes, which may outnumber the cores. Default: all accelerators, or up to 4 processes."""
+    """On cpu: processes, which may outnumber the cores. Default: the layout's; all accelerators; up to 4 on cpu."""
     memory_limit_gib: Positive | None = None
     """Per device; enforced, on cpu too."""
     launcher: Literal["local", "ssh", "slurm"] = "local"
@@ -318,7 +329,7 @@ class TuneSettings(Section):
 
 
 class RunSettings(Section):
-    dir: str = "runs/default"
+    dir: Folder = "runs/default"
     """Holds everything that the run writes."""
     save_every: Natural = 1000
     """Steps between checkpoints; 0 is none. The last step is always saved."""

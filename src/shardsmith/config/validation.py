@@ -9,6 +9,8 @@ from shardsmith.config.settings import Config, SettingError, describe_setting, n
 from shardsmith.errors import InputError
 
 _MAX_ERRORS_SHOWN = 5
+# What other tools call a key, where that looks more like another of ours.
+_USUAL_NAMES = {"learning_rate": "lr", "batch_size": "global_batch", "max_steps": "steps", "num_heads": "heads"}
 
 # Keys whose other values belong to features that this release lacks: (the value that it does honour, the feature).
 _RESERVED: dict[str, tuple[Any, str]] = {
@@ -51,6 +53,7 @@ def _nearest_key(key: str) -> str:
     """The same name in another section is a likelier intent than a look-alike name."""
     keys = known_keys()
     leaf = key.rpartition(".")[2].replace("-", "_").lower()
+    leaf = _USUAL_NAMES.get(leaf, leaf)
     namesakes = [known for known in keys if known.rpartition(".")[2] == leaf]
     return nearest(key, namesakes or keys)
 

@@ -50,6 +50,9 @@ def match_paths(config: Config) -> list[Match]:
             raise config.blame("data.paths", f"has {entry!r}, and there is no such file (looked from {Path.cwd()}).")
         indexed = {file: file.with_suffix("") for file in files if file.suffix in (".bin", ".idx")}
         texts = [file for file in files if file not in indexed]
+        if texts and indexed:  # most likely notes, or the very text that the datasets were made from
+            problem = f"has {entry!r}, which holds both indexed datasets and other files, such as {texts[0].name}."
+            raise config.blame("data.paths", f"{problem} Choose one kind with a pattern, such as *.idx.")
         matches.append(Match(entry, texts, list(dict.fromkeys(indexed.values()))))
     return matches
 

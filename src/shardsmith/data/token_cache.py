@@ -13,6 +13,7 @@ from shardsmith.config.settings import DataSettings
 from shardsmith.data.documents import Piece, read_pieces
 from shardsmith.data.indexed import IndexedWriter, dtype_for
 from shardsmith.data.tokenizers import Tokenizer, load_tokenizer
+from shardsmith.errors import InputError
 from shardsmith.files import cache_folder
 
 log = logging.getLogger(__name__)
@@ -26,9 +27,12 @@ def tokenized(files: list[Path], data: DataSettings) -> Path:
     assert data.eod_id is not None
     stamps = [(str(file.resolve()), (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files]
     key = json.dumps([stamps, tokenizer.fingerprint, data.eod_id, data.text_key])
-    folder = Path(data.cache_dir).expanduser() if data.cache_dir else cache_folder() / "tokens"
+    folder = Path(data.cache_dir) if data.cache_dir else cache_folder() / "tokens"
     prefix = folder.absolute() / hashlib.sha256(key.encode()).hexdigest()[:24]
-    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot keep tokens in {folder}: {error.strerror}. Set data.cache_dir.") from None
     with filelock.FileLock(f"{prefix}.lock"):
         if not all(Path(f"{prefix}.{suffix}").exists() for suffix in ("bin", "idx")):
             log.info("Tokenizing %d file(s), %.1f MB, into %s", len(files), sum(s[1] for s in stamps) / 1e6, folder)

@@ -72,6 +72,7 @@ class Cpu(Accelerator):
         self._local_ranks = local_ranks
         self._meter = TensorMeter()
         cpu.keep_freed_memory()
+        cpu.stop_threads_preempting()
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, cpu.num_cores() // local_ranks))
 

@@ -1,5 +1,6 @@
 """What training on the CPU needs from the operating system and the processor."""
 
+import contextlib
 import ctypes
 import os
 import platform
@@ -25,6 +26,16 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**30)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def stop_threads_preempting() -> None:
+    """gloo's network thread spins on a lock, so it must not wake up by preempting the thread that holds it.
+
+    Where ranks fill the cores, this halves the latency of a small collective. Threads started later inherit it.
+    """
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # a sandbox may forbid it, and only speed depends on it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def limit_growth(limit_bytes: int) -> None:

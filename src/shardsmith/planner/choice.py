@@ -60,5 +60,6 @@ def explain_refusal(config: Config) -> InputError:
         return InputError(f"{problem}\nSet train.global_batch={batch}, or use {devices} device(s).")
     nearest = min(nearby, key=lambda layout: (_distance(layout, given), _plainness(layout, work)))
     keys = nearest.notable() | {key: getattr(nearest, key) for key in given}
+    keys = {key: value for key, value in keys.items() if key not in given or given[key] != value}
     overrides = " ".join(f"layout.{key}={'null' if v is None else str(v).lower()}" for key, v in keys.items())
     return InputError(f"{problem}\nThis nearby layout works: {overrides}")

@@ -48,7 +48,8 @@ def train(job: Job, accelerator: Accelerator, host_group: dist.ProcessGroup) -> 
         metrics.write(trainer, outcome, lr, seconds, trainer.validate(validation) if is_validated else None)
         if saver:
             saver.raise_if_failed()
-            if step == last_step or catalog.is_due(step, config.run):
+            # A diverged run must not push its good checkpoints out.
+            if step == last_step or (catalog.is_due(step, config.run) and not trainer.may_have_diverged):
                 saver.save(trainer.tensors(), trainer.scalars())
     if saver:
         saver.wait()

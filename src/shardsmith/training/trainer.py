@@ -12,12 +12,15 @@ from shardsmith.config.settings import Config
 from shardsmith.config.shape import Shape
 from shardsmith.data.order import derive_key
 from shardsmith.devices.accelerator import DTYPES, Accelerator
+from shardsmith.errors import RunError
 from shardsmith.model.layers import Routing
 from shardsmith.parallel.shards import NamedView, named_views
 from shardsmith.parallel.spread import SpreadModel
 from shardsmith.training.adamw import AdamW
 from shardsmith.training.batches import Batch, BatchLoader
 from shardsmith.training.loss_scale import LossScale
+
+MAX_HOPELESS_STEPS = 10
 
 
 class StepOutcome(NamedTuple):
@@ -39,7 +42,7 @@ class Trainer:
         )
         self.optimizer = AdamW(self.model.shards, config.optimizer, device)
         self.loss_scale = LossScale.start(train)
-        self.step = self.consumed_samples = 0
+        self.step = self.consumed_samples = self._hopeless_steps = 0
         model = config.model
         self._routed = torch.zeros(model.layers if model.experts else 0, model.experts + 1, device=device)
 
@@ -74,10 +77,21 @@ class Trainer:
         totals = totals.cpu()
         loss, norm = totals[:2].tolist()
         overflowed = not math.isfinite(norm)
+        can_recover = self.loss_scale.value > 1  # by lowering the scale
+        self._hopeless_steps = self._hopeless_steps + 1 if overflowed and not can_recover else 0
+        if self._hopeless_steps >= MAX_HOPELESS_STEPS:
+            raise RunError(
+                f"the run has diverged: no finite gradient in the {MAX_HOPELESS_STEPS} steps up to {self.step}. "
+                "Resume from an earlier --step with a lower optimizer.lr."
+            )
         self.loss_scale.adapt(overflowed)
         reason = "fp16 overflow" if self.config.train.precision == "fp16" else "non-finite gradient"
         experts = self._expert_metrics(totals[2:].view(self._routed.shape)) if self.config.model.experts else {}
         return StepOutcome(loss, norm, reason if overflowed else None, experts)
+
+    @property
+    def may_have_diverged(self) -> bool:
+        return self._hopeless_steps > 1
 
     def _expert_metrics(self, routed: Tensor) -> dict[str, Any]:
         shares = routed[:, :-1] / routed[:, :-1].sum(1, keepdim=True)  # (layers, experts)

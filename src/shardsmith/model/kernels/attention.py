@@ -30,8 +30,9 @@ def fused_attention(query: Tensor, key: Tensor, value: Tensor, documents: Tensor
         mask = (documents[:, -queries:, None] == documents[:, None, :]).tril(keys - queries)[:, None]
     elif queries != keys:
         mask = causal_lower_right(queries, keys)
-    if group > 1 and (mask is not None or query.dtype == torch.float32):
-        # Only flash attention takes grouped heads; any other case would fall back to the quadratic kernel.
+    if group > 1 and (mask is not None or query.dtype != torch.bfloat16):
+        # Only flash attention takes grouped heads, and only bf16 implies a device that has it. Any other case
+        # could fall back to the quadratic kernel.
         key, value = key.repeat_interleave(group, 2), value.repeat_interleave(group, 2)
     return functional.scaled_dot_product_attention(
         query.transpose(1, 2),

@@ -33,7 +33,11 @@ def _loss_and_logit_gradient(
         log_sum = combine(log_sum)
     loss = torch.where(is_here, (log_sum - label_logits) * weights, 0).sum()
     gradient = shifted.mul_(((largest[:, 0] - log_sum).exp_() * weights)[:, None])
-    gradient.scatter_add_(1, columns, -(weights * is_here)[:, None])
+    at_label = -(weights * is_here)[:, None]
+    if torch.compiler.is_compiling():  # a comparison fuses with the cast, where a scatter would store fp32 first
+        gradient += torch.where(torch.arange(logits.shape[1], device=logits.device) == columns, at_label, 0)
+    else:
+        gradient.scatter_add_(1, columns, at_label)
     return loss, gradient.to(logits.dtype)
 
 
