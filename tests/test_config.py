@@ -89,7 +89,7 @@ def test_a_resolved_config_loads_back_unchanged(clean, tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "rule"),
     [
-        (["layout.micro_batch=4"], "must divide train.global_batch = 12"),
+        (["layout.dp=2", "layout.micro_batch=4"], "must divide train.global_batch = 12"),
         (["layout.dp=3", "layout.zero=2"], "must equal the 2 devices"),
         (["layout.zero=0", "layout.shard_size=2"], "stage 0 shards nothing"),
         (["layout.recompute=selective", "layout.recompute_layers=2"], "only to recompute: full"),

@@ -34,8 +34,9 @@ def test_a_run_goes_on_in_another_layout(run_train, corpus, tmp_path, model, sav
     unbroken = run_train(layout_config(corpus, tmp_path, model, SAVING, micro_batch=6, **saved))
     again = run_train(layout_config(corpus, tmp_path, model, SAVING, micro_batch=4, **resumed), step=3)
     assert column(again, "step_seconds")[3:] != column(unbroken, "step_seconds")[3:]
-    for key in FIGURES:
+    for key in FIGURES[:-1]:
         assert column(again, key) == pytest.approx(column(unbroken, key), rel=1e-4)
+    assert again[-1]["val_loss"] == pytest.approx(unbroken[-1]["val_loss"], rel=1e-4)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

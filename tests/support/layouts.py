@@ -34,7 +34,7 @@ def random_case(corpus, seed):
     pick = generator.choice
     while True:
         model, ranks = pick(list(MODELS)), pick([2, 2, 3, 4, 4, 4, 4, 4, 6, 8])
-        work = Workload.of(resolve_model(layout_config(corpus, "", model, dp=ranks)))
+        work = Workload.of(resolve_model(layout_config(corpus, "unused", model, dp=ranks)))
         mesh, recompute = pick(list(meshes(work, {}))), pick(["none", "selective", "full"])
         for _ in range(50):
             keys = {"micro_batch": pick([1, 2, 3, 3, 4, 6]), "zero": generator.randrange(4), "recompute": recompute}

@@ -40,7 +40,7 @@ def record_training(request):
             if step == 1:
                 record["gradients"] = _copies(trainer, [shard.gradient / trainer.loss_scale.value for shard in shards])
             if request.get("poison") == [step, dist.get_rank()]:
-                shards[0].gradient.fill_(torch.inf)
+                next(shard for shard in shards if shard.pieces[0].owned).gradient.fill_(torch.inf)
             outcome = trainer.read_outcome(trainer.update(loss, learning_rate(config, step)))
             record["losses"].append(outcome.loss)
             record["grad_norms"].append(outcome.grad_norm)
