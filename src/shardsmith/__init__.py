@@ -6,6 +6,7 @@ from typing import Any
 # Imported on first use, so that `shardsmith --help` is instant.
 _PUBLIC = {
     "load_config": "api.configs",
+    "plan": "api.planning",
     "train": "api.training",
     "tune": "api.tuning",
     "Search": "tuner.search",

@@ -1,9 +1,12 @@
 """Files that survive being killed: atomic writes, format versions, append-only JSON lines, folder locks."""
 
+import csv
+import io
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -30,6 +33,24 @@ def write_atomically(path: Path, text: str) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, bool):
+        return str(value).lower()
+    # A spreadsheet would run this as a formula.
+    if isinstance(value, str) and re.match(r"\s*[=+@-]|[\t\r]", value) and not re.fullmatch(r"[+-][\d.eE+-]*", value):
+        return f"'{value}"
+    return value
+
+
+def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    table = io.StringIO()
+    writer = csv.writer(table)
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
+    write_atomically(path, table.getvalue())
 
 
 def check_format_version(record: Any, newest: int, path: Path) -> None:

@@ -1,6 +1,6 @@
 """Loading a config, and looking at one."""
 
-from shardsmith.config.settings import Config
+from shardsmith.config.settings import ClusterSettings, Config
 from shardsmith.config.validation import Review, complete, review
 from shardsmith.dialects.loading import ConfigSource, read_draft
 
@@ -13,3 +13,8 @@ def load_config(*sources: ConfigSource) -> Config:
 def review_config(*sources: ConfigSource) -> Review:
     """As `load_config`, but an incomplete config is described instead of refused."""
     return review(read_draft(sources))
+
+
+def load_cluster(*sources: ConfigSource) -> ClusterSettings:
+    """The `cluster` section of a config that may lack all else."""
+    return ClusterSettings.model_validate(review_config(*sources).config.get("cluster", {}))

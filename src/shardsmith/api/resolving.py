@@ -11,6 +11,10 @@ from shardsmith.data.sources import match_paths
 from shardsmith.data.tokenizers import load_tokenizer
 from shardsmith.launch.joined import JoinedLauncher
 from shardsmith.launch.local import WORKER, LocalLauncher
+from shardsmith.planner.hardware import recognise
+from shardsmith.planner.machine import Device, hardware_of, this_cpu
+from shardsmith.planner.predictor import Predictor
+from shardsmith.planner.setting import Setting
 from shardsmith.planner.space import divisors
 
 log = logging.getLogger(__name__)
@@ -63,12 +67,16 @@ def resolve_devices(config: Config, launcher: Launcher) -> Config:
 
 
 def _default_count(config: Config, kind: str, available: int) -> int:
+    if kind == "cpu":
+        return default_process_count(config, available)
+    return available if config.layout.dp is None else min(Layout.of(config).num_devices, available)
+
+
+def default_process_count(config: Config, cores: int) -> int:
     given = Layout.of(config)
     if config.layout.dp is not None:
-        return given.num_devices if kind == "cpu" else min(given.num_devices, available)
-    if kind != "cpu":
-        return available
-    room = max(1, min(available, _MAX_DEFAULT_PROCESSES) // given.num_devices)
+        return max(1, given.num_devices // config.cluster.nodes)
+    room = max(1, min(cores, _MAX_DEFAULT_PROCESSES) // given.num_devices)
     passes = max(1, config.train.global_batch // given.micro_batch)
     return given.num_devices * max(dp for dp in divisors(passes) if dp <= room)
 
@@ -77,9 +85,27 @@ def with_layout(config: Config, layout: Layout) -> Config:
     return config.updated(layout=layout._asdict())
 
 
-def peak_flops(config: Config, launcher: Launcher) -> float:
+def look_at_device(kind: str, launcher: Launcher) -> Device:
+    return this_cpu() if kind == "cpu" else Device(*launcher.run(f"{WORKER}:describe_device", kind)[0])
+
+
+def predictor_for(config: Config, device: Device) -> Predictor:
+    """For a job that is about to run on `device`."""
+    hardware = hardware_of(config, device)
+    if hardware.device != device.kind:
+        log.warning(
+            "cluster.hardware is a %s profile, and this runs on %s, so it is not used.", hardware.device, device.kind
+        )
+        hardware = hardware_of(config.updated(cluster={"hardware": None}), device)
+    return Predictor(Setting.of(config, hardware))
+
+
+def peak_flops(config: Config, device: Device, launcher: Launcher) -> float:
+    """What MFU is a share of: the datasheet's peak, or without one the best measured product."""
+    if (known := recognise(device.name)) and config.train.precision in known.tflops:
+        return known.peak_flops(config.train.precision)
     request = {
-        "device": config.cluster.device,
+        "device": device.kind,
         "precision": config.train.precision,
         "local_ranks": config.cluster.devices_per_node,
     }

@@ -7,7 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardsmith.api.resolving import Launcher, describe, peak_flops, resolve_devices, resolve_model, with_layout
+from shardsmith.api.resolving import (
+    Launcher,
+    describe,
+    look_at_device,
+    peak_flops,
+    predictor_for,
+    resolve_devices,
+    resolve_model,
+    with_layout,
+)
 from shardsmith.checkpoint import catalog
 from shardsmith.checkpoint.identity import check_same_run, identify
 from shardsmith.config.job import Job
@@ -53,7 +62,12 @@ def train_with(
     config = resolve_model(config)
     sources = prepare_sources(config)  # while the fork server is still importing
     config = resolve_devices(config, launcher)
-    layout = choose_layout(config)
+    device = look_at_device(config.cluster.device, launcher)
+    predictor = predictor_for(config, device)
+    layout = choose_layout(config, predictor)
+    if (prediction := predictor.predict(layout)).fit == "no":
+        needs = f"{prediction.peak_gib:.3g} GiB per device, with room for {prediction.room_gib:.3g}"
+        log.warning("The planner expects this to run out of memory: %s. `shardsmith plan` says what would fit.", needs)
     chosen = [key for key in layout.notable() if getattr(config.layout, key) is None]
     config = with_layout(config, layout)
     folder = RunFolder(Path(config.run.dir))
@@ -66,7 +80,7 @@ def train_with(
         if resume_step >= config.train.steps:
             log.info("%s is complete at step %d. Raise train.steps to go on.", folder.root, resume_step)
         else:
-            job.peak_flops = peak_flops(config, launcher) if leads else None
+            job.peak_flops = peak_flops(config, device, launcher) if leads else None
             _announce(job, chosen)
             follower = _follow_metrics(folder, resume_step, on_step) if leads and on_step else lambda: None
             launcher.run(f"{WORKER}:train", job.model_dump(mode="json"), config.num_devices, folder.logs, follower)

@@ -10,7 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardsmith.api.resolving import describe, peak_flops, resolve_devices, resolve_model, with_layout
+from shardsmith.api.resolving import (
+    describe,
+    look_at_device,
+    peak_flops,
+    predictor_for,
+    resolve_devices,
+    resolve_model,
+    with_layout,
+)
 from shardsmith.backends.native import NativeBackend
 from shardsmith.config.job import Job
 from shardsmith.config.layout import Layout
@@ -44,11 +52,12 @@ def tune(config: Config, *, on_trial: Callable[[dict[str, Any]], object] | None 
     folder = RunFolder(Path(config.run.dir)).tune
     with LocalLauncher() as launcher:
         config = resolve_devices(resolve_model(config), launcher)
-        own = choose_layout(config)
+        device = look_at_device(config.cluster.device, launcher)
+        own = choose_layout(config, predictor_for(config, device))
         space = list(valid_layouts(Workload.of(config), config.tune.space.model_dump(exclude_none=True)))
         if not space:
             raise InputError("tune.space holds no valid layout. Widen it.")
-        job = Job(config=config, sources=prepare_sources(config), peak_flops=peak_flops(config, launcher))
+        job = Job(config=config, sources=prepare_sources(config), peak_flops=peak_flops(config, device, launcher))
         log.info("Tuning %s: %d layouts", describe(job), len(space))
         search = Search(sorted(space, key=lambda layout: (layout != own, -layout.micro_batch)))
         backend, deadline = NativeBackend(job, launcher), time.monotonic() + config.tune.max_seconds

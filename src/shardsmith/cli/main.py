@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from shardsmith.cli import planning
+from shardsmith.cli.arguments import Json, Sources
 from shardsmith.cli.output import Output
 from shardsmith.errors import InputError, RunError
 
@@ -22,11 +24,8 @@ app = typer.Typer(
 config_app = typer.Typer(help="Look at a config.", no_args_is_help=True, rich_markup_mode=None)
 app.add_typer(config_app, name="config")
 
-Sources = Annotated[
-    list[str],
-    typer.Argument(metavar="CONFIG... [key=value ...]", help="Files merge left to right, then the overrides."),
-]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON value on stdout, and all else on stderr.")]
+for command in (planning.plan, planning.calibrate, planning.predict):
+    app.command()(command)
 
 
 def _train(config: "Config", output: Output, **options: Any) -> dict[str, Any]:

@@ -29,6 +29,12 @@ class Output(logging.Handler):
     def say(self, text: str) -> None:
         self.console.print(text, soft_wrap=True)
 
+    def table(self, title: str, table: Any) -> None:
+        """A table wider than the terminal is left to wrap, since squeezing it would cut its figures."""
+        self.say(f"\n{title}" if title else "")
+        table.width = self.console.measure(table, options=self.console.options.update_width(1000)).maximum
+        self.console.print(table, crop=False)
+
     def result(self, value: Any) -> None:
         if self._as_json and not self._is_silent:
             print(json.dumps(value, indent=2))

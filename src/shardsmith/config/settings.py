@@ -279,6 +279,8 @@ class ClusterSettings(Section):
     """What runs it. ROCm is `cuda`."""
     hardware: str | None = None
     """What the planner assumes: a profile's name or file. Default: this machine."""
+    network_gbps: Positive | None = None
+    """Gigabits per second between nodes, per node. Default: the profile's."""
     nodes: Count = 1
     """Machines."""
     devices_per_node: Count | None = None
@@ -292,6 +294,10 @@ class ClusterSettings(Section):
 class BackendSettings(Section):
     kind: Literal["native", "deepspeed", "megatron", "neox", "command"] = "native"
     """The trainer to plan and tune for. All but `native` are reserved."""
+    traits: Literal["native", "megatron", "deepspeed", "fsdp", "nanotron", "default"] | None = None
+    """Whose habits the planner assumes. Default: those of `kind`."""
+    flash_attention: bool = True
+    """Whether another trainer has a fused attention kernel. Ours always has."""
 
 
 class SpaceSettings(Section):

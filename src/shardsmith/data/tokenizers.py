@@ -3,6 +3,7 @@
 import hashlib
 import json
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -60,3 +61,24 @@ class HuggingFaceTokenizer:
 @cache
 def load_tokenizer(name: str) -> Tokenizer:
     return ByteTokenizer() if name == "bytes" else HuggingFaceTokenizer(name)
+
+
+def vocabulary_size(name: str) -> int:
+    """From the tokenizer's definition alone, since transformers would import torch."""
+    if name == "bytes":
+        return ByteTokenizer.vocab
+    from tokenizers import Tokenizer as Definition
+
+    try:
+        folder = Path(name)
+        definition = (
+            Definition.from_file(str(folder / "tokenizer.json"))
+            if folder.is_dir()
+            else Definition.from_pretrained(name)
+        )
+    except Exception as error:  # the library raises no narrower class
+        raise InputError(
+            f"The vocabulary of data.tokenizer = {name!r} cannot be read: {str(error).strip().splitlines()[0]}\n"
+            "Set model.vocab."
+        ) from None
+    return max(definition.get_vocab().values()) + 1

@@ -1,39 +1,47 @@
 """Completes the layout that a config gives in part, or says why it cannot be."""
 
+import logging
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from shardsmith.config.layout import Layout
-from shardsmith.config.rules import Workload, violations
-from shardsmith.config.settings import Config
+from shardsmith.config.rules import Violation, violations
+from shardsmith.config.settings import Config, LayoutSettings
 from shardsmith.errors import InputError
-from shardsmith.planner.space import divisors, valid_layouts
+from shardsmith.planner.predictor import Prediction, Predictor
+from shardsmith.planner.space import divisors
+from shardsmith.planner.survey import DEFAULT_EFFORT, survey
 
-_TOKENS_PER_PASS = 4096  # enough to keep a device busy
+log = logging.getLogger(__name__)
 
-
-def _plainness(layout: Layout, work: Workload) -> tuple[Any, ...]:
-    tokens = layout.micro_batch * work.shape.seq_len
-    return (
-        -layout.dp,
-        layout.ep,
-        layout.schedule != "1f1b",
-        layout.recompute != "none",
-        layout.zero != 1,
-        abs(math.log(tokens / _TOKENS_PER_PASS)),
-    )
+_TIE = 1.02  # the planner cannot tell layouts this close apart
+_QUICK_EFFORT = 300
 
 
-def agreeing_layouts(work: Workload, given: dict[str, Any]) -> list[Layout]:
-    layouts = valid_layouts(work, {key: [value] for key, value in given.items()})
-    return [layout for layout in layouts if all(getattr(layout, key) == value for key, value in given.items())]
+def _oddness(layout: Layout) -> int:
+    return len(layout.notable())
 
 
-def choose_layout(config: Config) -> Layout:
-    work, given = Workload.of(config), config.layout.model_dump(exclude_none=True)
-    if not (layouts := agreeing_layouts(work, given)):
-        raise explain_refusal(config)
-    return min(layouts, key=lambda layout: _plainness(layout, work))
+def pick(predictions: Mapping[Layout, Prediction]) -> Layout:
+    """The fastest safe layout, or a simpler one as good. With none safe, the one that needs the least memory."""
+    if not (safe := {layout: one for layout, one in predictions.items() if one.fit == "safe"}):
+        return min(predictions, key=lambda layout: predictions[layout].peak_gib)
+    fastest = min(safe.values()).step_seconds
+    tied = [layout for layout, one in safe.items() if one.step_seconds <= _TIE * fastest]
+    return min(tied, key=lambda layout: (_oddness(layout), safe[layout]))
+
+
+def _agreeing(predictor: Predictor, given: dict[str, Any], effort: int) -> dict[Layout, Prediction]:
+    found = survey(predictor, {key: [value] for key, value in given.items()}, effort)
+    return {layout: one for layout, one in found.items() if all(getattr(layout, key) == given[key] for key in given)}
+
+
+def choose_layout(config: Config, predictor: Predictor) -> Layout:
+    given = config.layout.model_dump(exclude_none=True)
+    if not (predictions := _agreeing(predictor, given, DEFAULT_EFFORT)):
+        raise explain_refusal(config, predictor)
+    return pick(predictions)
 
 
 def _distance(layout: Layout, given: dict[str, Any]) -> tuple[int, float]:
@@ -42,24 +50,50 @@ def _distance(layout: Layout, given: dict[str, Any]) -> tuple[int, float]:
     return len(changed), steps
 
 
-def explain_refusal(config: Config) -> InputError:
+def explain_refusal(config: Config, predictor: Predictor) -> InputError:
     """For a config that no valid layout agrees with: the rule that it breaks, and the nearest layout that works."""
-    work, given = Workload.of(config), config.layout.model_dump(exclude_none=True)
-    literal = Layout.of(config)
-    if "dp" not in given:
-        literal = literal._replace(dp=max(1, work.num_devices // literal.num_devices))
-    key, rule = next(violations(literal, work))
+    work, given = predictor.setting.work, config.layout.model_dump(exclude_none=True)
+    key, rule = _first_violation(predictor, given)
     problem = config.blame(f"layout.{key}", f"breaks a rule: {rule}.") if key in given else f"No layout works: {rule}."
 
-    nearby = list(valid_layouts(work, {}))
-    for dropped in given:
-        nearby += agreeing_layouts(work, {key: value for key, value in given.items() if key != dropped})
+    nearby = survey(predictor, {}, _QUICK_EFFORT)
+    for dropped in [*({key} for key in given), *({"dp", key} for key in given.keys() - {"dp"} if "dp" in given)]:
+        nearby |= _agreeing(predictor, {key: given[key] for key in given.keys() - dropped}, _QUICK_EFFORT)
     if not nearby:
         batch = -(-work.global_batch // work.num_devices) * work.num_devices
         devices = max(count for count in divisors(work.global_batch) if count <= work.num_devices)
         return InputError(f"{problem}\nSet train.global_batch={batch}, or use {devices} device(s).")
-    nearest = min(nearby, key=lambda layout: (_distance(layout, given), _plainness(layout, work)))
+    nearest = min(
+        nearby,
+        key=lambda layout: (_distance(layout, given), nearby[layout].fit == "no", _oddness(layout), nearby[layout]),
+    )
     keys = nearest.notable() | {key: getattr(nearest, key) for key in given}
     keys = {key: value for key, value in keys.items() if key not in given or given[key] != value}
     overrides = " ".join(f"layout.{key}={'null' if v is None else str(v).lower()}" for key, v in keys.items())
     return InputError(f"{problem}\nThis nearby layout works: {overrides}")
+
+
+def search_space(config: Config, predictor: Predictor, effort: int = DEFAULT_EFFORT) -> dict[Layout, Prediction]:
+    """The layouts of `tune.space`, fastest first. A listed value that no valid layout has is named."""
+    allowed = config.tune.space.model_dump(exclude_none=True)
+    if not (found := survey(predictor, allowed, effort)):
+        if not allowed:
+            raise explain_refusal(config.model_copy(update={"layout": LayoutSettings()}), predictor)
+        rule = _first_violation(predictor, {key: values[0] for key, values in allowed.items() if values}).rule
+        raise InputError(f"tune.space holds no valid layout: {rule}. Widen it.")
+    for key, values in allowed.items():
+        for value in [value for value in values if all(getattr(layout, key) != value for layout in found)]:
+            narrowed = survey(predictor, allowed | {key: [value]}, _QUICK_EFFORT)
+            if all(getattr(layout, key) != value for layout in narrowed):
+                rule = _first_violation(predictor, {key: value}).rule
+                log.warning("tune.space.%s has %s, which no layout of the space can take: %s.", key, value, rule)
+            found |= narrowed
+    return dict(sorted(found.items(), key=lambda item: item[1]))
+
+
+def _first_violation(predictor: Predictor, keys: dict[str, Any]) -> Violation:
+    """Of the plainest layout with these keys."""
+    work, literal = predictor.setting.work, Layout(**keys)
+    if "dp" not in keys:
+        literal = literal._replace(dp=max(1, work.num_devices // literal.num_devices))
+    return next(violations(literal, work), Violation("dp", "it does not go with the other keys"))

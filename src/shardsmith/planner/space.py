@@ -44,13 +44,16 @@ def options(mesh: Layout, work: Workload, allowed: Allowed) -> list[list[Keys]]:
     ]
 
 
+def combinations(mesh: Layout, groups: list[list[Keys]]) -> Iterator[Layout]:
+    for choice in product(*groups):
+        yield mesh._replace(**{key: value for keys in choice for key, value in keys.items()})
+
+
 def valid_layouts(work: Workload, allowed: Allowed) -> Iterator[Layout]:
     """A key that `allowed` leaves out takes each value that makes a difference."""
     for mesh in meshes(work, allowed):
-        for choice in product(*options(mesh, work, allowed)):
-            layout = mesh._replace(**{key: value for keys in choice for key, value in keys.items()})
-            if not any(violations(layout, work)):
-                yield layout
+        layouts = combinations(mesh, options(mesh, work, allowed))
+        yield from (layout for layout in layouts if not any(violations(layout, work)))
 
 
 def _shardings(mesh: Layout, work: Workload, allowed: Allowed) -> list[Keys]:

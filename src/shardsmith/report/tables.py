@@ -7,21 +7,45 @@ from rich.table import Table
 
 from shardsmith.config.layout import Layout
 
+_SHORT = {
+    "micro_batch": "micro",
+    "shard_size": "shard",
+    "sequence_parallel": "sp",
+    "virtual_stages": "virtual",
+    "recompute_method": "method",
+    "recompute_layers": "layers",
+}
 
-def _number(value: float | None, form: str) -> str:
-    return "" if value is None else format(value, form)
+
+def figure(value: float | None, form: str) -> str:
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if form.endswith("g") and value >= 999.5 else format(value, form)
+
+
+def shown(value: Any) -> str:
+    return "" if value is None else ("no", "yes")[value] if isinstance(value, bool) else str(value)
+
+
+def new_table(*headings: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for heading in headings:
+        table.add_column(heading, justify="right", overflow="fold")
+    return table
+
+
+def layout_columns(layouts: list[dict[str, Any]]) -> dict[str, str]:
+    """Headings, by key, for the keys that any of the layouts moves from its plainest value."""
+    notable = {key for layout in layouts for key in Layout(**{key: layout[key] for key in Layout._fields}).notable()}
+    return {key: _SHORT.get(key, key) for key in Layout._fields if key in notable}
 
 
 def trial_table(rows: list[dict[str, Any]]) -> Table:
-    varied = [key for key in Layout._fields if len({row[key] for row in rows}) > 1] or ["dp", "micro_batch", "zero"]
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading in ("trial", "status", *varied, "step s", "tokens/s", "MFU", "peak GiB"):
-        table.add_column(heading, justify="right")
+    keys = layout_columns(rows)
+    table = new_table("trial", "status", *keys.values(), "step s", "tokens/s", "MFU", "peak GiB")
+    figures = {"step_seconds": ".3f", "tokens_per_second": ",.0f", "mfu": ".0%", "peak_gib": ".3f"}
     for row in rows:
-        figures = zip(
-            ("step_seconds", "tokens_per_second", "mfu", "peak_gib"), (".3f", ",.0f", ".0%", ".3f"), strict=True
-        )
         table.add_row(
-            *(str(row[key]) for key in ("trial", "status", *varied)), *(_number(row[k], f) for k, f in figures)
+            *(shown(row[key]) for key in ("trial", "status", *keys)), *(figure(row[k], f) for k, f in figures.items())
         )
     return table

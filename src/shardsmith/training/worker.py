@@ -1,6 +1,7 @@
 """The functions that a launcher starts. Importing this does all the slow imports and touches no device."""
 
 import logging
+import os
 import time
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch._dynamo  # PyTorch would import it during the first step, once per 
 from shardsmith.config.job import Job
 from shardsmith.devices.accelerator import DTYPES, claim, find_devices
 from shardsmith.model.kernels.matmul import matmul
-from shardsmith.training import loop
+from shardsmith.training import loop, probes
 from shardsmith.training.ranks import host_group, joined
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,16 @@ def train(payload: dict[str, Any]) -> None:
 
 def count_devices(wanted: str) -> tuple[str, int]:
     return find_devices(wanted)
+
+
+def describe_device(kind: str) -> tuple[str, str, float, int]:
+    accelerator = claim(kind, int(os.environ.get("LOCAL_RANK", 0)))
+    return kind, accelerator.name, accelerator.total_bytes / 2**30, find_devices(kind)[1]
+
+
+def probe(request: dict[str, Any]) -> dict[str, Any]:
+    with joined(request["device"]) as accelerator:
+        return probes.measure(accelerator, request["precisions"])
 
 
 def measure_peak_flops(request: dict[str, Any]) -> float:

@@ -1,0 +1,110 @@
+"""The planner's commands."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from shardsmith.cli.arguments import Json, OptionalSources, Sources
+from shardsmith.cli.output import Output
+from shardsmith.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from shardsmith.api.planning import Plan
+
+_MAX_DEVICES = 2**17
+
+
+def _counts(text: str) -> list[int]:
+    words = text.replace(",", " ").split()
+    if not words or not all(word.isdecimal() and 0 < int(word) <= _MAX_DEVICES for word in words):
+        raise InputError(f"--devices {text} should be counts from 1 to {_MAX_DEVICES}, such as 8,16,32.")
+    return [int(word) for word in words]
+
+
+def plan(
+    sources: Sources,
+    top: Annotated[int, typer.Option(min=1, help="How many layouts to list.")] = 10,
+    explain: Annotated[
+        int | None, typer.Option(min=1, help="Break down the layout of this rank. Default: yours, or else the pick.")
+    ] = None,
+    devices: Annotated[str | None, typer.Option(help="Compare these device counts, such as 8,16,32.")] = None,
+    write: Annotated[Path | None, typer.Option("--output", "-o", help="Write the pick as a config.")] = None,
+    json: Json = False,
+) -> None:
+    """Rank layouts by predicted step time, with their memory. Needs no accelerator."""
+    from shardsmith.api import planning
+    from shardsmith.api.configs import load_config
+    from shardsmith.dialects.native import to_yaml
+    from shardsmith.files import write_atomically
+    from shardsmith.report.plans import plan_table
+
+    output, config = Output(json), load_config(*sources)
+    if devices is not None:
+        if write or explain:
+            raise InputError("--output and --explain are about one cluster, and --devices compares several. Choose.")
+        rows = planning.plan_device_counts(config, _counts(devices))
+        output.table("The predicted pick for each number of devices:", plan_table(rows, "devices"))
+        output.result(rows)
+        return
+    result = planning.plan(config, top=max(top, explain or 0))
+    output.result(result.layouts)
+    if result.best is None:
+        raise RunError("\n".join(result.advice))
+    _show(result, explain, output)
+    if write:
+        write_atomically(write, to_yaml(result.best))
+        output.say(f"Wrote the pick to {write}")
+
+
+def _show(result: "Plan", explain: int | None, output: Output) -> None:
+    from shardsmith.config.layout import Layout
+    from shardsmith.report.plans import memory_table, plan_table, time_table
+
+    own, rows = result.own, result.layouts
+    output.table("Predicted, not measured:", plan_table(rows + [own] if own and own["rank"] is None else rows))
+    chosen = next(row for row in rows if row["is_pick"])
+    if own and own["rank"] and not own["is_pick"]:
+        ratio = own["predicted_step_seconds"] / chosen["predicted_step_seconds"]
+        output.say(f"Your layout ranks {own['rank']}, at {ratio:.2f} times the pick's step time.")
+    row = next((row for row in rows if row["rank"] == explain), None) if explain else own or chosen
+    if row is None:
+        raise InputError(f"--explain {explain} is past the {len(rows)} layouts that fit.")
+    output.table(f"{Layout(**row['layout'])}, with room for {row['room_gib']:.3g} GiB of tensors:", time_table(row))
+    output.table("", memory_table(row))
+
+
+def calibrate(
+    sources: OptionalSources = None,
+    write: Annotated[Path | None, typer.Option("--output", "-o", help="Write the profile here instead.")] = None,
+    json: Json = False,
+) -> None:
+    """Measure this hardware for the planner, and keep the profile."""
+    from shardsmith.api.calibrating import calibrate
+    from shardsmith.api.configs import load_cluster
+
+    output = Output(json)
+    hardware, path = calibrate(load_cluster(*sources or []), write)
+    for variant in hardware.variants:
+        rate = variant["tflops"][variant["precision"]] * variant["matmul_efficiency"]
+        links = f", links {variant['link_gb_per_second']:.3g} GB/s" if variant["ranks"] > 1 else ""
+        output.say(
+            f"{variant['ranks']} rank(s), {variant['precision']}: each {rate:.3g} TFLOP/s, "
+            f"memory {variant['memory_gb_per_second']:.3g} GB/s{links}"
+        )
+    output.say(f"The profile is in {path}")
+    output.result({"path": str(path), "profile": hardware.model_dump(mode="json")})
+
+
+def predict(
+    runs: Annotated[Path, typer.Argument(metavar="RUNS.csv", help="A row per run; see docs/planning.md.")],
+    write: Annotated[Path, typer.Option("--output", "-o", help="The same table, with three more columns.")],
+    json: Json = False,
+) -> None:
+    """Predict a table of past runs, to see how far to trust the planner."""
+    from shardsmith.api.planning import predict_runs
+
+    output = Output(json)
+    rows = predict_runs(runs, write)
+    output.say(f"Wrote {len(rows):,} predictions to {write}")
+    output.result({"runs": len(rows), "output": str(write)})

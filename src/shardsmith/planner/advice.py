@@ -1,0 +1,62 @@
+"""When no layout fits: what would."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from shardsmith.config.layout import Layout
+from shardsmith.planner.hardware import built_in, built_in_names
+from shardsmith.planner.predictor import Prediction, Predictor
+from shardsmith.planner.setting import Setting
+from shardsmith.planner.space import Allowed
+from shardsmith.planner.survey import survey
+
+_MAX_DEVICES = 2**15
+_MIN_SEQUENCE = 128
+
+
+def with_devices(setting: Setting, count: int) -> Setting:
+    """The same job on another number of devices. Nodes keep their size, or grow to the profile's."""
+    node = max(setting.work.devices_per_node, setting.hardware.devices_per_node)
+    if setting.work.num_devices > setting.work.devices_per_node:
+        node = setting.work.devices_per_node
+    per_node = count if setting.on_cpu else min(count, node)
+    return replace(setting, work=setting.work._replace(num_devices=count, devices_per_node=per_node))
+
+
+def _fits(setting: Setting, allowed: Allowed) -> bool:
+    return any(one.fit != "no" for one in survey(Predictor(setting), allowed, effort=100).values())
+
+
+def what_would_fit(predictor: Predictor, allowed: Allowed, found: Mapping[Layout, Prediction]) -> list[str]:
+    setting, work = predictor.setting, predictor.setting.work
+    layout, least = min(found.items(), key=lambda item: item[1].peak_gib)
+    lines = [
+        f"No layout fits. The thriftiest, {layout}, needs {least.peak_gib:.3g} GiB, "
+        f"and a device has room for {least.room_gib:.3g}."
+    ]
+    changes = []
+    if allowed and _fits(setting, {}):
+        changes.append("a wider tune.space")
+    if setting.memory_limit_gib and _fits(replace(setting, memory_limit_gib=None), allowed):
+        changes.append("a higher cluster.memory_limit_gib")
+    counts = [work.num_devices * 2**doublings for doublings in range(1, 16)]
+    if count := next((n for n in counts if n <= _MAX_DEVICES and _fits(with_devices(setting, n), allowed)), None):
+        changes.append(f"{count} devices")
+    if (
+        setting.precision == "fp32"
+        and "bf16" in setting.hardware.tflops
+        and _fits(replace(setting, precision="bf16"), allowed)
+    ):
+        changes.append("train.precision=bf16")
+    seq_len = work.shape.seq_len
+    while (seq_len := seq_len // 2) >= _MIN_SEQUENCE:
+        shorter = Predictor(replace(setting, work=work._replace(shape=replace(work.shape, seq_len=seq_len))))
+        if shorter.peak_gib(layout) <= shorter.room_gib:
+            changes.append(f"data.seq_len={seq_len}")
+            break
+    if not setting.on_cpu and not setting.memory_limit_gib:
+        usable = [one for one in map(built_in, built_in_names()) if setting.precision in one.tflops]
+        larger = [one for one in usable if Predictor(replace(setting, profile=one)).room_gib >= least.peak_gib]
+        changes += [f"cluster.hardware={min(larger, key=lambda one: one.memory_gib).name}"] if larger else []
+    remedy = f"It would fit with any one of: {'; '.join(changes)}."
+    return [*lines, remedy if changes else "No single change of devices, precision or sequence length is enough."]

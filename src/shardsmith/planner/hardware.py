@@ -1,0 +1,177 @@
+"""Hardware profiles: what the planner knows about a device and its links."""
+
+import re
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, ValidationError
+
+from shardsmith.config.settings import Count, NonNegative, Positive, Precision, Section, nearest
+from shardsmith.dialects.native import read_file
+from shardsmith.errors import InputError
+from shardsmith.files import check_format_version
+
+FORMAT_VERSION = 1
+_BUILT_IN = Path(__file__).with_name("profiles")
+
+Efficiency = Annotated[
+    Positive, Field(le=5)
+]  # catches percentages. A measured one may pass 1, where the peak is an estimate
+
+
+class Hardware(Section):
+    """The defaults of the efficiencies and latencies were fitted to published runs by `benchmarks/fit_planner.py`."""
+
+    format_version: Count = FORMAT_VERSION
+    name: str
+    """Default: the file's."""
+    device: Literal["cpu", "cuda", "xpu", "hpu"] = "cuda"
+    """The kind, as in `cluster.device`."""
+    reported_as: str | None = None
+    """A regular expression for the name that the driver gives this device."""
+    memory_gib: Positive
+    """Of one device, as the driver reports it. On the CPU, of the machine."""
+    runtime_gib: NonNegative = 2.0
+    """Taken by the driver, the libraries' workspaces and the collectives' buffers."""
+    fragmentation: NonNegative = 0.04
+    """What the allocator wastes, as a share of the tensors."""
+    tflops: dict[Precision, Positive]
+    """Peak of dense matrix products, by precision."""
+    memory_gb_per_second: Positive
+    """Peak bandwidth of the device's memory."""
+    devices_per_node: Count = 8
+    """Devices that the fast links join."""
+    link_gb_per_second: Positive
+    """Inside a node, per device and direction."""
+    network_gbps: Positive = 400.0
+    """Between nodes: gigabits per second, per node and direction."""
+    matmul_efficiency: Efficiency = 0.7
+    """Share of the peak that a very large product sustains."""
+    idle_outputs: NonNegative = 1.0e6
+    """Output elements that a product could have computed on the units that its last wave leaves idle."""
+    operand_passes: NonNegative = 0.5
+    """Passes over a product's operands that its arithmetic does not hide."""
+    pointwise_efficiency: Positive = 1.0
+    """Speed of norms and activations, relative to that of other passes over memory."""
+    attention_efficiency: Efficiency = 0.45
+    """Share of the peak that a fused attention kernel sustains on long sequences, with heads of 128."""
+    attention_ramp: NonNegative = 512.0
+    """The sequence length at which it sustains half of that."""
+    memory_efficiency: Efficiency = 0.75
+    """Share of the memory's bandwidth that a simple pass over a tensor reaches."""
+    link_efficiency: Efficiency = 0.75
+    """Share of the links' bandwidth that collectives reach."""
+    network_efficiency: Efficiency = 0.6
+    """The same, between nodes."""
+    link_latency_us: NonNegative = 5.0
+    """Per hop of a collective, inside a node."""
+    network_latency_us: NonNegative = 20.0
+    """Per hop, between nodes."""
+    widens_16_bit: bool = False
+    """A CPU that multiplies 16-bit values as fp32."""
+    layer_host_ms: NonNegative | None = None
+    """Measured: the host's time per layer and micro batch in Shardsmith's trainer."""
+    sharding_host_ms: NonNegative | None = None
+    """Measured: the same, per gathering and reducing of one layer's weights."""
+    collective_host_ms: NonNegative | None = None
+    """Measured: the same, per collective inside a layer."""
+    cores: Count | None = None
+    """On the CPU: the cores that the ranks share."""
+    variants: list[dict[str, Any]] = []
+    """Values of the keys above that hold for a `precision` and a number of `ranks` on one node."""
+    basis: Literal["datasheet", "checked", "calibrated", "rough"] = "datasheet"
+    """`checked`: against published runs. `calibrated`: measured by `shardsmith calibrate`."""
+    sources: list[str] = []
+    """Where the figures come from."""
+
+    def suited_to(self, precision: str, ranks: int) -> "Hardware":
+        """With the values of the nearest variant. A CPU's rates are then scaled to this many ranks' share of it."""
+        if not self.variants:
+            return self
+
+        def distance(variant: dict[str, Any]) -> tuple[bool, bool, float]:
+            ratio = variant["ranks"] / ranks
+            is_other_width = (variant["precision"] == "fp32") != (precision == "fp32")
+            return is_other_width, variant["precision"] != precision, max(ratio, 1 / ratio)
+
+        values = dict(min(self.variants, key=distance))
+        measured_ranks, _ = values.pop("ranks"), values.pop("precision")
+        suited = Hardware.model_validate(self.model_dump() | values | {"variants": []})
+        if self.cores is None:
+            return suited
+
+        def cores_each(count: int) -> float:
+            return (self.cores or 1) // count or (self.cores or 1) / count
+
+        share = cores_each(ranks) / cores_each(measured_ranks)
+        waits = min(1, cores_each(measured_ranks)) / min(1, cores_each(ranks))  # host code uses one core at most
+        scaled: dict[str, Any] = {"tflops": {key: rate * share for key, rate in suited.tflops.items()}}
+        scaled["memory_gb_per_second"] = suited.memory_gb_per_second * share
+        scaled["link_gb_per_second"] = suited.link_gb_per_second / waits
+        for key in ("link_latency_us", "layer_host_ms", "sharding_host_ms", "collective_host_ms"):
+            scaled[key] = getattr(suited, key) and getattr(suited, key) * waits
+        return suited.model_copy(update=scaled)
+
+    def peak_flops(self, precision: Precision) -> float:
+        if precision not in self.tflops:
+            has = " or ".join(self.tflops)
+            raise InputError(f"The profile {self.name} has no rate for {precision}. Set train.precision to {has}.")
+        return self.tflops[precision] * 1e12
+
+
+def built_in_names() -> list[str]:
+    return sorted(path.stem for path in _BUILT_IN.glob("*.yaml") if path.stem != "cpu")
+
+
+@cache
+def built_in(name: str) -> Hardware:
+    return read_profile(_BUILT_IN / f"{name}.yaml")
+
+
+def recognise(device_name: str) -> Hardware | None:
+    """The built-in profile of the device that a driver calls by this name."""
+    profiles = map(built_in, built_in_names())
+    return next((one for one in profiles if one.reported_as and re.search(one.reported_as, device_name)), None)
+
+
+def load_hardware(name_or_path: str) -> Hardware:
+    names = built_in_names()
+    if (name := name_or_path.lower().replace("_", "-")) in names:
+        return built_in(name)
+    if (path := Path(name_or_path).expanduser()).is_file():
+        return read_profile(path)
+    alike = [known for known in names if known.startswith(name)] or names
+    raise InputError(
+        f"{name_or_path!r} is neither a file nor a hardware profile. Did you mean {nearest(name, alike)}?\n"
+        f"The built-in profiles are {', '.join(names)}."
+    )
+
+
+def read_profile(path: Path) -> Hardware:
+    """A file may say `based_on: NAME`, and give only what differs from that built-in profile."""
+    values = {"format_version": FORMAT_VERSION, "name": path.stem} | read_file(path)
+    check_format_version(values, FORMAT_VERSION, path)
+    if (base := values.pop("based_on", None)) is not None:
+        if base not in built_in_names():
+            raise InputError(f"{path}: based_on = {base!r} should be one of {', '.join(built_in_names())}.")
+        inherited = built_in(base).model_dump(exclude={"basis", "reported_as"})
+        if isinstance(values.get("tflops"), dict):
+            values["tflops"] = inherited["tflops"] | values["tflops"]
+        values = inherited | values
+    try:
+        hardware = Hardware.model_validate(values)
+        for variant in hardware.variants:
+            if not isinstance(variant.get("ranks"), int) or variant["ranks"] < 1 or "precision" not in variant:
+                raise InputError(f"{path}: each of its variants needs `ranks` and `precision`.")
+            hardware.suited_to(variant["precision"], variant["ranks"])
+    except ValidationError as failure:
+        error = failure.errors()[0]
+        key = ".".join(map(str, error["loc"]))
+        problems = {
+            "missing": "is missing. Add it, or name a profile to start from with based_on",
+            "extra_forbidden": f"is not a key of a profile. Did you mean {nearest(key, Hardware.model_fields)}?",
+        }
+        problem = problems.get(error["type"], f"= {error['input']!r} {error['msg'].removeprefix('Input ')}")
+        raise InputError(f"{path}: {key} {problem}{'' if problem.endswith('?') else '.'}") from None
+    return hardware

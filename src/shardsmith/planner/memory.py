@@ -1,0 +1,159 @@
+"""Bytes of tensors on each pipeline rank, at the fullest of three moments of a step."""
+
+import math
+from functools import cache
+from typing import NamedTuple
+
+from shardsmith.config.kernels import ATTENTION_TILE, keeps_attention_probabilities, loss_chunk_tokens
+from shardsmith.config.layout import Layout
+from shardsmith.planner.setting import PipelineRank, Setting, Split, recomputed_layers
+
+
+class Holdings(NamedTuple):
+    weights: float
+    gradients: float
+    optimizer: float
+    activations: float = 0
+    logits: float = 0
+    buffers: float = 0  # for communication, and kernels' temporary tensors
+
+
+class _Activations(NamedTuple):
+    """Of one micro batch."""
+
+    stream: float  # what passes between layers
+    layer: float  # kept by one layer for its backward pass
+    attention_core: float  # the part of that which selective recomputation drops
+    scratch: float  # the most that a layer's backward pass adds
+    output_kept: float  # by the output layer, until its backward pass
+    output_scratch: float
+
+
+class Memory:
+    def __init__(self, setting: Setting) -> None:
+        self._setting = setting
+        self._activations = cache(self._count_activations)
+
+    def peak_bytes(self, layout: Layout) -> float:
+        ranks = self._setting.distinct_ranks(layout.pp, layout.virtual_stages)
+        return max(sum(self.holdings(layout, rank)) for rank in ranks)
+
+    def holdings(self, layout: Layout, rank: PipelineRank) -> Holdings:
+        setting, traits, element = self._setting, self._setting.traits, self._setting.element_bytes
+        count = max(1, layout.num_micro_batches(setting.work.global_batch))
+        parameters, shards = setting.parameters(layout.tp, layout.ep), layout.num_shards
+        layer, ends = parameters.dense_layer + parameters.experts_layer, parameters.ends(rank)
+        whole, experts = rank.layers * layer + ends, rank.layers * parameters.experts_layer
+        sharded = (whole - experts) / shards + experts * math.gcd(shards, layout.ep) / shards
+
+        master = 4 * sharded if traits.uses_fsdp or element < 4 else 0
+        if layout.zero == 3:  # the layer at work and the next are whole, and so are the tables
+            gathered = element * (min(2, rank.layers) * layer + ends + (0 if traits.uses_fsdp else sharded))
+        else:
+            gathered = element * whole
+        weights, optimizer = master + gathered, 8 * sharded
+        summed = setting.gradient_bytes * (sharded if layout.zero >= 2 else whole)
+        # FSDP's gradients come into being during the first backward pass.
+        gradients = 0 if traits.uses_fsdp and count == 1 else summed
+
+        sizes = self._activations(Split.of(layout))
+        kept, rebuilt, passes = self._kept(layout, rank, sizes, count)
+        at_loss = Holdings(weights, gradients, optimizer, kept)
+        if rank.is_last:
+            at_loss = at_loss._replace(logits=passes * sizes.output_kept + sizes.output_scratch)
+        unit = max(layer, min(ends, parameters.table))  # the most that is gathered or summed at once
+        reducing = self._reduction_buffers(shards) if layout.zero >= 2 or count == 1 else 0
+        buffers = sizes.scratch + layer * (element + reducing)
+        earlier_losses = rank.is_last * (passes - 1) * sizes.output_kept
+        in_backward = Holdings(weights, gradients, optimizer, kept + rebuilt, earlier_losses, buffers)
+        if traits.uses_fsdp:
+            at_end = Holdings(
+                master + element * ends, 4 * sharded, optimizer, buffers=unit * self._reduction_buffers(shards)
+            )
+        else:
+            at_end = Holdings(weights, summed, optimizer, buffers=traits.update_bytes * sharded)
+        return max(at_loss, in_backward, at_end, key=sum)
+
+    def _reduction_buffers(self, shards: int) -> float:
+        """Bytes per parameter of the weights whose gradients are being summed over ranks."""
+        setting = self._setting
+        if not setting.traits.uses_fsdp:
+            return 0
+        reduced = max(setting.traits.reduced_bytes, setting.element_bytes)
+        return reduced * (2 if setting.on_cpu and shards > 1 else 1) + reduced / shards
+
+    def _kept(self, layout: Layout, rank: PipelineRank, sizes: _Activations, count: int) -> tuple[float, float, int]:
+        """Activations in flight, those that recomputation rebuilds at once, and the losses that await a backward pass."""
+        pp, chunks, later_ranks = layout.pp, layout.virtual_stages, layout.pp - 1 - rank.position
+        if layout.schedule == "gpipe":
+            in_flight = count * chunks
+        elif layout.schedule == "zero_bubble":  # a later rank defers as many weight gradients as it has fewer passes
+            in_flight = chunks * pp
+        else:
+            in_flight = (chunks - 1) * pp + (2 if chunks > 1 else 1) * later_ranks + 1
+        in_flight = min(in_flight, count * chunks)
+
+        if layout.recompute == "selective":
+            per_pass, rebuilt = rank.layers * (sizes.layer - sizes.attention_core), sizes.attention_core
+        else:
+            repeated = recomputed_layers(layout, rank)
+            group = min(layout.recompute_layers, rank.chunk_layers) if layout.recompute_method == "uniform" else 1
+            per_pass = (rank.layers - repeated) * sizes.layer + math.ceil(repeated / max(group, 1)) * sizes.stream
+            # With `block`, the layers that keep everything come last, and are gone before any is rebuilt.
+            rebuilt = group * (sizes.layer - sizes.stream) if repeated and repeated == rank.layers else 0
+        between_stages = sizes.stream if pp > 1 and not rank.is_last else 0
+        losses = count if layout.schedule == "gpipe" else 1
+        return in_flight * (per_pass / chunks + between_stages), rebuilt, losses
+
+    def _count_activations(self, split: Split) -> _Activations:
+        setting, shape, element = self._setting, self._setting.shape, self._setting.element_bytes
+        tp, hidden = split.tp, shape.hidden
+        tokens = split.micro_batch * shape.seq_len // split.cp
+        stream = tokens * hidden * element / (tp if split.sequence_parallel else 1)
+        gathered = tokens * hidden * element
+        query_width, kv_width = shape.heads * shape.head_dim / tp, setting.kv_width(tp)
+        qkv = tokens * (query_width + kv_width) * element
+
+        # Each norm's input and output, and a byte for each element that dropout saw.
+        layer = stream * ((3 if shape.parallel_residual else 4) + bool(shape.dropout) * 2 / element)
+        layer += qkv + tokens * query_width * element
+        core, core_scratch = self._attention(split, tokens * shape.heads / tp, qkv)
+
+        rows = tokens * max(shape.top_k, 1)
+        wide = rows * shape.ffn_hidden / tp * element
+        layer += wide * ((3 if setting.traits.fuses_gate else 4) if shape.gated else 2)
+        scratch = wide * (2 if shape.gated else 1) + 2 * gathered
+        if shape.experts:  # each row as it reaches its expert and as it comes back, and the router's fp32 input
+            layer += 2 * rows * hidden * element + tokens * (4 * hidden + 8 * shape.experts) - stream
+            scratch += rows * hidden * element
+        if setting.widens:  # fp32 copies of the widest product's operands and result
+            width = shape.mlp_in_width / tp
+            scratch += 4 * (rows / max(shape.experts / split.ep, 1) * (width + hidden) + width * hidden) - wide
+
+        vocab = shape.vocab / tp
+        output_kept = 2 * stream
+        if setting.traits.logit_bytes:
+            output_scratch = tokens * vocab * setting.traits.logit_bytes
+        else:  # the gradients of the table and of its input are computed with the loss
+            chunk, product = loss_chunk_tokens(tokens, setting.on_cpu), 4 if setting.widens else element
+            table = vocab * hidden
+            output_kept = stream + gathered + table * element
+            output_scratch = gathered + table * (4 - element + 4 * setting.widens)
+            per_logit = product if product == 4 else 4 + 2 * element if setting.on_cpu else 2 * element
+            output_scratch += max(chunk * vocab * per_logit + chunk * hidden * product, table * element * (element < 4))
+        return _Activations(stream, layer + core, core, max(scratch, core_scratch), output_kept, output_scratch)
+
+    def _attention(self, split: Split, rows: float, qkv: float) -> tuple[float, float]:
+        """What the attention core keeps beyond its input and output, and the most that its backward pass adds."""
+        setting, shape, element = self._setting, self._setting.shape, self._setting.element_bytes
+        kept = qkv * shape.qk_norm
+        if split.cp > 1 and shape.heads // split.tp % split.cp:  # all the ranks' keys and values
+            kept += (split.cp - 1) * split.micro_batch * shape.seq_len / split.cp * setting.kv_width(split.tp) * element
+        if not setting.flash_attention:  # the probabilities; with dropout, also its mask and its result
+            scores = rows * shape.seq_len
+            return kept + scores * (2 * element + 1 if shape.attention_dropout else element), 2 * scores * element
+        if not setting.on_cpu:
+            return kept + 4 * rows, 2 * qkv
+        if keeps_attention_probabilities(shape.seq_len):
+            kept += rows * (shape.seq_len + min(ATTENTION_TILE, shape.seq_len)) / 2 * element
+        return kept, 2 * qkv + 2 * 4 * rows * ATTENTION_TILE

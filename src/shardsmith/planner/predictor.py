@@ -1,0 +1,65 @@
+"""A layout's step time and memory, before anything runs."""
+
+from typing import Any, Literal, NamedTuple
+
+from shardsmith.config.layout import Layout
+from shardsmith.planner.memory import Memory
+from shardsmith.planner.setting import Setting
+from shardsmith.planner.step_time import StepTime
+
+GIB = 2**30
+NARROW_SHARE = 0.92  # of the room; beyond it, the memory model's usual error could tip a layout over
+
+Fit = Literal["safe", "narrow", "no"]
+
+
+class Prediction(NamedTuple):
+    step_seconds: float
+    peak_gib: float  # of tensors, on the worst rank
+    room_gib: float  # what tensors may take
+
+    @property
+    def fit(self) -> Fit:
+        return (
+            "no"
+            if self.peak_gib > self.room_gib
+            else "narrow"
+            if self.peak_gib > NARROW_SHARE * self.room_gib
+            else "safe"
+        )
+
+
+class Predictor:
+    """It predicts any layout, whether or not a trainer's rules allow it."""
+
+    def __init__(self, setting: Setting) -> None:
+        self.setting, self._time, self._memory = setting, StepTime(setting), Memory(setting)
+        hardware, limit = setting.hardware, setting.memory_limit_gib
+        memory = hardware.memory_gib / (setting.work.devices_per_node if setting.on_cpu else 1)
+        self.room_gib = max(1e-9, (memory - hardware.runtime_gib) / (1 + hardware.fragmentation))
+        if limit is not None:  # on the CPU it caps the tensors, and on an accelerator their allocator
+            self.room_gib = min(self.room_gib, limit / (1 if setting.on_cpu else 1 + hardware.fragmentation))
+        self.peak_flops = hardware.peak_flops(setting.precision)
+
+    def predict(self, layout: Layout) -> Prediction:
+        return Prediction(self._time.seconds(layout), self.peak_gib(layout), self.room_gib)
+
+    def peak_gib(self, layout: Layout) -> float:
+        return self._memory.peak_bytes(layout) / GIB
+
+    def time_breakdown(self, layout: Layout) -> dict[str, float]:
+        return self._time.breakdown(layout)
+
+    def memory_breakdown(self, layout: Layout) -> list[dict[str, Any]]:
+        """GiB on each pipeline rank. `peak` sums the tensors; the runtime's `reserve` comes on top."""
+        hardware, rows = self.setting.hardware, []
+        for rank in self.setting.pipeline_ranks(layout.pp, layout.virtual_stages):
+            parts = {name: size / GIB for name, size in self._memory.holdings(layout, rank)._asdict().items()}
+            peak = sum(parts.values())
+            reserve = hardware.runtime_gib + hardware.fragmentation * peak
+            rows.append({"stage": rank.position, "layers": rank.layers, **parts, "peak": peak, "reserve": reserve})
+        return rows
+
+    def mfu(self, step_seconds: float) -> float:
+        work = self.setting.work
+        return work.shape.step_flops(work.global_batch) / (step_seconds * self.peak_flops * work.num_devices)

@@ -1,0 +1,13 @@
+reported_as: 'A100-SXM4-80GB'
+memory_gib: 79.2
+tflops: {bf16: 312, fp16: 312, fp32: 19.5}
+memory_gb_per_second: 2039
+devices_per_node: 8
+link_gb_per_second: 300
+network_gbps: 1600
+matmul_efficiency: 0.85
+attention_efficiency: 0.55
+basis: checked
+sources:
+  - "NVIDIA A100 datasheet, SXM4; the network is that of a DGX A100"
+  - "Efficiencies are fitted to runs by vTrain, BigScience, MosaicML, NVIDIA and Qi et al."

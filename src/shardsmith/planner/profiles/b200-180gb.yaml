@@ -1,0 +1,13 @@
+reported_as: '\bB200'
+memory_gib: 178.3
+tflops: {bf16: 2250, fp16: 2250, fp32: 75}
+memory_gb_per_second: 7700
+devices_per_node: 8
+link_gb_per_second: 900
+network_gbps: 3200
+matmul_efficiency: 0.65
+attention_efficiency: 0.45
+basis: checked
+sources:
+  - "NVIDIA Blackwell datasheet, HGX B200; the network is that of a DGX B200"
+  - "Efficiencies are fitted to runs by SimuMax, all on one node"

@@ -1,0 +1,13 @@
+reported_as: '(?i)gaudi ?3'
+device: hpu
+memory_gib: 126.5
+tflops: {bf16: 1678, fp16: 459, fp32: 229}
+memory_gb_per_second: 3700
+devices_per_node: 8
+link_gb_per_second: 525
+network_gbps: 4800
+matmul_efficiency: 0.6
+attention_efficiency: 0.25
+sources:
+  - "Intel Gaudi 3 white paper: 21 ports of 200 Gb/s inside a node, and 3 out of it"
+  - "Efficiencies are assumed"

@@ -1,0 +1,13 @@
+reported_as: 'H100 80GB HBM3'
+memory_gib: 79.1
+tflops: {bf16: 989, fp16: 989, fp32: 67}
+memory_gb_per_second: 3350
+devices_per_node: 8
+link_gb_per_second: 450
+network_gbps: 3200
+matmul_efficiency: 0.72
+attention_efficiency: 0.35
+basis: checked
+sources:
+  - "NVIDIA H100 datasheet, SXM5; the network is that of a DGX H100"
+  - "Efficiencies are fitted to runs by Hugging Face, MosaicML and Kuaishou"

@@ -1,0 +1,5 @@
+based_on: h100-80gb
+memory_gib: 95.0
+memory_gb_per_second: 2400
+sources:
+  - "The 500 W card with HBM2e of torchtitan's benchmarks. Its four runs are too few to check it"

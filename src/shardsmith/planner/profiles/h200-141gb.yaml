@@ -1,0 +1,6 @@
+based_on: h100-80gb
+reported_as: H200(?! NVL)
+memory_gib: 139.8
+memory_gb_per_second: 4800
+sources:
+  - NVIDIA H200 datasheet, SXM. Efficiencies are the H100's, whose chip it has

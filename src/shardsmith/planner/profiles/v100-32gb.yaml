@@ -1,0 +1,12 @@
+reported_as: 'V100.*32GB'
+memory_gib: 31.7
+tflops: {fp16: 125, fp32: 15.7}
+memory_gb_per_second: 900
+devices_per_node: 8
+link_gb_per_second: 150
+network_gbps: 400
+matmul_efficiency: 0.7
+attention_efficiency: 0.25
+sources:
+  - "NVIDIA V100 datasheet, SXM2; the network is that of a DGX-1"
+  - "Efficiencies are assumed. It has no bf16, and no flash attention of the second generation"

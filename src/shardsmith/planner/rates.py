@@ -1,0 +1,81 @@
+"""Seconds for the three kinds of work: matrix products, passes over memory, and collectives."""
+
+from functools import cache
+from typing import NamedTuple
+
+from shardsmith.planner.setting import Setting
+
+
+class Ring(NamedTuple):
+    """A group of ranks. Sizes are those of the whole tensor, in bytes."""
+
+    size: int
+    latency: float  # seconds, of one pass around it
+    seconds_per_byte: float
+
+    def gather(self, size: float) -> float:
+        """Also a reduce-scatter, and half an all-reduce."""
+        return self.latency + size * self.seconds_per_byte
+
+
+class Rates:
+    def __init__(self, setting: Setting) -> None:
+        hardware = self._hardware = setting.hardware
+        self._per_node, self._is_one_node = (
+            setting.work.devices_per_node,
+            setting.work.num_devices <= setting.work.devices_per_node,
+        )
+        self.peak_flops = hardware.peak_flops(setting.precision)
+        self.memory_rate = hardware.memory_gb_per_second * 1e9 * hardware.memory_efficiency  # bytes per second
+        self._link_rate = hardware.link_gb_per_second * 1e9 * hardware.link_efficiency
+        self._network_rate = (
+            hardware.network_gbps / 8 * 1e9 * hardware.network_efficiency / self._per_node
+        )  # a device's
+        self._per_flop = 1 / (self.peak_flops * hardware.matmul_efficiency)
+        self._per_operand = hardware.operand_passes * setting.element_bytes / self.memory_rate
+        self._idle_outputs = hardware.idle_outputs
+        self.ring, self.exchange = cache(self._ring), cache(self._exchange)
+
+    def matmul(self, rows: float, columns: float, depth: float, groups: float = 1) -> float:
+        """`groups` products of this shape, in one launch."""
+        outputs = groups * rows * columns
+        operands = outputs + groups * depth * (rows + columns)
+        return 2 * (outputs + self._idle_outputs) * depth * self._per_flop + operands * self._per_operand
+
+    def linear(self, tokens: float, width_in: float, width_out: float, groups: float = 1) -> tuple[float, float, float]:
+        """The forward pass, the input's gradient and the weight's."""
+        return (
+            self.matmul(tokens, width_out, width_in, groups),
+            self.matmul(tokens, width_in, width_out, groups),
+            self.matmul(width_out, width_in, tokens, groups),
+        )
+
+    def _members_in_a_node(self, size: int, stride: int) -> float:
+        if self._is_one_node or self._per_node % (size * stride) == 0:
+            return size
+        return max(1, min(self._per_node / stride, size / 2))
+
+    def _ring(self, size: int, stride: int) -> Ring:
+        """`size` ranks, `stride` apart. Those of one node pool their shares of its network."""
+        if size == 1:
+            return Ring(1, 0, 0)
+        local, hardware = self._members_in_a_node(size, stride), self._hardware
+        rate = self._link_rate if local == size else self._network_rate * local
+        rate = min(rate, self._link_rate) if local > 1 else rate
+        crossings = size / local - 1
+        latency = (size - 1 - crossings) * hardware.link_latency_us + crossings * hardware.network_latency_us
+        return Ring(size, latency * 1e-6, (size - 1) / size / rate)
+
+    def _exchange(self, size: int, stride: int) -> Ring:
+        """For an all-to-all, of the bytes that one rank holds. Here each rank has only its own share of the network."""
+        if size == 1:
+            return Ring(1, 0, 0)
+        local, hardware = self._members_in_a_node(size, stride), self._hardware
+        per_byte = max((local - 1) / self._link_rate, (size - local) / self._network_rate) / size
+        return Ring(size, (hardware.link_latency_us if local == size else hardware.network_latency_us) * 1e-6, per_byte)
+
+    def send(self, size: float, span: int) -> float:
+        """Between neighbours of a chain that spans this many devices."""
+        if self._is_one_node or span <= self._per_node:
+            return self._hardware.link_latency_us * 1e-6 + size / self._link_rate
+        return self._hardware.network_latency_us * 1e-6 + size / self._network_rate

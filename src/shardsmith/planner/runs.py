@@ -1,0 +1,147 @@
+"""Tables of past runs, a row each, as the planner's settings and layouts."""
+
+import csv
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+from shardsmith.config.layout import Layout
+from shardsmith.config.rules import Workload
+from shardsmith.config.settings import Count, Natural, NonNegative, Positive, Precision, Recompute, ZeroStage
+from shardsmith.config.shape import Shape
+from shardsmith.errors import InputError
+from shardsmith.planner.hardware import Hardware, load_hardware
+from shardsmith.planner.setting import Setting
+from shardsmith.planner.traits import TRAITS, kin_of
+
+_Lower = BeforeValidator(str.lower)
+
+
+class Run(BaseModel):
+    """The columns that describe a run. Its measurements are never read."""
+
+    model_config = ConfigDict(frozen=True)
+
+    framework: str = ""
+    gpu: str
+    gpu_memory_gib: Positive | None = None
+    gpus_per_node: Count = 8
+    inter_node_gbps: NonNegative = 0
+    layers: Count
+    hidden: Count
+    ffn_hidden: Count | None = None
+    heads: Count
+    kv_heads: Count | None = None
+    head_dim: Count | None = None
+    vocab: Count
+    gated_mlp: bool = False
+    tied_embeddings: bool = False
+    experts: Natural = 0
+    top_k: Natural = 0
+    seq_len: Count
+    global_batch: Count
+    micro_batch: Count
+    dp: Count
+    tp: Count = 1
+    pp: Count = 1
+    cp: Count = 1
+    ep: Count = 1
+    virtual_stages: Count = 1
+    schedule: Annotated[Literal["none", "gpipe", "1f1b", "interleaved", "zero_bubble"], _Lower] = "none"
+    zero_stage: ZeroStage = 0
+    sequence_parallel: bool = False
+    recompute: Annotated[Recompute, _Lower] = "none"
+    flash_attention: bool = True
+    precision: Annotated[Precision, _Lower] = "bf16"
+
+    @property
+    def layout(self) -> Layout:
+        keys = self.model_dump(include=set(Layout._fields))
+        return Layout(**keys | {"zero": self.zero_stage, "schedule": self.schedule.replace("none", "1f1b")})
+
+    @property
+    def shape(self) -> Shape:
+        """A gated model is taken as a Llama. Another is a GPT, with Megatron's default dropout if attention is unfused."""
+        dropout = 0.0 if self.gated_mlp or self.flash_attention else 0.1
+        gpt: dict[str, Any] = {"norm": "layer", "activation": "gelu", "positions": "learned"}
+        return Shape(
+            **self.model_dump(include={"layers", "hidden", "heads", "vocab", "seq_len", "tied_embeddings"}),
+            kv_heads=self.kv_heads or self.heads,
+            head_dim=self.head_dim or max(1, self.hidden // self.heads),
+            ffn_hidden=self.ffn_hidden or 4 * self.hidden,
+            max_positions=self.seq_len,
+            experts=self.experts,
+            top_k=self.top_k,
+            dropout=dropout,
+            attention_dropout=dropout,
+            **({} if self.gated_mlp else gpt),
+        )
+
+    def setting(self, adjust: Callable[[Hardware], Hardware] = lambda hardware: hardware) -> Setting:
+        devices = self.layout.num_devices
+        work = Workload(self.shape, self.global_batch, devices, min(self.gpus_per_node, devices))
+        hardware = adjust(_hardware(self.gpu, self.gpu_memory_gib, self.inter_node_gbps))
+        return Setting(work, hardware, TRAITS[kin_of(self.framework)], self.precision, self.flash_attention)
+
+
+@lru_cache(maxsize=256)
+def _hardware(name: str, memory_gib: float | None, network_gbps: float) -> Hardware:
+    hardware = load_hardware(name)
+    changes = {"network_gbps": network_gbps} if network_gbps else {}
+    if memory_gib and not 0.9 < hardware.memory_gib / memory_gib < 1.01:  # another size of the same card
+        changes["memory_gib"] = 0.99 * memory_gib
+    return hardware.model_copy(update=changes)
+
+
+class Row(NamedTuple):
+    cells: dict[str, str]  # as in the file
+    run: Run
+
+
+def read_runs(path: Path) -> Iterator[Row]:
+    try:
+        with path.open(newline="", encoding="utf-8-sig") as file:
+            reader = csv.DictReader(file, restval="", skipinitialspace=True)
+            names = [_column(name) for name in reader.fieldnames or []]
+            if missing := [
+                name for name, field in Run.model_fields.items() if field.is_required() and name not in names
+            ]:
+                raise InputError(f"{path} lacks the columns {', '.join(missing)}. It should be separated by commas.")
+            if twice := [name for name in names if name and names.count(name) > 1]:
+                raise InputError(f"{path} has the column {twice[0]} twice. Remove one.")
+            for cells in reader:
+                where = f"{path}, line {reader.line_num}"
+                if any(cell.strip() for cell in cells.pop(None, [])):
+                    raise InputError(f"{where} has more cells than there are columns. Quote a cell that has a comma.")
+                if given := {_column(name): cell.strip() for name, cell in cells.items() if cell.strip()}:
+                    yield Row(cells, _parse(given, where))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except csv.Error as error:
+        raise InputError(f"{path} is not a CSV file: {error}.") from None
+
+
+def _column(heading: str) -> str:
+    return heading.strip().lower()
+
+
+def _parse(cells: dict[str, str], where: str) -> Run:
+    try:
+        run = Run.model_validate(cells)
+        _hardware(run.gpu, run.gpu_memory_gib, run.inter_node_gbps).peak_flops(run.precision)
+    except ValidationError as failure:
+        error = failure.errors()[0]
+        problem = (
+            "is empty" if error["type"] == "missing" else f"= {error['input']!r} {error['msg'].removeprefix('Input ')}"
+        )
+        raise InputError(f"{where}: {error['loc'][0]} {problem}.") from None
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+    if cells.get("gpus", "").isdecimal() and int(cells["gpus"]) != run.layout.num_devices:
+        raise InputError(f"{where}: gpus = {cells['gpus']}, but dp x tp x pp x cp is {run.layout.num_devices}.")
+    return run

@@ -1,0 +1,121 @@
+"""Everything but the layout that decides a step's time and memory."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+from shardsmith.config.layout import Layout
+from shardsmith.config.rules import Workload
+from shardsmith.config.settings import Config, Precision
+from shardsmith.config.shape import Shape
+from shardsmith.config.stages import stage_layers
+from shardsmith.planner.hardware import Hardware
+from shardsmith.planner.traits import TRAITS, Traits, kin_of
+
+
+class Split(NamedTuple):
+    """The layout keys that a layer can tell."""
+
+    micro_batch: int
+    tp: int
+    cp: int
+    ep: int
+    sequence_parallel: bool
+
+    @classmethod
+    def of(cls, layout: Layout) -> "Split":
+        return cls(layout.micro_batch, layout.tp, layout.cp, layout.ep, layout.sequence_parallel)
+
+
+class PipelineRank(NamedTuple):
+    position: int
+    layers: int  # over all of its stages
+    chunk_layers: int  # of its largest stage
+    is_first: bool
+    is_last: bool
+    alike: int = 1  # the ranks that it stands for
+
+
+class Parameters(NamedTuple):
+    """Counts on one rank, before ZeRO shards them."""
+
+    dense_layer: float  # of one layer, without its experts
+    experts_layer: float
+    table: float  # the embedding, or the output layer
+    positions: float
+    ties_tables: bool
+
+    def ends(self, rank: PipelineRank) -> float:
+        tables = 1 if self.ties_tables and rank.is_first and rank.is_last else rank.is_first + rank.is_last
+        return tables * self.table + rank.is_first * self.positions
+
+    def total(self, rank: PipelineRank) -> float:
+        return rank.layers * (self.dense_layer + self.experts_layer) + self.ends(rank)
+
+
+@dataclass
+class Setting:
+    work: Workload
+    profile: Hardware
+    traits: Traits
+    precision: Precision
+    flash_attention: bool = True
+    memory_limit_gib: float | None = None
+
+    @classmethod
+    def of(cls, config: Config, hardware: Hardware) -> "Setting":
+        backend = config.backend
+        traits = TRAITS[backend.traits or kin_of(backend.kind)]
+        limit = config.cluster.memory_limit_gib
+        return cls(Workload.of(config), hardware, traits, config.train.precision, backend.flash_attention, limit)
+
+    def __post_init__(self) -> None:
+        self.shape: Shape = self.work.shape
+        self.hardware = self.profile.suited_to(self.precision, self.work.devices_per_node)
+        self.on_cpu = self.hardware.device == "cpu"
+        self.element_bytes = 4 if self.precision == "fp32" else 2
+        self.widens = self.hardware.widens_16_bit and self.precision != "fp32"
+        self.gradient_bytes = max(self.traits.gradient_bytes, self.element_bytes)
+        # Thousands of layouts share a few answers.
+        self.parameters = cache(self._parameters)
+        self.pipeline_ranks = cache(self._pipeline_ranks)
+        self.distinct_ranks = cache(self._distinct_ranks)
+
+    def kv_width(self, tp: int) -> float:
+        """Of the keys and values on one rank, which holds at least one head of each."""
+        return 2 * max(self.shape.kv_heads / tp, 1) * self.shape.head_dim
+
+    def _parameters(self, tp: int, ep: int) -> Parameters:
+        shape = self.shape
+        attention = shape.hidden * (2 * shape.heads * shape.head_dim / tp + self.kv_width(tp))
+        unsplit = shape.layer_parameters - shape.attention_weights - max(shape.experts, 1) * shape.mlp_weights
+        dense = attention + unsplit + (0 if shape.experts else shape.mlp_weights / tp)
+        experts = shape.experts * shape.mlp_weights / (tp * ep)
+        table = shape.vocab * shape.hidden / tp
+        return Parameters(dense, experts, table, shape.position_parameters, shape.tied_embeddings)
+
+    def _pipeline_ranks(self, pp: int, virtual_stages: int) -> list[PipelineRank]:
+        stages = pp * virtual_stages
+        if self.traits.balances_stages:
+            counts = [len(layers) for layers in stage_layers(self.shape, pp, virtual_stages)]
+        else:  # where the layers do not divide, people shorten the two ends first
+            most = -(-self.shape.layers // stages)
+            shortened = set([stages - 1, *range(stages - 1)][: most * stages - self.shape.layers])
+            counts = [most - (stage in shortened) for stage in range(stages)]
+        return [PipelineRank(r, sum(counts[r::pp]), max(counts[r::pp]), r == 0, r == pp - 1) for r in range(pp)]
+
+    def _distinct_ranks(self, pp: int, virtual_stages: int) -> list[PipelineRank]:
+        """Of ranks with the same work, the earliest, since it has the most activations in flight."""
+        alike: dict[tuple[int, bool, bool], list[PipelineRank]] = {}
+        for rank in self.pipeline_ranks(pp, virtual_stages):
+            alike.setdefault((rank.layers, rank.is_first, rank.is_last), []).append(rank)
+        return [ranks[0]._replace(alike=len(ranks)) for ranks in alike.values()]
+
+
+def recomputed_layers(layout: Layout, rank: PipelineRank) -> int:
+    """Of a rank's layers, those that run their whole forward pass twice."""
+    if layout.recompute != "full":
+        return 0
+    if layout.recompute_method == "block":
+        return min(rank.layers, layout.recompute_layers * layout.virtual_stages)
+    return rank.layers

@@ -1,0 +1,198 @@
+"""Seconds per step: the busiest pipeline rank's micro batches, the pipeline's idle time, and the update."""
+
+import math
+from functools import cache, partial
+from typing import NamedTuple
+
+from shardsmith.config.layout import Layout
+from shardsmith.planner.layer_time import LayerTime, Parts, embedding_time, layer_time, output_time
+from shardsmith.planner.rates import Rates
+from shardsmith.planner.setting import PipelineRank, Setting, Split, recomputed_layers
+
+_UPDATE_BYTES = 34  # per parameter: AdamW reads and writes the weight and two moments; the gradient is read twice
+_RECOMPUTED_HOST_SHARE = 0.5  # of a layer's launches, those of its forward pass with the bookkeeping around it
+_SHARPNESS = 6
+
+
+def _side_by_side(first: float, second: float) -> float:
+    """Two kinds of work that overlap. Where they are nearly equal, each stalls the other now and then."""
+    return (first**_SHARPNESS + second**_SHARPNESS) ** (1 / _SHARPNESS)
+
+
+class _Traffic(NamedTuple):
+    """Seconds to move some weights between data parallel ranks."""
+
+    gather: float = 0
+    scatter: float = 0  # of gradients, into the shards
+    replicate: float = 0  # of gradients, between copies of a shard
+    copying: float = 0  # on the device, into and out of the buffers that travel
+    sharded: float = 0  # parameters that this rank updates
+
+
+class _MicroBatch(NamedTuple):
+    """Seconds on one pipeline rank, forward and backward."""
+
+    total: float
+    recompute: float
+    accumulate: float
+    data_parallel: float
+    launch: float
+    transfers: float
+    rank: PipelineRank
+
+
+class _Step(NamedTuple):
+    total: float
+    busiest: _MicroBatch
+    idle: float
+    data_parallel: float
+    optimizer: float
+
+
+class StepTime:
+    def __init__(self, setting: Setting) -> None:
+        self._setting, self._rates = setting, Rates(setting)
+        self._layer, self._output, self._embedding = (
+            cache(partial(function, setting, self._rates)) for function in (layer_time, output_time, embedding_time)
+        )
+        self._traffic = cache(self._rank_traffic)
+        traits, hardware = setting.traits, setting.hardware
+        self._layer_host = (hardware.layer_host_ms or traits.layer_host_ms) / 1e3
+        self._collective_host = (hardware.collective_host_ms or traits.collective_host_ms) / 1e3
+        self._sharding_host = (hardware.sharding_host_ms or traits.uses_fsdp * traits.layer_host_ms / 2) / 1e3
+        # On the CPU the host is the device, and moves the bytes too, so nothing overlaps.
+        self._overlapped = (lambda first, second: first + second) if setting.on_cpu else _side_by_side
+        self._sharing = max(1, setting.work.devices_per_node / (hardware.cores or math.inf))  # ranks per core
+
+    def seconds(self, layout: Layout) -> float:
+        return self._step(layout).total
+
+    def breakdown(self, layout: Layout) -> dict[str, float]:
+        """Where the busiest rank's step goes. Communication and launches count only where nothing hides them."""
+        step, split = self._step(layout), Split.of(layout)
+        micro, count = step.busiest, layout.num_micro_batches(self._setting.work.global_batch)
+        pieces: list[tuple[int, LayerTime]] = [
+            (micro.rank.layers, self._layer(split)),
+            (micro.rank.is_first, self._embedding(split)),
+            (micro.rank.is_last, self._output(split)),
+        ]
+        parts = {name: count * sum(n * getattr(time.parts, name) for n, time in pieces) for name in Parts._fields}
+        parts["memory_bound"] += count * micro.accumulate
+        return parts | {
+            "recompute": count * micro.recompute,
+            "launch": count * micro.launch,
+            "data_parallel": count * micro.data_parallel + step.data_parallel,
+            "pipeline_transfers": count * micro.transfers,
+            "pipeline_idle": step.idle,
+            "optimizer": step.optimizer,
+        }
+
+    def _step(self, layout: Layout) -> _Step:
+        setting, split = self._setting, Split.of(layout)
+        count = max(1, layout.num_micro_batches(setting.work.global_batch))
+        ranks = setting.distinct_ranks(layout.pp, layout.virtual_stages)
+        traffic = [self._traffic(*layout[:5], layout.num_shards, rank) for rank in ranks]
+        micros = [self._micro_batch(layout, split, count, *pair) for pair in zip(ranks, traffic, strict=True)]
+        busiest = max(micros)
+        idle = self._idle(layout, split, count, micros, busiest) if layout.pp > 1 else 0.0
+        # The first rank finishes last. The others sum their gradients while they would be idle.
+        data_parallel = self._once_per_step(layout, micros[0], traffic[0])
+        optimizer = max(part.sharded for part in traffic) * _UPDATE_BYTES / self._rates.memory_rate
+        return _Step(count * busiest.total + idle + data_parallel + optimizer, busiest, idle, data_parallel, optimizer)
+
+    def _micro_batch(
+        self, layout: Layout, split: Split, count: int, rank: PipelineRank, traffic: _Traffic
+    ) -> _MicroBatch:
+        setting, rates, layer = self._setting, self._rates, self._layer(split)
+        device = rank.layers * layer.total
+        if rank.is_first:
+            device += self._embedding(split).total
+        if rank.is_last:
+            device += self._output(split).total
+        layer_host = self._layer_host + layer.collectives * self._collective_host
+        host = (rank.layers + layout.virtual_stages) * layer_host  # a stage's own ends cost about as much as a layer
+
+        if layout.recompute == "selective":
+            recompute = rank.layers * layer.attention_forward
+            host += rank.layers * self._layer_host * _RECOMPUTED_HOST_SHARE / 2
+        else:
+            repeated = recomputed_layers(layout, rank)
+            recompute = repeated * layer.forward
+            host += repeated * layer_host * _RECOMPUTED_HOST_SHARE
+
+        accumulate = wire = copying = 0.0
+        if layout.zero >= 2:  # gradients are summed over ranks after every micro batch, and ZeRO-3 gathers twice
+            passes = 3 if layout.zero == 3 else 1
+            wire = traffic.scatter + (passes - 1) * traffic.gather
+            copying = passes * traffic.copying / 2
+            host += passes * (rank.layers + 1) * self._sharding_host / 2
+        elif not setting.traits.fuses_accumulation:
+            moved = (setting.element_bytes + 2 * setting.gradient_bytes) * (count - 1) / count
+            accumulate = setting.parameters(layout.tp, layout.ep).total(rank) * moved / rates.memory_rate
+
+        computing = device + recompute + accumulate
+        communicating = self._overlapped(computing + copying, wire) if wire else computing + copying
+        total = self._overlapped(communicating, host)
+        transfers = 0.0
+        if layout.pp > 1:
+            activation = layout.micro_batch * setting.shape.seq_len / layout.cp * setting.shape.hidden / layout.tp
+            transfers = 2 * layout.virtual_stages * rates.send(activation * setting.element_bytes, layout.num_devices)
+        return _MicroBatch(
+            total + transfers, recompute, accumulate, communicating - computing, total - communicating, transfers, rank
+        )
+
+    def _idle(self, layout: Layout, split: Split, count: int, micros: list[_MicroBatch], busiest: _MicroBatch) -> float:
+        """The busiest rank waits while one micro batch passes through the other ranks' stages."""
+        everyone = sum(micro.total * micro.rank.alike for micro in micros)
+        idle = (everyone - busiest.total) / layout.virtual_stages
+        if layout.schedule == "zero_bubble":  # weight gradients leave the critical path, and fill gaps too
+            idle *= max(0, 1 - 2 * busiest.rank.layers * self._layer(split).weight_gradients / busiest.total)
+        if self._sharing > 1:  # a waiting rank leaves its core to another
+            alone, shared = (count * busiest.total + idle) / self._sharing, count * everyone / layout.pp
+            return _side_by_side(alone, shared) - count * busiest.total
+        return idle
+
+    def _once_per_step(self, layout: Layout, micro: _MicroBatch, traffic: _Traffic) -> float:
+        setting = self._setting
+        reduce = traffic.replicate + (traffic.scatter if layout.zero < 2 else 0)
+        gather = traffic.gather if layout.zero < 3 else 0
+        layers = micro.rank.layers + 1
+        if setting.traits.overlaps_data and not setting.on_cpu:  # with the last backward pass, but for its last layer
+            backward = 2 / 3 * micro.total
+            reduce = max(_side_by_side(reduce, backward) - backward, reduce / layers)
+            if setting.traits.uses_fsdp:
+                gather = max(gather - micro.total / 3, gather / layers)
+        passes = (layout.zero < 2) + (layout.zero < 3)
+        copying = self._overlapped(traffic.copying, layers * self._sharding_host) * passes / 2
+        tied = 0.0
+        if layout.pp > 1 and setting.shape.tied_embeddings:
+            table = setting.parameters(layout.tp, layout.ep).table * setting.gradient_bytes
+            shards = layout.num_shards if setting.traits.uses_fsdp else 1
+            tied = self._rates.send(table / shards, layout.num_devices)
+        return reduce + gather + copying + tied
+
+    def _rank_traffic(self, dp: int, tp: int, pp: int, cp: int, ep: int, shards: int, rank: PipelineRank) -> _Traffic:
+        setting, parameters = self._setting, self._setting.parameters(tp, ep)
+        dense = rank.layers * parameters.dense_layer + parameters.ends(rank)
+        groups = [(dense, shards, dp * cp, tp)]
+        if parameters.experts_layer:
+            groups.append(
+                (rank.layers * parameters.experts_layer, shards // math.gcd(shards, ep), dp * cp // ep, tp * ep)
+            )
+        element, reduced = setting.element_bytes, max(setting.traits.reduced_bytes, setting.element_bytes)
+        messages = rank.layers + 1
+        # FSDP packs each message into a buffer and out again; the others keep their gradients in one.
+        copied = 8 + 4 * element + 2 * reduced if setting.traits.uses_fsdp else 2 * setting.gradient_bytes
+        parts = []
+        for count, size, ranks, stride in groups:
+            ring, copies = self._rates.ring(size, stride), self._rates.ring(ranks // size, stride * size)
+            parts.append(
+                _Traffic(
+                    messages * ring.gather(count * element / messages),
+                    messages * ring.gather(count * reduced / messages),
+                    2 * messages * copies.gather(count * reduced / size / messages),
+                    count * copied / self._rates.memory_rate,
+                    count / size,
+                )
+            )
+        return _Traffic(*map(sum, zip(*parts, strict=True)))

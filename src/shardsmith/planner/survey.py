@@ -1,0 +1,90 @@
+"""Predicts the layouts worth predicting: all of a small space, and the promising parts of a large one.
+
+A large cluster has millions. There, every mesh gets one sensible layout; the better meshes then change one choice at a
+time for as long as that helps; and what is left of the effort goes to all layouts of the very best.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from itertools import product
+
+from shardsmith.config.layout import Layout
+from shardsmith.config.rules import violations
+from shardsmith.planner.predictor import NARROW_SHARE, Prediction, Predictor
+from shardsmith.planner.space import Allowed, Keys, combinations, meshes, options
+
+DEFAULT_EFFORT = 4000  # layouts
+_MIN_TOKENS = 128  # of a sequence per rank, counting tp and cp; finer meshes are tried only when no other fits
+
+Cost = tuple[float, float]  # by how much it is not a safe fit, and then its seconds
+
+
+def survey(predictor: Predictor, allowed: Allowed, effort: int = DEFAULT_EFFORT) -> dict[Layout, Prediction]:
+    """Valid layouts, fastest first, whether they fit or not."""
+    work, search = predictor.setting.work, _Survey(predictor, allowed, effort)
+    finest = max(work.shape.seq_len // _MIN_TOKENS, 2 * work.devices_per_node)
+    every = list(meshes(work, allowed))
+    search.cover([mesh for mesh in every if mesh.tp * mesh.cp <= finest])
+    if all(prediction.fit == "no" for prediction in search.found.values()):
+        search.cover([mesh for mesh in every if mesh.tp * mesh.cp > finest])
+    return dict(sorted(search.found.items(), key=lambda item: item[1]))
+
+
+class _Survey:
+    def __init__(self, predictor: Predictor, allowed: Allowed, effort: int) -> None:
+        self._predictor, self._work, self._allowed, self._effort = predictor, predictor.setting.work, allowed, effort
+        self.found: dict[Layout, Prediction] = {}
+
+    def cover(self, candidates: list[Layout]) -> None:
+        choices = {mesh: options(mesh, self._work, self._allowed) for mesh in candidates}
+        if sum(math.prod(map(len, groups)) for groups in choices.values()) <= self._effort:
+            for mesh, groups in choices.items():
+                self._best(combinations(mesh, groups))
+            return
+        leaders = {mesh: first for mesh, groups in choices.items() if (first := self._first_guess(mesh, groups))}
+        limit = len(self.found) + self._effort
+        for mesh in sorted(leaders, key=lambda mesh: self._cost(leaders[mesh])):
+            if len(self.found) > limit - self._effort // 4:
+                break
+            leaders[mesh] = self._descend(leaders[mesh], choices[mesh])
+        for mesh in sorted(leaders, key=lambda mesh: self._cost(leaders[mesh])):
+            if len(self.found) > limit:
+                break
+            self._best(combinations(mesh, choices[mesh]))
+
+    def _cost(self, layout: Layout) -> Cost:
+        if (prediction := self.found.get(layout)) is None:
+            prediction = self.found[layout] = self._predictor.predict(layout)
+        return max(0, prediction.peak_gib / prediction.room_gib - NARROW_SHARE), prediction.step_seconds
+
+    def _valid(self, layouts: Iterable[Layout]) -> Iterator[Layout]:
+        return (layout for layout in layouts if layout in self.found or not any(violations(layout, self._work)))
+
+    def _best(self, layouts: Iterable[Layout]) -> Layout | None:
+        return min(self._valid(layouts), key=self._cost, default=None)
+
+    def _first_guess(self, mesh: Layout, groups: list[list[Keys]]) -> Layout | None:
+        """The smallest micro batch, with ZeRO-1 if that fits, and otherwise with more sharding and recomputation."""
+        micro_batches, scatterings, shardings, schedules, recomputes = groups
+        shardings = sorted(shardings, key=lambda keys: keys["zero"] != 1)
+        guess = next(
+            self._valid(combinations(mesh, [micro_batches, scatterings, shardings, schedules, recomputes])), None
+        )
+        if guess is None:
+            return None
+        most_sharded = max(shardings, key=lambda keys: keys["zero"])
+        most_recomputed = max(recomputes, key=lambda keys: keys["recompute"] == "full")
+        thriftier = (guess._replace(**more | also) for more, also in product([{}, most_recomputed], [{}, most_sharded]))
+        for guess in self._valid(thriftier):
+            if self._predictor.peak_gib(guess) <= NARROW_SHARE * self._predictor.room_gib:
+                break
+        return guess
+
+    def _descend(self, layout: Layout, groups: list[list[Keys]]) -> Layout:
+        while True:
+            before = layout
+            for group in reversed(groups):
+                plain = {key: Layout._field_defaults[key] for keys in group for key in keys}
+                layout = self._best([layout, *(layout._replace(**plain | keys) for keys in group)]) or layout
+            if layout == before:
+                return layout

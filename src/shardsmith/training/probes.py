@@ -1,0 +1,106 @@
+"""Times the trainer's own kernels and collectives, on all ranks at once, for `calibrate`."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardsmith.config.layout import Layout
+from shardsmith.config.settings import Config
+from shardsmith.data.samples import open_samples
+from shardsmith.devices.accelerator import DTYPES, Accelerator
+from shardsmith.devices.cpu import multiplies_natively
+from shardsmith.model.kernels.attention import attention
+from shardsmith.model.kernels.matmul import linear
+from shardsmith.model.kernels.pointwise import rms_norm, swiglu
+from shardsmith.parallel.collectives import Group, all_gather, wait
+from shardsmith.planner import calibration
+from shardsmith.training.batches import BatchLoader
+from shardsmith.training.trainer import Trainer
+
+_ROUNDS = 3  # every probe runs in each, so that a slow moment of the machine spoils none of them whole
+_SECONDS_EACH = 0.04  # at least, per probe and round
+
+Work = Callable[[], object]
+
+
+def measure(accelerator: Accelerator, precisions: list[str]) -> dict[str, Any]:
+    """Seconds by precision and probe, under the names that `planner.calibration` reads."""
+    sizes = calibration.CPU_SIZES if accelerator.kind == "cpu" else calibration.ACCELERATOR_SIZES
+    shared = _transfers(accelerator, sizes) | (_idle_steps(accelerator) if accelerator.kind == "cpu" else {})
+    probes = {("", name): work for name, work in shared.items()}
+    for precision in precisions:
+        probes |= {(precision, name): work for name, work in _kernels(accelerator, DTYPES[precision], sizes).items()}
+    seconds = dict(zip(probes, _time(list(probes.values()), accelerator), strict=True))
+    return {
+        precision: {name: value for (owner, name), value in seconds.items() if owner in ("", precision)}
+        | {"widens": accelerator.kind == "cpu" and not multiplies_natively(DTYPES[precision])}
+        for precision in precisions
+    }
+
+
+def _time(probes: list[Work], accelerator: Accelerator) -> list[float]:
+    def once(work: Work, repeats: int) -> float:
+        dist.barrier()
+        started = time.perf_counter()
+        for _ in range(repeats):
+            work()
+        accelerator.synchronize()
+        return (time.perf_counter() - started) / repeats
+
+    for work in probes:
+        work()
+    estimates = torch.tensor([once(work, 1) for work in probes], device=accelerator.device)
+    dist.all_reduce(estimates, dist.ReduceOp.MAX)  # collectives must be repeated equally often on all ranks
+    repeats = [1 + int(_SECONDS_EACH / estimate) for estimate in estimates.tolist()]
+    rounds = [[once(work, count) for work, count in zip(probes, repeats, strict=True)] for _ in range(_ROUNDS)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def _kernels(accelerator: Accelerator, dtype: torch.dtype, sizes: calibration.Sizes) -> dict[str, Work]:
+    def both_ways(function: Callable[..., Tensor], *shapes: tuple[int, ...]) -> Work:
+        inputs = [torch.randn(shape, device=accelerator.device).to(dtype).requires_grad_() for shape in shapes]
+        gradient = torch.randn_like(function(*inputs))
+        return lambda: torch.autograd.grad(function(*inputs), inputs, gradient)
+
+    def pointwise(x: Tensor, weight: Tensor, gate_up: Tensor) -> Tensor:
+        return x + rms_norm(x, weight, 1e-5) + swiglu(gate_up)
+
+    probes = {}
+    for tokens, width_in, width_out in sizes.linears:
+        probes[f"linear {tokens} {width_in} {width_out}"] = both_ways(linear, (tokens, width_in), (width_out, width_in))
+    for batch, seq_len, heads, dim in sizes.attentions:
+        shapes = [(batch, seq_len, heads, dim)] * 3
+        probes[f"attention {seq_len}"] = both_ways(lambda q, k, v: attention(q, k, v, None, 0), *shapes)
+    tokens, width = sizes.pointwise
+    return probes | {"pointwise": both_ways(pointwise, (tokens, width), (width,), (tokens, 2 * width))}
+
+
+def _transfers(accelerator: Accelerator, sizes: calibration.Sizes) -> dict[str, Work]:
+    total, term = (torch.zeros(sizes.memory_bytes // 4, device=accelerator.device) for _ in range(2))
+    probes: dict[str, Work] = {"memory": lambda: total.add_(term)}
+    if dist.get_world_size() > 1:
+        assert dist.group.WORLD is not None
+        everyone = Group.of(dist.group.WORLD)
+        small, large = (term[: size // 4 // everyone.size] for size in sizes.messages)
+        probes["small gather"] = lambda: wait(all_gather(small, everyone))
+        probes["large gather"] = lambda: wait(all_gather(large, everyone))
+    return probes
+
+
+def _idle_steps(accelerator: Accelerator) -> dict[str, Work]:
+    """Real steps of a model so small that only the host's work is left."""
+    ranks = dist.get_world_size()
+    return {name: _step(accelerator, layout, count) for name, (layout, count) in calibration.idle_steps(ranks).items()}
+
+
+def _step(accelerator: Accelerator, layout: Layout, num_micro_batches: int) -> Work:
+    config = Config.model_validate(calibration.idle_config(layout, num_micro_batches))
+    trainer = Trainer(config, accelerator)
+    trainer.model.initialize(0)
+    batch = BatchLoader(open_samples([], config, "train"), config, trainer.model.mesh, accelerator).load(0)
+    return lambda: trainer.read_outcome(trainer.update(trainer.compute_gradients(batch), 0))
