@@ -132,15 +132,7 @@ def _with_device_count(config: Config, hardware: Hardware) -> Config:
 
 def predict_runs(table: Path, output: Path) -> list[dict[str, Any]]:
     """Writes the table again, with the planner's answer to each row."""
-    rows = []
-    for cells, run in read_runs(table):
-        prediction = Predictor(run.setting()).predict(run.layout)
-        answers = {
-            "predicted_step_time_s": prediction.step_seconds,
-            "predicted_peak_memory_gib": prediction.peak_gib,
-            "predicted_fits": prediction.fit != "no",
-        }
-        rows.append(cells | answers)
+    rows = [row.answered(Predictor(row.run.setting()).predict(row.run.layout)) for row in read_runs(table)]
     if not rows:
         raise InputError(f"{table} has no runs.")
     write_csv(output, rows)

@@ -62,7 +62,7 @@ def _show(result: "Plan", explain: int | None, output: Output) -> None:
     from shardsmith.report.plans import memory_table, plan_table, time_table
 
     own, rows = result.own, result.layouts
-    output.table("Predicted, not measured:", plan_table(rows + [own] if own and own["rank"] is None else rows))
+    output.table("Predicted, not measured:", plan_table([*rows, own] if own and own["rank"] is None else rows))
     chosen = next(row for row in rows if row["is_pick"])
     if own and own["rank"] and not own["is_pick"]:
         ratio = own["predicted_step_seconds"] / chosen["predicted_step_seconds"]

@@ -1,5 +1,6 @@
 """What `calibrate` measures, and how those seconds become a profile's values."""
 
+import math
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -102,7 +103,7 @@ def fit_variant(base: Hardware, ranks: int, precision: Precision, seconds: dict[
         values["link_latency_us"] = small / (ranks - 1) * 1e6
         values |= {"link_gb_per_second": moved / max(large - small, large / 4) / 1e9, "link_efficiency": 1}
     if on_cpu:
-        moved = _POINTWISE_PASSES * np.prod(sizes.pointwise) * element
+        moved = _POINTWISE_PASSES * math.prod(sizes.pointwise) * element
         values["pointwise_efficiency"] = moved / seconds["pointwise"] / memory_rate
         values |= _host_costs(base.model_copy(update=values | {"variants": []}), ranks, seconds)
     rounded = {key: float(f"{value:.4g}") if isinstance(value, float) else value for key, value in values.items()}

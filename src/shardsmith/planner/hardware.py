@@ -15,9 +15,8 @@ from shardsmith.files import check_format_version
 FORMAT_VERSION = 1
 _BUILT_IN = Path(__file__).with_name("profiles")
 
-Efficiency = Annotated[
-    Positive, Field(le=5)
-]  # catches percentages. A measured one may pass 1, where the peak is an estimate
+# The bound catches percentages. A measured efficiency may pass 1, where the peak is an estimate.
+Efficiency = Annotated[Positive, Field(le=5)]
 
 
 class Hardware(Section):
@@ -48,9 +47,9 @@ class Hardware(Section):
     """Between nodes: gigabits per second, per node and direction."""
     matmul_efficiency: Efficiency = 0.7
     """Share of the peak that a very large product sustains."""
-    idle_outputs: NonNegative = 1.0e6
+    idle_outputs: NonNegative = 6.8e5
     """Output elements that a product could have computed on the units that its last wave leaves idle."""
-    operand_passes: NonNegative = 0.5
+    operand_passes: NonNegative = 0.29
     """Passes over a product's operands that its arithmetic does not hide."""
     pointwise_efficiency: Positive = 1.0
     """Speed of norms and activations, relative to that of other passes over memory."""
@@ -58,16 +57,16 @@ class Hardware(Section):
     """Share of the peak that a fused attention kernel sustains on long sequences, with heads of 128."""
     attention_ramp: NonNegative = 512.0
     """The sequence length at which it sustains half of that."""
-    memory_efficiency: Efficiency = 0.75
+    memory_efficiency: Efficiency = 0.825
     """Share of the memory's bandwidth that a simple pass over a tensor reaches."""
-    link_efficiency: Efficiency = 0.75
+    link_efficiency: Efficiency = 0.58
     """Share of the links' bandwidth that collectives reach."""
-    network_efficiency: Efficiency = 0.6
+    network_efficiency: Efficiency = 0.9
     """The same, between nodes."""
-    link_latency_us: NonNegative = 5.0
+    link_latency_us: NonNegative = 9.7
     """Per hop of a collective, inside a node."""
-    network_latency_us: NonNegative = 20.0
-    """Per hop, between nodes."""
+    network_latency_us: NonNegative = 32.0
+    """Per further node that a collective passes through."""
     widens_16_bit: bool = False
     """A CPU that multiplies 16-bit values as fp32."""
     layer_host_ms: NonNegative | None = None
@@ -78,11 +77,11 @@ class Hardware(Section):
     """Measured: the same, per collective inside a layer."""
     cores: Count | None = None
     """On the CPU: the cores that the ranks share."""
-    variants: list[dict[str, Any]] = []
+    variants: list[dict[str, Any]] = Field(default_factory=list)
     """Values of the keys above that hold for a `precision` and a number of `ranks` on one node."""
     basis: Literal["datasheet", "checked", "calibrated", "rough"] = "datasheet"
     """`checked`: against published runs. `calibrated`: measured by `shardsmith calibrate`."""
-    sources: list[str] = []
+    sources: list[str] = Field(default_factory=list)
     """Where the figures come from."""
 
     def suited_to(self, precision: str, ranks: int) -> "Hardware":

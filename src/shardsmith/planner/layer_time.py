@@ -6,8 +6,6 @@ from shardsmith.config.kernels import loss_chunk_tokens
 from shardsmith.planner.rates import Rates
 from shardsmith.planner.setting import Setting, Split
 
-# Bytes that pass through memory per attention score without a fused kernel, forward and backward. Fitted.
-SCORE_TRAFFIC = 30.0
 # What a fused kernel does per score besides its products, in channels of a head.
 _SOFTMAX_CHANNELS = 32
 
@@ -35,11 +33,11 @@ def layer_time(setting: Setting, rates: Rates, split: Split) -> LayerTime:
     micro_batch, tp, cp, ep, scattered = split
     tokens, hidden = micro_batch * shape.seq_len / cp, shape.hidden
     stream = tokens * hidden / (tp if scattered else 1)
-    query_width, kv_width, ffn = shape.heads * shape.head_dim / tp, setting.kv_width(tp), shape.ffn_hidden / tp
-    rows, groups = tokens * max(shape.top_k, 1), max(shape.experts / ep, 1)  # of the MLP; routing is taken as even
+    query_width, kv_width = shape.heads * shape.head_dim / tp, setting.kv_width(tp)
+    (rows, ffn), groups = setting.mlp_size(split), max(shape.experts / ep, 1)
 
     qkv, out = rates.linear(tokens, hidden, query_width + kv_width), rates.linear(tokens, query_width, hidden)
-    up = rates.linear(rows / groups, hidden, shape.mlp_in_width / tp, groups)
+    up = rates.linear(rows / groups, hidden, ffn * (1 + shape.gated), groups)
     down = rates.linear(rows / groups, ffn, hidden, groups)
     forward_products, input_gradients, weight_gradients = map(sum, zip(qkv, out, up, down, strict=True))
 
@@ -65,7 +63,7 @@ def layer_time(setting: Setting, rates: Rates, split: Split) -> LayerTime:
         )
     else:
         context = rates.ring(cp, tp).gather(tokens * cp * kv_width * element)
-    expert = 2 * rates.exchange(ep, tp).gather(rows * hidden * element)
+    expert = 2 * rates.exchange(ep, setting.expert_split(tp, ep)).gather(rows * hidden * element)
 
     parts = Parts(
         forward_products + input_gradients + weight_gradients,
@@ -90,11 +88,11 @@ def _attention(setting: Setting, rates: Rates, rows: float) -> tuple[float, floa
     shape, hardware = setting.shape, setting.hardware
     if setting.flash_attention:  # skips the masked half, and computes the scores again going backward
         work = attention_work(rows, shape.seq_len, shape.head_dim, hardware.attention_ramp)
-        forward = work / (rates.peak_flops * hardware.attention_efficiency)
+        forward = work / (rates.peak_flops * hardware.attention_efficiency * setting.traits.attention_speed)
         return forward, 2.5 * forward
     scores = rows * shape.seq_len
     products = 4 * scores * shape.head_dim / (rates.peak_flops * hardware.matmul_efficiency)
-    traffic = scores * SCORE_TRAFFIC * setting.element_bytes / 2 / rates.memory_rate
+    traffic = scores * setting.traits.score_bytes * setting.element_bytes / 2 / rates.memory_rate
     return products + 0.45 * traffic, 2 * products + 0.55 * traffic
 
 

@@ -44,7 +44,7 @@ class Memory:
         parameters, shards = setting.parameters(layout.tp, layout.ep), layout.num_shards
         layer, ends = parameters.dense_layer + parameters.experts_layer, parameters.ends(rank)
         whole, experts = rank.layers * layer + ends, rank.layers * parameters.experts_layer
-        sharded = (whole - experts) / shards + experts * math.gcd(shards, layout.ep) / shards
+        sharded = (whole - experts) / shards + experts / setting.expert_holders(shards, layout.tp, layout.ep)
 
         master = 4 * sharded if traits.uses_fsdp or element < 4 else 0
         if layout.zero == 3:  # the layer at work and the next are whole, and so are the tables
@@ -83,7 +83,7 @@ class Memory:
         return reduced * (2 if setting.on_cpu and shards > 1 else 1) + reduced / shards
 
     def _kept(self, layout: Layout, rank: PipelineRank, sizes: _Activations, count: int) -> tuple[float, float, int]:
-        """Activations in flight, those that recomputation rebuilds at once, and the losses that await a backward pass."""
+        """Activations in flight, those rebuilt at once, and how many losses await a backward pass."""
         pp, chunks, later_ranks = layout.pp, layout.virtual_stages, layout.pp - 1 - rank.position
         if layout.schedule == "gpipe":
             in_flight = count * chunks
@@ -93,7 +93,9 @@ class Memory:
             in_flight = (chunks - 1) * pp + (2 if chunks > 1 else 1) * later_ranks + 1
         in_flight = min(in_flight, count * chunks)
 
-        if layout.recompute == "selective":
+        if layout.recompute == "selective" and self._setting.traits.selects_operators:
+            per_pass, rebuilt = rank.layers * sizes.layer / 2, sizes.layer / 2
+        elif layout.recompute == "selective":
             per_pass, rebuilt = rank.layers * (sizes.layer - sizes.attention_core), sizes.attention_core
         else:
             repeated = recomputed_layers(layout, rank)
@@ -119,15 +121,15 @@ class Memory:
         layer += qkv + tokens * query_width * element
         core, core_scratch = self._attention(split, tokens * shape.heads / tp, qkv)
 
-        rows = tokens * max(shape.top_k, 1)
-        wide = rows * shape.ffn_hidden / tp * element
+        rows, ffn = setting.mlp_size(split)
+        wide = rows * ffn * element
         layer += wide * ((3 if setting.traits.fuses_gate else 4) if shape.gated else 2)
         scratch = wide * (2 if shape.gated else 1) + 2 * gathered
         if shape.experts:  # each row as it reaches its expert and as it comes back, and the router's fp32 input
             layer += 2 * rows * hidden * element + tokens * (4 * hidden + 8 * shape.experts) - stream
             scratch += rows * hidden * element
         if setting.widens:  # fp32 copies of the widest product's operands and result
-            width = shape.mlp_in_width / tp
+            width = ffn * (1 + shape.gated)
             scratch += 4 * (rows / max(shape.experts / split.ep, 1) * (width + hidden) + width * hidden) - wide
 
         vocab = shape.vocab / tp

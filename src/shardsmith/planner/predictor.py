@@ -20,13 +20,9 @@ class Prediction(NamedTuple):
 
     @property
     def fit(self) -> Fit:
-        return (
-            "no"
-            if self.peak_gib > self.room_gib
-            else "narrow"
-            if self.peak_gib > NARROW_SHARE * self.room_gib
-            else "safe"
-        )
+        if self.peak_gib > self.room_gib:
+            return "no"
+        return "narrow" if self.peak_gib > NARROW_SHARE * self.room_gib else "safe"
 
 
 class Predictor:

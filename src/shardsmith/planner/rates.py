@@ -63,7 +63,7 @@ class Rates:
         rate = self._link_rate if local == size else self._network_rate * local
         rate = min(rate, self._link_rate) if local > 1 else rate
         crossings = size / local - 1
-        latency = (size - 1 - crossings) * hardware.link_latency_us + crossings * hardware.network_latency_us
+        latency = (local - 1) * hardware.link_latency_us + crossings * hardware.network_latency_us
         return Ring(size, latency * 1e-6, (size - 1) / size / rate)
 
     def _exchange(self, size: int, stride: int) -> Ring:

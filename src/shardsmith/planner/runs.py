@@ -1,7 +1,7 @@
 """Tables of past runs, a row each, as the planner's settings and layouts."""
 
 import csv
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -14,6 +14,7 @@ from shardsmith.config.settings import Count, Natural, NonNegative, Positive, Pr
 from shardsmith.config.shape import Shape
 from shardsmith.errors import InputError
 from shardsmith.planner.hardware import Hardware, load_hardware
+from shardsmith.planner.predictor import Prediction
 from shardsmith.planner.setting import Setting
 from shardsmith.planner.traits import TRAITS, kin_of
 
@@ -59,12 +60,12 @@ class Run(BaseModel):
 
     @property
     def layout(self) -> Layout:
-        keys = self.model_dump(include=set(Layout._fields))
-        return Layout(**keys | {"zero": self.zero_stage, "schedule": self.schedule.replace("none", "1f1b")})
+        keys = self.model_dump(include=set(Layout._fields) - {"schedule"})
+        return Layout(**keys, zero=self.zero_stage, schedule=self.schedule.replace("none", "1f1b"))
 
     @property
     def shape(self) -> Shape:
-        """A gated model is taken as a Llama. Another is a GPT, with Megatron's default dropout if attention is unfused."""
+        """A gated model is taken as a Llama. Another is a GPT, with Megatron's dropout if attention is unfused."""
         dropout = 0.0 if self.gated_mlp or self.flash_attention else 0.1
         gpt: dict[str, Any] = {"norm": "layer", "activation": "gelu", "positions": "learned"}
         return Shape(
@@ -80,10 +81,10 @@ class Run(BaseModel):
             **({} if self.gated_mlp else gpt),
         )
 
-    def setting(self, adjust: Callable[[Hardware], Hardware] = lambda hardware: hardware) -> Setting:
+    def setting(self) -> Setting:
         devices = self.layout.num_devices
         work = Workload(self.shape, self.global_batch, devices, min(self.gpus_per_node, devices))
-        hardware = adjust(_hardware(self.gpu, self.gpu_memory_gib, self.inter_node_gbps))
+        hardware = _hardware(self.gpu, self.gpu_memory_gib, self.inter_node_gbps)
         return Setting(work, hardware, TRAITS[kin_of(self.framework)], self.precision, self.flash_attention)
 
 
@@ -99,6 +100,13 @@ def _hardware(name: str, memory_gib: float | None, network_gbps: float) -> Hardw
 class Row(NamedTuple):
     cells: dict[str, str]  # as in the file
     run: Run
+
+    def answered(self, prediction: Prediction) -> dict[str, Any]:
+        return self.cells | {
+            "predicted_step_time_s": prediction.step_seconds,
+            "predicted_peak_memory_gib": prediction.peak_gib,
+            "predicted_fits": prediction.fit != "no",
+        }
 
 
 def read_runs(path: Path) -> Iterator[Row]:

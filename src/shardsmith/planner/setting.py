@@ -1,5 +1,6 @@
 """Everything but the layout that decides a step's time and memory."""
 
+import math
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -85,12 +86,27 @@ class Setting:
         """Of the keys and values on one rank, which holds at least one head of each."""
         return 2 * max(self.shape.kv_heads / tp, 1) * self.shape.head_dim
 
+    def expert_split(self, tp: int, ep: int) -> int:
+        """Over how many ranks one MLP or expert is split."""
+        return tp if self.traits.splits_experts or ep == 1 else 1
+
+    def expert_holders(self, ranks: int, tp: int, ep: int) -> int:
+        """The ranks that hold the same part of an expert, where `ranks` hold the same part of any other weight."""
+        ranks *= tp // self.expert_split(tp, ep) if ranks > 1 else 1
+        return ranks // math.gcd(ranks, ep)
+
+    def mlp_size(self, split: Split) -> tuple[float, float]:
+        """The rows of a micro batch that one rank's MLP or experts see, with even routing, and their width."""
+        shape, parts = self.shape, self.expert_split(split.tp, split.ep)
+        rows = split.micro_batch * shape.seq_len / split.cp * max(shape.top_k, 1) * parts / split.tp
+        return rows, shape.ffn_hidden / parts
+
     def _parameters(self, tp: int, ep: int) -> Parameters:
         shape = self.shape
         attention = shape.hidden * (2 * shape.heads * shape.head_dim / tp + self.kv_width(tp))
         unsplit = shape.layer_parameters - shape.attention_weights - max(shape.experts, 1) * shape.mlp_weights
         dense = attention + unsplit + (0 if shape.experts else shape.mlp_weights / tp)
-        experts = shape.experts * shape.mlp_weights / (tp * ep)
+        experts = shape.experts * shape.mlp_weights / (self.expert_split(tp, ep) * ep)
         table = shape.vocab * shape.hidden / tp
         return Parameters(dense, experts, table, shape.position_parameters, shape.tied_embeddings)
 

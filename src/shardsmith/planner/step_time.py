@@ -11,7 +11,7 @@ from shardsmith.planner.setting import PipelineRank, Setting, Split, recomputed_
 
 _UPDATE_BYTES = 34  # per parameter: AdamW reads and writes the weight and two moments; the gradient is read twice
 _RECOMPUTED_HOST_SHARE = 0.5  # of a layer's launches, those of its forward pass with the bookkeeping around it
-_SHARPNESS = 6
+_SHARPNESS = 3
 
 
 def _side_by_side(first: float, second: float) -> float:
@@ -76,7 +76,9 @@ class StepTime:
             (micro.rank.is_first, self._embedding(split)),
             (micro.rank.is_last, self._output(split)),
         ]
-        parts = {name: count * sum(n * getattr(time.parts, name) for n, time in pieces) for name in Parts._fields}
+        parts: dict[str, float] = {
+            name: count * sum(n * getattr(time.parts, name) for n, time in pieces) for name in Parts._fields
+        }
         parts["memory_bound"] += count * micro.accumulate
         return parts | {
             "recompute": count * micro.recompute,
@@ -113,7 +115,8 @@ class StepTime:
         host = (rank.layers + layout.virtual_stages) * layer_host  # a stage's own ends cost about as much as a layer
 
         if layout.recompute == "selective":
-            recompute = rank.layers * layer.attention_forward
+            by_operator = (layer.forward - layer.attention_forward) / 2
+            recompute = rank.layers * (by_operator if setting.traits.selects_operators else layer.attention_forward)
             host += rank.layers * self._layer_host * _RECOMPUTED_HOST_SHARE / 2
         else:
             repeated = recomputed_layers(layout, rank)
@@ -135,7 +138,8 @@ class StepTime:
         total = self._overlapped(communicating, host)
         transfers = 0.0
         if layout.pp > 1:
-            activation = layout.micro_batch * setting.shape.seq_len / layout.cp * setting.shape.hidden / layout.tp
+            activation = layout.micro_batch * setting.shape.seq_len / layout.cp * setting.shape.hidden
+            activation /= layout.tp if layout.sequence_parallel else 1
             transfers = 2 * layout.virtual_stages * rates.send(activation * setting.element_bytes, layout.num_devices)
         return _MicroBatch(
             total + transfers, recompute, accumulate, communicating - computing, total - communicating, transfers, rank
@@ -154,11 +158,12 @@ class StepTime:
 
     def _once_per_step(self, layout: Layout, micro: _MicroBatch, traffic: _Traffic) -> float:
         setting = self._setting
-        reduce = traffic.replicate + (traffic.scatter if layout.zero < 2 else 0)
+        is_whole = setting.traits.reduces_whole and layout.zero == 1
+        reduce = traffic.replicate + (2 if is_whole else layout.zero < 2) * traffic.scatter
         gather = traffic.gather if layout.zero < 3 else 0
         layers = micro.rank.layers + 1
-        if setting.traits.overlaps_data and not setting.on_cpu:  # with the last backward pass, but for its last layer
-            backward = 2 / 3 * micro.total
+        if setting.traits.overlaps_data and not is_whole and not setting.on_cpu:
+            backward = 2 / 3 * micro.total  # the last one hides all but its last layer's share
             reduce = max(_side_by_side(reduce, backward) - backward, reduce / layers)
             if setting.traits.uses_fsdp:
                 gather = max(gather - micro.total / 3, gather / layers)
@@ -176,9 +181,8 @@ class StepTime:
         dense = rank.layers * parameters.dense_layer + parameters.ends(rank)
         groups = [(dense, shards, dp * cp, tp)]
         if parameters.experts_layer:
-            groups.append(
-                (rank.layers * parameters.experts_layer, shards // math.gcd(shards, ep), dp * cp // ep, tp * ep)
-            )
+            size, ranks = (setting.expert_holders(count, tp, ep) for count in (shards, dp * cp))
+            groups.append((rank.layers * parameters.experts_layer, size, ranks, setting.expert_split(tp, ep) * ep))
         element, reduced = setting.element_bytes, max(setting.traits.reduced_bytes, setting.element_bytes)
         messages = rank.layers + 1
         # FSDP packs each message into a buffer and out again; the others keep their gradients in one.

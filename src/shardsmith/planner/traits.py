@@ -14,34 +14,35 @@ class Traits:
     logit_bytes: float = 6  # per logit of a micro batch; 0 where the loss is computed in chunks
     fuses_gate: bool = False  # SwiGLU keeps three tensors of the MLP's width, and not four
     fuses_accumulation: bool = False  # a weight's gradient is added to its sum by the product that computes it
+    selects_operators: bool = False  # `selective` repeats every other product and all pointwise work, not attention
+    splits_experts: bool = True  # tp splits each expert; otherwise, with ep, its ranks split the tokens
     balances_stages: bool = False  # by cost, counting the output layer; otherwise by the number of layers
+    reduces_whole: bool = False  # ZeRO-1 sums whole gradients on every rank, after the backward pass has ended
     overlaps_data: bool = False  # ZeRO 0 and 1 sum gradients during the last backward pass
     overlaps_tensor: bool = True  # an input's gradient is summed while the weight's is computed
-    traffic: float = 1.6  # passes over the activations, relative to fully fused kernels
+    traffic: float = 1.7  # passes over the activations, relative to fully fused kernels
+    attention_speed: float = 1.0  # of its fused kernel, relative to the profile's
+    score_bytes: float = 37.1  # moved per attention score without a fused kernel, forward and backward
     layer_host_ms: float = 2.5  # the host's time to launch one layer's forward and backward pass
-    collective_host_ms: float = 0.1  # the same, for each collective inside a layer
+    collective_host_ms: float = 0.064  # the same, for each collective inside a layer
 
 
-_FSDP = Traits(
-    gradient_bytes=4,
-    reduced_bytes=2,
-    uses_fsdp=True,
-    logit_bytes=4,
-    overlaps_data=True,
-    traffic=1.6,
-    layer_host_ms=2.5,
-)
+# `benchmarks/fit_planner.py` fits the figures that are not round. The rest follow from each trainer's design.
+_FSDP = Traits(uses_fsdp=True, logit_bytes=4, overlaps_data=True, traffic=2.54, layer_host_ms=2.23)
 TRAITS = {
     "default": Traits(),
     "native": replace(
         _FSDP, reduced_bytes=4, logit_bytes=0, fuses_gate=True, balances_stages=True, traffic=1.0, layer_host_ms=1.5
     ),
-    "fsdp": _FSDP,
-    "megatron": Traits(reduced_bytes=4, fuses_gate=True, fuses_accumulation=True, traffic=1.2, layer_host_ms=2.0),
-    "deepspeed": Traits(gradient_bytes=2, update_bytes=4, traffic=1.6, layer_host_ms=2.2),
-    "nanotron": Traits(
-        gradient_bytes=4, logit_bytes=12, balances_stages=True, overlaps_data=True, traffic=1.6, layer_host_ms=3.0
+    "fsdp": replace(_FSDP, selects_operators=True),
+    "composer": replace(_FSDP, attention_speed=0.6),
+    "megatron": Traits(
+        reduced_bytes=4, fuses_gate=True, fuses_accumulation=True, splits_experts=False, traffic=1.0, layer_host_ms=2.0
     ),
+    "deepspeed": Traits(
+        gradient_bytes=2, update_bytes=4, reduces_whole=True, overlaps_data=True, traffic=1.04, layer_host_ms=2.03
+    ),
+    "nanotron": Traits(reduced_bytes=4, logit_bytes=12, balances_stages=True, traffic=3.07, layer_host_ms=3.2),
 }
 
 # Words in a trainer's name, the most telling first.
@@ -53,7 +54,7 @@ _KINSHIP = {
     "flagscale": "megatron",
     "nemo": "megatron",
     "torchtitan": "fsdp",
-    "composer": "fsdp",
+    "composer": "composer",
 }
 
 

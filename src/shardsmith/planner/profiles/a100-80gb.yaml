@@ -5,9 +5,10 @@ memory_gb_per_second: 2039
 devices_per_node: 8
 link_gb_per_second: 300
 network_gbps: 1600
-matmul_efficiency: 0.85
+matmul_efficiency: 0.76
 attention_efficiency: 0.55
 basis: checked
 sources:
   - "NVIDIA A100 datasheet, SXM4; the network is that of a DGX A100"
-  - "Efficiencies are fitted to runs by vTrain, BigScience, MosaicML, NVIDIA and Qi et al."
+  - "Products are fitted to runs by vTrain, BigScience, MosaicML, NVIDIA and Qi et al."
+  - "Attention is as fast as in FlashAttention-2's paper"

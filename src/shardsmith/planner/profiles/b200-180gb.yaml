@@ -5,8 +5,9 @@ memory_gb_per_second: 7700
 devices_per_node: 8
 link_gb_per_second: 900
 network_gbps: 3200
-matmul_efficiency: 0.65
-attention_efficiency: 0.45
+matmul_efficiency: 0.474
+attention_efficiency: 0.405
+link_efficiency: 0.34
 basis: checked
 sources:
   - "NVIDIA Blackwell datasheet, HGX B200; the network is that of a DGX B200"

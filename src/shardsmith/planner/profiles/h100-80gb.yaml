@@ -5,9 +5,10 @@ memory_gb_per_second: 3350
 devices_per_node: 8
 link_gb_per_second: 450
 network_gbps: 3200
-matmul_efficiency: 0.72
+matmul_efficiency: 0.663
 attention_efficiency: 0.35
 basis: checked
 sources:
   - "NVIDIA H100 datasheet, SXM5; the network is that of a DGX H100"
-  - "Efficiencies are fitted to runs by Hugging Face, MosaicML and Kuaishou"
+  - "Products are fitted to runs by Hugging Face, MosaicML and Kuaishou"
+  - "Attention is as fast as in FlashAttention-2's paper"
