@@ -24,9 +24,9 @@ MODELS = {
         "train": {"global_batch": 16, "precision": "bf16"},
     },
     "gpt2": {
-        "model": {"family": "gpt2", "layers": 8, "hidden": 384, "heads": 6, "vocab": 2048},
+        "model": {"family": "gpt2", "layers": 6, "hidden": 384, "heads": 6, "vocab": 2048},
         "data": {"seq_len": 128},
-        "train": {"global_batch": 16, "precision": "fp32"},
+        "train": {"global_batch": 8, "precision": "fp32"},
     },
     "mixtral": {
         "model": {"family": "mixtral", "layers": 4, "hidden": 192, "heads": 4, "ffn_hidden": 384, "vocab": 1024},

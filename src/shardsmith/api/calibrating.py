@@ -1,10 +1,8 @@
 """`calibrate`."""
 
 import logging
-import statistics
 from datetime import date
 from pathlib import Path
-from typing import Any
 
 from shardsmith.api.resolving import look_at_device
 from shardsmith.config.settings import ClusterSettings, Precision
@@ -40,14 +38,9 @@ def calibrate(cluster: ClusterSettings, output: Path | None = None) -> tuple[Har
         for count in counts:
             log.info("Measuring %d x %s", count, device.name)
             ranks = launcher.run(f"{WORKER}:probe", {"device": kind, "precisions": precisions}, count)
-            variants += [fit_variant(base, count, one, _typical([rank[one] for rank in ranks])) for one in precisions]
+            variants += [fit_variant(base, count, one, ranks[0][one]) for one in precisions]
     measured = {"basis": "calibrated", "variants": variants, "sources": [f"shardsmith calibrate, {date.today()}"]}
     hardware = Hardware.model_validate(base.model_dump() | measured)
     path = output or kept_profile(cluster, kind)
     write_atomically(path, to_yaml(hardware.model_dump(mode="json", exclude_none=True)))
     return hardware, path
-
-
-def _typical(ranks: list[dict[str, Any]]) -> dict[str, Any]:
-    """A step waits for its slower ranks."""
-    return {name: statistics.median_high(rank[name] for rank in ranks) for name in ranks[0]}

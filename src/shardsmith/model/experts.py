@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from shardsmith.config.shape import Shape
-from shardsmith.model.kernels.matmul import grouped_linear
+from shardsmith.model.kernels.matmul import compiles_each_shape, grouped_linear
 from shardsmith.model.layers import Context, Routing, activate, residual_std
 from shardsmith.model.weights import Region, Weighted
+
+_ROW_MULTIPLE = 32
 
 
 def inverse_permutation(order: Tensor) -> Tensor:
@@ -35,7 +37,14 @@ class Experts(Weighted):
     def forward(self, x: Tensor, counts: Tensor) -> Tensor:
         """x: (rows, hidden), in the order of their experts; counts: (experts,), the rows of each."""
         up, down = (weight.unflatten(0, (len(counts), -1)) for weight in (self.up, self.down))
-        return grouped_linear(activate(grouped_linear(x, up, counts), self.activation), down, counts)
+        places = None
+        if compiles_each_shape(x):  # so pad each expert's rows to one of a few sizes
+            padding = -counts % _ROW_MULTIPLE
+            places = torch.arange(len(x)) + (padding.cumsum(0) - padding).repeat_interleave(counts)
+            counts = counts + padding
+            x = x.new_zeros(int(counts.sum()), x.shape[1]).index_put_((places,), x)
+        done = grouped_linear(activate(grouped_linear(x, up, counts), self.activation), down, counts)
+        return done if places is None else done.index_select(0, places)
 
 
 class _Balance(torch.autograd.Function):

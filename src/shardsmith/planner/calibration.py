@@ -1,6 +1,7 @@
 """What `calibrate` measures, and how those seconds become a profile's values."""
 
 import math
+from functools import partial
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ CPU_SIZES = Sizes(
     linears=[(64, 512, 1024), (256, 128, 384), (2048, 128, 256), (512, 256, 1024), (1024, 512, 1024)],
     attentions=[(8, 64, 8, 32), (1, 512, 8, 32)],
     pointwise=(1024, 384),
-    memory_bytes=2**24,
+    memory_bytes=2**25,
     messages=(2**12, 2**22),
 )
 ACCELERATOR_SIZES = Sizes(
@@ -37,24 +38,38 @@ ACCELERATOR_SIZES = Sizes(
     messages=(2**12, 2**28),
 )
 _POINTWISE_PASSES = 40  # over (tokens, width) that the planner would count for the probe's norm, gate and two sums
+_SPLIT_RANKS = (2, 4, 8)
 _TINY = 1e-6
 
 
-def idle_steps(ranks: int) -> dict[str, tuple[Layout, int]]:
-    """Layouts, with their micro batches. Each adds one kind of host work to those before it."""
-    data_parallel = Layout(dp=ranks, zero=1)
-    steps = {"one pass": (data_parallel, 1), "three passes": (data_parallel, 3)}
-    return steps | {"split layers": (Layout(tp=ranks), 1)} if ranks in (2, 4, 8) else steps
+def _step(layout: Layout, micro_batches: int, precision: Precision, seq_len: int, **model: int) -> Config:
+    batch = layout.dp * layout.micro_batch * micro_batches
+    return Config.model_validate(
+        {
+            "model": {"heads": 8, **model},
+            "data": {"synthetic": True, "seq_len": seq_len},
+            "train": {"global_batch": batch, "precision": precision, "compile": False},
+            "layout": layout._asdict(),
+            "cluster": {"devices_per_node": layout.num_devices},
+        }
+    )
 
 
-def idle_config(layout: Layout, num_micro_batches: int) -> dict[str, Any]:
-    return {
-        "model": {"layers": 3, "hidden": 32, "heads": 8, "ffn_hidden": 32, "vocab": 32},
-        "data": {"synthetic": True, "seq_len": 8},
-        "train": {"global_batch": layout.dp * num_micro_batches, "precision": "bf16", "compile": False},
-        "layout": layout._asdict(),
-        "cluster": {"devices_per_node": layout.num_devices},
+def idle_steps(ranks: int) -> dict[str, Config]:
+    """Of a model so small that only the host's work is left. Each adds one kind of it to those before."""
+    step = partial(_step, precision="bf16", seq_len=8, layers=3, hidden=32, ffn_hidden=32, vocab=32)
+    steps = {
+        "step of one pass": step(Layout(dp=ranks, zero=1), 1),
+        "step of three passes": step(Layout(dp=ranks, zero=1), 3),
     }
+    return steps | {"step of split layers": step(Layout(tp=ranks), 1)} if ranks in _SPLIT_RANKS else steps
+
+
+def busy_steps(ranks: int, precision: Precision) -> dict[str, Config]:
+    """Inside a step, kernels meet cold caches, and collectives wait for late ranks. These show by how much."""
+    step = partial(_step, precision=precision, seq_len=256, layers=2, hidden=256, ffn_hidden=768, vocab=2048)
+    steps = {"step of computing": step(Layout(dp=ranks, micro_batch=max(1, 4 // ranks)), 2)}
+    return steps | {"step of talking": step(Layout(tp=ranks, micro_batch=2), 2)} if ranks in _SPLIT_RANKS else steps
 
 
 def _fit(terms: Any, seconds: Any) -> np.ndarray:
@@ -105,25 +120,43 @@ def fit_variant(base: Hardware, ranks: int, precision: Precision, seconds: dict[
     if on_cpu:
         moved = _POINTWISE_PASSES * math.prod(sizes.pointwise) * element
         values["pointwise_efficiency"] = moved / seconds["pointwise"] / memory_rate
-        values |= _host_costs(base.model_copy(update=values | {"variants": []}), ranks, seconds)
+        base = base.model_copy(update={"variants": []})
+        values |= _host_costs(base.model_copy(update=values), idle_steps(ranks), seconds)
+        values |= _sustained_rates(base.model_copy(update=values), busy_steps(ranks, precision), seconds)
     rounded = {key: float(f"{value:.4g}") if isinstance(value, float) else value for key, value in values.items()}
     rounded["tflops"] = {key: float(f"{rate:.4g}") for key, rate in values["tflops"].items()}
     return {"ranks": ranks, "precision": precision, **rounded}
 
 
-def _host_costs(hardware: Hardware, ranks: int, seconds: dict[str, Any]) -> dict[str, float]:
-    """Those with which the planner explains the idle steps. On the CPU its prediction is linear in each."""
-    steps = idle_steps(ranks)
-    keys = ["layer_host_ms", "sharding_host_ms", "collective_host_ms"][: len(steps)]
+def _predicted(hardware: Hardware, steps: dict[str, Config], changes: dict[str, Any]) -> np.ndarray:
+    """On the CPU nothing overlaps, so this is linear in each cost."""
+    profile = hardware.model_copy(update=changes)
+    return np.array([StepTime(Setting.of(config, profile)).seconds(Layout.of(config)) for config in steps.values()])
 
-    def predicted(**costs: float) -> np.ndarray:
-        profile = hardware.model_copy(update=dict.fromkeys(keys, _TINY) | costs)
-        configs = [(layout, Config.model_validate(idle_config(layout, count))) for layout, count in steps.values()]
-        return np.array([StepTime(Setting.of(config, profile)).seconds(layout) for layout, config in configs])
 
-    rest = predicted()
-    terms = np.stack([predicted(**{key: 1.0}) - rest for key in keys], 1)
-    unexplained = np.array(
-        [max(seconds[name] - other, seconds[name] / 10) for name, other in zip(steps, rest, strict=True)]
-    )
-    return {key: max(float(cost), _TINY) for key, cost in zip(keys, _fit(terms, unexplained), strict=True)}
+def _unexplained(steps: dict[str, Config], seconds: dict[str, Any], explained: np.ndarray) -> np.ndarray:
+    measured = np.array([seconds[name] for name in steps])
+    return np.maximum(measured - explained, measured / 10)
+
+
+def _host_costs(hardware: Hardware, steps: dict[str, Config], seconds: dict[str, Any]) -> dict[str, float]:
+    free = dict.fromkeys(["layer_host_ms", "sharding_host_ms", "collective_host_ms"][: len(steps)], _TINY)
+    rest = _predicted(hardware, steps, free)
+    terms = np.stack([_predicted(hardware, steps, free | {key: 1.0}) - rest for key in free], 1)
+    costs = _fit(terms, _unexplained(steps, seconds, rest))
+    return {key: max(float(cost), _TINY) for key, cost in zip(free, costs, strict=True)}
+
+
+def _sustained_rates(hardware: Hardware, steps: dict[str, Config], seconds: dict[str, Any]) -> dict[str, Any]:
+    def slowed(computing: float = 1, waiting: float = 0) -> dict[str, Any]:
+        return {
+            "tflops": {key: rate / computing for key, rate in hardware.tflops.items()},
+            "memory_gb_per_second": hardware.memory_gb_per_second / computing,
+            "link_latency_us": hardware.link_latency_us + waiting,
+        }
+
+    usual = _predicted(hardware, steps, slowed())
+    raised = [slowed(computing=2), slowed(waiting=1)][: len(steps)]
+    terms = np.stack([_predicted(hardware, steps, changes) - usual for changes in raised], 1)
+    computing, *waiting = map(float, _fit(terms, _unexplained(steps, seconds, usual - terms[:, 0])))
+    return slowed(max(1, computing), *waiting)

@@ -29,6 +29,14 @@ class _Activations(NamedTuple):
     output_scratch: float
 
 
+class _InFlight(NamedTuple):
+    passes: int  # forward passes of a stage that await their backward pass
+    total: float  # their activations
+    rebuilt: float  # at once, by recomputation
+    last_layer: float  # what one layer's backward pass frees
+    losses: int  # that await their backward pass
+
+
 class Memory:
     def __init__(self, setting: Setting) -> None:
         self._setting = setting
@@ -53,19 +61,23 @@ class Memory:
             gathered = element * whole
         weights, optimizer = master + gathered, 8 * sharded
         summed = setting.gradient_bytes * (sharded if layout.zero >= 2 else whole)
-        # FSDP's gradients come into being during the first backward pass.
-        gradients = 0 if traits.uses_fsdp and count == 1 else summed
 
         sizes = self._activations(Split.of(layout))
-        kept, rebuilt, passes = self._kept(layout, rank, sizes, count)
-        at_loss = Holdings(weights, gradients, optimizer, kept)
-        if rank.is_last:
-            at_loss = at_loss._replace(logits=passes * sizes.output_kept + sizes.output_scratch)
+        held = self._kept(layout, rank, sizes, count)
+        losses = rank.is_last * held.losses * sizes.output_kept
+        # FSDP's gradients come into being during the first backward pass. Where every forward pass comes before it,
+        # they only ever replace activations.
+        gradients = summed
+        if traits.uses_fsdp and held.passes == count * layout.virtual_stages:
+            gradients = max(0, summed - held.total / count) if count > 1 else 0
+        at_loss = Holdings(weights, gradients, optimizer, held.total, losses + rank.is_last * sizes.output_scratch)
+
+        # A layer's activations are gone by the time its gradients are summed over ranks.
+        reducing = layer * self._reduction_buffers(shards) if layout.zero >= 2 or count == 1 else 0
+        buffers = layer * element + max(sizes.scratch, reducing - held.last_layer)
+        earlier_losses = losses * (1 - 1 / held.losses)
+        in_backward = Holdings(weights, gradients, optimizer, held.total + held.rebuilt, earlier_losses, buffers)
         unit = max(layer, min(ends, parameters.table))  # the most that is gathered or summed at once
-        reducing = self._reduction_buffers(shards) if layout.zero >= 2 or count == 1 else 0
-        buffers = sizes.scratch + layer * (element + reducing)
-        earlier_losses = rank.is_last * (passes - 1) * sizes.output_kept
-        in_backward = Holdings(weights, gradients, optimizer, kept + rebuilt, earlier_losses, buffers)
         if traits.uses_fsdp:
             at_end = Holdings(
                 master + element * ends, 4 * sharded, optimizer, buffers=unit * self._reduction_buffers(shards)
@@ -82,8 +94,7 @@ class Memory:
         reduced = max(setting.traits.reduced_bytes, setting.element_bytes)
         return reduced * (2 if setting.on_cpu and shards > 1 else 1) + reduced / shards
 
-    def _kept(self, layout: Layout, rank: PipelineRank, sizes: _Activations, count: int) -> tuple[float, float, int]:
-        """Activations in flight, those rebuilt at once, and how many losses await a backward pass."""
+    def _kept(self, layout: Layout, rank: PipelineRank, sizes: _Activations, count: int) -> _InFlight:
         pp, chunks, later_ranks = layout.pp, layout.virtual_stages, layout.pp - 1 - rank.position
         if layout.schedule == "gpipe":
             in_flight = count * chunks
@@ -105,7 +116,8 @@ class Memory:
             rebuilt = group * (sizes.layer - sizes.stream) if repeated and repeated == rank.layers else 0
         between_stages = sizes.stream if pp > 1 and not rank.is_last else 0
         losses = count if layout.schedule == "gpipe" else 1
-        return in_flight * (per_pass / chunks + between_stages), rebuilt, losses
+        last_layer = rebuilt + per_pass / max(rank.layers, 1)
+        return _InFlight(in_flight, in_flight * (per_pass / chunks + between_stages), rebuilt, last_layer, losses)
 
     def _count_activations(self, split: Split) -> _Activations:
         setting, shape, element = self._setting, self._setting.shape, self._setting.element_bytes

@@ -72,7 +72,8 @@ class Rates:
             return Ring(1, 0, 0)
         local, hardware = self._members_in_a_node(size, stride), self._hardware
         per_byte = max((local - 1) / self._link_rate, (size - local) / self._network_rate) / size
-        return Ring(size, (hardware.link_latency_us if local == size else hardware.network_latency_us) * 1e-6, per_byte)
+        latency = (local - 1) * hardware.link_latency_us + (local < size) * hardware.network_latency_us
+        return Ring(size, latency * 1e-6, per_byte)
 
     def send(self, size: float, span: int) -> float:
         """Between neighbours of a chain that spans this many devices."""

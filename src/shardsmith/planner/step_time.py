@@ -58,6 +58,7 @@ class StepTime:
         self._traffic = cache(self._rank_traffic)
         traits, hardware = setting.traits, setting.hardware
         self._layer_host = (hardware.layer_host_ms or traits.layer_host_ms) / 1e3
+        self._layer_host *= 2 if setting.shape.experts else 1  # routing takes as many launches as all the rest
         self._collective_host = (hardware.collective_host_ms or traits.collective_host_ms) / 1e3
         self._sharding_host = (hardware.sharding_host_ms or traits.uses_fsdp * traits.layer_host_ms / 2) / 1e3
         # On the CPU the host is the device, and moves the bytes too, so nothing overlaps.

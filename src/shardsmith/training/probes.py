@@ -9,8 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardsmith.config.layout import Layout
-from shardsmith.config.settings import Config
+from shardsmith.config.settings import Config, Precision
 from shardsmith.data.samples import open_samples
 from shardsmith.devices.accelerator import DTYPES, Accelerator
 from shardsmith.devices.cpu import multiplies_natively
@@ -22,34 +21,42 @@ from shardsmith.planner import calibration
 from shardsmith.training.batches import BatchLoader
 from shardsmith.training.trainer import Trainer
 
-_ROUNDS = 3  # every probe runs in each, so that a slow moment of the machine spoils none of them whole
-_SECONDS_EACH = 0.04  # at least, per probe and round
+_ROUNDS = 5  # every probe runs in each, so that a slow moment of the machine spoils none of them whole
+_SECONDS_EACH = 0.015  # at least, per probe and round
 
 Work = Callable[[], object]
 
 
-def measure(accelerator: Accelerator, precisions: list[str]) -> dict[str, Any]:
+def measure(accelerator: Accelerator, precisions: list[Precision]) -> dict[str, Any]:
     """Seconds by precision and probe, under the names that `planner.calibration` reads."""
     sizes = calibration.CPU_SIZES if accelerator.kind == "cpu" else calibration.ACCELERATOR_SIZES
-    shared = _transfers(accelerator, sizes) | (_idle_steps(accelerator) if accelerator.kind == "cpu" else {})
+    on_cpu, ranks = accelerator.kind == "cpu", dist.get_world_size()
+    shared = _transfers(accelerator, sizes) | (_steps(accelerator, calibration.idle_steps(ranks)) if on_cpu else {})
     probes = {("", name): work for name, work in shared.items()}
     for precision in precisions:
-        probes |= {(precision, name): work for name, work in _kernels(accelerator, DTYPES[precision], sizes).items()}
-    seconds = dict(zip(probes, _time(list(probes.values()), accelerator), strict=True))
+        own = _kernels(accelerator, DTYPES[precision], sizes)
+        own |= _steps(accelerator, calibration.busy_steps(ranks, precision)) if on_cpu else {}
+        probes |= {(precision, name): work for name, work in own.items()}
+    # On a CPU, kernels give the shapes of the curves and whole steps their level, with the machine's usual noise.
+    seconds = {
+        (owner, name): min(times) if on_cpu and not name.startswith("step") else statistics.median(times)
+        for (owner, name), times in zip(probes, _time(list(probes.values()), accelerator), strict=True)
+    }
     return {
         precision: {name: value for (owner, name), value in seconds.items() if owner in ("", precision)}
-        | {"widens": accelerator.kind == "cpu" and not multiplies_natively(DTYPES[precision])}
+        | {"widens": on_cpu and not multiplies_natively(DTYPES[precision])}
         for precision in precisions
     }
 
 
-def _time(probes: list[Work], accelerator: Accelerator) -> list[float]:
+def _time(probes: list[Work], accelerator: Accelerator) -> list[tuple[float, ...]]:
     def once(work: Work, repeats: int) -> float:
         dist.barrier()
         started = time.perf_counter()
         for _ in range(repeats):
             work()
         accelerator.synchronize()
+        dist.barrier()  # a step waits for its slowest rank
         return (time.perf_counter() - started) / repeats
 
     for work in probes:
@@ -58,7 +65,7 @@ def _time(probes: list[Work], accelerator: Accelerator) -> list[float]:
     dist.all_reduce(estimates, dist.ReduceOp.MAX)  # collectives must be repeated equally often on all ranks
     repeats = [1 + int(_SECONDS_EACH / estimate) for estimate in estimates.tolist()]
     rounds = [[once(work, count) for work, count in zip(probes, repeats, strict=True)] for _ in range(_ROUNDS)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+    return list(zip(*rounds, strict=True))
 
 
 def _kernels(accelerator: Accelerator, dtype: torch.dtype, sizes: calibration.Sizes) -> dict[str, Work]:
@@ -92,14 +99,11 @@ def _transfers(accelerator: Accelerator, sizes: calibration.Sizes) -> dict[str, 
     return probes
 
 
-def _idle_steps(accelerator: Accelerator) -> dict[str, Work]:
-    """Real steps of a model so small that only the host's work is left."""
-    ranks = dist.get_world_size()
-    return {name: _step(accelerator, layout, count) for name, (layout, count) in calibration.idle_steps(ranks).items()}
+def _steps(accelerator: Accelerator, configs: dict[str, Config]) -> dict[str, Work]:
+    return {name: _step(accelerator, config) for name, config in configs.items()}
 
 
-def _step(accelerator: Accelerator, layout: Layout, num_micro_batches: int) -> Work:
-    config = Config.model_validate(calibration.idle_config(layout, num_micro_batches))
+def _step(accelerator: Accelerator, config: Config) -> Work:
     trainer = Trainer(config, accelerator)
     trainer.model.initialize(0)
     batch = BatchLoader(open_samples([], config, "train"), config, trainer.model.mesh, accelerator).load(0)

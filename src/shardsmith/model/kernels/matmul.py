@@ -15,6 +15,11 @@ def product_dtype(tensor: Tensor) -> torch.dtype:
     return torch.float32 if widen else tensor.dtype
 
 
+def compiles_each_shape(tensor: Tensor) -> bool:
+    """oneDNN builds a kernel for every new shape of a 16-bit product, which takes longer than a small product."""
+    return tensor.is_cpu and product_dtype(tensor) != torch.float32
+
+
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     dtype = product_dtype(left)
     return left @ right if dtype == left.dtype else (left.to(dtype) @ right.to(dtype)).to(left.dtype)
