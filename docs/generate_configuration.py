@@ -6,25 +6,29 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from shardsmith.config.settings import Config
+from shardsmith.planner.hardware import Hardware
 
 PAGE = Path(__file__).with_name("configuration.md")
 MARK = "<!-- Everything below is written by docs/generate_configuration.py. -->\n"
 
 
+def table(title, model):
+    lines = [f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]
+    for key, field in model.model_fields.items():
+        value = field.get_default(call_default_factory=True)
+        if field.is_required():
+            default = "required"
+        elif value is None or isinstance(value, BaseModel):
+            default = ""
+        else:
+            default = f"`{value if isinstance(value, str) else json.dumps(value)}`"
+        lines.append(f"| `{key}` | {default} | {' '.join(field.description.split())} |")
+    return "\n".join([*lines, ""])
+
+
 def page():
-    lines = [PAGE.read_text().partition(MARK)[0] + MARK]
-    for section, section_field in Config.model_fields.items():
-        lines += [f"## {section}", "", "| Key | Default | Meaning |", "|---|---|---|"]
-        for key, field in section_field.annotation.model_fields.items():
-            if field.is_required():
-                default = "required"
-            elif field.default is None or isinstance(field.default, BaseModel):
-                default = ""
-            else:
-                default = f"`{field.default if isinstance(field.default, str) else json.dumps(field.default)}`"
-            lines.append(f"| `{key}` | {default} | {' '.join(field.description.split())} |")
-        lines.append("")
-    return "\n".join(lines)
+    tables = [table(section, field.annotation) for section, field in Config.model_fields.items()]
+    return "\n".join([PAGE.read_text().partition(MARK)[0] + MARK, *tables, table("Hardware profiles", Hardware)])
 
 
 if __name__ == "__main__":

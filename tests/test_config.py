@@ -5,9 +5,8 @@ import sys
 import pytest
 from support.configs import save_config, shardsmith
 
-from shardsmith import InputError, load_config
+from shardsmith import InputError, load_config, plan
 from shardsmith.api.resolving import resolve_model
-from shardsmith.planner.choice import choose_layout
 
 CLEAN = """\
 model: {layers: 2, hidden: 16, heads: 2}
@@ -97,9 +96,9 @@ def test_a_resolved_config_loads_back_unchanged(clean, tmp_path):
 )
 def test_an_invalid_layout_gets_its_rule_and_a_neighbour_that_works(clean, overrides, rule):
     with pytest.raises(InputError, match=rule) as raised:
-        choose_layout(resolve_model(load_config(clean, *overrides)))
+        plan(load_config(clean, "cluster.device=cpu", *overrides))
     suggested = str(raised.value).partition("works: ")[2].split()
-    assert choose_layout(resolve_model(load_config(clean, *overrides, *suggested))).num_devices == 2
+    assert plan(load_config(clean, "cluster.device=cpu", *overrides, *suggested)).own["fit"] == "safe"
 
 
 def test_config_show_describes_an_incomplete_config():

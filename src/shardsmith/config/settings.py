@@ -294,7 +294,7 @@ class ClusterSettings(Section):
 class BackendSettings(Section):
     kind: Literal["native", "deepspeed", "megatron", "neox", "command"] = "native"
     """The trainer to plan and tune for. All but `native` are reserved."""
-    traits: Literal["native", "megatron", "deepspeed", "fsdp", "nanotron", "default"] | None = None
+    traits: Literal["native", "megatron", "deepspeed", "fsdp", "composer", "nanotron", "default"] | None = None
     """Whose habits the planner assumes. Default: those of `kind`."""
     flash_attention: bool = True
     """Whether another trainer has a fused attention kernel. Ours always has."""

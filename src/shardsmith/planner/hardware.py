@@ -23,6 +23,7 @@ class Hardware(Section):
     """The defaults of the efficiencies and latencies were fitted to published runs by `benchmarks/fit_planner.py`."""
 
     format_version: Count = FORMAT_VERSION
+    """A file without one is taken as current."""
     name: str
     """Default: the file's."""
     device: Literal["cpu", "cuda", "xpu", "hpu"] = "cuda"

@@ -1,0 +1,155 @@
+"""The directions that any model of memory and time must hold, and its agreement with counts made another way."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shardsmith import load_config
+from shardsmith.api.resolving import look_at_device, predictor_for, resolve_model
+from shardsmith.config.layout import Layout
+from shardsmith.planner.choice import pick
+from shardsmith.planner.hardware import built_in, built_in_names
+from shardsmith.planner.predictor import GIB, Predictor
+from shardsmith.planner.setting import Setting
+from shardsmith.planner.space import valid_layouts
+from shardsmith.planner.survey import survey
+from shardsmith.planner.traits import TRAITS
+
+LLAMA = {
+    "model": {"layers": 32, "hidden": 4096, "heads": 32, "kv_heads": 8, "ffn_hidden": 14336, "vocab": 128256},
+    "data": {"seq_len": 4096},
+    "train": {"global_batch": 256},
+}
+
+
+def predictor(devices, *overrides, hardware="h100-80gb"):
+    cluster = {"cluster": {"nodes": max(1, devices // 8), "devices_per_node": min(8, devices)}}
+    return Predictor(Setting.of(load_config(LLAMA, cluster, *overrides), built_in(hardware)))
+
+
+@st.composite
+def cases(draw):
+    def one_of(*values):
+        return draw(st.sampled_from(values))
+
+    family, (schedule, virtual) = (
+        one_of("llama", "gpt2", "mixtral"),
+        one_of(("1f1b", 1), ("gpipe", 1), ("interleaved", 2)),
+    )
+    layout = Layout(
+        one_of(1, 2, 16), one_of(1, 2, 8), one_of(1, 2, 4), one_of(1, 2), 1, one_of(1, 2), one_of(0, 1, 2, 3)
+    )
+    if layout.pp > 1:
+        layout = layout._replace(schedule=schedule, virtual_stages=virtual)
+    if family == "mixtral":
+        layout = layout._replace(ep=min(layout.dp, one_of(1, 2)))
+    settings = (
+        f"model.family={family}",
+        f"backend.traits={one_of(*TRAITS)}",
+        f"backend.flash_attention={one_of(True, False)}",
+    )
+    return predictor(layout.num_devices, *settings, hardware=one_of("h100-80gb", "a100-40gb", "l40s-48gb")), layout
+
+
+def is_descending(values):
+    return values == sorted(values, reverse=True)
+
+
+@given(cases())
+def test_more_recomputation_never_needs_more_memory_or_less_time(case):
+    model, layout = case
+    for middle in {"recompute": "selective"}, {"recompute": "full", "recompute_method": "block", "recompute_layers": 2}:
+        none, some, full = (model.predict(layout._replace(**keys)) for keys in ({}, middle, {"recompute": "full"}))
+        assert is_descending([none.peak_gib, some.peak_gib, full.peak_gib])
+        assert is_descending([full.step_seconds, some.step_seconds, none.step_seconds])
+
+
+@given(cases())
+def test_a_smaller_micro_batch_or_sequence_parallelism_never_needs_more_memory(case):
+    model, layout = case
+    if layout.schedule != "gpipe":  # which holds the whole batch, however it is cut
+        assert is_descending([model.peak_gib(layout._replace(micro_batch=size)) for size in (2, 1)])
+    assert model.peak_gib(layout._replace(sequence_parallel=True)) <= model.peak_gib(layout)
+
+
+@given(cases())
+def test_more_sharding_never_needs_more_memory(case):
+    model, layout = case
+    if layout.dp == 16:  # over a few ranks, the buffers that sharding needs can outweigh it
+        assert is_descending([model.peak_gib(layout._replace(zero=zero)) for zero in range(4)])
+
+
+@given(cases(), st.sampled_from(["link_gb_per_second", "network_gbps", "memory_gb_per_second", "matmul_efficiency"]))
+def test_slower_hardware_is_never_faster(case, key):
+    model, layout = case
+    profile = model.setting.profile
+    slower = Predictor(replace(model.setting, profile=profile.model_copy(update={key: getattr(profile, key) / 2})))
+    assert slower.predict(layout).step_seconds >= model.predict(layout).step_seconds
+
+
+@given(cases())
+def test_the_parts_sum_to_the_whole_and_nothing_beats_the_peak(case):
+    model, layout = case
+    prediction, parts = model.predict(layout), model.time_breakdown(layout)
+    assert min(parts.values()) >= 0
+    assert sum(parts.values()) == pytest.approx(prediction.step_seconds)
+    assert max(stage["peak"] for stage in model.memory_breakdown(layout)) == pytest.approx(prediction.peak_gib)
+    assert 0 < model.mfu(prediction.step_seconds) < 1
+
+
+def test_model_states_follow_the_zero_paper():
+    """2 + 2 + 12 bytes a parameter, of which stage 1 shards the last and stage 2 the last two."""
+    model = predictor(8, "backend.traits=deepspeed")
+    for zero, size in enumerate([16, 4 + 12 / 8, 2 + 14 / 8]):
+        (stage,) = model.memory_breakdown(Layout(dp=8, zero=zero))
+        states = stage["weights"] + stage["gradients"] + stage["optimizer"]
+        assert states * GIB == pytest.approx(size * model.setting.shape.num_parameters, rel=1e-4)
+
+
+def test_activations_follow_korthikanti_et_al():
+    """A GPT layer keeps s b h (10 + 24 / t + 5 a s / (h t)) bytes."""
+    gpt = "model.family=gpt2", "model.kv_heads=32", "model.ffn_hidden=16384", "model.dropout=0.1"
+    model = predictor(
+        4, *gpt, "model.attention_dropout=0.1", "backend.traits=megatron", "backend.flash_attention=false"
+    )
+    (stage,) = model.memory_breakdown(Layout(tp=4))
+    assert stage["activations"] * GIB == pytest.approx(32 * 4096**2 * (10 + 24 / 4 + 5 * 32 / 4))
+
+
+def test_schedules_are_idle_in_their_known_order():
+    model, pipeline = predictor(8, "train.global_batch=16"), Layout(pp=8)
+    schedules = [{}, {"schedule": "interleaved", "virtual_stages": 2}, {"schedule": "zero_bubble", "virtual_stages": 2}]
+    idle = [model.time_breakdown(pipeline._replace(**keys))["pipeline_idle"] for keys in schedules]
+    assert is_descending(idle)
+    assert idle[0] / model.predict(pipeline).step_seconds == pytest.approx(7 / (16 + 7), abs=0.04)
+
+
+@pytest.mark.parametrize("overrides", [[], ["model.family=mixtral", "model.layers=12"], ["data.seq_len=65536"]])
+def test_the_survey_finds_what_trying_everything_finds(overrides):
+    model = predictor(16, "train.global_batch=32", *overrides)
+    everything = {layout: model.predict(layout) for layout in valid_layouts(model.setting.work, {})}
+    found = survey(model, {}, effort=1000)
+    assert len(found) < len(everything) / 3
+    assert found[pick(found)].step_seconds <= 1.02 * everything[pick(everything)].step_seconds
+
+
+@pytest.mark.parametrize("name", built_in_names())
+def test_every_profile_names_its_sources_and_gives_a_plausible_speed(name):
+    model = predictor(8, "train.precision=fp16", hardware=name)
+    assert model.setting.hardware.sources
+    assert 0.1 < model.mfu(model.predict(Layout(dp=8, zero=1, micro_batch=2)).step_seconds) < 0.9
+
+
+@pytest.mark.parametrize("keys", [{"dp": 2, "zero": 1}, {"tp": 2, "recompute": "full"}, {"pp": 2}])
+def test_memory_is_near_that_of_the_real_trainer(keys, run_train, launcher, tmp_path):
+    layout = Layout(micro_batch=2, **keys)
+    model = {
+        "model": {"layers": 4, "hidden": 128, "heads": 4, "vocab": 512},
+        "data": {"synthetic": True, "seq_len": 128},
+    }
+    rest = {"train": {"global_batch": 8, "steps": 1, "precision": "fp32"}, "run": {"dir": str(tmp_path)}}
+    config = load_config(model, rest, {"layout": layout._asdict(), "cluster": {"device": "cpu", "devices_per_node": 2}})
+    predicted = predictor_for(resolve_model(config), look_at_device("cpu", launcher)).peak_gib(layout)
+    assert predicted == pytest.approx(run_train(config)[0]["peak_gib"], rel=0.1)
