@@ -128,6 +128,7 @@ def test_predict_answers_any_layout_from_the_description_alone(tmp_path):
     answers = predicted(RUNS, tmp_path)
     assert [fits for _, _, fits in answers] == ["true", "true", "false"]
     assert predicted(RUNS.replace(",\n", ",123\n"), tmp_path) == answers
+    assert predicted(RUNS.replace(",", ";"), tmp_path) == answers
     assert predicted("\ufeff" + RUNS.upper().replace(",", ", ").replace("\n", "\r\n\r\n"), tmp_path) == answers
 
 
@@ -136,7 +137,7 @@ def test_predict_answers_any_layout_from_the_description_alone(tmp_path):
     [
         ("a100-40gb", "a100", "line 4: 'a100' is neither"),
         (",25,", ",many,", "line 3: layers = 'many'"),
-        (",", ";", "separated by commas"),
+        ("gpu,", "Our runs\ngpu,", "first line should name them"),
         ("dp,tp", "dp,dp", "column dp twice"),
     ],
 )

@@ -10,6 +10,7 @@ _PUBLIC = {
     "train": "api.training",
     "tune": "api.tuning",
     "Search": "tuner.search",
+    "Forecast": "tuner.forecast",
     "Measurement": "measurement",
     "InputError": "errors",
     "RunError": "errors",

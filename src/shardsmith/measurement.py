@@ -1,5 +1,6 @@
 """What came of running one layout. Predictions are never stored in it."""
 
+import math
 import statistics
 from dataclasses import dataclass, field
 from typing import Literal
@@ -14,6 +15,11 @@ class Measurement:
     peak_gib: float | None = None
     reason: str | None = None
     log: str | None = None
+    losses: list[float | None] = field(default_factory=list)  # of every step, warm-up included; None is not finite
+    grad_norms: list[float | None] = field(default_factory=list)
+
+    def can_win(self, room_gib: float | None) -> bool:
+        return self.status == "ok" and bool(self.timings) and (self.peak_gib or 0) <= (room_gib or math.inf)
 
     @property
     def step_seconds(self) -> float | None:

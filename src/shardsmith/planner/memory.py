@@ -42,9 +42,9 @@ class Memory:
         self._setting = setting
         self._activations = cache(self._count_activations)
 
-    def peak_bytes(self, layout: Layout) -> float:
+    def fullest(self, layout: Layout) -> Holdings:
         ranks = self._setting.distinct_ranks(layout.pp, layout.virtual_stages)
-        return max(sum(self.holdings(layout, rank)) for rank in ranks)
+        return max((self.holdings(layout, rank) for rank in ranks), key=sum)
 
     def holdings(self, layout: Layout, rank: PipelineRank) -> Holdings:
         setting, traits, element = self._setting, self._setting.traits, self._setting.element_bytes

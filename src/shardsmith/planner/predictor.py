@@ -3,7 +3,7 @@
 from typing import Any, Literal, NamedTuple
 
 from shardsmith.config.layout import Layout
-from shardsmith.planner.memory import Memory
+from shardsmith.planner.memory import Holdings, Memory
 from shardsmith.planner.setting import Setting
 from shardsmith.planner.step_time import StepTime
 
@@ -41,7 +41,11 @@ class Predictor:
         return Prediction(self._time.seconds(layout), self.peak_gib(layout), self.room_gib)
 
     def peak_gib(self, layout: Layout) -> float:
-        return self._memory.peak_bytes(layout) / GIB
+        return sum(self._memory.fullest(layout)) / GIB
+
+    def fullest_holdings(self, layout: Layout) -> Holdings:
+        """Bytes of each kind of tensor at the peak."""
+        return self._memory.fullest(layout)
 
     def time_breakdown(self, layout: Layout) -> dict[str, float]:
         return self._time.breakdown(layout)

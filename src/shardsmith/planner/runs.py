@@ -3,6 +3,7 @@
 import csv
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -112,12 +113,14 @@ class Row(NamedTuple):
 def read_runs(path: Path) -> Iterator[Row]:
     try:
         with path.open(newline="", encoding="utf-8-sig") as file:
-            reader = csv.DictReader(file, restval="", skipinitialspace=True)
+            heading = file.readline()
+            delimiter = max(",;\t", key=heading.count)
+            reader = csv.DictReader(chain([heading], file), restval="", delimiter=delimiter, skipinitialspace=True)
             names = [_column(name) for name in reader.fieldnames or []]
             if missing := [
                 name for name, field in Run.model_fields.items() if field.is_required() and name not in names
             ]:
-                raise InputError(f"{path} lacks the columns {', '.join(missing)}. It should be separated by commas.")
+                raise InputError(f"{path} lacks the columns {', '.join(missing)}. Its first line should name them.")
             if twice := [name for name in names if name and names.count(name) > 1]:
                 raise InputError(f"{path} has the column {twice[0]} twice. Remove one.")
             for cells in reader:

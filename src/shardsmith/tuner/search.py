@@ -1,31 +1,167 @@
-"""The search. It launches nothing: `ask` proposes a candidate, and `tell` reports what came of it."""
+"""Which candidate to measure next. It runs nothing itself: `ask`, measure, and `tell`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any, Generic, Literal, TypeVar
 
-from shardsmith.config.layout import Layout
+import numpy as np
+
 from shardsmith.measurement import Measurement
+from shardsmith.tuner.belief import Keys
+from shardsmith.tuner.forecast import Forecast
+from shardsmith.tuner.outlook import FinishOutlook, SpeedOutlook
+
+Candidate = TypeVar("Candidate")
+Strategy = Literal["guided", "grid"]
+
+MIN_TRIALS = 4  # with fewer, the search cannot tell whether the forecasts hold
+WORTHWHILE_GAIN = 0.001  # of the best's step time, in expectation
+_HOPELESS_HEADROOM = -3  # standard deviations
 
 
-class Search:
-    """Starts from the first candidate, and then tries the one most like the best so far."""
+def _identity(candidate: Any) -> Hashable:
+    return frozenset(candidate.items()) if isinstance(candidate, Mapping) else candidate
 
-    def __init__(self, candidates: Sequence[Layout]) -> None:
-        self._untried = list(candidates)
-        self.results: dict[Layout, Measurement] = {}
+
+def _columns(candidates: Sequence[Any]) -> dict[Any, Sequence[Any]]:
+    if isinstance(candidates[0], Mapping):
+        names = dict.fromkeys(name for candidate in candidates for name in candidate)
+        return {name: [candidate.get(name) for candidate in candidates] for name in names}
+    if isinstance(candidates[0], tuple):
+        return dict(enumerate(zip(*candidates, strict=True)))
+    return {"value": candidates}
+
+
+class Search(Generic[Candidate]):
+    """Candidates are layouts, or any tuples or mappings of hashable values.
+
+    `forecasts`, one for each, guide it; without them it learns from the trials alone. A candidate that peaks above
+    `room_gib` cannot win, and nor can one in `barred`, which is never asked for but may be told.
+    """
+
+    def __init__(
+        self,
+        candidates: Sequence[Candidate],
+        forecasts: Sequence[Forecast] | None = None,
+        *,
+        room_gib: float | None = None,
+        barred: Collection[Candidate] = (),
+        strategy: Strategy = "guided",
+    ) -> None:
+        if not candidates or (forecasts is not None and len(forecasts) != len(candidates)):
+            raise ValueError("A search needs candidates, and either no forecasts or one for each.")
+        self._candidates, self._forecasts, self._room_gib = candidates, forecasts, room_gib
+        self._strategy = strategy
+        self._indices: dict[Hashable, int] = {}
+        self._is_allowed = np.zeros(len(candidates), bool)
+        for index, candidate in enumerate(candidates):  # of equal candidates, the first stands for all
+            self._is_allowed[self._indices.setdefault(_identity(candidate), index)] = True
+        self._is_allowed[[self._index(candidate) for candidate in barred]] = False
+        self._keys = Keys(_columns(candidates), len(candidates))
+        self._needs = np.array([one.needs for one in forecasts or []], float)  # (candidates, kinds)
+        self._results: dict[int, Measurement] = {}
+        self._forget()
+
+    def _index(self, candidate: Candidate) -> int:
+        if (index := self._indices.get(_identity(candidate))) is None:
+            raise ValueError(f"{candidate} is not one of the candidates.")
+        return index
+
+    def _forget(self) -> None:
+        self._speed = SpeedOutlook(self._keys, self._forecasts)
+        self._finish = FinishOutlook(self._keys, self._forecasts, self._room_gib)
+
+    def _learn(self, index: int, result: Measurement) -> None:
+        self._finish.observe(index, result)
+        if result.timings and result.status in ("ok", "stopped"):
+            self._speed.observe(index, result)
+
+    def tell(self, candidate: Candidate, result: Measurement) -> None:
+        """A second result for a candidate replaces the first."""
+        index = self._index(candidate)
+        earlier, self._results[index] = self._results.get(index), result
+        if earlier is None:
+            self._learn(index, result)
+        elif earlier != result:
+            self._forget()
+            for told in self._results.items():
+                self._learn(*told)
+
+    def ask(self) -> Candidate | None:
+        """None when nothing that is left is likely to win."""
+        is_open = self._is_allowed & (self._ruled_out() < 0)
+        is_open[list(self._results)] = False
+        if not is_open.any():
+            return None
+        if self._strategy == "grid":
+            return self._candidates[int(is_open.argmax())]
+        index = self._likeliest_to_finish(is_open) if self._best is None else self._likeliest_to_win(is_open)
+        return None if index is None else self._candidates[index]
 
     @property
-    def best(self) -> Layout | None:
-        finished = {
-            layout: result.step_seconds or 0 for layout, result in self.results.items() if result.status == "ok"
+    def best(self) -> Candidate | None:
+        """The fastest so far of those that may win."""
+        return None if (index := self._best) is None else self._candidates[index]
+
+    @property
+    def _best(self) -> int | None:
+        seconds = {
+            index: result.step_seconds
+            for index, result in self._results.items()
+            if result.step_seconds and result.can_win(self._room_gib) and self._is_allowed[index]
         }
-        return min(finished, key=finished.__getitem__, default=None)
+        return min(seconds, key=seconds.__getitem__, default=None)
 
-    def ask(self) -> Layout | None:
-        if (best := self.best) is None:  # nothing fits yet: go for the least memory
-            frugal = sorted(self._untried, key=lambda c: (c.micro_batch, c.recompute != "full", -c.zero))
-            return next(iter(frugal if self.results else self._untried), None)
-        return min(self._untried, key=lambda c: sum(a != b for a, b in zip(c, best, strict=True)), default=None)
+    def _likeliest_to_finish(self, is_open: np.ndarray) -> int | None:
+        """The fastest, allowing for its risk. Where none is likely to fit, the one with the best chance."""
+        headroom = np.where(is_open, self._finish.headroom(), -np.inf)
+        if headroom.max() < 0:
+            is_hopeless = headroom.max() < _HOPELESS_HEADROOM and len(self._results) >= MIN_TRIALS
+            return None if is_hopeless else int(headroom.argmax())
+        chance = self._finish.chance_to_fit() * self._finish.chance_not_to_crash()
+        return int(np.where(is_open, chance * np.exp(-RISK * self._speed.log_seconds().astype(float)), -1).argmax())
 
-    def tell(self, candidate: Layout, measurement: Measurement) -> None:
-        self._untried.remove(candidate)
-        self.results[candidate] = measurement
+    def _likeliest_to_win(self, is_open: np.ndarray) -> int | None:
+        assert self._best is not None
+        timed = [index for index, result in self._results.items() if result.timings]
+        gain = self._speed.expected_gain(self._best, self._keys.are_unexplored(timed))
+        gain = np.where(is_open, gain * self._finish.chance_to_fit() * self._finish.chance_not_to_crash(), -1)
+        return int(gain.argmax()) if gain.max() >= WORTHWHILE_GAIN or len(self._results) < MIN_TRIALS else None
+
+    def _ruled_out(self) -> np.ndarray:
+        """For each candidate, one that ran out of memory and needs no more of any kind; otherwise -1."""
+        causes = np.full(len(self._candidates), -1)
+        if not self._needs.size:
+            return causes
+        finished = [index for index, result in self._results.items() if result.timings and result.status != "oom"]
+        for index, result in self._results.items():
+            if result.status == "oom":
+                needs_more = (self._needs >= self._needs[index]).all(1)
+                if not needs_more[finished].any():  # if one did finish, the comparison does not hold here
+                    causes[needs_more & (causes < 0)] = index
+        return causes
+
+    def skipped(self) -> list[tuple[Candidate, str]]:
+        """Each candidate that has no result, with the reason, the most promising first."""
+        causes, fits, seconds = self._ruled_out(), self._finish.chance_to_fit(), self._speed.log_seconds()
+        best, gain = self._best, np.full(len(causes), np.inf)
+        if best is not None and self._strategy == "guided":
+            timed = [index for index, result in self._results.items() if result.timings]
+            gain = self._speed.expected_gain(best, self._keys.are_unexplored(timed))
+
+        def reason(index: int) -> str:
+            if causes[index] >= 0:
+                return f"needs at least as much memory as {self._candidates[causes[index]]}, which ran out"
+            if gain[index] < WORTHWHILE_GAIN:
+                return "predicted to be slower than the best"
+            if self._strategy == "guided" and fits[index] < 0.5:
+                return "predicted not to fit"
+            if self._finish_risk[index] < 0.5:
+                return "much like layouts that failed"
+            return "not reached before the search ended"
+
+        self._finish_risk = self._finish.chance_not_to_crash()
+        untried = [i for i in np.argsort(seconds).tolist() if self._is_allowed[i] and i not in self._results]
+        return [(self._candidates[index], reason(index)) for index in untried]
+
+
+RISK = 12
