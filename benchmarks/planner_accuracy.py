@@ -11,6 +11,7 @@ from pathlib import Path
 
 from shardsmith import load_config
 from shardsmith.api.resolving import look_at_device, predictor_for, resolve_devices, resolve_model
+from shardsmith.backends.base import Limits
 from shardsmith.backends.native import NativeBackend
 from shardsmith.config.job import Job
 from shardsmith.config.rules import Workload
@@ -58,7 +59,7 @@ def main():
                 layout = draw_layout(Workload.of(config), generator)
                 predicted = predictor_for(config, look_at_device(config.cluster.device, launcher)).predict(layout)
                 backend = NativeBackend(Job(config=config, sources=[]), launcher)
-                measured = backend.measure(layout, Path(scratch) / f"{name}-{index}", 300)
+                measured = backend.measure(layout, Path(scratch) / f"{name}-{index}", Limits(300))
                 assert measured.status == "ok", measured
                 time_errors.append(predicted.step_seconds / measured.step_seconds - 1)
                 memory_errors.append(predicted.peak_gib / measured.peak_gib - 1)

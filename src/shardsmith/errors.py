@@ -1,12 +1,18 @@
 """The two ways a command can fail. The command line turns them into exit statuses 2 and 1."""
 
+from pathlib import Path
+
 
 class InputError(Exception):
     """Something that the user gave is wrong. The message names it and says what to do."""
 
 
 class RunError(Exception):
-    """The input was acceptable, but the work failed."""
+    """The input was acceptable, but the work failed. `log` says more, where there is one."""
+
+    def __init__(self, message: str, log: Path | None = None) -> None:
+        super().__init__(f"{message}\nSee {log}" if log else message)
+        self.log = log
 
 
 class OutOfMemoryError(RunError):

@@ -28,8 +28,8 @@ class RunFolder:
         return self.root / "checkpoints"
 
     @property
-    def tune(self) -> Path:
-        return self.root / "tune"
+    def tune(self) -> "TuneFolder":
+        return TuneFolder(self.root.absolute() / "tune")
 
     def discard_metrics_after(self, step: int) -> None:
         """Moves aside the lines of steps that are about to run again, so that each step stands once."""
@@ -40,6 +40,12 @@ class RunFolder:
             if line["step"] > step:
                 append_line(self.root / "metrics.discarded.jsonl", line)
         write_atomically(self.metrics, "".join(json.dumps(line) + "\n" for line in lines if line["step"] <= step))
+
+
+class TuneFolder:
+    def __init__(self, root: Path) -> None:
+        self.root, self.trials, self.journal = root, root / "trials", root / "journal.jsonl"
+        self.results, self.best, self.report = root / "results.csv", root / "best.yaml", root / "report.html"
 
 
 def rank_log(logs: Path, rank: int) -> Path:

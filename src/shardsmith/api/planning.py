@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardsmith.api.resolving import default_process_count, with_layout
+from shardsmith.api.resolving import default_process_count, describe, with_layout
 from shardsmith.config.layout import Layout
 from shardsmith.config.settings import Config
 from shardsmith.data.tokenizers import vocabulary_size
@@ -38,6 +38,7 @@ class Plan:
     best: Config | None  # with the pick as its layout; None when nothing fits
     own: dict[str, Any] | None  # the config's own layout, if it sets any key
     advice: list[str]  # when nothing fits, what would
+    subject: str  # the model and the cluster, in a line
 
 
 def plan(config: Config, *, top: int = 10) -> Plan:
@@ -59,7 +60,8 @@ def plan(config: Config, *, top: int = 10) -> Plan:
     own_row = own and next((one for one in rows if one["is_own"]), row(own, None))
     allowed = config.tune.space.model_dump(exclude_none=True)
     advice = [] if fitting else what_would_fit(predictor, allowed, found)
-    return Plan(rows, chosen and with_layout(config, chosen), own_row or None, advice)
+    subject = describe(config, predictor.setting.shape, predictor.setting.hardware.name)
+    return Plan(rows, chosen and with_layout(config, chosen), own_row or None, advice, subject)
 
 
 def plan_device_counts(config: Config, counts: Iterable[int]) -> list[dict[str, Any]]:

@@ -3,7 +3,6 @@
 import logging
 from dataclasses import asdict
 
-from shardsmith.config.job import Job
 from shardsmith.config.layout import Layout
 from shardsmith.config.settings import Config, ModelSettings
 from shardsmith.config.shape import Shape
@@ -112,8 +111,7 @@ def peak_flops(config: Config, device: Device, launcher: Launcher) -> float:
     return launcher.run(f"{WORKER}:measure_peak_flops", request)[0]
 
 
-def describe(job: Job) -> str:
-    config = job.config
-    size = Shape.of(config).num_parameters
-    devices = f"{config.num_devices} x {config.cluster.device}"
+def describe(config: Config, shape: Shape | None = None, device: str | None = None) -> str:
+    size = (shape or Shape.of(config)).num_parameters
+    devices = f"{config.num_devices} x {device or config.cluster.device}"
     return f"{config.model.family}, {size / 1e6:,.1f}M parameters, {config.train.precision}, on {devices}"

@@ -106,7 +106,7 @@ def _resume_step(folder: RunFolder, config: Config, identity: Any, wanted: int |
 
 def _announce(job: Job, chosen: list[str]) -> None:
     config = job.config
-    log.info("Training %s%s", describe(job), f", resuming after step {job.resume_step}" if job.resume_step else "")
+    log.info("Training %s%s", describe(config), f", resuming after step {job.resume_step}" if job.resume_step else "")
     log.info("Layout: %s%s", Layout.of(config), f" (the planner chose {', '.join(chosen)})" if chosen else "")
     wants_validation = config.run.eval_every and any(config.data.split[1:2])
     if wants_validation and not open_samples(job.sources, config, "validation").epoch_size:

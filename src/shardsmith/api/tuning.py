@@ -1,15 +1,14 @@
 """`tune`."""
 
-import csv
-import io
+import contextlib
 import logging
-import shutil
-import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from shardsmith.api.planning import describe_layout
 from shardsmith.api.resolving import (
     describe,
     look_at_device,
@@ -22,85 +21,133 @@ from shardsmith.api.resolving import (
 from shardsmith.backends.native import NativeBackend
 from shardsmith.config.job import Job
 from shardsmith.config.layout import Layout
-from shardsmith.config.rules import Workload
 from shardsmith.config.settings import Config
 from shardsmith.config.shape import Shape
 from shardsmith.config.validation import refuse_what_is_not_honoured
-from shardsmith.data.sources import prepare_sources
+from shardsmith.data.sources import fingerprint, prepare_sources
 from shardsmith.dialects.native import to_yaml
-from shardsmith.errors import InputError, RunError
-from shardsmith.files import hold_folder, write_atomically
+from shardsmith.errors import RunError
+from shardsmith.files import hold_folder, write_atomically, write_csv
 from shardsmith.launch.local import LocalLauncher
 from shardsmith.measurement import Measurement
-from shardsmith.planner.choice import choose_layout
-from shardsmith.planner.space import valid_layouts
-from shardsmith.run_folder import RunFolder
-from shardsmith.tuner.search import Search
+from shardsmith.planner.advice import what_would_fit
+from shardsmith.planner.machine import Device
+from shardsmith.planner.predictor import Predictor
+from shardsmith.report.page import tuning_page
+from shardsmith.run_folder import RunFolder, TuneFolder
+from shardsmith.tuner.entrants import enter
+from shardsmith.tuner.journal import Journal
+from shardsmith.tuner.loop import Tuner, Turn
+from shardsmith.tuner.results import Results, Row
 
 log = logging.getLogger(__name__)
+
+_IDENTITY_KEYS = (
+    *("train.global_batch", "train.precision", "train.seed", "train.compile", "train.clip_grad", "train.loss_scale"),
+    *("data.split", "data.mask_documents", "data.mask_eod_loss", "optimizer.name", "backend.kind"),
+    *("cluster.device", "cluster.nodes", "cluster.devices_per_node", "cluster.memory_limit_gib"),
+)
+
+ProgressCallback = Callable[[list[Row], str], object]
 
 
 @dataclass(frozen=True)
 class TuneResult:
     best: Config  # complete, for `train`
-    trials: list[dict[str, Any]]  # the rows of results.csv, best first
+    trials: list[Row]  # the measured rows of results.csv, best first
+    verdict: list[str]  # the outcome in a few sentences
 
 
-def tune(config: Config, *, on_trial: Callable[[dict[str, Any]], object] | None = None) -> TuneResult:
-    """Measures layouts, and writes `results.csv` and `best.yaml` under `run.dir`/tune."""
+def tune(config: Config, *, on_progress: ProgressCallback | None = None) -> TuneResult:
+    """Measures layouts, going on from the journal under `run.dir`/tune, and writes the results beside it.
+
+    `on_progress` is called before each trial, with the rows so far and a line about what is to run.
+    """
+    with LocalLauncher() as launcher:
+        return tune_with(launcher, config, on_progress)
+
+
+def tune_with(launcher: LocalLauncher, config: Config, on_progress: ProgressCallback | None = None) -> TuneResult:
     refuse_what_is_not_honoured(config)
     folder = RunFolder(Path(config.run.dir)).tune
-    with LocalLauncher() as launcher:
-        config = resolve_devices(resolve_model(config), launcher)
+    with hold_folder(folder.root, "tuner"):
+        config = resolve_model(config)
+        sources = prepare_sources(config)  # while the fork server is still importing
+        config = resolve_devices(config, launcher)
         device = look_at_device(config.cluster.device, launcher)
-        own = choose_layout(config, predictor_for(config, device))
-        space = list(valid_layouts(Workload.of(config), config.tune.space.model_dump(exclude_none=True)))
-        if not space:
-            raise InputError("tune.space holds no valid layout. Widen it.")
-        job = Job(config=config, sources=prepare_sources(config), peak_flops=peak_flops(config, device, launcher))
-        log.info("Tuning %s: %d layouts", describe(job), len(space))
-        search = Search(sorted(space, key=lambda layout: (layout != own, -layout.micro_batch)))
-        backend, deadline = NativeBackend(job, launcher), time.monotonic() + config.tune.max_seconds
-        rows: list[dict[str, Any]] = []
-        with hold_folder(folder, "tuner"):
-            shutil.rmtree(folder / "trials", ignore_errors=True)
-            while (layout := search.ask()) and len(rows) != config.tune.max_trials:
-                if (left := deadline - time.monotonic()) <= 0:
-                    break
-                name = f"{len(rows) + 1:03}-" + str(layout).replace(" ", "-").replace("=", "")
-                result = backend.measure(layout, folder / "trials" / name, min(left, config.tune.trial_seconds or left))
-                search.tell(layout, result)
-                rows.append(_row(len(rows) + 1, layout, result, job))
-                if on_trial:
-                    on_trial(rows[-1])
-            rows.sort(key=lambda row: row["step_seconds"] or float("inf"))
-            table = io.StringIO()
-            writer = csv.DictWriter(table, rows[0])
-            writer.writeheader()
-            writer.writerows(rows)
-            write_atomically(folder / "results.csv", table.getvalue())
-            if search.best is None:
-                raise RunError(f"No layout finished. See {folder / 'results.csv'}")
-            best = with_layout(config, search.best).updated(tune={"chosen": list(Layout._fields)})
-            write_atomically(folder / "best.yaml", to_yaml(best))
-    return TuneResult(best, rows)
+        predictor = predictor_for(config, device)
+        job = Job(config=config, sources=sources, peak_flops=peak_flops(config, device, launcher))
+        journal = Journal(folder, _identity(job, device))
+        forecasts, contest = enter(
+            config, predictor, [] if journal.changes else [one.layout for one in journal.entries]
+        )
+        if changes := journal.changes:
+            log.warning("Starting afresh: %s. The earlier results are in %s", "; ".join(changes), journal.set_aside())
+        tuner = Tuner(forecasts, contest, config.tune, NativeBackend(job, launcher), journal, folder)
+        resuming = f", {len(tuner.standings.trials)} of them already measured" if journal.entries else ""
+        log.info("Tuning %s: %s layouts%s", describe(config), f"{len(forecasts):,}", resuming)
+        return _run(tuner, job, predictor, on_progress)
 
 
-def _row(trial: int, layout: Layout, result: Measurement, job: Job) -> dict[str, Any]:
-    config, seconds = job.config, result.step_seconds
-    flops = Shape.of(config).step_flops(config.train.global_batch)
+def _identity(job: Job, device: Device) -> dict[str, Any]:
+    """What a trial's time, memory or numbers depend on, besides its layout."""
+    config = job.config
+    shape = {f"model.{key}": value for key, value in asdict(Shape.of(config)).items()}
+    shape["data.seq_len"] = shape.pop("model.seq_len")
     return {
-        "trial": trial,
-        "status": result.status,
-        "evidence": "measured",
-        **layout._asdict(),
-        "step_seconds": seconds,
-        "spread_seconds": result.spread_seconds,
-        "tokens_per_second": seconds and config.train.global_batch * config.data.seq_len / seconds,
-        "mfu": seconds and job.peak_flops and flops / (seconds * job.peak_flops * config.num_devices),
-        "peak_gib": result.peak_gib,
-        "predicted_step_seconds": None,
-        "predicted_peak_gib": None,
-        "reason": result.reason,
-        "log": result.log,
+        **shape,
+        **{key: config.value(key) for key in _IDENTITY_KEYS},
+        "the data's fingerprint": fingerprint(job.sources) if job.sources else "synthetic",
+        "the device": f"a CPU of {device.number} cores" if device.kind == "cpu" else device.name,
+        "PyTorch": version("torch"),
     }
+
+
+def _run(tuner: Tuner, job: Job, predictor: Predictor, on_progress: ProgressCallback | None) -> TuneResult:
+    config, folder = job.config, tuner.folder
+    assert job.peak_flops
+    ideal_seconds = Shape.of(config).step_flops(config.train.global_batch) / (job.peak_flops * config.num_devices)
+    own_name = "your layout" if config.layout.model_dump(exclude_none=True) else "the planner's pick"
+    results = Results(tuner, config.train.global_batch * config.data.seq_len, ideal_seconds, own_name)
+
+    def announce(turn: Turn, result: Measurement | None) -> None:
+        name = f"trial {turn.trial}{' again' * bool(turn.repeat)}, {turn.layout}"
+        if result:
+            took = f", {result.step_seconds:.4g} s a step" if result.step_seconds else ""
+            log.info("%s: %s%s%s", name, result.status, took, f" ({result.reason})" if result.reason else "")
+        elif on_progress:
+            spent = f"{tuner.journal.spent_seconds:,.0f} of {config.tune.max_seconds:,.0f} s spent"
+            on_progress(results.measured(), f"{name} ({spent})")
+
+    try:
+        tuner.run(announce)
+    except BaseException:
+        with contextlib.suppress(OSError):  # the first error is the one to report
+            _write(results, tuner, job, predictor, folder)
+        raise
+    if best := _write(results, tuner, job, predictor, folder):
+        return TuneResult(best, results.measured(), results.verdict())
+    lines = results.verdict()
+    predictions = {
+        layout: predictor.predict(layout) for layout in tuner.forecasts if layout not in tuner.contest.barred
+    }
+    if all(prediction.fit == "no" for prediction in predictions.values()):
+        lines += what_would_fit(predictor, config.tune.space.model_dump(exclude_none=True), predictions)
+    raise RunError("\n".join(lines), folder.report)
+
+
+def _write(results: Results, tuner: Tuner, job: Job, predictor: Predictor, folder: TuneFolder) -> Config | None:
+    """Returns the winner's config."""
+    winner, best, breakdown = tuner.standings.winner, None, None
+    if winner:
+        best = with_layout(job.config, winner.layout).updated(tune={"chosen": list(Layout._fields)})
+        breakdown = describe_layout(winner.layout, predictor, job.config)
+        write_atomically(folder.best, to_yaml(best))
+    else:
+        folder.best.unlink(missing_ok=True)
+    measured, skipped = results.measured(), results.skipped()
+    write_csv(folder.results, measured + skipped)
+    progress = results.best_so_far(), tuner.journal.spent_seconds
+    page = tuning_page(describe(job.config), results.verdict(), measured, skipped, progress, breakdown, folder.root)
+    write_atomically(folder.report, page)
+    return best

@@ -1,12 +1,18 @@
 """What the tuner needs from a trainer."""
 
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from shardsmith.config.layout import Layout
 from shardsmith.measurement import Measurement
 
 
+class Limits(NamedTuple):
+    max_seconds: float
+    expected_step_seconds: float = 0  # a long step is not a hang
+    best_step_seconds: float | None = None  # a trial that is clearly slower is ended early
+
+
 class Backend(Protocol):
-    def measure(self, layout: Layout, folder: Path, max_seconds: float) -> Measurement:
+    def measure(self, layout: Layout, folder: Path, limits: Limits) -> Measurement:
         """Runs one trial, writing only under `folder`. A failure is a result, and leaves no process behind."""

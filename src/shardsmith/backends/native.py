@@ -1,44 +1,64 @@
 """Trials of Shardsmith's own trainer: the real loop in fresh processes, read from its metrics."""
 
-import time
 from pathlib import Path
+from typing import Any
 
+from shardsmith.backends.base import Limits
+from shardsmith.backends.pace import Pace, TrialEnded
 from shardsmith.config.job import Job
 from shardsmith.config.layout import Layout
+from shardsmith.config.settings import Config, OptimizerSettings
 from shardsmith.errors import OutOfMemoryError, RunError
 from shardsmith.files import LineFollower
 from shardsmith.launch.local import WORKER, LocalLauncher
 from shardsmith.measurement import Measurement, Status
-from shardsmith.run_folder import RunFolder
+from shardsmith.run_folder import RunFolder, rank_log
+
+_START_SECONDS, _START_SECONDS_WITH_COMPILING = 60, 900
+_LR_TIMES_HIDDEN = 0.02
+
+
+def for_trials(config: Config) -> Config:
+    """The learning rate changes no timing. This one moves the loss from the first step, too gently to upset it."""
+    lr = _LR_TIMES_HIDDEN / config.model.hidden
+    optimizer = OptimizerSettings(name=config.optimizer.name, lr=lr, schedule="constant")
+    return config.model_copy(update={"optimizer": optimizer})
 
 
 class NativeBackend:
     def __init__(self, job: Job, launcher: LocalLauncher) -> None:
-        self._job, self._launcher = job, launcher
+        self._job, self._config, self._launcher = job, for_trials(job.config), launcher
+        on_cpu = job.config.cluster.device == "cpu"
         # The first step compiles, and on the CPU counts memory. An accelerator's allocator settles in the second.
-        self._warmup_steps = 1 if job.config.cluster.device == "cpu" else 2
+        self._warmup_steps = 1 if on_cpu else 2
+        is_quick = on_cpu and not job.config.train.compile
+        self._start_seconds = _START_SECONDS if is_quick else _START_SECONDS_WITH_COMPILING
 
-    def measure(self, layout: Layout, folder: Path, max_seconds: float) -> Measurement:
-        config = self._job.config.updated(layout=layout._asdict(), run={"dir": str(folder)})
-        job = self._job.model_copy(
-            update={"config": config, "trial_steps": self._warmup_steps + config.tune.trial_steps}
-        )
-        run, deadline = RunFolder(folder), time.monotonic() + max_seconds
+    def measure(self, layout: Layout, folder: Path, limits: Limits) -> Measurement:
+        config, run = self._config.updated(layout=layout._asdict(), run={"dir": str(folder)}), RunFolder(folder)
+        timed_steps = config.tune.trial_steps
+        job = self._job.model_copy(update={"config": config, "trial_updates": self._warmup_steps + timed_steps})
+        pace, metrics = Pace(limits, self._start_seconds, self._warmup_steps, timed_steps), LineFollower(run.metrics)
+        lines: list[dict[str, Any]] = []
 
         def watch() -> None:
-            if time.monotonic() > deadline:
-                raise TimeoutError
+            for line in metrics.read_new():
+                lines.append(line)
+                pace.add_step(line["step_seconds"], is_update=line["skip_reason"] is None)
+            pace.check()
 
         status: Status = "ok"
-        reason = None
+        reason, log = None, rank_log(run.logs, 0)
         try:
             self._launcher.run(f"{WORKER}:train", job.model_dump(mode="json"), config.num_devices, run.logs, watch)
-        except TimeoutError:
-            status, reason = "timeout", f"ended after {max_seconds:.0f} s"
+        except TrialEnded as end:
+            status, reason = end.status, str(end)
         except RunError as error:
-            status, reason = "oom" if isinstance(error, OutOfMemoryError) else "failed", str(error).splitlines()[0]
-        if status != "ok":
-            return Measurement(status, reason=reason, log=str(run.logs))
-        lines = LineFollower(run.metrics).read_new()
-        timings = [line["step_seconds"] for line in lines[self._warmup_steps :]]
-        return Measurement(status, timings, lines[-1]["peak_gib"], log=str(run.logs))
+            if error.log is None:  # the launcher's own failure says nothing of this layout
+                raise
+            status = "oom" if isinstance(error, OutOfMemoryError) else "failed"
+            reason, log = str(error).splitlines()[0], error.log
+        if status not in ("ok", "stopped"):
+            return Measurement(status, reason=reason, log=str(log))
+        losses, norms = ([line[key] for line in lines] for key in ("loss", "grad_norm"))
+        return Measurement(status, pace.timings, lines[-1]["peak_gib"], reason, str(log), losses, norms)

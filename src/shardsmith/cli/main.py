@@ -64,14 +64,21 @@ def tune(
     then_train: Annotated[bool, typer.Option("--train", help="Go on to train with the winner.")] = False,
     json: Json = False,
 ) -> None:
-    """Measure layouts, and write the results under run.dir/tune."""
+    """Measure layouts, and write the results under run.dir/tune. Goes on from where it was stopped."""
     from shardsmith.api.configs import load_config
     from shardsmith.api.tuning import tune
+    from shardsmith.report.progress import tuning_progress
     from shardsmith.report.tables import trial_table
 
-    output = Output(json)
-    result = tune(load_config(*sources), on_trial=lambda row: output.say(f"trial {row['trial']}: {row['status']}"))
-    output.console.print(trial_table(result.trials))
+    output, config = Output(json), load_config(*sources)
+    with tuning_progress(output.console) as show:
+        try:
+            result = tune(config, on_progress=show)
+        except KeyboardInterrupt:
+            output.say("Interrupted. The same command goes on, and repeats no finished trial.")
+            raise
+    output.table("Measured:", trial_table(result.trials))
+    output.say("\n".join(["", *result.verdict, f"best.yaml, results.csv and report.html are in {config.run.dir}/tune"]))
     summary = {"best": result.best.layout.model_dump(), "trials": result.trials}
     output.result(summary | {"train": _train(result.best, output)} if then_train else summary)
 

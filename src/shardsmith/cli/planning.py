@@ -1,7 +1,7 @@
 """The planner's commands."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -30,6 +30,7 @@ def plan(
     ] = None,
     devices: Annotated[str | None, typer.Option(help="Compare these device counts, such as 8,16,32.")] = None,
     write: Annotated[Path | None, typer.Option("--output", "-o", help="Write the pick as a config.")] = None,
+    html: Annotated[Path | None, typer.Option(help="Write the plan as a page.")] = None,
     json: Json = False,
 ) -> None:
     """Rank layouts by predicted step time, with their memory. Needs no accelerator."""
@@ -41,8 +42,10 @@ def plan(
 
     output, config = Output(json), load_config(*sources)
     if devices is not None:
-        if write or explain:
-            raise InputError("--output and --explain are about one cluster, and --devices compares several. Choose.")
+        if write or explain or html:
+            raise InputError(
+                "--output, --explain and --html are about one cluster; --devices compares several. Choose."
+            )
         rows = planning.plan_device_counts(config, _counts(devices))
         output.table("The predicted pick for each number of devices:", plan_table(rows, "devices"))
         output.result(rows)
@@ -55,6 +58,15 @@ def plan(
     if write:
         write_atomically(write, to_yaml(result.best))
         output.say(f"Wrote the pick to {write}")
+    if html:
+        from shardsmith.report.page import plan_page
+
+        write_atomically(html, plan_page(result.subject, _with_own(result)))
+        output.say(f"Wrote the page to {html}")
+
+
+def _with_own(result: "Plan") -> list[dict[str, Any]]:
+    return [*result.layouts, result.own] if result.own and result.own["rank"] is None else result.layouts
 
 
 def _show(result: "Plan", explain: int | None, output: Output) -> None:
@@ -62,7 +74,7 @@ def _show(result: "Plan", explain: int | None, output: Output) -> None:
     from shardsmith.report.plans import memory_table, plan_table, time_table
 
     own, rows = result.own, result.layouts
-    output.table("Predicted, not measured:", plan_table([*rows, own] if own and own["rank"] is None else rows))
+    output.table("Predicted, not measured:", plan_table(_with_own(result)))
     chosen = next(row for row in rows if row["is_pick"])
     if own and own["rank"] and not own["is_pick"]:
         ratio = own["predicted_step_seconds"] / chosen["predicted_step_seconds"]

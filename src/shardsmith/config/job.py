@@ -19,4 +19,4 @@ class Job(BaseModel):
     identity: dict[str, dict[str, object]] = {}  # stored in checkpoints, to notice a changed run
     peak_flops: float | None = None  # per device and second, for MFU
     resume_step: int = 0  # the checkpoint to start from; 0 is none
-    trial_steps: int | None = None  # for a trial: end after this many, with no validation and no checkpoint
+    trial_updates: int | None = None  # for a trial: end after this many, with no validation and no checkpoint

@@ -323,13 +323,15 @@ class TuneSettings(Section):
     space: SpaceSettings = SpaceSettings()
     """Layout key: list of values. Only this restricts the search; `layout` is the one to beat."""
     max_seconds: Positive = 600.0
-    """The whole search's budget."""
+    """The budget of all trials together, counting those before a resume."""
     max_trials: Count | None = None
-    """Default: no limit."""
+    """Layouts to measure. Default: no limit."""
+    strategy: Literal["guided", "grid"] = "guided"
+    """`grid` measures every layout that running out of memory has not ruled out, in the planner's order."""
     trial_steps: Count = 5
     """Timed steps per trial, after the warm-up."""
     trial_seconds: Positive | None = None
-    """A trial is ended after this long. Default: what is left of the budget."""
+    """A trial is ended after this long. Default: when it hangs, or the budget ends."""
     chosen: list[str] = []
     """Written by the tuner into `best.yaml`: the layout keys that it chose."""
 

@@ -32,7 +32,7 @@ def first_failure(exits: dict[int, int], reports: dict[int, dict[str, Any]], log
         if status and rank not in reports:
             how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
             hint = ", as happens when the machine runs out of memory" if status == -signal.SIGKILL else ""
-            return RunError(f"Rank {rank} {how}{hint}. See {rank_log(logs, rank)}")
+            return RunError(f"Rank {rank} {how}{hint}.", rank_log(logs, rank))
     failed = [(report["time"], rank) for rank, report in reports.items() if "kind" in report]
     if not failed:
         return None
@@ -41,5 +41,5 @@ def first_failure(exits: dict[int, int], reports: dict[int, dict[str, Any]], log
     if kind == "input":
         return InputError(message)
     if kind == "oom":
-        return OutOfMemoryError(f"Rank {rank} ran out of memory: {message}\nSee {rank_log(logs, rank)}")
-    return RunError(f"Rank {rank} failed: {message}\nSee {rank_log(logs, rank)}")
+        return OutOfMemoryError(f"Rank {rank} ran out of memory: {message}", rank_log(logs, rank))
+    return RunError(f"Rank {rank} failed: {message}", rank_log(logs, rank))

@@ -74,9 +74,7 @@ class JoinedLauncher:
             raise
         except Exception as error:
             loggers[0].exception("failed")
-            raise RunError(
-                f"Rank {self.place.rank} failed: {describe_exception(error)['message']}\nSee {path}"
-            ) from error
+            raise RunError(f"Rank {self.place.rank} failed: {describe_exception(error)['message']}", path) from error
         finally:
             done.set()
             watcher.join()

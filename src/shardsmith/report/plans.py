@@ -6,7 +6,7 @@ from rich.table import Table
 
 from shardsmith.report.tables import figure, layout_columns, new_table, shown
 
-_FIGURES = {
+PLAN_FIGURES = {
     "predicted_step_seconds": ("step s", ".3g"),
     "predicted_tokens_per_second": ("tokens/s", ",.0f"),
     "predicted_mfu": ("MFU", ".0%"),
@@ -34,11 +34,11 @@ def remarks(row: dict[str, Any]) -> str:
 
 def plan_table(rows: list[dict[str, Any]], first_column: str = "rank") -> Table:
     keys = layout_columns([row["layout"] for row in rows if row["layout"]])
-    table = new_table(first_column, *keys.values(), *(heading for heading, _ in _FIGURES.values()))
+    table = new_table(first_column, *keys.values(), *(heading for heading, _ in PLAN_FIGURES.values()))
     table.add_column("")
     for row in rows:
         layout = [shown((row["layout"] or {}).get(key)) for key in keys]
-        figures = [figure(row.get(key), form) for key, (_, form) in _FIGURES.items()]
+        figures = [figure(row.get(key), form) for key, (_, form) in PLAN_FIGURES.items()]
         table.add_row(shown(row[first_column]), *layout, *figures, remarks(row))
     return table
 

@@ -1,11 +1,18 @@
-"""Training progress: a bar on a terminal, and about ten lines that stay."""
+"""What a terminal shows while training or tuning runs."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from rich.console import Console
+from rich.console import Console, Group
+from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.spinner import Spinner
+from rich.text import Text
+
+from shardsmith.report.tables import trial_table
+
+_LIVE_ROWS = 12
 
 
 def step_summary(line: dict[str, Any]) -> str:
@@ -22,7 +29,7 @@ def step_summary(line: dict[str, Any]) -> str:
 
 @contextmanager
 def training_progress(console: Console, steps: int) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Gives the function to call with each line of metrics."""
+    """A bar, and about ten lines that stay. Gives the function to call with each line of metrics."""
     columns = (BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}"))
     every, is_first = min(100, max(1, steps // 10)), True
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
@@ -35,5 +42,17 @@ def training_progress(console: Console, steps: int) -> Iterator[Callable[[dict[s
             if is_first or step % every == 0 or step == steps or line["val_loss"] is not None or line["skip_reason"]:
                 console.print(f"step {step:>{len(str(steps))}}  {summary}", soft_wrap=True)
             is_first = False
+
+        yield show
+
+
+@contextmanager
+def tuning_progress(console: Console) -> Iterator[Callable[[list[dict[str, Any]], str], None]]:
+    """The leading trials, above the one that is running. Gives the function to call before each."""
+    with Live(console=console, transient=True, refresh_per_second=2, auto_refresh=console.is_terminal) as live:
+
+        def show(rows: list[dict[str, Any]], running: str) -> None:
+            table = ["", trial_table(rows[:_LIVE_ROWS])] if rows else []
+            live.update(Group(*table, Spinner("dots", Text(running))), refresh=True)  # type: ignore[arg-type]
 
         yield show

@@ -15,6 +15,13 @@ _SHORT = {
     "recompute_method": "method",
     "recompute_layers": "layers",
 }
+TRIAL_FIGURES = {
+    "step_seconds": ("step s", "#.4g"),
+    "spread_seconds": ("±", ".2g"),
+    "tokens_per_second": ("tokens/s", ",.0f"),
+    "mfu": ("MFU", ".0%"),
+    "peak_gib": ("GiB", "#.3g"),
+}
 
 
 def figure(value: float | None, form: str) -> str:
@@ -34,18 +41,20 @@ def new_table(*headings: str) -> Table:
     return table
 
 
+def layout_of(row: dict[str, Any]) -> Layout:
+    return Layout(**{key: row[key] for key in Layout._fields})
+
+
 def layout_columns(layouts: list[dict[str, Any]]) -> dict[str, str]:
     """Headings, by key, for the keys that any of the layouts moves from its plainest value."""
-    notable = {key for layout in layouts for key in Layout(**{key: layout[key] for key in Layout._fields}).notable()}
+    notable = {key for layout in layouts for key in layout_of(layout).notable()}
     return {key: _SHORT.get(key, key) for key in Layout._fields if key in notable}
 
 
 def trial_table(rows: list[dict[str, Any]]) -> Table:
     keys = layout_columns(rows)
-    table = new_table("trial", "status", *keys.values(), "step s", "tokens/s", "MFU", "peak GiB")
-    figures = {"step_seconds": ".3f", "tokens_per_second": ",.0f", "mfu": ".0%", "peak_gib": ".3f"}
+    table = new_table("trial", "status", *keys.values(), *(heading for heading, _ in TRIAL_FIGURES.values()))
     for row in rows:
-        table.add_row(
-            *(shown(row[key]) for key in ("trial", "status", *keys)), *(figure(row[k], f) for k, f in figures.items())
-        )
+        figures = (figure(row[key], form) for key, (_, form) in TRIAL_FIGURES.items())
+        table.add_row(*(shown(row[key]) for key in ("trial", "status", *keys)), *figures)
     return table

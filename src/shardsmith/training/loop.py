@@ -1,5 +1,6 @@
 """The training loop. The tuner times this very code."""
 
+import sys
 import time
 from contextlib import nullcontext
 from pathlib import Path
@@ -22,7 +23,7 @@ from shardsmith.training.trainer import Trainer
 
 
 def train(job: Job, accelerator: Accelerator, host_group: dist.ProcessGroup) -> None:
-    config, folder, is_trial = job.config, RunFolder(Path(job.config.run.dir)), job.trial_steps is not None
+    config, folder, is_trial = job.config, RunFolder(Path(job.config.run.dir)), job.trial_updates is not None
     if config.cluster.memory_limit_gib:
         accelerator.limit_memory(int(config.cluster.memory_limit_gib * 2**30))
     with accelerator.counting_tensors():
@@ -33,7 +34,7 @@ def train(job: Job, accelerator: Accelerator, host_group: dist.ProcessGroup) -> 
     metrics = MetricsWriter(job, folder, host_group)
     saver = None if is_trial else Saver(folder.checkpoints, config.run, job.identity)
 
-    first_step, last_step = trainer.step + 1, job.trial_steps or config.train.steps
+    first_step, last_step = trainer.step + 1, sys.maxsize if is_trial else config.train.steps
     batch = training.load(trainer.consumed_samples)
     for step in range(first_step, last_step + 1):
         started, lr = time.perf_counter(), learning_rate(config, step)
@@ -46,6 +47,8 @@ def train(job: Job, accelerator: Accelerator, host_group: dist.ProcessGroup) -> 
 
         is_validated = validates and (step == last_step or step % config.run.eval_every == 0)
         metrics.write(trainer, outcome, lr, seconds, trainer.validate(validation) if is_validated else None)
+        if is_trial and trainer.optimizer.num_updates == job.trial_updates:
+            break
         if saver:
             saver.raise_if_failed()
             # A diverged run must not push its good checkpoints out.

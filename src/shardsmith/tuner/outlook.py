@@ -21,6 +21,7 @@ _ROOM_NOISE = 0.02
 
 # Hypotheses: factors on the forecasts' doubtful parts, with their prior weights.
 _TRAFFIC = {0.1: 0.12, 0.4: 0.13, 1: 0.5, 3: 0.15, 10: 0.1}
+_ONE_KIND = 1
 _MEMORY_BOUND = {1: 0.7, 2.5: 0.3}
 _HOST = {0.3: 0.15, 1: 0.7, 2.5: 0.15}
 _SCALES = {0.6: 0.3, 1: 0.45, 2.5: 0.25}  # of TIME_DOUBT
@@ -31,7 +32,7 @@ def _hypotheses() -> tuple[np.ndarray, np.ndarray]:
     factors, weights = [], []
     for inside, between, memory, host in product(_TRAFFIC, _TRAFFIC, _MEMORY_BOUND, _HOST):
         if inside == between or 1 in (inside, between):  # all links are off, or one kind of traffic
-            traffic = _TRAFFIC[inside] if inside == between else _TRAFFIC[inside] * _TRAFFIC[between]
+            traffic = _TRAFFIC[inside] if inside == between else _ONE_KIND * _TRAFFIC[inside] * _TRAFFIC[between]
             factors.append((inside, between, memory, host))
             weights.append(traffic * _MEMORY_BOUND[memory] * _HOST[host])
     return np.array(factors, np.float32), np.array(weights)
@@ -115,5 +116,6 @@ class FinishOutlook:
     def chance_to_fit(self) -> np.ndarray:
         return probability_below(self.headroom())
 
-    def chance_not_to_crash(self) -> np.ndarray:
-        return probability_below(self._crash.negativity(noise=0.1))
+    def chance(self) -> np.ndarray:
+        """That it fits, and does not crash or hang."""
+        return self.chance_to_fit() * probability_below(self._crash.negativity(noise=0.1))

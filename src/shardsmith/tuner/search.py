@@ -15,6 +15,7 @@ Strategy = Literal["guided", "grid"]
 
 MIN_TRIALS = 4  # with fewer, the search cannot tell whether the forecasts hold
 WORTHWHILE_GAIN = 0.001  # of the best's step time, in expectation
+_SPEED_OVER_SAFETY = 12  # for a first result, 6% more speed is worth halving the chance to finish
 _HOPELESS_HEADROOM = -3  # standard deviations
 
 
@@ -117,15 +118,18 @@ class Search(Generic[Candidate]):
         if headroom.max() < 0:
             is_hopeless = headroom.max() < _HOPELESS_HEADROOM and len(self._results) >= MIN_TRIALS
             return None if is_hopeless else int(headroom.argmax())
-        chance = self._finish.chance_to_fit() * self._finish.chance_not_to_crash()
-        return int(np.where(is_open, chance * np.exp(-RISK * self._speed.log_seconds().astype(float)), -1).argmax())
+        merit = np.log(self._finish.chance() + 1e-30) - _SPEED_OVER_SAFETY * self._speed.log_seconds()
+        return int(np.where(is_open, merit, -np.inf).argmax())
 
     def _likeliest_to_win(self, is_open: np.ndarray) -> int | None:
-        assert self._best is not None
-        timed = [index for index, result in self._results.items() if result.timings]
-        gain = self._speed.expected_gain(self._best, self._keys.are_unexplored(timed))
-        gain = np.where(is_open, gain * self._finish.chance_to_fit() * self._finish.chance_not_to_crash(), -1)
+        gain = np.where(is_open, self._gain_if_finished() * self._finish.chance(), -1)
         return int(gain.argmax()) if gain.max() >= WORTHWHILE_GAIN or len(self._results) < MIN_TRIALS else None
+
+    def _gain_if_finished(self) -> np.ndarray:
+        if (best := self._best) is None:
+            return np.ones(len(self._candidates))
+        timed = [index for index, result in self._results.items() if result.timings]
+        return self._speed.expected_gain(best, self._keys.are_unexplored(timed))
 
     def _ruled_out(self) -> np.ndarray:
         """For each candidate, one that ran out of memory and needs no more of any kind; otherwise -1."""
@@ -142,26 +146,20 @@ class Search(Generic[Candidate]):
 
     def skipped(self) -> list[tuple[Candidate, str]]:
         """Each candidate that has no result, with the reason, the most promising first."""
-        causes, fits, seconds = self._ruled_out(), self._finish.chance_to_fit(), self._speed.log_seconds()
-        best, gain = self._best, np.full(len(causes), np.inf)
-        if best is not None and self._strategy == "guided":
-            timed = [index for index, result in self._results.items() if result.timings]
-            gain = self._speed.expected_gain(best, self._keys.are_unexplored(timed))
+        causes, gain, seconds = self._ruled_out(), self._gain_if_finished(), self._speed.log_seconds()
+        fits, finishes = self._finish.chance_to_fit(), self._finish.chance()
 
         def reason(index: int) -> str:
             if causes[index] >= 0:
-                return f"needs at least as much memory as {self._candidates[causes[index]]}, which ran out"
-            if gain[index] < WORTHWHILE_GAIN:
-                return "predicted to be slower than the best"
-            if self._strategy == "guided" and fits[index] < 0.5:
-                return "predicted not to fit"
-            if self._finish_risk[index] < 0.5:
-                return "much like layouts that failed"
+                return f"needs at least as much memory as one that ran out ({self._candidates[causes[index]]})"
+            if self._strategy == "guided":
+                if fits[index] < 0.5:
+                    return "predicted not to fit"
+                if finishes[index] < 0.5 * fits[index]:
+                    return "much like layouts that failed"
+                if gain[index] * finishes[index] < WORTHWHILE_GAIN:
+                    return "unlikely to beat the best"
             return "not reached before the search ended"
 
-        self._finish_risk = self._finish.chance_not_to_crash()
         untried = [i for i in np.argsort(seconds).tolist() if self._is_allowed[i] and i not in self._results]
         return [(self._candidates[index], reason(index)) for index in untried]
-
-
-RISK = 12

@@ -1,0 +1,88 @@
+"""Every finished run of a trial, appended to a file that a restart replays."""
+
+import json
+import os
+from dataclasses import asdict, replace
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardsmith.config.layout import Layout
+from shardsmith.errors import InputError
+from shardsmith.files import LineFollower, check_format_version, write_atomically
+from shardsmith.measurement import Measurement
+from shardsmith.run_folder import TuneFolder
+
+FORMAT_VERSION = 1
+
+
+class Entry(NamedTuple):
+    trial: int
+    repeat: int  # 0 in the search, and then the round of the finals
+    layout: Layout
+    result: Measurement
+    seconds: float  # from start to end
+    max_seconds: float
+
+    @property
+    def was_cut_short(self) -> bool:
+        """By its time limit, so that with a longer one it might finish."""
+        return self.result.status == "timeout" and self.seconds >= self.max_seconds
+
+
+class Journal:
+    """The first line holds `identity`: the settings that the results depend on. The caller holds the folder."""
+
+    def __init__(self, folder: TuneFolder, identity: dict[str, Any]) -> None:
+        self._folder, self._identity = folder, json.loads(json.dumps(identity))
+        follower = LineFollower(folder.journal)
+        header, *lines = follower.read_new() or [self._header()]
+        check_format_version(header, FORMAT_VERSION, folder.journal)
+        try:
+            self.entries = [self._parse(line) for line in lines]
+            saved = dict(header["identity"])
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{folder.journal} is damaged ({error!r}). Delete it to start afresh.") from error
+        now = self._identity
+        self.changes = [f"{key} was {old}, and is {now[key]}" for key, old in saved.items() if now.get(key, old) != old]
+        if lines:
+            os.truncate(folder.journal, follower.offset)  # a line that was cut off
+        else:
+            self.changes = []
+            self._start()
+
+    @property
+    def spent_seconds(self) -> float:
+        return sum(entry.seconds for entry in self.entries)
+
+    def append(self, entry: Entry) -> None:
+        log = entry.result.log and os.path.relpath(entry.result.log, self._folder.root)  # the folder may be moved
+        record = entry._asdict() | {"layout": entry.layout._asdict(), "result": asdict(replace(entry.result, log=log))}
+        with self._folder.journal.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(record) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        self.entries.append(entry)
+
+    def set_aside(self) -> Path:
+        """Starts afresh, and returns where the results so far are kept."""
+        folder = self._folder
+        kept = next(path for number in count(1) if not (path := folder.root / f"earlier-{number}").exists())
+        kept.mkdir()
+        for path in (folder.best, folder.results, folder.report, folder.trials, folder.journal):
+            if path.exists():
+                path.rename(kept / path.name)
+        self.entries, self.changes = [], []
+        self._start()
+        return kept
+
+    def _header(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, "identity": self._identity}
+
+    def _start(self) -> None:
+        write_atomically(self._folder.journal, json.dumps(self._header()) + "\n")
+
+    def _parse(self, line: dict[str, Any]) -> Entry:
+        result = Measurement(**line["result"])
+        log = result.log and str(self._folder.root / result.log)
+        return Entry(**line)._replace(layout=Layout(**line["layout"]), result=replace(result, log=log))

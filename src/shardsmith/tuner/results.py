@@ -1,0 +1,107 @@
+"""The outcome of a search, as rows of results.csv and in words."""
+
+from typing import Any
+
+from shardsmith.config.layout import Layout
+from shardsmith.measurement import Measurement
+from shardsmith.tuner.loop import Tuner
+
+Row = dict[str, Any]
+
+
+class Results:
+    """`ideal_seconds` is a step at the devices' peak rate, and `own_name` what to call the layout to beat."""
+
+    def __init__(self, tuner: Tuner, step_tokens: int, ideal_seconds: float, own_name: str) -> None:
+        self._tuner, self._step_tokens, self._own_name = tuner, step_tokens, own_name
+        self._ideal_seconds = ideal_seconds
+
+    def _row(self, number: int | None, layout: Layout, result: Measurement, reason: str | None) -> Row:
+        seconds, forecast = result.step_seconds, self._tuner.forecasts[layout]
+        return {
+            "trial": number,
+            "status": result.status,
+            "evidence": "predicted" if result.status == "pruned" else "measured",
+            **layout._asdict(),
+            "step_seconds": seconds,
+            "spread_seconds": result.spread_seconds,
+            "tokens_per_second": seconds and self._step_tokens / seconds,
+            "mfu": seconds and self._ideal_seconds / seconds,
+            "peak_gib": result.peak_gib,
+            "predicted_step_seconds": forecast.step_seconds,
+            "predicted_peak_gib": forecast.peak_gib,
+            "reason": reason,
+            "log": result.log,
+            "timed_steps": len(result.timings),
+            "is_own": layout == self._tuner.contest.own,
+        }
+
+    def measured(self) -> list[Row]:
+        """Best first."""
+        standings = self._tuner.standings
+        return [self._row(one.number, one.layout, one.result, standings.remark(one)) for one in standings.ranked()]
+
+    def skipped(self) -> list[Row]:
+        return [self._row(None, layout, Measurement("pruned"), why) for layout, why in self._tuner.search.skipped()]
+
+    def best_so_far(self) -> list[tuple[float, float]]:
+        """Seconds spent, and tokens per second as first measured, at each trial that took the lead."""
+        tuner, points = self._tuner, [(0.0, 0.0)]
+        for trial in sorted(tuner.standings.searched.values(), key=lambda trial: trial.ended_at):
+            may_win = trial.result.can_win(tuner.contest.room_gib) and trial.layout not in tuner.contest.barred
+            if may_win and (rate := self._step_tokens / trial.seconds) > points[-1][1]:
+                points.append((trial.ended_at, rate))
+        return points[1:]
+
+    def verdict(self) -> list[str]:
+        """Sentences, the headline first."""
+        tuner, standings = self._tuner, self._tuner.standings
+        trials, spent = len(standings.trials), tuner.journal.spent_seconds
+        effort = f"Measured {trials} of {len(tuner.forecasts):,} layouts in {spent:,.0f} s; {tuner.ending}."
+        if (winner := standings.winner) is None:
+            return [f"No layout can be used: {self._cause_of_defeat()}.", effort]
+        result = winner.result
+        spread = f" ± {result.spread_seconds:.2g}" if result.spread_seconds is not None else ""
+        rate = self._step_tokens / winner.seconds
+        lines = [f"The winner is {winner.layout}: {winner.seconds:.4g}{spread} s a step, {rate:,.0f} tokens/s."]
+        lines.append(self._gain())
+        if standings.tied:
+            others = " and ".join(str(trial.number) for trial in standings.tied)
+            lines.append(f"It is within the spread of trial {others}, and was chosen for the most memory to spare.")
+        if not result.can_win(tuner.contest.room_gib):
+            lines.append("It has almost no memory to spare, and may run out when it validates or saves.")
+        if standings.finalists and not winner.rounds:
+            lines.append("The finalists were not measured again, so their order may be luck.")
+        if wrong := [str(one.number) for one in standings.trials.values() if one.result.status == "mismatch"]:
+            lines.append(f"Trial {' and '.join(wrong)} computed wrong numbers, and could not win.")
+        if tuner.contest.tolerance is None:
+            lines.append("With dropout or another trainer, trials cannot be compared: only a finite loss was required.")
+        return [*lines, effort]
+
+    def _gain(self) -> str:
+        standings, name = self._tuner.standings, self._own_name
+        winner, own = standings.winner, standings.trials.get(self._tuner.contest.own)
+        assert winner
+        if own is winner:
+            return f"That is {name}."
+        if own is None:
+            return f"There was no time to measure {name}."
+        if own.result.status != "ok":
+            return f"{name.capitalize()}, {own.layout}, ended with {own.result.status}."
+        if bool(own.rounds) != bool(winner.rounds):  # like against like
+            winner, own = standings.searched[winner.layout], standings.searched[own.layout]
+        is_close = abs(own.seconds - winner.seconds) <= (winner.result.spread_seconds or 0)
+        notes = ", which is within the spread" * is_close
+        notes += "; that one is outside tune.space" * (own.layout in self._tuner.contest.barred)
+        return f"It is {own.seconds / winner.seconds:.2f} times as fast as {name}, {own.layout}{notes}."
+
+    def _cause_of_defeat(self) -> str:
+        trials = list(self._tuner.standings.trials.values())
+        statuses = [trial.result.status for trial in trials if trial.layout not in self._tuner.contest.barred]
+        if not statuses:
+            return "none in tune.space was measured"
+        if set(statuses) == {"oom"}:
+            return "every trial ran out of memory"
+        if set(statuses) == {"timeout"}:
+            return "no trial finished in time. Raise tune.max_seconds or tune.trial_seconds, or read their logs"
+        return "the trials ended with " + ", ".join(f"{s} ({statuses.count(s)})" for s in dict.fromkeys(statuses))

@@ -1,0 +1,140 @@
+"""What a journal's entries add up to: a result for each trial, the finalists, and the winner."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from shardsmith.config.layout import Layout
+from shardsmith.measurement import Measurement
+from shardsmith.tuner.agreement import Tolerance, mismatches
+from shardsmith.tuner.journal import Entry
+
+MEMORY_MARGIN = 0.05  # of the room, left free for validation, saving and a long run's fragmentation
+FINALISTS, FINAL_ROUNDS = 3, 2
+FINALIST_REACH = 1.15  # times the best; a step time drifts this much on a busy machine
+
+
+@dataclass(frozen=True)
+class Contest:
+    own: Layout  # the one to beat
+    barred: Collection[Layout]  # outside tune.space
+    room_gib: float  # less the margin
+    tolerance: Tolerance | None
+
+
+class Trial(NamedTuple):
+    number: int
+    layout: Layout
+    result: Measurement
+    ended_at: float  # seconds of the budget spent by then
+    rounds: int = 0  # of the finals, which then give its timings
+
+    @property
+    def seconds(self) -> float:
+        return self.result.step_seconds or float("inf")
+
+
+class Standings:
+    def __init__(self, entries: Sequence[Entry], contest: Contest) -> None:
+        self._contest = contest
+        self.searched: dict[Layout, Trial] = {}  # as first measured
+        self.finals: list[Entry] = []  # only those since the search last went on, as others were not in turns with them
+        failures: dict[Layout, Measurement] = {}
+        spent = 0.0
+        for entry in entries:
+            spent += entry.seconds
+            if not entry.repeat:
+                failures |= {final.layout: final.result for final in self._failed_finals()}
+                self.searched[entry.layout] = Trial(entry.trial, entry.layout, entry.result, spent)
+                self.finals = []
+            elif not entry.was_cut_short:
+                self.finals.append(entry)
+        wrong = mismatches({layout: trial.result for layout, trial in self.searched.items()}, contest.tolerance)
+        for layout, trial in self.searched.items():
+            result = replace(trial.result, status="mismatch", reason=wrong[layout]) if layout in wrong else trial.result
+            self.searched[layout] = trial._replace(result=failures.get(layout, result))
+        self._leaders = self._contenders(self.searched.values())
+        self.best_seconds = self._leaders[0].seconds if self._leaders else None  # in the search
+        self.finalists = self._choose_finalists()
+        self.trials = self.searched | self._remeasured()
+        self.winner, self.tied = self._choose_winner()
+
+    def _contenders(self, trials: Collection[Trial]) -> list[Trial]:
+        """Fastest first."""
+        allowed = [trial for trial in trials if trial.layout not in self._contest.barred]
+        return sorted((one for one in allowed if one.result.can_win(self._contest.room_gib)), key=lambda t: t.seconds)
+
+    def _choose_finalists(self) -> list[Layout]:
+        """With the user's own layout, so that the gain too is measured in turns."""
+        leaders = self._leaders[:FINALISTS]
+        finalists = [trial.layout for trial in leaders if trial.seconds <= FINALIST_REACH * leaders[0].seconds]
+        own = self.searched.get(self._contest.own)
+        if own and own.result.status == "ok" and own.layout not in finalists:
+            finalists.append(own.layout)
+        return finalists if len(finalists) > 1 else []
+
+    def turns_left(self) -> list[tuple[int, Layout]]:
+        """Every other round runs backwards, which cancels a steady drift."""
+        done = {(entry.repeat, entry.layout) for entry in self.finals}
+        failed = {entry.layout for entry in self._failed_finals()}
+        running = [layout for layout in self.finalists if layout not in failed]
+        turns = [(n, layout) for n in range(1, FINAL_ROUNDS + 1) for layout in running[:: 1 if n % 2 else -1]]
+        return [turn for turn in turns if turn not in done]
+
+    def _failed_finals(self) -> list[Entry]:
+        return [entry for entry in self.finals if entry.result.status != "ok"]
+
+    def _remeasured(self) -> dict[Layout, Trial]:
+        """From whole rounds alone. The search's timing is left out: it is the luck that made it a finalist."""
+        unfinished = {number for number, _ in self.turns_left()}
+        results = defaultdict(list)
+        for entry in self.finals:
+            if entry.repeat not in unfinished and entry.layout in self.finalists:
+                results[entry.layout].append(entry.result)
+        trials = {}
+        for layout, rounds in results.items():
+            first, timings = self.searched[layout], [seconds for one in rounds for seconds in one.timings]
+            trials[layout] = first._replace(result=replace(first.result, timings=timings), rounds=len(rounds))
+        for entry in self._failed_finals():
+            result = replace(entry.result, reason=f"when measured again: {entry.result.reason}")
+            trials[entry.layout] = self.searched[entry.layout]._replace(result=result)
+        return trials
+
+    def _choose_winner(self) -> tuple[Trial | None, list[Trial]]:
+        contenders = self._contenders(self.trials.values())
+        if not contenders:  # one that finished inside the margin is better than none
+            allowed = [trial for trial in self.trials.values() if trial.layout not in self._contest.barred]
+            finished = [trial for trial in allowed if trial.result.can_win(room_gib=None)]
+            return min(finished, key=lambda trial: trial.result.peak_gib or 0, default=None), []
+        if min(contenders, key=lambda trial: self.searched[trial.layout].seconds).rounds:
+            contenders = [trial for trial in contenders if trial.rounds]
+        fastest = contenders[0]
+        tied = [one for one in contenders if one.seconds <= fastest.seconds + (fastest.result.spread_seconds or 0)]
+        winner = min(tied, key=lambda trial: trial.result.peak_gib or 0)
+        return winner, [trial for trial in tied if trial is not winner]
+
+    def ranked(self) -> list[Trial]:
+        def place(trial: Trial) -> tuple[bool, bool, bool, float]:
+            return (
+                trial is not self.winner,
+                trial.result.status != "ok",
+                trial.result.status != "stopped",
+                trial.seconds,
+            )
+
+        return sorted(self.trials.values(), key=place)
+
+    def remark(self, trial: Trial) -> str | None:
+        """Why it stands where it does, unless its step time says so."""
+        if trial.result.status != "ok":
+            return trial.result.reason
+        if trial.layout in self._contest.barred:
+            return "outside tune.space, so it cannot win"
+        if not trial.result.can_win(self._contest.room_gib):
+            return f"leaves less than {MEMORY_MARGIN:.0%} of the memory free"
+        if trial in self.tied:
+            return "within the spread of the winner, which needs no more memory"
+        if self.winner and trial.seconds < self.winner.seconds:
+            return f"timed once, when the winner took {self.searched[self.winner.layout].seconds:.4g} s"
+        return None
