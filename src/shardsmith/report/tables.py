@@ -54,7 +54,9 @@ def layout_columns(layouts: list[dict[str, Any]]) -> dict[str, str]:
 def trial_table(rows: list[dict[str, Any]]) -> Table:
     keys = layout_columns(rows)
     table = new_table("trial", "status", *keys.values(), *(heading for heading, _ in TRIAL_FIGURES.values()))
+    table.add_column("")
     for row in rows:
         figures = (figure(row[key], form) for key, (_, form) in TRIAL_FIGURES.items())
-        table.add_row(*(shown(row[key]) for key in ("trial", "status", *keys)), *figures)
+        remark = row["reason"] if row["status"] == "ok" else ""
+        table.add_row(*(shown(row[key]) for key in ("trial", "status", *keys)), *figures, remark)
     return table

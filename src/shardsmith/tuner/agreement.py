@@ -9,7 +9,7 @@ from shardsmith.measurement import Measurement
 
 _UPDATES_COMPARED = 3  # rounding grows with each
 # Relative. Ten times or more the largest difference between layouts that `benchmarks/rounding.py` has measured.
-_TOLERANCES = {"fp32": (1e-5, 1e-3), "bf16": (2e-3, 3e-2), "fp16": (5e-4, 1e-2)}
+_TOLERANCES = {"fp32": (1e-5, 1e-3), "bf16": (5e-3, 3e-2), "fp16": (1e-3, 5e-3)}
 
 
 class Tolerance(NamedTuple):

@@ -28,7 +28,7 @@ class Keys:
     """The candidates' values, for the keys in which they differ."""
 
     def __init__(self, columns: Mapping[str, Sequence[Any]], count: int) -> None:
-        codes, positions = [], []
+        self.count, codes, positions = count, [], []
         for values in columns.values():
             distinct = list(dict.fromkeys(values))
             if len(distinct) == 1:
@@ -44,7 +44,7 @@ class Keys:
 
     def are_unexplored(self, tried: Sequence[int]) -> np.ndarray:
         """Whether each candidate has a value beyond the range that was tried, or an untried choice."""
-        unexplored = np.zeros(self.codes.shape[1], bool)
+        unexplored = np.zeros(self.count, bool)
         for codes, position in zip(self.codes, self.positions, strict=True):
             seen = codes[list(tried)]
             unexplored |= (codes < seen.min()) | (codes > seen.max()) if position.any() else ~np.isin(codes, seen)
@@ -87,12 +87,9 @@ class Belief:
         self._explained.append(covariance * math.sqrt(curvature))
         self.variance = np.maximum(self.variance - self._explained[-1] ** 2, 1e-8)
 
-    def observe(self, index: int, value: float, noise: float) -> np.ndarray:
-        """Returns by how many standard deviations it surprised each hypothesis."""
+    def observe(self, index: int, value: float, noise: float) -> None:
         total = self.variance[index] + noise**2
-        error = value - self.mean[:, index]
-        self._update(index, error / total, 1 / total)
-        return error / math.sqrt(total)
+        self._update(index, (value - self.mean[:, index]) / total, 1 / total)
 
     def observe_side(self, index: int, is_positive: bool, noise: float) -> None:
         """Only the sign is known. This keeps the mean and variance of the truncated distribution."""

@@ -1,7 +1,7 @@
 """What the trials so far say of every candidate's speed, and of its chance to finish."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import product
 
 import numpy as np
@@ -10,21 +10,23 @@ from shardsmith.measurement import Measurement
 from shardsmith.tuner.belief import Belief, Doubt, Keys, expected_excess, probability_below
 from shardsmith.tuner.forecast import Forecast
 
-# Times and memory are in logarithms, so these are shares.
-TIME_DOUBT = Doubt(shared=0.5, per_value=0.015, per_doubling=0.015, nearby=0.02, own=0.02)
+# Times and memory are in logarithms, so these are shares. The priors of time were chosen by replaying published runs.
+TIME_DOUBT = Doubt(shared=0.5, per_value=0.015, per_doubling=0.008, nearby=0.015, own=0.02)
+LOOSE_TIME_DOUBT = Doubt(shared=0.5, per_value=0.07, per_doubling=0.1, nearby=0.05, own=0.03)
 MEMORY_DOUBT = Doubt(shared=0.2, per_value=0.02, per_doubling=0.02, nearby=0.04, own=0.03)
+BLIND_MEMORY_DOUBT = Doubt(*(6 * part for part in MEMORY_DOUBT))  # without forecasts
 CRASH_DOUBT = Doubt(shared=0.3, per_value=0.4, per_doubling=0, nearby=0.3, own=0.3)
-BLINDNESS = 6  # without forecasts, the doubts are this many times larger
-SURPRISE_CHANCE, SURPRISE_SIZE = 0.05, 0.3  # that the forecasts are far off about a value that no trial has had
+_LOOSE_CHANCE = 0.01
+# The chance that a forecast is far off: with a value that no trial has had, and without.
+_SURPRISE_CHANCE, _FREAK_CHANCE, _SURPRISE_SIZE = 0.05, 0.005, 0.3
 _LEAST_NOISE = 0.01
 _ROOM_NOISE = 0.02
 
 # Hypotheses: factors on the forecasts' doubtful parts, with their prior weights.
-_TRAFFIC = {0.1: 0.12, 0.4: 0.13, 1: 0.5, 3: 0.15, 10: 0.1}
-_ONE_KIND = 1
+_TRAFFIC = {0.1: 0.25, 0.4: 0.13, 1: 0.5, 3: 0.15, 10: 0.04}
 _MEMORY_BOUND = {1: 0.7, 2.5: 0.3}
-_HOST = {0.3: 0.15, 1: 0.7, 2.5: 0.15}
-_SCALES = {0.6: 0.3, 1: 0.45, 2.5: 0.25}  # of TIME_DOUBT
+_HOST = {0.3: 0.35, 1: 0.7, 2.5: 0.15}
+_SCALES = {0.6: 0.3, 1: 0.45, 2.5: 0.25}  # of the doubt in time
 _HYPOTHESES_USED = 24  # the likeliest, in each choice
 
 
@@ -32,69 +34,78 @@ def _hypotheses() -> tuple[np.ndarray, np.ndarray]:
     factors, weights = [], []
     for inside, between, memory, host in product(_TRAFFIC, _TRAFFIC, _MEMORY_BOUND, _HOST):
         if inside == between or 1 in (inside, between):  # all links are off, or one kind of traffic
-            traffic = _TRAFFIC[inside] if inside == between else _ONE_KIND * _TRAFFIC[inside] * _TRAFFIC[between]
+            traffic = _TRAFFIC[inside] if inside == between else _TRAFFIC[inside] * _TRAFFIC[between]
             factors.append((inside, between, memory, host))
             weights.append(traffic * _MEMORY_BOUND[memory] * _HOST[host])
     return np.array(factors, np.float32), np.array(weights)
 
 
-def _widened(doubt: Doubt, factor: float) -> Doubt:
-    return Doubt(*(factor * part for part in doubt))
+class _Theory:
+    """One way in which the forecasts may be wrong: a `Belief`, and the odds on each of its hypotheses and scales."""
+
+    def __init__(self, keys: Keys, seconds: np.ndarray, weights: np.ndarray, doubt: Doubt) -> None:
+        self.belief = Belief(keys, np.log(seconds), doubt)
+        self.log_weights = np.log(np.outer(weights, list(_SCALES.values())))  # (hypotheses, scales)
+        self._has_level = False
+
+    def observe(self, index: int, value: float, noise: float) -> None:
+        if self._has_level:  # Student's t, so that one freak run cannot settle anything
+            error = value - self.belief.mean[:, index, None]
+            deviation = math.sqrt(self.belief.variance[index] + noise**2) * np.array(list(_SCALES))
+            self.log_weights -= 2.5 * np.log1p((error / deviation) ** 2 / 4) + np.log(deviation)
+        else:  # the first trial says only how fast the machine is
+            self.belief.mean += value - self.belief.mean[:, index, None]
+            self._has_level = True
+        self.belief.observe(index, value, noise)
 
 
 class SpeedOutlook:
-    """The forecasts' parts are rescaled under each hypothesis, and a `Belief` learns what that leaves unexplained."""
+    """Two theories compete. In one, parts of the forecasts need rescaling, and what is left is small. In the other,
+    the forecasts are a loose guide, and any key may matter more or less than they say.
+    """
 
     def __init__(self, keys: Keys, forecasts: Sequence[Forecast] | None) -> None:
-        self._scales = np.array(list(_SCALES), np.float32)
-        if forecasts is None:
-            self._blindness, weights = BLINDNESS, np.ones(1)
-            seconds = np.ones((1, keys.codes.shape[1]))
-        else:
-            self._blindness, (factors, weights) = 1, _hypotheses()
+        seconds = np.array([[one.step_seconds for one in forecasts]] if forecasts else np.ones((1, keys.count)))
+        self._theories = [_Theory(keys, seconds, np.array([_LOOSE_CHANCE]), LOOSE_TIME_DOUBT)]
+        if forecasts:
+            factors, weights = _hypotheses()
             doubtful = np.array([one.doubtful_seconds for one in forecasts], np.float32)
-            seconds = np.array([one.step_seconds for one in forecasts], np.float32) + (factors - 1) @ doubtful.T
-        self._belief = Belief(keys, np.log(seconds), _widened(TIME_DOUBT, self._blindness))
-        self._log_weights = np.log(np.outer(weights, list(_SCALES.values())))  # (hypotheses, scales)
-        self._has_level = False
+            rescaled = seconds.astype(np.float32) + (factors - 1) @ doubtful.T
+            self._theories.append(_Theory(keys, rescaled, weights / weights.sum(), TIME_DOUBT))
 
     def observe(self, index: int, result: Measurement) -> None:
         assert result.step_seconds
         noise = max(_LEAST_NOISE, (result.spread_seconds or 0) / result.step_seconds)
-        value = math.log(result.step_seconds)
-        if not self._has_level:  # the first trial says only how fast the machine is
-            self._belief.mean += value - self._belief.mean[:, index, None]
-        surprise = self._belief.observe(index, value, noise)
-        if self._has_level:  # Student's t, so that one freak run cannot settle anything
-            self._log_weights -= 2.5 * np.log1p((surprise[:, None] / self._scales) ** 2 / 4) + np.log(self._scales)
-        self._has_level = True
+        for theory in self._theories:
+            theory.observe(index, math.log(result.step_seconds), noise)
 
-    def _likeliest(self) -> list[tuple[np.ndarray, float, float]]:
-        flat = self._log_weights.ravel()
-        top = np.argsort(-flat)[:_HYPOTHESES_USED]
-        weights = np.exp(flat[top] - flat.max())
-        rows, columns = np.unravel_index(top, self._log_weights.shape)
-        means = (self._belief.mean[row] for row in rows)
-        return list(zip(means, self._scales[columns].tolist(), (weights / weights.sum()).tolist(), strict=True))
+    def _likeliest(self) -> Iterator[tuple[float, np.ndarray, np.ndarray]]:
+        """A weight, with every candidate's mean and deviation."""
+        cases = [(odds, one, *at) for one in self._theories for at, odds in np.ndenumerate(one.log_weights)]
+        cases = sorted(cases, key=lambda case: -case[0])[:_HYPOTHESES_USED]
+        total, scales = np.logaddexp.reduce([case[0] for case in cases]), list(_SCALES)
+        deviations = {theory: np.sqrt(theory.belief.variance).astype(np.float32) for theory in self._theories}
+        for odds, theory, hypothesis, scale in cases:
+            yield math.exp(odds - total), theory.belief.mean[hypothesis], scales[scale] * deviations[theory]
 
     def log_seconds(self) -> np.ndarray:
-        return np.sum([weight * mean for mean, _, weight in self._likeliest()], 0)
+        return np.sum([weight * mean for weight, mean, _ in self._likeliest()], 0)
 
     def expected_gain(self, best: int, unexplored: np.ndarray) -> np.ndarray:
         """The share of the best candidate's time that each one is expected to save, counting losses as nothing."""
-        deviation = np.sqrt(self._belief.variance).astype(np.float32)
-        gain, lead = np.zeros_like(deviation), np.zeros_like(deviation)
-        for mean, scale, weight in self._likeliest():
-            gain += weight * scale * deviation * expected_excess((mean[best] - mean) / (scale * deviation))
+        gain, lead = np.zeros((2, len(unexplored)), np.float32)
+        for weight, mean, deviation in self._likeliest():
+            gain += weight * deviation * expected_excess((mean[best] - mean) / deviation)
             lead += weight * (mean[best] - mean)
-        return gain + unexplored * SURPRISE_CHANCE * SURPRISE_SIZE * expected_excess(lead / SURPRISE_SIZE)
+        chance = np.where(unexplored, _SURPRISE_CHANCE, _FREAK_CHANCE)
+        return gain + chance * _SURPRISE_SIZE * expected_excess(lead / _SURPRISE_SIZE)
 
 
 class FinishOutlook:
     def __init__(self, keys: Keys, forecasts: Sequence[Forecast] | None, room_gib: float | None) -> None:
-        self._room_gib, count = room_gib, keys.codes.shape[1]
+        self._room_gib, count = room_gib, keys.count
         if forecasts is None or room_gib is None:
-            self._overflow = Belief(keys, np.full(count, -1), _widened(MEMORY_DOUBT, BLINDNESS))
+            self._overflow = Belief(keys, np.full(count, -1), BLIND_MEMORY_DOUBT)
         else:
             self._overflow = Belief(keys, np.log([one.peak_gib / room_gib for one in forecasts]), MEMORY_DOUBT)
         self._crash = Belief(keys, np.full(count, -2.5), CRASH_DOUBT)

@@ -63,7 +63,7 @@ class Results:
         result = winner.result
         spread = f" ± {result.spread_seconds:.2g}" if result.spread_seconds is not None else ""
         rate = self._step_tokens / winner.seconds
-        lines = [f"The winner is {winner.layout}: {winner.seconds:.4g}{spread} s a step, {rate:,.0f} tokens/s."]
+        lines = [f"The winner is {winner.layout}: {winner.seconds:#.4g}{spread} s a step, {rate:,.0f} tokens/s."]
         lines.append(self._gain())
         if standings.tied:
             others = " and ".join(str(trial.number) for trial in standings.tied)

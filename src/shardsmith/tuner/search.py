@@ -14,7 +14,9 @@ Candidate = TypeVar("Candidate")
 Strategy = Literal["guided", "grid"]
 
 MIN_TRIALS = 4  # with fewer, the search cannot tell whether the forecasts hold
-WORTHWHILE_GAIN = 0.001  # of the best's step time, in expectation
+# The expected gain, as a share of the best's step time, that makes another trial worth while. The first few also test
+# the forecasts, so they need to promise less.
+_EARLY_TRIALS, _EARLY_WORTH, _LATER_WORTH = 8, 0.00005, 0.002
 _SPEED_OVER_SAFETY = 12  # for a first result, 6% more speed is worth halving the chance to finish
 _HOPELESS_HEADROOM = -3  # standard deviations
 
@@ -123,7 +125,12 @@ class Search(Generic[Candidate]):
 
     def _likeliest_to_win(self, is_open: np.ndarray) -> int | None:
         gain = np.where(is_open, self._gain_if_finished() * self._finish.chance(), -1)
-        return int(gain.argmax()) if gain.max() >= WORTHWHILE_GAIN or len(self._results) < MIN_TRIALS else None
+        return int(gain.argmax()) if gain.max() >= self._worthwhile_gain else None
+
+    @property
+    def _worthwhile_gain(self) -> float:
+        count = len(self._results)
+        return 0 if count < MIN_TRIALS else _EARLY_WORTH if count < _EARLY_TRIALS else _LATER_WORTH
 
     def _gain_if_finished(self) -> np.ndarray:
         if (best := self._best) is None:
@@ -157,7 +164,7 @@ class Search(Generic[Candidate]):
                     return "predicted not to fit"
                 if finishes[index] < 0.5 * fits[index]:
                     return "much like layouts that failed"
-                if gain[index] * finishes[index] < WORTHWHILE_GAIN:
+                if gain[index] * finishes[index] < self._worthwhile_gain:
                     return "unlikely to beat the best"
             return "not reached before the search ended"
 

@@ -134,7 +134,7 @@ class Standings:
         if not trial.result.can_win(self._contest.room_gib):
             return f"leaves less than {MEMORY_MARGIN:.0%} of the memory free"
         if trial in self.tied:
-            return "within the spread of the winner, which needs no more memory"
+            return "ties with the winner"
         if self.winner and trial.seconds < self.winner.seconds:
-            return f"timed once, when the winner took {self.searched[self.winner.layout].seconds:.4g} s"
+            return f"timed once, when the winner took {self.searched[self.winner.layout].seconds:#.4g} s"
         return None

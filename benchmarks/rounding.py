@@ -1,0 +1,53 @@
+"""How far apart rounding takes the numbers that the tuner compares, over random layouts.
+
+python benchmarks/rounding.py [--layouts 8] [key=value ...]
+"""
+
+import argparse
+import random
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from planner_accuracy import MODELS, draw_layout
+
+from shardsmith import load_config
+from shardsmith.api.resolving import resolve_devices, resolve_model
+from shardsmith.backends.base import Limits
+from shardsmith.backends.native import NativeBackend
+from shardsmith.config.job import Job
+from shardsmith.config.rules import Workload
+from shardsmith.data.sources import prepare_sources
+from shardsmith.launch.local import LocalLauncher
+
+SMALL = {
+    "data": {"paths": ["${python_stdlib:}/a*.py"], "seq_len": 32},
+    "cluster": {"devices_per_node": 4},
+    "tune": {"trial_steps": 2},
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--layouts", type=int, default=8, help="per model and precision")
+    args = parser.parse_args()
+    with LocalLauncher() as launcher, tempfile.TemporaryDirectory() as scratch:
+        for precision in ("fp32", "bf16", "fp16"):
+            for name, model in MODELS.items():
+                config = load_config(model, SMALL, f"train.precision={precision}", *args.overrides)
+                config = resolve_devices(resolve_model(config), launcher)
+                backend = NativeBackend(Job(config=config, sources=prepare_sources(config)), launcher)
+                generator, numbers = random.Random(0), []
+                for index in range(args.layouts):
+                    layout = draw_layout(Workload.of(config), generator)
+                    result = backend.measure(layout, Path(scratch) / f"{precision}-{name}-{index}", Limits(300))
+                    assert result.status == "ok", result
+                    numbers.append([result.losses[:3], result.grad_norms[:3]])
+                table = np.array(numbers, float)  # (layouts, 2, steps); an overflow is NaN
+                loss, norm = np.nanmax(np.nanmax(table, 0) / np.nanmin(table, 0) - 1, 1)
+                print(f"{precision} {name:8} loss {loss:.1e}  gradient norm {norm:.1e}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""The HTML page, in a real browser."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import sync_playwright
+from support.configs import shardsmith, small_config
+
+from shardsmith.api.tuning import tune_with
+
+MARKUP = '=1+1 </td><script>document.title="owned"</script><img src=x> & {{ 7 * 7 }}'
+
+
+@pytest.fixture
+def open_page():
+    """No page may raise an error, or ask for anything but itself and the files beside it."""
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("chromium is not installed")
+    with sync_playwright() as playwright:
+        page, trouble = playwright.chromium.launch(executable_path=chromium).new_page(offline=True), []
+        page.on("pageerror", lambda error: trouble.append(error))
+        page.on("console", lambda message: trouble.append(message.text))
+        page.on("request", lambda request: request.url.startswith("file:") or trouble.append(request.url))
+
+        def visit(path):
+            page.goto(path.as_uri())
+            return page
+
+        yield visit
+    assert not trouble
+
+
+def cells(page, heading):
+    place = page.locator("#ranking th").all_text_contents().index(heading) + 1
+    return page.locator(f"#ranking td:nth-child({place})").all_text_contents()
+
+
+def test_the_tuners_page(open_page, launcher, corpus, tmp_path):
+    folder = tmp_path / "a b#c"
+    config = small_config(corpus, folder, "cluster.devices_per_node=2", "tune.max_trials=4", "tune.trial_steps=2")
+    tune_with(launcher, config)
+    journal = folder / "tune/journal.jsonl"
+    header, *entries = map(json.loads, journal.read_text().splitlines())
+    entries[3]["result"] |= {"status": "failed", "reason": MARKUP, "timings": []}
+    journal.write_text("".join(json.dumps(line) + "\n" for line in [header, *entries[:4]]))
+    result = tune_with(launcher, config)
+    rows = list(csv.DictReader((folder / "tune/results.csv").read_text().splitlines()))
+    assert rows[3]["reason"] == "'" + MARKUP
+
+    page = open_page(folder.rename(tmp_path / "moved") / "tune/report.html")
+    assert page.locator("h1").inner_text() == result.verdict[0]
+    assert cells(page, "trial") == [row["trial"] for row in rows[:4]]
+    assert cells(page, "remark")[3] == MARKUP and page.title().startswith("Tuning") and not page.locator("img").count()
+    assert [chart.locator("circle").count() for chart in page.locator("figure").all()][:2] == [3, 3]
+    assert page.get_by_role("img", name="Best so far").is_visible() and page.get_by_text("matrix products").is_visible()
+    assert sum(int(count) for count in page.locator("summary b").all_text_contents()) == len(rows) - 4
+
+    for is_descending in (False, True):
+        page.get_by_role("button", name="tokens/s").click()
+        *rates, blank = [text.replace(",", "") for text in cells(page, "tokens/s")]
+        assert (rates, blank) == (sorted(rates, key=float, reverse=is_descending), "")
+    logs = page.locator("#ranking a").evaluate_all("links => links.map(link => link.href)")
+    assert len(logs) == 4 and all(Path(url.removeprefix("file://")).is_file() for url in logs)
+
+
+def test_the_planners_page(open_page, tmp_path):
+    example = Path(__file__).parents[1] / "examples/llama3-8b.yaml"
+    done = shardsmith("plan", example, "--top", 12, "--html", tmp_path / "plan.html", "--json")
+    page = open_page(tmp_path / "plan.html")
+    ranks = [str(row["rank"]) for row in json.loads(done.stdout)]
+    assert cells(page, "rank") == ranks and page.get_by_text("Nothing on this page was measured.").is_visible()
+    page.get_by_role("button", name="rank").dblclick()
+    assert cells(page, "rank") == ranks[::-1]
+    page.set_viewport_size({"width": 400, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 400
