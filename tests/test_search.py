@@ -1,6 +1,7 @@
 """The ask/tell search, on made-up costs and on published runs."""
 
 import json
+import random
 import subprocess
 import sys
 from itertools import product
@@ -67,6 +68,18 @@ def test_it_finds_the_winner_when_the_forecasts_have_a_whole_dimension_backwards
     assert true(tried[0]) > 1.05 * true(search.best)
     assert search.best == min(GRID, key=true)
     assert len(tried) <= len(GRID) / 10
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_it_does_not_chase_noise(seed):
+    generator = random.Random(seed)
+
+    def answer(one):
+        trial = believed(one) * generator.lognormvariate(0, 0.1)
+        return Measurement("ok", [trial * generator.lognormvariate(0, 0.06) for _ in range(5)])
+
+    tried = run(Search(GRID, [Forecast(believed(one), 1) for one in GRID]), answer)
+    assert min(GRID, key=believed) in tried and len(tried) <= len(GRID) / 10
 
 
 def test_it_needs_no_forecasts():

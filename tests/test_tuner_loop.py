@@ -22,6 +22,11 @@ def test_finals_run_in_turns_and_undo_a_lucky_timing(bench):
     assert "2.00 times as fast as your layout" in bench.verdict
 
 
+def test_an_unsteady_machine_gets_more_rounds(bench):
+    assert bench.tune({1: [ok(1), ok(1.5), ok(1), ok(1), ok(1)], 2: ok(1.1)}) == 1
+    assert bench.runs == [1, 2, 1, 2, 2, 1, 1, 2, 2, 1]
+
+
 @pytest.mark.parametrize(("spread", "winner"), [(0.05, 2), (0.01, 1)])
 def test_within_the_spread_more_spare_memory_wins(bench, spread, winner):
     assert bench.tune({1: ok(1, peak=8, spread=spread), 2: ok(1.02, peak=4, spread=spread)}) == winner

@@ -4,10 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shardsmith.report.tables import figure
-
 # The plotting area, inside the template's view box of 440 by 300.
 _LEFT, _RIGHT, _TOP, _BOTTOM = 72, 424, 12, 252
+
+
+def _short(number: float) -> str:
+    return f"{number / 1e6:.4g}M" if number >= 1e6 else f"{number / 1e3:.4g}k" if number >= 1e4 else f"{number:.4g}"
 
 
 class Point(NamedTuple):
@@ -28,7 +30,7 @@ class Axis:
         step = next(size * power for size in (1, 2, 5, 10) if size * power >= (high - low) / 5)
         ticks = [count * step for count in range(math.floor(low / step), math.ceil(high / step) + 1)]
         self.title, self.start, self.end, self.low, self.high = title, start, end, ticks[0], ticks[-1]
-        self.ticks = [(self.place(tick), figure(tick, ".4g")) for tick in ticks]
+        self.ticks = [(self.place(tick), _short(tick)) for tick in ticks]
 
     def place(self, value: float) -> float:
         return round(self.start + (value - self.low) / (self.high - self.low) * (self.end - self.start), 1)

@@ -11,11 +11,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from shardsmith.report.charts import Chart, Point, chart
 from shardsmith.report.plans import PLAN_FIGURES, part_name, remarks
-from shardsmith.report.tables import TRIAL_FIGURES, figure, layout_columns, layout_of, shown
+from shardsmith.report.tables import TRIAL_FIGURES, figure, layout_cells, layout_columns, layout_of, shown
 
 Row = dict[str, Any]
 
-_PREDICTED = {"predicted_step_seconds": ("predicted s", ".3g"), "predicted_peak_gib": ("predicted GiB", ".3g")}
+_PREDICTED = {"predicted_step_seconds": ("pred. s", "#.3g"), "predicted_peak_gib": ("pred. GiB", "#.3g")}
 _SKIPPED_SHOWN = 20  # for each reason
 
 
@@ -32,7 +32,7 @@ class Table(NamedTuple):
 
 
 def _layout_cells(layout: Row, keys: dict[str, str]) -> list[Cell]:
-    return [Cell(shown(layout[key])) for key in keys]
+    return [Cell(text) for text in layout_cells(layout, keys)]
 
 
 def _figure_cells(row: Row, figures: dict[str, tuple[str, str]]) -> list[Cell]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from rich.table import Table
 
-from shardsmith.report.tables import figure, layout_columns, new_table, shown
+from shardsmith.report.tables import figure, layout_cells, layout_columns, new_table, shown
 
 PLAN_FIGURES = {
     "predicted_step_seconds": ("step s", ".3g"),
@@ -37,7 +37,7 @@ def plan_table(rows: list[dict[str, Any]], first_column: str = "rank") -> Table:
     table = new_table(first_column, *keys.values(), *(heading for heading, _ in PLAN_FIGURES.values()))
     table.add_column("")
     for row in rows:
-        layout = [shown((row["layout"] or {}).get(key)) for key in keys]
+        layout = layout_cells(row["layout"], keys) if row["layout"] else [""] * len(keys)
         figures = [figure(row.get(key), form) for key, (_, form) in PLAN_FIGURES.items()]
         table.add_row(shown(row[first_column]), *layout, *figures, remarks(row))
     return table

@@ -1,5 +1,6 @@
 """Tables for the terminal."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from rich import box
@@ -7,14 +8,8 @@ from rich.table import Table
 
 from shardsmith.config.layout import Layout
 
-_SHORT = {
-    "micro_batch": "micro",
-    "shard_size": "shard",
-    "sequence_parallel": "sp",
-    "virtual_stages": "virtual",
-    "recompute_method": "method",
-    "recompute_layers": "layers",
-}
+_SHORT = {"micro_batch": "micro", "shard_size": "shard", "sequence_parallel": "sp"}
+_MERGED = {"virtual_stages": "schedule", "recompute_method": "recompute", "recompute_layers": "recompute"}
 TRIAL_FIGURES = {
     "step_seconds": ("step s", "#.4g"),
     "spread_seconds": ("±", ".2g"),
@@ -27,7 +22,7 @@ TRIAL_FIGURES = {
 def figure(value: float | None, form: str) -> str:
     if value is None:
         return ""
-    return f"{value:,.0f}" if form.endswith("g") and value >= 999.5 else format(value, form)
+    return f"{value:,.0f}" if form.endswith("g") and value >= 999.5 else format(value, form).removesuffix(".")
 
 
 def shown(value: Any) -> str:
@@ -47,8 +42,19 @@ def layout_of(row: dict[str, Any]) -> Layout:
 
 def layout_columns(layouts: list[dict[str, Any]]) -> dict[str, str]:
     """Headings, by key, for the keys that any of the layouts moves from its plainest value."""
-    notable = {key for layout in layouts for key in layout_of(layout).notable()}
+    notable = {_MERGED.get(key, key) for layout in layouts for key in layout_of(layout).notable()}
     return {key: _SHORT.get(key, key) for key in Layout._fields if key in notable}
+
+
+def layout_cells(row: dict[str, Any], keys: Iterable[str]) -> list[str]:
+    layout = layout_of(row)
+    cells = {key: shown(row[key]) for key in Layout._fields}
+    cells["schedule"] += f" x{layout.virtual_stages}" * (layout.virtual_stages > 1)
+    if layout.pp == 1:
+        cells["schedule"] = ""
+    if (layout.recompute_method, layout.recompute_layers) != ("uniform", 1):
+        cells["recompute"] += f", {layout.recompute_method} {layout.recompute_layers}"
+    return [cells[key] for key in keys]
 
 
 def trial_table(rows: list[dict[str, Any]]) -> Table:
@@ -58,5 +64,5 @@ def trial_table(rows: list[dict[str, Any]]) -> Table:
     for row in rows:
         figures = (figure(row[key], form) for key, (_, form) in TRIAL_FIGURES.items())
         remark = row["reason"] if row["status"] == "ok" else ""
-        table.add_row(*(shown(row[key]) for key in ("trial", "status", *keys)), *figures, remark)
+        table.add_row(str(row["trial"]), row["status"], *layout_cells(row, keys), *figures, remark)
     return table

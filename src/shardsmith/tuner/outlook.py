@@ -20,6 +20,7 @@ _LOOSE_CHANCE = 0.01
 # The chance that a forecast is far off: with a value that no trial has had, and without.
 _SURPRISE_CHANCE, _FREAK_CHANCE, _SURPRISE_SIZE = 0.05, 0.005, 0.3
 _LEAST_NOISE = 0.01
+_TRIAL_OVER_STEP_NOISE = 1.5  # measured on a shared virtual machine
 _ROOM_NOISE = 0.02
 
 # Hypotheses: factors on the forecasts' doubtful parts, with their prior weights.
@@ -66,6 +67,7 @@ class SpeedOutlook:
 
     def __init__(self, keys: Keys, forecasts: Sequence[Forecast] | None) -> None:
         seconds = np.array([[one.step_seconds for one in forecasts]] if forecasts else np.ones((1, keys.count)))
+        self._step_variances: list[float] = []
         self._theories = [_Theory(keys, seconds, np.array([_LOOSE_CHANCE]), LOOSE_TIME_DOUBT)]
         if forecasts:
             factors, weights = _hypotheses()
@@ -75,9 +77,15 @@ class SpeedOutlook:
 
     def observe(self, index: int, result: Measurement) -> None:
         assert result.step_seconds
-        noise = max(_LEAST_NOISE, (result.spread_seconds or 0) / result.step_seconds)
+        if len(result.timings) > 1:
+            self._step_variances.append(float(np.var(np.log(result.timings), ddof=1)))
         for theory in self._theories:
-            theory.observe(index, math.log(result.step_seconds), noise)
+            theory.observe(index, math.log(result.step_seconds), self.noise)
+
+    @property
+    def noise(self) -> float:
+        """By what share two trials of one layout would differ. Whatever disturbs steps disturbs whole trials too."""
+        return max(_LEAST_NOISE, _TRIAL_OVER_STEP_NOISE * math.sqrt(np.mean(self._step_variances or [0])))
 
     def _likeliest(self) -> Iterator[tuple[float, np.ndarray, np.ndarray]]:
         """A weight, with every candidate's mean and deviation."""

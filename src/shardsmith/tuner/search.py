@@ -17,6 +17,7 @@ MIN_TRIALS = 4  # with fewer, the search cannot tell whether the forecasts hold
 # The expected gain, as a share of the best's step time, that makes another trial worth while. The first few also test
 # the forecasts, so they need to promise less.
 _EARLY_TRIALS, _EARLY_WORTH, _LATER_WORTH = 8, 0.00005, 0.002
+_WORTH_OVER_NOISE = 0.05  # a gain far below the noise could not be measured
 _SPEED_OVER_SAFETY = 12  # for a first result, 6% more speed is worth halving the chance to finish
 _HOPELESS_HEADROOM = -3  # standard deviations
 
@@ -130,7 +131,9 @@ class Search(Generic[Candidate]):
     @property
     def _worthwhile_gain(self) -> float:
         count = len(self._results)
-        return 0 if count < MIN_TRIALS else _EARLY_WORTH if count < _EARLY_TRIALS else _LATER_WORTH
+        if count < _EARLY_TRIALS:
+            return 0 if count < MIN_TRIALS else _EARLY_WORTH
+        return max(_LATER_WORTH, _WORTH_OVER_NOISE * self._speed.noise)
 
     def _gain_if_finished(self) -> np.ndarray:
         if (best := self._best) is None:

@@ -12,6 +12,7 @@ from shardsmith.tuner.journal import Entry
 
 MEMORY_MARGIN = 0.05  # of the room, left free for validation, saving and a long run's fragmentation
 FINALISTS, FINAL_ROUNDS = 3, 2
+_STEADY = 1.03  # a finalist whose rounds differ by more doubles everyone's rounds
 FINALIST_REACH = 1.15  # times the best; a step time drifts this much on a busy machine
 
 
@@ -79,8 +80,16 @@ class Standings:
         done = {(entry.repeat, entry.layout) for entry in self.finals}
         failed = {entry.layout for entry in self._failed_finals()}
         running = [layout for layout in self.finalists if layout not in failed]
-        turns = [(n, layout) for n in range(1, FINAL_ROUNDS + 1) for layout in running[:: 1 if n % 2 else -1]]
+        rounds = FINAL_ROUNDS if self._is_steady() else 2 * FINAL_ROUNDS
+        turns = [(n, layout) for n in range(1, rounds + 1) for layout in running[:: 1 if n % 2 else -1]]
         return [turn for turn in turns if turn not in done]
+
+    def _is_steady(self) -> bool:
+        times = defaultdict(list)
+        for entry in self.finals:
+            if entry.repeat <= FINAL_ROUNDS and entry.result.step_seconds:
+                times[entry.layout].append(entry.result.step_seconds)
+        return all(max(seconds) <= _STEADY * min(seconds) for seconds in times.values())
 
     def _failed_finals(self) -> list[Entry]:
         return [entry for entry in self.finals if entry.result.status != "ok"]
