@@ -89,7 +89,7 @@ class SpeedOutlook:
 
     def _likeliest(self) -> Iterator[tuple[float, np.ndarray, np.ndarray]]:
         """A weight, with every candidate's mean and deviation."""
-        cases = [(odds, one, *at) for one in self._theories for at, odds in np.ndenumerate(one.log_weights)]
+        cases = [(odds, one, at[0], at[1]) for one in self._theories for at, odds in np.ndenumerate(one.log_weights)]
         cases = sorted(cases, key=lambda case: -case[0])[:_HYPOTHESES_USED]
         total, scales = np.logaddexp.reduce([case[0] for case in cases]), list(_SCALES)
         deviations = {theory: np.sqrt(theory.belief.variance).astype(np.float32) for theory in self._theories}
