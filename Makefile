@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+# Modules are compiled on first use. With this set, PyTorch would be compiled again at every start.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test sweep lint format bench gpu-check
 

@@ -25,7 +25,8 @@ def main():
     print(f"gpu-check: {count} x {kind}", flush=True)
 
     benchmark = ["benchmarks/paired.py", "benchmarks/llama-1b.yaml", *overrides, "--peer=transformers", "--rounds=2"]
-    parts = {"tests": (["-m", "pytest", "tests/test_accelerator.py", "-q"], 0.45), "benchmark": (benchmark, 1)}
+    tests = ["tests/test_accelerator.py", "tests/test_megatron_core.py::test_a_real_trial"]
+    parts = {"tests": (["-m", "pytest", *tests, "-q"], 0.45), "benchmark": (benchmark, 1)}
     verdicts = {}
     for name, (arguments, share_of_time_left) in parts.items():
         try:

@@ -60,7 +60,7 @@ MEMORY_SERIES = [
 
 def configured(parts, keys):
     layout = Layout(**keys)
-    place = {"layout": layout._asdict(), "cluster": {"devices_per_node": layout.num_devices}}
+    place = {"layout": layout.settings(), "cluster": {"devices_per_node": layout.num_devices}}
     return resolve_model(load_config(BASE, *parts, place)), layout
 
 

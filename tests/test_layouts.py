@@ -51,7 +51,7 @@ def test_the_cases_cover_every_pair():
 def test_a_layout_computes_what_one_process_does(launcher, corpus, tmp_path, model, layout):
     layout = Layout(micro_batch=3, **layout)
     batch = batch_for(layout, layout.pp + 1 if layout.num_devices < 16 else 2)
-    check_agreement(launcher, layout_config(corpus, tmp_path, model, batch, **layout._asdict()), tmp_path)
+    check_agreement(launcher, layout_config(corpus, tmp_path, model, batch, **layout.settings()), tmp_path)
 
 
 @pytest.mark.sweep
@@ -59,7 +59,7 @@ def test_a_layout_computes_what_one_process_does(launcher, corpus, tmp_path, mod
 def test_a_random_layout(launcher, corpus, tmp_path, seed):
     model, overrides, layout = random_case(corpus, seed)
     print(model, overrides, layout)
-    config = layout_config(corpus, tmp_path, model, overrides, **layout._asdict())
+    config = layout_config(corpus, tmp_path, model, overrides, **layout.settings())
     check_agreement(launcher, config, tmp_path)
 
 

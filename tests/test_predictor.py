@@ -150,6 +150,8 @@ def test_memory_is_near_that_of_the_real_trainer(keys, run_train, launcher, tmp_
         "data": {"synthetic": True, "seq_len": 128},
     }
     rest = {"train": {"global_batch": 8, "steps": 1, "precision": "fp32"}, "run": {"dir": str(tmp_path)}}
-    config = load_config(model, rest, {"layout": layout._asdict(), "cluster": {"device": "cpu", "devices_per_node": 2}})
+    config = load_config(
+        model, rest, {"layout": layout.settings(), "cluster": {"device": "cpu", "devices_per_node": 2}}
+    )
     predicted = predictor_for(resolve_model(config), look_at_device("cpu", launcher)).peak_gib(layout)
     assert predicted == pytest.approx(run_train(config)[0]["peak_gib"], rel=0.1)

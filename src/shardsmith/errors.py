@@ -10,9 +10,9 @@ class InputError(Exception):
 class RunError(Exception):
     """The input was acceptable, but the work failed. `log` says more, where there is one."""
 
-    def __init__(self, message: str, log: Path | None = None) -> None:
+    def __init__(self, message: str, log: Path | None = None, status: int = 1) -> None:
         super().__init__(f"{message}\nSee {log}" if log else message)
-        self.log = log
+        self.log, self.status = log, status  # of the process that failed
 
 
 class OutOfMemoryError(RunError):

@@ -38,7 +38,7 @@ def on_ranks(**layout):
     from shardsmith.config.layout import Layout
 
     complete = Layout(**layout)
-    return {"layout": complete._asdict(), "cluster": {"devices_per_node": complete.num_devices}}
+    return {"layout": complete.settings(), "cluster": {"devices_per_node": complete.num_devices}}
 
 
 def read_metrics(run_dir):

@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 from shardsmith import Forecast, Measurement
 from shardsmith.config.layout import Layout
-from shardsmith.config.settings import TuneSettings
+from shardsmith.config.tuning import TuneSettings
 from shardsmith.run_folder import TuneFolder
 from shardsmith.tuner import loop
 from shardsmith.tuner.agreement import Tolerance
 from shardsmith.tuner.journal import Journal
-from shardsmith.tuner.results import Results
+from shardsmith.tuner.results import Basis, Results
 from shardsmith.tuner.standings import Contest
 
 TRIAL_SECONDS = 10
@@ -24,7 +24,7 @@ class Bench:
 
     def __init__(self, folder, monkeypatch):
         self.folder, self.now, self.runs = TuneFolder(folder), 0, []
-        monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: self.now))
+        monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: self.now, time=lambda: 0))
 
     def measure(self, layout, folder, limits):
         answer = self.answers[layout.micro_batch]
@@ -43,7 +43,7 @@ class Bench:
         settings, journal = TuneSettings(strategy="grid", **settings), Journal(self.folder, {})
         tuner = loop.Tuner(forecasts, contest, settings, self, journal, self.folder)
         tuner.run(lambda *_: None)
-        results = Results(tuner, step_tokens=1000, ideal_seconds=0.5, own_name="your layout")
+        results = Results(tuner, Basis("a mock", "your layout", 10, step_tokens=1000, ideal_seconds=0.5))
         self.rows = {row["micro_batch"]: row for row in results.measured() + results.skipped()}
         self.verdict = " ".join(results.verdict())
         return tuner.standings.winner and tuner.standings.winner.layout.micro_batch

@@ -5,7 +5,8 @@ from datetime import date
 from pathlib import Path
 
 from shardsmith.api.resolving import look_at_device
-from shardsmith.config.settings import ClusterSettings, Precision
+from shardsmith.config.settings import ClusterSettings
+from shardsmith.config.values import Precision
 from shardsmith.dialects.native import to_yaml
 from shardsmith.errors import InputError
 from shardsmith.files import write_atomically

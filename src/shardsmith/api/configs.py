@@ -1,20 +1,53 @@
 """Loading a config, and looking at one."""
 
-from shardsmith.config.settings import ClusterSettings, Config
+import logging
+
+from shardsmith.config.settings import AnyConfig, ClusterSettings
 from shardsmith.config.validation import Review, complete, review
 from shardsmith.dialects.loading import ConfigSource, read_draft
 
+log = logging.getLogger(__name__)
 
-def load_config(*sources: ConfigSource) -> Config:
-    """Merges files and mappings left to right, and then `key=value` overrides."""
+
+def load_config(*sources: ConfigSource) -> AnyConfig:
+    """Reads files of any dialect. Native files and mappings merge over them left to right, and then the overrides."""
     return complete(read_draft(sources))
 
 
 def review_config(*sources: ConfigSource) -> Review:
     """As `load_config`, but an incomplete config is described instead of refused."""
-    return review(read_draft(sources))
+    draft = read_draft(sources)
+    result = review(draft)
+    for sentence in draft.imported.remarks if draft.imported else []:
+        log.info("%s", sentence)
+    for sentence in draft.imported.warnings if draft.imported else []:
+        log.warning("%s", sentence)
+    return result
 
 
 def load_cluster(*sources: ConfigSource) -> ClusterSettings:
     """The `cluster` section of a config that may lack all else."""
     return ClusterSettings.model_validate(review_config(*sources).config.get("cluster", {}))
+
+
+def tell_of_import(config: AnyConfig, heading: str | None) -> None:
+    """Says once what was made of the foreign files. `heading` is for the keys that our model and trainer lack; without
+    one, their own trainer is to run, and only the keys about tuning matter.
+    """
+    if (imported := config._imported) is None or imported.is_told:
+        return
+    imported.is_told = True
+    for sentence in imported.remarks:
+        log.info("%s", sentence)
+    if not any("global batch" in sentence for sentence in imported.remarks):
+        log.info("The global batch is %d.", config.train.global_batch)
+    for sentence in imported.warnings:
+        log.warning("%s", sentence)
+    if heading is None:
+        items = [item for item in imported.unhonoured if item.key.startswith(("auto_tuner.", "autotuning."))]
+    else:
+        items = [item for item in imported.unhonoured if not item.changes_learning]
+        for item in [item for item in imported.unhonoured if item.changes_learning]:
+            log.warning("%s %s: %s.", heading, item.key, item.reason)
+    if items:
+        log.info("Not honoured: %s. `shardsmith config show` says why.", ", ".join(item.key for item in items))

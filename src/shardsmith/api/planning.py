@@ -6,14 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from shardsmith.api.configs import tell_of_import
 from shardsmith.api.resolving import default_process_count, describe, with_layout
 from shardsmith.config.layout import Layout
-from shardsmith.config.settings import Config
+from shardsmith.config.settings import AnyConfig, Config
+from shardsmith.config.trainers import allowed_values, trainer_of
+from shardsmith.config.validation import with_shape
 from shardsmith.data.tokenizers import vocabulary_size
 from shardsmith.errors import InputError
 from shardsmith.files import write_csv
 from shardsmith.planner.advice import what_would_fit, with_devices
-from shardsmith.planner.choice import choose_layout, pick, search_space
+from shardsmith.planner.choice import own_layout, pick, search_space
 from shardsmith.planner.hardware import Hardware
 from shardsmith.planner.machine import hardware_of
 from shardsmith.planner.predictor import Predictor
@@ -41,10 +44,10 @@ class Plan:
     subject: str  # the model and the cluster, in a line
 
 
-def plan(config: Config, *, top: int = 10) -> Plan:
+def plan(config: AnyConfig, *, top: int = 10) -> Plan:
     """Ranks the layouts of `tune.space` by predicted step time."""
     config, predictor = _prepare(config)
-    own = choose_layout(config, predictor) if config.layout.model_dump(exclude_none=True) else None
+    own = own_layout(config, predictor)
     found = search_space(config, predictor)
     fitting = [layout for layout, prediction in found.items() if prediction.fit != "no"]
     chosen = pick(found) if fitting else None
@@ -58,19 +61,19 @@ def plan(config: Config, *, top: int = 10) -> Plan:
 
     rows = [row(layout, rank) for rank, layout in enumerate(ranked, 1) if rank <= top or layout in (own, chosen)]
     own_row = own and next((one for one in rows if one["is_own"]), row(own, None))
-    allowed = config.tune.space.model_dump(exclude_none=True)
+    allowed = allowed_values(config)
     advice = [] if fitting else what_would_fit(predictor, allowed, found)
     subject = describe(config, predictor.setting.shape, predictor.setting.hardware.name)
     return Plan(rows, chosen and with_layout(config, chosen), own_row or None, advice, subject)
 
 
-def plan_device_counts(config: Config, counts: Iterable[int]) -> list[dict[str, Any]]:
+def plan_device_counts(config: AnyConfig, counts: Iterable[int]) -> list[dict[str, Any]]:
     """The pick for each number of devices. Where nothing fits, `layout` is None and `reason` says why."""
     config, predictor = _prepare(config)
     rows = []
     for count in counts:
         scaled = Predictor(with_devices(predictor.setting, count))
-        found = survey(scaled, config.tune.space.model_dump(exclude_none=True))
+        found = survey(scaled, allowed_values(config))
         if count % scaled.setting.work.devices_per_node:
             reason = f"not whole nodes of {scaled.setting.work.devices_per_node}"
         elif not found:
@@ -89,7 +92,7 @@ def describe_layout(layout: Layout, predictor: Predictor, config: Config) -> dic
     seconds = prediction.step_seconds
     hours = seconds * config.train.steps / 3600
     return {
-        "layout": layout._asdict(),
+        "layout": layout.settings(),
         "predicted_step_seconds": seconds,
         "predicted_peak_gib": prediction.peak_gib,
         "predicted_tokens_per_second": config.train.global_batch * config.data.seq_len / seconds,
@@ -103,12 +106,14 @@ def describe_layout(layout: Layout, predictor: Predictor, config: Config) -> dic
     }
 
 
-def _prepare(config: Config) -> tuple[Config, Predictor]:
+def _prepare(config: AnyConfig) -> tuple[Config, Predictor]:
+    config = with_shape(config)
+    tell_of_import(config, "Approximated")
     hardware = hardware_of(config)
     config = _with_device_count(config, hardware)
     sized = config.updated(model={"vocab": config.model.vocab or vocabulary_size(config.data.tokenizer)})
     predictor = Predictor(Setting.of(sized, hardware))
-    size, trainer = predictor.setting.shape.num_parameters, config.backend.traits or kin_of(config.backend.kind)
+    size, trainer = predictor.setting.shape.num_parameters, config.backend.traits or kin_of(trainer_of(config))
     log.info(
         "%s, %s parameters, %s, %s steps, with the %s trainer's traits",
         *(config.model.family, f"{size / 1e6:,.1f}M", config.train.precision, f"{config.train.steps:,}", trainer),

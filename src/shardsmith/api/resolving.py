@@ -4,7 +4,7 @@ import logging
 from dataclasses import asdict
 
 from shardsmith.config.layout import Layout
-from shardsmith.config.settings import Config, ModelSettings
+from shardsmith.config.settings import AnyConfig, Config, ModelSettings, SomeConfig
 from shardsmith.config.shape import Shape
 from shardsmith.data.sources import match_paths
 from shardsmith.data.tokenizers import load_tokenizer
@@ -46,7 +46,7 @@ def resolve_model(config: Config) -> Config:
 
 
 def resolve_devices(config: Config, launcher: Launcher) -> Config:
-    cluster = config.cluster
+    cluster, launcher.env = config.cluster, config.backend.env
     kind, available = launcher.run(f"{WORKER}:count_devices", cluster.device)[0]
     if not available:
         raise config.blame("cluster.device", "is not on this machine, or this PyTorch was built without it. Try auto.")
@@ -59,19 +59,19 @@ def resolve_devices(config: Config, launcher: Launcher) -> Config:
         return config.updated(cluster={"device": kind, "nodes": num_ranks // per_node, "devices_per_node": per_node})
     if cluster.nodes > 1:
         raise config.blame("cluster.nodes", "needs a launcher that reaches them. Run this command under torchrun.")
-    per_node = cluster.devices_per_node or _default_count(config, kind, available)
+    per_node = cluster.devices_per_node or default_count(config, kind, available)
     if kind != "cpu" and per_node > available:
         raise config.blame("cluster.devices_per_node", f"is more than the {available} {kind} device(s) here. Lower it.")
     return config.updated(cluster={"device": kind, "devices_per_node": per_node})
 
 
-def _default_count(config: Config, kind: str, available: int) -> int:
+def default_count(config: AnyConfig, kind: str, available: int) -> int:
     if kind == "cpu":
         return default_process_count(config, available)
     return available if config.layout.dp is None else min(Layout.of(config).num_devices, available)
 
 
-def default_process_count(config: Config, cores: int) -> int:
+def default_process_count(config: AnyConfig, cores: int) -> int:
     given = Layout.of(config)
     if config.layout.dp is not None:
         return max(1, given.num_devices // config.cluster.nodes)
@@ -80,8 +80,10 @@ def default_process_count(config: Config, cores: int) -> int:
     return given.num_devices * max(dp for dp in divisors(passes) if dp <= room)
 
 
-def with_layout(config: Config, layout: Layout) -> Config:
-    return config.updated(layout=layout._asdict())
+def with_layout(config: SomeConfig, layout: Layout) -> SomeConfig:
+    return config.updated(
+        layout=layout.settings(), backend={"options": config.value("backend.options") | layout.set_options}
+    )
 
 
 def look_at_device(kind: str, launcher: Launcher) -> Device:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from shardsmith.api.configs import tell_of_import
+from shardsmith.api.external import train_external
 from shardsmith.api.resolving import (
     Launcher,
     describe,
@@ -21,8 +23,8 @@ from shardsmith.checkpoint import catalog
 from shardsmith.checkpoint.identity import check_same_run, identify
 from shardsmith.config.job import Job
 from shardsmith.config.layout import Layout
-from shardsmith.config.settings import Config
-from shardsmith.config.validation import refuse_what_is_not_honoured
+from shardsmith.config.settings import AnyConfig, Config
+from shardsmith.config.validation import refuse_to_learn_something_else, refuse_what_is_not_honoured, with_shape
 from shardsmith.data.samples import open_samples
 from shardsmith.data.sources import prepare_sources
 from shardsmith.errors import InputError
@@ -39,17 +41,28 @@ StepCallback = Callable[[dict[str, Any]], object]
 
 @dataclass(frozen=True)
 class TrainResult:
-    config: Config  # resolved
-    metrics: dict[str, Any]  # the last line of metrics.jsonl
+    config: AnyConfig  # resolved
+    metrics: dict[str, Any]  # the last line of metrics.jsonl; empty for another trainer
 
 
 def train(
-    config: Config, *, step: int | None = None, allow_changes: bool = False, on_step: StepCallback | None = None
+    config: AnyConfig, *, step: int | None = None, allow_changes: bool = False, on_step: StepCallback | None = None
 ) -> TrainResult:
     """Trains, resuming from `run.dir` if it holds a checkpoint: the newest, or that of `step`.
 
     `allow_changes` lets a resume change the data, seed, batch or schedule. `on_step` gets each line of metrics.
+    A config for another trainer runs that trainer if it has a `backend.entrypoint`, and otherwise ours.
     """
+    if config.backend.kind != "native" and config.backend.entrypoint:
+        if step is not None:
+            raise InputError("--step is for Shardsmith's trainer. Another resumes by its own settings.")
+        return TrainResult(train_external(config), {})
+    config = with_shape(config)
+    refuse_to_learn_something_else(config)
+    if config.backend.kind != "native":
+        log.info("No backend.entrypoint names the config's own trainer, so Shardsmith's runs it.")
+        config = config.updated(backend={"kind": "native", "args": [], "settings": {}})
+    tell_of_import(config, "Waived")
     place = given_place()
     with JoinedLauncher(place) if place else LocalLauncher() as launcher:
         return train_with(launcher, config, step, allow_changes, on_step)

@@ -1,13 +1,18 @@
 """`tune`."""
 
 import contextlib
+import hashlib
+import json
 import logging
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from shardsmith.api.configs import tell_of_import
+from shardsmith.api.external import External, resolve_external
+from shardsmith.api.handing_back import write_history, write_winner
 from shardsmith.api.planning import describe_layout
 from shardsmith.api.resolving import (
     describe,
@@ -18,12 +23,17 @@ from shardsmith.api.resolving import (
     resolve_model,
     with_layout,
 )
+from shardsmith.backends.base import Backend
+from shardsmith.backends.external import ExternalBackend, check_can_measure, check_can_start
+from shardsmith.backends.launch import script_of
 from shardsmith.backends.native import NativeBackend
 from shardsmith.config.job import Job
-from shardsmith.config.layout import Layout
-from shardsmith.config.settings import Config
+from shardsmith.config.layout import KEYS, Layout
+from shardsmith.config.secrets import without_secrets
+from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.shape import Shape
-from shardsmith.config.validation import refuse_what_is_not_honoured
+from shardsmith.config.trainers import NAMES, allowed_values, trainer_of
+from shardsmith.config.validation import refuse_what_is_not_honoured, with_shape
 from shardsmith.data.sources import fingerprint, prepare_sources
 from shardsmith.dialects.native import to_yaml
 from shardsmith.errors import RunError
@@ -31,6 +41,7 @@ from shardsmith.files import hold_folder, write_atomically, write_csv
 from shardsmith.launch.local import LocalLauncher
 from shardsmith.measurement import Measurement
 from shardsmith.planner.advice import what_would_fit
+from shardsmith.planner.hardware import recognise
 from shardsmith.planner.machine import Device
 from shardsmith.planner.predictor import Predictor
 from shardsmith.report.page import tuning_page
@@ -38,7 +49,7 @@ from shardsmith.run_folder import RunFolder, TuneFolder
 from shardsmith.tuner.entrants import enter
 from shardsmith.tuner.journal import Journal
 from shardsmith.tuner.loop import Tuner, Turn
-from shardsmith.tuner.results import Results, Row
+from shardsmith.tuner.results import Basis, Results, Row
 
 log = logging.getLogger(__name__)
 
@@ -53,22 +64,46 @@ ProgressCallback = Callable[[list[Row], str], object]
 
 @dataclass(frozen=True)
 class TuneResult:
-    best: Config  # complete, for `train`
+    best: AnyConfig  # complete, for `train`
     trials: list[Row]  # the measured rows of results.csv, best first
     verdict: list[str]  # the outcome in a few sentences
 
 
-def tune(config: Config, *, on_progress: ProgressCallback | None = None) -> TuneResult:
+class _Subject(NamedTuple):
+    """What is being tuned."""
+
+    config: AnyConfig  # resolved, but for its layout
+    backend: Backend
+    predictor: Predictor | None
+    peak_flops: float | None
+    identity: dict[str, Any]  # what a trial's time, memory or numbers depend on, besides its layout
+
+    def __str__(self) -> str:
+        config = self.config
+        what = describe(config) if isinstance(config, Config) else f"on {config.num_devices} x {config.cluster.device}"
+        return what if config.backend.kind == "native" else f"{NAMES[trainer_of(config)]}, {what}"
+
+
+def tune(config: AnyConfig, *, on_progress: ProgressCallback | None = None) -> TuneResult:
     """Measures layouts, going on from the journal under `run.dir`/tune, and writes the results beside it.
 
     `on_progress` is called before each trial, with the rows so far and a line about what is to run.
     """
-    with LocalLauncher() as launcher:
-        return tune_with(launcher, config, on_progress)
+    if config.backend.kind == "native":
+        with LocalLauncher() as launcher:
+            return tune_with(launcher, with_shape(config), on_progress)
+    check_can_start(config)
+    check_can_measure(config)
+    folder = RunFolder(Path(config.run.dir)).tune
+    with hold_folder(folder.root, "tuner"):
+        external = resolve_external(config)
+        with ExternalBackend(external.config) as backend:
+            return _search(_other_trainer(external, backend), folder, on_progress)
 
 
 def tune_with(launcher: LocalLauncher, config: Config, on_progress: ProgressCallback | None = None) -> TuneResult:
     refuse_what_is_not_honoured(config)
+    tell_of_import(config, "Measured without")
     folder = RunFolder(Path(config.run.dir)).tune
     with hold_folder(folder.root, "tuner"):
         config = resolve_model(config)
@@ -77,77 +112,96 @@ def tune_with(launcher: LocalLauncher, config: Config, on_progress: ProgressCall
         device = look_at_device(config.cluster.device, launcher)
         predictor = predictor_for(config, device)
         job = Job(config=config, sources=sources, peak_flops=peak_flops(config, device, launcher))
-        journal = Journal(folder, _identity(job, device))
-        forecasts, contest = enter(
-            config, predictor, [] if journal.changes else [one.layout for one in journal.entries]
+        data = {"the data's fingerprint": fingerprint(sources) if sources else "synthetic", "PyTorch": version("torch")}
+        subject = _Subject(
+            config, NativeBackend(job, launcher), predictor, job.peak_flops, _identity(config, device) | data
         )
-        if changes := journal.changes:
-            log.warning("Starting afresh: %s. The earlier results are in %s", "; ".join(changes), journal.set_aside())
-        tuner = Tuner(forecasts, contest, config.tune, NativeBackend(job, launcher), journal, folder)
-        resuming = f", {len(tuner.standings.trials)} of them already measured" if journal.entries else ""
-        log.info("Tuning %s: %s layouts%s", describe(config), f"{len(forecasts):,}", resuming)
-        return _run(tuner, job, predictor, on_progress)
+        return _search(subject, folder, on_progress)
 
 
-def _identity(job: Job, device: Device) -> dict[str, Any]:
-    """What a trial's time, memory or numbers depend on, besides its layout."""
-    config = job.config
-    shape = {f"model.{key}": value for key, value in asdict(Shape.of(config)).items()}
-    shape["data.seq_len"] = shape.pop("model.seq_len")
-    return {
-        **shape,
-        **{key: config.value(key) for key in _IDENTITY_KEYS},
-        "the data's fingerprint": fingerprint(job.sources) if job.sources else "synthetic",
-        "the device": f"a CPU of {device.number} cores" if device.kind == "cpu" else device.name,
-        "PyTorch": version("torch"),
-    }
+def _other_trainer(external: External, backend: Backend) -> _Subject:
+    config, device, predictor = external
+    known, precision, script = recognise(device.name), config.train.precision, script_of(config)
+    peak = known.peak_flops(precision) if known and precision in known.tflops else None
+    told = without_secrets({"backend": config.backend.model_dump(exclude={"lacking", "waive"})})
+    contents = {"backend": json.dumps(told).encode(), "its script": script.read_bytes() if script.is_file() else b""}
+    digests = {f"the digest of {name}": hashlib.sha256(content).hexdigest()[:12] for name, content in contents.items()}
+    return _Subject(config, backend, predictor, peak, _identity(config, device) | digests)
 
 
-def _run(tuner: Tuner, job: Job, predictor: Predictor, on_progress: ProgressCallback | None) -> TuneResult:
-    config, folder = job.config, tuner.folder
-    assert job.peak_flops
-    ideal_seconds = Shape.of(config).step_flops(config.train.global_batch) / (job.peak_flops * config.num_devices)
-    own_name = "your layout" if config.layout.model_dump(exclude_none=True) else "the planner's pick"
-    results = Results(tuner, config.train.global_batch * config.data.seq_len, ideal_seconds, own_name)
+def _identity(config: AnyConfig, device: Device) -> dict[str, Any]:
+    identity = {}
+    if isinstance(config, Config):
+        identity = {f"model.{key}": value for key, value in asdict(Shape.of(config)).items()}
+        identity["data.seq_len"] = identity.pop("model.seq_len")
+    identity |= {key: config.value(key) for key in _IDENTITY_KEYS if hasattr(config, key.partition(".")[0])}
+    return identity | {"the device": f"a CPU of {device.number} cores" if device.kind == "cpu" else device.name}
+
+
+def _basis(subject: _Subject, own: Layout) -> Basis:
+    config, tokens, ideal_seconds = subject.config, None, None
+    batch, given = config.train.global_batch, config.layout.model_dump(exclude_none=True)
+    if isinstance(config, Config):
+        tokens = batch * config.data.seq_len
+        ideal_seconds = subject.peak_flops and Shape.of(config).step_flops(batch) / (
+            subject.peak_flops * config.num_devices
+        )
+    is_users = given and given.items() <= own.settings().items()
+    name = "your layout" if is_users else "the planner's pick" if subject.predictor else "the smallest layout"
+    unit = config.backend.step_unit if config.backend.step_pattern and config.backend.kind != "native" else "s"
+    return Basis(NAMES[trainer_of(config)], name, batch, tokens, ideal_seconds, unit)
+
+
+def _search(subject: _Subject, folder: TuneFolder, on_progress: ProgressCallback | None) -> TuneResult:
+    config, predictor, journal = subject.config, subject.predictor, Journal(folder, subject.identity)
+    forecasts, contest = enter(config, predictor, [] if journal.changes else [one.layout for one in journal.entries])
+    if changes := journal.changes:
+        log.warning("Starting afresh: %s. The earlier results are in %s", "; ".join(changes), journal.set_aside())
+    tuner = Tuner(forecasts, contest, config.tune, subject.backend, journal, folder)
+    resuming = f", {len(tuner.standings.trials)} of them already measured" if journal.entries else ""
+    log.info("Tuning %s: %s layouts%s", subject, f"{len(forecasts):,}", resuming)
+    results = Results(tuner, basis := _basis(subject, contest.own))
 
     def announce(turn: Turn, result: Measurement | None) -> None:
         name = f"trial {turn.trial}{' again' * bool(turn.repeat)}, {turn.layout}"
         if result:
-            took = f", {result.step_seconds:.4g} s a step" if result.step_seconds else ""
+            took = f", {result.step_seconds:.4g} s a step" if result.step_seconds and basis.is_time else ""
             log.info("%s: %s%s%s", name, result.status, took, f" ({result.reason})" if result.reason else "")
         elif on_progress:
-            spent = f"{tuner.journal.spent_seconds:,.0f} of {config.tune.max_seconds:,.0f} s spent"
-            on_progress(results.measured(), f"{name} ({spent})")
+            budget = f" of {config.tune.max_seconds:,.0f}" if config.tune.max_seconds else ""
+            on_progress(results.measured(), f"{name} ({journal.spent_seconds:,.0f}{budget} s spent)")
 
     try:
         tuner.run(announce)
     except BaseException:
         with contextlib.suppress(OSError):  # the first error is the one to report
-            _write(results, tuner, job, predictor, folder)
+            _write(results, tuner, subject)
         raise
-    if best := _write(results, tuner, job, predictor, folder):
+    if best := _write(results, tuner, subject):
         return TuneResult(best, results.measured(), results.verdict())
     lines = results.verdict()
-    predictions = {
-        layout: predictor.predict(layout) for layout in tuner.forecasts if layout not in tuner.contest.barred
-    }
-    if all(prediction.fit == "no" for prediction in predictions.values()):
-        lines += what_would_fit(predictor, config.tune.space.model_dump(exclude_none=True), predictions)
+    if predictor and contest.room_gib:
+        predictions = {layout: predictor.predict(layout) for layout in forecasts if layout not in contest.barred}
+        if all(prediction.fit == "no" for prediction in predictions.values()):
+            lines += what_would_fit(predictor, allowed_values(config), predictions)
     raise RunError("\n".join(lines), folder.report)
 
 
-def _write(results: Results, tuner: Tuner, job: Job, predictor: Predictor, folder: TuneFolder) -> Config | None:
+def _write(results: Results, tuner: Tuner, subject: _Subject) -> AnyConfig | None:
     """Returns the winner's config."""
-    winner, best, breakdown = tuner.standings.winner, None, None
-    if winner:
-        best = with_layout(job.config, winner.layout).updated(tune={"chosen": list(Layout._fields)})
-        breakdown = describe_layout(winner.layout, predictor, job.config)
-        write_atomically(folder.best, to_yaml(best))
-    else:
-        folder.best.unlink(missing_ok=True)
-    measured, skipped = results.measured(), results.skipped()
+    config, folder, winner, best, breakdown = subject.config, tuner.folder, tuner.standings.winner, None, None
+    measured, skipped, verdict = results.measured(), results.skipped(), results.verdict()
     write_csv(folder.results, measured + skipped)
+    write_history(config, verdict, measured, tuner.journal.entries)
+    for stale in [] if winner else folder.root.glob("best.*"):
+        stale.unlink()
+    if winner:
+        best = with_layout(config, winner.layout).updated(tune={"chosen": list(KEYS)})
+        write_atomically(folder.best, to_yaml(best))
+        write_winner(best, winner.layout, verdict, measured, folder)
+        if subject.predictor and isinstance(config, Config):
+            breakdown = describe_layout(winner.layout, subject.predictor, config)
     progress = results.best_so_far(), tuner.journal.spent_seconds
-    page = tuning_page(describe(job.config), results.verdict(), measured, skipped, progress, breakdown, folder.root)
+    page = tuning_page(str(subject), verdict, measured, skipped, progress, bool(winner), breakdown, folder.root)
     write_atomically(folder.report, page)
     return best

@@ -22,7 +22,7 @@ def for_trials(config: Config) -> Config:
     """The learning rate changes no timing. This one moves the loss from the first step, too gently to upset it."""
     lr = _LR_TIMES_HIDDEN / config.model.hidden
     optimizer = OptimizerSettings(name=config.optimizer.name, lr=lr, schedule="constant")
-    return config.model_copy(update={"optimizer": optimizer})
+    return config.model_copy(update={"optimizer": optimizer}).updated(train={"rampup_batch": None})
 
 
 class NativeBackend:
@@ -35,7 +35,7 @@ class NativeBackend:
         self._start_seconds = _START_SECONDS if is_quick else _START_SECONDS_WITH_COMPILING
 
     def measure(self, layout: Layout, folder: Path, limits: Limits) -> Measurement:
-        config, run = self._config.updated(layout=layout._asdict(), run={"dir": str(folder)}), RunFolder(folder)
+        config, run = self._config.updated(layout=layout.settings(), run={"dir": str(folder)}), RunFolder(folder)
         timed_steps = config.tune.trial_steps
         job = self._job.model_copy(update={"config": config, "trial_updates": self._warmup_steps + timed_steps})
         pace, metrics = Pace(limits, self._start_seconds, self._warmup_steps, timed_steps), LineFollower(run.metrics)

@@ -30,11 +30,14 @@ class Pace:
     def timings(self) -> list[float]:
         return self._updates[self._warmup_steps :]
 
-    def add_step(self, seconds: float, is_update: bool) -> None:
-        self._steps.append(seconds)
+    def add_step(self, seconds: float, is_update: bool, is_time: bool = True) -> None:
+        """Another trainer's figure may not be a time, and may leave out its data loading, so the clock counts too."""
+        now = time.monotonic()
+        self._steps.append(max(seconds * is_time, (now - self._last_step_at) * bool(self._steps)))
         self._updates += [seconds] * is_update
-        self._last_step_at = time.monotonic()
-        self._patience = max(STALL_SECONDS, STALL_STEPS * max(self._steps))
+        self._last_step_at = now
+        start_up = 0 if is_time or len(self._steps) > 1 else now - self._started
+        self._patience = max(STALL_SECONDS, STALL_STEPS * max(self._steps), start_up)
 
     def check(self) -> None:
         now, limits, timings = time.monotonic(), self._limits, self.timings

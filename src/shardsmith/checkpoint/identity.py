@@ -1,5 +1,6 @@
 """What makes a run the same run. A checkpoint stores it, and a resume compares it."""
 
+import json
 from dataclasses import asdict
 from typing import Any
 
@@ -18,7 +19,7 @@ _SOFT_SHAPE_KEYS = {
 }
 _RECIPE_KEYS = (
     *("data.tokenizer", "data.split", "data.eod_id", "data.mask_documents", "data.mask_eod_loss"),
-    *("train.seed", "train.global_batch", "train.clip_grad"),
+    *("train.seed", "train.global_batch", "train.rampup_batch", "train.clip_grad"),
 )
 
 
@@ -26,10 +27,10 @@ def identify(config: Config, sources: list[Source]) -> dict[str, dict[str, Any]]
     """`model` must never change; `recipe` may, when the user says so. Values are as JSON gives them back."""
     shape = asdict(Shape.of(config))
     recipe = {key: shape.pop(field) for field, key in _SOFT_SHAPE_KEYS.items()}
-    recipe |= {key: config.value(key) for key in _RECIPE_KEYS}
+    recipe |= json.loads(json.dumps({key: config.value(key) for key in _RECIPE_KEYS}))
     recipe |= {f"optimizer.{key}": value for key, value in config.optimizer.model_dump(mode="json").items()}
     recipe["data.paths and data.weights (fingerprint)"] = fingerprint(sources) if sources else "synthetic"
-    del shape["init_std"]
+    del shape["init_std"], shape["residual_init_std"]
     if config.model.positions != "learned":
         del shape["max_positions"]
     return {"model": {f"model.{key}": value for key, value in shape.items()}, "recipe": recipe}

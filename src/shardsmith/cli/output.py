@@ -9,14 +9,16 @@ from typing import Any
 class Output(logging.Handler):
     """Also prints the package's log messages, above any progress bar."""
 
-    def __init__(self, as_json: bool) -> None:
+    def __init__(self, as_json: bool, prints_a_file: bool = False) -> None:
         from rich.console import Console
 
         super().__init__()
         self._as_json = as_json
         self._is_silent = os.environ.get("RANK", "0") != "0"  # under torchrun, one rank speaks for all
         # Without markup, so that a user's text is never read as a style.
-        self.console = Console(stderr=as_json, quiet=self._is_silent, markup=False, highlight=False, emoji=False)
+        self.console = Console(
+            stderr=as_json or prints_a_file, quiet=self._is_silent, markup=False, highlight=False, emoji=False
+        )
         if not self.console.is_terminal:
             self.console.width = 200
         logger = logging.getLogger("shardsmith")

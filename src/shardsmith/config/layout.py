@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from shardsmith.config.settings import Config
+from shardsmith.config.settings import AnyConfig
 
 
 class Layout(NamedTuple):
@@ -22,11 +22,21 @@ class Layout(NamedTuple):
     recompute: str = "none"
     recompute_method: str = "uniform"
     recompute_layers: int = 1
+    options: tuple[tuple[str, Any], ...] = ()  # of another trainer: `backend.options`, sorted
 
     @classmethod
-    def of(cls, config: Config) -> "Layout":
+    def of(cls, config: AnyConfig) -> "Layout":
         """The keys that the config sets, and the plainest value for each of the others."""
-        return cls(**config.layout.model_dump(exclude_none=True))
+        options = tuple(sorted(config.backend.options.items()))
+        return cls(**config.layout.model_dump(exclude_none=True), options=options)
+
+    def settings(self) -> dict[str, Any]:
+        """The config's `layout` section."""
+        return dict(zip(KEYS, self, strict=False))
+
+    @property
+    def set_options(self) -> dict[str, Any]:
+        return {name: value for name, value in self.options if value is not None}
 
     @property
     def num_devices(self) -> int:
@@ -51,7 +61,12 @@ class Layout(NamedTuple):
     def notable(self) -> dict[str, Any]:
         """The keys that tell this layout from the plainest one."""
         always = ("dp", "micro_batch", "zero")
-        return {key: v for key, v in self._asdict().items() if key in always or v != self._field_defaults[key]}
+        return {key: v for key, v in self.settings().items() if key in always or v != self._field_defaults[key]}
 
     def __str__(self) -> str:
-        return " ".join(f"{key}={str(value).lower()}" for key, value in self.notable().items())
+        options = {name.removeprefix("zero_optimization."): value for name, value in self.set_options.items()}
+        return " ".join(f"{key}={str(value).lower()}" for key, value in (self.notable() | options).items())
+
+
+KEYS = Layout._fields[:-1]
+OPTION_PREFIX = "option."  # of an option's column in a table

@@ -1,66 +1,30 @@
-"""Every setting, with its type, default and meaning."""
+"""The settings, with their types, defaults and meanings. Those of tuning are in `tuning.py`."""
 
-import difflib
-import os
-from collections.abc import Iterable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PrivateAttr,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from shardsmith.config.families import FAMILIES
+from shardsmith.config.imported import Imported
+from shardsmith.config.tuning import BackendSettings, TuneSettings
+from shardsmith.config.values import (
+    Count,
+    Folder,
+    Listed,
+    Natural,
+    NonNegative,
+    Positive,
+    Precision,
+    Recompute,
+    RecomputeMethod,
+    Schedule,
+    Section,
+    SettingError,
+    Share,
+    ZeroStage,
+    nearest,
+)
 from shardsmith.errors import InputError
-
-
-def _refuse_bool(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-def _as_list(value: Any) -> Any:
-    return value if value is None or isinstance(value, list | tuple) else [value]
-
-
-Number = Annotated[float, BeforeValidator(_refuse_bool), Field(allow_inf_nan=False)]
-Integer = Annotated[int, BeforeValidator(_refuse_bool)]
-Count = Annotated[Integer, Field(ge=1)]
-Natural = Annotated[Integer, Field(ge=0)]
-Positive = Annotated[Number, Field(gt=0)]
-NonNegative = Annotated[Number, Field(ge=0)]
-Share = Annotated[Number, Field(ge=0, lt=1)]
-Folder = Annotated[str, Field(min_length=1), AfterValidator(os.path.expanduser)]
-Listed = BeforeValidator(_as_list)  # a lone value stands for a list of one
-
-Precision = Literal["fp32", "bf16", "fp16"]
-ZeroStage = Annotated[Integer, Field(ge=0, le=3)]
-Schedule = Literal["gpipe", "1f1b", "interleaved", "zero_bubble"]
-Recompute = Literal["none", "selective", "full"]
-RecomputeMethod = Literal["uniform", "block"]
-
-
-class SettingError(ValueError):
-    """A check across the keys of one section, blaming one of them."""
-
-    def __init__(self, key: str, message: str) -> None:
-        super().__init__(message)
-        self.key = key
-
-
-def nearest(word: str, choices: Iterable[str]) -> str:
-    return difflib.get_close_matches(word, list(choices), n=1, cutoff=0)[0]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, coerce_numbers_to_str=True)
 
 
 class ModelSettings(Section):
@@ -119,7 +83,9 @@ class ModelSettings(Section):
     qk_norm: bool = False
     """RMSNorm on each query and key head."""
     init_std: Positive = 0.02
-    """Of the initial weights. Layers that write to the residual stream divide it by sqrt(2 x `layers`)."""
+    """Of the initial weights."""
+    residual_init_std: Positive | None = None
+    """Of the layers that write to the residual stream. Default: `init_std` / sqrt(2 x `layers`), as in GPT-2."""
     from_hf: str | None = None
     """Reserved: a Hugging Face model to take shape and weights from."""
     load_weights: bool = True
@@ -196,6 +162,9 @@ class DataSettings(Section):
 class TrainSettings(Section):
     global_batch: Count
     """Sequences per step, over all devices."""
+    rampup_batch: tuple[Count, Count, Count] | None = None
+    """`[start, increment, samples]`: the batch grows to `global_batch` in equal stages over that many samples. The
+    optimizer's steps then count samples, in units of `global_batch`."""
     steps: Count = 1000
     """Length of the run. Raising it continues a finished one."""
     precision: Precision = "bf16"
@@ -213,6 +182,14 @@ class TrainSettings(Section):
     skip_steps: list[tuple[Count, Count]] = []
     """Reserved: ranges of steps whose update is skipped."""
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.rampup_batch:
+            start, increment, _ = self.rampup_batch
+            if start > self.global_batch or (self.global_batch - start) % increment:
+                raise SettingError("rampup_batch", f"does not reach train.global_batch = {self.global_batch} exactly.")
+        return self
+
 
 class OptimizerSettings(Section):
     name: Literal["adamw", "sophia"] = "adamw"
@@ -221,14 +198,20 @@ class OptimizerSettings(Section):
     """Peak learning rate."""
     min_lr: NonNegative = 0.0
     """Where the decay ends."""
-    schedule: Literal["cosine", "constant", "linear", "wsd"] = "cosine"
-    """What follows the warm-up. `wsd` stays at the peak, then falls linearly."""
+    schedule: Literal["cosine", "constant", "linear", "wsd", "inverse_sqrt"] = "cosine"
+    """What follows the warm-up. `wsd` stays at the peak, then falls."""
     warmup_steps: Natural = 0
-    """Steps of linear rise to the peak."""
+    """Steps of rise to the peak."""
+    warmup_style: Literal["linear", "log"] = "linear"
+    """The shape of that rise. `log` is DeepSpeed's default."""
+    warmup_lr: NonNegative = 0.0
+    """Where it starts."""
     decay_steps: Count | None = None
     """The step at which the decay ends. Default: `train.steps`."""
     wsd_decay_fraction: Annotated[Positive, Field(le=1)] = 0.1
     """Share of `decay_steps` that `wsd` spends falling."""
+    wsd_decay_style: Literal["linear", "cosine", "exponential"] = "linear"
+    """The shape of that fall."""
     betas: tuple[Share, Share] = (0.9, 0.95)
     """Decay rates of the two moments."""
     eps: Positive = 1e-8
@@ -291,51 +274,6 @@ class ClusterSettings(Section):
     """`ssh` and `slurm` are reserved."""
 
 
-class BackendSettings(Section):
-    kind: Literal["native", "deepspeed", "megatron", "neox", "command"] = "native"
-    """The trainer to plan and tune for. All but `native` are reserved."""
-    traits: Literal["native", "megatron", "deepspeed", "fsdp", "composer", "nanotron", "default"] | None = None
-    """Whose habits the planner assumes. Default: those of `kind`."""
-    flash_attention: bool = True
-    """Whether another trainer has a fused attention kernel. Ours always has."""
-
-
-class SpaceSettings(Section):
-    """For each layout key, the values that the tuner may try."""
-
-    dp: Annotated[list[Count] | None, Listed] = None
-    tp: Annotated[list[Count] | None, Listed] = None
-    pp: Annotated[list[Count] | None, Listed] = None
-    cp: Annotated[list[Count] | None, Listed] = None
-    ep: Annotated[list[Count] | None, Listed] = None
-    micro_batch: Annotated[list[Count] | None, Listed] = None
-    zero: Annotated[list[ZeroStage] | None, Listed] = None
-    shard_size: Annotated[list[Count | None] | None, Listed] = None
-    sequence_parallel: Annotated[list[bool] | None, Listed] = None
-    schedule: Annotated[list[Schedule] | None, Listed] = None
-    virtual_stages: Annotated[list[Count] | None, Listed] = None
-    recompute: Annotated[list[Recompute] | None, Listed] = None
-    recompute_method: Annotated[list[RecomputeMethod] | None, Listed] = None
-    recompute_layers: Annotated[list[Count] | None, Listed] = None
-
-
-class TuneSettings(Section):
-    space: SpaceSettings = SpaceSettings()
-    """Layout key: list of values. Only this restricts the search; `layout` is the one to beat."""
-    max_seconds: Positive = 600.0
-    """The budget of all trials together, counting those before a resume."""
-    max_trials: Count | None = None
-    """Layouts to measure. Default: no limit."""
-    strategy: Literal["guided", "grid"] = "guided"
-    """`grid` measures every layout that running out of memory has not ruled out, in the planner's order."""
-    trial_steps: Count = 5
-    """Timed steps per trial, after the warm-up."""
-    trial_seconds: Positive | None = None
-    """A trial is ended after this long. Default: when it hangs, or the budget ends."""
-    chosen: list[str] = []
-    """Written by the tuner into `best.yaml`: the layout keys that it chose."""
-
-
 class RunSettings(Section):
     dir: Folder = "runs/default"
     """Holds everything that the run writes."""
@@ -355,22 +293,13 @@ class RunSettings(Section):
     """Reserved: a file whose presence stops the run."""
 
 
-class Config(Section):
-    model: ModelSettings
-    data: DataSettings
-    train: TrainSettings
-    optimizer: OptimizerSettings = OptimizerSettings()
-    layout: LayoutSettings = LayoutSettings()
-    cluster: ClusterSettings = ClusterSettings()
-    backend: BackendSettings = BackendSettings()
-    tune: TuneSettings = TuneSettings()
-    run: RunSettings = RunSettings()
-
+class _Sections(Section):
     _origins: dict[str, str] = PrivateAttr(default_factory=dict)  # dotted key: the file that set it
+    _imported: Imported | None = PrivateAttr(None)
 
     def __eq__(self, other: object) -> bool:
         """Where the values came from makes no difference."""
-        return isinstance(other, Config) and self.model_dump() == other.model_dump()
+        return isinstance(other, _Sections) and self.model_dump() == other.model_dump()
 
     def value(self, key: str) -> Any:
         found: Any = self
@@ -382,7 +311,7 @@ class Config(Section):
         """An error that names the key, its value and the file that set it."""
         return InputError(describe_setting(key, self.value(key), self._origins, problem))
 
-    def updated(self, **sections: dict[str, Any]) -> "Config":
+    def updated(self, **sections: dict[str, Any]) -> Self:
         """A copy with some keys of some sections replaced by values that are known to be valid."""
         return self.model_copy(
             update={name: getattr(self, name).model_copy(update=values) for name, values in sections.items()}
@@ -390,7 +319,35 @@ class Config(Section):
 
     @property
     def num_devices(self) -> int:
-        return self.cluster.nodes * (self.cluster.devices_per_node or 1)
+        return self.value("cluster.nodes") * (self.value("cluster.devices_per_node") or 1)
+
+
+class Config(_Sections):
+    model: ModelSettings
+    data: DataSettings
+    train: TrainSettings
+    optimizer: OptimizerSettings = OptimizerSettings()
+    layout: LayoutSettings = LayoutSettings()
+    cluster: ClusterSettings = ClusterSettings()
+    backend: BackendSettings = BackendSettings()
+    tune: TuneSettings = TuneSettings()
+    run: RunSettings = RunSettings()
+
+
+class ShapelessConfig(_Sections):
+    """For a script whose model is its own affair. It can be tuned and run, but not planned."""
+
+    train: TrainSettings
+    optimizer: OptimizerSettings = OptimizerSettings()
+    layout: LayoutSettings = LayoutSettings()
+    cluster: ClusterSettings = ClusterSettings()
+    backend: BackendSettings = BackendSettings()
+    tune: TuneSettings = TuneSettings()
+    run: RunSettings = RunSettings()
+
+
+AnyConfig = Config | ShapelessConfig
+SomeConfig = TypeVar("SomeConfig", bound=_Sections)
 
 
 def describe_setting(key: str, value: Any, origins: dict[str, str], problem: str) -> str:

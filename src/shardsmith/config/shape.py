@@ -38,6 +38,7 @@ class Shape:
     mlp_bias: bool = False
     qk_norm: bool = False
     init_std: float = 0.02
+    residual_init_std: float | None = None
 
     @classmethod
     def of(cls, config: Config) -> "Shape":

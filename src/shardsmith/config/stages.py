@@ -23,3 +23,10 @@ def stage_layers(shape: Shape, pp: int, virtual_stages: int) -> tuple[range, ...
         stage_costs[stage] += layer_cost
         rank_costs[stage % pp] += layer_cost
     return tuple(range(start, end) for start, end in pairwise([0, *accumulate(counts)]))
+
+
+def uneven_ends(layers: int, pp: int) -> tuple[int, int]:
+    """Megatron's first and last stage. Those between are equal, and the ends give up what does not divide."""
+    most = -(-layers // pp)
+    short = most * pp - layers
+    return most - short // 2, most - (short - short // 2)

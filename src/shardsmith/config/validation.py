@@ -5,7 +5,10 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from shardsmith.config.settings import Config, SettingError, describe_setting, nearest
+from shardsmith.config.imported import Imported, Unhonoured
+from shardsmith.config.secrets import without_secrets
+from shardsmith.config.settings import AnyConfig, Config, ShapelessConfig, describe_setting
+from shardsmith.config.values import SettingError, nearest
 from shardsmith.errors import InputError
 
 _MAX_ERRORS_SHOWN = 5
@@ -18,7 +21,6 @@ _RESERVED: dict[str, tuple[Any, str]] = {
     "train.skip_steps": ([], "skipping steps"),
     "optimizer.name": ("adamw", "the Sophia optimizer"),
     "cluster.launcher": ("local", "starting ranks on other machines; start them with torchrun"),
-    "backend.kind": ("native", "driving other trainers"),
     "run.kill_switch": (None, "a kill switch"),
 }
 
@@ -29,6 +31,7 @@ class Draft:
 
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[str, str] = field(default_factory=dict)  # dotted key: the file that set it
+    imported: Imported | None = None
 
 
 @dataclass(frozen=True)
@@ -75,10 +78,16 @@ def _explain(error: Any, draft: Draft) -> str:
     return describe_setting(key, value, draft.origins, problem)
 
 
-def _validate(draft: Draft) -> tuple[Config | None, list[str]]:
+def _validate(draft: Draft) -> tuple[AnyConfig | None, list[str]]:
     """The config, or else the required keys that it lacks. Any other fault raises."""
+    config: AnyConfig
+    backend = draft.values.get("backend")
+    needs_shape = not isinstance(backend, dict) or backend.get("kind") not in ("deepspeed", "command")
     try:
-        config = Config.model_validate({"model": {}, "data": {}, "train": {}} | draft.values)
+        if needs_shape or draft.values.keys() & {"model", "data"}:
+            config = Config.model_validate({"model": {}, "data": {}, "train": {}} | draft.values)
+        else:
+            config = ShapelessConfig.model_validate({"train": {}} | draft.values)
     except ValidationError as failure:
         missing, faults = [], []
         for error in failure.errors():
@@ -91,33 +100,54 @@ def _validate(draft: Draft) -> tuple[Config | None, list[str]]:
             raise InputError("\n".join(faults[:_MAX_ERRORS_SHOWN] + more)) from None
         return None, missing
     config._origins.update(draft.origins)
+    config._imported = draft.imported
     return config, []
 
 
-def complete(draft: Draft) -> Config:
+def _lack(missing: list[str], hints: dict[str, str]) -> InputError:
+    remedy = f"The config lacks {', '.join(missing)}. Add each to a file, or pass it as {missing[0]}=VALUE."
+    return InputError("\n".join([remedy, *(hints[key] for key in missing if key in hints)]))
+
+
+def complete(draft: Draft) -> AnyConfig:
     config, missing = _validate(draft)
     if config is None:
-        raise InputError(
-            f"The config lacks {', '.join(missing)}. Add each to a file, or pass it as {missing[0]}=VALUE."
-        )
+        raise _lack(missing, draft.imported.hints if draft.imported else {})
+    return config
+
+
+def with_shape(config: AnyConfig) -> Config:
+    if isinstance(config, ShapelessConfig):
+        raise _lack(["model.layers", "model.hidden", "model.heads", "data.seq_len"], {})
     return config
 
 
 def review(draft: Draft) -> Review:
     config, missing = _validate(draft)
-    values = config.model_dump(mode="json") if config else draft.values
+    values = without_secrets(config.model_dump(mode="json") if config else draft.values)
     data = values.get("data", {})
+    if "model" not in values and not any(key.startswith("model.") for key in missing):
+        missing = ["model.layers", "model.hidden", "model.heads", "data.seq_len", *missing]  # but only to plan
     if not data.get("paths") and not data.get("synthetic"):
         missing.append("data.paths")
-    not_honoured = []
+    not_honoured = list(draft.imported.unhonoured) if draft.imported else []
     for key, (honoured, feature) in _RESERVED.items():
         section, name = key.split(".")
         if (value := values.get(section, {}).get(name, honoured)) != honoured:
-            not_honoured.append({"key": key, "value": value, "reason": f"this release lacks {feature}"})
-    return Review(values, missing, not_honoured)
+            not_honoured.append(Unhonoured(key, value, f"this release lacks {feature}", True))
+    return Review(values, missing, [item._asdict() for item in not_honoured])
 
 
-def refuse_what_is_not_honoured(config: Config) -> None:
+def refuse_what_is_not_honoured(config: AnyConfig) -> None:
     for key, (honoured, feature) in _RESERVED.items():
-        if config.value(key) != honoured:
+        if hasattr(config, key.partition(".")[0]) and config.value(key) != honoured:
             raise config.blame(key, f"cannot be honoured: this release lacks {feature}. Remove the key.")
+
+
+def refuse_to_learn_something_else(config: AnyConfig) -> None:
+    backend = config.backend
+    waived = {key.lstrip("-").replace("-", "_") for key in backend.waive}
+    if "all" not in waived and (keys := [key for key in backend.lacking if key not in waived]):
+        lines = [f"  {key}: {backend.lacking[key]}" for key in keys]
+        remedy = f"To train without them, pass 'backend.waive=[{','.join(keys)}]', or backend.waive=all."
+        raise InputError("\n".join(["Shardsmith's trainer would not learn what this config asks for:", *lines, remedy]))

@@ -2,107 +2,63 @@
 
 import re
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from pydantic import BaseModel
 
-from shardsmith.config.settings import Config
+from shardsmith.config.secrets import without_secrets
+from shardsmith.config.settings import AnyConfig
 from shardsmith.config.validation import Draft
+from shardsmith.config.values import flatten
+from shardsmith.dialects.documents import MAX_DEPTH, Document, parse_value, read_document
+from shardsmith.dialects.references import check_references
 from shardsmith.errors import InputError
 
-MAX_BYTES = 2**20
-MAX_DEPTH = 20
-MAX_VALUES = 50_000  # with aliases expanded
 COMMAND_LINE = "command line"
 
 OmegaConf.register_new_resolver("python_stdlib", lambda: sysconfig.get_path("stdlib"), replace=True)
 
 
-def _check_limits(text: str, origin: str) -> None:
-    """Counts what the YAML would expand to, without expanding it."""
-    sizes: dict[str | None, int] = {}  # anchor: values under it
-    unclosed: list[tuple[str | None, int]] = []
-    total = 0
-    for event in yaml.parse(text, yaml.SafeLoader):
-        if isinstance(event, yaml.CollectionStartEvent):
-            unclosed.append((event.anchor, total))
-            sizes[event.anchor] = MAX_VALUES  # an alias to it from inside would never end
-            total += 1
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = unclosed.pop()
-            sizes[anchor] = total - before
-        elif isinstance(event, yaml.AliasEvent):
-            total += sizes.get(event.anchor, 1)
-        elif isinstance(event, yaml.ScalarEvent):
-            total += 1
-        if len(unclosed) > MAX_DEPTH or total > MAX_VALUES:
-            raise InputError(f"{origin} is past the limit of {MAX_VALUES:,} values, nested {MAX_DEPTH} deep.")
+class Override(NamedTuple):
+    sign: str  # Hydra's: `+` adds a key, and `~` removes one
+    key: str
+    value: Any
 
 
-def _parse(text: str, origin: str) -> dict[str, Any]:
-    try:
-        _check_limits(text, origin)
-        root = yaml.compose(text, yaml.SafeLoader)
-        if root is not None and not isinstance(root, yaml.MappingNode):
-            raise InputError(f"{origin} should hold sections such as `model:`, each with its keys.")
-        parsed = OmegaConf.to_container(OmegaConf.create(text))
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{origin}{line} is not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, OmegaConfBaseException, ValueError) as error:
-        raise InputError(f"{origin} cannot be read: {str(error).splitlines()[0]}") from None
-    assert isinstance(parsed, dict)
-    # A section whose keys are all commented out reads as null, and changes nothing.
-    return {str(name): section for name, section in parsed.items() if section is not None}
+def sections(document: Document) -> dict[str, Any]:
+    """A section whose keys are all commented out reads as null, and changes nothing."""
+    document.refuse_repeats()
+    return {name: section for name, section in document.values.items() if section is not None}
 
 
 def read_file(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise InputError(f"{path} is larger than a config may be ({MAX_BYTES // 2**20} MiB).")
-        return _parse(path.read_text(encoding="utf-8-sig"), str(path))
-    except OSError as error:
-        raise InputError(f"Cannot read the config {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    return sections(read_document(path))
 
 
-def is_override(argument: str | Path) -> bool:
-    return isinstance(argument, str) and bool(re.match(r"[\w.-]+=", argument)) and not Path(argument[:255]).is_file()
+def as_override(argument: str | Path) -> Override | None:
+    found = isinstance(argument, str) and re.fullmatch(r"(\+*|~)([\w.-]+)(?:=(.*))?", argument, re.DOTALL)
+    if not found or (found[3] is None and found[1] != "~") or Path(str(argument)[:255]).is_file():
+        return None
+    if found[2].count(".") >= MAX_DEPTH:
+        raise InputError(f"{COMMAND_LINE}: {found[2][:40]}... is past the limit of nesting, {MAX_DEPTH} deep.")
+    return Override(found[1], found[2], parse_value(found[3] or "", f"{COMMAND_LINE}: the value of {found[2]}"))
 
 
-def read_override(argument: str) -> dict[str, Any]:
-    try:
-        _check_limits(argument.partition("=")[2], COMMAND_LINE)
-        parsed = OmegaConf.to_container(OmegaConf.from_dotlist([argument]))
-    except (yaml.YAMLError, OmegaConfBaseException, ValueError):
-        raise InputError(f"{COMMAND_LINE}: the value in {argument} is not valid YAML. Try quoting it.") from None
-    assert isinstance(parsed, dict)
-    return {str(name): section for name, section in parsed.items()}
-
-
-def _leaf_keys(values: dict[str, Any], prefix: str = "") -> Iterator[str]:
-    for name, value in values.items():
-        if isinstance(value, dict) and value:
-            yield from _leaf_keys(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}"
-
-
-def merge(layers: Iterable[tuple[str, dict[str, Any]]]) -> Draft:
-    """Merges (origin, values) pairs, later over earlier, and then resolves `${...}`."""
+def merge(layers: Iterable[tuple[str, dict[str, Any]]], origins: dict[str, str]) -> Draft:
+    """Merges (origin, values) pairs, later over earlier, and then resolves `${...}`. `origins` are the first's."""
     merged: Any = OmegaConf.create()
-    origins: dict[str, str] = {}
-    for origin, values in layers:
+    for number, (origin, values) in enumerate(layers):
         try:
             merged = OmegaConf.merge(merged, values)
         except (OmegaConfBaseException, TypeError) as error:
-            raise InputError(f"{origin} does not fit what came before it: {str(error).splitlines()[0]}") from None
-        origins |= dict.fromkeys(_leaf_keys(values), origin)
+            raise InputError(f"{origin} cannot be merged in: {str(error).splitlines()[0]}") from None
+        origins = origins | dict.fromkeys(flatten(values) if number else [], origin)
+    unresolved: Any = OmegaConf.to_container(merged)
+    check_references(unresolved, lambda key: origins.get(key, "config"))
     try:
         resolved: Any = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
@@ -111,17 +67,17 @@ def merge(layers: Iterable[tuple[str, dict[str, Any]]]) -> Draft:
     return Draft(resolved, origins)
 
 
-def _escaped(value: Any) -> Any:
-    """Keeps a literal `${` from being read back as an interpolation."""
+def escaped(value: Any) -> Any:
+    """Keeps a literal `${` from being read as an interpolation."""
     if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
+        return {key: escaped(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_escaped(item) for item in value]
+        return [escaped(item) for item in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
-def to_yaml(values: Config | dict[str, Any]) -> str:
-    if isinstance(values, Config):
-        values = values.model_dump(mode="json")
+def to_yaml(values: AnyConfig | dict[str, Any]) -> str:
+    if isinstance(values, BaseModel):
+        values = without_secrets(values.model_dump(mode="json"))
         values["tune"]["space"] = {key: v for key, v in values["tune"]["space"].items() if v is not None}
-    return OmegaConf.to_yaml(_escaped(values))
+    return OmegaConf.to_yaml(escaped(values))

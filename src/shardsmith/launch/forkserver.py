@@ -24,6 +24,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
 from shardsmith.files import write_atomically
+from shardsmith.launch.descendants import adopt_orphans, end_descendants
 from shardsmith.launch.failures import describe_exception
 from shardsmith.run_folder import rank_log
 
@@ -87,6 +88,7 @@ def _supervise(ranks: dict[int, int]) -> dict[int, int]:
         _kill(pid)
     for pid in ranks:
         os.waitpid(pid, 0)
+    end_descendants()
     return exits
 
 
@@ -109,6 +111,7 @@ def main() -> None:
     os.dup2(2, 1)  # whatever an import prints must not pass for an answer
     for module in sys.argv[1:]:
         import_module(module)
+    adopt_orphans()
     gc.freeze()  # collections in a rank then neither visit nor copy these objects
     with contextlib.suppress(BrokenPipeError):
         _serve(os.fdopen(0, "rb", buffering=0), answers)  # unbuffered, or `select` would miss a request to stop

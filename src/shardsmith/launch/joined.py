@@ -33,6 +33,7 @@ class JoinedLauncher:
 
     def __init__(self, place: Place) -> None:
         self.place = place
+        self.env: dict[str, str] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -48,6 +49,7 @@ class JoinedLauncher:
         logs: Path | None = None,
         watch: Callable[[], object] = lambda: None,
     ) -> list[Any]:
+        os.environ.update(self.env)
         if logs is None:
             return [pkgutil.resolve_name(function)(argument)]
         logs.mkdir(parents=True, exist_ok=True)

@@ -7,7 +7,7 @@ import select
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,15 +15,15 @@ from shardsmith.errors import RunError
 from shardsmith.launch.failures import first_failure
 
 WORKER = "shardsmith.training.worker"
-_LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
+LOOPBACK_ENV = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo" if sys.platform == "linux" else "lo0")
 _WATCH_SECONDS = 0.05
 
 
 class LocalLauncher:
     """One fork server. Each `run` gets fresh processes from it, which already have `modules` imported."""
 
-    def __init__(self, modules: Sequence[str] = (WORKER,)) -> None:
-        environment = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK, **os.environ}
+    def __init__(self, modules: Sequence[str] = (WORKER,), env: Mapping[str, str] | None = None) -> None:
+        environment = {**LOOPBACK_ENV, **os.environ, **(env or {})}
         environment["OPENBLAS_NUM_THREADS"] = "1"  # NumPy would start threads on import, and threads do not fork
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
         self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
@@ -38,6 +38,7 @@ class LocalLauncher:
         assert self._server.stdin and self._server.stdout
         self._requests, self._answers = self._server.stdin, self._server.stdout
         self._is_ready = False
+        self.env: dict[str, str] = {}  # added to the environment of the ranks
 
     def __enter__(self) -> Self:
         return self
@@ -71,7 +72,7 @@ class LocalLauncher:
             logs.mkdir(parents=True, exist_ok=True)
             size = str(num_ranks)
             place = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "SHARDSMITH_RENDEZVOUS_FILE": f"{scratch}/store"}
-            request = {"function": function, "argument": argument, "num_ranks": num_ranks, "env": place}
+            request = {"function": function, "argument": argument, "num_ranks": num_ranks, "env": self.env | place}
             self._send(json.dumps(request | {"cwd": str(Path.cwd()), "logs": str(logs), "scratch": scratch}))
             try:
                 while not select.select([self._answers], [], [], _WATCH_SECONDS)[0]:

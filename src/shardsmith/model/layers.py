@@ -89,7 +89,7 @@ class AttentionCore(nn.Module):
 
 def residual_std(shape: Shape) -> float:
     """For layers that write to the residual stream, so that its variance does not grow with depth (as in GPT-2)."""
-    return shape.init_std / (2 * shape.layers) ** 0.5
+    return shape.residual_init_std or shape.init_std / (2 * shape.layers) ** 0.5
 
 
 class Attention(nn.Module):

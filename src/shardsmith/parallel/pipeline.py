@@ -86,13 +86,17 @@ class Pipeline:
         layout = mesh.layout
         self.stages, self._mesh, self._device = stages, mesh, activation.device
         self._activation = torch.empty_like(activation, device="meta", requires_grad=True)
-        self._numbers = torch.arange(num_micro_batches)
-        scheduled = []
         for stage in stages:
             if layout.zero < 2:
                 leave_reduction_to_schedule(stage, mesh)
             else:
                 reduce_after_every_backward(stage.model, layout.zero)
+        self._build_schedule(num_micro_batches)
+
+    def _build_schedule(self, num_micro_batches: int) -> None:
+        mesh, layout, scheduled = self._mesh, self._mesh.layout, []
+        self._numbers = torch.arange(num_micro_batches)
+        for stage in self.stages:
             is_first, is_last = stage.index == 0, stage.index == layout.num_stages - 1
             # With their shapes given, PyTorch does not run the stages to find them out.
             scheduled.append(
@@ -114,6 +118,8 @@ class Pipeline:
 
     def forward_backward(self, batches: list[MicroBatch]) -> list[Tensor]:
         """Returns the micro batches' losses, on the last rank."""
+        if len(batches) != len(self._numbers):  # the batch is ramping up
+            self._build_schedule(len(batches))
         self._begin(batches)
         unused_input = [self._numbers] if self._mesh.pp_rank == 0 else []
         self._schedule.step(*unused_input, number=self._numbers, target=self._numbers, return_outputs=False)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardsmith.config.layout import Layout
-from shardsmith.config.settings import Config, Precision
+from shardsmith.config.settings import Config
+from shardsmith.config.values import Precision
 from shardsmith.planner.hardware import Hardware
 from shardsmith.planner.layer_time import attention_work
 from shardsmith.planner.setting import Setting
@@ -49,7 +50,7 @@ def _step(layout: Layout, micro_batches: int, precision: Precision, seq_len: int
             "model": {"heads": 8, **model},
             "data": {"synthetic": True, "seq_len": seq_len},
             "train": {"global_batch": batch, "precision": precision, "compile": False},
-            "layout": layout._asdict(),
+            "layout": layout.settings(),
             "cluster": {"devices_per_node": layout.num_devices},
         }
     )

@@ -5,9 +5,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from shardsmith.config.layout import Layout
+from shardsmith.config.layout import KEYS, Layout
 from shardsmith.config.rules import Violation, violations
 from shardsmith.config.settings import Config, LayoutSettings
+from shardsmith.config.trainers import allowed_values, fixed_keys
 from shardsmith.errors import InputError
 from shardsmith.planner.predictor import Prediction, Predictor
 from shardsmith.planner.space import divisors
@@ -38,10 +39,23 @@ def _agreeing(predictor: Predictor, given: dict[str, Any], effort: int) -> dict[
 
 
 def choose_layout(config: Config, predictor: Predictor) -> Layout:
-    given = config.layout.model_dump(exclude_none=True)
+    given = {key: Layout._field_defaults[key] for key in fixed_keys(config)} | config.layout.model_dump(
+        exclude_none=True
+    )
     if not (predictions := _agreeing(predictor, given, DEFAULT_EFFORT)):
         raise explain_refusal(config, predictor)
     return pick(predictions)
+
+
+def own_layout(config: Config, predictor: Predictor) -> Layout | None:
+    """The one to beat, if the config sets any key. A foreign file's need not suit the cluster that it is tried on."""
+    try:
+        return choose_layout(config, predictor) if config.layout.model_dump(exclude_none=True) else None
+    except InputError as refusal:
+        if config._imported is None:
+            raise
+        log.warning("Its own layout cannot run here, and is left out. %s", str(refusal).splitlines()[0])
+        return None
 
 
 def _distance(layout: Layout, given: dict[str, Any]) -> tuple[int, float]:
@@ -75,16 +89,18 @@ def explain_refusal(config: Config, predictor: Predictor) -> InputError:
 
 def search_space(config: Config, predictor: Predictor, effort: int = DEFAULT_EFFORT) -> dict[Layout, Prediction]:
     """The layouts of `tune.space`, fastest first. A listed value that no valid layout has is named."""
-    allowed = config.tune.space.model_dump(exclude_none=True)
+    allowed = allowed_values(config)
+    listed = {key: values for key, values in allowed.items() if key in KEYS}
     if not (found := survey(predictor, allowed, effort)):
         if not allowed:
             raise explain_refusal(config.model_copy(update={"layout": LayoutSettings()}), predictor)
-        rule = _first_violation(predictor, {key: values[0] for key, values in allowed.items() if values}).rule
+        rule = _first_violation(predictor, {key: values[0] for key, values in listed.items() if values}).rule
         raise InputError(f"tune.space holds no valid layout: {rule}. Widen it.")
-    for key, values in allowed.items():
+    for key, values in listed.items():
         for value in [value for value in values if all(getattr(layout, key) != value for layout in found)]:
             narrowed = survey(predictor, allowed | {key: [value]}, _QUICK_EFFORT)
-            if all(getattr(layout, key) != value for layout in narrowed):
+            is_implied = f"tune.space.{key}" not in config._origins  # by a dialect's defaults
+            if not is_implied and all(getattr(layout, key) != value for layout in narrowed):
                 rule = _first_violation(predictor, {key: value}).rule
                 log.warning("tune.space.%s has %s, which no layout of the space can take: %s.", key, value, rule)
             found |= narrowed

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError
 
-from shardsmith.config.settings import Count, NonNegative, Positive, Precision, Section, nearest
+from shardsmith.config.values import Count, NonNegative, Positive, Precision, Section, nearest
 from shardsmith.dialects.native import read_file
 from shardsmith.errors import InputError
 from shardsmith.files import check_format_version
@@ -141,7 +141,9 @@ def load_hardware(name_or_path: str) -> Hardware:
         return built_in(name)
     if (path := Path(name_or_path).expanduser()).is_file():
         return read_profile(path)
-    alike = [known for known in names if known.startswith(name)] or names
+    if len(alike := [known for known in names if known.startswith(f"{name}-")]) == 1:
+        return built_in(alike[0])
+    alike = alike or names
     raise InputError(
         f"{name_or_path!r} is neither a file nor a hardware profile. Did you mean {nearest(name, alike)}?\n"
         f"The built-in profiles are {', '.join(names)}."

@@ -25,7 +25,7 @@ def this_cpu() -> Device:
     return Device("cpu", "CPU", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30, cores)
 
 
-def _nvidia_gpus() -> Device | None:
+def nvidia_gpus() -> Device | None:
     if not shutil.which("nvidia-smi"):
         return None
     query = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
@@ -72,7 +72,7 @@ def _unnamed_hardware(config: Config, found: Device | None) -> Hardware:
     cluster = config.cluster
     wanted = found.kind if found else cluster.device
     if found is None and not is_remote(cluster) and wanted in ("auto", "cuda"):
-        found = _nvidia_gpus()
+        found = nvidia_gpus()
     for kind in ("cuda", "xpu", "hpu", "cpu") if wanted == "auto" and not found else (found.kind if found else wanted,):
         if (path := kept_profile(cluster, kind)).is_file():
             return read_profile(path)

@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
-from shardsmith.config.layout import Layout
+from shardsmith.config.layout import KEYS, Layout
 from shardsmith.config.rules import Workload
-from shardsmith.config.settings import Count, Natural, NonNegative, Positive, Precision, Recompute, ZeroStage
 from shardsmith.config.shape import Shape
+from shardsmith.config.values import Count, Natural, NonNegative, Positive, Precision, Recompute, ZeroStage
 from shardsmith.errors import InputError
 from shardsmith.planner.hardware import Hardware, load_hardware
 from shardsmith.planner.predictor import Prediction
@@ -61,7 +61,7 @@ class Run(BaseModel):
 
     @property
     def layout(self) -> Layout:
-        keys = self.model_dump(include=set(Layout._fields) - {"schedule"})
+        keys = self.model_dump(include=set(KEYS) - {"schedule"})
         return Layout(**keys, zero=self.zero_stage, schedule=self.schedule.replace("none", "1f1b"))
 
     @property

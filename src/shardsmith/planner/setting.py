@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from shardsmith.config.layout import Layout
 from shardsmith.config.rules import Workload
-from shardsmith.config.settings import Config, Precision
+from shardsmith.config.settings import Config
 from shardsmith.config.shape import Shape
 from shardsmith.config.stages import stage_layers
+from shardsmith.config.trainers import trainer_of
+from shardsmith.config.values import Precision
 from shardsmith.planner.hardware import Hardware
 from shardsmith.planner.traits import TRAITS, Traits, kin_of
 
@@ -66,7 +68,7 @@ class Setting:
     @classmethod
     def of(cls, config: Config, hardware: Hardware) -> "Setting":
         backend = config.backend
-        traits = TRAITS[backend.traits or kin_of(backend.kind)]
+        traits = TRAITS[backend.traits or kin_of(trainer_of(config))]
         limit = config.cluster.memory_limit_gib
         return cls(Workload.of(config), hardware, traits, config.train.precision, backend.flash_attention, limit)
 

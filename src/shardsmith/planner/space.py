@@ -39,7 +39,7 @@ def options(mesh: Layout, work: Workload, allowed: Allowed) -> list[list[Keys]]:
         [{"micro_batch": size} for size in allowed.get("micro_batch", divisors(work.global_batch // mesh.dp))],
         [{"sequence_parallel": value} for value in scattered],
         _shardings(mesh, work, allowed),
-        _schedules(mesh, allowed),
+        _schedules(mesh, work, allowed),
         _recomputes(mesh, work, allowed),
     ]
 
@@ -59,7 +59,7 @@ def valid_layouts(work: Workload, allowed: Allowed) -> Iterator[Layout]:
 def _shardings(mesh: Layout, work: Workload, allowed: Allowed) -> list[Keys]:
     ranks, in_node = mesh.dp * mesh.cp, work.devices_per_node // mesh.tp
     choices = []
-    for zero in allowed.get("zero", range(4) if ranks > 1 else [0]):
+    for zero in sorted(allowed.get("zero", range(4)))[: None if ranks > 1 else 1]:  # on one rank they are all alike
         # Stages 2 and 3 talk at every micro batch, so keeping that inside a node can pay.
         sizes = [None, in_node] if zero >= 2 and 1 < in_node < ranks else [None]
         choices += [
@@ -68,15 +68,31 @@ def _shardings(mesh: Layout, work: Workload, allowed: Allowed) -> list[Keys]:
     return choices
 
 
-def _schedules(mesh: Layout, allowed: Allowed) -> list[Keys]:
+def _schedules(mesh: Layout, work: Workload, allowed: Allowed) -> list[Keys]:
     if mesh.pp == 1:
         return [{}]
     usual = {"1f1b": [1], "interleaved": [2, 4], "zero_bubble": [1, 2], "gpipe": [1]}
     choices = []
     for schedule in allowed.get("schedule", list(usual)):
         counts = allowed.get("virtual_stages", usual[schedule]) if len(usual[schedule]) > 1 else [1]
+        if "stage_layers" in allowed:
+            counts = _virtual_stage_counts(mesh, work, allowed["stage_layers"])
         choices += [{"schedule": schedule, "virtual_stages": count} for count in counts]
     return choices
+
+
+def _virtual_stage_counts(mesh: Layout, work: Workload, stage_layers: Sequence[int]) -> list[int]:
+    sizes = [size for size in stage_layers if size and work.shape.layers % (size * mesh.pp) == 0]
+    return sorted({work.shape.layers // (size * mesh.pp) for size in sizes} | ({1} if 0 in stage_layers else set()))
+
+
+def is_allowed(layout: Layout, work: Workload, allowed: Allowed) -> bool:
+    """As in `options`, a key that cannot apply to the layout does not count."""
+    applies = dict.fromkeys(["schedule", "virtual_stages"], layout.pp > 1) | {"sequence_parallel": layout.tp > 1}
+    applies |= dict.fromkeys(["recompute_method", "recompute_layers"], layout.recompute == "full")
+    if layout.pp > 1 and "stage_layers" in allowed:
+        allowed = {**allowed, "virtual_stages": _virtual_stage_counts(layout, work, allowed["stage_layers"])}
+    return all(value in allowed.get(key, [value]) for key, value in layout.settings().items() if applies.get(key, True))
 
 
 def _recomputes(mesh: Layout, work: Workload, allowed: Allowed) -> list[Keys]:

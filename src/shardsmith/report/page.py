@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from shardsmith.report.charts import Chart, Point, chart
 from shardsmith.report.plans import PLAN_FIGURES, part_name, remarks
-from shardsmith.report.tables import TRIAL_FIGURES, figure, layout_cells, layout_columns, layout_of, shown
+from shardsmith.report.tables import figure, layout_cells, layout_columns, layout_of, shown, trial_figures
 
 Row = dict[str, Any]
 
@@ -67,14 +67,15 @@ def tuning_page(
     trials: list[Row],
     skipped: list[Row],
     progress: tuple[list[tuple[float, float]], float],
+    has_winner: bool,
     winner: Row | None,
     folder: Path,
 ) -> str:
     """`progress` is the best rate at each time that it rose, and the time at the end. `winner` is the planner's row."""
-    keys, figures = layout_columns(trials), TRIAL_FIGURES | _PREDICTED
+    keys, figures = layout_columns(trials), trial_figures(trials) | _PREDICTED
     table, kinds = Table(["trial", "status", *keys.values(), *_headings(figures), "remark"], []), []
     for place, row in enumerate(trials):
-        kinds.append("winner" if winner and not place else "own" if row["is_own"] else row["status"])
+        kinds.append("winner" if has_winner and not place else "own" if row["is_own"] else row["status"])
         link = row["log"] and quote(os.path.relpath(row["log"], folder))
         remark = "; ".join(filter(None, [row["is_own"] and "the one to beat", row["reason"]]))
         cells = [Cell(str(row["trial"]), link=link), Cell(row["status"], kind=row["status"]), *_layout_cells(row, keys)]

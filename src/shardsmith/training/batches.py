@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardsmith.config.rampup import Rampup
 from shardsmith.config.settings import Config
 from shardsmith.config.shape import Shape
 from shardsmith.data.order import derive_key
@@ -21,6 +22,7 @@ from shardsmith.parallel.mesh import Mesh
 
 @dataclass(frozen=True)
 class Batch:
+    size: int  # of the global batch
     micro_batches: list[MicroBatch]  # their loss weights are 1 for a token that counts, and otherwise 0
     counted_tokens: Tensor  # summed over all ranks, those of the global batch
 
@@ -32,15 +34,18 @@ class Batch:
 
 
 class BatchLoader:
-    def __init__(self, samples: Samples, config: Config, mesh: Mesh, accelerator: Accelerator) -> None:
+    def __init__(
+        self, samples: Samples, config: Config, mesh: Mesh, accelerator: Accelerator, ramps_up: bool = True
+    ) -> None:
         self.samples = samples
+        self._rampup = Rampup.of(config.train) if ramps_up else Rampup(*[config.train.global_batch] * 2)
         self._config, self._mesh, self._accelerator = config, mesh, accelerator
         self._positions = local_positions(Shape.of(config), mesh.layout, mesh.cp_rank)
 
     def load(self, first_sample: int, end: int | None = None, dropout: bool = True) -> Batch:
         """The global batch that starts at `first_sample`. Samples from `end` on only fill it up, and do not count."""
         data, mesh, layout = self._config.data, self._mesh, self._mesh.layout
-        share = self._config.train.global_batch // layout.dp
+        share = (size := self._rampup.batch_at(first_sample)) // layout.dp
         numbers = first_sample + mesh.dp_rank * share + np.arange(share)
         rows = np.stack([self.samples[int(number)] for number in numbers])  # (share, seq + 1)
         tokens, index = rows[:, :-1], np.arange(data.seq_len)
@@ -69,7 +74,7 @@ class BatchLoader:
                 fields["dropout_keys"] = keys.chunk(layout.tp)[mesh.tp_rank] if layout.sequence_parallel else keys
             micro_batches.append(MicroBatch(**fields))
         counts_for_its_group = mesh.tp_rank == mesh.cp_rank == mesh.pp_rank == 0
-        return Batch(micro_batches, self._upload(np.array([np.count_nonzero(counted) * counts_for_its_group])))
+        return Batch(size, micro_batches, self._upload(np.array([np.count_nonzero(counted) * counts_for_its_group])))
 
     def _dropout_keys(self, numbers: np.ndarray) -> np.ndarray:
         per_sample = np.array([derive_key(self._config.train.seed, "dropout", int(n)) for n in numbers], np.uint64)

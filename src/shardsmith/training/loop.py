@@ -28,8 +28,9 @@ def train(job: Job, accelerator: Accelerator, host_group: dist.ProcessGroup) -> 
         accelerator.limit_memory(int(config.cluster.memory_limit_gib * 2**30))
     with accelerator.counting_tensors():
         trainer = _start_or_resume(job, accelerator, folder)
-    training = BatchLoader(open_samples(job.sources, config, "train"), config, trainer.model.mesh, accelerator)
-    validation = BatchLoader(open_samples(job.sources, config, "validation"), config, trainer.model.mesh, accelerator)
+    place = config, trainer.model.mesh, accelerator
+    training = BatchLoader(open_samples(job.sources, config, "train"), *place)
+    validation = BatchLoader(open_samples(job.sources, config, "validation"), *place, ramps_up=False)
     validates = not is_trial and config.run.eval_every > 0 and validation.samples.epoch_size > 0
     metrics = MetricsWriter(job, folder, host_group)
     saver = None if is_trial else Saver(folder.checkpoints, config.run, job.identity)

@@ -18,9 +18,9 @@ class MetricsWriter:
     def __init__(self, job: Job, folder: RunFolder, host_group: dist.ProcessGroup) -> None:
         config = job.config
         self._path, self._host_group = folder.metrics, host_group
-        self._tokens = config.train.global_batch * config.data.seq_len
-        flops = Shape.of(config).step_flops(config.train.global_batch)
-        self._ideal_seconds = job.peak_flops and flops / (job.peak_flops * dist.get_world_size())
+        self._seq_len = config.data.seq_len
+        flops = Shape.of(config).step_flops(batch=1)
+        self._ideal_sample_seconds = job.peak_flops and flops / (job.peak_flops * dist.get_world_size())
 
     def write(self, trainer: Trainer, outcome: StepOutcome, lr: float, seconds: float, val_loss: float | None) -> None:
         """Every rank calls it: the time and the memory are those of the worst one."""
@@ -41,8 +41,8 @@ class MetricsWriter:
             "grad_norm": outcome.grad_norm,
             "lr": lr,
             "step_seconds": seconds,
-            "tokens_per_second": self._tokens / seconds,
-            "mfu": self._ideal_seconds and self._ideal_seconds / seconds,
+            "tokens_per_second": trainer.batch_size * self._seq_len / seconds,
+            "mfu": self._ideal_sample_seconds and trainer.batch_size * self._ideal_sample_seconds / seconds,
             "peak_gib": peak_bytes / 2**30,
             "reserved_gib": reserved_bytes / 2**30,
             "val_loss": val_loss,

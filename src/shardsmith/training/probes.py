@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardsmith.config.settings import Config, Precision
+from shardsmith.config.settings import Config
+from shardsmith.config.values import Precision
 from shardsmith.data.samples import open_samples
 from shardsmith.devices.accelerator import DTYPES, Accelerator
 from shardsmith.devices.cpu import multiplies_natively

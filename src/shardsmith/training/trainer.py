@@ -42,7 +42,7 @@ class Trainer:
         )
         self.optimizer = AdamW(self.model.shards, config.optimizer, device)
         self.loss_scale = LossScale.start(train)
-        self.step = self.consumed_samples = self._hopeless_steps = 0
+        self.step = self.consumed_samples = self.batch_size = self._hopeless_steps = 0
         model = config.model
         self._routed = torch.zeros(model.layers if model.experts else 0, model.experts + 1, device=device)
 
@@ -50,10 +50,10 @@ class Trainer:
         """Of the global batch's mean loss, times the loss scale. Returns this rank's term of that scaled loss."""
         if self.config.model.attention_dropout:
             torch.manual_seed(derive_key(self.config.train.seed, "attention dropout", self.step, dist.get_rank()))
-        count = batch.counted_tokens.clone()
+        self.batch_size, count = batch.size, batch.counted_tokens.clone()
         dist.all_reduce(count)
         scale, model = self.loss_scale.value, self.config.model
-        balance_weight = scale * model.balance_loss / self.config.train.global_batch
+        balance_weight = scale * model.balance_loss / batch.size
         routing = Routing(balance_weight, self._routed.zero_()) if model.experts else None
         return self.model.forward_backward(batch.weighted(scale / count.clamp(min=1), routing))
 
@@ -69,7 +69,7 @@ class Trainer:
         self.optimizer.update(lr, gradient_divisor=clipping * scale, skip=(~norm.isfinite()).float())
         self.model.drop_gradients()
         self.step += 1
-        self.consumed_samples += self.config.train.global_batch
+        self.consumed_samples += self.batch_size
         return torch.cat([torch.stack([loss, norm]), totals[2:]])
 
     def read_outcome(self, totals: Tensor) -> StepOutcome:
@@ -96,7 +96,7 @@ class Trainer:
     def _expert_metrics(self, routed: Tensor) -> dict[str, Any]:
         shares = routed[:, :-1] / routed[:, :-1].sum(1, keepdim=True)  # (layers, experts)
         return {
-            "balance_loss": float(routed[:, -1].sum()) / self.config.train.global_batch,
+            "balance_loss": float(routed[:, -1].sum()) / self.batch_size,
             "expert_load": [round(share, 5) for share in shares.mean(0).tolist()],
             "expert_imbalance": float(shares.max()) * shares.shape[1],
         }

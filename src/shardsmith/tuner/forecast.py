@@ -22,6 +22,7 @@ class Forecast(NamedTuple):
     doubtful_seconds: Sequence[float] = (0, 0, 0, 0)
     # Amounts of each kind of memory. A candidate with no less of any kind than one that ran out will run out too.
     needs: Sequence[float] = ()
+    is_rough: bool = False  # it only suggests an order, and its units mean nothing
 
     @classmethod
     def of(cls, layout: Layout, predictor: Predictor) -> Self:

@@ -23,6 +23,7 @@ class Entry(NamedTuple):
     result: Measurement
     seconds: float  # from start to end
     max_seconds: float
+    started_at: float = 0  # seconds since the epoch
 
     @property
     def was_cut_short(self) -> bool:
@@ -85,4 +86,5 @@ class Journal:
     def _parse(self, line: dict[str, Any]) -> Entry:
         result = Measurement(**line["result"])
         log = result.log and str(self._folder.root / result.log)
-        return Entry(**line)._replace(layout=Layout(**line["layout"]), result=replace(result, log=log))
+        layout = Layout(**line["layout"])._replace(options=tuple(map(tuple, line["layout"]["options"])))
+        return Entry(**line)._replace(layout=layout, result=replace(result, log=log))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from shardsmith.backends.base import Backend, Limits
 from shardsmith.config.layout import Layout
-from shardsmith.config.settings import TuneSettings
+from shardsmith.config.tuning import TuneSettings
 from shardsmith.errors import RunError
 from shardsmith.measurement import Measurement
 from shardsmith.run_folder import TuneFolder
@@ -22,6 +22,7 @@ from shardsmith.tuner.standings import FINAL_ROUNDS, FINALIST_REACH, Contest, St
 
 log = logging.getLogger(__name__)
 
+_NO_LIMIT = 1e9  # seconds; JSON has no infinity
 _SAME_FAILURES = 3
 _MAX_FINALS_SHARE = 0.3  # of the budget
 _MIN_FREE_BYTES = 2**16
@@ -76,12 +77,17 @@ class Tuner:
                 break
 
     @property
+    def _budget(self) -> float:
+        return self.settings.max_seconds or _NO_LIMIT
+
+    @property
     def _seconds_left(self) -> float:
-        return self.settings.max_seconds - self.journal.spent_seconds
+        return self._budget - self.journal.spent_seconds
 
     @property
     def _trial_limit(self) -> float:
-        return min(self._seconds_left, self.settings.trial_seconds or self._seconds_left)
+        factor = 2 if self.contest.starts_slowly and not self.journal.entries else 1  # it builds things the first time
+        return min(self._seconds_left, factor * (self.settings.trial_seconds or _NO_LIMIT))
 
     @property
     def _latest(self) -> dict[Layout, Entry]:
@@ -106,7 +112,7 @@ class Tuner:
         for entry in tried.values():
             if self._deserves_another_run(entry):
                 return Turn(entry.trial, 0, entry.layout)
-        finals = min(FINAL_ROUNDS * self._cost(self.standings.finalists), _MAX_FINALS_SHARE * settings.max_seconds)
+        finals = min(FINAL_ROUNDS * self._cost(self.standings.finalists), _MAX_FINALS_SHARE * self._budget)
         if (layout := self.search.ask()) is None:
             self.ending = "nothing left was likely to win" if settings.strategy == "guided" else "the grid was complete"
         elif settings.max_trials and len(tried) >= settings.max_trials:
@@ -139,7 +145,7 @@ class Tuner:
             self._has_warned = True
 
     def _run(self, turn: Turn, on_turn: Callable[[Turn, Measurement | None], object]) -> None:
-        name = f"{turn.trial:03}-" + str(turn.layout).replace(" ", "-").replace("=", "")
+        name = f"{turn.trial:03}-" + re.sub(r"[^\w.-]", "", str(turn.layout).replace(" ", "-"))[:200]
         if turn.repeat:
             folder = self.folder.trials / name / f"repeat-{turn.repeat}"
             leftovers = [folder]
@@ -148,14 +154,15 @@ class Tuner:
         for leftover in leftovers:  # of a run that was killed
             shutil.rmtree(leftover, ignore_errors=True)
         best_seconds = None if turn.repeat or turn.layout == self.contest.own else self.standings.best_seconds
-        limits = Limits(self._trial_limit, self.forecasts[turn.layout].step_seconds, best_seconds)
+        forecast = self.forecasts[turn.layout]
+        limits = Limits(self._trial_limit, 0 if forecast.is_rough else forecast.step_seconds, best_seconds)
 
         on_turn(turn, None)
-        started = time.monotonic()
+        started, started_at = time.monotonic(), time.time()
         result = self.backend.measure(turn.layout, folder, limits)
         if result.status == "failed" and self._is_disk_full(result):  # no fault of the layout, so not its result
             raise RunError(f"The disk of {self.folder.root} is full. Free some space, and the same command goes on.")
-        self.journal.append(Entry(*turn, result, time.monotonic() - started, limits.max_seconds))
+        self.journal.append(Entry(*turn, result, time.monotonic() - started, limits.max_seconds, started_at))
         self._take_stock()
         on_turn(turn, result if turn.repeat else self.standings.searched[turn.layout].result)
 

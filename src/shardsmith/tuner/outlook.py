@@ -69,7 +69,7 @@ class SpeedOutlook:
         seconds = np.array([[one.step_seconds for one in forecasts]] if forecasts else np.ones((1, keys.count)))
         self._step_variances: list[float] = []
         self._theories = [_Theory(keys, seconds, np.array([_LOOSE_CHANCE]), LOOSE_TIME_DOUBT)]
-        if forecasts:
+        if forecasts and not forecasts[0].is_rough:
             factors, weights = _hypotheses()
             doubtful = np.array([one.doubtful_seconds for one in forecasts], np.float32)
             rescaled = seconds.astype(np.float32) + (factors - 1) @ doubtful.T
@@ -112,7 +112,7 @@ class SpeedOutlook:
 class FinishOutlook:
     def __init__(self, keys: Keys, forecasts: Sequence[Forecast] | None, room_gib: float | None) -> None:
         self._room_gib, count = room_gib, keys.count
-        if forecasts is None or room_gib is None:
+        if forecasts is None or forecasts[0].is_rough or room_gib is None:
             self._overflow = Belief(keys, np.full(count, -1), BLIND_MEMORY_DOUBT)
         else:
             self._overflow = Belief(keys, np.log([one.peak_gib / room_gib for one in forecasts]), MEMORY_DOUBT)

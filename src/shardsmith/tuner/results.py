@@ -1,40 +1,69 @@
 """The outcome of a search, as rows of results.csv and in words."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from shardsmith.config.layout import Layout
+from shardsmith.config.layout import OPTION_PREFIX, Layout
 from shardsmith.measurement import Measurement
 from shardsmith.tuner.loop import Tuner
 
 Row = dict[str, Any]
 
 
-class Results:
-    """`ideal_seconds` is a step at the devices' peak rate, and `own_name` what to call the layout to beat."""
+class Basis(NamedTuple):
+    """What turns a trial's timings into figures and words."""
 
-    def __init__(self, tuner: Tuner, step_tokens: int, ideal_seconds: float, own_name: str) -> None:
-        self._tuner, self._step_tokens, self._own_name = tuner, step_tokens, own_name
-        self._ideal_seconds = ideal_seconds
+    trainer: str
+    own_name: str  # what to call the layout to beat
+    step_samples: int
+    step_tokens: int | None
+    ideal_seconds: float | None  # a step at the devices' peak rate
+    unit: str = "s"  # as `backend.step_unit`. With `higher`, timings are the metric's reciprocals.
+
+    @property
+    def is_time(self) -> bool:
+        return self.unit in ("s", "ms")
+
+
+class Results:
+    def __init__(self, tuner: Tuner, basis: Basis) -> None:
+        self._tuner, self._basis = tuner, basis
 
     def _row(self, number: int | None, layout: Layout, result: Measurement, reason: str | None) -> Row:
-        seconds, forecast = result.step_seconds, self._tuner.forecasts[layout]
+        basis, forecast, figure = self._basis, self._tuner.forecasts[layout], result.step_seconds
+        seconds = figure if basis.is_time else None
         return {
             "trial": number,
             "status": result.status,
             "evidence": "predicted" if result.status == "pruned" else "measured",
-            **layout._asdict(),
+            **layout.settings(),
             "step_seconds": seconds,
-            "spread_seconds": result.spread_seconds,
-            "tokens_per_second": seconds and self._step_tokens / seconds,
-            "mfu": seconds and self._ideal_seconds / seconds,
+            "spread_seconds": seconds and result.spread_seconds,
+            "tokens_per_second": seconds and basis.step_tokens and basis.step_tokens / seconds,
+            "mfu": seconds and basis.ideal_seconds and basis.ideal_seconds / seconds,
             "peak_gib": result.peak_gib,
-            "predicted_step_seconds": forecast.step_seconds,
-            "predicted_peak_gib": forecast.peak_gib,
+            "predicted_step_seconds": None if forecast.is_rough else forecast.step_seconds,
+            "predicted_peak_gib": None if forecast.is_rough else forecast.peak_gib,
             "reason": reason,
             "log": result.log,
             "timed_steps": len(result.timings),
             "is_own": layout == self._tuner.contest.own,
+            "trainer": basis.trainer,
+            "samples_per_second": seconds and basis.step_samples / seconds,
+            "metric": None if basis.is_time else figure and (1 / figure if basis.unit == "higher" else figure),
+            **{OPTION_PREFIX + name: value for name, value in layout.options},
         }
+
+    def _speed(self, layout: Layout, result: Measurement) -> str:
+        row = self._row(None, layout, result, None)
+        if not self._basis.is_time:
+            return f"{row['metric']:.4g} by your metric, of which the {self._basis.unit} wins"
+        spread = f" ± {result.spread_seconds:.2g}" if result.spread_seconds is not None else ""
+        rate = (
+            f"{tokens:,.0f} tokens"
+            if (tokens := row["tokens_per_second"])
+            else f"{row['samples_per_second']:,.1f} samples"
+        )
+        return f"{row['step_seconds']:#.4g}{spread} s a step, {rate}/s"
 
     def measured(self) -> list[Row]:
         """Best first."""
@@ -47,9 +76,10 @@ class Results:
     def best_so_far(self) -> list[tuple[float, float]]:
         """Seconds spent, and tokens per second as first measured, at each trial that took the lead."""
         tuner, points = self._tuner, [(0.0, 0.0)]
+        tokens = (self._basis.step_tokens or 0) * self._basis.is_time
         for trial in sorted(tuner.standings.searched.values(), key=lambda trial: trial.ended_at):
             may_win = trial.result.can_win(tuner.contest.room_gib) and trial.layout not in tuner.contest.barred
-            if may_win and (rate := self._step_tokens / trial.seconds) > points[-1][1]:
+            if may_win and (rate := tokens / trial.seconds) > points[-1][1]:
                 points.append((trial.ended_at, rate))
         return points[1:]
 
@@ -57,17 +87,17 @@ class Results:
         """Sentences, the headline first."""
         tuner, standings = self._tuner, self._tuner.standings
         trials, spent = len(standings.trials), tuner.journal.spent_seconds
-        effort = f"Measured {trials} of {len(tuner.forecasts):,} layouts in {spent:,.0f} s; {tuner.ending}."
+        effort = f"Measured {trials} of {len(tuner.forecasts):,} layouts with {self._basis.trainer}"
+        effort += f" in {spent:,.0f} s; {tuner.ending}."
         if (winner := standings.winner) is None:
             return [f"No layout can be used: {self._cause_of_defeat()}.", effort]
         result = winner.result
-        spread = f" ± {result.spread_seconds:.2g}" if result.spread_seconds is not None else ""
-        rate = self._step_tokens / winner.seconds
-        lines = [f"The winner is {winner.layout}: {winner.seconds:#.4g}{spread} s a step, {rate:,.0f} tokens/s."]
+        lines = [f"The winner is {winner.layout}: {self._speed(winner.layout, result)}."]
         lines.append(self._gain())
         if standings.tied:
             others = " and ".join(str(trial.number) for trial in standings.tied)
-            lines.append(f"It is within the spread of trial {others}, and was chosen for the most memory to spare.")
+            why = ", and was chosen for the most memory to spare" * bool(result.peak_gib)
+            lines.append(f"It is within the spread of trial {others}{why}.")
         if not result.can_win(tuner.contest.room_gib):
             lines.append("It has almost no memory to spare, and may run out when it validates or saves.")
         if standings.finalists and not winner.rounds:
@@ -76,10 +106,12 @@ class Results:
             lines.append(f"Trial {' and '.join(wrong)} computed wrong numbers, and could not win.")
         if tuner.contest.tolerance is None:
             lines.append("With dropout or another trainer, trials cannot be compared: only a finite loss was required.")
+            if not result.losses:
+                lines[-1] = "This trainer's output shows no loss, so the trials' numbers were not checked."
         return [*lines, effort]
 
     def _gain(self) -> str:
-        standings, name = self._tuner.standings, self._own_name
+        standings, name = self._tuner.standings, self._basis.own_name
         winner, own = standings.winner, standings.trials.get(self._tuner.contest.own)
         assert winner
         if own is winner:
@@ -93,7 +125,8 @@ class Results:
         is_close = abs(own.seconds - winner.seconds) <= (winner.result.spread_seconds or 0)
         notes = ", which is within the spread" * is_close
         notes += "; that one is outside tune.space" * (own.layout in self._tuner.contest.barred)
-        return f"It is {own.seconds / winner.seconds:.2f} times as fast as {name}, {own.layout}{notes}."
+        quality = "fast" if self._basis.is_time else "good"
+        return f"It is {own.seconds / winner.seconds:.2f} times as {quality} as {name}, {own.layout}{notes}."
 
     def _cause_of_defeat(self) -> str:
         trials = list(self._tuner.standings.trials.values())

@@ -5,6 +5,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 
+from shardsmith.config.layout import Layout
 from shardsmith.measurement import Measurement
 from shardsmith.tuner.belief import Keys
 from shardsmith.tuner.forecast import Forecast
@@ -27,6 +28,8 @@ def _identity(candidate: Any) -> Hashable:
 
 
 def _columns(candidates: Sequence[Any]) -> dict[Any, Sequence[Any]]:
+    if isinstance(candidates[0], Layout) and any(layout.options for layout in candidates):
+        candidates = [layout.settings() | dict(layout.options) for layout in candidates]
     if isinstance(candidates[0], Mapping):
         names = dict.fromkeys(name for candidate in candidates for name in candidate)
         return {name: [candidate.get(name) for candidate in candidates] for name in names}

@@ -14,14 +14,16 @@ MEMORY_MARGIN = 0.05  # of the room, left free for validation, saving and a long
 FINALISTS, FINAL_ROUNDS = 3, 2
 _STEADY = 1.03  # a finalist whose rounds differ by more doubles everyone's rounds
 FINALIST_REACH = 1.15  # times the best; a step time drifts this much on a busy machine
+_OWN_REACH = 2.0  # times the best; a gain this large is not worth a slow start to confirm
 
 
 @dataclass(frozen=True)
 class Contest:
     own: Layout  # the one to beat
     barred: Collection[Layout]  # outside tune.space
-    room_gib: float  # less the margin
+    room_gib: float | None  # less the margin
     tolerance: Tolerance | None
+    starts_slowly: bool = False  # another trainer, whose start costs more than its steps; its finals are shorter
 
 
 class Trial(NamedTuple):
@@ -71,7 +73,8 @@ class Standings:
         leaders = self._leaders[:FINALISTS]
         finalists = [trial.layout for trial in leaders if trial.seconds <= FINALIST_REACH * leaders[0].seconds]
         own = self.searched.get(self._contest.own)
-        if own and own.result.status == "ok" and own.layout not in finalists:
+        is_far = own and leaders and self._contest.starts_slowly and own.seconds > _OWN_REACH * leaders[0].seconds
+        if own and not is_far and own.result.status == "ok" and own.layout not in finalists:
             finalists.append(own.layout)
         return finalists if len(finalists) > 1 else []
 
@@ -80,7 +83,7 @@ class Standings:
         done = {(entry.repeat, entry.layout) for entry in self.finals}
         failed = {entry.layout for entry in self._failed_finals()}
         running = [layout for layout in self.finalists if layout not in failed]
-        rounds = FINAL_ROUNDS if self._is_steady() else 2 * FINAL_ROUNDS
+        rounds = FINAL_ROUNDS if self._contest.starts_slowly or self._is_steady() else 2 * FINAL_ROUNDS
         turns = [(n, layout) for n in range(1, rounds + 1) for layout in running[:: 1 if n % 2 else -1]]
         return [turn for turn in turns if turn not in done]
 

@@ -1,0 +1,104 @@
+"""Gets a config ready for another trainer, and runs that trainer."""
+
+import logging
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from shardsmith.api.configs import tell_of_import
+from shardsmith.api.exporting import layout_for
+from shardsmith.api.resolving import default_count, look_at_device, with_layout
+from shardsmith.backends.external import ExternalBackend, check_can_start, launch_of
+from shardsmith.backends.launch import script_of
+from shardsmith.config.layout import Layout
+from shardsmith.config.settings import AnyConfig, Config
+from shardsmith.config.trainers import NAMES, trainer_of
+from shardsmith.config.tuning import SpaceSettings
+from shardsmith.config.validation import refuse_to_learn_something_else, refuse_what_is_not_honoured
+from shardsmith.data.tokenizers import vocabulary_size
+from shardsmith.dialects.native import to_yaml
+from shardsmith.files import hold_folder, write_atomically
+from shardsmith.launch.local import WORKER, LocalLauncher
+from shardsmith.planner.choice import choose_layout
+from shardsmith.planner.machine import Device, hardware_of, nvidia_gpus, this_cpu
+from shardsmith.planner.predictor import Predictor
+from shardsmith.planner.setting import Setting
+from shardsmith.tuner import shapeless
+
+log = logging.getLogger(__name__)
+
+
+class External(NamedTuple):
+    config: AnyConfig  # with its devices, and its vocabulary if it has a model
+    device: Device
+    predictor: Predictor | None
+
+
+def find_device(wanted: str) -> Device:
+    if wanted == "cpu" or (wanted == "auto" and os.environ.get("DS_ACCELERATOR") == "cpu"):
+        return this_cpu()
+    if wanted in ("auto", "cuda") and (gpus := nvidia_gpus()):
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return gpus._replace(number=min(gpus.number, len(visible.split(",")))) if visible else gpus
+    with LocalLauncher() as launcher:
+        kind, available = launcher.run(f"{WORKER}:count_devices", wanted)[0]
+        return look_at_device(kind, launcher) if available else Device(kind, kind, 0, 0)
+
+
+def resolve_external(config: AnyConfig) -> External:
+    refuse_what_is_not_honoured(config)
+    tell_of_import(config, None)
+    device, cluster = find_device(config.cluster.device), config.cluster
+    per_node = cluster.devices_per_node or default_count(config, device.kind, device.number) or 1
+    if device.kind != "cpu" and config.backend.kind != "command" and per_node > device.number:
+        raise config.blame(
+            "cluster.devices_per_node", f"is more than the {device.number} {device.kind} device(s) here."
+        )
+    config = config.updated(cluster={"device": device.kind, "devices_per_node": per_node})
+    if not isinstance(config, Config):
+        return External(config, device, None)
+    config = config.updated(model={"vocab": config.model.vocab or vocabulary_size(config.data.tokenizer)})
+    return External(config, device, Predictor(Setting.of(config, hardware_of(config, device))))
+
+
+def with_complete_layout(config: AnyConfig) -> tuple[AnyConfig, Layout]:
+    config, _, predictor = resolve_external(config)
+    if isinstance(config, Config) and predictor:
+        layout = choose_layout(config, predictor)
+    else:
+        given = {key: [value] for key, value in config.layout.model_dump(exclude_none=True).items()}
+        only_own = config.updated(tune={"space": SpaceSettings(**given)})
+        layout = shapeless.own_layout(config, shapeless.search_space(only_own))
+    return with_layout(config, layout), layout
+
+
+def train_external(config: AnyConfig) -> AnyConfig:
+    """Returns the config as it ran. The trainer saves and resumes by its own settings."""
+    check_can_start(config)
+    config, layout = with_complete_layout(config)
+    log.info("Training with %s: %s", NAMES[trainer_of(config)], layout)
+    with hold_folder(folder := Path(config.run.dir), "trainer"):
+        ExternalBackend(config).train(layout, folder, lambda line: log.info("%s", line))
+    return config
+
+
+def write_script(config: AnyConfig) -> Path:
+    """Writes what would start the run, and runs nothing."""
+    folder = Path(config.run.dir, "dryrun").absolute()
+    if config.backend.kind == "native":
+        refuse_to_learn_something_else(config)
+        tell_of_import(config, "Waived")
+        write_atomically(folder / "config.yaml", to_yaml(config))
+        line = shlex.join([sys.executable, "-m", "shardsmith", "train", str(folder / "config.yaml")])
+    else:
+        tell_of_import(config, None)
+        if not script_of(config).is_file():
+            log.warning("The entry point %s is not there.", script_of(config))
+        if config.cluster.devices_per_node is None:
+            config = config.updated(cluster={"devices_per_node": find_device(config.cluster.device).number})
+        layout = layout_for(config, "megatron")
+        line = launch_of(config, layout, folder).line(config)
+    write_atomically(script := folder / "run.sh", f"#!/usr/bin/env bash\n{line}\n")
+    return script

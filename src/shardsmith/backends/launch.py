@@ -1,0 +1,73 @@
+"""One start of another trainer, as processes for us to run or as a line for the user's shell."""
+
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from shardsmith.config.secrets import find_secrets, redact
+from shardsmith.config.settings import AnyConfig
+from shardsmith.launch.programs import Program, rank_environments
+from shardsmith.run_folder import rank_log
+
+SPARE_STEPS = 60  # that a trial may use up on warm-up and on finding its loss scale
+TRIAL_SCALE_POWER = 12  # from upstream's 2^32, a trial would spend its first twenty steps on overflows
+
+
+def python_of(config: AnyConfig) -> str:
+    return os.path.expanduser(config.backend.python or ("python" if config.backend.setup else sys.executable))  # noqa: PTH111
+
+
+def script_of(config: AnyConfig) -> Path:
+    return Path(config.backend.workdir, Path(config.backend.entrypoint or "").expanduser()).absolute()
+
+
+class Launch(NamedTuple):
+    words: list[str]  # with a starter, the script and its arguments
+    env: dict[str, str]
+    starter: Literal["torchrun", "deepspeed"] | None = None  # what would usually start a process per device
+    tells_local_rank: bool = False
+
+    def environment(self, config: AnyConfig) -> dict[str, str]:
+        """Our Python's folder holds the tools that came with it, such as torchrun and ninja."""
+        tools = str(Path(python_of(config)).parent) if os.sep in python_of(config) else str(Path(sys.executable).parent)
+        folders = dict.fromkeys([tools, *os.get_exec_path()])
+        return {"PATH": os.pathsep.join(folders)} | config.backend.env | self.env
+
+    def programs(self, config: AnyConfig, logs: Path) -> list[Program]:
+        env, setup = {"PYTHONUNBUFFERED": "1"} | self.environment(config), config.backend.setup
+        shell = ["bash", "-c", f'{setup}\n[ $? -eq 0 ] && exec "$@"', "setup"] if setup else []
+        if self.starter is None:
+            return [Program([*shell, *self.words], env, str(rank_log(logs, 0)))]
+        if self.starter == "torchrun" and config.num_devices > 1:
+            env = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")} | env
+        programs = []
+        for rank, place in enumerate(rank_environments(config.num_devices)):
+            words = [
+                python_of(config),
+                self.words[0],
+                *[f"--local_rank={rank}"] * self.tells_local_rank,
+                *self.words[1:],
+            ]
+            programs.append(Program([*shell, *words], env | place, str(rank_log(logs, rank))))
+        return programs
+
+    def line(self, config: AnyConfig) -> str:
+        """It runs from any folder, with or without a shell. Secrets are left to come from the environment."""
+        backend, nodes, count = config.backend, config.cluster.nodes, config.cluster.devices_per_node
+        starters = {
+            None: [],
+            "torchrun": ["torch.distributed.run", f"--nnodes={nodes}", f"--nproc_per_node={count}"],
+            "deepspeed": [
+                "deepspeed.launcher.runner",
+                f"--num_gpus={count}",
+                *["--no_local_rank"] * (not self.tells_local_rank),
+            ],
+        }
+        start = [python_of(config), "-m", *starters[self.starter]] if self.starter else []
+        secrets = find_secrets(backend.env, backend.setup)
+        env = self.environment(config) if self.env.get("DS_ACCELERATOR") else backend.env | self.env
+        settings = [f"{name}={value}" for name, value in env.items() if value not in secrets]
+        shell = ["bash", "-c", f'{redact(backend.setup, secrets)}\nexec "$@"', "setup"] if backend.setup else []
+        return shlex.join(["env", "-C", str(Path(backend.workdir).absolute()), *settings, *shell, *start, *self.words])

@@ -1,0 +1,106 @@
+"""Reads another trainer's output: its steps, its memory, and why it failed. Fields are found by name."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from shardsmith.config.tuning import BackendSettings
+from shardsmith.launch.failures import OUT_OF_MEMORY
+
+_NUMBER = r"[:= ]+([-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf))"
+_ERROR = re.compile(
+    r"\b\w*(?:Error|Exception)\b: \S.*|\berror: \S.*|\bAssertionError\b|\S+: (?:No such file|command not).*"
+)
+# What a rank says when it has only lost its peer, and what a launcher says of any failure.
+_ECHO = re.compile(r"ChildFailedError|Connection (closed|reset)|Broken pipe|[Tt]imed? ?out|DistNetworkError")
+_KILLED = re.compile(r"Signal 9 \(SIGKILL\)|exitcode ?: ?-9|return code = -9")
+_OVERFLOW = re.compile("OVERFLOW!|Overflow detected")
+
+
+class Step(NamedTuple):
+    figure: float  # seconds, or a metric turned so that lower is better
+    is_update: bool = True
+    loss: float | None = None  # where the line has one, or should have
+
+
+def _field(name: str, line: str) -> float | None:
+    found = re.search(name.replace(" ", "[ _]") + _NUMBER, line, re.IGNORECASE)
+    return float(found[1]) if found else None
+
+
+def megatron_step(line: str) -> Step | None:
+    """Of Megatron-LM, old and new, Megatron-DeepSpeed, its ALCF fork, and NeoX. Each leaves out a loss that is NaN."""
+    if not (milliseconds := _field(r"elapsed time per iteration \(?ms\)?", line)):
+        return None
+    loss = _field("lm loss", line) if re.search("lm[ _]loss", line) else _field("loss", line)
+    return Step(
+        milliseconds / 1000, not _field("number of skipped iterations", line), math.nan if loss is None else loss
+    )
+
+
+def deepspeed_step(line: str) -> Step | None:
+    if seconds := _field(r"iter time \(s\)", line):  # the pipeline engine
+        return Step(seconds, loss=_field("loss", line))
+    if "time (ms)" not in line or "_microstep" in line:
+        return None
+    parts = [_field(rf"\b(?:{name})", line) for name in ("fwd|forward", "bwd|backward", "step")]
+    return Step(sum(filter(None, parts)) / 1000) if parts[0] and parts[1] else None
+
+
+def pattern_step(backend: BackendSettings) -> Callable[[str], Step | None]:
+    pattern = re.compile(backend.step_pattern or "")
+
+    def read(line: str) -> Step | None:
+        found = pattern.search(line)
+        if not found or not (figure := _field("^", f" {found[1]}".replace(",", ""))) or not 0 < figure < math.inf:
+            return None
+        scaled = {"ms": figure / 1000, "higher": 1 / figure}.get(backend.step_unit, figure)
+        own = megatron_step(line)
+        return own._replace(figure=scaled) if own else Step(scaled, loss=_field(r"\bloss", line))
+
+    return read
+
+
+class Logs:
+    """Follows a log per process. The steps are those of the first to show any, since several ranks may print each."""
+
+    def __init__(self, paths: list[Path], read_step: Callable[[str], Step | None]) -> None:
+        self._read_step = read_step
+        self._offsets = {path: path.stat().st_size if path.exists() else 0 for path in paths}
+        self._has_overflowed = False
+        self._errors: dict[Path, str] = {}
+        self.main: Path | None = None
+        self.peak_gib: float | None = None
+        self.out_of_memory: tuple[Path, str] | None = None
+
+    def new_lines(self) -> Iterator[tuple[Path, str]]:
+        for path in filter(Path.exists, self._offsets):
+            with path.open("rb") as file:
+                file.seek(self._offsets[path])
+                for raw in file:
+                    if raw.endswith(b"\n"):
+                        self._offsets[path] += len(raw)
+                        yield path, self._noted(path, raw.decode(errors="replace").rstrip())
+
+    def _noted(self, path: Path, line: str) -> str:
+        line = re.sub(r"\x1b\[[\d;]*m", "", line)
+        if megabytes := _field("max allocated", line):
+            self.peak_gib = max(self.peak_gib or 0, megabytes / 1024)
+        if not self.out_of_memory and (OUT_OF_MEMORY.search(line) or _KILLED.search(line)):
+            self.out_of_memory = path, line.strip()[:300]
+        if (error := _ERROR.search(line[:2000])) and (path not in self._errors or not _ECHO.search(line)):
+            self._errors[path] = error[0][:300]
+        self._has_overflowed |= bool(_OVERFLOW.search(line))
+        return line
+
+    def new_steps(self) -> Iterator[Step]:
+        for path, line in self.new_lines():
+            if self.main in (None, path) and (step := self._read_step(line)):
+                self.main, overflowed, self._has_overflowed = path, self._has_overflowed, False
+                yield step._replace(is_update=step.is_update and not overflowed)
+
+    def cause(self) -> tuple[Path, str] | None:
+        """The error most likely to be the first."""
+        return min(self._errors.items(), key=lambda item: bool(_ECHO.search(item[1])), default=None)

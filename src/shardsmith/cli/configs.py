@@ -1,0 +1,58 @@
+"""`config show` and `config export`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardsmith.cli.arguments import Json, Sources
+from shardsmith.cli.output import Output
+from shardsmith.errors import InputError
+
+
+class Target(StrEnum):
+    flagscale = "flagscale"
+    neox = "neox"
+    deepspeed = "deepspeed"
+    megatron = "megatron"
+
+
+def show(sources: Sources, json: Json = False) -> None:
+    """Print the native form of any config, even an incomplete one."""
+    from dataclasses import asdict
+
+    from shardsmith.api.configs import review_config
+    from shardsmith.dialects.native import to_yaml
+
+    output = Output(json, prints_a_file=True)
+    review = review_config(*sources)
+    if not json:
+        notes = [f"# missing: {key}" for key in review.missing]
+        notes += [f"# not honoured: {item['key']}: {item['reason']}" for item in review.not_honoured]
+        print("\n".join([to_yaml(review.config).rstrip(), *(" ".join(note.splitlines()) for note in notes)]))
+    output.result(asdict(review))
+
+
+def export(
+    sources: Sources,
+    to: Annotated[Target, typer.Option(help="The dialect to write.")],
+    write: Annotated[Path | None, typer.Option("--output", "-o", help="Write it here, and not to stdout.")] = None,
+    json: Json = False,
+) -> None:
+    """Write a config in another trainer's form."""
+    from shardsmith.api.configs import load_config
+    from shardsmith.api.exporting import export_config
+    from shardsmith.files import write_atomically
+
+    output = Output(json, prints_a_file=True)
+    files = export_config(load_config(*sources), to.value, write or Path("stdout"))
+    if write:
+        for path, text in files.items():
+            write_atomically(path, text)
+            output.say(f"Wrote {path}")
+    elif len(files) > 1:
+        raise InputError("This makes two files, the flags and DeepSpeed's JSON. Say where with --output.")
+    elif not json:
+        print(*files.values(), end="")
+    output.result({str(path): text for path, text in files.items()})

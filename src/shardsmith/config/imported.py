@@ -1,0 +1,31 @@
+"""What a config remembers of the foreign files that it was read from."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+Dialect = Literal["flagscale", "neox", "deepspeed", "megatron"]
+
+
+class Unhonoured(NamedTuple):
+    key: str
+    value: Any
+    reason: str
+    changes_learning: bool
+
+
+@dataclass
+class Imported:
+    dialect: Dialect | None = None  # None for a hostfile alone
+    document: Any = None  # what the dialect's module needs to write it back, besides the next two
+    args: list[str] = field(default_factory=list)  # Megatron's flags
+    settings: dict[str, Any] = field(default_factory=dict)  # the DeepSpeed JSON, or NeoX's files
+    engine_origin: str = ""  # the DeepSpeed JSON's file
+    values: dict[str, Any] = field(default_factory=dict)  # what they say, under dotted native keys
+    unhonoured: list[Unhonoured] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    hints: dict[str, str] = field(default_factory=dict)  # native key: why the files do not give it
+    is_told: bool = False  # the user has seen the above
+    action: str = "run"  # FlagScale's
+    runs_best: bool = False  # FlagScale's
+    results_dir: str | None = None  # of DeepSpeed's `autotuning` block

@@ -1,0 +1,46 @@
+"""The global batch as a function of the samples consumed, by Megatron's rule."""
+
+from collections.abc import Iterator
+from typing import NamedTuple, Self
+
+from shardsmith.config.settings import TrainSettings
+
+
+class Rampup(NamedTuple):
+    global_batch: int
+    start: int
+    increment: int = 1
+    samples: int = 0
+
+    @classmethod
+    def of(cls, train: TrainSettings) -> Self:
+        return cls(train.global_batch, *train.rampup_batch or [train.global_batch])
+
+    @property
+    def _num_stages(self) -> int:
+        return (self.global_batch - self.start) // self.increment
+
+    def batch_at(self, consumed: int) -> int:
+        if consumed >= self.samples:
+            return self.global_batch
+        return self.start + consumed * self._num_stages // self.samples * self.increment
+
+    def _stages(self) -> Iterator[tuple[int, int]]:
+        """Each batch size below the full one, with its number of steps."""
+        consumed = 0
+        while (batch := self.batch_at(consumed)) < self.global_batch:
+            end = -(-((batch - self.start) // self.increment + 1) * self.samples // self._num_stages)
+            yield batch, (steps := -(-(end - consumed) // batch))
+            consumed += batch * steps
+
+    def samples_after(self, steps: int) -> int:
+        samples = 0
+        for batch, length in self._stages():
+            samples, steps = samples + batch * min(steps, length), max(0, steps - length)
+        return samples + steps * self.global_batch
+
+    def steps_within(self, samples: int) -> int:
+        steps = 0
+        for batch, length in self._stages():
+            steps, samples = steps + min(length, samples // batch), max(0, samples - batch * length)
+        return steps + samples // self.global_batch

@@ -1,0 +1,113 @@
+"""The settings that say which trainer to tune, and how."""
+
+import re
+import shlex
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from shardsmith.config.values import (
+    Count,
+    Dotted,
+    Folder,
+    Listed,
+    Natural,
+    Positive,
+    Recompute,
+    RecomputeMethod,
+    Schedule,
+    Section,
+    ZeroStage,
+)
+
+Scalar = bool | int | float | str
+
+
+class BackendSettings(Section):
+    kind: Literal["native", "deepspeed", "megatron", "neox", "command"] = "native"
+    """The trainer to plan and tune for. A foreign config selects its own."""
+    entrypoint: str | None = None
+    """Another trainer's script; for `command`, any program."""
+    args: list[str] = []
+    """Its arguments, as a list or a line. For `command` they are a template, with names such as `{micro_batch}`."""
+    python: str | None = None
+    """Runs the script. Default: this Python, or the one that `setup` activates."""
+    workdir: Folder = "."
+    """Where it runs."""
+    env: dict[str, str] = {}
+    """Added to the environment of any trainer."""
+    setup: str | None = None
+    """Shell text to run before another trainer."""
+    settings: dict[str, Any] = {}
+    """What its DeepSpeed JSON or its NeoX files hold."""
+    options: Annotated[dict[str, Scalar], Dotted] = {}
+    """Values for paths in `settings`, such as `zero_optimization.overlap_comm`, or for names in the template."""
+    step_pattern: str | None = None
+    """A regular expression that finds each step's figure in its output, as the first group. Default: its own log's."""
+    step_unit: Literal["s", "ms", "lower", "higher"] = "s"
+    """That figure is a time, or a metric of which the lower or the higher wins."""
+    traits: Literal["native", "megatron", "deepspeed", "fsdp", "composer", "nanotron", "default"] | None = None
+    """Whose habits the planner assumes. Default: those of `kind`."""
+    flash_attention: bool = True
+    """Whether another trainer has a fused attention kernel. Ours always has."""
+    lacking: dict[str, str] = {}
+    """Written on reading a foreign config: its keys that would change what our trainer learns, with the reasons."""
+    waive: Annotated[list[str], Listed] = []
+    """Keys of `lacking` to train without, or `all`."""
+
+    @field_validator("args", mode="before")
+    @classmethod
+    def _as_words(cls, given: Any) -> Any:
+        return shlex.split(given) if isinstance(given, str) else given
+
+    @field_validator("step_pattern")
+    @classmethod
+    def _has_a_group(cls, pattern: str | None) -> str | None:
+        try:
+            if pattern is not None and not re.compile(pattern).groups:
+                raise ValueError(r"should have the figure in brackets, as in 'took ([\d.]+) s'")
+        except re.error as error:
+            raise ValueError(f"is not a regular expression: {error}") from None
+        return pattern
+
+
+class SpaceSettings(Section):
+    """For each layout key, the values that the tuner may try."""
+
+    dp: Annotated[list[Count] | None, Listed] = None
+    tp: Annotated[list[Count] | None, Listed] = None
+    pp: Annotated[list[Count] | None, Listed] = None
+    cp: Annotated[list[Count] | None, Listed] = None
+    ep: Annotated[list[Count] | None, Listed] = None
+    micro_batch: Annotated[list[Count] | None, Listed] = None
+    zero: Annotated[list[ZeroStage] | None, Listed] = None
+    shard_size: Annotated[list[Count | None] | None, Listed] = None
+    sequence_parallel: Annotated[list[bool] | None, Listed] = None
+    schedule: Annotated[list[Schedule] | None, Listed] = None
+    virtual_stages: Annotated[list[Count] | None, Listed] = None
+    recompute: Annotated[list[Recompute] | None, Listed] = None
+    recompute_method: Annotated[list[RecomputeMethod] | None, Listed] = None
+    recompute_layers: Annotated[list[Count] | None, Listed] = None
+    stage_layers: Annotated[list[Natural] | None, Listed] = None
+
+
+class TuneSettings(Section):
+    space: SpaceSettings = SpaceSettings()
+    """Layout key: list of values. Only this restricts the search; `layout` is the one to beat. `stage_layers` lists
+    layers per virtual stage in place of `virtual_stages`, with 0 for none."""
+    options: Annotated[dict[str, Annotated[list[Scalar], Listed, Field(min_length=1)]], Dotted] = {}
+    """Values to search for each of `backend.options`."""
+    max_seconds: Positive | None = 600.0
+    """The budget of all trials together, counting those before a resume; null is no limit."""
+    max_trials: Count | None = None
+    """Layouts to measure. Default: no limit."""
+    strategy: Literal["guided", "grid"] = "guided"
+    """`grid` measures every layout that running out of memory has not ruled out, in the planner's order."""
+    grid_order: Literal["speed", "memory"] = "speed"
+    """What the grid tries first: the fastest, or the smallest."""
+    trial_steps: Count = 5
+    """Timed steps per trial, after the warm-up."""
+    trial_seconds: Positive | None = None
+    """A trial is ended after this long. Default: when it hangs, or the budget ends."""
+    chosen: list[str] = []
+    """Written by the tuner into `best.yaml`: the layout keys that it chose."""

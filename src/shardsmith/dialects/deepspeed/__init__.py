@@ -1,0 +1,1 @@
+"""DeepSpeed's JSON, whose keys NeoX's files hold too."""

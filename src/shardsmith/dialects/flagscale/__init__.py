@@ -1,0 +1,1 @@
+"""FlagScale's Hydra trees."""

@@ -1,0 +1,150 @@
+"""A foreign config's keys, read by type. It remembers which were asked for, so that none goes unaccounted."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from shardsmith.errors import InputError
+
+Kind = Callable[[Any], Any]  # raises ValueError, saying what the value should be
+
+_NUMBER = re.compile(r"[-+]?((0|[1-9]\d{0,30})(\.\d*)?|\.\d+)([eE][-+]?\d{1,2})?")
+_NAMES = re.compile("name|path|dir|file|split|group$|project|team|comment|^save$|^load$")
+
+
+class Unresolved(NamedTuple):
+    """Stands for a value that could not be worked out, which matters only if it is needed."""
+
+    reason: str
+
+
+def number(value: Any) -> float:
+    try:
+        if type(value) in (int, float, str) and math.isfinite(float(value)):
+            return float(value)
+    except (ValueError, OverflowError):
+        pass
+    raise ValueError("a number")
+
+
+def natural(value: Any) -> int:
+    if number(value) < 0 or not number(value).is_integer():
+        raise ValueError("a whole number")
+    return value if type(value) is int else int(number(value))
+
+
+def count(value: Any) -> int:
+    if not 0 < natural(value) < 2**63:
+        raise ValueError("a whole number above 0")
+    return natural(value)
+
+
+def switch(value: Any) -> bool:
+    if (word := str(value).lower()) not in ("true", "false", "1", "0"):
+        raise ValueError("true or false")
+    return word in ("true", "1")
+
+
+def text(value: Any) -> str:
+    if isinstance(value, list | dict | bool):
+        raise ValueError("one word or path")
+    return str(value)
+
+
+def word(value: Any) -> str:
+    return text(value).lower().replace("-", "_")
+
+
+def anything(value: Any) -> Any:
+    return value
+
+
+def several(kind: Kind, exactly: int | None = None) -> Kind:
+    def convert(value: Any) -> list[Any]:
+        if exactly and (not isinstance(value, list) or len(value) != exactly):
+            raise ValueError(f"{exactly} values")
+        return [kind(item) for item in (value if isinstance(value, list) else [value])]
+
+    return convert
+
+
+def one_of(*choices: str) -> Kind:
+    def convert(value: Any) -> str:
+        if word(value) not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return word(value)
+
+    return convert
+
+
+def shares(value: Any) -> list[float]:
+    """Such as `969, 30, 1`."""
+    return [number(part) for part in re.findall(r"[^\s,/]+", " ".join(several(text)(value)))]
+
+
+def tidy(value: Any, name: str = "") -> Any:
+    """Quoted numbers and truth values, as what they stand for."""
+    if isinstance(value, dict):
+        return {key: tidy(item, key) for key, item in value.items()}
+    if isinstance(value, list):
+        return [tidy(item, name) for item in value]
+    if not isinstance(value, str) or _NAMES.search(name):
+        return value
+    if _NUMBER.fullmatch(value):
+        return int(value) if value.lstrip("+-").isdigit() else float(value)
+    return {"true": True, "false": False}.get(value.lower(), value)
+
+
+def normal(name: str) -> str:
+    return name.strip().lstrip("-").replace("-", "_")
+
+
+class Keys:
+    """`origins` is one file, or a file for each top-level key. A null is a key that is not set."""
+
+    def __init__(self, values: Mapping[str, Any], origins: str | Mapping[str, str], as_flags: bool = False) -> None:
+        self.values = {name: value for name, value in values.items() if value is not None}
+        self._origins, self._as_flags = origins, as_flags
+        self._asked: set[str] = set()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.values
+
+    def origin(self, name: str) -> str:
+        origins = self._origins
+        return origins if isinstance(origins, str) else origins.get(name) or origins[name.partition(".")[0]]
+
+    def spelling(self, name: str) -> str:
+        return "--" + name.replace("_", "-") if self._as_flags else name
+
+    def where(self, name: str) -> str:
+        return f"{self.origin(name)} ({self.spelling(name)})"
+
+    def blame(self, name: str, problem: str) -> InputError:
+        return InputError(f"{self.origin(name)}: {self.spelling(name)} = {repr(self.values[name])[:80]} {problem}")
+
+    def find(self, *names: str) -> str | None:
+        """The first of a key's spellings that is set."""
+        self._asked.update(names)
+        return next((name for name in names if name in self.values), None)
+
+    def get(self, kind: Kind, *names: str, default: Any = None) -> Any:
+        if (name := self.find(*names)) is None:
+            return default
+        if isinstance(value := self.values[name], Unresolved):
+            raise InputError(f"{self.origin(name)}: {self.spelling(name)} has no value: {value.reason}")
+        try:
+            return kind(value)
+        except ValueError as wanted:
+            remedy = " Nothing in the file is run, so write the value out." * bool(re.search("[$`]", str(value)))
+            raise self.blame(name, f"should be {wanted}.{remedy}") from None
+
+    def is_on(self, *names: str, default: bool = False) -> bool:
+        return bool(self.get(switch, *names, default=default))
+
+    def matching(self, pattern: str) -> list[str]:
+        """Those not yet asked for, which then count as asked for."""
+        names = [name for name in self.values if name not in self._asked and re.fullmatch(pattern, name, re.VERBOSE)]
+        self._asked.update(names)
+        return names

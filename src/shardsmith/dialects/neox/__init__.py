@@ -1,0 +1,1 @@
+"""GPT-NeoX's sets of files."""
