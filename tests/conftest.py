@@ -14,7 +14,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and idl
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Keeps tokens and profiles out of the user's cache, but leaves downloaded models and built kernels where they are."""
+    """Keeps tokens and profiles out of the user's cache. Downloaded models and built kernels stay there."""
     usual = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
     os.environ.setdefault("HF_HOME", str(usual / "huggingface"))
     os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(usual / "torch_extensions" / "shardsmith-tests"))
