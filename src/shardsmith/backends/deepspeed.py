@@ -74,4 +74,4 @@ def modules_to_preload(config: AnyConfig) -> list[str]:
     if not re.search(r"(import|from) deepspeed", source) or not find_spec("deepspeed"):
         return []
     # On an accelerator, importing DeepSpeed may start the driver, which does not survive a fork.
-    return ["torch._dynamo", *["deepspeed"] * (config.cluster.device == "cpu")]
+    return ["torch._dynamo", *["deepspeed.ops:__compatible_ops__"] * (config.cluster.device == "cpu")]

@@ -19,7 +19,6 @@ import signal
 import sys
 import time
 import traceback
-from importlib import import_module
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
@@ -109,8 +108,8 @@ def _serve(requests: BinaryIO, answers: BinaryIO) -> None:
 def main() -> None:
     answers = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # whatever an import prints must not pass for an answer
-    for module in sys.argv[1:]:
-        import_module(module)
+    for name in sys.argv[1:]:  # a module, or `module:attribute` for one that is worked out on first use
+        pkgutil.resolve_name(name)
     adopt_orphans()
     gc.freeze()  # collections in a rank then neither visit nor copy these objects
     with contextlib.suppress(BrokenPipeError):

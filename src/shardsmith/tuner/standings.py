@@ -14,7 +14,7 @@ MEMORY_MARGIN = 0.05  # of the room, left free for validation, saving and a long
 FINALISTS, FINAL_ROUNDS = 3, 2
 _STEADY = 1.03  # a finalist whose rounds differ by more doubles everyone's rounds
 FINALIST_REACH = 1.15  # times the best; a step time drifts this much on a busy machine
-_OWN_REACH = 2.0  # times the best; a gain this large is not worth a slow start to confirm
+_OWN_REACH = 1.3  # times the best; a gain of twice that drift is not worth slow starts to confirm
 
 
 @dataclass(frozen=True)
