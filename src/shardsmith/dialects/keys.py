@@ -53,7 +53,7 @@ def text(value: Any) -> str:
 
 
 def word(value: Any) -> str:
-    return text(value).lower().replace("-", "_")
+    return text(value).strip().lower().replace("-", "_")
 
 
 def anything(value: Any) -> Any:
