@@ -67,7 +67,7 @@ DOUBLINGS = "experiment:\n  a0: x\n" + "".join(f"  a{n + 1}: ${{.a{n}}}${{.a{n}}
             '{"train_batch_size": 10, "train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 2}',
             "is not micro batch 4",
         ),
-        ("computed.sh", "python x.py --num-layers $((2 * 4))", "Nothing in the file is run"),
+        ("computed.sh", "python x.py --num-layers $(nproc)", "Nothing in the file is run"),
         ("quote.sh", "python x.py --num-layers '4", "not closed"),
         ("hosts", "a slots=8\na slots=8\n", "repeats the host a"),
         ("notes.txt", "just some words", "no config that Shardsmith knows"),

@@ -2,6 +2,7 @@
 
 import json
 import math
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -306,3 +307,46 @@ def test_show_describes_a_fragment_and_hides_secrets(test_data):
     assert (
         json.loads(shown.stdout)["config"]["model"]["layers"] == 24 and "0123-secret" not in shown.stdout + shown.stderr
     )
+
+
+BRANCHES = f"""
+MODE=${{1:-deep}}; RANKS=2; MICRO=1
+ARGS=({SHAPE})
+if [ "$MODE" == "wide" ]; then ARGS+=(--swiglu)
+elif [[ $RANKS -gt 1 ]]; then
+    ARGS+=(--num-layers 6)
+    if [ -n "${{UNSET_NAME}}" ]; then ARGS+=(--fp16); else ARGS+=(--bf16); fi
+else ARGS+=(--num-layers 2); fi
+cat <<EOT > $MODE.json
+{{"train_batch_size": $((RANKS * ($MICRO + 3))), "zero_optimization": {{"stage": $RANKS}}}}
+EOT
+"""
+
+
+def test_a_scripts_logic_comes_out_as_in_bash(write):
+    words = "${ARGS[@]} --deepspeed --deepspeed_config $MODE.json"
+    read = load_config(write("job.sh", f"{BRANCHES}python pretrain.py {words}"))
+    assert not Path("deep.json").exists()
+    by_bash = subprocess.run(["bash", "-c", f"{BRANCHES}echo {words}"], capture_output=True, text=True, check=True)
+    assert read == load_config(write("flags.txt", f"python pretrain.py {by_bash.stdout}"))
+    assert (read.model.layers, read.train.precision, read.train.global_batch, read.layout.zero) == (6, "bf16", 8, 2)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        'MORE_ARGS="--seed 1"\nif [ -f x ]; then MORE_ARGS="$MORE_ARGS --swiglu"; fi',
+        'MORE_ARGS=""\n[ -f x ] && MORE_ARGS=--swiglu',
+        'MORE_ARGS=""\ncase $1 in\n a) MORE_ARGS=--swiglu;;\nesac',
+        "",
+    ],
+)
+def test_flags_that_need_a_shell_are_named(write, lines):
+    config = load_config(write("job.sh", f"{lines}\npython x.py {FLAGS} --save here $MORE_ARGS"))
+    assert list(config.backend.lacking) == ["flags_of_MORE_ARGS"] and "$MORE_ARGS" not in config.backend.args
+    assert "only a shell" in config._imported.warnings[0]
+
+
+def test_an_override_stands_in_for_a_value_that_needs_a_shell(write):
+    flags = write("job.sh", f"python x.py {SHAPE} --global-batch-size $(nproc) --split \"'9,1'\"")
+    assert load_config(flags, "train.global_batch=4").data.split == [9, 1]

@@ -98,6 +98,8 @@ def write_script(config: AnyConfig) -> Path:
             log.warning("The entry point %s is not there.", script_of(config))
         if config.cluster.devices_per_node is None:
             config = config.updated(cluster={"devices_per_node": find_device(config.cluster.device).number})
+        if config.cluster.nodes > 1:
+            log.info("Run it on every node, with PET_NODE_RANK and PET_MASTER_ADDR set for torchrun.")
         layout = layout_for(config, "megatron")
         line = launch_of(config, layout, folder).line(config)
     write_atomically(script := folder / "run.sh", f"#!/usr/bin/env bash\n{line}\n")

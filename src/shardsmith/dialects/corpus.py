@@ -13,7 +13,7 @@ _KNOWN = {
     "qwen.*fs": (151851, 151643),
     "qwen": (151936, 151643),
     "llama.?3": (128256, 128001),
-    "llama|mi[sx]tral": (32000, 2),
+    "llama|mi[sx]tral|sentencepiece": (32000, 2),
     "20b|neox|pythia": (50277, 0),
     "gpt2|tiktoken": (50257, 50256),
     "charlevel": (512, 0),

@@ -138,12 +138,14 @@ def _megatron_files(config: Config, layout: Layout | None, path: Path, keeps_sec
     flags, engine = megatron_changes(config, layout)
     args, settings = _theirs(config, "megatron")
     files, cluster = {}, config.cluster
-    if engine is not None and (engine != settings or "deepspeed_config" not in parse_flags(args)):
+    if engine is not None and (engine != settings or not Path(value_of(args, "deepspeed_config") or "").is_file()):
         files[beside := path.with_suffix(".ds_config.json")] = json_text(engine)
         flags["deepspeed_config"] = str(beside)
     entrypoint = config.backend.entrypoint if config.backend.kind == "megatron" else None
     launcher = ["torchrun", *(["--nnodes", "1", "--nproc_per_node", "1"] if cluster.devices_per_node else [])]
-    command = _document(config, "megatron") or Command("", launcher, entrypoint or "pretrain_gpt.py", [], {}, set())
+    command = _document(config, "megatron") or Command(
+        "", launcher, entrypoint or "pretrain_gpt.py", [], {}, set(), {}, []
+    )
     sizes = dict.fromkeys(NODES, cluster.nodes) | dict.fromkeys(PER_NODE, cluster.devices_per_node)
     launcher = command.launcher
     for name in [name for name in sizes if cluster.devices_per_node and value_of(launcher, name)]:

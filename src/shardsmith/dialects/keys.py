@@ -80,7 +80,7 @@ def one_of(*choices: str) -> Kind:
 
 def shares(value: Any) -> list[float]:
     """Such as `969, 30, 1`."""
-    return [number(part) for part in re.findall(r"[^\s,/]+", " ".join(several(text)(value)))]
+    return [number(part) for part in re.findall(r"[^\s,/'\"]+", " ".join(several(text)(value)))]
 
 
 def tidy(value: Any, name: str = "") -> Any:
@@ -107,6 +107,7 @@ class Keys:
         self.values = {name: value for name, value in values.items() if value is not None}
         self._origins, self._as_flags = origins, as_flags
         self._asked: set[str] = set()
+        self.left_open = [name for name, value in values.items() if value is None]
 
     def __contains__(self, name: str) -> bool:
         return name in self.values

@@ -4,12 +4,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from shardsmith.config.secrets import find_secrets
 from shardsmith.config.settings import Config
 from shardsmith.config.validation import Draft
 from shardsmith.config.values import flatten
 from shardsmith.dialects import native
 from shardsmith.dialects.deepspeed import reading as deepspeed
-from shardsmith.dialects.documents import Document, nest, read_document, read_text, with_changes
+from shardsmith.dialects.documents import Document, nest, parse, read_document, read_text, with_changes
 from shardsmith.dialects.flags import as_words, deepspeed_flag, parse_flags, respelled, value_of, with_flags
 from shardsmith.dialects.flagscale import reading as flagscale
 from shardsmith.dialects.flagscale.tree import compose
@@ -94,6 +95,9 @@ def _finished(reading: Reading) -> dict[str, Any]:
         values["backend.args"] = imported.args
     if imported.settings:
         values["backend.settings"] = imported.settings
+    if secrets := find_secrets(values.get("backend.env", {}), values.get("backend.setup")):
+        names = ", ".join(sorted(set(secrets.values())))
+        reading.remark(f"The files that Shardsmith writes leave out {names}. Export them before you run one.")
     if lacking := {item.key: item.reason for item in imported.unhonoured if item.changes_learning}:
         values["backend.lacking"] = lacking
     if reading.later.get("backend.kind", values.get("backend.kind")) != "native":
@@ -153,7 +157,9 @@ def _read_megatron(files: Files, overrides: list[Override], reading: Reading) ->
     for sign, key, value in overrides:
         if "." not in key:
             flags[normal(key)], origins[normal(key)] = None if sign == "~" else value, COMMAND_LINE
-    documents = [document for _, document in files.documents] or _named_json(flags, origins, reading)
+    documents = [document for _, document in files.documents] or _named_json(
+        flags, origins, files.commands[0].files, reading
+    )
     if documents:
         flags["deepspeed"], origins["deepspeed"] = True, documents[0].origin
     nested = [override for override in overrides if "." in override.key]
@@ -166,9 +172,13 @@ def _read_megatron(files: Files, overrides: list[Override], reading: Reading) ->
     )
 
 
-def _named_json(flags: dict[str, Any], origins: dict[str, str], reading: Reading) -> list[Document]:
+def _named_json(
+    flags: dict[str, Any], origins: dict[str, str], written: dict[str, str], reading: Reading
+) -> list[Document]:
     if not isinstance(name := flags.get("deepspeed_config"), str):
         return []
+    if name in written:
+        return [parse(written[name], f"the {name} of {origins['deepspeed_config']}")]
     for path in (Path(name), Path(origins["deepspeed_config"]).parent / name):
         if path.is_file():
             return [read_document(path)]

@@ -66,7 +66,8 @@ class Reading:
 
     def take(self, keys: Keys, table: Mapping[str, Plain], rank: Rank = "equal") -> None:
         for key, (kind, names, default) in table.items():
-            self.put(key, keys.get(kind, *names.split(), default=default), keys, *names.split(), rank=rank)
+            with contextlib.suppress(*[InputError] * (key in self.later)):  # an override stands in for a bad value
+                self.put(key, keys.get(kind, *names.split(), default=default), keys, *names.split(), rank=rank)
 
     def final(self, key: str) -> Any:
         """A size, as it will stand. A faulty override is left for validation to name."""

@@ -1,6 +1,6 @@
 """Finds the training command in pasted shell text, without running any of it.
 
-Plain variables and arrays are filled in. What only a shell could work out stays as it was typed.
+Variables, arrays, sums and plain tests are worked out. What only a shell could work out stays as it was typed.
 """
 
 import re
@@ -8,7 +8,8 @@ import shlex
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from shardsmith.dialects.documents import MAX_BYTES
+from shardsmith.dialects.documents import MAX_BYTES, MAX_DEPTH
+from shardsmith.dialects.shell_logic import Branches, add_up, decide
 from shardsmith.errors import InputError
 
 _OPAQUE = r"\$\((?:[^()]|\((?:[^()]|\([^()]*+\))*+\))*+\)|`[^`]*+`"
@@ -21,7 +22,8 @@ _TOKEN = re.compile(
     re.DOTALL,
 )
 _IN_QUOTES = re.compile(rf"\\[\"\\$`]|{_OPAQUE}|{_VARIABLE}", re.DOTALL)
-_HERE_DOCUMENT = re.compile(r"""<<-?[ \t]*['"]?(\w+)['"]?([^\n]*+).*?(?:\n[ \t]*\1$|\Z)""", re.DOTALL | re.MULTILINE)
+_HERE_DOCUMENT = re.compile(r"""(?ms)^([^\n<#]*+)<<-?[ \t]*['"]?(\w+)['"]?([^\n]*+)(.*?)(?:\n[ \t]*\2[ \t]*$|\Z)""")
+_WRITES, _PERHAPS = "\1", "\2"  # first words of our own: a here-document, and what follows `&&` or `||`
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
 _BREAK = "\0"  # between the words that one variable stands for
 
@@ -30,10 +32,12 @@ class Script(NamedTuple):
     commands: list[list[str]]
     env: dict[str, str]  # exported, or set in front of a command
     unresolved: set[str]  # as typed, such as `$1`
+    files: dict[str, str]  # that its here-documents write
+    extended: set[str]  # variables that a branch may add to, and that are read without it
 
 
 def _statements(text: str, origin: str) -> Iterator[list[str]]:
-    text = re.sub(r"\\[ \t]*(#[^\n]*)?\n", " ", re.sub(r"(?m)^[ \t]*#[^\n]*", "", _HERE_DOCUMENT.sub(r"\2", text)))
+    text = re.sub(r"\\[ \t]*(#[^\n]*)?\n", " ", re.sub(r"(?m)^[ \t]*#[^\n]*", "", text))
     text = re.sub(r"\n\s*+(?=--\w)", " ", re.sub(r"(?m)^([ \t]*--[^\n#'\"]*)(?<=\s)#[^\n]*", r"\1", text))
     words: list[str] = []
     in_array = False
@@ -45,16 +49,25 @@ def _statements(text: str, origin: str) -> Iterator[list[str]]:
             words += ["("] * in_array
         elif token["end"] and not in_array:
             yield words
-            words = []
+            words = [_PERHAPS] * (text[token.start() - 1 : token.end()] in ("&&", "||"))
         elif not token["skip"] and not token["end"]:
             words.append(token[0])
 
 
 class _Shell:
     def __init__(self, origin: str) -> None:
-        self.script, self._origin, self._budget = Script([], {}, set()), origin, 4 * MAX_BYTES
+        self.script, self._origin, self._budget = Script([], {}, set(), {}, set()), origin, 4 * MAX_BYTES
         self._variables = {"@": "", "*": ""}
-        self._depth = 0  # of conditions and loops
+        self._branches, self._is_testing = Branches(), False
+        self._documents: list[str] = []
+
+    def set_documents_aside(self, text: str) -> str:
+        def stand_in(found: re.Match[str]) -> str:
+            self._documents.append(found[4])
+            target = re.search(rf">\s*({_WORD})", f"{found[1]} {found[3]}")
+            return f"{_WRITES} {len(self._documents) - 1} {target[1]}" if target else ""
+
+        return _HERE_DOCUMENT.sub(stand_in, text)
 
     def _value(self, piece: str) -> str | None:
         if found := re.fullmatch(r"\$(\w+|[@*])|\$\{(\w+|[@*])(?:\[[@*]\])?(?::?[-=](.*))?\}", piece, re.DOTALL):
@@ -66,6 +79,10 @@ class _Shell:
                     raise InputError(f"{self._origin} is past the limit: its variables make more than 4 MiB of text.")
                 self._budget = budget
                 return value
+        elif piece.startswith("$(("):
+            names = re.sub(r"\$?\{?([A-Za-z_]\w*)\}?", lambda name: self._variables.get(name[1], "?")[:30], piece[2:-1])
+            if (total := add_up(names)) is not None:
+                return total
         self.script.unresolved.add(piece)
         return None
 
@@ -87,10 +104,62 @@ class _Shell:
         joined = _BREAK.join(_PIECE.sub(lambda found: self._piece(found, splits), word) for word in words)
         return [word for word in joined.split(_BREAK) if word]
 
+    def _test(self, words: list[str]) -> bool | None:
+        """As with `${NAME:-default}`, a variable that the script does not set counts as empty for -z and -n."""
+        name = (
+            re.fullmatch(r'"?\$\{?(\w+)(?::?-)?\}?"?', words[2])
+            if words[1:2] in (["-z"], ["-n"]) and len(words) == 4
+            else None
+        )
+        if name and name[1] not in self._variables:
+            return words[1] == "-z"
+        return decide([" ".join(self._expand([word])) for word in words])
+
+    def _follow_branches(self, words: list[str]) -> list[str]:
+        """Returns what is left to run."""
+        branches, was_testing, self._is_testing = self._branches, self._is_testing, False
+        if was_testing and words[0] == _PERHAPS:
+            branches.doubt()
+            self._is_testing = True
+            return []
+        while words and words[0] in ("then", "else", "do"):
+            if words.pop(0) == "else":
+                branches.otherwise(True)
+        if words and words[0] in ("if", "elif"):
+            (branches.enter if words[0] == "if" else branches.otherwise)(self._test(words[1:]))
+            self._is_testing = True
+        elif words and words[0] in ("case", "for", "while", "until"):
+            branches.enter(None)
+        elif words and words[0] in ("fi", "esac", "done"):
+            branches.leave()
+        else:
+            return words if branches.runs is not False else []
+        if branches.depth > MAX_DEPTH:
+            raise InputError(f"{self._origin} is past the limit of nesting, {MAX_DEPTH} deep.")
+        return []
+
+    def _assign(self, name: str, value: str, is_certain: bool) -> None:
+        before = self._variables.get(name)
+        if is_certain:
+            self._variables[name] = value
+        elif before and "--" in before and before.strip() in value:
+            self.script.extended.add(name)
+        elif before != value:
+            self._variables[name] = f"${name}"
+            self.script.unresolved.add(f"${name}")
+
     def run(self, words: list[str]) -> None:
-        self._depth += (words[0] in ("if", "case", "for", "while")) - (words[0] in ("fi", "esac", "done"))
-        while words and words[0] in ("then", "else", "do", "eval", "exec", "time", "nohup", "local", "$"):
+        words = self._follow_branches(words)
+        is_certain = bool(self._branches.runs) and words[:1] != [_PERHAPS]
+        if not self._branches.runs and words[1:] and _ASSIGNMENT.fullmatch(words[1]) and "=" not in words[0]:
+            words = words[1:]  # a pattern of `case`, or `export`
+        while words and words[0] in (_PERHAPS, "eval", "exec", "time", "nohup", "local", "$"):
             words = words[1:]
+        if words[:1] == [_WRITES] and words[2:] and words[1].isdecimal() and int(words[1]) < len(self._documents):
+            self.script.files[" ".join(self._expand(words[2:]))] = _IN_QUOTES.sub(
+                self._in_quotes, self._documents[int(words[1])]
+            )
+            return
         is_exported, assigned = words[:1] in (["export"], ["env"]), {}
         words = words[is_exported:]
         while words and (found := _ASSIGNMENT.fullmatch(words[0])):
@@ -98,13 +167,9 @@ class _Shell:
                 value, words = _BREAK.join(["", *self._expand(words[2:])]), []
             else:
                 value, words = " ".join(self._expand([found[3]], splits=False)), words[1:]
-            value = (self._variables.get(found[1], "") if found[2] else "") + value
-            if self._depth > 0:  # it may or may not happen
-                self._variables[found[1]] = f"${found[1]}"
-                self.script.unresolved.add(f"${found[1]}")
-            else:
-                self._variables[found[1]] = assigned[found[1]] = value
-        if is_exported or words:
+            assigned[found[1]] = (self._variables.get(found[1], "") if found[2] else "") + value
+            self._assign(found[1], assigned[found[1]], is_certain)
+        if (is_exported and is_certain) or words:
             self.script.env.update({name: v for name, v in assigned.items() if not re.search("[$`\0]", v)})
         if words and words[0] not in ("echo", "printf"):
             self.script.commands.append(self._expand(words))
@@ -112,7 +177,7 @@ class _Shell:
 
 def read_script(text: str, origin: str) -> Script:
     shell = _Shell(origin)
-    for words in filter(None, _statements(text, origin)):
+    for words in filter(None, _statements(shell.set_documents_aside(text), origin)):
         shell.run(words)
     return shell.script
 

@@ -56,7 +56,7 @@ IRRELEVANT = r"""
 def as_keys(settings: Mapping[str, Any], origins: str | Mapping[str, str]) -> Keys:
     """`"auto"` is for the script to fill in, so it states nothing."""
     flat = {".".join(part.strip() for part in name.split(".")): value for name, value in flatten(settings).items()}
-    return Keys({name: value for name, value in flat.items() if value != "auto"}, origins)
+    return Keys({name: None if value == "auto" else value for name, value in flat.items()}, origins)
 
 
 def read(keys: Keys, reading: Reading) -> None:
@@ -86,6 +86,8 @@ def read_engine(keys: Keys, reading: Reading, rank: Rank = "equal") -> None:
         reading.warn(f"{keys.where('fp16.type')} is the old way to ask for bf16. Today's NeoX would take it as fp16.")
     for number_on, name in enumerate(filter(keys.is_on, switches)):
         reading.state("train.precision", switches[name], keys.where(name), "equal" if number_on else rank)
+    if set(keys.left_open) & switches.keys() and "train.precision" not in {*reading.values, *reading.later}:
+        reading.warn('The JSON leaves the precision to the script ("auto"), so fp32 is assumed. Set train.precision.')
     reading.assume("train.precision", "fp32")
     power = min(keys.get(natural, name := "fp16.initial_scale_power", default=16), 127)
     reading.put("train.loss_scale", 2.0**power, keys, name, rank=rank)

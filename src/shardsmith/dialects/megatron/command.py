@@ -3,16 +3,18 @@
 import re
 from typing import NamedTuple
 
+from shardsmith.config.imported import Unhonoured
 from shardsmith.dialects import hostfile
 from shardsmith.dialects.flags import grouped, respelled, value_of
 from shardsmith.dialects.reading import Reading
-from shardsmith.dialects.shell import quote, read_script
+from shardsmith.dialects.shell import Script, quote, read_script
 from shardsmith.errors import InputError
 
 NODES, PER_NODE = ("nnodes", "num_nodes"), ("nproc_per_node", "num_gpus", "num_accelerators")
 _TELLING = re.compile(
     r"--(num.layers|hidden.size|seq.length|(micro.|global.)?batch.size|.*parallel.size|lr|data.path)\b"
 )
+_HOLDS_FLAGS = re.compile(r"args|opt(ion)?s|flags|params|\[[@*]\]", re.IGNORECASE)
 
 
 class Command(NamedTuple):
@@ -22,8 +24,14 @@ class Command(NamedTuple):
     flags: list[str]
     env: dict[str, str]
     unresolved: set[str]
+    files: dict[str, str]  # that the script writes
+    unread: list[str]  # sets of flags that only a shell could work out
 
     def read_launcher(self, reading: Reading) -> None:
+        for flags in self.unread:
+            reading.warn(f"{self.origin}: only a shell could work out {flags}, so those flags are left out.")
+            name = "flags_of_" + re.findall(r"\w+", flags)[-1]
+            reading.imported.unhonoured.append(Unhonoured(name, None, "only a shell could work them out", True))
         ranks = re.search(r" --?(?:np|n|ntasks)[ =](\d+)", " ".join(self.launcher))
         local = re.search(r" --?(?:ppn|npernode|ntasks-per-node)[ =](\d+)", " ".join(self.launcher))
 
@@ -56,15 +64,18 @@ def find_command(text: str, origin: str) -> Command:
         raise InputError(
             f"{origin} is no config that Shardsmith knows: not YAML, JSON, a hostfile or Megatron's flags."
         )
-    commands = [_split(words, origin, script.env, script.unresolved) for words in candidates]
+    commands = [_split(words, origin, script) for words in candidates]
     if any(command.flags != commands[0].flags for command in commands):
         raise InputError(f"{origin} holds {len(commands)} different training commands. Keep one.")
     return commands[0]
 
 
-def _split(words: list[str], origin: str, env: dict[str, str], unresolved: set[str]) -> Command:
+def _split(words: list[str], origin: str, script: Script) -> Command:
     first = next((place for place, word in enumerate(words) if _TELLING.match(word)), len(words))
-    entry = next((place for place, word in enumerate(words[:first]) if word.endswith(".py")), None)
-    if entry is not None:
-        return Command(origin, words[:entry], words[entry], respelled(words[entry + 1 :]), env, unresolved)
-    return Command(origin, [], None, respelled(words), env, unresolved)
+    entry = next((place for place, word in enumerate(words[:first]) if word.endswith(".py")), -1)
+    rest = words[entry + 1 :]
+    unread = [word for word in rest if word in script.unresolved and _HOLDS_FLAGS.search(word)]
+    flags = respelled([word for word in rest if word not in unread])
+    unread += [f"what a branch adds to ${name}" for name in sorted(script.extended)]
+    launcher, entrypoint = (words[:entry], words[entry]) if entry >= 0 else ([], None)
+    return Command(origin, launcher, entrypoint, flags, script.env, script.unresolved, script.files, unread)

@@ -67,7 +67,7 @@ NOT_HONOURED = {
     | partition_activations | checkpoint_in_cpu | distribute_(saved|checkpointed)_activations | enable_hetero
     | expert_tensor_parallel_size | num_distributed_optimizer_instances | pipeline_model_parallel_layout
     | recompute_.*_per_stage.* | recompute_modules | ulysses_sp_parallel_size | use_precision_aware_optimizer
-    | (decoder_(first|last)_pipeline_num_layers) | account_for_.*""": (
+    | (decoder_(first|last)_pipeline_num_layers) | account_for_.* | schedules_method""": (
         "a way of placing work or memory that neither our trainer nor the planner has"
     ),
 }

@@ -52,6 +52,7 @@ _LACKING = {
     """gpt_j_tied | use_qk_layernorm | sliding_window_width | mamba_.* | rwkv_.* | soft_prompt_tuning.*
     | opt_pos_emb_offset
     | use_mup | sparsity_config.* | gmlp_attn_dim | z_loss""": "a part of the architecture that our model lacks",
+    "te_fp8_mha": "our trainer computes in 16 or 32 bits",
     "train_epochs | lr_decay_fraction": "a schedule that our trainer lacks",
     "(pos|neg)_.*_data_paths | .*_label_data_paths | .*_reward_data_paths": "our trainer only pretrains",
 }
@@ -60,6 +61,7 @@ _NOT_HONOURED = {
     "tensorboard_dir | use_wandb | use_comet": "our trainer logs to metrics.jsonl",
     "(valid|test)_data_paths": "our trainer validates on a share of data.paths; see data.split",
     "partition_activations | checkpoint_in_cpu": "our trainer keeps each input whole",
+    "te_(mha|layernorm_mlp|columnparallel|rowparallel)": "our trainer has no Transformer Engine layers",
     "exit_interval": "our trainer stops at train.steps",
     "gas": "it never had any effect; see gradient_accumulation_steps",
     "launcher | deepspeed_slurm | deepspeed_mpi | include | exclude": "see the cluster section",
