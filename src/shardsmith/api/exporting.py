@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shardsmith.api.configs import tell_of_import
+from shardsmith.api.resolving import with_vocabulary
 from shardsmith.config.imported import Dialect
 from shardsmith.config.layout import KEYS, Layout
 from shardsmith.config.rules import Workload, violations
@@ -15,7 +16,6 @@ from shardsmith.config.shape import Shape
 from shardsmith.config.trainers import NAMES, Trainer, trainer_of
 from shardsmith.config.validation import complete
 from shardsmith.config.values import flatten
-from shardsmith.data.tokenizers import vocabulary_size
 from shardsmith.dialects.exporting import export
 from shardsmith.dialects.flags import value_of
 from shardsmith.dialects.loading import draft_of
@@ -27,10 +27,11 @@ log = logging.getLogger(__name__)
 def export_config(config: AnyConfig, dialect: Dialect, path: Path, keeps_secrets: bool = True) -> dict[Path, str]:
     """The text of each file, the one at `path` first. It warns of each setting that would not read back the same."""
     tell_of_import(config, None)
-    if isinstance(config, Config) and config.model.vocab is None:
-        config = config.updated(model={"vocab": vocabulary_size(config.data.tokenizer)})
+    if isinstance(config, Config):
+        config = with_vocabulary(config)
     layout = None if _says_it_already(config, dialect) else layout_for(config, dialect)
-    if lost := _lost_settings(config, export(config, layout, dialect, path, keeps_secrets=True), dialect):
+    files = export(config, layout, dialect, path, keeps_secrets=True)  # without them, it could not be read back
+    if lost := _lost_settings(config, files, dialect):
         log.warning("The %s form cannot say: %s.", dialect, ", ".join(lost))
     imported = config._imported
     is_same = imported and (imported.dialect == dialect or {imported.dialect, dialect} == {"flagscale", "megatron"})
@@ -38,7 +39,7 @@ def export_config(config: AnyConfig, dialect: Dialect, path: Path, keeps_secrets
         log.warning("The %s form leaves out: %s.", dialect, ", ".join(config.backend.lacking))
     if layout and (warning := checkpoint_warning(config, layout)):
         log.warning("%s", warning)
-    return export(config, layout, dialect, path, keeps_secrets)
+    return files if keeps_secrets else export(config, layout, dialect, path, keeps_secrets=False)
 
 
 def _trainer_for(config: AnyConfig, dialect: Dialect) -> Trainer:
@@ -81,7 +82,7 @@ def _comparable(config: AnyConfig) -> dict[str, Any]:
     if isinstance(config, Config):
         shape = Shape.of(config)
         values |= {f"model.{key}": value for key, value in asdict(shape).items() if key != "seq_len"}
-        values["model.residual_init_std"] = shape.residual_init_std or shape.init_std / math.sqrt(2 * shape.layers)
+        values["model.residual_init_std"] = shape.residual_std
         values["data.split"] = [*config.data.split, 0, 0][:3]
     values["optimizer.decay_steps"] = config.optimizer.decay_steps or config.train.steps
     without_effect = {

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from shardsmith.api.configs import tell_of_import
 from shardsmith.api.exporting import layout_for
-from shardsmith.api.resolving import default_count, look_at_device, with_layout
+from shardsmith.api.resolving import default_count, look_at_device, with_layout, with_vocabulary
 from shardsmith.backends.external import ExternalBackend, check_can_start, launch_of
 from shardsmith.backends.launch import script_of
 from shardsmith.config.layout import Layout
@@ -17,7 +17,6 @@ from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.trainers import NAMES, trainer_of
 from shardsmith.config.tuning import SpaceSettings
 from shardsmith.config.validation import refuse_to_learn_something_else, refuse_what_is_not_honoured
-from shardsmith.data.tokenizers import vocabulary_size
 from shardsmith.dialects.native import to_yaml
 from shardsmith.files import hold_folder, write_atomically
 from shardsmith.launch.local import WORKER, LocalLauncher
@@ -59,7 +58,7 @@ def resolve_external(config: AnyConfig) -> External:
     config = config.updated(cluster={"device": device.kind, "devices_per_node": per_node})
     if not isinstance(config, Config):
         return External(config, device, None)
-    config = config.updated(model={"vocab": config.model.vocab or vocabulary_size(config.data.tokenizer)})
+    config = with_vocabulary(config)
     return External(config, device, Predictor(Setting.of(config, hardware_of(config, device))))
 
 

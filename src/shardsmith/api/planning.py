@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from shardsmith.api.configs import tell_of_import
-from shardsmith.api.resolving import default_process_count, describe, with_layout
+from shardsmith.api.resolving import default_process_count, describe, with_layout, with_vocabulary
 from shardsmith.config.layout import Layout
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.trainers import allowed_values, trainer_of
 from shardsmith.config.validation import with_shape
-from shardsmith.data.tokenizers import vocabulary_size
 from shardsmith.errors import InputError
 from shardsmith.files import write_csv
 from shardsmith.planner.advice import what_would_fit, with_devices
@@ -111,8 +110,7 @@ def _prepare(config: AnyConfig) -> tuple[Config, Predictor]:
     tell_of_import(config, "Approximated")
     hardware = hardware_of(config)
     config = _with_device_count(config, hardware)
-    sized = config.updated(model={"vocab": config.model.vocab or vocabulary_size(config.data.tokenizer)})
-    predictor = Predictor(Setting.of(sized, hardware))
+    predictor = Predictor(Setting.of(with_vocabulary(config), hardware))
     size, trainer = predictor.setting.shape.num_parameters, config.backend.traits or kin_of(trainer_of(config))
     log.info(
         "%s, %s parameters, %s, %s steps, with the %s trainer's traits",

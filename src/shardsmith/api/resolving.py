@@ -7,7 +7,7 @@ from shardsmith.config.layout import Layout
 from shardsmith.config.settings import AnyConfig, Config, ModelSettings, SomeConfig
 from shardsmith.config.shape import Shape
 from shardsmith.data.sources import match_paths
-from shardsmith.data.tokenizers import load_tokenizer
+from shardsmith.data.tokenizers import load_tokenizer, vocabulary_size
 from shardsmith.launch.joined import JoinedLauncher
 from shardsmith.launch.local import WORKER, LocalLauncher
 from shardsmith.planner.hardware import recognise
@@ -43,6 +43,11 @@ def resolve_model(config: Config) -> Config:
     if config.model.positions != "learned":
         del shape["max_positions"]
     return config.updated(model=shape)
+
+
+def with_vocabulary(config: Config) -> Config:
+    """Its size alone, for where the data is not opened."""
+    return config.updated(model={"vocab": config.model.vocab or vocabulary_size(config.data.tokenizer)})
 
 
 def resolve_devices(config: Config, launcher: Launcher) -> Config:
@@ -81,9 +86,7 @@ def default_process_count(config: AnyConfig, cores: int) -> int:
 
 
 def with_layout(config: SomeConfig, layout: Layout) -> SomeConfig:
-    return config.updated(
-        layout=layout.settings(), backend={"options": config.value("backend.options") | layout.set_options}
-    )
+    return config.updated(layout=layout.settings(), backend={"options": config.backend.options | layout.set_options})
 
 
 def look_at_device(kind: str, launcher: Launcher) -> Device:
@@ -101,10 +104,15 @@ def predictor_for(config: Config, device: Device) -> Predictor:
     return Predictor(Setting.of(config, hardware))
 
 
+def datasheet_flops(config: AnyConfig, device: Device) -> float | None:
+    known, precision = recognise(device.name), config.train.precision
+    return known.peak_flops(precision) if known and precision in known.tflops else None
+
+
 def peak_flops(config: Config, device: Device, launcher: Launcher) -> float:
     """What MFU is a share of: the datasheet's peak, or without one the best measured product."""
-    if (known := recognise(device.name)) and config.train.precision in known.tflops:
-        return known.peak_flops(config.train.precision)
+    if peak := datasheet_flops(config, device):
+        return peak
     request = {
         "device": device.kind,
         "precision": config.train.precision,

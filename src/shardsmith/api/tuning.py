@@ -15,6 +15,7 @@ from shardsmith.api.external import External, resolve_external
 from shardsmith.api.handing_back import write_history, write_winner
 from shardsmith.api.planning import describe_layout
 from shardsmith.api.resolving import (
+    datasheet_flops,
     describe,
     look_at_device,
     peak_flops,
@@ -41,7 +42,6 @@ from shardsmith.files import hold_folder, write_atomically, write_csv
 from shardsmith.launch.local import LocalLauncher
 from shardsmith.measurement import Measurement
 from shardsmith.planner.advice import what_would_fit
-from shardsmith.planner.hardware import recognise
 from shardsmith.planner.machine import Device
 from shardsmith.planner.predictor import Predictor
 from shardsmith.report.page import tuning_page
@@ -121,12 +121,11 @@ def tune_with(launcher: LocalLauncher, config: Config, on_progress: ProgressCall
 
 def _other_trainer(external: External, backend: Backend) -> _Subject:
     config, device, predictor = external
-    known, precision, script = recognise(device.name), config.train.precision, script_of(config)
-    peak = known.peak_flops(precision) if known and precision in known.tflops else None
+    script = script_of(config)
     told = without_secrets({"backend": config.backend.model_dump(exclude={"lacking", "waive"})})
     contents = {"backend": json.dumps(told).encode(), "its script": script.read_bytes() if script.is_file() else b""}
     digests = {f"the digest of {name}": hashlib.sha256(content).hexdigest()[:12] for name, content in contents.items()}
-    return _Subject(config, backend, predictor, peak, _identity(config, device) | digests)
+    return _Subject(config, backend, predictor, datasheet_flops(config, device), _identity(config, device) | digests)
 
 
 def _identity(config: AnyConfig, device: Device) -> dict[str, Any]:

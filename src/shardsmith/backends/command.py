@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from shardsmith.backends.launch import SPARE_STEPS, Launch, python_of, script_of
+from shardsmith.backends.launch import Launch, python_of, script_of, trial_length
 from shardsmith.config.layout import Layout
 from shardsmith.config.settings import AnyConfig
 from shardsmith.config.trainers import PLACEHOLDER, template_names
@@ -20,7 +20,7 @@ def _values(config: AnyConfig, layout: Layout, folder: Path, is_trial: bool) -> 
         "devices": config.num_devices,
         "nodes": config.cluster.nodes,
         "devices_per_node": config.cluster.devices_per_node,
-        "steps": config.tune.trial_steps + SPARE_STEPS if is_trial else config.train.steps,
+        "steps": trial_length(config) if is_trial else config.train.steps,
         "dir": folder,
         "port": free_port(),
         "python": python_of(config),

@@ -11,8 +11,12 @@ from shardsmith.config.settings import AnyConfig
 from shardsmith.launch.programs import Program, rank_environments
 from shardsmith.run_folder import rank_log
 
-SPARE_STEPS = 60  # that a trial may use up on warm-up and on finding its loss scale
+_SPARE_STEPS = 60  # that a trial may use up on warm-up and on finding its loss scale
 TRIAL_SCALE_POWER = 12  # from upstream's 2^32, a trial would spend its first twenty steps on overflows
+
+
+def trial_length(config: AnyConfig) -> int:
+    return config.tune.trial_steps + _SPARE_STEPS
 
 
 def python_of(config: AnyConfig) -> str:

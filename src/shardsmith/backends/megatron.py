@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from shardsmith.backends import deepspeed
-from shardsmith.backends.launch import SPARE_STEPS, TRIAL_SCALE_POWER, Launch, script_of
+from shardsmith.backends.launch import TRIAL_SCALE_POWER, Launch, script_of, trial_length
 from shardsmith.config.layout import Layout
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.validation import with_shape
@@ -24,7 +24,7 @@ _BUNDLED = ("third_party/Megatron-LM", "megatron")  # where FlagScale has kept i
 
 
 def _trial_flags(config: Config, given: dict[str, Any]) -> dict[str, Any]:
-    steps = config.tune.trial_steps + SPARE_STEPS
+    steps = trial_length(config)
     flags = no_lengths() | {name: None for name in given if _NOT_IN_TRIALS.fullmatch(name)}
     flags |= {
         "train_iters": steps,

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from shardsmith.backends import deepspeed
-from shardsmith.backends.launch import SPARE_STEPS, Launch, python_of, script_of
+from shardsmith.backends.launch import Launch, python_of, script_of, trial_length
 from shardsmith.config.layout import Layout
 from shardsmith.config.settings import AnyConfig
 from shardsmith.config.validation import with_shape
@@ -29,7 +29,7 @@ def deepy_of(config: AnyConfig) -> Path:
 def launch(config: AnyConfig, layout: Layout, folder: Path, is_trial: bool) -> Launch:
     settings = neox_settings(with_shape(config), layout)
     if is_trial:
-        steps = config.tune.trial_steps + SPARE_STEPS
+        steps = trial_length(config)
         settings = {name: v for name, v in deepspeed.for_trials(settings).items() if not _NOT_IN_TRIALS.fullmatch(name)}
         settings |= {"train_iters": steps, "log_interval": 1, "eval_interval": steps + 1}
         settings |= {"num_gpus": config.num_devices, "master_port": free_port()}

@@ -293,13 +293,25 @@ class RunSettings(Section):
     """Reserved: a file whose presence stops the run."""
 
 
-class _Sections(Section):
+class AnyConfig(Section):
+    """Every section but the model and its data. Alone, it is for a script whose model is its own affair, which can be
+    tuned and run, but not planned.
+    """
+
+    train: TrainSettings
+    optimizer: OptimizerSettings = OptimizerSettings()
+    layout: LayoutSettings = LayoutSettings()
+    cluster: ClusterSettings = ClusterSettings()
+    backend: BackendSettings = BackendSettings()
+    tune: TuneSettings = TuneSettings()
+    run: RunSettings = RunSettings()
+
     _origins: dict[str, str] = PrivateAttr(default_factory=dict)  # dotted key: the file that set it
     _imported: Imported | None = PrivateAttr(None)
 
     def __eq__(self, other: object) -> bool:
         """Where the values came from makes no difference."""
-        return isinstance(other, _Sections) and self.model_dump() == other.model_dump()
+        return isinstance(other, AnyConfig) and self.model_dump() == other.model_dump()
 
     def value(self, key: str) -> Any:
         found: Any = self
@@ -319,35 +331,19 @@ class _Sections(Section):
 
     @property
     def num_devices(self) -> int:
-        return self.value("cluster.nodes") * (self.value("cluster.devices_per_node") or 1)
+        return self.cluster.nodes * (self.cluster.devices_per_node or 1)
 
 
-class Config(_Sections):
+class _ModelAndData(Section):
     model: ModelSettings
     data: DataSettings
-    train: TrainSettings
-    optimizer: OptimizerSettings = OptimizerSettings()
-    layout: LayoutSettings = LayoutSettings()
-    cluster: ClusterSettings = ClusterSettings()
-    backend: BackendSettings = BackendSettings()
-    tune: TuneSettings = TuneSettings()
-    run: RunSettings = RunSettings()
 
 
-class ShapelessConfig(_Sections):
-    """For a script whose model is its own affair. It can be tuned and run, but not planned."""
-
-    train: TrainSettings
-    optimizer: OptimizerSettings = OptimizerSettings()
-    layout: LayoutSettings = LayoutSettings()
-    cluster: ClusterSettings = ClusterSettings()
-    backend: BackendSettings = BackendSettings()
-    tune: TuneSettings = TuneSettings()
-    run: RunSettings = RunSettings()
+class Config(AnyConfig, _ModelAndData):
+    """The last base's sections come first, in files and in messages."""
 
 
-AnyConfig = Config | ShapelessConfig
-SomeConfig = TypeVar("SomeConfig", bound=_Sections)
+SomeConfig = TypeVar("SomeConfig", bound=AnyConfig)
 
 
 def describe_setting(key: str, value: Any, origins: dict[str, str], problem: str) -> str:

@@ -64,6 +64,11 @@ class Shape:
         return self.activation == "swiglu"
 
     @property
+    def residual_std(self) -> float:
+        """Of layers that write to the residual stream, so that its variance does not grow with depth (as in GPT-2)."""
+        return self.residual_init_std or self.init_std / (2 * self.layers) ** 0.5
+
+    @property
     def rotary_dim(self) -> int:
         return int(self.head_dim * self.rotary_fraction) if self.positions == "rotary" else 0
 

@@ -7,11 +7,12 @@ from pydantic import BaseModel, ValidationError
 
 from shardsmith.config.imported import Imported, Unhonoured
 from shardsmith.config.secrets import without_secrets
-from shardsmith.config.settings import AnyConfig, Config, ShapelessConfig, describe_setting
+from shardsmith.config.settings import AnyConfig, Config, describe_setting
 from shardsmith.config.values import SettingError, nearest
 from shardsmith.errors import InputError
 
 _MAX_ERRORS_SHOWN = 5
+_SHAPE_KEYS = ["model.layers", "model.hidden", "model.heads", "data.seq_len"]
 # What other tools call a key, where that looks more like another of ours.
 _USUAL_NAMES = {"learning_rate": "lr", "batch_size": "global_batch", "max_steps": "steps", "num_heads": "heads"}
 
@@ -87,7 +88,7 @@ def _validate(draft: Draft) -> tuple[AnyConfig | None, list[str]]:
         if needs_shape or draft.values.keys() & {"model", "data"}:
             config = Config.model_validate({"model": {}, "data": {}, "train": {}} | draft.values)
         else:
-            config = ShapelessConfig.model_validate({"train": {}} | draft.values)
+            config = AnyConfig.model_validate({"train": {}} | draft.values)
     except ValidationError as failure:
         missing, faults = [], []
         for error in failure.errors():
@@ -117,8 +118,8 @@ def complete(draft: Draft) -> AnyConfig:
 
 
 def with_shape(config: AnyConfig) -> Config:
-    if isinstance(config, ShapelessConfig):
-        raise _lack(["model.layers", "model.hidden", "model.heads", "data.seq_len"], {})
+    if not isinstance(config, Config):
+        raise _lack(_SHAPE_KEYS, {})
     return config
 
 
@@ -127,7 +128,7 @@ def review(draft: Draft) -> Review:
     values = without_secrets(config.model_dump(mode="json") if config else draft.values)
     data = values.get("data", {})
     if "model" not in values and not any(key.startswith("model.") for key in missing):
-        missing = ["model.layers", "model.hidden", "model.heads", "data.seq_len", *missing]  # but only to plan
+        missing = _SHAPE_KEYS + missing  # but only to plan
     if not data.get("paths") and not data.get("synthetic"):
         missing.append("data.paths")
     not_honoured = list(draft.imported.unhonoured) if draft.imported else []

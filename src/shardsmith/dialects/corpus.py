@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+from shardsmith.config.settings import Config
 from shardsmith.dialects.keys import Keys, count, natural, number, text
 from shardsmith.dialects.reading import Reading
 
@@ -88,3 +89,11 @@ def read_starting_point(keys: Keys, reading: Reading) -> None:
     is_tuned, folder = keys.is_on("finetune"), keys.values[name] if (name := keys.find("load")) else None
     if isinstance(folder, str) and (is_tuned or has_checkpoint(Path(folder))):
         reading.lack(keys, "load", "our trainer cannot load that trainer's checkpoints, and would start afresh")
+
+
+def validation_keys(config: Config) -> dict[str, int]:
+    """What `read_validation` reads."""
+    return {
+        "eval_interval": config.run.eval_every or config.train.steps,
+        "eval_iters": config.run.eval_batches if config.run.eval_every else 0,
+    }

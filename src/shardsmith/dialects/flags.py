@@ -57,14 +57,14 @@ def _words(flag: str, value: Any) -> list[str]:
 
 
 def with_flags(words: Sequence[str], changes: Mapping[str, Any]) -> list[str]:
-    """None and False remove a flag. A new one goes last; give its name with dashes to choose its spelling."""
+    """None and False remove a flag. A new one goes last."""
     values, (result, *groups) = {normal(name): value for name, value in changes.items()}, grouped(words)
     for group in groups:
         result += _words(group[0].partition("=")[0], values[_name(group)]) if _name(group) in values else group
     present = set(map(_name, groups))
     for name, value in changes.items():
         if normal(name) not in present:
-            result += _words(name if name.startswith("-") else spelled(name), value)
+            result += _words(spelled(name), value)
     return result
 
 

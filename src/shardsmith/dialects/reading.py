@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from shardsmith.config.imported import Imported, Unhonoured
+from shardsmith.config.settings import Config
+from shardsmith.config.shape import Shape
 from shardsmith.dialects.keys import Keys, Kind, Unresolved, count
 from shardsmith.dialects.native import COMMAND_LINE
 from shardsmith.errors import InputError
@@ -25,6 +27,12 @@ class Plain(NamedTuple):
     @property
     def name(self) -> str:
         return self.names.split()[0]
+
+
+def plain_values(config: Config, shape: Shape, table: Mapping[str, Plain]) -> dict[str, Any]:
+    """To write under a table's keys, with the model's defaults worked out."""
+    values = {key: getattr(shape, key[6:]) if key.startswith("model.") else config.value(key) for key in table}
+    return values | {"data.split": ",".join(f"{share:g}" for share in config.data.split)}
 
 
 def spelled_as(plain: Plain, given: Mapping[str, Any], otherwise: str | None = None) -> str:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from shardsmith.config.shape import Shape
 from shardsmith.model.kernels.matmul import compiles_each_shape, grouped_linear
-from shardsmith.model.layers import Context, Routing, activate, residual_std
+from shardsmith.model.layers import Context, Routing, activate
 from shardsmith.model.weights import Region, Weighted
 
 _ROW_MULTIPLE = 32
@@ -32,7 +32,7 @@ class Experts(Weighted):
         names = [f"{name}.{expert}.{part}.weight" for expert in experts for part in parts]
         self.declare("up", [Region.whole(name, width, hidden, std=shape.init_std) for name in names])
         names = [f"{name}.{expert}.down.weight" for expert in experts]
-        self.declare("down", [Region.whole(name, hidden, width, std=residual_std(shape)) for name in names])
+        self.declare("down", [Region.whole(name, hidden, width, std=shape.residual_std) for name in names])
 
     def forward(self, x: Tensor, counts: Tensor) -> Tensor:
         """x: (rows, hidden), in the order of their experts; counts: (experts,), the rows of each."""

@@ -87,11 +87,6 @@ class AttentionCore(nn.Module):
         return mixed.reshape(len(qkv), -1)
 
 
-def residual_std(shape: Shape) -> float:
-    """For layers that write to the residual stream, so that its variance does not grow with depth (as in GPT-2)."""
-    return shape.residual_init_std or shape.init_std / (2 * shape.layers) ** 0.5
-
-
 class Attention(nn.Module):
     def __init__(self, name: str, shape: Shape) -> None:
         super().__init__()
@@ -99,7 +94,7 @@ class Attention(nn.Module):
         widths = {f"{name}.query": width, f"{name}.key": kv_width, f"{name}.value": kv_width}
         self.qkv = Linear(shape.hidden, widths, shape.qkv_bias, shape.init_std)
         self.core: nn.Module = AttentionCore(name, shape)
-        self.out = Linear(width, {f"{name}.out": shape.hidden}, shape.attention_out_bias, residual_std(shape))
+        self.out = Linear(width, {f"{name}.out": shape.hidden}, shape.attention_out_bias, shape.residual_std)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         return self.out(self.core(self.qkv(x), context))
@@ -117,7 +112,7 @@ class Mlp(nn.Module):
         self.activation = shape.activation
         widths = {f"{name}.{part}": shape.ffn_hidden for part in (("gate", "up") if shape.gated else ("up",))}
         self.up = Linear(shape.hidden, widths, shape.mlp_bias, shape.init_std)
-        self.down = Linear(shape.ffn_hidden, {f"{name}.down": shape.hidden}, shape.mlp_bias, residual_std(shape))
+        self.down = Linear(shape.ffn_hidden, {f"{name}.down": shape.hidden}, shape.mlp_bias, shape.residual_std)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         return self.down(activate(self.up(x), self.activation))

@@ -58,7 +58,8 @@ class Command(NamedTuple):
 def find_command(text: str, origin: str) -> Command:
     script = read_script(text, origin)
     scores = [sum(bool(_TELLING.match(word)) for word in words) for words in script.commands]
-    candidates = [words for words, score in zip(script.commands, scores, strict=True) if score == max(scores) > 0]
+    best = max(scores, default=0)
+    candidates = [words for words, score in zip(script.commands, scores, strict=True) if score == best > 0]
     candidates = candidates or [words for words in script.commands if words and words[0].startswith("--")]
     if not candidates:
         raise InputError(

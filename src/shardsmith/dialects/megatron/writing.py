@@ -8,10 +8,11 @@ from shardsmith.config.rampup import Rampup
 from shardsmith.config.settings import Config
 from shardsmith.config.shape import Shape
 from shardsmith.config.stages import uneven_ends
+from shardsmith.dialects.corpus import validation_keys
 from shardsmith.dialects.flags import parse_flags
 from shardsmith.dialects.megatron import tables
 from shardsmith.dialects.megatron.schedule import STYLES
-from shardsmith.dialects.reading import Groups, spelled_as
+from shardsmith.dialects.reading import Groups, plain_values, spelled_as
 
 _IN_DEEPSPEED = {
     "norm_epsilon": "layernorm_epsilon",
@@ -83,10 +84,7 @@ def layout_flags(config: Config, layout: Layout, args: Sequence[str]) -> dict[st
 def setting_groups(config: Config, args: Sequence[str]) -> Groups:
     """All but the layout."""
     given, shape, data = parse_flags(args), Shape.of(config), config.data
-    values = {
-        key: getattr(shape, key[6:]) if key.startswith("model.") else config.value(key) for key in tables.SETTINGS
-    }
-    values["data.split"] = ",".join(f"{share:g}" for share in data.split)
+    values = plain_values(config, shape, tables.SETTINGS)
     values["model.head_dim"] = None if shape.head_dim * shape.heads == shape.hidden else shape.head_dim
     values["run.save_every"] = config.run.save_every or None
     if config.train.precision != "fp16":
@@ -100,10 +98,7 @@ def setting_groups(config: Config, args: Sequence[str]) -> Groups:
     groups["masks"] = dict.fromkeys(["reset_attention_mask", "reset_position_ids"], data.mask_documents)
     groups["precision"] = {name: config.train.precision == name for name in ("fp16", "bf16")}
     groups["betas"] = dict(zip(["adam_beta1", "adam_beta2"], config.optimizer.betas, strict=True))
-    groups["validation"] = {
-        "eval_interval": config.run.eval_every or config.train.steps,
-        "eval_iters": config.run.eval_batches if config.run.eval_every else 0,
-    }
+    groups["validation"] = validation_keys(config)
     groups |= _model_groups(config, shape, "deepspeed" in given) | {"schedule": _schedule(config)}
     if "tokenizer_type" in given and data.tokenizer == "bytes":  # which is only our default
         del groups["tokenizer"]

@@ -7,9 +7,10 @@ from typing import Any
 from shardsmith.config.layout import Layout
 from shardsmith.config.settings import Config
 from shardsmith.config.shape import Shape
+from shardsmith.dialects.corpus import validation_keys
 from shardsmith.dialects.deepspeed import writing as deepspeed
 from shardsmith.dialects.neox.reading import SETTINGS, deviations
-from shardsmith.dialects.reading import Groups, spelled_as
+from shardsmith.dialects.reading import Groups, plain_values, spelled_as
 
 
 def layout_changes(config: Config, layout: Layout, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -28,7 +29,7 @@ def layout_changes(config: Config, layout: Layout, settings: Mapping[str, Any]) 
 
 def _initialisation(shape: Shape) -> dict[str, Any]:
     """One `init_method_std` serves both methods."""
-    residual = shape.residual_init_std or shape.init_std / math.sqrt(2 * shape.layers)
+    residual = shape.residual_std
     tried = [
         (std, first, second)
         for std in (shape.init_std, residual * math.sqrt(2 * shape.layers), residual)
@@ -43,8 +44,7 @@ def _initialisation(shape: Shape) -> dict[str, Any]:
 def setting_groups(config: Config, settings: Mapping[str, Any]) -> Groups:
     """All but the layout."""
     shape, data, optimizer = Shape.of(config), config.data, config.optimizer
-    values = {key: getattr(shape, key[6:]) if key.startswith("model.") else config.value(key) for key in SETTINGS}
-    values["data.split"] = ",".join(f"{share:g}" for share in data.split)
+    values = plain_values(config, shape, SETTINGS)
     values["model.kv_heads"] = None if shape.kv_heads == shape.heads else shape.kv_heads
     groups = {key: {spelled_as(SETTINGS[key], settings): value} for key, value in values.items()}
     is_rms, is_blend = shape.norm == "rms", len(data.paths) > 1
@@ -78,10 +78,7 @@ def setting_groups(config: Config, settings: Mapping[str, Any]) -> Groups:
             "lr_decay_iters": optimizer.decay_steps,
             "warmup": min(1.0, optimizer.warmup_steps / length),
         },
-        "validation": {
-            "eval_interval": config.run.eval_every or config.train.steps,
-            "eval_iters": config.run.eval_batches if config.run.eval_every else 0,
-        },
+        "validation": validation_keys(config),
         "milestones": {"extra_save_iters": config.run.keep_steps or None},
         "cluster": {
             "num_nodes": config.cluster.nodes if config.cluster.nodes > 1 else None,
