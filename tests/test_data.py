@@ -18,8 +18,7 @@ from shardsmith.data.samples import open_samples
 
 def write_indexed(prefix, tokens, vocab=1000):
     with IndexedWriter(prefix, dtype_for(vocab)) as writer:
-        writer.add_sequence(np.array(tokens))
-        writer.end_document()
+        writer.add(np.array(tokens), np.array([len(tokens)]), np.array([True]))
     return prefix
 
 
@@ -40,9 +39,7 @@ def test_megatrons_files_are_read_and_written_byte_for_byte(test_data, tmp_path,
     assert [dataset.document(number).tolist() for number in range(dataset.num_documents)] == truth["documents"]
     with IndexedWriter(tmp_path / name, dtype_for(truth["vocab_size"])) as writer:
         for document, lengths in zip(truth["documents"], truth["sequence_lengths"], strict=True):
-            for sequence in np.split(np.array(document), np.cumsum(lengths)[:-1]):
-                writer.add_sequence(sequence)
-            writer.end_document()
+            writer.add(np.array(document), np.array(lengths), np.arange(len(lengths)) == len(lengths) - 1)
     for file in (f"{name}.bin", f"{name}.idx"):
         assert (tmp_path / file).read_bytes() == (test_data / "indexed" / file).read_bytes()
 
@@ -139,8 +136,8 @@ def test_a_hugging_face_tokenizer_gives_its_own_ids_for_text_read_in_pieces(tmp_
         ("a.jsonl", b'{"text": "fine"}\n{"text": "cut', r"a.jsonl, line 2 is not JSON"),
         ("a.jsonl", b'{"content": "x"}', r"line 1 has no text under 'text'.*content.*data.text_key"),
         ("a.jsonl", b'{"text": "\\ud800"}', r"line 1 has half of"),
-        ("a.txt", "café".encode("latin-1"), r"a.txt is not UTF-8"),
-        ("a.txt", "wide".encode("utf-16-le"), r"a.txt is not UTF-8"),
+        ("a.txt", "café".encode("latin-1"), r"a.txt, line 1 is not UTF-8"),
+        ("a.txt", "wide".encode("utf-16-le"), r"a.txt, line 1 is not UTF-8"),
         ("a.txt", b"", r"too little text"),
         ("a.bin", b"\0\0", r"Cannot read .*a.idx"),
     ],

@@ -59,7 +59,7 @@ def test_under_torchrun_it_joins_the_ranks_and_gives_the_same_losses(run_train, 
         (["data.paths=[wide]", "model.vocab=300"], "token id 300 at position 300, beyond the vocabulary"),
         (["layout.dp=2", "layout.micro_batch=4"], "must divide train.global_batch = 12"),
         (["data.paths=[short.txt]"], "too little text"),
-        (["optimizer.name=sophia"], "cannot be honoured"),
+        (["train.skip_steps=[3,5]"], "should be a list of ranges"),
         (["missing.yaml"], "Cannot read the config missing.yaml"),
     ],
 )

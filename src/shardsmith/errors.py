@@ -17,3 +17,7 @@ class RunError(Exception):
 
 class OutOfMemoryError(RunError):
     """A rank needed more memory than its device, or `cluster.memory_limit_gib`, allows."""
+
+
+class StoppedError(RunError):
+    """The kill switch ended the work before it had a result. Nothing failed, so the exit status is 0."""

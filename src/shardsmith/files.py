@@ -74,15 +74,12 @@ class LineFollower:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.offset = 0
-        self._inode = 0
 
     def read_new(self) -> list[dict[str, Any]]:
         if not self.path.exists():
             return []
         records = []
         with self.path.open("rb") as file:
-            if (inode := os.fstat(file.fileno()).st_ino) != self._inode:  # replaced: start again
-                self._inode, self.offset = inode, 0
             file.seek(self.offset)
             for line in file:
                 if not line.endswith(b"\n"):
@@ -96,6 +93,17 @@ class LineFollower:
                     ) from error
                 self.offset += len(line)
         return records
+
+
+def last_lines(path: Path, max_bytes: int = 2**17) -> list[dict[str, Any]]:
+    """Of a JSON-lines file, however long it is."""
+    lines = LineFollower(path)
+    if path.exists():
+        with path.open("rb") as file:
+            if (start := os.fstat(file.fileno()).st_size - max_bytes) > 0:
+                file.seek(start)
+                lines.offset = start + len(file.readline())
+    return lines.read_new()
 
 
 @contextmanager

@@ -6,6 +6,17 @@ from pathlib import Path
 
 from shardsmith.files import LineFollower, append_line, write_atomically
 
+# From the weakest to the strongest. None is no reason to stop.
+STOP_REASONS = (
+    None,
+    "run.stop_every",
+    "run.stop_after_minutes",
+    "SIGUSR1",
+    "SIGTERM",
+    "shardsmith stop",
+    "run.kill_switch",
+)
+
 
 @dataclass(frozen=True)
 class RunFolder:
@@ -28,8 +39,35 @@ class RunFolder:
         return self.root / "checkpoints"
 
     @property
+    def guard(self) -> Path:
+        return self.root / "guard.jsonl"
+
+    @property
+    def status(self) -> Path:
+        return self.root / "status.json"
+
+    @property
+    def stop_request(self) -> Path:
+        return self.root / ".stop"
+
+    @property
+    def feed(self) -> Path:
+        """What rank 0 has told its launcher since this start, in order. Unlike the metrics, it is never rewritten."""
+        return self.root / ".feed.jsonl"
+
+    @property
     def tune(self) -> "TuneFolder":
         return TuneFolder(self.root.absolute() / "tune")
+
+    def request_stop(self, reason: str) -> None:
+        write_atomically(self.stop_request, reason)
+
+    def read_stop_request(self) -> str | None:
+        try:
+            reason = self.stop_request.read_text()
+        except FileNotFoundError:
+            return None
+        return reason if reason in STOP_REASONS else "shardsmith stop"
 
     def discard_metrics_after(self, step: int) -> None:
         """Moves aside the lines of steps that are about to run again, so that each step stands once."""

@@ -30,14 +30,14 @@ def train(payload):
         raise RuntimeError("<script>document.title='owned'</script> after good steps")
 
 
-def update(self, loss, lr):
+def update(self, *arguments):
     fault, _ = _fault_and_folder(self.config.run.dir, self.config.layout.micro_batch)
     if fault == "hang" and self.step == 2 and dist.get_rank() == 1:
         time.sleep(600)
     if fault == "gradients":
         for shard in self.model.shards:
             shard.gradient.mul_(1.01)
-    return _update(self, loss, lr)
+    return _update(self, *arguments)
 
 
 worker.train, Trainer.update = train, update

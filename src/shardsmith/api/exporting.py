@@ -2,7 +2,6 @@
 
 import logging
 import math
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -79,9 +78,11 @@ def layout_for(config: AnyConfig, dialect: Dialect) -> Layout:
 
 def _comparable(config: AnyConfig) -> dict[str, Any]:
     values = flatten(config.model_dump(mode="json", include={"train", "optimizer", "layout", "data"}))
+    values["guard.enabled"] = config.guard.enabled
     if isinstance(config, Config):
         shape = Shape.of(config)
-        values |= {f"model.{key}": value for key, value in asdict(shape).items() if key != "seq_len"}
+        values |= {f"model.{key}": value for key, value in shape.plain().items() if key != "seq_len"}
+        values["model.from_hf"] = config.model.pretrained
         values["model.residual_init_std"] = shape.residual_std
         values["data.split"] = [*config.data.split, 0, 0][:3]
     values["optimizer.decay_steps"] = config.optimizer.decay_steps or config.train.steps
@@ -92,6 +93,9 @@ def _comparable(config: AnyConfig) -> dict[str, Any]:
         "optimizer.wsd_decay_fraction optimizer.wsd_decay_style": config.optimizer.schedule != "wsd",
         "optimizer.decay_steps optimizer.min_lr": config.optimizer.schedule == "constant",
         "layout.dp train.compile data.eod_id data.cache_dir data.text_key data.tokenizer": True,
+        "data.merge_file data.trust_remote_code": True,
+        "optimizer.rho optimizer.hessian_every": config.optimizer.name != "sophia",
+        "optimizer.eps": config.optimizer.name == "sophia",
     }
     ignored = {key for keys, holds in without_effect.items() if holds for key in keys.split()}
     return {key: value for key, value in values.items() if key not in ignored and value is not None}

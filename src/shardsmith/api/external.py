@@ -73,11 +73,25 @@ def with_complete_layout(config: AnyConfig) -> tuple[AnyConfig, Layout]:
     return with_layout(config, layout), layout
 
 
+def _set_in_vain(config: AnyConfig) -> list[str]:
+    keys = ["guard.enabled", "run.on_event", "run.profile_steps"]
+    if isinstance(config, Config) and config.model.pretrained:
+        keys.append("model.from_hf")
+    if config.backend.kind != "megatron":
+        keys += ["train.skip_steps", "run.kill_switch", "run.stop_after_minutes", "run.wandb_project"]
+    if config.backend.kind not in ("megatron", "neox"):
+        keys.append("run.stop_every")
+    theirs = config._imported.values if config._imported else {}
+    return [key for key in keys if config.value(key) and key not in theirs]
+
+
 def train_external(config: AnyConfig) -> AnyConfig:
     """Returns the config as it ran. The trainer saves and resumes by its own settings."""
     check_can_start(config)
     config, layout = with_complete_layout(config)
     log.info("Training with %s: %s", NAMES[trainer_of(config)], layout)
+    if ours_alone := _set_in_vain(config):
+        log.warning("Only Shardsmith's own trainer honours %s.", ", ".join(ours_alone))
     with hold_folder(folder := Path(config.run.dir), "trainer"):
         ExternalBackend(config).train(layout, folder, lambda line: log.info("%s", line))
     return config

@@ -1,13 +1,13 @@
 """Fills in what a config leaves to be found out: the vocabulary, the devices and the layout."""
 
 import logging
-from dataclasses import asdict
 
 from shardsmith.config.layout import Layout
-from shardsmith.config.settings import AnyConfig, Config, ModelSettings, SomeConfig
+from shardsmith.config.model import ModelSettings
+from shardsmith.config.settings import AnyConfig, Config, SomeConfig
 from shardsmith.config.shape import Shape
 from shardsmith.data.sources import match_paths
-from shardsmith.data.tokenizers import load_tokenizer, vocabulary_size
+from shardsmith.data.tokenizers import TokenizerChoice, load_tokenizer, vocabulary_size
 from shardsmith.launch.joined import JoinedLauncher
 from shardsmith.launch.local import WORKER, LocalLauncher
 from shardsmith.planner.hardware import recognise
@@ -28,18 +28,18 @@ def resolve_model(config: Config) -> Config:
     has_text = any(match.texts for match in match_paths(config))
     needs_eod = has_text or data.mask_documents or data.mask_eod_loss
     if vocab is None:
-        vocab = load_tokenizer(data.tokenizer).vocab
+        vocab = load_tokenizer(TokenizerChoice.of(data)).vocab
     if needs_eod and eod_id is None:
         # Beside data that another tokenizer made, `bytes` is only the default, and its id would be a wrong guess.
         is_known = has_text or data.synthetic or data.tokenizer != "bytes"
-        eod_id = load_tokenizer(data.tokenizer).eod_id if is_known else None
+        eod_id = load_tokenizer(TokenizerChoice.of(data)).eod_id if is_known else None
         if eod_id is None:
             raise config.blame("data.eod_id", "is needed to tell documents apart, and no tokenizer gives it. Set it.")
     if eod_id is not None and eod_id >= vocab:
         problem = f"is too small: the token id that ends a document, {eod_id}, is beyond the vocabulary."
         raise config.blame("model.vocab", f"{problem} Raise it, or set data.eod_id.")
     config = config.updated(model={"vocab": vocab}, data={"eod_id": eod_id})
-    shape = {key: value for key, value in asdict(Shape.of(config)).items() if key in ModelSettings.model_fields}
+    shape = {key: value for key, value in vars(Shape.of(config)).items() if key in ModelSettings.model_fields}
     if config.model.positions != "learned":
         del shape["max_positions"]
     return config.updated(model=shape)
@@ -47,7 +47,7 @@ def resolve_model(config: Config) -> Config:
 
 def with_vocabulary(config: Config) -> Config:
     """Its size alone, for where the data is not opened."""
-    return config.updated(model={"vocab": config.model.vocab or vocabulary_size(config.data.tokenizer)})
+    return config.updated(model={"vocab": config.model.vocab or vocabulary_size(TokenizerChoice.of(config.data))})
 
 
 def resolve_devices(config: Config, launcher: Launcher) -> Config:

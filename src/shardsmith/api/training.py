@@ -1,7 +1,8 @@
 """`train`."""
 
 import logging
-from collections.abc import Callable
+import sys
+import time
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ from shardsmith.api.resolving import (
     resolve_model,
     with_layout,
 )
+from shardsmith.api.supervising import StepCallback, Supervisor, Watch
 from shardsmith.checkpoint import catalog
 from shardsmith.checkpoint.identity import check_same_run, identify
 from shardsmith.config.job import Job
@@ -27,22 +29,24 @@ from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.validation import refuse_to_learn_something_else, refuse_what_is_not_honoured, with_shape
 from shardsmith.data.samples import open_samples
 from shardsmith.data.sources import prepare_sources
+from shardsmith.dialects.huggingface import fetch_weights
 from shardsmith.errors import InputError
-from shardsmith.files import LineFollower, hold_folder
+from shardsmith.files import hold_folder, last_lines
 from shardsmith.launch.joined import JoinedLauncher, given_place
 from shardsmith.launch.local import WORKER, LocalLauncher
 from shardsmith.planner.choice import choose_layout
+from shardsmith.planner.machine import Device
 from shardsmith.run_folder import RunFolder
+from shardsmith.signals import on_stop_signals
 
 log = logging.getLogger(__name__)
-
-StepCallback = Callable[[dict[str, Any]], object]
 
 
 @dataclass(frozen=True)
 class TrainResult:
     config: AnyConfig  # resolved
     metrics: dict[str, Any]  # the last line of metrics.jsonl; empty for another trainer
+    stopped_by: str | None = None  # why it saved and stopped before its last step
 
 
 def train(
@@ -64,50 +68,73 @@ def train(
         config = config.updated(backend={"kind": "native", "args": [], "settings": {}})
     tell_of_import(config, "Waived")
     place = given_place()
-    with JoinedLauncher(place) if place else LocalLauncher() as launcher:
+    if not place and (switch := config.run.kill_switch) and Path(switch).exists():  # joined ranks decide together
+        return _result(config, "run.kill_switch", leads=True)
+    with on_stop_signals(_leave_before_training), JoinedLauncher(place) if place else LocalLauncher() as launcher:
         return train_with(launcher, config, step, allow_changes, on_step)
+
+
+def _leave_before_training(signal_name: str) -> None:
+    log.info("Stopped by %s, with no step in flight.", signal_name)
+    sys.exit(0)
 
 
 def train_with(
     launcher: Launcher, config: Config, step: int | None, allow_changes: bool, on_step: StepCallback | None
 ) -> TrainResult:
+    began_at = time.time()
     refuse_what_is_not_honoured(config)
     config = resolve_model(config)
     sources = prepare_sources(config)  # while the fork server is still importing
     config = resolve_devices(config, launcher)
+    if config.run.profile_steps and max(config.run.profile_ranks or [0]) >= config.num_devices:
+        raise config.blame("run.profile_ranks", f"names a rank beyond the {config.num_devices} that there are.")
     device = look_at_device(config.cluster.device, launcher)
-    predictor = predictor_for(config, device)
-    layout = choose_layout(config, predictor)
-    if (prediction := predictor.predict(layout)).fit == "no":
-        needs = f"{prediction.peak_gib:.3g} GiB per device, with room for {prediction.room_gib:.3g}"
-        log.warning("The planner expects this to run out of memory: %s. `shardsmith plan` says what would fit.", needs)
-    chosen = [key for key in layout.notable() if getattr(config.layout, key) is None]
-    config = with_layout(config, layout)
+    config, chosen = _with_planned_layout(config, device)
     folder = RunFolder(Path(config.run.dir))
     leads = not isinstance(launcher, JoinedLauncher) or launcher.place.rank == 0
 
     with hold_folder(folder.root, "trainer") if leads else nullcontext():
         identity = identify(config, sources)
         resume_step = _resume_step(folder, config, identity, step, allow_changes)
-        job = Job(config=config, sources=sources, identity=identity, resume_step=resume_step)
         if resume_step >= config.train.steps:
             log.info("%s is complete at step %d. Raise train.steps to go on.", folder.root, resume_step)
-        else:
-            job.peak_flops = peak_flops(config, device, launcher) if leads else None
-            _announce(job, chosen)
-            follower = _follow_metrics(folder, resume_step, on_step) if leads and on_step else lambda: None
-            launcher.run(f"{WORKER}:train", job.model_dump(mode="json"), config.num_devices, folder.logs, follower)
-    lines = LineFollower(folder.metrics).read_new() if leads else []
-    return TrainResult(config, lines[-1] if lines else {})
+            return _result(config, None, leads)
+        job = Job(config=config, sources=sources, identity=identity, resume_step=resume_step, began_at=began_at)
+        job.peak_flops = peak_flops(config, device, launcher) if leads else None
+        if config.model.pretrained and not resume_step:
+            job.pretrained = str(fetch_weights(config.model.pretrained))
+        _announce(job, chosen)
+
+        def run_ranks(watch: Watch = lambda: None) -> str | None:
+            payload = job.model_dump(mode="json")
+            return launcher.run(f"{WORKER}:train", payload, config.num_devices, folder.logs, watch)[0]
+
+        return _result(config, Supervisor(job, folder, on_step).run(run_ranks) if leads else run_ranks(), leads)
+
+
+def _with_planned_layout(config: Config, device: Device) -> tuple[Config, list[str]]:
+    """Also returns the keys that the planner chose."""
+    predictor = predictor_for(config, device)
+    layout = choose_layout(config, predictor)
+    if (prediction := predictor.predict(layout)).fit == "no":
+        needs = f"{prediction.peak_gib:.3g} GiB per device, with room for {prediction.room_gib:.3g}"
+        log.warning("The planner expects this to run out of memory: %s. `shardsmith plan` says what would fit.", needs)
+    return with_layout(config, layout), [key for key in layout.notable() if getattr(config.layout, key) is None]
+
+
+def _result(config: Config, stopped_by: str | None, leads: bool) -> TrainResult:
+    if stopped_by == "run.kill_switch":
+        log.info("Stopped by the kill switch. Remove %s, and the same command goes on.", config.run.kill_switch)
+    elif stopped_by:
+        log.info("Stopped by %s. The same command goes on from here.", stopped_by)
+    lines = last_lines(RunFolder(Path(config.run.dir)).metrics) if leads else []
+    return TrainResult(config, lines[-1] if lines else {}, stopped_by)
 
 
 def _resume_step(folder: RunFolder, config: Config, identity: Any, wanted: int | None, allow_changes: bool) -> int:
-    saved = catalog.saved_steps(folder.checkpoints)
-    if wanted is not None and wanted not in saved:
-        raise InputError(f"{folder.checkpoints} has no checkpoint of step {wanted}. It has: {saved or 'none'}.")
-    if not saved:
+    if not (step := catalog.chosen_step(folder.checkpoints, wanted)):
         return 0
-    step = wanted or saved[-1]
     checkpoint = catalog.step_folder(folder.checkpoints, step)
     saved_identity = catalog.read_manifest(checkpoint)["identity"]
     if changes := check_same_run(saved_identity, identity, str(checkpoint), allow_changes):
@@ -124,16 +151,3 @@ def _announce(job: Job, chosen: list[str]) -> None:
     wants_validation = config.run.eval_every and any(config.data.split[1:2])
     if wants_validation and not open_samples(job.sources, config, "validation").epoch_size:
         log.warning("No validation: its share of the data is less than one sample. Raise it in data.split.")
-
-
-def _follow_metrics(folder: RunFolder, resume_step: int, on_step: StepCallback) -> Callable[[], None]:
-    """Hands on the lines that this start of the run writes. Rank 0 begins by replacing the file."""
-    lines = LineFollower(folder.metrics)
-    lines.read_new()
-
-    def follow() -> None:
-        for line in lines.read_new():
-            if line["step"] > resume_step:
-                on_step(line)
-
-    return follow

@@ -5,7 +5,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,7 +37,7 @@ from shardsmith.config.trainers import NAMES, allowed_values, trainer_of
 from shardsmith.config.validation import refuse_what_is_not_honoured, with_shape
 from shardsmith.data.sources import fingerprint, prepare_sources
 from shardsmith.dialects.native import to_yaml
-from shardsmith.errors import RunError
+from shardsmith.errors import RunError, StoppedError
 from shardsmith.files import hold_folder, write_atomically, write_csv
 from shardsmith.launch.local import LocalLauncher
 from shardsmith.measurement import Measurement
@@ -89,6 +89,7 @@ def tune(config: AnyConfig, *, on_progress: ProgressCallback | None = None) -> T
 
     `on_progress` is called before each trial, with the rows so far and a line about what is to run.
     """
+    _obey_kill_switch(config)
     if config.backend.kind == "native":
         with LocalLauncher() as launcher:
             return tune_with(launcher, with_shape(config), on_progress)
@@ -99,6 +100,11 @@ def tune(config: AnyConfig, *, on_progress: ProgressCallback | None = None) -> T
         external = resolve_external(config)
         with ExternalBackend(external.config) as backend:
             return _search(_other_trainer(external, backend), folder, on_progress)
+
+
+def _obey_kill_switch(config: AnyConfig) -> None:
+    if (switch := config.run.kill_switch) and Path(switch).exists():
+        raise StoppedError(f"Stopped by the kill switch. Remove {switch}, and the same command goes on.")
 
 
 def tune_with(launcher: LocalLauncher, config: Config, on_progress: ProgressCallback | None = None) -> TuneResult:
@@ -131,7 +137,7 @@ def _other_trainer(external: External, backend: Backend) -> _Subject:
 def _identity(config: AnyConfig, device: Device) -> dict[str, Any]:
     identity = {}
     if isinstance(config, Config):
-        identity = {f"model.{key}": value for key, value in asdict(Shape.of(config)).items()}
+        identity = {f"model.{key}": value for key, value in Shape.of(config).plain().items()}
         identity["data.seq_len"] = identity.pop("model.seq_len")
     identity |= {key: config.value(key) for key in _IDENTITY_KEYS if hasattr(config, key.partition(".")[0])}
     return identity | {"the device": f"a CPU of {device.number} cores" if device.kind == "cpu" else device.name}
@@ -166,7 +172,9 @@ def _search(subject: _Subject, folder: TuneFolder, on_progress: ProgressCallback
         if result:
             took = f", {result.step_seconds:.4g} s a step" if result.step_seconds and basis.is_time else ""
             log.info("%s: %s%s%s", name, result.status, took, f" ({result.reason})" if result.reason else "")
-        elif on_progress:
+            return
+        _obey_kill_switch(config)
+        if on_progress:
             budget = f" of {config.tune.max_seconds:,.0f}" if config.tune.max_seconds else ""
             on_progress(results.measured(), f"{name} ({journal.spent_seconds:,.0f}{budget} s spent)")
 

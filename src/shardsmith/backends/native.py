@@ -7,6 +7,7 @@ from shardsmith.backends.base import Limits
 from shardsmith.backends.pace import Pace, TrialEnded
 from shardsmith.config.job import Job
 from shardsmith.config.layout import Layout
+from shardsmith.config.run import GuardSettings, RunSettings
 from shardsmith.config.settings import Config, OptimizerSettings
 from shardsmith.errors import OutOfMemoryError, RunError
 from shardsmith.files import LineFollower
@@ -22,7 +23,10 @@ def for_trials(config: Config) -> Config:
     """The learning rate changes no timing. This one moves the loss from the first step, too gently to upset it."""
     lr = _LR_TIMES_HIDDEN / config.model.hidden
     optimizer = OptimizerSettings(name=config.optimizer.name, lr=lr, schedule="constant")
-    return config.model_copy(update={"optimizer": optimizer}).updated(train={"rampup_batch": None})
+    plain = {"optimizer": optimizer, "guard": GuardSettings(), "run": RunSettings(eval_every=0)}
+    return config.model_copy(update=plain).updated(
+        model={"load_weights": False}, train={"rampup_batch": None, "skip_steps": []}
+    )
 
 
 class NativeBackend:

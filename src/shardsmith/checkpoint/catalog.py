@@ -7,10 +7,11 @@ import json
 import re
 import shutil
 import zlib
+from bisect import bisect
 from pathlib import Path
 from typing import Any
 
-from shardsmith.config.settings import RunSettings
+from shardsmith.config.run import RunSettings
 from shardsmith.errors import InputError
 from shardsmith.files import check_format_version, write_atomically
 
@@ -28,6 +29,14 @@ def partial_folder(root: Path, step: int) -> Path:
 
 def saved_steps(root: Path) -> list[int]:
     return sorted(int(found[1]) for path in root.glob("step-*") if (found := re.fullmatch(r"step-(\d+)", path.name)))
+
+
+def chosen_step(root: Path, wanted: int | None) -> int:
+    """The newest, unless one is wanted; 0 if there is none."""
+    saved = saved_steps(root)
+    if wanted is not None and wanted not in saved:
+        raise InputError(f"{root} has no checkpoint of step {wanted}. It has: {saved or 'none'}.")
+    return wanted or max(saved, default=0)
 
 
 def checksum(path: Path) -> str:
@@ -73,10 +82,16 @@ def is_due(step: int, run: RunSettings) -> bool:
     return is_milestone(step, run) or (run.save_every > 0 and step % run.save_every == 0)
 
 
-def remove_old(root: Path, run: RunSettings) -> None:
-    """Called only after a save has completed, so the newest is whole and always stays."""
-    for step in saved_steps(root)[: -run.keep_last] if run.keep_last else []:
-        if not is_milestone(step, run):
+def remove_old(root: Path, run: RunSettings, safe_step: int | None = None) -> None:
+    """Called only after a save has completed, so the newest is whole and always stays.
+
+    A rollback may need the newest checkpoint up to `safe_step`, and the one after it is next in that role.
+    """
+    saved = saved_steps(root)
+    safe_count = 0 if safe_step is None else bisect(saved, safe_step)
+    for_rollback = [] if safe_step is None else saved[max(safe_count - 1, 0) : safe_count + 1]
+    for step in saved[: -run.keep_last] if run.keep_last else []:
+        if not is_milestone(step, run) and step not in for_rollback:
             # Renamed first: a folder half deleted must not look like a checkpoint.
             shutil.rmtree(step_folder(root, step).rename(partial_folder(root, step)))
 

@@ -1,7 +1,6 @@
 """What makes a run the same run. A checkpoint stores it, and a resume compares it."""
 
 import json
-from dataclasses import asdict
 from typing import Any
 
 from shardsmith.config.job import Source
@@ -25,7 +24,7 @@ _RECIPE_KEYS = (
 
 def identify(config: Config, sources: list[Source]) -> dict[str, dict[str, Any]]:
     """`model` must never change; `recipe` may, when the user says so. Values are as JSON gives them back."""
-    shape = asdict(Shape.of(config))
+    shape = Shape.of(config).plain()
     recipe = {key: shape.pop(field) for field, key in _SOFT_SHAPE_KEYS.items()}
     recipe |= json.loads(json.dumps({key: config.value(key) for key in _RECIPE_KEYS}))
     recipe |= {f"optimizer.{key}": value for key, value in config.optimizer.model_dump(mode="json").items()}

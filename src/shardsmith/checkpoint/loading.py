@@ -73,19 +73,24 @@ def _verify(folder: Path, checksums: dict[str, str]) -> None:
         raise catalog.damaged(folder, fault)
 
 
-def load_checkpoint(root: Path, step: int, views: list[NamedView]) -> dict[str, Any]:
-    """Fills the views in place, and returns the scalars that were saved beside them."""
-    folder = catalog.step_folder(root, step)
-    manifest = catalog.read_manifest(folder)
-    _verify(folder, manifest["files"])
-    reader = _Reader(folder, set(manifest["files"]))
-    try:
-        dcp.load(
-            {view.region.name: view.tensor for view in views},
-            storage_reader=reader,
-            planner=RegionLoadPlanner([view.region for view in views]),
-        )
-    except dcp.CheckpointException as failure:
-        cause, _ = next(iter(failure.failures.values()))
-        raise catalog.damaged(folder, str(cause).splitlines()[0]) from cause
-    return manifest["state"]
+class Checkpoint:
+    """Every rank opens it, and then fills its own views."""
+
+    def __init__(self, root: Path, step: int) -> None:
+        self._folder = catalog.step_folder(root, step)
+        manifest = catalog.read_manifest(self._folder)
+        _verify(self._folder, manifest["files"])
+        self._reader = _Reader(self._folder, set(manifest["files"]))
+        self.scalars: dict[str, Any] = manifest["state"]
+        self.optimizer_name: str = manifest["identity"]["recipe"]["optimizer.name"]
+
+    def fill(self, views: list[NamedView]) -> None:
+        try:
+            dcp.load(
+                {view.region.name: view.tensor for view in views},
+                storage_reader=self._reader,
+                planner=RegionLoadPlanner([view.region for view in views]),
+            )
+        except dcp.CheckpointException as failure:
+            cause, _ = next(iter(failure.failures.values()))
+            raise catalog.damaged(self._folder, str(cause).splitlines()[0]) from cause

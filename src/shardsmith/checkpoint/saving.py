@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shardsmith.checkpoint import catalog
 from shardsmith.checkpoint.regions import RegionSavePlanner
-from shardsmith.config.settings import RunSettings
+from shardsmith.config.run import RunSettings
 from shardsmith.errors import RunError
 from shardsmith.parallel.shards import NamedView
 
@@ -28,12 +28,13 @@ class Saver:
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._in_flight: Future[None] | None = None
 
-    def save(self, views: list[NamedView], scalars: dict[str, Any]) -> None:
+    def save(self, views: list[NamedView], scalars: dict[str, Any], safe_step: int | None) -> None:
+        """`safe_step` is for `catalog.remove_old`."""
         self.wait()
         owned = [view for view in views if view.owned]
         copies = {view.region.name: view.tensor.to("cpu", copy=True) for view in owned}
         planner = RegionSavePlanner([view.region for view in owned])
-        self._in_flight = self._thread.submit(self._write, copies, planner, scalars)
+        self._in_flight = self._thread.submit(self._write, copies, planner, scalars, safe_step)
 
     def wait(self) -> None:
         if self._in_flight is not None:
@@ -44,7 +45,9 @@ class Saver:
         if self._in_flight is not None and self._in_flight.done():
             self.wait()
 
-    def _write(self, tensors: dict[str, Tensor], planner: RegionSavePlanner, scalars: dict[str, Any]) -> None:
+    def _write(
+        self, tensors: dict[str, Tensor], planner: RegionSavePlanner, scalars: dict[str, Any], safe_step: int | None
+    ) -> None:
         partial, final = (path(self._root, scalars["step"]) for path in (catalog.partial_folder, catalog.step_folder))
         try:
             writer = dcp.FileSystemWriter(partial, per_thread_copy_ahead=0)  # 0: the tensors are on the host already
@@ -67,7 +70,7 @@ class Saver:
             _sync_folder(partial)
             partial.rename(final)
             _sync_folder(self._root)  # the new checkpoint must be on the disk before an old one goes
-            catalog.remove_old(self._root, self._run)
+            catalog.remove_old(self._root, self._run, safe_step)
             log.info("saved %s", final)
 
 

@@ -1,10 +1,29 @@
 """Arguments that several commands share."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+if TYPE_CHECKING:
+    from shardsmith.data.tokenizers import TokenizerChoice
 
 _SOURCES = typer.Argument(metavar="CONFIG... [key=value ...]", help="Files merge left to right, then the overrides.")
 Sources = Annotated[list[str], _SOURCES]
 OptionalSources = Annotated[list[str] | None, _SOURCES]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value on stdout, and all else on stderr.")]
+TokenizerName = Annotated[
+    str | None,
+    typer.Option(
+        "--tokenizer", "--vocab-file", help="bytes, a Hugging Face name or folder, a tokenizer.json or a vocab.json."
+    ),
+]
+MergeFile = Annotated[str | None, typer.Option(help="GPT-2's merges.txt, which goes with its vocab.json.")]
+TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Let the tokenizer's own Python code run.")]
+
+
+def tokenizer_choice(name: str | None, merge_file: str | None, trust_remote_code: bool) -> "TokenizerChoice | None":
+    from shardsmith.data.tokenizers import TokenizerChoice
+
+    if name is None and (merge_file or trust_remote_code):
+        raise typer.BadParameter("--merge-file and --trust-remote-code go with --tokenizer.")
+    return None if name is None else TokenizerChoice(name, merge_file, trust_remote_code)

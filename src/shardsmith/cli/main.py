@@ -5,8 +5,8 @@ import sys
 
 import typer
 
-from shardsmith.cli import configs, planning, running, stand_ins
-from shardsmith.errors import InputError, RunError
+from shardsmith.cli import configs, data, planning, running, runs, stand_ins
+from shardsmith.errors import InputError, RunError, StoppedError
 
 app = typer.Typer(
     help="Pretrains language models, and finds the fastest way to spread one over the devices at hand.",
@@ -19,18 +19,27 @@ config_app = typer.Typer(
     help="Look at a config, or write it for another trainer.", no_args_is_help=True, rich_markup_mode=None
 )
 app.add_typer(config_app, name="config")
+data_app = typer.Typer(help="Tokenize text, or look into a dataset.", no_args_is_help=True, rich_markup_mode=None)
+app.add_typer(data_app, name="data")
 
-for command in (planning.plan, running.tune, running.train, planning.calibrate, planning.predict, stand_ins.run):
+for command in (
+    *(planning.plan, running.tune, running.train, runs.status, runs.stop, runs.export, runs.compare),
+    *(planning.calibrate, planning.predict, stand_ins.run),
+):
     app.command()(command)
 app.command(context_settings={"allow_interspersed_args": False})(stand_ins.deepspeed)
 config_app.command()(configs.show)
 config_app.command()(configs.export)
+data_app.command()(data.prepare)
+data_app.command()(data.inspect)
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinds, and so ends the ranks
     try:
         app(prog_name="shardsmith")
+    except StoppedError as stop:
+        print(stop, file=sys.stderr)
     except (InputError, RunError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,5 +1,6 @@
 """`train` and `tune`."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -21,8 +22,10 @@ def show_training(config: "AnyConfig", output: Output, **options: Any) -> dict[s
         except KeyboardInterrupt:
             output.say("Interrupted. The same command goes on from the last checkpoint, if there is one.")
             raise
-    output.say(f"The run is in {config.run.dir}")
-    return {"run_dir": config.run.dir, "layout": result.config.layout.model_dump(), **result.metrics}
+    if Path(config.run.dir).exists():
+        output.say(f"The run is in {config.run.dir}")
+    summary = {"run_dir": config.run.dir, "layout": result.config.layout.model_dump(), "stopped_by": result.stopped_by}
+    return summary | result.metrics
 
 
 def show_tuning(config: "AnyConfig", output: Output, then_train: bool) -> dict[str, Any]:

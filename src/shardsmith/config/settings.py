@@ -1,11 +1,12 @@
-"""The settings, with their types, defaults and meanings. Those of tuning are in `tuning.py`."""
+"""The settings, with their types, defaults and meanings. More are in `model.py`, `run.py` and `tuning.py`."""
 
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
-from shardsmith.config.families import FAMILIES
 from shardsmith.config.imported import Imported
+from shardsmith.config.model import ModelSettings
+from shardsmith.config.run import GuardSettings, RunSettings
 from shardsmith.config.tuning import BackendSettings, TuneSettings
 from shardsmith.config.values import (
     Count,
@@ -22,108 +23,8 @@ from shardsmith.config.values import (
     SettingError,
     Share,
     ZeroStage,
-    nearest,
 )
 from shardsmith.errors import InputError
-
-
-class ModelSettings(Section):
-    family: str = "llama"
-    """A preset of the options below: gpt2, neox, llama, qwen2, qwen3, mixtral or qwen3_moe."""
-    layers: Count
-    """Transformer blocks."""
-    hidden: Count
-    """Width of the residual stream."""
-    heads: Count
-    """Query heads."""
-    kv_heads: Count | None = None
-    """Key and value heads. Default: `heads`."""
-    head_dim: Count | None = None
-    """Default: `hidden / heads`."""
-    ffn_hidden: Count | None = None
-    """Real width of one branch, or of one expert. Default: 4 x `hidden`; with swiglu, 8/3 x, rounded up to 64."""
-    vocab: Count | None = None
-    """Default: the tokenizer's."""
-    tied_embeddings: bool = False
-    """The output layer shares the embedding's weights."""
-    dropout: Share = 0.0
-    """On the embeddings and on each branch's output."""
-    attention_dropout: Share | None = None
-    """On the attention probabilities. Default: `dropout`."""
-    experts: Natural = 0
-    """Experts per layer; 0 is a dense model."""
-    top_k: Natural = 0
-    """Experts per token."""
-    normalize_top_k: bool = True
-    """Rescale the chosen experts' weights to sum to 1."""
-    balance_loss: NonNegative = 0.01
-    """Weight of the loss that evens out the experts' load."""
-    norm: Literal["rms", "layer"] = "rms"
-    """RMSNorm, or LayerNorm with a bias."""
-    norm_eps: Positive = 1e-5
-    """Added to the norm's variance."""
-    activation: Literal["swiglu", "gelu", "gelu_tanh"] = "swiglu"
-    """Of the MLP; swiglu has a gate."""
-    positions: Literal["rotary", "learned"] = "rotary"
-    """How the model knows a token's position."""
-    max_positions: Count | None = None
-    """Rows of the learned position table. Default: `data.seq_len`."""
-    rotary_base: Positive = 10000.0
-    """Base of the rotary frequencies."""
-    rotary_fraction: Annotated[Positive, Field(le=1)] = 1.0
-    """Share of each head that is rotated."""
-    parallel_residual: bool = False
-    """Attention and the MLP both read the block's input."""
-    qkv_bias: bool = False
-    """Biases on the query, key and value projections."""
-    attention_out_bias: bool = False
-    """A bias on attention's output projection."""
-    mlp_bias: bool = False
-    """Biases in the MLP."""
-    qk_norm: bool = False
-    """RMSNorm on each query and key head."""
-    init_std: Positive = 0.02
-    """Of the initial weights."""
-    residual_init_std: Positive | None = None
-    """Of the layers that write to the residual stream. Default: `init_std` / sqrt(2 x `layers`), as in GPT-2."""
-    from_hf: str | None = None
-    """Reserved: a Hugging Face model to take shape and weights from."""
-    load_weights: bool = True
-    """Reserved: goes with `from_hf`."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _apply_family(cls, given: Any) -> Any:
-        if isinstance(given, dict) and isinstance(given.get("family"), str):
-            return FAMILIES.get(given["family"], {}) | given
-        return given
-
-    @field_validator("family")
-    @classmethod
-    def _known_family(cls, family: str) -> str:
-        if family not in FAMILIES:
-            raise ValueError(f"should be one of {', '.join(FAMILIES)}. Did you mean {nearest(family, FAMILIES)}?")
-        return family
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.head_dim is None and self.hidden % self.heads:
-            raise SettingError("heads", f"does not divide model.hidden = {self.hidden}. Change one, or set head_dim.")
-        if self.heads % (self.kv_heads or self.heads):
-            raise SettingError("kv_heads", f"does not divide model.heads = {self.heads}. Choose one of its divisors.")
-        rotated = int((self.head_dim or self.hidden // self.heads) * self.rotary_fraction)
-        if self.positions == "rotary" and (rotated == 0 or rotated % 2):
-            raise SettingError(
-                "rotary_fraction" if self.rotary_fraction < 1 else "head_dim" if self.head_dim else "heads",
-                f"leaves {rotated} channels of each head to rotate, and rotary positions need a positive even number.",
-            )
-        if self.experts and not 1 <= self.top_k <= self.experts:
-            raise SettingError("top_k", f"should be between 1 and model.experts = {self.experts}.")
-        if self.top_k and not self.experts:
-            raise SettingError("top_k", "needs model.experts. Set both, or both to 0.")
-        if self.experts and self.mlp_bias:
-            raise SettingError("mlp_bias", "cannot be honoured: experts have no biases. Set it to false.")
-        return self
 
 
 class DataSettings(Section):
@@ -131,10 +32,16 @@ class DataSettings(Section):
     """Text files, JSON-lines files or .bin/.idx prefixes; folders and patterns too."""
     weights: Annotated[list[Positive] | None, Listed] = None
     """One relative weight per path. Default: each in proportion to its size."""
+    file_list: Folder | None = None
+    """In place of `paths` and `weights`: an ALCF file list, with `weight prefix corpus` on each line."""
     synthetic: bool = False
     """Random tokens in place of `paths`, to plan and tune before the data exists."""
-    tokenizer: str = "bytes"
-    """`bytes`, or a Hugging Face name or folder. Indexed data needs none."""
+    tokenizer: Folder = "bytes"
+    """`bytes`, a Hugging Face name or folder, a tokenizer.json, or GPT-2's vocab.json. Indexed data needs none."""
+    merge_file: Folder | None = None
+    """GPT-2's merges.txt, which goes with its vocab.json."""
+    trust_remote_code: bool = False
+    """Lets a tokenizer's own Python code run."""
     text_key: str = "text"
     """The field of a JSON line that holds its text."""
     cache_dir: Folder | None = None
@@ -154,6 +61,8 @@ class DataSettings(Section):
     def _check(self) -> Self:
         if self.weights is not None and len(self.weights) != len(self.paths):
             raise SettingError("weights", f"should have one weight for each of the {len(self.paths)} data.paths.")
+        if self.file_list and self.paths:
+            raise SettingError("file_list", "cannot go with data.paths. Remove one.")
         if not self.split[0]:
             raise SettingError("split", "leaves nothing to train on. Its first number is the training share.")
         return self
@@ -180,10 +89,19 @@ class TrainSettings(Section):
     loss_scale_window: Count = 1000
     """fp16 only: steps without an overflow after which the scale doubles."""
     skip_steps: list[tuple[Count, Count]] = []
-    """Reserved: ranges of steps whose update is skipped."""
+    """`[[first, last], ...]`, from 1 and inclusive: nothing is computed, while the data and the schedule advance."""
+
+    @field_validator("skip_steps", mode="before")
+    @classmethod
+    def _are_ranges(cls, ranges: Any) -> Any:
+        if not isinstance(ranges, list | tuple) or not all(isinstance(one, list | tuple) for one in ranges):
+            raise ValueError("should be a list of ranges, such as [[10, 20], [35, 35]]")
+        return ranges
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if any(first > last for first, last in self.skip_steps):
+            raise SettingError("skip_steps", "has a range that ends before it begins. Write [first, last].")
         if self.rampup_batch:
             start, increment, _ = self.rampup_batch
             if start > self.global_batch or (self.global_batch - start) % increment:
@@ -193,7 +111,7 @@ class TrainSettings(Section):
 
 class OptimizerSettings(Section):
     name: Literal["adamw", "sophia"] = "adamw"
-    """`sophia` is reserved."""
+    """`sophia` is SophiaG."""
     lr: NonNegative = 3e-4
     """Peak learning rate."""
     min_lr: NonNegative = 0.0
@@ -213,11 +131,20 @@ class OptimizerSettings(Section):
     wsd_decay_style: Literal["linear", "cosine", "exponential"] = "linear"
     """The shape of that fall."""
     betas: tuple[Share, Share] = (0.9, 0.95)
-    """Decay rates of the two moments."""
+    """Decay rates of the two moments. Sophia's default is `[0.965, 0.99]`."""
     eps: Positive = 1e-8
-    """Added to the denominator."""
+    """AdamW only: added to the denominator."""
     weight_decay: NonNegative = 0.1
     """Decoupled, on matrices only."""
+    rho: Positive = 0.05
+    """Sophia only: the larger it is, the fewer coordinates are clipped."""
+    hessian_every: Count = 10
+    """Sophia only: updates between estimates of the Hessian, each of which costs about one more step."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sophias_betas(cls, given: Any) -> Any:
+        return {"betas": (0.965, 0.99)} | given if isinstance(given, dict) and given.get("name") == "sophia" else given
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -274,25 +201,6 @@ class ClusterSettings(Section):
     """`ssh` and `slurm` are reserved."""
 
 
-class RunSettings(Section):
-    dir: Folder = "runs/default"
-    """Holds everything that the run writes."""
-    save_every: Natural = 1000
-    """Steps between checkpoints; 0 is none. The last step is always saved."""
-    keep_last: Count | None = 3
-    """Checkpoints kept; null keeps all."""
-    keep_every: Count | None = None
-    """Milestones: steps that are a multiple of this are saved and kept for good."""
-    keep_steps: Annotated[list[Count], Listed] = []
-    """Milestones: these steps are saved and kept for good."""
-    eval_every: Natural = 1000
-    """Steps between validations, with one more at the last step; 0 is none at all."""
-    eval_batches: Count = 10
-    """Global batches per validation, at most."""
-    kill_switch: str | None = None
-    """Reserved: a file whose presence stops the run."""
-
-
 class AnyConfig(Section):
     """Every section but the model and its data. Alone, it is for a script whose model is its own affair, which can be
     tuned and run, but not planned.
@@ -300,6 +208,7 @@ class AnyConfig(Section):
 
     train: TrainSettings
     optimizer: OptimizerSettings = OptimizerSettings()
+    guard: GuardSettings = GuardSettings()
     layout: LayoutSettings = LayoutSettings()
     cluster: ClusterSettings = ClusterSettings()
     backend: BackendSettings = BackendSettings()

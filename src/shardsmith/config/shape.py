@@ -1,8 +1,9 @@
 """A model's settings with every default worked out, and what follows from them: parameters and FLOPs."""
 
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
+from shardsmith.config.model import RotaryScaling
 from shardsmith.config.settings import Config
 
 
@@ -32,6 +33,7 @@ class Shape:
     positions: str = "rotary"
     rotary_base: float = 10000.0
     rotary_fraction: float = 1.0
+    rotary_scaling: RotaryScaling | None = None
     parallel_residual: bool = False
     qkv_bias: bool = False
     attention_out_bias: bool = False
@@ -56,8 +58,12 @@ class Shape:
             "attention_dropout": model.dropout if model.attention_dropout is None else model.attention_dropout,
             "seq_len": seq_len,
         }
-        values: dict[str, Any] = model.model_dump() | derived
+        values: dict[str, Any] = dict(model) | derived
         return cls(**{field.name: values[field.name] for field in fields(cls)})
+
+    def plain(self) -> dict[str, Any]:
+        """The fields, as JSON holds them."""
+        return asdict(self) | {"rotary_scaling": self.rotary_scaling and self.rotary_scaling.model_dump()}
 
     @property
     def gated(self) -> bool:

@@ -1,7 +1,7 @@
 """From merged plain values to a typed `Config`, with errors that name the file, the key, the value and a remedy."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
@@ -18,11 +18,7 @@ _USUAL_NAMES = {"learning_rate": "lr", "batch_size": "global_batch", "max_steps"
 
 # Keys whose other values belong to features that this release lacks: (the value that it does honour, the feature).
 _RESERVED: dict[str, tuple[Any, str]] = {
-    "model.from_hf": (None, "loading Hugging Face models"),
-    "train.skip_steps": ([], "skipping steps"),
-    "optimizer.name": ("adamw", "the Sophia optimizer"),
     "cluster.launcher": ("local", "starting ranks on other machines; start them with torchrun"),
-    "run.kill_switch": (None, "a kill switch"),
 }
 
 
@@ -48,8 +44,9 @@ def known_keys(section: type[BaseModel] = Config, prefix: str = "") -> list[str]
     keys = []
     for name, info in section.model_fields.items():
         keys.append(prefix + name)
-        if isinstance(info.annotation, type) and issubclass(info.annotation, BaseModel):
-            keys += known_keys(info.annotation, f"{prefix}{name}.")
+        for kind in get_args(info.annotation) or [info.annotation]:
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                keys += known_keys(kind, f"{prefix}{name}.")
     return keys
 
 
@@ -129,7 +126,7 @@ def review(draft: Draft) -> Review:
     data = values.get("data", {})
     if "model" not in values and not any(key.startswith("model.") for key in missing):
         missing = _SHAPE_KEYS + missing  # but only to plan
-    if not data.get("paths") and not data.get("synthetic"):
+    if not any(map(data.get, ("paths", "file_list", "synthetic"))):
         missing.append("data.paths")
     not_honoured = list(draft.imported.unhonoured) if draft.imported else []
     for key, (honoured, feature) in _RESERVED.items():

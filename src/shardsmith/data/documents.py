@@ -1,17 +1,23 @@
-"""Reads text files (one document each) and JSON-lines files (one document a line), a piece at a time."""
+"""Reads documents a piece at a time: a text file is one, and so is a line of JSON or a row of Parquet."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import BinaryIO, NamedTuple, TextIO
+
+from xopen import xopen
 
 from shardsmith.errors import InputError
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_PACKED_SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
+_PARQUET_ROWS = 256
 PIECE_CHARACTERS = 2**18
+MAX_LINE_CHARACTERS = 2**26  # a document is tokenized whole, in about a hundred times its size of memory
 # A long text is cut just before a space between two words, where tokenizers split it anyway.
 _LAST_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
+_KEY_REMEDY = "Set data.text_key, or --text-key."
 
 
 class Piece(NamedTuple):
@@ -19,42 +25,72 @@ class Piece(NamedTuple):
     ends_document: bool
 
 
-def read_pieces(path: Path, text_key: str) -> Iterator[Piece]:
-    """Empty documents are left out."""
+def read_pieces(path: Path, text_key: str, advance: Callable[[int], object] = lambda _: None) -> Iterator[Piece]:
+    """Empty documents are left out. `advance` hears of each further number of the file's bytes that has been read."""
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            yield from (
-                _json_pieces(file, path, text_key)
-                if path.suffix.lower() in _JSON_SUFFIXES
-                else _text_pieces(file, path)
-            )
-    except UnicodeDecodeError:
-        raise _not_utf8(path) from None
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+        with path.open("rb") as file:
+            position = 0
+            for piece in _pieces(file, path, text_key):
+                if (now := file.tell()) > position:
+                    advance(now - position)
+                    position = now
+                if piece.text:
+                    yield piece
+        advance(path.stat().st_size - position)
+    except InputError:
+        raise
+    except Exception as error:  # each way of packing has errors of its own
+        reason = getattr(error, "strerror", None) or f"it is truncated or damaged ({str(error).splitlines()[0]})"
+        raise InputError(f"Cannot read {path}: {reason}.") from None
 
 
-def _not_utf8(path: Path) -> InputError:
-    return InputError(f"{path} is not UTF-8 text. Unpack it or save it as UTF-8, or leave it out of data.paths.")
+def _pieces(file: BinaryIO, path: Path, text_key: str) -> Iterator[Piece]:
+    name = Path(path.name.lower())
+    suffix = name.with_suffix("").suffix if name.suffix in _PACKED_SUFFIXES else name.suffix
+    if suffix in (".parquet", ".pq"):
+        yield from _parquet_pieces(file, path, text_key)
+        return
+    # Bytes that are not UTF-8 become lone surrogates, so that their line can be named.
+    with xopen(file, "rt", encoding="utf-8-sig", errors="surrogateescape", threads=0) as text:
+        yield from _json_pieces(text, path, text_key) if suffix in _JSON_SUFFIXES else _text_pieces(text, path)
+
+
+def _first_surrogate(text: str) -> int | None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        return error.start
+    return None
+
+
+def _check_utf8(text: str, path: Path, first_line: int) -> None:
+    at = text.find("\0") if (at := _first_surrogate(text)) is None else at  # UTF-16 has a zero beside each letter
+    if at >= 0:
+        line = first_line + text.count("\n", 0, at)
+        raise InputError(f"{path}, line {line} is not UTF-8 text. Save the file as UTF-8, or leave it out.")
 
 
 def _text_pieces(file: TextIO, path: Path) -> Iterator[Piece]:
-    text = ""
+    text, line = "", 1
     while more := file.read(PIECE_CHARACTERS):
-        if "\0" in more:  # UTF-16 without its mark decodes, with a zero beside each letter
-            raise _not_utf8(path)
+        _check_utf8(more, path, line)
+        line += more.count("\n")
         if text:
             cut = gap.end() if (gap := _LAST_GAP.match(text)) else len(text)
             yield Piece(text[:cut], ends_document=False)
             text = text[cut:]
         text += more
-    if text:
-        yield Piece(text, ends_document=True)
+    yield Piece(text, ends_document=True)
 
 
 def _json_pieces(file: TextIO, path: Path, text_key: str) -> Iterator[Piece]:
-    for number, line in enumerate(file, 1):
-        if not line.strip():
+    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_LINE_CHARACTERS:
+            raise InputError(
+                f"{path}, line {number} is past the limit of {MAX_LINE_CHARACTERS:,} characters. Split it."
+            )
+        _check_utf8(line, path, number)
+        if not (line := line.strip().removeprefix("\ufeff")):  # files joined end to end keep their marks
             continue
         try:
             record = json.loads(line)
@@ -66,12 +102,24 @@ def _json_pieces(file: TextIO, path: Path, text_key: str) -> Iterator[Piece]:
         text = record.get(text_key) if isinstance(record, dict) else None
         if not isinstance(text, str):
             found = f"has the fields {list(record)[:10]}" if isinstance(record, dict) else "is not an object"
-            raise InputError(f"{path}, line {number} has no text under {text_key!r}: it {found}. Set data.text_key.")
-        try:
-            text.encode()
-        except UnicodeEncodeError:
+            remedy = "Mend or drop that line." if number > 1 else _KEY_REMEDY
+            raise InputError(f"{path}, line {number} has no text under {text_key!r}: it {found}. {remedy}")
+        if _first_surrogate(text) is not None:
+            raise InputError(f"{path}, line {number} has half of a \\u surrogate pair. Mend or drop that line.")
+        yield Piece(text, ends_document=True)
+
+
+def _parquet_pieces(file: BinaryIO, path: Path, text_key: str) -> Iterator[Piece]:
+    from pyarrow import parquet
+
+    table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)  # or it would hold a whole row group
+    if text_key not in (columns := table.schema_arrow.names):
+        raise InputError(f"{path} has no column {text_key!r}: it has {columns[:10]}. {_KEY_REMEDY}")
+    batches = table.iter_batches(_PARQUET_ROWS, columns=[text_key], use_threads=False)
+    for number, text in enumerate((text for batch in batches for text in batch.column(0).to_pylist()), 1):
+        if not isinstance(text, str):
+            found = "null" if text is None else type(text).__name__
             raise InputError(
-                f"{path}, line {number} has half of a \\u surrogate pair. Mend or drop that line."
-            ) from None
-        if text:
-            yield Piece(text, ends_document=True)
+                f"{path}, row {number} has no text under {text_key!r}: it is {found}. Mend or drop that row."
+            )
+        yield Piece(text, ends_document=True)

@@ -1,13 +1,14 @@
 """Megatron's indexed datasets: PREFIX.bin holds token ids back to back, and PREFIX.idx says where each sequence is."""
 
+import os
 import shutil
 import struct
-import tempfile
-from array import array
+from contextlib import ExitStack
 from pathlib import Path
 from types import TracebackType
 from typing import Self
 
+import filelock
 import numpy as np
 
 from shardsmith.errors import InputError
@@ -16,6 +17,7 @@ _MAGIC = b"MMIDIDX\x00\x00"
 _OLD_MAGIC = b"TNTIDX\x00\x00"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, documents + 1
 _DTYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # 6 and 7 are floats, not token ids
+_SCRATCH_FILES = ("bin", "idx", "pointers", "bounds")
 
 
 def dtype_for(vocab: int) -> np.dtype:
@@ -87,41 +89,55 @@ def _read_header(header: bytes, path: Path) -> tuple[np.dtype, int, int]:
 
 
 class IndexedWriter:
-    """Streams documents to a pair of files, which appear only when both are whole, the .idx last."""
+    """Streams to a pair of files, in constant memory. They appear only when both are whole, the .idx last."""
 
     def __init__(self, prefix: Path, dtype: np.dtype) -> None:
-        prefix.parent.mkdir(parents=True, exist_ok=True)
         self._prefix, self._dtype = prefix, dtype
-        self._scratch = Path(tempfile.mkdtemp(prefix=f".{prefix.name}.", dir=prefix.parent))
-        self._data = (self._scratch / "bin").open("wb")
-        self._lengths = array("i")
-        self._bounds = array("q", [0])
-
-    def add_sequence(self, tokens: np.ndarray) -> None:
-        self._data.write(tokens.astype(self._dtype, copy=False).tobytes())
-        self._lengths.append(len(tokens))
-
-    def end_document(self) -> None:
-        self._bounds.append(len(self._lengths))
+        self._scratch = prefix.with_name(f".{prefix.name}.partial")  # so the next try reuses what a killed one left
+        self._num_bytes = self._num_sequences = self._num_documents = 0
 
     def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            self._scratch.mkdir(parents=True, exist_ok=True)
+            try:
+                stack.enter_context(filelock.FileLock(self._scratch / "lock", timeout=0))
+            except filelock.Timeout:
+                raise InputError(f"Another process is writing {self._prefix}.") from None
+            stack.callback(shutil.rmtree, self._scratch, ignore_errors=True)
+            self._files = {name: stack.enter_context((self._scratch / name).open("w+b")) for name in _SCRATCH_FILES}
+            self._stack = stack.pop_all()
+        self._files["idx"].write(bytes(_HEADER.size))  # the lengths follow it directly
+        self._files["bounds"].write(bytes(8))
         return self
 
-    def __exit__(self, failure: type[BaseException] | None, _: object, __: TracebackType | None) -> None:
-        try:
-            self._data.close()
-            if failure is None:
-                self._write_index(self._scratch / "idx")
-                for suffix in ("bin", "idx"):
-                    (self._scratch / suffix).replace(f"{self._prefix}.{suffix}")
-        finally:
-            shutil.rmtree(self._scratch)
+    def add(self, tokens: np.ndarray, lengths: np.ndarray, ends_document: np.ndarray) -> None:
+        """`tokens` is some sequences back to back. The other two have a value for each sequence."""
+        sizes = lengths.astype("<i8") * self._dtype.itemsize
+        bounds = self._num_sequences + 1 + np.flatnonzero(ends_document)
+        self._files["bin"].write(tokens.astype(self._dtype, copy=False).tobytes())
+        self._files["idx"].write(lengths.astype("<i4").tobytes())
+        self._files["pointers"].write((self._num_bytes + sizes.cumsum() - sizes).astype("<i8").tobytes())
+        self._files["bounds"].write(bounds.astype("<i8").tobytes())
+        self._num_bytes += int(sizes.sum())
+        self._num_sequences += len(lengths)
+        self._num_documents += len(bounds)
 
-    def _write_index(self, path: Path) -> None:
+    def __exit__(self, failure: type[BaseException] | None, _: object, __: TracebackType | None) -> None:
+        with self._stack:
+            if failure is None:
+                self._finish()
+
+    def _finish(self) -> None:
+        index = self._files["idx"]
+        for column in (self._files["pointers"], self._files["bounds"]):
+            column.seek(0)
+            shutil.copyfileobj(column, index)
         code = next(code for code, name in _DTYPES.items() if np.dtype(name) == self._dtype)
-        lengths = np.asarray(self._lengths, "<i4")
-        pointers = (lengths.cumsum(dtype="<i8") - lengths) * self._dtype.itemsize
-        with path.open("wb") as file:
-            file.write(_HEADER.pack(_MAGIC, 1, code, len(lengths), len(self._bounds)))
-            for column in (lengths, pointers, np.asarray(self._bounds, "<i8")):
-                column.tofile(file)
+        index.seek(0)
+        index.write(_HEADER.pack(_MAGIC, 1, code, self._num_sequences, self._num_documents + 1))
+        for file in (self._files["bin"], index):
+            file.flush()
+            os.fsync(file.fileno())
+        Path(f"{self._prefix}.idx").unlink(missing_ok=True)  # an old index must never describe the new tokens
+        for suffix in ("bin", "idx"):
+            (self._scratch / suffix).replace(f"{self._prefix}.{suffix}")

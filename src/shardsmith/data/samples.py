@@ -1,6 +1,7 @@
 """A sample is `seq_len + 1` tokens, and a pure function of the seed and its number."""
 
-from typing import Literal, NamedTuple, Protocol
+from functools import lru_cache
+from typing import Literal, NamedTuple, Protocol, get_args
 
 import numpy as np
 
@@ -10,7 +11,9 @@ from shardsmith.data.indexed import IndexedDataset
 from shardsmith.data.order import Blend, derive_key, permute
 from shardsmith.errors import InputError
 
-Part = Literal["train", "validation"]
+Part = Literal["train", "validation", "test"]
+
+_MAPPED_FILES = 128  # each holds a file descriptor, and a list may name thousands
 
 
 class Samples(Protocol):
@@ -22,7 +25,7 @@ class Samples(Protocol):
 
 
 def split_bounds(num_tokens: int, split: list[float], part: Part) -> tuple[int, int]:
-    index = 0 if part == "train" else 1
+    index = get_args(Part).index(part)
     return round(num_tokens * sum(split[:index]) / sum(split)), round(num_tokens * sum(split[: index + 1]) / sum(split))
 
 
@@ -38,7 +41,6 @@ def check_token_range(tokens: np.ndarray, vocab: int, label: str, start: int) ->
 
 class _Stream(NamedTuple):
     source: Source
-    tokens: np.ndarray
     start: int  # where this part of the split begins
     num_samples: int
 
@@ -51,32 +53,37 @@ class StoredSamples:
         self._vocab, self._seq_len = config.model.vocab, config.data.seq_len
         self._seed, self._part = config.train.seed, part
         self._streams = []
+        self._map = lru_cache(_MAPPED_FILES)(lambda prefix: IndexedDataset(prefix).tokens)
         for source in sources:
-            tokens = IndexedDataset(source.prefix).tokens
-            start, end = split_bounds(len(tokens), config.data.split, part)
+            start, end = split_bounds(source.num_tokens, config.data.split, part)
             if (num_samples := (end - start - 1) // self._seq_len) > 0:
-                self._streams.append(_Stream(source, tokens, start, num_samples))
+                self._streams.append(_Stream(source, start, num_samples))
         self._blend = Blend([stream.source.weight for stream in self._streams])
         self.epoch_size = sum(stream.num_samples for stream in self._streams)
 
-    def __getitem__(self, number: int) -> np.ndarray:
+    def locate(self, number: int) -> tuple[Source, int]:
+        """The sample's source, and the position of its first token there."""
         which, taken = self._blend.locate(number)
         stream = self._streams[which]
         epoch, index = divmod(taken, stream.num_samples)
         window = permute(index, stream.num_samples, derive_key(self._seed, self._part, which, epoch))
-        start = stream.start + window * self._seq_len
-        tokens = np.asarray(stream.tokens[start : start + self._seq_len + 1])
-        check_token_range(tokens, self._vocab, stream.source.label, start)
+        return stream.source, stream.start + window * self._seq_len
+
+    def __getitem__(self, number: int) -> np.ndarray:
+        source, start = self.locate(number)
+        if len(stored := self._map(source.prefix)) != source.num_tokens:
+            raise InputError(f"{source.label} has changed since the run started.")
+        tokens = np.asarray(stored[start : start + self._seq_len + 1])
+        check_token_range(tokens, self._vocab, source.label, start)
         return tokens.astype(np.int64)
 
 
 class SyntheticSamples:
-    epoch_size = 2**62
-
     def __init__(self, config: Config, part: Part) -> None:
         assert config.model.vocab is not None
         self._vocab, self._seq_len = config.model.vocab, config.data.seq_len
         self._seed, self._part = config.train.seed, part
+        self.epoch_size = 0 if part == "test" else 2**62
 
     def __getitem__(self, number: int) -> np.ndarray:
         generator = np.random.default_rng(derive_key(self._seed, self._part, number))

@@ -13,10 +13,11 @@ from shardsmith.config.settings import Config
 from shardsmith.data.indexed import IndexedDataset
 from shardsmith.data.samples import check_token_range, split_bounds
 from shardsmith.data.token_cache import tokenized
+from shardsmith.dialects.corpus import read_file_list
 
 # Up to this many tokens, every id is checked before the first step. Larger data is checked in evenly spread
 # blocks that add up to it, and then sample by sample as it is read.
-SCANNED_TOKENS = 2**29
+SCANNED_TOKENS = 2**26
 _BLOCK_TOKENS = 2**20
 
 
@@ -26,9 +27,10 @@ class Match(NamedTuple):
     entry: str
     texts: list[Path]
     prefixes: list[Path]
+    weight: float | None = None
 
 
-def _files(entry: str) -> list[Path]:
+def files_of(entry: str) -> list[Path]:
     path = Path(entry).expanduser()
     if pair := [file for suffix in (".idx", ".bin") if (file := Path(f"{path}{suffix}")).is_file()]:
         return pair
@@ -42,45 +44,48 @@ def _files(entry: str) -> list[Path]:
 def match_paths(config: Config) -> list[Match]:
     if config.data.synthetic:
         return []
-    if not config.data.paths:
-        raise config.blame("data.paths", "names no data. List some files, or set data.synthetic=true.")
+    key, paths, weights = "data.paths", config.data.paths, config.data.weights
+    if config.data.file_list:
+        key, (paths, weights) = "data.file_list", read_file_list(Path(config.data.file_list))
+    if not paths:
+        raise config.blame(key, "names no data. List some files, or set data.synthetic=true.")
     matches = []
-    for entry in config.data.paths:
-        if not (files := _files(entry)):
-            raise config.blame("data.paths", f"has {entry!r}, and there is no such file (looked from {Path.cwd()}).")
+    for number, entry in enumerate(paths):
+        if not (files := files_of(entry)):
+            raise config.blame(key, f"has {entry!r}, and there is no such file (looked from {Path.cwd()}).")
         indexed = {file: file.with_suffix("") for file in files if file.suffix in (".bin", ".idx")}
         texts = [file for file in files if file not in indexed]
         if texts and indexed:  # most likely notes, or the very text that the datasets were made from
             problem = f"has {entry!r}, which holds both indexed datasets and other files, such as {texts[0].name}."
-            raise config.blame("data.paths", f"{problem} Choose one kind with a pattern, such as *.idx.")
-        matches.append(Match(entry, texts, list(dict.fromkeys(indexed.values()))))
+            raise config.blame(key, f"{problem} Choose one kind with a pattern, such as *.idx.")
+        matches.append(Match(entry, texts, list(dict.fromkeys(indexed.values())), weights[number] if weights else None))
     return matches
 
 
 def prepare_sources(config: Config) -> list[Source]:
     """Tokenizes what needs it. The config's vocabulary and end-of-document id must be resolved."""
-    matches, weights = match_paths(config), config.data.weights
-    if not matches:
+    if not (matches := match_paths(config)):
         return []
-    if weights is None:  # one pool, so that many short files still make samples
+    if matches[0].weight is None:  # one pool, so that many short files still make samples
         texts = [file for match in matches for file in match.texts]
         label = ", ".join(match.entry for match in matches if match.texts)
-        matches, weights = [Match(label, texts, [prefix for match in matches for prefix in match.prefixes])], [1.0]
+        matches = [Match(label, texts, [prefix for match in matches for prefix in match.prefixes])]
 
-    sources, streams = [], []
-    for match, weight in zip(matches, weights, strict=True):
+    sources = []
+    for match in matches:
         labelled = [(match.entry, tokenized(match.texts, config.data))] if match.texts else []
         labelled += [(str(prefix), prefix.absolute()) for prefix in match.prefixes]
-        group = [IndexedDataset(prefix).tokens for _, prefix in labelled]
-        total = sum(map(len, group))
-        for (label, prefix), tokens in zip(labelled, group, strict=True):
-            _check_length(len(tokens), label, config)
-            sources.append(Source(prefix=str(prefix), label=label, weight=weight * len(tokens) / total))
-        streams += group
+        sizes = [len(IndexedDataset(prefix).tokens) for _, prefix in labelled]
+        total = sum(sizes)
+        for (label, prefix), size in zip(labelled, sizes, strict=True):
+            _check_length(size, label, config)
+            weight = (match.weight or 1) * size / total
+            sources.append(Source(prefix=str(prefix), label=label, weight=weight, num_tokens=size))
 
     assert config.model.vocab is not None
-    share = min(1.0, SCANNED_TOKENS / sum(map(len, streams)))
-    for source, tokens in zip(sources, streams, strict=True):
+    share = min(1.0, SCANNED_TOKENS / sum(source.num_tokens for source in sources))
+    for source in sources:
+        tokens = IndexedDataset(source.prefix).tokens
         for start, block in _blocks(tokens, round(share * len(tokens)), _BLOCK_TOKENS):
             check_token_range(block, config.model.vocab, source.label, start)
     return sources
@@ -98,6 +103,7 @@ def _check_length(num_tokens: int, label: str, config: Config) -> None:
 
 def _blocks(tokens: np.ndarray, amount: int, block_tokens: int) -> Iterator[tuple[int, np.ndarray]]:
     """Evenly spread blocks, with their positions, that hold about `amount` tokens."""
+    block_tokens = min(block_tokens, max(amount, 1))
     stride = max(block_tokens, block_tokens * len(tokens) // max(amount, 1))
     for start in range(0, len(tokens), stride):
         yield start, tokens[start : start + block_tokens]

@@ -1,25 +1,54 @@
-"""Text to token ids."""
+"""Text to token ids, and back."""
 
 import hashlib
 import json
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from shardsmith.config.settings import DataSettings
 from shardsmith.errors import InputError
+
+_END_OF_TEXT = "<|endoftext|>"
+
+
+class TokenizerChoice(NamedTuple):
+    """The fields mean what they do in `DataSettings`."""
+
+    name: str = "bytes"
+    merge_file: str | None = None
+    trust_remote_code: bool = False
+
+    @classmethod
+    def of(cls, data: DataSettings) -> Self:
+        return cls(data.tokenizer, data.merge_file, data.trust_remote_code)
 
 
 class Tokenizer(Protocol):
-    vocab: int
+    vocab: int  # with the added tokens
     eod_id: int | None
+    bos_id: int | None
 
     @property
     def fingerprint(self) -> str:
         """Differs between tokenizers that would give different ids."""
 
-    def encode(self, texts: list[str]) -> list[np.ndarray]: ...
+    def encode(self, text: str) -> np.ndarray:
+        """With no special token added."""
+
+    def decode(self, ids: list[int]) -> str: ...
+
+    def save(self, folder: Path) -> None:
+        """For `AutoTokenizer`."""
+
+
+def _save_definition(definition: Any, eod_id: int | None, folder: Path) -> None:
+    definition.save(str(folder / "tokenizer.json"))
+    end = None if eod_id is None else definition.id_to_token(eod_id)
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end, "clean_up_tokenization_spaces": False}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
 
 
 class ByteTokenizer:
@@ -27,58 +56,123 @@ class ByteTokenizer:
 
     vocab = 257
     eod_id: int | None = 256
+    bos_id: int | None = None
     fingerprint = "bytes"
 
-    def encode(self, texts: list[str]) -> list[np.ndarray]:
-        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+    def encode(self, text: str) -> np.ndarray:
+        return np.frombuffer(text.encode(), np.uint8)
+
+    def decode(self, ids: list[int]) -> str:
+        return b"".join(bytes([one]) if one < 256 else _END_OF_TEXT.encode() for one in ids).decode(errors="replace")
+
+    def save(self, folder: Path) -> None:
+        import tokenizers
+
+        # GPT-2's spelling of bytes: a printable one stands for itself, and the others take the letters from 256 on.
+        letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        stand_ins = (letter for letter in letters if ord(letter) > 255)
+        vocabulary = {chr(byte) if chr(byte) in letters else next(stand_ins): byte for byte in range(256)}
+        _save_definition(_byte_level(tokenizers.models.BPE(vocabulary | {_END_OF_TEXT: 256}, [])), 256, folder)
 
 
 class HuggingFaceTokenizer:
-    def __init__(self, name: str) -> None:
-        from transformers import AutoTokenizer  # takes seconds
+    """`definition` is of the tokenizers library, and `wrapper` of transformers. Either may be None."""
 
-        try:
-            self._tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise InputError(
-                f"data.tokenizer = {name!r} cannot be loaded: {str(error).strip().splitlines()[0]}\n"
-                "Give `bytes`, a Hugging Face name, or a folder with a tokenizer's files."
-            ) from None
-        self.vocab: int = max(self._tokenizer.get_vocab().values()) + 1  # with the added tokens
-        self.eod_id: int | None = self._tokenizer.eos_token_id
+    def __init__(self, definition: Any, wrapper: Any) -> None:
+        self._definition, self._wrapper = definition, wrapper
+        self._ids: dict[str, int] = (definition if wrapper is None else wrapper).get_vocab()
+        self.vocab = max(self._ids.values()) + 1
+        self.eod_id = self._ids.get(_END_OF_TEXT) if wrapper is None else wrapper.eos_token_id
+        self.bos_id = None if wrapper is None else wrapper.bos_token_id
+        if definition:
+            definition.no_truncation()
+            definition.no_padding()
 
     @cached_property
     def fingerprint(self) -> str:
-        backend = getattr(self._tokenizer, "backend_tokenizer", None)
-        definition = backend.to_str() if backend else json.dumps(self._tokenizer.get_vocab(), sort_keys=True)
-        return hashlib.sha256(definition.encode()).hexdigest()
+        described = self._definition.to_str() if self._definition else json.dumps(self._ids, sort_keys=True)
+        return hashlib.sha256(described.encode()).hexdigest()
 
-    def encode(self, texts: list[str]) -> list[np.ndarray]:
-        encoded = self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
-        return [np.array(ids, np.int32) for ids in encoded["input_ids"]]
+    def encode(self, text: str) -> np.ndarray:
+        if self._definition:  # the one call that works out no offsets
+            return np.array(self._definition.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.int32)
+        return np.array(self._wrapper.encode(text, add_special_tokens=False, verbose=False), np.int32)
+
+    def decode(self, ids: list[int]) -> str:
+        return (self._definition or self._wrapper).decode(ids, skip_special_tokens=False)
+
+    def save(self, folder: Path) -> None:
+        if self._wrapper is None:
+            _save_definition(self._definition, self.eod_id, folder)
+        else:
+            self._wrapper.save_pretrained(folder)
+
+
+def _byte_level(model: Any) -> Any:
+    import tokenizers
+
+    definition = tokenizers.Tokenizer(model)
+    definition.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    definition.decoder = tokenizers.decoders.ByteLevel()
+    return definition
+
+
+def _from_files(choice: TokenizerChoice) -> Any:
+    """None for a name or a folder that is transformers' to read."""
+    import tokenizers
+
+    path = Path(choice.name)
+    if choice.merge_file:
+        return _byte_level(tokenizers.models.BPE.from_file(choice.name, choice.merge_file))
+    if path.is_dir() and not any((path / name).exists() for name in ("config.json", "tokenizer_config.json")):
+        if not (path / "tokenizer.json").exists():
+            return _from_files(TokenizerChoice(str(path / "vocab.json"), str(path / "merges.txt")))
+        path /= "tokenizer.json"
+    return tokenizers.Tokenizer.from_file(str(path)) if path.is_file() or path.suffix == ".json" else None
+
+
+def _first_line(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 @cache
-def load_tokenizer(name: str) -> Tokenizer:
-    return ByteTokenizer() if name == "bytes" else HuggingFaceTokenizer(name)
+def load_tokenizer(choice: TokenizerChoice) -> Tokenizer:
+    if choice.name == "bytes":
+        return ByteTokenizer()
+    try:
+        if definition := _from_files(choice):
+            return HuggingFaceTokenizer(definition, None)
+        from transformers import AutoTokenizer  # takes seconds
+
+        wrapper = AutoTokenizer.from_pretrained(choice.name, trust_remote_code=choice.trust_remote_code)
+        if len(wrapper) <= len(wrapper.added_tokens_decoder):  # what it makes of a model's folder with no tokenizer
+            raise ValueError("it has no vocabulary.")
+        return HuggingFaceTokenizer(getattr(wrapper, "backend_tokenizer", None), wrapper)
+    except Exception as error:  # the libraries raise no narrower class
+        if "trust_remote_code" in str(error):
+            problem = f"The tokenizer {choice.name!r} needs its own Python code to run."
+            raise InputError(f"{problem} If you trust it, set data.trust_remote_code or --trust-remote-code.") from None
+        raise InputError(
+            f"The tokenizer {choice.name!r} cannot be loaded: {_first_line(error)}\n"
+            "Give `bytes`, a Hugging Face name or folder, a tokenizer.json, or a vocab.json with its merge file."
+        ) from None
 
 
-def vocabulary_size(name: str) -> int:
+def vocabulary_size(choice: TokenizerChoice) -> int:
     """From the tokenizer's definition alone, since transformers would import torch."""
-    if name == "bytes":
+    if choice.name == "bytes":
         return ByteTokenizer.vocab
     from tokenizers import Tokenizer as Definition
 
     try:
-        folder = Path(name)
-        definition = (
+        folder = Path(choice.name)
+        definition = _from_files(choice) or (
             Definition.from_file(str(folder / "tokenizer.json"))
             if folder.is_dir()
-            else Definition.from_pretrained(name)
+            else Definition.from_pretrained(choice.name)
         )
-    except Exception as error:  # the library raises no narrower class
+    except Exception as error:
         raise InputError(
-            f"The vocabulary of data.tokenizer = {name!r} cannot be read: {str(error).strip().splitlines()[0]}\n"
-            "Set model.vocab."
+            f"The vocabulary of data.tokenizer = {choice.name!r} cannot be read: {_first_line(error)}\nSet model.vocab."
         ) from None
     return max(definition.get_vocab().values()) + 1

@@ -5,8 +5,10 @@ import re
 from pathlib import Path
 
 from shardsmith.config.settings import Config
+from shardsmith.dialects.documents import read_text
 from shardsmith.dialects.keys import Keys, count, natural, number, text
 from shardsmith.dialects.reading import Reading
+from shardsmith.errors import InputError
 
 # By a word in the tokenizer's type or path: the size, and the id that ends a document.
 _KNOWN = {
@@ -44,6 +46,14 @@ def read_vocabulary(keys: Keys, reading: Reading, default_type: str = "") -> Non
     is_folder = (Path(path or "-") / "tokenizer.json").is_file()
     if is_folder:
         reading.put("data.tokenizer", path, keys, str(name))
+    merges = keys.get(text, "merge_file", default="")
+    if (
+        name == "vocab_file"
+        and "data.tokenizer" not in reading.later
+        and all(map(Path.is_file, [Path(path), Path(merges)]))
+    ):
+        reading.put("data.tokenizer", path, keys, name)
+        reading.put("data.merge_file", merges, keys, "merge_file")
     if size or is_folder or "data.tokenizer" in reading.later:
         reading.put("model.vocab", size, keys, "vocab_size", "padded_vocab_size")
     elif name and is_needed and path.endswith(".json") and Path(path).is_file():
@@ -64,8 +74,22 @@ def is_weight(word: str) -> bool:
         return False
 
 
+def read_file_list(path: Path) -> tuple[list[str], list[float]]:
+    """ALCF's lines of weight, prefix and corpus. The corpus is only a label, and a weight of 0 leaves a file out."""
+    prefixes, weights = [], []
+    for line_number, line in enumerate(read_text(path).splitlines(), 1):
+        if not (words := line.split()) or words[0].startswith("#"):
+            continue
+        if len(words) not in (2, 3) or not is_weight(words[0]):
+            raise InputError(f"{path}, line {line_number} should have a weight, a prefix and a corpus: {line[:80]!r}.")
+        if float(words[0]):
+            prefixes.append(re.sub(r"\.bin[^/]*$", "", words[1]))
+            weights.append(float(words[0]))
+    return prefixes, weights
+
+
 def put_paths(keys: Keys, name: str, paths: list[str], weights: list[float] | None, reading: Reading) -> None:
-    if "data.paths" in reading.later:
+    if reading.later.keys() & {"data.paths", "data.file_list"}:
         return
     if any(re.search(r"\$[\w({]|`", path) for path in paths):
         reading.imported.hints["data.paths"] = f"{keys.where(name)} holds a variable that the file does not set."
@@ -88,7 +112,9 @@ def read_starting_point(keys: Keys, reading: Reading) -> None:
     """Upstream starts afresh from a folder that holds no checkpoint."""
     is_tuned, folder = keys.is_on("finetune"), keys.values[name] if (name := keys.find("load")) else None
     if isinstance(folder, str) and (is_tuned or has_checkpoint(Path(folder))):
-        reading.lack(keys, "load", "our trainer cannot load that trainer's checkpoints, and would start afresh")
+        reading.lack(
+            keys, "load", "our trainer takes that trainer's checkpoints only by way of model.from_hf", "model.from_hf"
+        )
 
 
 def validation_keys(config: Config) -> dict[str, int]:

@@ -40,8 +40,11 @@ def _values(group: list[str]) -> list[str]:
 
 
 def parse_flags(words: Sequence[str]) -> dict[str, Any]:
-    """A bare flag is True. As in argparse, the last of a repeated flag counts."""
-    found = {_name(group): _values(group) for group in grouped(words)[1:]}
+    """A bare flag is True. As in argparse, the last of a repeated flag counts, unless upstream gathers them all."""
+    found: dict[str, list[str]] = {}
+    for group in grouped(words)[1:]:
+        earlier = found.get(name, []) if (name := _name(group)) == "train_range_to_skip" else []
+        found[name] = earlier + _values(group)
     return {name: values[0] if len(values) == 1 else values or True for name, values in found.items()}
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -76,6 +77,19 @@ class Reading:
         for key, (kind, names, default) in table.items():
             with contextlib.suppress(*[InputError] * (key in self.later)):  # an override stands in for a bad value
                 self.put(key, keys.get(kind, *names.split(), default=default), keys, *names.split(), rank=rank)
+
+    def take_if_usable(self, keys: Keys, table: Mapping[str, Plain]) -> None:
+        """For keys that nothing else depends on: one with no usable value is only noted."""
+        for key, (kind, names, default) in table.items():
+            name = keys.find(*names.split())
+            try:
+                value = keys.get(kind, *names.split(), default=default)
+            except InputError:
+                value = None
+            if value and not re.search("[$`]", str(value)):
+                self.put(key, value, keys, *names.split())
+            elif name and keys.values[name] != "":
+                self.note(keys, name, f"its value cannot be worked out; see {key}")
 
     def final(self, key: str) -> Any:
         """A size, as it will stand. A faulty override is left for validation to name."""

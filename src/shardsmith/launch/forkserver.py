@@ -26,6 +26,7 @@ from shardsmith.files import write_atomically
 from shardsmith.launch.descendants import adopt_orphans, end_descendants
 from shardsmith.launch.failures import describe_exception
 from shardsmith.run_folder import rank_log
+from shardsmith.signals import STOP_SIGNALS
 
 LOG_FORMAT = "%(asctime)s %(message)s"
 _POLL_SECONDS = 0.01
@@ -106,6 +107,8 @@ def _serve(requests: BinaryIO, answers: BinaryIO) -> None:
 
 
 def main() -> None:
+    for number in STOP_SIGNALS:  # a queue sends them to every process of a job, and the ranks must live to save
+        signal.signal(number, lambda *_: None)
     answers = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # whatever an import prints must not pass for an answer
     for name in sys.argv[1:]:  # a module, or `module:attribute` for one that is worked out on first use

@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,11 +11,14 @@ from typing import Any
 from shardsmith.errors import RunError
 from shardsmith.launch.local import LocalLauncher
 from shardsmith.launch.programs import Program
+from shardsmith.signals import STOP_SIGNALS
 
 
 def become_script(request: dict[str, Any]) -> None:
     """On a rank: what `python script.py ...` would do."""
     words, env, _ = request["programs"][int(os.environ["RANK"])]
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
     os.chdir(request["workdir"])
     os.environ.update(env)
     sys.argv = words[1:]

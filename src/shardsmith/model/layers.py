@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -116,27 +115,3 @@ class Mlp(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         return self.down(activate(self.up(x), self.activation))
-
-
-class Rotary:
-    """Cosines and sines for every position, computed once per device and type."""
-
-    def __init__(self, shape: Shape) -> None:
-        self._shape = shape
-        self._tables: dict[tuple[torch.device, torch.dtype], tuple[Tensor, Tensor]] = {}
-
-    def at(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
-        if not self._shape.rotary_dim:
-            return None
-        if (positions.device, dtype) not in self._tables:
-            self._tables[positions.device, dtype] = self._compute(positions.device, dtype)
-        cos, sin = self._tables[positions.device, dtype]
-        return cos[positions].unsqueeze(2), sin[positions].unsqueeze(2)
-
-    def _compute(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        shape = self._shape
-        frequencies = 1 / shape.rotary_base ** (torch.arange(0, shape.rotary_dim, 2) / shape.rotary_dim)
-        angles = torch.outer(torch.arange(shape.seq_len), frequencies)
-        unturned = torch.zeros(shape.seq_len, shape.head_dim - shape.rotary_dim)
-        signed = torch.cat([-angles, angles, unturned], -1)
-        return signed.cos().to(device, dtype), signed.sin().to(device, dtype)

@@ -7,10 +7,11 @@ from torch.nn import functional
 
 from shardsmith.config.shape import Shape
 from shardsmith.model.experts import Moe
-from shardsmith.model.kernels.loss import output_loss
+from shardsmith.model.kernels.loss import draw_labels, output_loss
 from shardsmith.model.kernels.matmul import linear
 from shardsmith.model.kernels.pointwise import dropout, scramble
-from shardsmith.model.layers import Attention, Context, Mlp, Norm, Rotary, Routing
+from shardsmith.model.layers import Attention, Context, Mlp, Norm, Routing
+from shardsmith.model.rotary import Rotary
 from shardsmith.model.weights import Region, Weighted
 
 
@@ -21,6 +22,7 @@ class MicroBatch:
     documents: Tensor | None = None  # (batch, whole seq) ids: a token attends only to its own document
     labels: Tensor | None = None  # (batch, seq); without them the model returns logits
     loss_weights: Tensor | None = None  # (batch, seq): the loss is the weighted sum over tokens
+    label_keys: Tensor | None = None  # (batch, seq) int32: seeds for drawing the labels from the model's own softmax
     dropout_keys: Tensor | None = None  # (tokens,) int32; None turns hidden dropout off
     routing: Routing | None = None  # None turns the balancing loss off
 
@@ -64,7 +66,7 @@ class Table(Weighted):
             return self.look_up(x.flatten())
         if batch.labels is None or batch.loss_weights is None:
             return self.logits(x).unflatten(0, batch.tokens.shape)
-        return self.loss(x, batch.labels.flatten(), batch.loss_weights.flatten())
+        return self.loss(x, batch.labels.flatten(), batch.loss_weights.flatten(), batch.label_keys)
 
     def look_up(self, ids: Tensor) -> Tensor:
         return functional.embedding(ids, self.weight)
@@ -72,7 +74,9 @@ class Table(Weighted):
     def logits(self, x: Tensor) -> Tensor:
         return linear(x, self.weight)
 
-    def loss(self, x: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+    def loss(self, x: Tensor, labels: Tensor, weights: Tensor, label_keys: Tensor | None) -> Tensor:
+        if label_keys is not None:
+            _, labels = draw_labels(x, self.weight, label_keys.flatten())
         return output_loss(x, self.weight, labels, weights, compiled=self.compiled)
 
 

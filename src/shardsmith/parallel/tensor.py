@@ -8,7 +8,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from shardsmith.model.experts import Moe
-from shardsmith.model.kernels.loss import output_loss
+from shardsmith.model.kernels.loss import draw_labels, output_loss
 from shardsmith.model.layers import Attention, AttentionCore, Context, Mlp
 from shardsmith.model.transformer import Block, Table, Transformer
 from shardsmith.model.weights import Region, Weighted, declared_parameters
@@ -47,8 +47,12 @@ class VocabularyPart(Table):
     def logits(self, x: Tensor) -> Tensor:
         return super().logits(enter(x, self._group, self._scattered))
 
-    def loss(self, x: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+    def loss(self, x: Tensor, labels: Tensor, weights: Tensor, label_keys: Tensor | None) -> Tensor:
         x, combine = enter(x, self._group, self._scattered), partial(_log_sum_over_ranks, group=self._group)
+        if label_keys is not None:
+            drawn = draw_labels(x, self.weight, label_keys.flatten(), self._first)
+            scores, ids = (wait(all_gather(own[None], self._group)) for own in drawn)  # (ranks, tokens)
+            labels = ids.gather(0, scores.argmax(0, keepdim=True))[0]
         return output_loss(x, self.weight, labels - self._first, weights, combine, self.compiled)
 
 

@@ -24,8 +24,8 @@ class Axis:
 
     def __init__(self, title: str, values: Sequence[float], start: float, end: float) -> None:
         low, high = min(values), max(values)
-        margin = 0.04 * (high - low or high or 1)
-        low, high = max(0, low - margin), high + margin
+        margin = 0.04 * (high - low or abs(high) or 1)
+        low, high = low - margin if low < 0 else max(0, low - margin), high + margin
         power = 10 ** math.floor(math.log10((high - low) / 5))
         step = next(size * power for size in (1, 2, 5, 10) if size * power >= (high - low) / 5)
         ticks = [count * step for count in range(math.floor(low / step), math.ceil(high / step) + 1)]
@@ -34,6 +34,10 @@ class Axis:
 
     def place(self, value: float) -> float:
         return round(self.start + (value - self.low) / (self.high - self.low) * (self.end - self.start), 1)
+
+
+def axes_for(titles: tuple[str, str], xs: Sequence[float], ys: Sequence[float]) -> tuple[Axis, Axis]:
+    return Axis(titles[0], xs, _LEFT, _RIGHT), Axis(titles[1], ys, _BOTTOM, _TOP)
 
 
 class Chart(NamedTuple):
@@ -51,7 +55,6 @@ def chart(
     """None without points. Earlier points are drawn on top."""
     if not points:
         return None
-    x = Axis(axes[0], [point.x for point in (*points, *line)], _LEFT, _RIGHT)
-    y = Axis(axes[1], [point.y for point in (*points, *line)], _BOTTOM, _TOP)
+    x, y = axes_for(axes, [point.x for point in (*points, *line)], [point.y for point in (*points, *line)])
     placed = ([one._replace(x=x.place(one.x), y=y.place(one.y)) for one in group] for group in (points[::-1], line))
     return Chart(title, caption, x, y, *placed)

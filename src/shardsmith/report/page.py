@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from shardsmith.report.charts import Chart, Point, chart
 from shardsmith.report.plans import PLAN_FIGURES, part_name, remarks
@@ -56,9 +56,13 @@ def _render(breakdown: Row | None, charts: Sequence[Chart | None], **parts: Any)
         tensors = {key: size for key, size in fullest.items() if key not in ("stage", "layers", "peak", "reserve")}
         shares["A step"] = _shares(breakdown["predicted_seconds_by_part"], "s")
         shares["The fullest rank's tensors"] = _shares(tensors, "GiB")
+    return template("page.html.j2").render(charts=list(filter(None, charts)), shares=shares, **parts)
+
+
+def template(name: str) -> Template:
     environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
     environment.trim_blocks = environment.lstrip_blocks = True
-    return environment.get_template("page.html.j2").render(charts=list(filter(None, charts)), shares=shares, **parts)
+    return environment.get_template(name)
 
 
 def tuning_page(

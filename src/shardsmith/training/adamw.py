@@ -27,6 +27,9 @@ class AdamW:
     def num_updates(self, count: int) -> None:
         self._counts.fill_(count)
 
+    def reset(self) -> None:
+        torch._foreach_zero_([self._counts, *(moment for of_kind in self.moments.values() for moment in of_kind)])
+
     def update(self, lr: float, gradient_divisor: Tensor, skip: Tensor) -> None:
         """Divides and updates in one pass, or does nothing where `skip` is 1. Both are scalars on the device."""
         self._counts[-1] += 1 - skip

@@ -38,14 +38,16 @@ class BatchLoader:
         self, samples: Samples, config: Config, mesh: Mesh, accelerator: Accelerator, ramps_up: bool = True
     ) -> None:
         self.samples = samples
-        self._rampup = Rampup.of(config.train) if ramps_up else Rampup(*[config.train.global_batch] * 2)
+        self.rampup = Rampup.of(config.train) if ramps_up else Rampup(*[config.train.global_batch] * 2)
         self._config, self._mesh, self._accelerator = config, mesh, accelerator
         self._positions = local_positions(Shape.of(config), mesh.layout, mesh.cp_rank)
 
-    def load(self, first_sample: int, end: int | None = None, dropout: bool = True) -> Batch:
+    def load(
+        self, first_sample: int, end: int | None = None, dropout: bool = True, draws_labels: bool = False
+    ) -> Batch:
         """The global batch that starts at `first_sample`. Samples from `end` on only fill it up, and do not count."""
         data, mesh, layout = self._config.data, self._mesh, self._mesh.layout
-        share = (size := self._rampup.batch_at(first_sample)) // layout.dp
+        share = (size := self.rampup.batch_at(first_sample)) // layout.dp
         numbers = first_sample + mesh.dp_rank * share + np.arange(share)
         rows = np.stack([self.samples[int(number)] for number in numbers])  # (share, seq + 1)
         tokens, index = rows[:, :-1], np.arange(data.seq_len)
@@ -64,7 +66,9 @@ class BatchLoader:
         if data.mask_documents:
             columns["documents"] = starts
         if dropout and self._config.model.dropout:
-            columns["dropout_keys"] = self._dropout_keys(numbers)[:, self._positions]
+            columns["dropout_keys"] = self._keys("dropout", numbers)[:, self._positions]
+        if draws_labels:
+            columns["label_keys"] = self._keys("labels", numbers)[:, self._positions]
         on_device = {name: self._upload(column) for name, column in columns.items()}
         micro_batches = []
         for start in range(0, share, layout.micro_batch):
@@ -76,8 +80,9 @@ class BatchLoader:
         counts_for_its_group = mesh.tp_rank == mesh.cp_rank == mesh.pp_rank == 0
         return Batch(size, micro_batches, self._upload(np.array([np.count_nonzero(counted) * counts_for_its_group])))
 
-    def _dropout_keys(self, numbers: np.ndarray) -> np.ndarray:
-        per_sample = np.array([derive_key(self._config.train.seed, "dropout", int(n)) for n in numbers], np.uint64)
+    def _keys(self, purpose: str, numbers: np.ndarray) -> np.ndarray:
+        """(samples, seq) int32: a seed for each token, which no layout changes."""
+        per_sample = np.array([derive_key(self._config.train.seed, purpose, int(n)) for n in numbers], np.uint64)
         per_position = scramble(torch.arange(self._config.data.seq_len, dtype=torch.int32)).numpy()
         return scramble(torch.from_numpy(per_sample.astype(np.int32)[:, None] ^ per_position)).numpy()
 

@@ -15,6 +15,10 @@ class LossScale:
     def start(cls, train: TrainSettings) -> "LossScale":
         return cls(train.loss_scale, train.loss_scale_window) if train.precision == "fp16" else cls(1.0, None)
 
+    @property
+    def can_fall(self) -> bool:
+        return self.value > 1
+
     def adapt(self, overflowed: bool) -> None:
         if self.window is None:
             return

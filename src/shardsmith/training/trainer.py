@@ -1,7 +1,7 @@
 """One rank's model and optimizer, and what can be done with them: gradients, an update, a validation."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,22 +12,16 @@ from shardsmith.config.settings import Config
 from shardsmith.config.shape import Shape
 from shardsmith.data.order import derive_key
 from shardsmith.devices.accelerator import DTYPES, Accelerator
-from shardsmith.errors import RunError
 from shardsmith.model.layers import Routing
 from shardsmith.parallel.shards import NamedView, named_views
 from shardsmith.parallel.spread import SpreadModel
 from shardsmith.training.adamw import AdamW
 from shardsmith.training.batches import Batch, BatchLoader
 from shardsmith.training.loss_scale import LossScale
+from shardsmith.training.outcome import NO_LIMITS, NOT_FINITE, OVERFLOW, SPIKE, Limits, StepOutcome
+from shardsmith.training.sophia import Sophia
 
-MAX_HOPELESS_STEPS = 10
-
-
-class StepOutcome(NamedTuple):
-    loss: float
-    grad_norm: float  # before clipping
-    skip_reason: str | None
-    experts: dict[str, Any]  # further metrics, for a mixture of experts
+_OPTIMIZERS: dict[str, type[AdamW | Sophia]] = {"adamw": AdamW, "sophia": Sophia}
 
 
 class Trainer:
@@ -40,13 +34,13 @@ class Trainer:
         self.model = SpreadModel(
             Shape.of(config), Layout.of(config), train.global_batch, device, DTYPES[train.precision], compiled
         )
-        self.optimizer = AdamW(self.model.shards, config.optimizer, device)
+        self.optimizer = _OPTIMIZERS[config.optimizer.name](self.model.shards, config.optimizer, device)
         self.loss_scale = LossScale.start(train)
-        self.step = self.consumed_samples = self.batch_size = self._hopeless_steps = 0
+        self.step = self.consumed_samples = self.batch_size = 0
         model = config.model
         self._routed = torch.zeros(model.layers if model.experts else 0, model.experts + 1, device=device)
 
-    def compute_gradients(self, batch: Batch) -> Tensor:
+    def compute_gradients(self, batch: Batch, balances_experts: bool = True) -> Tensor:
         """Of the global batch's mean loss, times the loss scale. Returns this rank's term of that scaled loss."""
         if self.config.model.attention_dropout:
             torch.manual_seed(derive_key(self.config.train.seed, "attention dropout", self.step, dist.get_rank()))
@@ -54,44 +48,60 @@ class Trainer:
         dist.all_reduce(count)
         scale, model = self.loss_scale.value, self.config.model
         balance_weight = scale * model.balance_loss / batch.size
-        routing = Routing(balance_weight, self._routed.zero_()) if model.experts else None
+        routing = Routing(balance_weight, self._routed.zero_()) if model.experts and balances_experts else None
         return self.model.forward_backward(batch.weighted(scale / count.clamp(min=1), routing))
 
-    def update(self, loss: Tensor, lr: float) -> Tensor:
-        """Clips, updates and drops the gradients. Returns the totals over all ranks, still on the device."""
-        shards, scale, limit = self.model.shards, self.loss_scale.value, self.config.train.clip_grad
+    def _squared_norm(self) -> Tensor:
+        """This rank's term of it."""
+        shards = self.model.shards
         owned = [view.tensor for view in named_views(shards, (shard.gradient for shard in shards)) if view.owned]
-        squares = torch.nn.utils.get_total_norm(owned).square() if owned else torch.zeros_like(loss)
-        totals = torch.cat([torch.stack([loss, squares]), self._routed.flatten()])
+        return torch.nn.utils.get_total_norm(owned).square() if owned else self._routed.new_zeros(())
+
+    def update(self, loss: Tensor, lr: float, limits: Limits = NO_LIMITS) -> Tensor:
+        """Clips, updates and drops the gradients. Returns the totals over all ranks, still on the device.
+
+        Nothing is updated unless the loss and the norm are finite and below their `limits`.
+        """
+        scale, limit = self.loss_scale.value, self.config.train.clip_grad
+        totals = torch.cat([torch.stack([loss, self._squared_norm()]), self._routed.flatten()])
         dist.all_reduce(totals)  # so every rank reaches the same decision
         loss, norm = totals[0] / scale, totals[1].sqrt() / scale
         clipping = ((norm + 1e-6) / limit).clamp(min=1) if limit else torch.ones_like(norm)
-        self.optimizer.update(lr, gradient_divisor=clipping * scale, skip=(~norm.isfinite()).float())
+        skip = (~((loss.abs() < limits.loss) & (norm < limits.grad_norm))).float()  # NaN is below nothing
+        if isinstance(self.optimizer, Sophia):
+            self.optimizer.batch_tokens = self.batch_size * self.config.data.seq_len
+        self.optimizer.update(lr, gradient_divisor=clipping * scale, skip=skip)
         self.model.drop_gradients()
-        self.step += 1
-        self.consumed_samples += self.batch_size
-        return torch.cat([torch.stack([loss, norm]), totals[2:]])
+        self.advance(self.batch_size)
+        return torch.cat([torch.stack([loss, norm, skip]), totals[2:]])
+
+    def advance(self, batch_size: int) -> None:
+        self.step, self.consumed_samples = self.step + 1, self.consumed_samples + batch_size
+        self.batch_size = batch_size
 
     def read_outcome(self, totals: Tensor) -> StepOutcome:
         """Waits for the step to finish."""
         totals = totals.cpu()
-        loss, norm = totals[:2].tolist()
-        overflowed = not math.isfinite(norm)
-        can_recover = self.loss_scale.value > 1  # by lowering the scale
-        self._hopeless_steps = self._hopeless_steps + 1 if overflowed and not can_recover else 0
-        if self._hopeless_steps >= MAX_HOPELESS_STEPS:
-            raise RunError(
-                f"the run has diverged: no finite gradient in the {MAX_HOPELESS_STEPS} steps up to {self.step}. "
-                "Resume from an earlier --step with a lower optimizer.lr."
-            )
+        loss, norm, skipped = totals[:3].tolist()
+        overflowed = not math.isfinite(loss + norm)
+        reason = (OVERFLOW if self.loss_scale.can_fall else NOT_FINITE) if overflowed else SPIKE if skipped else None
         self.loss_scale.adapt(overflowed)
-        reason = "fp16 overflow" if self.config.train.precision == "fp16" else "non-finite gradient"
-        experts = self._expert_metrics(totals[2:].view(self._routed.shape)) if self.config.model.experts else {}
-        return StepOutcome(loss, norm, reason if overflowed else None, experts)
+        experts = self._expert_metrics(totals[3:].view(self._routed.shape)) if self.config.model.experts else {}
+        return StepOutcome(loss, norm, reason, experts)
 
     @property
-    def may_have_diverged(self) -> bool:
-        return self._hopeless_steps > 1
+    def is_hessian_due(self) -> bool:
+        """After an update."""
+        optimizer = self.optimizer
+        return isinstance(optimizer, Sophia) and optimizer.num_updates % self.config.optimizer.hessian_every == 0
+
+    def estimate_hessian(self, batch: Batch) -> None:
+        """Gauss-Newton-Bartlett, for a batch that draws its labels. The gradient is summed over ranks, then squared."""
+        assert isinstance(self.optimizer, Sophia)
+        self.compute_gradients(batch, balances_experts=False)
+        dist.all_reduce(squares := self._squared_norm())
+        self.optimizer.update_hessian(torch.full_like(squares, self.loss_scale.value), (~squares.isfinite()).float())
+        self.model.drop_gradients()
 
     def _expert_metrics(self, routed: Tensor) -> dict[str, Any]:
         shares = routed[:, :-1] / routed[:, :-1].sum(1, keepdim=True)  # (layers, experts)
@@ -102,7 +112,7 @@ class Trainer:
         }
 
     def validate(self, loader: BatchLoader) -> float:
-        """The mean loss over the first validation samples: the same ones each time, and none of them twice."""
+        """The mean loss over the first held-out samples: the same ones each time, and none of them twice."""
         global_batch = self.config.train.global_batch
         end = min(loader.samples.epoch_size, self.config.run.eval_batches * global_batch)
         totals = torch.zeros(2, device=self.accelerator.device)

@@ -3,25 +3,38 @@
 import logging
 import os
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch._dynamo  # PyTorch would import it during the first step, once per rank
 
+from shardsmith.checkpoint.exporting import export_weights
+from shardsmith.checkpoint.loading import Checkpoint
 from shardsmith.config.job import Job
+from shardsmith.config.settings import Config
+from shardsmith.config.shape import Shape
 from shardsmith.devices.accelerator import DTYPES, claim, find_devices
 from shardsmith.model.kernels.matmul import matmul
 from shardsmith.training import loop, probes
 from shardsmith.training.ranks import host_group, joined
+from shardsmith.training.stopping import Stopping
 
 log = logging.getLogger(__name__)
 
 
-def train(payload: dict[str, Any]) -> None:
+def train(payload: dict[str, Any]) -> str | None:
     job = Job.model_validate(payload)
-    with joined(job.config.cluster.device) as accelerator:
+    with (stopping := Stopping(job)).listening(), joined(job.config.cluster.device) as accelerator:
         log.info("%s on %s, from step %d", accelerator.name, accelerator.device, job.resume_step + 1)
-        loop.train(job, accelerator, host_group(accelerator))
+        return loop.train(job, accelerator, host_group(accelerator), stopping)
+
+
+def export(request: dict[str, Any]) -> None:
+    shape = Shape.of(Config.model_validate(request["config"]))
+    with joined("cpu"):
+        checkpoint = Checkpoint(Path(request["checkpoints"]), request["step"])
+        export_weights(checkpoint, request["model_type"], shape, DTYPES[request["precision"]], Path(request["folder"]))
 
 
 def count_devices(wanted: str) -> tuple[str, int]:

@@ -36,7 +36,7 @@ _NOT_HONOURED = {
     r"zero_optimization\.(cpu_offload.*|offload_\w+\.device)": "neither our trainer nor the planner has offloading",
     r"zero_optimization\.(zero_hpz_partition_size|mics_shard_size|zero_quantized_.*)": "see layout.shard_size",
     r"activation_checkpointing\.(partition_activations|cpu_checkpointing)": "our trainer keeps each input whole",
-    r"(tensorboard|wandb|csv_monitor|comet)\.enabled": "our trainer logs to metrics.jsonl",
+    r"(tensorboard|wandb|csv_monitor|comet)\.enabled": "see run.tensorboard and run.wandb_project",
     r"(amp|torch_autocast)\.enabled": "our trainer goes by train.precision",
     r"tensor_parallel\.autotp_size | sequence_parallel_size": "see layout.tp and layout.cp",
 }
@@ -101,7 +101,7 @@ def read_optimizer(keys: Keys, reading: Reading, rank: Rank = "equal") -> None:
     if rank == "yields":
         return
     if kind not in (*_ADAMS, None):
-        reading.lack(keys, "optimizer.type", "our trainer has AdamW", "optimizer.name")
+        reading.lack(keys, "optimizer.type", "our trainer has AdamW and Sophia", "optimizer.name")
     elif (
         not keys.is_on(name := "optimizer.params.adam_w_mode", default=True)
         and reading.values["optimizer.weight_decay"]

@@ -1,14 +1,14 @@
 """From Megatron's flags, and the DeepSpeed JSON that may go with them, to native settings."""
 
-import re
 from pathlib import Path
 
 from shardsmith.dialects import corpus
 from shardsmith.dialects.deepspeed import reading as deepspeed
 from shardsmith.dialects.documents import read_text
-from shardsmith.dialects.keys import Keys, Unresolved, count, natural, number, one_of, several, text, word
+from shardsmith.dialects.keys import Keys, Unresolved, count, natural, one_of, several, text
 from shardsmith.dialects.megatron import tables
 from shardsmith.dialects.megatron.model import read_model
+from shardsmith.dialects.megatron.operations import read_operations, read_optimizer
 from shardsmith.dialects.megatron.schedule import read_schedule
 from shardsmith.dialects.reading import Reading
 
@@ -20,7 +20,9 @@ def read(keys: Keys, engine: Keys | None, reading: Reading) -> None:
     is_unfused = keys.values.get("transformer_impl") == "local" or keys.values.get("attention_backend") == "unfused"
     reading.assume("backend.flash_attention", is_fused or not (is_unfused or engine or "deepspeed" in keys))
     read_model(keys, reading)
-    _read_optimizer(keys, reading)
+    read_optimizer(keys, reading)
+    read_operations(keys, reading)
+    _read_precision(keys, reading)
     _read_pipeline(keys, reading)
     _read_savings(keys, reading)
     _read_data(keys, reading)
@@ -42,11 +44,7 @@ def read(keys: Keys, engine: Keys | None, reading: Reading) -> None:
     reading.account_for_the_rest(keys, tables.IRRELEVANT)
 
 
-def _read_optimizer(keys: Keys, reading: Reading) -> None:
-    if keys.get(word, "optimizer", default="adam") not in ("adam", "adamw", "fusedadam", "apex.adam"):
-        reading.lack(keys, "optimizer", "our trainer has AdamW", "optimizer.name")
-    betas = [keys.get(number, "adam_beta1", default=0.9), keys.get(number, "adam_beta2", default=0.999)]
-    reading.put("optimizer.betas", betas, keys, "adam_beta1", "adam_beta2")
+def _read_precision(keys: Keys, reading: Reading) -> None:
     for precision in filter(keys.is_on, ("fp16", "bf16")):
         reading.state("train.precision", precision, keys.where(precision))
     reading.assume("train.precision", "fp32")
@@ -82,13 +80,10 @@ def _read_savings(keys: Keys, reading: Reading) -> None:
 
 def _read_file_list(keys: Keys, name: str) -> list[str]:
     """ALCF's lines of weight, prefix and corpus, or Megatron-LM's words."""
-    content = read_text(Path(keys.get(text, name)))
+    path = Path(keys.get(text, name))
     if name == "data_args_path":
-        return content.split()
-    lines = [line.split() for line in content.splitlines() if line.strip()]
-    if not all(len(line) == 3 and corpus.is_weight(line[0]) for line in lines):
-        raise keys.blame(name, "should have a weight, a prefix and a corpus on every line.")
-    return [word for weight, prefix, _ in lines for word in (weight, re.sub(r"\.bin.*", "", prefix))]
+        return read_text(path).split()
+    return [word for prefix, weight in zip(*corpus.read_file_list(path), strict=True) for word in (str(weight), prefix)]
 
 
 def _read_data(keys: Keys, reading: Reading) -> None:

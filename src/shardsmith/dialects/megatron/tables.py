@@ -1,6 +1,6 @@
 """The flags that need no more than a line each. Patterns are verbose regular expressions over `snake_case` names."""
 
-from shardsmith.dialects.keys import count, natural, number, shares, switch
+from shardsmith.dialects.keys import count, natural, number, shares, switch, text
 from shardsmith.dialects.reading import Plain
 
 SETTINGS = {
@@ -28,6 +28,16 @@ SETTINGS = {
     "optimizer.eps": Plain(number, "adam_eps", 1e-8),
     "optimizer.weight_decay": Plain(number, "weight_decay", 0.01),
     "run.save_every": Plain(natural, "save_interval"),
+    "data.trust_remote_code": Plain(switch, "trust_remote_code"),
+}
+OPERATIONS = {
+    "run.kill_switch": Plain(text, "kill_switch_file"),
+    "run.stop_every": Plain(count, "exit_interval"),
+    "run.stop_after_minutes": Plain(count, "exit_duration_in_mins"),
+    "run.wandb_project": Plain(text, "wandb_project"),
+    "run.wandb_name": Plain(text, "wandb_exp_name"),
+    "run.wandb_entity": Plain(text, "wandb_entity"),
+    "run.wandb_dir": Plain(text, "wandb_save_dir"),
 }
 SIZES = {
     "train.global_batch": Plain(count, "global_batch_size"),
@@ -41,8 +51,8 @@ SIZES = {
 LACKING = {
     """squared_relu | quick_geglu | multi_latent_attention | (q|kv)_lora_rank | qk_(pos_emb_)?head_dim | v_head_dim
     | mtp_.* | num_mtp_.* | hybrid_.* | mamba_.* | is_hybrid_model | spec | window_.* | decoder_num_layers
-    | apply_residual_connection_post_layernorm | apply_layernorm_1p | (use_)?rope_scaling.* | rotary_scaling_factor
-    | rotary_seq_len_interpolation_factor | qk_layernorm_hidden_dim | qk_l2_norm | embed_layernorm | glu_activation
+    | apply_residual_connection_post_layernorm | apply_layernorm_1p | rope_scaling.* | rotary_scaling_factor
+    | qk_layernorm_hidden_dim | qk_l2_norm | embed_layernorm | glu_activation
     | moe_shared_expert_intermediate_size | moe_router_(num_groups|group_topk|topk_scaling_factor|enable_expert_bias)
     | moe_z_loss_coeff | moe_input_jitter_eps | moe_(expert_)?capacity_factor | mlp_type""": (
         "a part of the architecture that our model lacks"
@@ -51,15 +61,15 @@ LACKING = {
         "an initialisation that our model lacks"
     ),
     """(start|end)_weight_decay | decoupled_(min_)?lr | step_batch_size_schedule | curriculum_.* | data_efficiency_.*
-    | random_ltd | (train_range|iterations)_to_skip
+    | random_ltd | iterations_to_skip
     | skip_(samples|iters)_range""": "a schedule that our trainer lacks",
     "fp[48]_(format|param_gather|hybrid|e4m3) | compression_training": "our trainer computes in 16 or 32 bits",
-    "pretrained_checkpoint": "our trainer cannot load Megatron's checkpoints",
+    "pretrained_checkpoint": "our trainer takes Megatron's checkpoints only by way of model.from_hf",
 }
 NOT_HONOURED = {
     "save": "our trainer's checkpoints go under run.dir",
-    "tensorboard_dir | wandb_(project|exp_name)": "our trainer logs to metrics.jsonl",
-    "exit_.* | kill_switch_file": "our trainer stops at train.steps",
+    "tensorboard_dir": "our trainer's events go under run.dir",
+    "exit_on_missing_checkpoint": "our trainer starts afresh where run.dir has no checkpoint",
     "(valid|test)_data_path | extra_valid_.*": "our trainer validates on a share of data.paths; see data.split",
     "loss_scale": "our trainer's loss scale is always dynamic",
     "rotary_interleaved(_patch)?": "our model pairs rotary channels the other way, which learns the same",
@@ -88,10 +98,10 @@ IRRELEVANT = r"""
     | num_workers | data_(impl|cache_path) | dataloader_type | .*mmap.* | num_dataset_builder_threads | no_data_sharding
     | no_create_attention_mask_in_dataloader | lazy_loader | use_pin_memory | .*_in_corpus | multiprocessing_context
     | .*tokenizer.* | merge_file | special_tokens_file | vocab_extra_ids | make_vocab_size_divisible_by | tiktoken_.*
-    | trust_remote_code | max_position_embeddings | no_(save|load)_.* | .*ckpt_.*
+    | exit_signal.* | max_position_embeddings | no_(save|load)_.* | .*ckpt_.*
     | async_save | non_persistent_.* | save_.* | .*_opt_param_scheduler | .*_lr_scheduler | universal_checkpoint
     | adlr_.* | deepspeed(_config|_mpi|_activation_checkpointing)? | no_pipeline_parallel | zero_.* | remote_device
     | enable_zbh1_exact_semantics | create_moe_param_group | moe_(grouped_gemm|token_dispatcher_type|permute.*)
     | moe_(per_layer_logging|layer_recompute|enable_deepep|use_legacy.*|shared_expert_overlap|min_capacity)
-    | moe_(eval_capacity_factor|router_bias_update_rate) | use_tutel | sophiag_.* | sgd_momentum | onnx_safe
+    | moe_(eval_capacity_factor|router_bias_update_rate) | use_tutel | sgd_momentum | onnx_safe
 """

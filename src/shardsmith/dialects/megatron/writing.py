@@ -11,6 +11,7 @@ from shardsmith.config.stages import uneven_ends
 from shardsmith.dialects.corpus import validation_keys
 from shardsmith.dialects.flags import parse_flags
 from shardsmith.dialects.megatron import tables
+from shardsmith.dialects.megatron.operations import operation_groups
 from shardsmith.dialects.megatron.schedule import STYLES
 from shardsmith.dialects.reading import Groups, plain_values, spelled_as
 
@@ -86,6 +87,7 @@ def setting_groups(config: Config, args: Sequence[str]) -> Groups:
     given, shape, data = parse_flags(args), Shape.of(config), config.data
     values = plain_values(config, shape, tables.SETTINGS)
     values["model.head_dim"] = None if shape.head_dim * shape.heads == shape.hidden else shape.head_dim
+    values["data.trust_remote_code"] = data.trust_remote_code or None
     values["run.save_every"] = config.run.save_every or None
     if config.train.precision != "fp16":
         values["train.loss_scale"] = values["train.loss_scale_window"] = None
@@ -97,9 +99,12 @@ def setting_groups(config: Config, args: Sequence[str]) -> Groups:
     groups["paths"] = sources | {"data_path": None if data.synthetic else weighted or data.paths or None}
     groups["masks"] = dict.fromkeys(["reset_attention_mask", "reset_position_ids"], data.mask_documents)
     groups["precision"] = {name: config.train.precision == name for name in ("fp16", "bf16")}
-    groups["betas"] = dict(zip(["adam_beta1", "adam_beta2"], config.optimizer.betas, strict=True))
+    groups |= operation_groups(config)
     groups["validation"] = validation_keys(config)
     groups |= _model_groups(config, shape, "deepspeed" in given) | {"schedule": _schedule(config)}
+    if data.merge_file:
+        files = {"vocab_file": data.tokenizer, "merge_file": data.merge_file}
+        groups["tokenizer"] = {"tokenizer_type": "GPT2BPETokenizer", "tokenizer_model": None} | files
     if "tokenizer_type" in given and data.tokenizer == "bytes":  # which is only our default
         del groups["tokenizer"]
     if not data.paths and not data.synthetic:

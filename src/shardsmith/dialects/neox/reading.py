@@ -46,6 +46,12 @@ SETTINGS = {
     "optimizer.weight_decay": Plain(number, "weight_decay", 0.1),
     "run.save_every": Plain(natural, "checkpoint_factor save_interval"),
     "run.keep_last": Plain(count, "keep_last_n_checkpoints"),
+    "run.stop_every": Plain(count, "exit_interval"),
+}
+_WANDB = {
+    "run.wandb_project": Plain(text, "wandb_project", "neox"),
+    "run.wandb_name": Plain(text, "wandb_run_name"),
+    "run.wandb_entity": Plain(text, "wandb_team"),
 }
 _GATED = ("swiglu", "geglu", "reglu", "glu", "bilinear")
 _LACKING = {
@@ -58,11 +64,10 @@ _LACKING = {
 }
 _NOT_HONOURED = {
     "save": "our trainer's checkpoints go under run.dir",
-    "tensorboard_dir | use_wandb | use_comet": "our trainer logs to metrics.jsonl",
+    "tensorboard_dir | use_comet": "our trainer's events go under run.dir",
     "(valid|test)_data_paths": "our trainer validates on a share of data.paths; see data.split",
     "partition_activations | checkpoint_in_cpu": "our trainer keeps each input whole",
     "te_(mha|layernorm_mlp|columnparallel|rowparallel)": "our trainer has no Transformer Engine layers",
-    "exit_interval": "our trainer stops at train.steps",
     "gas": "it never had any effect; see gradient_accumulation_steps",
     "launcher | deepspeed_slurm | deepspeed_mpi | include | exclude": "see the cluster section",
 }
@@ -122,6 +127,8 @@ def read(settings: Mapping[str, Any], origins: Mapping[str, str], reading: Readi
     _read_data(keys, reading)
     _read_training(keys, reading)
     _read_layout(keys, reading)
+    if keys.is_on("use_wandb"):
+        reading.take_if_usable(keys, _WANDB)
     reading.note_all(keys, _LACKING, changes_learning=True)
     reading.note_all(keys, _NOT_HONOURED)
     deepspeed.finish(keys, reading, _IRRELEVANT)

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from shardsmith.config.kernels import loss_chunk_tokens
 from shardsmith.model.kernels.matmul import product_dtype
+from shardsmith.model.kernels.pointwise import scramble
 
 # Where the weight is only some of the vocabulary's rows: each token's log-sum-exp over them -> over all rows.
 CombineVocabulary = Callable[[Tensor], Tensor]
@@ -103,3 +104,21 @@ def output_loss(
     hidden: (tokens, width); weight: (vocab, width); labels and weights: (tokens,).
     """
     return _ChunkedLoss.apply(hidden, weight, labels, weights, combine, torch.is_grad_enabled(), compiled)
+
+
+@torch.no_grad()
+def draw_labels(hidden: Tensor, weight: Tensor, keys: Tensor, first_id: int = 0) -> tuple[Tensor, Tensor]:
+    """A draw from each token's softmax: the id whose logit plus Gumbel noise is largest. Returns that sum and the id.
+
+    The noise follows from the token's key and the id, so the parts of a vocabulary can draw apart and then compare.
+    Unlike a draw along the cumulative sum, rounding hardly ever changes its result.
+    """
+    table = weight.to(product_dtype(hidden))
+    ids = scramble(torch.arange(first_id, first_id + len(weight), dtype=torch.int32, device=hidden.device))
+    chunk_tokens = max(1, loss_chunk_tokens(len(hidden), hidden.is_cpu) // 8)  # to need less memory than the loss
+    best = []
+    for x, of_chunk in zip(hidden.split(chunk_tokens), keys.split(chunk_tokens), strict=True):
+        uniform = (scramble(of_chunk[:, None] + ids) & 0x7FFFFFFF).float().add_(0.5).mul_(2.0**-31)
+        noise = uniform.neg_().log1p_().neg_().log_().neg_()  # the upper tail comes from the precise, small floats
+        best.append(noise.add_(x.to(table.dtype) @ table.T).max(1))
+    return torch.cat([one.values for one in best]), torch.cat([one.indices for one in best]) + first_id

@@ -1,0 +1,72 @@
+"""Hugging Face weights into any layout. Each rank maps one tensor at a time, and copies only its own region."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from shardsmith.checkpoint.huggingface_names import stored_tensors
+from shardsmith.config.shape import Shape
+from shardsmith.dialects.huggingface import read_json
+from shardsmith.errors import InputError
+from shardsmith.parallel.shards import NamedView
+
+_NO_WEIGHTS = re.compile(r".*\.(attn|attention)\.(masked_)?bias|.*\.inv_freq")  # buffers that old releases saved
+
+
+def _plain_name(name: str) -> str:
+    """A file saved from the bare model lacks the first part, and the output layer has two spellings."""
+    return re.sub(r"^(transformer|gpt_neox|model)\.", "", name).replace("embed_out.", "lm_head.")
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / name).is_file():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").is_file():
+            return [folder / file for file in sorted(set(read_json(index).get("weight_map", {}).values()))]
+    raise InputError(
+        f"{folder} has no model.safetensors or pytorch_model.bin. For its shape, set model.load_weights=false."
+    )
+
+
+def _map_tensor(path: Path, name: str) -> Tensor:
+    with safe_open(path, "pt") as file:  # opened each time, so that the pages of earlier tensors are let go
+        return file.get_tensor(name)
+
+
+def _readers(path: Path) -> dict[str, Callable[[], Tensor]]:
+    try:
+        if path.suffix == ".bin":
+            tensors = torch.load(path, "cpu", weights_only=True, mmap=True)
+            return {name: partial(tensors.get, name) for name in tensors}
+        with safe_open(path, "pt") as file:
+            return {name: partial(_map_tensor, path, name) for name in file.keys()}  # noqa: SIM118
+    except Exception as error:  # neither library has one class for a bad file
+        raise InputError(f"Cannot read the weights in {path}: {str(error).splitlines()[0]}") from None
+
+
+@torch.no_grad()
+def load_pretrained(folder: Path, shape: Shape, views: list[NamedView]) -> None:
+    readers = {_plain_name(name): read for path in _weight_files(folder) for name, read in _readers(path).items()}
+    expected = {
+        _plain_name(one.name): one for one in stored_tensors(read_json(folder / "config.json")["model_type"], shape)
+    }
+    spare = {name for name in readers.keys() - expected.keys() if not _NO_WEIGHTS.fullmatch(name)}
+    spare -= {"lm_head.weight"} if shape.tied_embeddings else set()
+    for names, fault in ((expected.keys() - readers.keys(), "lacks"), (spare, "has weights that the model lacks:")):
+        if names:
+            raise InputError(f"{folder} {fault} {', '.join(sorted(names)[:3])}{', ...' * (len(names) > 3)}.")
+
+    homes = {part.name: (name, index) for name, one in expected.items() for index, part in enumerate(one.parts)}
+    for region, target, _ in views:
+        if region.name not in homes:
+            raise InputError(f"{folder} has no weights for {region.name}.")
+        name, index = homes[region.name]
+        if (tensor := readers[name]()).shape != expected[name].shape:
+            raise InputError(f"{folder}: {name} is {tuple(tensor.shape)}, and the model needs {expected[name].shape}.")
+        target.copy_(expected[name].take(tensor, index)[region.slices])

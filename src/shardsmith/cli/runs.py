@@ -1,0 +1,94 @@
+"""`status`, `stop`, `export` and `compare`, which take the folders of runs."""
+
+from datetime import timedelta
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from shardsmith.cli.arguments import Json, MergeFile, TokenizerName, TrustRemoteCode, tokenizer_choice
+from shardsmith.cli.output import Output
+
+
+class Precision(StrEnum):
+    fp32 = "fp32"
+    bf16 = "bf16"
+    fp16 = "fp16"
+
+
+def _show(found: dict[str, Any], output: Output) -> None:
+    state = "stopping" if found["stopping"] else found["state"]
+    detail = f"process {found['pid']} on {found['host']}" if found["alive"] else found["reason"]
+    output.say(f"{state} ({detail})" if detail else state)
+    parts = [f"step {found['step']:,} of {found['steps']:,} ({found['step'] / found['steps']:.0%})"]
+    if found["seconds_since_step"] is not None:
+        parts[0] += f", {timedelta(seconds=max(0, round(found['seconds_since_step'])))} ago"
+    figures = {"loss": "loss {:.4f}", "tokens_per_second": "{:,.0f} tokens/s", "mfu": "MFU {:.0%}"}
+    output.say("  ".join(parts + [form.format(found[key]) for key, form in figures.items() if found[key] is not None]))
+    output.say(f"newest checkpoint: {found['checkpoint'] or 'none'}")
+    if found["seconds_left"]:
+        output.say(f"about {timedelta(seconds=round(found['seconds_left']))} of training left")
+    output.result(found)
+
+
+def status(run_dir: Path, json: Json = False) -> None:
+    """Show where a run stands, and whether it is alive."""
+    from shardsmith.api import runs
+
+    _show(runs.status(run_dir), Output(json))
+
+
+def stop(
+    run_dir: Path,
+    wait: Annotated[bool, typer.Option("--wait", help="Return only when it has ended.")] = False,
+    json: Json = False,
+) -> None:
+    """Ask a run to save and end after its current step."""
+    from shardsmith.api import runs
+
+    _show(runs.stop(run_dir, wait), Output(json))
+
+
+def export(
+    run_dir: Path,
+    out_dir: Path,
+    step: Annotated[int | None, typer.Option(help="Default: the newest checkpoint.")] = None,
+    precision: Annotated[Precision, typer.Option(help="Of the stored weights.")] = Precision.fp32,
+    tokenizer: TokenizerName = None,
+    merge_file: MergeFile = None,
+    trust_remote_code: TrustRemoteCode = False,
+    json: Json = False,
+) -> None:
+    """Write a checkpoint as a Hugging Face folder, with its tokenizer."""
+    from shardsmith.api import runs
+
+    output = Output(json)
+    made = runs.export(
+        run_dir, out_dir, step, precision.value, tokenizer_choice(tokenizer, merge_file, trust_remote_code)
+    )
+    output.say(f"Wrote step {made['step']} as a {made['architecture']} to {made['folder']}")
+    output.result(made)
+
+
+def compare(
+    run_dirs: Annotated[
+        list[Path], typer.Argument(help="Our runs, or TensorBoard folders. The first is the reference.")
+    ],
+    metric: Annotated[str, typer.Option(help="A field of metrics.jsonl, or a TensorBoard tag.")] = "loss",
+    tolerance: Annotated[float, typer.Option(min=0, help="Relative to the reference's value.")] = 0.01,
+    prefix: Annotated[Path, typer.Option("--output", "-o", help="Writes this with .csv and .html added.")] = Path(
+        "compare"
+    ),
+    check: Annotated[bool, typer.Option("--check", help="Exit with status 1 if they part.")] = False,
+    json: Json = False,
+) -> None:
+    """Draw runs' curves together, and say whether they agree."""
+    from shardsmith.api import comparing
+
+    output = Output(json)
+    found = comparing.compare(run_dirs, metric, tolerance, prefix)
+    output.say("\n".join([*found["verdict"], f"Wrote {found['csv']} and {found['page']}"]))
+    output.result(found)
+    if check and not found["agree"]:
+        raise typer.Exit(1)

@@ -1,0 +1,63 @@
+"""The settings of what happens around the steps: saving, stopping, logging, and the guard against spikes."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from shardsmith.config.values import Count, Folder, Listed, Natural, Positive, Section
+
+
+class RunSettings(Section):
+    dir: Folder = "runs/default"
+    """Holds everything that the run writes."""
+    save_every: Natural = 1000
+    """Steps between checkpoints; 0 is none. The last step is always saved."""
+    keep_last: Count | None = 3
+    """Checkpoints kept; null keeps all."""
+    keep_every: Count | None = None
+    """Milestones: steps that are a multiple of this are saved and kept for good."""
+    keep_steps: Annotated[list[Count], Listed] = []
+    """Milestones: these steps are saved and kept for good."""
+    eval_every: Natural = 1000
+    """Steps between validations, with one more at the last step; 0 is none at all."""
+    eval_batches: Count = 10
+    """Global batches per validation, at most."""
+    kill_switch: Folder | None = None
+    """A file whose presence makes the run save and stop. It is left in place, so later starts stop too."""
+    stop_after_minutes: Positive | None = None
+    """Save and stop after the first step that ends this long after the command began."""
+    stop_every: Count | None = None
+    """Save and stop after each step that is a multiple of this."""
+    on_event: str | None = None
+    """A shell command, called on a failure, a rollback, a restart and the end."""
+    tensorboard: bool = True
+    """Log to `tensorboard/`."""
+    wandb_project: str | None = None
+    """Log to this wandb project."""
+    wandb_name: str | None = None
+    """The run's name there. Default: that of `dir`."""
+    wandb_entity: str | None = None
+    """The team or user. Default: wandb's."""
+    wandb_dir: Folder | None = None
+    """Where the client keeps its `wandb` folder. Default: `dir`."""
+    profile_steps: Annotated[list[Count], Listed] = []
+    """PyTorch's profiler writes a trace of each of these steps to `profiles/`."""
+    profile_ranks: Annotated[list[Natural] | None, Listed] = [0]
+    """The ranks that do so; null is all."""
+
+
+class GuardSettings(Section):
+    enabled: bool = False
+    """Skip an update whose loss or gradient norm is far above its history, and roll back when that persists."""
+    window: Annotated[Count, Field(ge=10, le=10_000)] = 50
+    """Accepted steps in the history. Nothing is judged until there are 10."""
+    loss_sigmas: Positive = 8.0
+    """A loss is a spike when it is this many times its noise above its level, and also 10% above it."""
+    norm_factor: Annotated[Positive, Field(gt=1)] = 10.0
+    """A gradient norm is a spike when it is this many times its median."""
+    patience: Count = 5
+    """Spikes in a row that cause a rollback."""
+    margin: Natural = 10
+    """Steps before the first of them that are skipped as well, since the harm may come before it shows."""
+    max_rollbacks: Annotated[Natural, Field(le=10)] = 3
+    """Rollbacks in a row, each with twice the patience and margin, before the run fails."""

@@ -1,0 +1,44 @@
+"""The page of `compare`."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from shardsmith.report.charts import axes_for
+from shardsmith.report.curves import Curve
+from shardsmith.report.page import template
+
+_BUCKETS = 700  # two per pixel of the chart's width
+
+
+def _thinned(curve: Curve) -> list[tuple[int, float]]:
+    """The lowest and highest point of each stretch, so that a spike in a long run still shows."""
+    points = [(step, value) for step, value in curve.items() if math.isfinite(value)]
+    size = 1 + len(points) // _BUCKETS
+    stretches = [points[start : start + size] for start in range(0, len(points), size)]
+    return sorted({extreme(stretch, key=lambda point: point[1]) for stretch in stretches for extreme in (min, max)})
+
+
+def _chart(title: str, curves: Mapping[str, Curve], level: float | None = None) -> dict[str, Any] | None:
+    lines = {name: _thinned(curve) for name, curve in curves.items()}
+    if not (points := [point for line in lines.values() for point in line]):
+        return None
+    steps, values = zip(*points, strict=True)
+    x, y = axes_for(("step", title), steps, values if level is None else [*values, 0, level])
+    placed = {name: [(x.place(step), y.place(value)) for step, value in line] for name, line in lines.items()}
+    return {"x": x, "y": y, "lines": placed, "level": None if level is None else y.place(level)}
+
+
+def comparison_page(
+    metric: str,
+    verdict: list[str],
+    curves: Mapping[str, Curve],
+    differences: Mapping[str, Curve],
+    tolerance: float,
+    parts_at: int | None,
+) -> str:
+    percent = {name: {step: 100 * value for step, value in curve.items()} for name, curve in differences.items()}
+    charts = [_chart(metric, curves), _chart("difference from the first run, %", percent, 100 * tolerance)]
+    return template("comparison.html.j2").render(
+        metric=metric, verdict=verdict, names=list(curves), charts=list(filter(None, charts)), parts_at=parts_at
+    )

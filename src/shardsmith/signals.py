@@ -1,0 +1,20 @@
+"""The signals that ask a run to save and stop."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+
+
+@contextmanager
+def on_stop_signals(handle: Callable[[str], object]) -> Iterator[None]:
+    """`handle` gets the signal's name. Python lets only the main thread listen, so in another this does nothing."""
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    earlier = {number: signal.signal(number, lambda got, _: handle(signal.Signals(got).name)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
