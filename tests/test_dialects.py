@@ -9,6 +9,7 @@ import pytest
 from support.configs import shardsmith
 
 from shardsmith import InputError, load_config, plan, train
+from shardsmith.api.exporting import export_config
 from shardsmith.api.configs import review_config
 from shardsmith.config.layout import Layout
 from shardsmith.config.learning_rate import learning_rate
@@ -350,3 +351,24 @@ def test_flags_that_need_a_shell_are_named(write, lines):
 def test_an_override_stands_in_for_a_value_that_needs_a_shell(write):
     flags = write("job.sh", f"python x.py {SHAPE} --global-batch-size $(nproc) --split \"'9,1'\"")
     assert load_config(flags, "train.global_batch=4").data.split == [9, 1]
+
+
+def test_megatrons_flags_for_a_long_run_are_honoured_and_written_back(tmp_path):
+    (tmp_path / "run.sh").write_text(
+        "torchrun --nproc_per_node 1 pretrain_gpt.py --num-layers 2 --hidden-size 64 --num-attention-heads 4 "
+        "--seq-length 32 --micro-batch-size 1 --global-batch-size 4 --train-iters 90 --lr 1e-3 --vocab-size 300 "
+        "--train-range-to-skip 3 5 --train-range-to-skip 20 20 --optimizer sophiag --sophiag-rho 0.04 "
+        "--position-embedding-type rope --use-rope-scaling --exit-interval 30 --exit-duration-in-mins 55 "
+        "--exit-signal-handler --kill-switch-file /tmp/halt --wandb-project '' --wandb-exp-name $(hostname) "
+        "--profile pt --profile_steps 2,4"
+    )
+    config = load_config(tmp_path / "run.sh")
+    assert not config.backend.lacking
+    assert (config.run.wandb_project, config.run.wandb_name, config.run.profile_steps) == (None, None, [2, 3, 4])
+    native = load_config(config.model_dump(exclude={"backend"}))
+    (tmp_path / "again.sh").write_text(*export_config(native, "megatron", tmp_path / "again.sh").values())
+    for one in (config, load_config(tmp_path / "again.sh")):
+        assert one.train.skip_steps == [(3, 5), (20, 20)]
+        assert (one.optimizer.name, one.optimizer.rho, one.optimizer.betas) == ("sophia", 0.04, (0.9, 0.95))
+        assert (one.run.stop_every, one.run.stop_after_minutes, one.run.kill_switch) == (30, 55, "/tmp/halt")
+        assert (one.model.rotary_scaling.type, one.model.rotary_scaling.factor) == ("llama3", 8)
