@@ -9,8 +9,8 @@ import pytest
 from support.configs import shardsmith
 
 from shardsmith import InputError, load_config, plan, train
-from shardsmith.api.exporting import export_config
 from shardsmith.api.configs import review_config
+from shardsmith.api.exporting import export_config
 from shardsmith.config.layout import Layout
 from shardsmith.config.learning_rate import learning_rate
 from shardsmith.config.rampup import Rampup
