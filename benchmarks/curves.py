@@ -6,6 +6,7 @@ python benchmarks/curves.py TEXT [-o docs/curves.svg] [key=value ...]
 import argparse
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -24,8 +25,8 @@ BASE = {
     "layout": {"dp": 2, "micro_batch": 8, "zero": 0},
     "run": {"eval_every": 50, "save_every": 100, "tensorboard": False},
 }
-RATES = {"adamw": [2e-3, 6e-3, 2e-2], "sophia": [3e-4, 1e-3, 3e-3]}
-JUNK = [*range(200, 1000, 20), *range(601, 631)]
+RATES = {"adamw": [2e-3, 6e-3, 2e-2], "sophia": [1e-4, 3e-4, 1e-3]}
+JUNK = {"early": [*range(200, 1000, 20), *range(601, 631)], "late": [*range(200, 940, 20), *range(951, 981)]}
 
 
 def curve(config, name):
@@ -53,9 +54,9 @@ def main():
         tried = {lr: curve(one, f"{name} at {lr}") for lr, one in settings.items()}
         best[name] = min(tried.items(), key=lambda item: item[1][max(item[1])])
     lr, spikes = best["adamw"][0], {"clean": best["adamw"][1]}
-    for name in ("guarded", "unguarded"):
-        clean = config(f"optimizer.lr={lr}", f"guard.enabled={name == 'guarded'}")
-        spikes[name] = curve(poisoned(clean, JUNK, Path(scratch.name, "junk")), name)
+    for (when, junk), guard in product(JUNK.items(), ("guarded", "unguarded")):
+        clean, name = config(f"optimizer.lr={lr}", f"guard.enabled={guard == 'guarded'}"), f"{when} junk, {guard}"
+        spikes[name] = curve(poisoned(clean, junk, Path(scratch.name, "junk")), name)
 
     plt.rcParams["svg.fonttype"] = "none"
     figure, panels = plt.subplots(1, 2, figsize=(9, 3.2), sharey=True, layout="constrained")

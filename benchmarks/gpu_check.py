@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from shardsmith.launch.local import WORKER, LocalLauncher
+from shardsmith.launch.launcher import WORKER, Launcher
 
 ROOT = Path(__file__).parent.parent
 TOTAL_SECONDS = 460
@@ -18,7 +18,7 @@ TOTAL_SECONDS = 460
 
 def main():
     deadline, overrides = time.monotonic() + TOTAL_SECONDS, sys.argv[1:]
-    with LocalLauncher() as launcher:
+    with Launcher() as launcher:
         kind, count = launcher.run(f"{WORKER}:count_devices", "auto")[0]
     if kind == "cpu" and "cluster.device=cpu" not in overrides:
         sys.exit("gpu-check: this PyTorch finds no accelerator.")

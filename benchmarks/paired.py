@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from shardsmith import load_config
 from shardsmith.api.resolving import resolve_devices, resolve_model
-from shardsmith.launch.local import LocalLauncher
+from shardsmith.launch.launcher import Launcher
 
 
 class Setting(NamedTuple):
@@ -83,7 +83,7 @@ def main():
     config = load_config(Path(__file__).with_name("benchmark-model.yaml"), *args.sources)
     os.environ["DS_ACCELERATOR"] = "cpu"  # so that importing it looks for no device
 
-    with LocalLauncher(["peers", *(["deepspeed"] if args.peer == "deepspeed" else [])]) as launcher:
+    with Launcher(["peers", *(["deepspeed"] if args.peer == "deepspeed" else [])]) as launcher:
         config = resolve_devices(resolve_model(config), launcher)
         print("Choosing each side's best setting")
         peer, result = best_setting(launcher, config, args.peer, args.steps)

@@ -15,7 +15,7 @@ from shardsmith.backends.base import Limits
 from shardsmith.backends.native import NativeBackend
 from shardsmith.config.job import Job
 from shardsmith.config.rules import Workload
-from shardsmith.launch.local import LocalLauncher
+from shardsmith.launch.launcher import Launcher
 from shardsmith.planner.space import meshes, valid_layouts
 
 MODELS = {
@@ -51,7 +51,7 @@ def main():
     args = parser.parse_args()
 
     generator, time_errors, memory_errors = random.Random(args.seed), [], []
-    with LocalLauncher() as launcher, tempfile.TemporaryDirectory() as scratch:
+    with Launcher() as launcher, tempfile.TemporaryDirectory() as scratch:
         for name, model in MODELS.items():
             for index in range(args.layouts):
                 ranks = {"cluster": {"devices_per_node": [2, 4][index % 2]}, "data": {"synthetic": True}}

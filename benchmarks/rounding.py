@@ -18,7 +18,7 @@ from shardsmith.backends.native import NativeBackend
 from shardsmith.config.job import Job
 from shardsmith.config.rules import Workload
 from shardsmith.data.sources import prepare_sources
-from shardsmith.launch.local import LocalLauncher
+from shardsmith.launch.launcher import Launcher
 
 SMALL = {
     "data": {"paths": ["${python_stdlib:}/a*.py"], "seq_len": 32},
@@ -32,7 +32,7 @@ def main():
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--layouts", type=int, default=8, help="per model and precision")
     args = parser.parse_args()
-    with LocalLauncher() as launcher, tempfile.TemporaryDirectory() as scratch:
+    with Launcher() as launcher, tempfile.TemporaryDirectory() as scratch:
         for precision in ("fp32", "bf16", "fp16"):
             for name, model in MODELS.items():
                 config = load_config(model, SMALL, f"train.precision={precision}", *args.overrides)

@@ -11,7 +11,7 @@ from pathlib import Path
 from shardsmith import load_config
 from shardsmith.api.resolving import resolve_model
 from shardsmith.config.layout import Layout
-from shardsmith.launch.local import WORKER, LocalLauncher
+from shardsmith.launch.launcher import WORKER, Launcher
 
 BASE = {
     "model": {"layers": 8, "hidden": 256, "heads": 8, "kv_heads": 4, "vocab": 512},
@@ -145,6 +145,6 @@ def idle(launcher):
 
 
 if __name__ == "__main__":
-    with LocalLauncher([WORKER]) as shared:
+    with Launcher([WORKER]) as shared:
         for part in sys.argv[1:] or ["memory", "idle"]:
             {"memory": memory, "idle": idle}[part](shared)

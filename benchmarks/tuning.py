@@ -22,7 +22,7 @@ from shardsmith.backends.native import NativeBackend
 from shardsmith.config.job import Job
 from shardsmith.config.layout import Layout
 from shardsmith.files import LineFollower
-from shardsmith.launch.local import LocalLauncher
+from shardsmith.launch.launcher import Launcher
 from shardsmith.planner.choice import search_space
 
 DEMO = Path(__file__).parents[1] / "examples/demo.yaml"
@@ -87,7 +87,7 @@ def main():
     parser.add_argument("--runs", type=int, default=10)
     args = parser.parse_args()
     time_the_choice()
-    with LocalLauncher() as launcher, tempfile.TemporaryDirectory() as scratch:
+    with Launcher() as launcher, tempfile.TemporaryDirectory() as scratch:
         scratch = Path(scratch)
         config = resolve_devices(resolve_model(load_config(DEMO, UNLIMITED, *args.overrides)), launcher)
         space = search_space(config, predictor_for(config, look_at_device(config.cluster.device, launcher)))

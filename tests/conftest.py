@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from shardsmith.launch.local import WORKER, LocalLauncher
+from shardsmith.launch.launcher import WORKER, Launcher
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -24,7 +24,7 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def launcher():
     """One fork server for all tests, so that starting ranks costs no imports."""
-    with LocalLauncher([WORKER, "support.on_ranks", "support.reference"]) as shared:
+    with Launcher([WORKER, "support.on_ranks", "support.reference"]) as shared:
         yield shared
 
 

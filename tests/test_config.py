@@ -106,7 +106,7 @@ def test_config_show_describes_an_incomplete_config():
     shown = json.loads(done.stdout)
     assert shown["config"]["model"] == {"layers": 2}
     assert shown["missing"] == ["model.hidden", "model.heads", "data.seq_len", "train.global_batch", "data.paths"]
-    assert [item["key"] for item in shown["not_honoured"]] == ["cluster.launcher"]
+    assert shown["not_honoured"] == []
 
 
 def test_the_upper_packages_never_import_torch():

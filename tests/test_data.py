@@ -138,7 +138,7 @@ def test_a_hugging_face_tokenizer_gives_its_own_ids_for_text_read_in_pieces(tmp_
         ("a.jsonl", b'{"text": "\\ud800"}', r"line 1 has half of"),
         ("a.txt", "café".encode("latin-1"), r"a.txt, line 1 is not UTF-8"),
         ("a.txt", "wide".encode("utf-16-le"), r"a.txt, line 1 is not UTF-8"),
-        ("a.txt", b"", r"too little text"),
+        ("a.txt", b"", r"no text in .*a.txt"),
         ("a.bin", b"\0\0", r"Cannot read .*a.idx"),
     ],
 )

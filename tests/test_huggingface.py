@@ -19,7 +19,7 @@ from shardsmith.api.runs import export_with
 from shardsmith.config.shape import Shape
 from shardsmith.data.samples import open_samples
 from shardsmith.data.tokenizers import TokenizerChoice, load_tokenizer
-from shardsmith.launch.local import WORKER, LocalLauncher
+from shardsmith.launch.launcher import WORKER, Launcher
 from shardsmith.model.transformer import MicroBatch
 
 SIZES = {"vocab_size": 300, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -154,7 +154,7 @@ def test_the_command_exports_in_16_bits_and_overwrites_nothing(run_train, corpus
 def test_a_large_model_is_exported_in_several_files(launcher, run_train, corpus, tmp_path):
     run_train(small_config(corpus, tmp_path, on_ranks(micro_batch=12)))
     export_with(launcher, tmp_path, tmp_path / "whole")
-    with LocalLauncher([WORKER, "support.small_files"]) as other:
+    with Launcher([WORKER, "support.small_files"]) as other:
         export_with(other, tmp_path, tmp_path / "parts")
     assert len(list((tmp_path / "parts").glob("*.safetensors"))) > 3
     torch.testing.assert_close(*(loaded(tmp_path / name).state_dict() for name in ("whole", "parts")), rtol=0, atol=0)

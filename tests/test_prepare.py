@@ -102,6 +102,7 @@ def test_megatron_core_reads_what_we_write(tmp_path):
         ("b.jsonl.gz", gzip.compress(as_lines(TEXTS))[:-900], r"b\.jsonl\.gz: it is truncated"),
         ("b.jsonl.zst", zstandard.compress(as_lines(TEXTS))[:-900], r"b\.jsonl\.zst: it is truncated"),
         ("b.txt", "\n".join(["word"] * 90_000).encode() + b"\xff", "line 90000 is not UTF-8"),
+        ("b.jsonl", b'{"text": null}', "line 1 has no text under 'text': it is null"),
         ("b.parquet", b"PAR1 and no more", r"b\.parquet: it is truncated"),
         ("b.parquet", {"text": ["a", None]}, "row 2 has no text"),
         ("b.parquet", {"content": ["a"]}, "no column 'text'.*content"),
@@ -115,6 +116,13 @@ def test_bad_input_is_named_and_leaves_the_earlier_output_whole(tmp_path, name, 
     with pytest.raises(InputError, match=message):
         prepare([tmp_path / "a.jsonl", path], output, workers=2)
     assert sorted(file.name for file in output.parent.iterdir()) == ["corpus.bin", "corpus.idx"]
+    assert IndexedDataset(output).tokens.tolist() == [1, 2, 3]
+
+
+def test_files_with_no_text_do_not_replace_a_dataset(tmp_path):
+    (empty := tmp_path / "empty.jsonl").write_text("\n")
+    with pytest.raises(InputError, match="no text in"):
+        prepare([empty], output := write_indexed(tmp_path / "corpus", [1, 2, 3]))
     assert IndexedDataset(output).tokens.tolist() == [1, 2, 3]
 
 

@@ -9,12 +9,14 @@ from pathlib import Path
 
 import psutil
 import pytest
+from support.clusters import ranks_writing_to
 from support.configs import column, command, on_ranks, read_metrics, save_config, shardsmith, small_config
 
 from shardsmith import InputError, train
 from shardsmith.api import runs
 from shardsmith.api.training import train_with
 from shardsmith.checkpoint import catalog
+from shardsmith.data.sources import prepare_sources
 
 RUN = ("model.layers=2", "model.dropout=0.1", "train.steps=40", on_ranks(dp=2, pp=2, zero=1, micro_batch=3))
 
@@ -26,13 +28,6 @@ def unbroken(launcher, corpus, tmp_path_factory):
     return column(read_metrics(folder), "loss")
 
 
-def ranks_of(folder):
-    log = str(folder / "logs" / "rank-3.log")
-    return [
-        one for one in psutil.Process().children(recursive=True) if os.path.realpath(f"/proc/{one.pid}/fd/1") == log
-    ]
-
-
 def test_each_way_of_stopping_resumes_to_the_unbroken_run(launcher, corpus, tmp_path, unbroken):
     switch, step = tmp_path / "switch", 0
     ways = [  # the reason, its settings, and what is done after this start's first step
@@ -40,7 +35,7 @@ def test_each_way_of_stopping_resumes_to_the_unbroken_run(launcher, corpus, tmp_
         ("run.stop_after_minutes", ["run.stop_after_minutes=1e-6"], lambda: None),
         ("shardsmith stop", [], lambda: runs.stop(tmp_path)),
         ("SIGUSR1", [], lambda: os.kill(os.getpid(), signal.SIGUSR1)),
-        ("SIGTERM", [], lambda: ranks_of(tmp_path)[0].terminate()),
+        ("SIGTERM", [], lambda: ranks_writing_to(tmp_path / "logs/rank-3.log")[0].terminate()),
         ("run.kill_switch", [f"run.kill_switch={switch}"], switch.touch),
     ]
     for reason, settings, act in ways:
@@ -88,7 +83,7 @@ def test_status_tells_a_live_run_from_a_dead_one(corpus, tmp_path):
     assert live["seconds_left"] > 100
     process.kill()
     process.communicate()
-    assert shardsmith("stop", tmp_path, "--wait").stdout.startswith("dead")
+    assert shardsmith("stop", tmp_path, "--wait").stdout.startswith("There is nothing to stop.\ndead")
     assert not (tmp_path / ".stop").exists()
 
     said = json.loads((tmp_path / "status.json").read_text()) | {"host": "another"}
@@ -113,3 +108,23 @@ def test_the_users_command_gets_our_text_as_text_and_cannot_fail_the_run(run_tra
     assert (folder / "logs/on_event.log").read_text() == f"{folder}: finished after step 5\n"
     assert "run.on_event exited with status 3" in caplog.text
     assert not Path("ran").exists()
+
+
+def test_a_run_that_is_still_starting_can_be_stopped(launcher, corpus, tmp_path, monkeypatch):
+    seen = []
+
+    def tokenize_slowly(config):
+        seen.append(runs.stop(tmp_path))
+        return prepare_sources(config)
+
+    monkeypatch.setattr("shardsmith.api.training.prepare_sources", tokenize_slowly)
+    result = train_with(launcher, small_config(corpus, tmp_path, on_ranks(micro_batch=12)), None, False, None)
+    assert (seen[0]["state"], seen[0]["stopping"]) == ("starting", True)
+    assert (result.stopped_by, result.metrics) == ("shardsmith stop", {})
+
+
+def test_a_failure_before_the_ranks_start_is_told_too(run_train, tmp_path):
+    with pytest.raises(InputError):
+        run_train(small_config("gone.txt", tmp_path, {"run": {"on_event": "echo $SHARDSMITH_EVENT"}}))
+    assert (tmp_path / "logs/on_event.log").read_text() == "failure\n"
+    assert "gone.txt" in runs.status(tmp_path)["reason"]

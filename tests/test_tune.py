@@ -14,7 +14,7 @@ from support.configs import column, command, read_metrics, save_config, shardsmi
 from shardsmith import InputError, RunError, load_config, tune
 from shardsmith.api.tuning import tune_with
 from shardsmith.backends import pace
-from shardsmith.launch.local import WORKER, LocalLauncher
+from shardsmith.launch.launcher import WORKER, Launcher
 
 THREE_LAYOUTS = {
     "cluster": {"devices_per_node": 2},
@@ -54,7 +54,7 @@ def assert_gone(processes):
 
 @pytest.fixture(scope="module")
 def faulty_launcher():
-    with LocalLauncher([WORKER, "support.faults"]) as launcher:
+    with Launcher([WORKER, "support.faults"]) as launcher:
         yield launcher
 
 

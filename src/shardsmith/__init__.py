@@ -9,6 +9,8 @@ _PUBLIC = {
     "plan": "api.planning",
     "train": "api.training",
     "tune": "api.tuning",
+    "rehearse": "api.rehearsing",
+    "submit": "api.queueing",
     "Search": "tuner.search",
     "Forecast": "tuner.forecast",
     "Measurement": "measurement",

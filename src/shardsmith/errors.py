@@ -10,6 +10,8 @@ class InputError(Exception):
 class RunError(Exception):
     """The input was acceptable, but the work failed. `log` says more, where there is one."""
 
+    stopped_by: str | None = None  # what had asked the work to stop, when it failed before it could
+
     def __init__(self, message: str, log: Path | None = None, status: int = 1) -> None:
         super().__init__(f"{message}\nSee {log}" if log else message)
         self.log, self.status = log, status  # of the process that failed
@@ -17,6 +19,18 @@ class RunError(Exception):
 
 class OutOfMemoryError(RunError):
     """A rank needed more memory than its device, or `cluster.memory_limit_gib`, allows."""
+
+
+class DivergedError(RunError):
+    """The numbers went wrong, as they would again after a restart."""
+
+
+class HostError(RunError):
+    """A machine is to blame: a rank on it died or hung, or its device failed. With no `log`, it is out of reach."""
+
+    def __init__(self, host: str, message: str, log: Path | None = None, status: int = 1) -> None:
+        super().__init__(message, log, status)
+        self.host = host
 
 
 class StoppedError(RunError):

@@ -1,4 +1,4 @@
-"""What came of running one layout. Predictions are never stored in it."""
+"""What came of running one layout."""
 
 import math
 import statistics
@@ -17,6 +17,8 @@ class Measurement:
     log: str | None = None
     losses: list[float | None] = field(default_factory=list)  # of every step, warm-up included; None is not finite
     grad_norms: list[float | None] = field(default_factory=list)
+    # Of a rehearsal, this and the peak are measured. Its timings are this plus the waiting that the planner predicts.
+    compute_seconds: float | None = None
 
     def can_win(self, room_gib: float | None) -> bool:
         return self.status == "ok" and bool(self.timings) and (self.peak_gib or 0) <= (room_gib or math.inf)

@@ -56,6 +56,10 @@ class RunFolder:
         return self.root / ".feed.jsonl"
 
     @property
+    def slurm(self) -> "SlurmFolder":
+        return SlurmFolder(self.root.absolute() / "slurm")
+
+    @property
     def tune(self) -> "TuneFolder":
         return TuneFolder(self.root.absolute() / "tune")
 
@@ -84,6 +88,20 @@ class TuneFolder:
     def __init__(self, root: Path) -> None:
         self.root, self.trials, self.journal = root, root / "trials", root / "journal.jsonl"
         self.results, self.best, self.report = root / "results.csv", root / "best.yaml", root / "report.html"
+
+    @property
+    def rehearsal(self) -> "TuneFolder":
+        return TuneFolder(self.root / "rehearsal")
+
+
+class SlurmFolder:
+    def __init__(self, root: Path) -> None:
+        self.root, self.script, self.config = root, root / "job.sbatch", root / "config.yaml"
+        self.job, self.restarts, self.faulty_nodes = (
+            root / "job.json",
+            root / "restarts.json",
+            root / "faulty-nodes.txt",
+        )
 
 
 def rank_log(logs: Path, rank: int) -> Path:

@@ -8,6 +8,14 @@ from contextlib import contextmanager
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 
+class StopSignal(SystemExit):
+    """One came while there was nothing to save. Nothing failed, so the exit status is 0."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(0)
+        self.name = name
+
+
 @contextmanager
 def on_stop_signals(handle: Callable[[str], object]) -> Iterator[None]:
     """`handle` gets the signal's name. Python lets only the main thread listen, so in another this does nothing."""

@@ -48,7 +48,7 @@ def compare(runs: Sequence[Path], metric: str, tolerance: float, prefix: Path) -
     results, sentences = zip(*(_judge(name, differences[name], tolerance) for name in others), strict=True)
     parts_at = min((result["parts_at"] for result in results if not result["agrees"]), default=None)
     outcome = "agree" if parts_at is None else f"part at step {parts_at}"
-    verdict = [f"The runs {outcome}: {metric} is held to {100 * tolerance:g}% of {first}.", *sentences]
+    verdict = [f"The runs {outcome}: {metric} may differ from {first} by {100 * tolerance:g}%.", *sentences]
 
     stem = (
         prefix / "compare"

@@ -2,7 +2,8 @@
 
 import logging
 
-from shardsmith.config.settings import AnyConfig, ClusterSettings
+from shardsmith.config.cluster import ClusterSettings
+from shardsmith.config.settings import AnyConfig
 from shardsmith.config.validation import Review, complete, review
 from shardsmith.dialects.loading import ConfigSource, read_draft
 
@@ -27,7 +28,8 @@ def review_config(*sources: ConfigSource) -> Review:
 
 def load_cluster(*sources: ConfigSource) -> ClusterSettings:
     """The `cluster` section of a config that may lack all else."""
-    return ClusterSettings.model_validate(review_config(*sources).config.get("cluster", {}))
+    review(draft := read_draft(sources))
+    return ClusterSettings.model_validate(draft.values.get("cluster", {}))
 
 
 def tell_of_import(config: AnyConfig, heading: str | None) -> None:

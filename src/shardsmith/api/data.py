@@ -1,6 +1,8 @@
 """`data prepare` and `data inspect`."""
 
+import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from shardsmith.api.resolving import resolve_model
 from shardsmith.config.rampup import Rampup
 from shardsmith.config.settings import Config, DataSettings
 from shardsmith.config.validation import complete, with_shape
+from shardsmith.data.documents import format_of
 from shardsmith.data.indexed import IndexedDataset
 from shardsmith.data.samples import StoredSamples
 from shardsmith.data.sources import files_of, prepare_sources
@@ -22,6 +25,8 @@ from shardsmith.dialects.native import as_override
 from shardsmith.errors import InputError
 from shardsmith.files import LineFollower
 from shardsmith.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 _PAIR = (".bin", ".idx")
 
@@ -69,6 +74,10 @@ def prepare(
     eod_id = tokenizer.eod_id if data.eod_id is None else data.eod_id
     if append_eod and eod_id is None:
         raise InputError(f"{data.tokenizer} has no token that ends a document. Pass --eod-id, or --no-append-eod.")
+    if append_eod and (eod_id or 0) >= tokenizer.vocab:
+        log.warning("The id %d is beyond the tokenizer's %d, so model.vocab must cover it.", eod_id, tokenizer.vocab)
+    formats = Counter(map(format_of, files))
+    log.info("Reading, by their names, %s.", " and ".join(f"{n} file(s) of {name}" for name, n in formats.items()))
     done, total = 0, sum(file.stat().st_size for file in files)
 
     def advance(more: int) -> None:
@@ -118,6 +127,10 @@ def inspect_step(
     config = resolve_model(with_shape(config))
     if config.data.synthetic:
         raise config.blame("data.synthetic", "gives random tokens, which show nothing.")
+    if step > config.train.steps:
+        log.warning(
+            "Step %d is past train.steps = %d. These are the samples that it would read.", step, config.train.steps
+        )
     samples = StoredSamples(prepare_sources(config), config, "train")
     tokenizer = load_tokenizer(choice or TokenizerChoice.of(config.data))
     # The run's own count holds even where its batch was changed on the way.

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from shardsmith.api.clusters import open_launcher, refuse_joining
 from shardsmith.api.configs import tell_of_import
 from shardsmith.api.exporting import layout_for
 from shardsmith.api.resolving import default_count, look_at_device, with_layout, with_vocabulary
@@ -16,11 +17,12 @@ from shardsmith.config.layout import Layout
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.trainers import NAMES, trainer_of
 from shardsmith.config.tuning import SpaceSettings
-from shardsmith.config.validation import refuse_to_learn_something_else, refuse_what_is_not_honoured
+from shardsmith.config.validation import refuse_to_learn_something_else
 from shardsmith.dialects.native import to_yaml
 from shardsmith.files import hold_folder, write_atomically
-from shardsmith.launch.local import WORKER, LocalLauncher
-from shardsmith.planner.choice import choose_layout
+from shardsmith.launch.launcher import WORKER, Launcher
+from shardsmith.launch.programs import KEEPER
+from shardsmith.planner.choice import choose_layout, without_outdated_choices
 from shardsmith.planner.machine import Device, hardware_of, nvidia_gpus, this_cpu
 from shardsmith.planner.predictor import Predictor
 from shardsmith.planner.setting import Setting
@@ -41,15 +43,18 @@ def find_device(wanted: str) -> Device:
     if wanted in ("auto", "cuda") and (gpus := nvidia_gpus()):
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         return gpus._replace(number=min(gpus.number, len(visible.split(",")))) if visible else gpus
-    with LocalLauncher() as launcher:
+    with Launcher() as launcher:
         kind, available = launcher.run(f"{WORKER}:count_devices", wanted)[0]
         return look_at_device(kind, launcher) if available else Device(kind, kind, 0, 0)
 
 
-def resolve_external(config: AnyConfig) -> External:
-    refuse_what_is_not_honoured(config)
+def resolve_external(config: AnyConfig, launcher: Launcher) -> External:
     tell_of_import(config, None)
-    device, cluster = find_device(config.cluster.device), config.cluster
+    cluster = config.cluster
+    is_here = cluster.launcher == "local"
+    device = Device(
+        *(find_device(cluster.device) if is_here else launcher.run(f"{__name__}:find_device", cluster.device)[0])
+    )
     per_node = cluster.devices_per_node or default_count(config, device.kind, device.number) or 1
     if device.kind != "cpu" and config.backend.kind != "command" and per_node > device.number:
         raise config.blame(
@@ -62,8 +67,9 @@ def resolve_external(config: AnyConfig) -> External:
     return External(config, device, Predictor(Setting.of(config, hardware_of(config, device))))
 
 
-def with_complete_layout(config: AnyConfig) -> tuple[AnyConfig, Layout]:
-    config, _, predictor = resolve_external(config)
+def with_complete_layout(config: AnyConfig, launcher: Launcher) -> tuple[AnyConfig, Layout]:
+    config, _, predictor = resolve_external(config, launcher)
+    config = without_outdated_choices(config)
     if isinstance(config, Config) and predictor:
         layout = choose_layout(config, predictor)
     else:
@@ -74,7 +80,7 @@ def with_complete_layout(config: AnyConfig) -> tuple[AnyConfig, Layout]:
 
 
 def _set_in_vain(config: AnyConfig) -> list[str]:
-    keys = ["guard.enabled", "run.on_event", "run.profile_steps"]
+    keys = ["guard.enabled", "run.on_event", "run.profile_steps", "run.max_restarts"]
     if isinstance(config, Config) and config.model.pretrained:
         keys.append("model.from_hf")
     if config.backend.kind != "megatron":
@@ -88,12 +94,14 @@ def _set_in_vain(config: AnyConfig) -> list[str]:
 def train_external(config: AnyConfig) -> AnyConfig:
     """Returns the config as it ran. The trainer saves and resumes by its own settings."""
     check_can_start(config)
-    config, layout = with_complete_layout(config)
-    log.info("Training with %s: %s", NAMES[trainer_of(config)], layout)
-    if ours_alone := _set_in_vain(config):
-        log.warning("Only Shardsmith's own trainer honours %s.", ", ".join(ours_alone))
-    with hold_folder(folder := Path(config.run.dir), "trainer"):
-        ExternalBackend(config).train(layout, folder, lambda line: log.info("%s", line))
+    refuse_joining(f"{NAMES[trainer_of(config)]}'s back end")
+    with open_launcher(config.cluster, [KEEPER]) as launcher:
+        config, layout = with_complete_layout(config, launcher)
+        log.info("Training with %s: %s", NAMES[trainer_of(config)], layout)
+        if ours_alone := _set_in_vain(config):
+            log.warning("Only Shardsmith's own trainer honours %s.", ", ".join(ours_alone))
+        with hold_folder(folder := Path(config.run.dir), "trainer"):
+            ExternalBackend(config, launcher).train(layout, folder, lambda line: log.info("%s", line))
     return config
 
 

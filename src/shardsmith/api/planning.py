@@ -109,7 +109,7 @@ def _prepare(config: AnyConfig) -> tuple[Config, Predictor]:
     config = with_shape(config)
     tell_of_import(config, "Approximated")
     hardware = hardware_of(config)
-    config = _with_device_count(config, hardware)
+    config = with_device_count(config, hardware)
     predictor = Predictor(Setting.of(with_vocabulary(config), hardware))
     size, trainer = predictor.setting.shape.num_parameters, config.backend.traits or kin_of(trainer_of(config))
     log.info(
@@ -120,7 +120,7 @@ def _prepare(config: AnyConfig) -> tuple[Config, Predictor]:
     return config, predictor
 
 
-def _with_device_count(config: Config, hardware: Hardware) -> Config:
+def with_device_count(config: Config, hardware: Hardware) -> Config:
     cluster = config.cluster
     if cluster.devices_per_node is not None:
         return config

@@ -8,17 +8,18 @@ from shardsmith.config.settings import AnyConfig, Config, SomeConfig
 from shardsmith.config.shape import Shape
 from shardsmith.data.sources import match_paths
 from shardsmith.data.tokenizers import TokenizerChoice, load_tokenizer, vocabulary_size
+from shardsmith.errors import HostError, InputError
 from shardsmith.launch.joined import JoinedLauncher
-from shardsmith.launch.local import WORKER, LocalLauncher
+from shardsmith.launch.launcher import WORKER, Launcher
 from shardsmith.planner.hardware import recognise
-from shardsmith.planner.machine import Device, hardware_of, this_cpu
+from shardsmith.planner.machine import Device, hardware_of
 from shardsmith.planner.predictor import Predictor
 from shardsmith.planner.setting import Setting
 from shardsmith.planner.space import divisors
 
 log = logging.getLogger(__name__)
 
-Launcher = LocalLauncher | JoinedLauncher
+AnyLauncher = Launcher | JoinedLauncher
 _MAX_DEFAULT_PROCESSES = 4
 
 
@@ -50,20 +51,39 @@ def with_vocabulary(config: Config) -> Config:
     return config.updated(model={"vocab": config.model.vocab or vocabulary_size(TokenizerChoice.of(config.data))})
 
 
-def resolve_devices(config: Config, launcher: Launcher) -> Config:
+def count_devices(wanted: str, launcher: AnyLauncher) -> tuple[str, int]:
+    """The kind, and how many the host with the fewest has."""
+    if isinstance(launcher, JoinedLauncher):
+        return launcher.run(f"{WORKER}:count_devices", wanted)[0]
+    found = launcher.run(f"{WORKER}:count_devices", wanted, len(launcher.hosts))
+    if len({(kind, kind == "cpu" or count) for kind, count in found}) > 1:
+        count, name = min((n * (kind != "cpu"), h.name) for (kind, n), h in zip(found, launcher.hosts, strict=True))
+        raise HostError(name, f"{name} has {count} accelerator(s), which is fewer than the other hosts have.")
+    return found[0][0], min(count for _, count in found)
+
+
+def check_reach(config: AnyConfig, launcher: Launcher) -> None:
+    if config.cluster.nodes > len(launcher.hosts):
+        remedy = "Set cluster.hostfile or cluster.launcher=slurm, or run this under torchrun."
+        raise config.blame("cluster.nodes", f"needs a launcher that reaches them. {remedy}")
+
+
+def resolve_devices(config: Config, launcher: AnyLauncher) -> Config:
     cluster, launcher.env = config.cluster, config.backend.env
-    kind, available = launcher.run(f"{WORKER}:count_devices", cluster.device)[0]
+    kind, available = count_devices(cluster.device, launcher)
     if not available:
         raise config.blame("cluster.device", "is not on this machine, or this PyTorch was built without it. Try auto.")
     if isinstance(launcher, JoinedLauncher):
-        _, num_ranks, per_node = launcher.place
+        num_ranks, per_node = launcher.place.num_ranks, launcher.place.local_ranks
         if cluster.devices_per_node is not None and config.num_devices != num_ranks:
             problem = f"on {cluster.nodes} node(s) is not the {num_ranks} ranks that were started. Change or remove it."
             raise config.blame("cluster.devices_per_node", problem)
         per_node = cluster.devices_per_node or per_node
-        return config.updated(cluster={"device": kind, "nodes": num_ranks // per_node, "devices_per_node": per_node})
-    if cluster.nodes > 1:
-        raise config.blame("cluster.nodes", "needs a launcher that reaches them. Run this command under torchrun.")
+        if num_ranks % per_node:
+            raise InputError(f"The {num_ranks} ranks that were started are not dealt evenly to their machines.")
+        found = {"device": kind, "nodes": num_ranks // per_node, "devices_per_node": per_node, "launcher": "local"}
+        return config.updated(cluster=found)
+    check_reach(config, launcher)
     per_node = cluster.devices_per_node or default_count(config, kind, available)
     if kind != "cpu" and per_node > available:
         raise config.blame("cluster.devices_per_node", f"is more than the {available} {kind} device(s) here. Lower it.")
@@ -73,24 +93,26 @@ def resolve_devices(config: Config, launcher: Launcher) -> Config:
 def default_count(config: AnyConfig, kind: str, available: int) -> int:
     if kind == "cpu":
         return default_process_count(config, available)
-    return available if config.layout.dp is None else min(Layout.of(config).num_devices, available)
+    if config.layout.dp is None or "dp" in config.tune.chosen:
+        return available
+    return min(max(1, Layout.of(config).num_devices // config.cluster.nodes), available)
 
 
 def default_process_count(config: AnyConfig, cores: int) -> int:
     given = Layout.of(config)
     if config.layout.dp is not None:
         return max(1, given.num_devices // config.cluster.nodes)
-    room = max(1, min(cores, _MAX_DEFAULT_PROCESSES) // given.num_devices)
-    passes = max(1, config.train.global_batch // given.micro_batch)
-    return given.num_devices * max(dp for dp in divisors(passes) if dp <= room)
+    nodes, passes = config.cluster.nodes, max(1, config.train.global_batch // given.micro_batch)
+    counts = [total // nodes for dp in divisors(passes) if (total := dp * given.num_devices) % nodes == 0] or [1]
+    return max((count for count in counts if count <= min(cores, _MAX_DEFAULT_PROCESSES)), default=min(counts))
 
 
 def with_layout(config: SomeConfig, layout: Layout) -> SomeConfig:
     return config.updated(layout=layout.settings(), backend={"options": config.backend.options | layout.set_options})
 
 
-def look_at_device(kind: str, launcher: Launcher) -> Device:
-    return this_cpu() if kind == "cpu" else Device(*launcher.run(f"{WORKER}:describe_device", kind)[0])
+def look_at_device(kind: str, launcher: AnyLauncher) -> Device:
+    return Device(*launcher.run(f"{WORKER}:describe_device", kind)[0])
 
 
 def predictor_for(config: Config, device: Device) -> Predictor:
@@ -109,7 +131,7 @@ def datasheet_flops(config: AnyConfig, device: Device) -> float | None:
     return known.peak_flops(precision) if known and precision in known.tflops else None
 
 
-def peak_flops(config: Config, device: Device, launcher: Launcher) -> float:
+def peak_flops(config: Config, device: Device, launcher: AnyLauncher) -> float:
     """What MFU is a share of: the datasheet's peak, or without one the best measured product."""
     if peak := datasheet_flops(config, device):
         return peak

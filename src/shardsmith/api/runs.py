@@ -4,12 +4,14 @@ import json
 import logging
 import os
 import shutil
+import socket
 import statistics
 import time
 from pathlib import Path
 from typing import Any
 
 from shardsmith.api.configs import load_config
+from shardsmith.api.queueing import queued_job
 from shardsmith.checkpoint import catalog
 from shardsmith.config.settings import Config
 from shardsmith.config.validation import with_shape
@@ -18,8 +20,9 @@ from shardsmith.data.tokenizers import ByteTokenizer, Tokenizer, TokenizerChoice
 from shardsmith.dialects.huggingface import config_json
 from shardsmith.errors import InputError
 from shardsmith.files import last_lines
-from shardsmith.launch.local import WORKER, LocalLauncher
-from shardsmith.launch.status import read_status
+from shardsmith.launch import slurm
+from shardsmith.launch.launcher import WORKER, Launcher
+from shardsmith.launch.status import ALIVE, read_status
 from shardsmith.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -27,11 +30,26 @@ log = logging.getLogger(__name__)
 _DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
+def _standing(folder: RunFolder) -> dict[str, Any]:
+    """What the trainer last said. While it is not at work, its Slurm job may be waiting or tuning."""
+    said = read_status(folder.status) if folder.status.exists() or not folder.slurm.job.exists() else None
+    if not folder.slurm.job.exists() or (said and not shutil.which("squeue")):
+        return said or {}
+    job = queued_job(folder.slurm) or {}
+    is_trainers_turn = said and said["written_at"] > folder.slurm.job.stat().st_mtime
+    if said and is_trainers_turn and job["state"] not in ("PENDING", "REQUEUED"):
+        is_gone = said["state"] in ALIVE and not job["state"] and said["host"] != socket.gethostname()
+        return said | {"state": "dead", "reason": "its Slurm job has ended"} if is_gone and said.get("job") else said
+    state = {None: "stopped", "RUNNING": "starting"}.get(job["state"], "queued")
+    reason = f"Slurm job {job['id']} is {job['state']}" if job["state"] else f"Slurm job {job['id']} did not train"
+    return {"state": state, "reason": reason, "host": None, "pid": None, "steps": job["steps"], "job": job["id"]}
+
+
 def status(run_dir: Path) -> dict[str, Any]:
     folder = RunFolder(run_dir)
-    said, lines = read_status(folder.status), last_lines(folder.metrics)
+    said, lines = _standing(folder), last_lines(folder.metrics)
     computed = [line for line in lines if line["tokens_per_second"]]
-    step, is_alive = lines[-1]["step"] if lines else 0, said["state"] == "running"
+    step, is_alive = lines[-1]["step"] if lines else 0, said["state"] in ALIVE
     checkpoint = catalog.chosen_step(folder.checkpoints, None)
     step_seconds = statistics.median(line["step_seconds"] for line in computed) if computed else None
     return {
@@ -48,12 +66,17 @@ def status(run_dir: Path) -> dict[str, Any]:
 
 
 def stop(run_dir: Path, wait: bool = False) -> dict[str, Any]:
-    """Asks a live run to save and end. Returns its status."""
+    """Asks a live run to save and end, or cancels its Slurm job if that is not training. Returns its status."""
     folder = RunFolder(run_dir)
-    if read_status(folder.status)["state"] == "running":
+    said = _standing(folder)
+    if said["state"] not in (*ALIVE, "queued"):
+        log.info("There is nothing to stop.")
+    elif said["pid"]:
         folder.request_stop("shardsmith stop")
-    while wait and read_status(folder.status)["state"] == "running":
-        time.sleep(0.2)
+    else:
+        slurm.cancel(said["job"])
+    while wait and _standing(folder)["state"] in (*ALIVE, "queued"):
+        time.sleep(2 if folder.slurm.job.exists() else 0.2)
     return status(run_dir)
 
 
@@ -80,12 +103,12 @@ def export(
     tokenizer: TokenizerChoice | None = None,
 ) -> dict[str, Any]:
     """Writes a checkpoint as a Hugging Face folder, which appears only when it is whole."""
-    with LocalLauncher() as launcher:
+    with Launcher() as launcher:
         return export_with(launcher, run_dir, output, step, precision, tokenizer)
 
 
 def export_with(
-    launcher: LocalLauncher,
+    launcher: Launcher,
     run_dir: Path,
     output: Path,
     step: int | None = None,
@@ -94,7 +117,7 @@ def export_with(
 ) -> dict[str, Any]:
     folder, output = RunFolder(run_dir), output.resolve()
     if not (step := catalog.chosen_step(folder.checkpoints, step)):
-        raise InputError(f"{run_dir} has no checkpoint. Give a run.dir that has saved one.")
+        raise InputError(f"{run_dir} has no checkpoints folder with one in it. Give the run.dir, and --step to choose.")
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"{output} is there already. Remove it, or choose another folder.")
     config = with_shape(load_config(folder.config))

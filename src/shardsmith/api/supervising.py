@@ -1,17 +1,21 @@
 """What the launcher does while ranks train: it follows their feed, and tells everyone who wants to know."""
 
 import logging
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
+from shardsmith.api.recovering import Recovery
 from shardsmith.config.job import Job
+from shardsmith.config.settings import Config
 from shardsmith.errors import InputError, RunError
-from shardsmith.files import LineFollower
+from shardsmith.files import LineFollower, hold_folder
 from shardsmith.launch.events import Event, announce
 from shardsmith.launch.status import State, StatusWriter
 from shardsmith.report.loggers import Loggers
 from shardsmith.run_folder import RunFolder
-from shardsmith.signals import on_stop_signals
+from shardsmith.signals import StopSignal, on_stop_signals
 
 log = logging.getLogger(__name__)
 
@@ -20,33 +24,58 @@ Watch = Callable[[], None]
 
 
 class Supervisor:
-    """For the process that holds the run's folder."""
+    """Holds the run's folder from the command's start to its end."""
 
-    def __init__(self, job: Job, folder: RunFolder, on_step: StepCallback | None) -> None:
-        self._config, self._folder, self._on_step, self._step = job.config, folder, on_step, job.resume_step
-        for left_over in (folder.stop_request, folder.feed):
-            left_over.unlink(missing_ok=True)
-        self._feed, self._loggers = LineFollower(folder.feed), Loggers(job.config)
+    def __init__(self, config: Config, folder: RunFolder, on_step: StepCallback | None) -> None:
+        self._config, self._folder, self._on_step = config, folder, on_step
+        self._feed, self._step = LineFollower(folder.feed), 0
+        self._stopped_by: str | None = None
+        self._has_trained = False
 
-    def run(self, train: Callable[[Watch], str | None]) -> str | None:
-        """`train` runs the ranks, calling the function that it is given meanwhile, and returns why they stopped."""
-        with on_stop_signals(self._folder.request_stop):
-            self._status = StatusWriter(self._folder.status, self._config.train.steps)
+    @contextmanager
+    def in_charge(self) -> Iterator[None]:
+        folder, is_new = self._folder, not self._folder.root.exists()
+        with hold_folder(folder.root, "trainer"):
+            self._remove_messages()
+            self._status = StatusWriter(folder.status, self._config.train.steps)
             try:
-                reason = train(self._watch)
+                yield
             except (RunError, InputError) as error:
-                self._watch()
                 self._end("failed", str(error), "failure", str(error))
+                if is_new and {path.name for path in folder.root.iterdir()} <= {folder.status.name, ".trainer.lock"}:
+                    shutil.rmtree(folder.root, ignore_errors=True)  # bad input leaves nothing behind
                 raise
             except BaseException as error:
-                self._end("stopped", "Ctrl-C" if isinstance(error, KeyboardInterrupt) else repr(error))
+                reason = error.name if isinstance(error, StopSignal) else repr(error)
+                self._end("stopped", "Ctrl-C" if isinstance(error, KeyboardInterrupt) else reason)
                 raise
-            ending = f"stopped by {reason}" if reason else "finished"
-            self._end("stopped" if reason else "finished", reason, "end", f"{ending} after step {self._step}")
-        return reason
+            ending = f"stopped by {self._stopped_by}" if self._stopped_by else "finished"
+            state: State = "stopped" if self._stopped_by else "finished"
+            self._end(
+                state, self._stopped_by, "end" if self._has_trained else None, f"{ending} after step {self._step}"
+            )
+
+    def run(self, job: Job, recovery: Recovery, train: Callable[[Watch], str | None]) -> str | None:
+        """`train` runs the ranks, calling the function that it is given meanwhile, and returns why they stopped."""
+        self._recovery, self._step, self._has_trained = recovery, job.resume_step, True
+        with on_stop_signals(self._folder.request_stop), closing(Loggers(job.config)) as self._loggers:
+            self._status.write("running")
+            while True:
+                try:
+                    self._stopped_by = train(self._watch)
+                    return self._stopped_by
+                except RunError as fault:
+                    self._watch()
+                    fault.stopped_by = self._folder.read_stop_request()
+                    if fault.stopped_by or not recovery.after(fault, self._watch):
+                        raise
+                    announce(self._config.run, "failure", self._step, str(fault))
+
+    def _remove_messages(self) -> None:
+        for used in (self._folder.stop_request, self._folder.feed):
+            used.unlink(missing_ok=True)
 
     def _watch(self) -> None:
-        self._status.beat()
         for line in self._feed.read_new():
             event, self._step = line.pop("event"), line["step"]
             if event == "step":
@@ -61,14 +90,14 @@ class Supervisor:
                 )
                 log.warning("%s", message)
                 announce(self._config.run, "rollback", self._step, message)
-            elif self._step:
+                continue
+            if self._step or self._recovery.has_begun:
                 announce(self._config.run, "restart", self._step, f"resumed after step {self._step}")
+            self._recovery.note_start()
 
     def _end(self, state: State, reason: str | None, event: Event | None = None, message: str = "") -> None:
         try:
-            self._loggers.close()
-            for used in (self._folder.stop_request, self._folder.feed):
-                used.unlink(missing_ok=True)
+            self._remove_messages()
             self._status.write(state, reason)
         finally:  # a full disk is just what the user would want to hear of
             if event:

@@ -1,17 +1,19 @@
 """`train`."""
 
 import logging
-import sys
 import time
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from shardsmith.api.clusters import open_launcher, placed
 from shardsmith.api.configs import tell_of_import
 from shardsmith.api.external import train_external
+from shardsmith.api.recovering import Recovery
+from shardsmith.api.requeueing import kill_switch_is_on, leave_at_once, requeued_if_cut_short
 from shardsmith.api.resolving import (
-    Launcher,
+    AnyLauncher,
     describe,
     look_at_device,
     peak_flops,
@@ -24,17 +26,19 @@ from shardsmith.api.supervising import StepCallback, Supervisor, Watch
 from shardsmith.checkpoint import catalog
 from shardsmith.checkpoint.identity import check_same_run, identify
 from shardsmith.config.job import Job
-from shardsmith.config.layout import Layout
+from shardsmith.config.layout import KEYS, Layout
 from shardsmith.config.settings import AnyConfig, Config
-from shardsmith.config.validation import refuse_to_learn_something_else, refuse_what_is_not_honoured, with_shape
+from shardsmith.config.validation import refuse_to_learn_something_else, with_shape
 from shardsmith.data.samples import open_samples
 from shardsmith.data.sources import prepare_sources
 from shardsmith.dialects.huggingface import fetch_weights
 from shardsmith.errors import InputError
-from shardsmith.files import hold_folder, last_lines
-from shardsmith.launch.joined import JoinedLauncher, given_place
-from shardsmith.launch.local import WORKER, LocalLauncher
-from shardsmith.planner.choice import choose_layout
+from shardsmith.files import last_lines
+from shardsmith.launch.joined import JoinedLauncher
+from shardsmith.launch.launcher import WORKER
+from shardsmith.launch.places import given_place
+from shardsmith.launch.restarts import Restarts
+from shardsmith.planner.choice import choose_layout, without_outdated_choices
 from shardsmith.planner.machine import Device
 from shardsmith.run_folder import RunFolder
 from shardsmith.signals import on_stop_signals
@@ -57,10 +61,12 @@ def train(
     `allow_changes` lets a resume change the data, seed, batch or schedule. `on_step` gets each line of metrics.
     A config for another trainer runs that trainer if it has a `backend.entrypoint`, and otherwise ours.
     """
+    config = placed(config)
     if config.backend.kind != "native" and config.backend.entrypoint:
         if step is not None:
             raise InputError("--step is for Shardsmith's trainer. Another resumes by its own settings.")
-        return TrainResult(train_external(config), {})
+        with requeued_if_cut_short(config):
+            return TrainResult(train_external(config), {})
     config = with_shape(config)
     refuse_to_learn_something_else(config)
     if config.backend.kind != "native":
@@ -68,22 +74,38 @@ def train(
         config = config.updated(backend={"kind": "native", "args": [], "settings": {}})
     tell_of_import(config, "Waived")
     place = given_place()
-    if not place and (switch := config.run.kill_switch) and Path(switch).exists():  # joined ranks decide together
+    if not place and kill_switch_is_on(config):  # joined ranks decide together
         return _result(config, "run.kill_switch", leads=True)
-    with on_stop_signals(_leave_before_training), JoinedLauncher(place) if place else LocalLauncher() as launcher:
-        return train_with(launcher, config, step, allow_changes, on_step)
-
-
-def _leave_before_training(signal_name: str) -> None:
-    log.info("Stopped by %s, with no step in flight.", signal_name)
-    sys.exit(0)
+    with requeued_if_cut_short(config) as tell_stop, on_stop_signals(leave_at_once):
+        with JoinedLauncher(place, config.run.dir) if place else open_launcher(config.cluster) as launcher:
+            result = train_with(launcher, config, step, allow_changes, on_step)
+        tell_stop(result.stopped_by)
+    return result
 
 
 def train_with(
-    launcher: Launcher, config: Config, step: int | None, allow_changes: bool, on_step: StepCallback | None
+    launcher: AnyLauncher, config: Config, step: int | None, allow_changes: bool, on_step: StepCallback | None
 ) -> TrainResult:
-    began_at = time.time()
-    refuse_what_is_not_honoured(config)
+    folder = RunFolder(Path(config.run.dir))
+    leads = not isinstance(launcher, JoinedLauncher) or launcher.place.rank == 0
+    supervisor = Supervisor(config, folder, on_step)
+    with supervisor.in_charge() if leads else nullcontext():
+        restarts = Restarts(config, folder)
+        job = _prepare(launcher, config, None if restarts.has_trained_before_requeue else step, allow_changes, leads)
+
+        def run_ranks(watch: Watch = lambda: None) -> str | None:
+            if job.resume_step >= config.train.steps:  # also after a fault that follows the last save
+                return None
+            payload = job.model_dump(mode="json")
+            return launcher.run(f"{WORKER}:train", payload, job.config.num_devices, folder.logs, watch)[0]
+
+        if not leads or job.resume_step >= config.train.steps:
+            return _result(job.config, run_ranks(), leads)
+        return _result(job.config, supervisor.run(job, Recovery(job, launcher, folder, restarts), run_ranks), leads)
+
+
+def _prepare(launcher: AnyLauncher, config: Config, step: int | None, allow_changes: bool, leads: bool) -> Job:
+    began_at, folder = time.time(), RunFolder(Path(config.run.dir))
     config = resolve_model(config)
     sources = prepare_sources(config)  # while the fork server is still importing
     config = resolve_devices(config, launcher)
@@ -91,36 +113,29 @@ def train_with(
         raise config.blame("run.profile_ranks", f"names a rank beyond the {config.num_devices} that there are.")
     device = look_at_device(config.cluster.device, launcher)
     config, chosen = _with_planned_layout(config, device)
-    folder = RunFolder(Path(config.run.dir))
-    leads = not isinstance(launcher, JoinedLauncher) or launcher.place.rank == 0
-
-    with hold_folder(folder.root, "trainer") if leads else nullcontext():
-        identity = identify(config, sources)
-        resume_step = _resume_step(folder, config, identity, step, allow_changes)
-        if resume_step >= config.train.steps:
-            log.info("%s is complete at step %d. Raise train.steps to go on.", folder.root, resume_step)
-            return _result(config, None, leads)
-        job = Job(config=config, sources=sources, identity=identity, resume_step=resume_step, began_at=began_at)
-        job.peak_flops = peak_flops(config, device, launcher) if leads else None
-        if config.model.pretrained and not resume_step:
-            job.pretrained = str(fetch_weights(config.model.pretrained))
-        _announce(job, chosen)
-
-        def run_ranks(watch: Watch = lambda: None) -> str | None:
-            payload = job.model_dump(mode="json")
-            return launcher.run(f"{WORKER}:train", payload, config.num_devices, folder.logs, watch)[0]
-
-        return _result(config, Supervisor(job, folder, on_step).run(run_ranks) if leads else run_ranks(), leads)
+    identity = identify(config, sources)
+    resume_step = _resume_step(folder, config, identity, step, allow_changes)
+    job = Job(config=config, sources=sources, identity=identity, resume_step=resume_step, began_at=began_at)
+    if resume_step >= config.train.steps:
+        log.info("%s is complete at step %d. Raise train.steps to go on.", folder.root, resume_step)
+        return job
+    job.peak_flops = peak_flops(config, device, launcher) if leads else None
+    if config.model.pretrained and not resume_step:
+        job.pretrained = str(fetch_weights(config.model.pretrained))
+    _announce(job, chosen)
+    return job
 
 
 def _with_planned_layout(config: Config, device: Device) -> tuple[Config, list[str]]:
     """Also returns the keys that the planner chose."""
-    predictor = predictor_for(config, device)
+    config, predictor = without_outdated_choices(config), predictor_for(config, device)
     layout = choose_layout(config, predictor)
     if (prediction := predictor.predict(layout)).fit == "no":
         needs = f"{prediction.peak_gib:.3g} GiB per device, with room for {prediction.room_gib:.3g}"
         log.warning("The planner expects this to run out of memory: %s. `shardsmith plan` says what would fit.", needs)
-    return with_layout(config, layout), [key for key in layout.notable() if getattr(config.layout, key) is None]
+    chosen = [key for key in KEYS if getattr(config.layout, key) is None or key in config.tune.chosen]
+    notable = [key for key in layout.notable() if getattr(config.layout, key) is None]
+    return with_layout(config, layout).updated(tune={"chosen": chosen}), notable
 
 
 def _result(config: Config, stopped_by: str | None, leads: bool) -> TrainResult:

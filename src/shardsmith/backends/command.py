@@ -9,7 +9,7 @@ from shardsmith.config.layout import Layout
 from shardsmith.config.settings import AnyConfig
 from shardsmith.config.trainers import PLACEHOLDER, template_names
 from shardsmith.config.values import nearest
-from shardsmith.launch.programs import free_port
+from shardsmith.launch.network import free_port
 
 
 def _values(config: AnyConfig, layout: Layout, folder: Path, is_trial: bool) -> dict[str, Any]:

@@ -34,9 +34,10 @@ def for_trials(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _cpu_environment(config: AnyConfig) -> dict[str, str]:
     """Left alone, every rank would start a thread for each core."""
-    share = str(max(1, this_cpu().number // config.num_devices))
+    per_node = config.cluster.devices_per_node or 1
+    share = str(max(1, this_cpu().number // per_node))
     threads = config.backend.env.get("OMP_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS") or share
-    return {"DS_ACCELERATOR": "cpu", "LOCAL_SIZE": str(config.num_devices), "OMP_NUM_THREADS": threads}
+    return {"DS_ACCELERATOR": "cpu", "LOCAL_SIZE": str(per_node), "OMP_NUM_THREADS": threads}
 
 
 def launch(config: AnyConfig, layout: Layout, folder: Path, is_trial: bool, name: str = "ds_config.json") -> Launch:
@@ -67,7 +68,7 @@ def modules_to_preload(config: AnyConfig) -> list[str]:
     """Imports take longer than a trial's steps, so they are done once where that cannot change the script."""
     backend, script = config.backend, script_of(config)
     source = script.read_text(errors="replace")
-    has_own_surroundings = backend.python or backend.setup or "PYTHONPATH" in backend.env
+    has_own_surroundings = backend.python or backend.setup or "PYTHONPATH" in backend.env or config.cluster.is_remote
     has_own_libraries = any((script.parent / name).exists() for name in ("deepspeed", "torch"))
     if has_own_surroundings or has_own_libraries or _PREPARES_IMPORTS.search(source):
         return []

@@ -20,11 +20,10 @@ from shardsmith.config.trainers import NAMES, trainer_of
 from shardsmith.errors import RunError
 from shardsmith.files import write_atomically
 from shardsmith.launch.failures import describe_exit
-from shardsmith.launch.local import LocalLauncher
-from shardsmith.launch.programs import Program, run_programs
-from shardsmith.launch.warm import run_warm
+from shardsmith.launch.launcher import Launcher
+from shardsmith.launch.programs import Programs
 from shardsmith.measurement import Measurement, Status
-from shardsmith.run_folder import RunFolder
+from shardsmith.run_folder import RunFolder, rank_log
 
 _LAUNCHES = {"deepspeed": deepspeed.launch, "megatron": megatron.launch, "neox": neox.launch, "command": command.launch}
 _WARMUP_STEPS = 2
@@ -52,9 +51,9 @@ def check_can_start(config: AnyConfig) -> None:
         raise config.blame("backend.python", "is not a program that can be run.")
     if backend.kind == "command":
         command.check_template(config)
-    elif config.cluster.nodes > 1:
-        remedy = "`shardsmith plan` covers any cluster, and backend.kind=command can start a launcher of yours."
-        raise config.blame("cluster.nodes", f"is more than this release can start {name} on. {remedy}")
+    elif config.cluster.nodes > 1 and config.cluster.launcher == "local":
+        remedy = "Set cluster.hostfile or cluster.launcher=slurm."
+        raise config.blame("cluster.nodes", f"needs a launcher that reaches them. {remedy}")
 
 
 def check_can_measure(config: AnyConfig) -> None:
@@ -65,25 +64,26 @@ def check_can_measure(config: AnyConfig) -> None:
 
 
 class ExternalBackend(ExitStack):
-    """Leaving it ends its fork server, if it has started one."""
+    """`launcher` has the keeper imported. Leaving this ends the warmer one that it may have started for trials."""
 
-    def __init__(self, config: AnyConfig) -> None:
+    def __init__(self, config: AnyConfig, launcher: Launcher) -> None:
         super().__init__()
-        self._server: LocalLauncher | None = None
+        self._launcher, self._is_warm = launcher, False
         self._config, backend = config, config.backend
         self._secrets = find_secrets(backend.env, backend.setup)
         own = deepspeed_step if backend.kind == "deepspeed" else megatron_step
         self._read_step = pattern_step(backend) if backend.step_pattern else own
 
-    def _prepare(self, layout: Layout, folder: Path, is_trial: bool) -> tuple[list[Program], Logs]:
+    def _prepare(self, layout: Layout, folder: Path, is_trial: bool) -> tuple[Programs, Logs]:
         launch = launch_of(self._config, layout, folder, is_trial)
         write_atomically(folder / "cmd.txt", launch.line(self._config) + "\n")
         may_fork = is_trial and self._config.backend.kind == "deepspeed" and not self._secrets  # it cannot hide them
-        if may_fork and not self._server and (modules := deepspeed.modules_to_preload(self._config)):
+        if may_fork and not self._is_warm and (modules := deepspeed.modules_to_preload(self._config)):
             env = {"PYTHONUNBUFFERED": "1"} | launch.environment(self._config)
-            self._server = self.enter_context(LocalLauncher(modules, env))
-        programs = launch.programs(self._config, RunFolder(folder.absolute()).logs)
-        return programs, Logs([Path(program.log) for program in programs], self._read_step)
+            self._launcher, self._is_warm = self.enter_context(Launcher(modules, env)), True
+        programs = Programs(launch.programs(self._config), self._config.backend.workdir, self._secrets, self._is_warm)
+        paths = [rank_log(RunFolder(folder.absolute()).logs, number) for number in range(len(programs.each))]
+        return programs, Logs(paths, self._read_step)
 
     def measure(self, layout: Layout, folder: Path, limits: Limits) -> Measurement:
         programs, logs = self._prepare(layout, folder, is_trial=True)
@@ -104,12 +104,9 @@ class ExternalBackend(ExitStack):
             pace.check()
 
         status: Status
-        log = Path(programs[0].log)
+        log = logs.paths[0]
         try:
-            if self._server:
-                exits = run_warm(self._server, programs, self._config.backend.workdir, watch)
-            else:
-                exits = run_programs(programs, self._config.backend.workdir, self._secrets, watch)
+            failure = programs.run(self._launcher, log.parent, watch)
         except TrialEnded as end:
             status, reason = end.status, str(end)
             if status == "timeout" and logs.out_of_memory:  # the other ranks wait for the one that ran out
@@ -117,8 +114,8 @@ class ExternalBackend(ExitStack):
         else:
             read()
             status, reason = "ok", ""
-            if any(exits) or not pace.timings:
-                status, log, reason = _failure(exits, programs, logs)
+            if failure or not pace.timings:
+                status, log, reason = self._explain(failure, logs)
         if status not in ("ok", "stopped"):
             return Measurement(status, reason=reason, log=str(log))
         return Measurement(status, pace.timings[:wanted], logs.peak_gib, reason or None, str(logs.main), losses)
@@ -129,24 +126,28 @@ class ExternalBackend(ExitStack):
 
         def watch() -> None:
             for path, line in logs.new_lines():
-                if str(path) in (programs[0].log, programs[-1].log):
+                if path in (logs.paths[0], logs.paths[-1]):
                     on_line(line)
 
-        exits = run_programs(programs, self._config.backend.workdir, self._secrets, watch, _GRACE_SECONDS)
+        failure = programs.run(self._launcher, logs.paths[0].parent, watch, _GRACE_SECONDS)
         watch()
-        if any(exits):
-            _, log, reason = _failure(exits, programs, logs)
+        if failure:
+            _, log, reason = self._explain(failure, logs)
             raise RunError(f"The run of {NAMES[trainer_of(self._config)]} failed: {reason}", log)
 
+    def _explain(self, failure: RunError | None, logs: Logs) -> tuple[Status, Path, str]:
+        status, log, reason = _cause(failure, logs)
+        hosts = self._launcher.hosts
+        host = hosts[logs.paths.index(log) % len(hosts)].name
+        return status, log, f"on {host}, {reason}" if host else reason
 
-def _failure(exits: list[int | None], programs: list[Program], logs: Logs) -> tuple[Status, Path, str]:
-    failed = {status: Path(program.log) for status, program in zip(exits, programs, strict=True) if status}
+
+def _cause(failure: RunError | None, logs: Logs) -> tuple[Status, Path, str]:
     if logs.out_of_memory:
         return "oom", *logs.out_of_memory
-    for status in failed.keys() & {-signal.SIGKILL, 128 + signal.SIGKILL}:
-        return "oom", failed[status], "killed by signal 9, as happens when the machine runs out of memory"
-    if not failed:
+    if failure is None or failure.log is None:
         seen = f"more than the {_WARMUP_STEPS} steps of warm-up" if logs.main else "a step; see backend.step_pattern"
-        return "failed", Path(programs[0].log), f"it ended without showing {seen}"
-    status, log = next(iter(failed.items()))
-    return "failed", *(logs.cause() or (log, f"it {describe_exit(status)}"))
+        return "failed", logs.paths[0], f"it ended without showing {seen}"
+    if failure.status in (-signal.SIGKILL, 128 + signal.SIGKILL):
+        return "oom", failure.log, "killed by signal 9, as happens when the machine runs out of memory"
+    return "failed", *(logs.cause() or (failure.log, f"it {describe_exit(failure.status)}"))

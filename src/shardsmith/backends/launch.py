@@ -9,9 +9,9 @@ from typing import Literal, NamedTuple
 from shardsmith.config.secrets import find_secrets, redact
 from shardsmith.config.settings import AnyConfig
 from shardsmith.launch.programs import Program, rank_environments
-from shardsmith.run_folder import rank_log
 
 _SPARE_STEPS = 60  # that a trial may use up on warm-up and on finding its loss scale
+_WITH_LOCAL_RANK = 'exec "$0" "$1" "--local_rank=$LOCAL_RANK" "${@:2}"'  # as DeepSpeed's launcher passes it
 TRIAL_SCALE_POWER = 12  # from upstream's 2^32, a trial would spend its first twenty steps on overflows
 
 
@@ -39,22 +39,24 @@ class Launch(NamedTuple):
         folders = dict.fromkeys([tools, *os.get_exec_path()])
         return {"PATH": os.pathsep.join(folders)} | config.backend.env | self.env
 
-    def programs(self, config: AnyConfig, logs: Path) -> list[Program]:
+    def programs(self, config: AnyConfig) -> list[Program]:
+        """On one host, one for each rank. On several, torchrun on each."""
         env, setup = {"PYTHONUNBUFFERED": "1"} | self.environment(config), config.backend.setup
         shell = ["bash", "-c", f'{setup}\n[ $? -eq 0 ] && exec "$@"', "setup"] if setup else []
+        python, cluster = python_of(config), config.cluster
         if self.starter is None:
-            return [Program([*shell, *self.words], env, str(rank_log(logs, 0)))]
+            is_on_each = config.backend.kind == "command" and cluster.launcher != "local"
+            return [Program([*shell, *self.words], env)] * (cluster.nodes if is_on_each else 1)
+        if cluster.nodes > 1:
+            script = ["--no-python", "bash", "-c", _WITH_LOCAL_RANK, python] * self.tells_local_rank
+            torchrun = [python, "-m", "torch.distributed.run", f"--nproc_per_node={cluster.devices_per_node}"]
+            return [Program([*shell, *torchrun, *script, *self.words], env)] * cluster.nodes
         if self.starter == "torchrun" and config.num_devices > 1:
             env = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")} | env
         programs = []
         for rank, place in enumerate(rank_environments(config.num_devices)):
-            words = [
-                python_of(config),
-                self.words[0],
-                *[f"--local_rank={rank}"] * self.tells_local_rank,
-                *self.words[1:],
-            ]
-            programs.append(Program([*shell, *words], env | place, str(rank_log(logs, rank))))
+            words = [python, self.words[0], *[f"--local_rank={rank}"] * self.tells_local_rank, *self.words[1:]]
+            programs.append(Program([*shell, *words], env | place))
         return programs
 
     def line(self, config: AnyConfig) -> str:
@@ -65,6 +67,8 @@ class Launch(NamedTuple):
             "torchrun": ["torch.distributed.run", f"--nnodes={nodes}", f"--nproc_per_node={count}"],
             "deepspeed": [
                 "deepspeed.launcher.runner",
+                *[f"--hostfile={config.cluster.hostfile}"] * bool(config.cluster.hostfile),
+                *[f"--num_nodes={nodes}"] * (nodes > 1),
                 f"--num_gpus={count}",
                 *["--no_local_rank"] * (not self.tells_local_rank),
             ],

@@ -7,14 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardsmith.config.tuning import BackendSettings
-from shardsmith.launch.failures import OUT_OF_MEMORY
+from shardsmith.launch.failures import ECHO, OUT_OF_MEMORY
 
 _NUMBER = r"[:= ]+([-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf))"
 _ERROR = re.compile(
     r"\b\w*(?:Error|Exception)\b: \S.*|\berror: \S.*|\bAssertionError\b|\S+: (?:No such file|command not).*"
 )
-# What a rank says when it has only lost its peer, and what a launcher says of any failure.
-_ECHO = re.compile(r"ChildFailedError|Connection (closed|reset)|Broken pipe|[Tt]imed? ?out|DistNetworkError")
 _KILLED = re.compile(r"Signal 9 \(SIGKILL\)|exitcode ?: ?-9|return code = -9")
 _OVERFLOW = re.compile("OVERFLOW!|Overflow detected")
 
@@ -67,7 +65,7 @@ class Logs:
     """Follows a log per process. The steps are those of the first to show any, since several ranks may print each."""
 
     def __init__(self, paths: list[Path], read_step: Callable[[str], Step | None]) -> None:
-        self._read_step = read_step
+        self.paths, self._read_step = paths, read_step
         self._offsets = {path: path.stat().st_size if path.exists() else 0 for path in paths}
         self._has_overflowed = False
         self._errors: dict[Path, str] = {}
@@ -90,7 +88,7 @@ class Logs:
             self.peak_gib = max(self.peak_gib or 0, megabytes / 1024)
         if not self.out_of_memory and (OUT_OF_MEMORY.search(line) or _KILLED.search(line)):
             self.out_of_memory = path, line.strip()[:300]
-        if (error := _ERROR.search(line[:2000])) and (path not in self._errors or not _ECHO.search(line)):
+        if (error := _ERROR.search(line[:2000])) and (path not in self._errors or not ECHO.search(line)):
             self._errors[path] = error[0][:300]
         self._has_overflowed |= bool(_OVERFLOW.search(line))
         return line
@@ -103,4 +101,4 @@ class Logs:
 
     def cause(self) -> tuple[Path, str] | None:
         """The error most likely to be the first."""
-        return min(self._errors.items(), key=lambda item: bool(_ECHO.search(item[1])), default=None)
+        return min(self._errors.items(), key=lambda item: bool(ECHO.search(item[1])), default=None)

@@ -11,7 +11,7 @@ from shardsmith.config.run import GuardSettings, RunSettings
 from shardsmith.config.settings import Config, OptimizerSettings
 from shardsmith.errors import OutOfMemoryError, RunError
 from shardsmith.files import LineFollower
-from shardsmith.launch.local import WORKER, LocalLauncher
+from shardsmith.launch.launcher import WORKER, Launcher
 from shardsmith.measurement import Measurement, Status
 from shardsmith.run_folder import RunFolder, rank_log
 
@@ -23,14 +23,14 @@ def for_trials(config: Config) -> Config:
     """The learning rate changes no timing. This one moves the loss from the first step, too gently to upset it."""
     lr = _LR_TIMES_HIDDEN / config.model.hidden
     optimizer = OptimizerSettings(name=config.optimizer.name, lr=lr, schedule="constant")
-    plain = {"optimizer": optimizer, "guard": GuardSettings(), "run": RunSettings(eval_every=0)}
+    plain = {"optimizer": optimizer, "guard": GuardSettings(), "run": RunSettings(eval_every=0, hang_seconds=None)}
     return config.model_copy(update=plain).updated(
         model={"load_weights": False}, train={"rampup_batch": None, "skip_steps": []}
     )
 
 
 class NativeBackend:
-    def __init__(self, job: Job, launcher: LocalLauncher) -> None:
+    def __init__(self, job: Job, launcher: Launcher) -> None:
         self._job, self._config, self._launcher = job, for_trials(job.config), launcher
         on_cpu = job.config.cluster.device == "cpu"
         # The first step compiles, and on the CPU counts memory. An accelerator's allocator settles in the second.
@@ -38,10 +38,12 @@ class NativeBackend:
         is_quick = on_cpu and not job.config.train.compile
         self._start_seconds = _START_SECONDS if is_quick else _START_SECONDS_WITH_COMPILING
 
-    def measure(self, layout: Layout, folder: Path, limits: Limits) -> Measurement:
+    def measure(self, layout: Layout, folder: Path, limits: Limits, stand_in: int | None = None) -> Measurement:
+        """With `stand_in`, only that rank runs."""
         config, run = self._config.updated(layout=layout.settings(), run={"dir": str(folder)}), RunFolder(folder)
         timed_steps = config.tune.trial_steps
-        job = self._job.model_copy(update={"config": config, "trial_updates": self._warmup_steps + timed_steps})
+        changes = {"config": config, "trial_updates": self._warmup_steps + timed_steps, "stand_in": stand_in}
+        job, num_ranks = self._job.model_copy(update=changes), config.num_devices if stand_in is None else 1
         pace, metrics = Pace(limits, self._start_seconds, self._warmup_steps, timed_steps), LineFollower(run.metrics)
         lines: list[dict[str, Any]] = []
 
@@ -54,7 +56,7 @@ class NativeBackend:
         status: Status = "ok"
         reason, log = None, rank_log(run.logs, 0)
         try:
-            self._launcher.run(f"{WORKER}:train", job.model_dump(mode="json"), config.num_devices, run.logs, watch)
+            self._launcher.run(f"{WORKER}:train", job.model_dump(mode="json"), num_ranks, run.logs, watch)
         except TrialEnded as end:
             status, reason = end.status, str(end)
         except RunError as error:

@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is instant."""
 
+import io
 import signal
 import sys
 
@@ -23,7 +24,7 @@ data_app = typer.Typer(help="Tokenize text, or look into a dataset.", no_args_is
 app.add_typer(data_app, name="data")
 
 for command in (
-    *(planning.plan, running.tune, running.train, runs.status, runs.stop, runs.export, runs.compare),
+    *(planning.plan, running.tune, running.train, running.rehearse, runs.status, runs.stop, runs.export, runs.compare),
     *(planning.calibrate, planning.predict, stand_ins.run),
 ):
     app.command()(command)
@@ -36,6 +37,8 @@ data_app.command()(data.inspect)
 
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinds, and so ends the ranks
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal's encoding may lack the data's letters
     try:
         app(prog_name="shardsmith")
     except StoppedError as stop:

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shardsmith.cli.arguments import Json, OptionalSources, Sources
+from shardsmith.cli.arguments import DryRun, Json, OptionalSources, Sources
 from shardsmith.cli.output import Output
+from shardsmith.cli.running import show_submission
 from shardsmith.errors import InputError, RunError
 
 if TYPE_CHECKING:
@@ -89,14 +90,20 @@ def _show(result: "Plan", explain: int | None, output: Output) -> None:
 def calibrate(
     sources: OptionalSources = None,
     write: Annotated[Path | None, typer.Option("--output", "-o", help="Write the profile here instead.")] = None,
+    dry_run: DryRun = False,
     json: Json = False,
 ) -> None:
     """Measure this hardware for the planner, and keep the profile."""
     from shardsmith.api.calibrating import calibrate
+    from shardsmith.api.clusters import must_queue
     from shardsmith.api.configs import load_cluster
+    from shardsmith.api.queueing import submit_calibration
 
-    output = Output(json)
-    hardware, path = calibrate(load_cluster(*sources or []), write)
+    output, cluster = Output(json), load_cluster(*sources or [])
+    if dry_run or must_queue(cluster):
+        output.result(show_submission(submit_calibration(cluster, write, dry_run), output))
+        return
+    hardware, path, laggards = calibrate(cluster, write)
     for variant in hardware.variants:
         rate = variant["tflops"][variant["precision"]] * variant["matmul_efficiency"]
         links = f", links {variant['link_gb_per_second']:.3g} GB/s" if variant["ranks"] > 1 else ""
@@ -104,8 +111,12 @@ def calibrate(
             f"{variant['ranks']} rank(s), {variant['precision']}: each {rate:.3g} TFLOP/s, "
             f"memory {variant['memory_gb_per_second']:.3g} GB/s{links}"
         )
+    if hardware.network_efficiency == 1:
+        output.say(f"Between nodes: {hardware.network_gbps:.3g} Gbit/s")
+    for sentence in laggards:
+        output.say(f"warning: {sentence}")
     output.say(f"The profile is in {path}")
-    output.result({"path": str(path), "profile": hardware.model_dump(mode="json")})
+    output.result({"path": str(path), "slow": laggards, "profile": hardware.model_dump(mode="json")})
 
 
 def predict(

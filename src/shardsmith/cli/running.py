@@ -1,15 +1,44 @@
-"""`train` and `tune`."""
+"""`train`, `tune` and `rehearse`."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shardsmith.cli.arguments import Json, Sources
+from shardsmith.cli.arguments import DryRun, Json, Sources
 from shardsmith.cli.output import Output
+from shardsmith.errors import InputError
 
 if TYPE_CHECKING:
+    from shardsmith.api.queueing import Submission
     from shardsmith.config.settings import AnyConfig
+
+
+def show_submission(submission: "Submission", output: Output) -> dict[str, Any]:
+    if submission.job_id:
+        output.say(f"Submitted Slurm job {submission.job_id}. Its output goes to {submission.log}")
+    else:
+        output.say(submission.script.rstrip())
+    return vars(submission)
+
+
+def queue(config: "AnyConfig", output: Output, words: list[str], dry_run: bool = False) -> bool:
+    """Submits the command, if it has to wait for an allocation. `words` are its name and flags."""
+    from shardsmith.api.clusters import must_queue
+    from shardsmith.api.queueing import submit
+
+    if dry_run and config.cluster.launcher != "slurm":
+        raise config.blame("cluster.launcher", "has no script for --dry-run to print. Pass cluster.launcher=slurm.")
+    if not dry_run and not must_queue(config.cluster):
+        return False
+    if config._imported and config._imported.dialect:  # its files say more than a copy of the config would
+        command, *given = (word for word in sys.argv[1:] if word not in ("--dry-run", "--json"))
+        submission = submit(config, command, sources=given, dry_run=dry_run)
+    else:
+        submission = submit(config, *words, dry_run=dry_run)
+    output.result(show_submission(submission, output))
+    return True
 
 
 def show_training(config: "AnyConfig", output: Output, **options: Any) -> dict[str, Any]:
@@ -28,7 +57,7 @@ def show_training(config: "AnyConfig", output: Output, **options: Any) -> dict[s
     return summary | result.metrics
 
 
-def show_tuning(config: "AnyConfig", output: Output, then_train: bool) -> dict[str, Any]:
+def show_tuning(config: "AnyConfig", output: Output, then_train: bool, rehearses: bool = False) -> dict[str, Any]:
     from shardsmith.api.tuning import tune
     from shardsmith.config.validation import refuse_to_learn_something_else
     from shardsmith.report.progress import tuning_progress
@@ -38,12 +67,12 @@ def show_tuning(config: "AnyConfig", output: Output, then_train: bool) -> dict[s
         refuse_to_learn_something_else(config)  # now, and not after the search
     with tuning_progress(output.console) as show:
         try:
-            result = tune(config, on_progress=show)
+            result = tune(config, rehearse=rehearses, on_progress=show)
         except KeyboardInterrupt:
             output.say("Interrupted. The same command goes on, and repeats no finished trial.")
             raise
-    output.table("Measured:", trial_table(result.trials))
-    output.say("\n".join(["", *result.verdict, f"best.yaml, results.csv and report.html are in {config.run.dir}/tune"]))
+    output.table("Rehearsed:" if rehearses else "Measured:", trial_table(result.trials))
+    output.say("\n".join(["", *result.verdict, f"best.yaml, results.csv and report.html are in {result.folder}"]))
     summary = {"best": result.best.layout.model_dump(), "trials": result.trials}
     return summary | {"train": show_training(result.best, output)} if then_train else summary
 
@@ -54,22 +83,49 @@ def train(
     allow_changes: Annotated[
         bool, typer.Option("--allow-changes", help="Resume although the data, seed, batch or schedule has changed.")
     ] = False,
+    dry_run: DryRun = False,
     json: Json = False,
 ) -> None:
     """Train, resuming from run.dir if it holds a checkpoint."""
     from shardsmith.api.configs import load_config
 
-    output = Output(json)
-    output.result(show_training(load_config(*sources), output, step=step, allow_changes=allow_changes))
+    output, config = Output(json), load_config(*sources)
+    flags = [*[f"--step={step}"] * (step is not None), *["--allow-changes"] * allow_changes]
+    if not queue(config, output, ["train", *flags], dry_run):
+        output.result(show_training(config, output, step=step, allow_changes=allow_changes))
 
 
 def tune(
     sources: Sources,
     then_train: Annotated[bool, typer.Option("--train", help="Go on to train with the winner.")] = False,
+    rehearses: Annotated[bool, typer.Option("--rehearse", help="Rehearse each layout on one device.")] = False,
+    dry_run: DryRun = False,
     json: Json = False,
 ) -> None:
     """Measure layouts, and write the results under run.dir/tune. Goes on from where it was stopped."""
     from shardsmith.api.configs import load_config
 
+    output, config = Output(json), load_config(*sources)
+    if rehearses and (then_train or dry_run):
+        raise InputError("--rehearse runs here, on one device. Use --train or --dry-run in a later command.")
+    if rehearses or not queue(config, output, ["tune", *["--train"] * then_train], dry_run):
+        output.result(show_tuning(config, output, then_train, rehearses))
+
+
+def rehearse(sources: Sources, json: Json = False) -> None:
+    """Run one rank of each pipeline stage on one device, to measure a large layout's memory and compute time."""
+    from shardsmith.api import rehearsing
+    from shardsmith.api.configs import load_config
+    from shardsmith.report.tables import stage_table
+
     output = Output(json)
-    output.result(show_tuning(load_config(*sources), output, then_train))
+    found = rehearsing.rehearse(load_config(*sources))
+    output.table(f"Measured on one {found['rehearsed_on']}:", stage_table(found["stages"]))
+    fits = {"safe": "fits", "narrow": "barely fits", "no": "does not fit"}[found["fit"]]
+    output.say(
+        "\nMeasured: a peak of {peak_gib:.3g} GiB, which {fits} in {room_gib:.3g},"
+        " and {compute_seconds:.3g} s of computing."
+        "\nPredicted: {predicted_communication_seconds:.3g} s of communication and {predicted_idle_seconds:.3g} s idle,"
+        " which makes {predicted_step_seconds:.3g} s a step.".format(**found, fits=fits)
+    )
+    output.result(found)

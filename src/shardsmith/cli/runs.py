@@ -19,7 +19,7 @@ class Precision(StrEnum):
 
 def _show(found: dict[str, Any], output: Output) -> None:
     state = "stopping" if found["stopping"] else found["state"]
-    detail = f"process {found['pid']} on {found['host']}" if found["alive"] else found["reason"]
+    detail = f"process {found['pid']} on {found['host']}" if found["alive"] and found["pid"] else found["reason"]
     output.say(f"{state} ({detail})" if detail else state)
     parts = [f"step {found['step']:,} of {found['steps']:,} ({found['step'] / found['steps']:.0%})"]
     if found["seconds_since_step"] is not None:
@@ -47,7 +47,8 @@ def stop(
     """Ask a run to save and end after its current step."""
     from shardsmith.api import runs
 
-    _show(runs.stop(run_dir, wait), Output(json))
+    output = Output(json)
+    _show(runs.stop(run_dir, wait), output)
 
 
 def export(

@@ -8,7 +8,7 @@ import typer
 
 from shardsmith.cli.arguments import Json
 from shardsmith.cli.output import Output
-from shardsmith.cli.running import show_training, show_tuning
+from shardsmith.cli.running import queue, show_training, show_tuning
 from shardsmith.errors import InputError
 
 _ACTIONS = ("auto_tune", "run", "test", "dryrun")
@@ -37,6 +37,8 @@ def run(
         raise InputError(f"{config_path / name} is not FlagScale's. Use `shardsmith tune` or `shardsmith train`.")
     if imported.action not in _ACTIONS:
         raise InputError(f"action={imported.action} is not one that Shardsmith has. Use {', '.join(_ACTIONS)}.")
+    if queue(config, output, [], dry_run=imported.action == "dryrun" and config.cluster.launcher == "slurm"):
+        return
     if imported.action == "auto_tune":
         is_synthetic = config.value("data.synthetic")
         if is_synthetic and imported.runs_best:
@@ -58,7 +60,8 @@ def deepspeed(
     per_node: Annotated[
         int | None, typer.Option("--num_gpus", "--num_accelerators", "--num-gpus", min=1, help="Default: all.")
     ] = None,
-    nodes: Annotated[int, typer.Option("--num_nodes", "--num-nodes", min=1)] = 1,
+    nodes: Annotated[int | None, typer.Option("--num_nodes", "--num-nodes", min=1)] = None,
+    hostfile: Annotated[str | None, typer.Option("--hostfile", "-H", help="The machines, reached by ssh.")] = None,
     overrides: Annotated[list[str] | None, typer.Option("--set", help="A key=value or a config. May repeat.")] = None,
     json: Json = False,
 ) -> None:
@@ -71,11 +74,13 @@ def deepspeed(
     output = Output(json)
     if not deepspeed_flag(args):
         raise InputError("The script's arguments should name its JSON, with --deepspeed_config FILE.")
-    cluster = {"nodes": nodes, "devices_per_node": per_node or find_device("auto").number}
+    sizes = {"nodes": nodes, "devices_per_node": per_node or (None if hostfile else find_device("auto").number)}
+    cluster = {key: value for key, value in (sizes | {"hostfile": hostfile}).items() if value}
     given: dict[str, Any] = {"backend": {"kind": "deepspeed", "entrypoint": script, "args": args}, "cluster": cluster}
     config = load_config(escaped(given), *overrides or [])
     assert config._imported
     config._imported.results_dir = config._imported.results_dir or "autotuning_results"
     if "run.dir" not in config._origins:
         config = config.updated(run={"dir": config._imported.results_dir})
-    output.result(show_tuning(config, output, then_train=autotuning == Autotuning.run))
+    if not queue(config, output, []):
+        output.result(show_tuning(config, output, then_train=autotuning == Autotuning.run))

@@ -28,6 +28,12 @@ class RunSettings(Section):
     """Save and stop after the first step that ends this long after the command began."""
     stop_every: Count | None = None
     """Save and stop after each step that is a multiple of this."""
+    max_restarts: Natural | None = None
+    """Restarts after a fault, counted afresh after each new checkpoint. Default: 3 over ssh or Slurm, and else none."""
+    hang_seconds: Positive | None = 300.0
+    """A rank has hung when a step takes longer than this and than ten usual steps; null is never."""
+    hang_long_seconds: Positive = 1800.0
+    """The same for starting, compiling, validating, loading and saving."""
     on_event: str | None = None
     """A shell command, called on a failure, a rollback, a restart and the end."""
     tensorboard: bool = True

@@ -1,9 +1,10 @@
-"""The settings, with their types, defaults and meanings. More are in `model.py`, `run.py` and `tuning.py`."""
+"""The settings, with their types, defaults and meanings. Some sections have a file of their own."""
 
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
+from shardsmith.config.cluster import ClusterSettings
 from shardsmith.config.imported import Imported
 from shardsmith.config.model import ModelSettings
 from shardsmith.config.run import GuardSettings, RunSettings
@@ -182,23 +183,6 @@ class LayoutSettings(Section):
     """With `full`. `uniform`: all layers, in groups of `recompute_layers`. `block`: that many layers per stage."""
     recompute_layers: Count | None = None
     """See `recompute_method`."""
-
-
-class ClusterSettings(Section):
-    device: Literal["auto", "cpu", "cuda", "xpu", "hpu"] = "auto"
-    """What runs it. ROCm is `cuda`."""
-    hardware: str | None = None
-    """What the planner assumes: a profile's name or file. Default: this machine."""
-    network_gbps: Positive | None = None
-    """Gigabits per second between nodes, per node. Default: the profile's."""
-    nodes: Count = 1
-    """Machines."""
-    devices_per_node: Count | None = None
-    """On cpu: processes, which may outnumber the cores. Default: the layout's; all accelerators; up to 4 on cpu."""
-    memory_limit_gib: Positive | None = None
-    """Per device; enforced, on cpu too."""
-    launcher: Literal["local", "ssh", "slurm"] = "local"
-    """`ssh` and `slurm` are reserved."""
 
 
 class AnyConfig(Section):

@@ -110,4 +110,4 @@ class TuneSettings(Section):
     trial_seconds: Positive | None = None
     """A trial is ended after this long. Default: when it hangs, or the budget ends."""
     chosen: list[str] = []
-    """Written by the tuner into `best.yaml`: the layout keys that it chose."""
+    """Written by Shardsmith: the layout keys that it chose. They are planned anew for another number of devices."""

@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from shardsmith.config.imported import Imported, Unhonoured
+from shardsmith.config.imported import Imported
 from shardsmith.config.secrets import without_secrets
 from shardsmith.config.settings import AnyConfig, Config, describe_setting
 from shardsmith.config.values import SettingError, nearest
@@ -15,11 +15,6 @@ _MAX_ERRORS_SHOWN = 5
 _SHAPE_KEYS = ["model.layers", "model.hidden", "model.heads", "data.seq_len"]
 # What other tools call a key, where that looks more like another of ours.
 _USUAL_NAMES = {"learning_rate": "lr", "batch_size": "global_batch", "max_steps": "steps", "num_heads": "heads"}
-
-# Keys whose other values belong to features that this release lacks: (the value that it does honour, the feature).
-_RESERVED: dict[str, tuple[Any, str]] = {
-    "cluster.launcher": ("local", "starting ranks on other machines; start them with torchrun"),
-}
 
 
 @dataclass
@@ -97,6 +92,9 @@ def _validate(draft: Draft) -> tuple[AnyConfig | None, list[str]]:
             more = [f"... and {len(faults) - _MAX_ERRORS_SHOWN} more."] * (len(faults) > _MAX_ERRORS_SHOWN)
             raise InputError("\n".join(faults[:_MAX_ERRORS_SHOWN] + more)) from None
         return None, missing
+    if (writer := draft.origins.get("tune.chosen")) is not None:  # a key that is set over that file is the user's
+        chosen = [key for key in config.tune.chosen if draft.origins.get(f"layout.{key}", writer) == writer]
+        config = config.updated(tune={"chosen": chosen})
     config._origins.update(draft.origins)
     config._imported = draft.imported
     return config, []
@@ -128,18 +126,7 @@ def review(draft: Draft) -> Review:
         missing = _SHAPE_KEYS + missing  # but only to plan
     if not any(map(data.get, ("paths", "file_list", "synthetic"))):
         missing.append("data.paths")
-    not_honoured = list(draft.imported.unhonoured) if draft.imported else []
-    for key, (honoured, feature) in _RESERVED.items():
-        section, name = key.split(".")
-        if (value := values.get(section, {}).get(name, honoured)) != honoured:
-            not_honoured.append(Unhonoured(key, value, f"this release lacks {feature}", True))
-    return Review(values, missing, [item._asdict() for item in not_honoured])
-
-
-def refuse_what_is_not_honoured(config: AnyConfig) -> None:
-    for key, (honoured, feature) in _RESERVED.items():
-        if hasattr(config, key.partition(".")[0]) and config.value(key) != honoured:
-            raise config.blame(key, f"cannot be honoured: this release lacks {feature}. Remove the key.")
+    return Review(values, missing, [item._asdict() for item in draft.imported.unhonoured] if draft.imported else [])
 
 
 def refuse_to_learn_something_else(config: AnyConfig) -> None:

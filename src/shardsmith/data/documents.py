@@ -44,15 +44,19 @@ def read_pieces(path: Path, text_key: str, advance: Callable[[int], object] = la
         raise InputError(f"Cannot read {path}: {reason}.") from None
 
 
-def _pieces(file: BinaryIO, path: Path, text_key: str) -> Iterator[Piece]:
+def format_of(path: Path) -> str:
     name = Path(path.name.lower())
     suffix = name.with_suffix("").suffix if name.suffix in _PACKED_SUFFIXES else name.suffix
-    if suffix in (".parquet", ".pq"):
+    return "Parquet" if suffix in (".parquet", ".pq") else "JSON lines" if suffix in _JSON_SUFFIXES else "plain text"
+
+
+def _pieces(file: BinaryIO, path: Path, text_key: str) -> Iterator[Piece]:
+    if (kind := format_of(path)) == "Parquet":
         yield from _parquet_pieces(file, path, text_key)
         return
     # Bytes that are not UTF-8 become lone surrogates, so that their line can be named.
     with xopen(file, "rt", encoding="utf-8-sig", errors="surrogateescape", threads=0) as text:
-        yield from _json_pieces(text, path, text_key) if suffix in _JSON_SUFFIXES else _text_pieces(text, path)
+        yield from _json_pieces(text, path, text_key) if kind == "JSON lines" else _text_pieces(text, path)
 
 
 def _first_surrogate(text: str) -> int | None:
@@ -101,8 +105,12 @@ def _json_pieces(file: TextIO, path: Path, text_key: str) -> Iterator[Piece]:
             ) from None
         text = record.get(text_key) if isinstance(record, dict) else None
         if not isinstance(text, str):
-            found = f"has the fields {list(record)[:10]}" if isinstance(record, dict) else "is not an object"
-            remedy = "Mend or drop that line." if number > 1 else _KEY_REMEDY
+            found, remedy = "is not an object", "Write one object on each line."
+            if isinstance(record, dict) and text_key in record:
+                found, remedy = f"is {json.dumps(text)[:40]}", "Mend or drop that line."
+            elif isinstance(record, dict):
+                found = f"has the fields {list(record)[:10]}"
+                remedy = "Mend or drop that line." if number > 1 else _KEY_REMEDY
             raise InputError(f"{path}, line {number} has no text under {text_key!r}: it {found}. {remedy}")
         if _first_surrogate(text) is not None:
             raise InputError(f"{path}, line {number} has half of a \\u surrogate pair. Mend or drop that line.")

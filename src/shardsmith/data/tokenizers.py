@@ -152,8 +152,13 @@ def load_tokenizer(choice: TokenizerChoice) -> Tokenizer:
         if "trust_remote_code" in str(error):
             problem = f"The tokenizer {choice.name!r} needs its own Python code to run."
             raise InputError(f"{problem} If you trust it, set data.trust_remote_code or --trust-remote-code.") from None
+        cause = " ".join(str(error).split())[:300]
+        if not Path(choice.name).exists():
+            cause = f"there is no such file or folder in {Path.cwd()}, and as a name on the hub: {_first_line(error)}"
+        elif Path(choice.name).name.endswith("vocab.json") and not choice.merge_file:
+            cause = "a vocab.json needs its merges.txt, in data.merge_file or --merge-file."
         raise InputError(
-            f"The tokenizer {choice.name!r} cannot be loaded: {_first_line(error)}\n"
+            f"The tokenizer {choice.name!r} cannot be loaded: {cause}\n"
             "Give `bytes`, a Hugging Face name or folder, a tokenizer.json, or a vocab.json with its merge file."
         ) from None
 

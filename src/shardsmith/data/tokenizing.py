@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ import numpy as np
 from shardsmith.data.documents import Piece, read_pieces
 from shardsmith.data.indexed import IndexedWriter, dtype_for
 from shardsmith.data.tokenizers import TokenizerChoice, load_tokenizer
-from shardsmith.errors import RunError
+from shardsmith.errors import InputError, RunError
 
 _BATCH_CHARACTERS = 2**18
 _BATCHES_AHEAD = 3  # per worker, which bounds the memory
@@ -47,6 +48,9 @@ def write_tokens(
     most_batches = 1 + sum(file.stat().st_size for file in files) // _BATCH_CHARACTERS
     workers = min(workers or len(os.sched_getaffinity(0)), most_batches)
     batches = _batches(piece for file in files for piece in read_pieces(file, recipe.text_key, advance))
+    if (first := next(batches, None)) is None:
+        raise InputError(f"There is no text in {files[0]}{' or the other files' * (len(files) > 1)}.")
+    batches = chain([first], batches)
     with IndexedWriter(prefix, dtype) as writer:
         in_turn = (_encode(batch, recipe) for batch in batches)
         for encoded in _encode_in_parallel(batches, recipe, workers) if workers > 1 else in_turn:

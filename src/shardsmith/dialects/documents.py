@@ -29,7 +29,7 @@ class Document(NamedTuple):
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads `1e-4` as a number, and dates and keys as text."""
+    """Reads `1e-4` as a number, and dates, times and keys as text."""
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
@@ -42,12 +42,17 @@ class _Loader(yaml.SafeLoader):
             seen.add(name)
         return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
 
+    def construct_int_or_time(self, node: yaml.ScalarNode) -> int | str:
+        """YAML would count 12:00:00 in base 60."""
+        return node.value if ":" in node.value else self.construct_yaml_int(node)
+
 
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
 )
 for _tag in ("timestamp", "binary", "value"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: str(node.value))
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_int_or_time)
 
 
 def read_text(path: Path) -> str:

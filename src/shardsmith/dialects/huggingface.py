@@ -147,6 +147,8 @@ def with_pretrained_shape(draft: Draft) -> Draft:
         return draft
     data = draft.values.setdefault("data", {})
     folder = Path(name).expanduser()
+    if folder.is_file():
+        raise InputError(f"model.from_hf = {name!r} is a file. Name its folder.")
     path = (folder if folder.is_dir() else _download(name, ["config.json"])) / "config.json"
     try:
         found = _model_of(read_json(path), data.get("seq_len") if isinstance(data, dict) else None)

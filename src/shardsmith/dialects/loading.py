@@ -14,6 +14,7 @@ from shardsmith.dialects.documents import Document, nest, parse, read_document, 
 from shardsmith.dialects.flags import as_words, deepspeed_flag, parse_flags, respelled, value_of, with_flags
 from shardsmith.dialects.flagscale import reading as flagscale
 from shardsmith.dialects.flagscale.tree import compose
+from shardsmith.dialects.hostfile import with_hostfile
 from shardsmith.dialects.huggingface import with_pretrained_shape
 from shardsmith.dialects.keys import Keys, normal, tidy
 from shardsmith.dialects.megatron import reading as megatron
@@ -40,7 +41,7 @@ def read_draft(sources: Iterable[ConfigSource]) -> Draft:
             overrides.append(override)
         else:
             files.add(read_text(Path(source)), str(source))
-    return with_pretrained_shape(draft_of(files, overrides))
+    return with_pretrained_shape(with_hostfile(draft_of(files, overrides)))
 
 
 def draft_of(files: Files, overrides: list[Override]) -> Draft:

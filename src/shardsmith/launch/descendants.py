@@ -24,3 +24,13 @@ def end_descendants(grace_seconds: float = 0) -> None:
                 process.terminate() if grace_seconds else process.kill()
         psutil.wait_procs(processes, timeout=grace_seconds or 0.1)
         grace_seconds = 0
+
+
+def main() -> None:
+    """Ends a frozen fork server and its descendants, given its id and the start time that proves it is the same."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        server = psutil.Process(int(sys.argv[1]))
+        if abs(server.create_time() - float(sys.argv[2])) < 2:
+            for process in [*server.children(recursive=True), server]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()

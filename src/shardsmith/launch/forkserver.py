@@ -1,124 +1,130 @@
-"""A process that does the slow imports once, and then forks fresh ranks on request, in milliseconds.
+"""A process that does the slow imports once, and then forks a host's ranks on request, in milliseconds.
 
-It never touches a device, so its children can. It reads a JSON request per line of stdin and answers on stdout.
-When its stdin closes, as it does when the launcher is killed, it ends its ranks and itself.
+It never touches a device, so its children can. It reads a JSON request per line of stdin and answers on stdout: how
+the ranks ended, and then that they are gone. When its stdin closes, as it does when the launcher is killed or its ssh
+connection breaks, it ends its ranks and itself.
 
 multiprocessing's own fork server would import the user's `__main__` again in every rank, and leaves orphans.
 """
 
 import contextlib
-import ctypes
-import faulthandler
 import gc
 import json
-import logging
+import mmap
 import os
 import pkgutil
 import select
 import signal
+import socket
 import sys
+import tempfile
 import time
-import traceback
 from pathlib import Path
-from typing import Any, BinaryIO, NoReturn
+from typing import Any
 
-from shardsmith.files import write_atomically
+import psutil
+
+from shardsmith.errors import InputError
+from shardsmith.heartbeat import TICK_SECONDS, Pulse
 from shardsmith.launch.descendants import adopt_orphans, end_descendants
-from shardsmith.launch.failures import describe_exception
-from shardsmith.run_folder import rank_log
+from shardsmith.launch.network import listen, own_address
+from shardsmith.launch.rank import report_path, run_rank
 from shardsmith.signals import STOP_SIGNALS
 
-LOG_FORMAT = "%(asctime)s %(message)s"
+ANSWER_MARK = b"shardsmith answers "
 _POLL_SECONDS = 0.01
-_PR_SET_PDEATHSIG = 1
+_LAST_WORDS_SECONDS = 0.2  # after a failure: the rank that caused it may be just behind the one that noticed
 
 
-def _become_rank(request: dict[str, Any], rank: int) -> None:
-    os.setpgid(0, 0)  # so that ending it also ends what it starts, such as compile workers
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    os.chdir(request["cwd"])
-    os.environ.update(request["env"], RANK=str(rank), LOCAL_RANK=str(rank))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    log = os.open(rank_log(Path(request["logs"]), rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
-    faulthandler.enable()
-    logging.basicConfig(format=LOG_FORMAT, force=True)
-    logging.getLogger("shardsmith").setLevel(logging.INFO)
+class _Rank:
+    def __init__(self) -> None:
+        self.pulse = Pulse.from_buffer(mmap.mmap(-1, mmap.PAGESIZE))  # shared with the fork
+        self.pid = self._ticks = 0
+        self.silent_seconds = 0.0
+        self.status: int | None = None
+
+    def look(self, seconds_passed: float) -> None:
+        ended, status = os.waitpid(self.pid, os.WNOHANG)
+        self.status = os.waitstatus_to_exitcode(status) if ended else None
+        is_silent = self.pulse.max_silent_seconds and self.pulse.ticks == self._ticks
+        self.silent_seconds = self.silent_seconds + min(seconds_passed, TICK_SECONDS) if is_silent else 0
+        self._ticks = self.pulse.ticks
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.status) or self.silent_seconds > self.pulse.max_silent_seconds > 0
 
 
-def _run_rank(request: dict[str, Any], rank: int) -> NoReturn:
-    report_path, status = Path(request["scratch"]) / f"{rank}.json", 1
-    try:
-        _become_rank(request, rank)
-        result = pkgutil.resolve_name(request["function"])(request["argument"])
-        write_atomically(report_path, json.dumps({"result": result}))
-        status = 0
-    except BaseException as error:
-        write_atomically(report_path, json.dumps({"time": time.time(), **describe_exception(error)}))
-        traceback.print_exc()
-    finally:
-        with contextlib.suppress(OSError):
-            sys.stdout.flush()
-        os._exit(status)
-
-
-def _kill(pid: int) -> None:
-    for send in (os.killpg, os.kill):  # it may not have made its group yet
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            send(pid, signal.SIGKILL)
-
-
-def _supervise(ranks: dict[int, int]) -> dict[int, int]:
-    """Waits until all have ended, one has failed, or the launcher speaks. Returns the exits that were their own."""
-    exits: dict[int, int] = {}
+def _supervise(ranks: list[_Rank]) -> None:
+    """Waits until all have ended, one has failed, or the launcher speaks."""
     is_over = False
-    while ranks and not is_over:
-        # A failure ends the wait one round later: the rank that caused it may be just behind the one that noticed.
-        is_over = any(exits.values())
-        is_over |= bool(select.select([sys.stdin], [], [], _POLL_SECONDS * (10 if is_over else 1))[0])
-        for pid in list(ranks):
-            ended, status = os.waitpid(pid, os.WNOHANG)
-            if ended:
-                exits[ranks.pop(pid)] = os.waitstatus_to_exitcode(status)
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(pid, signal.SIGKILL)
-    for pid in ranks:
-        _kill(pid)
-    for pid in ranks:
-        os.waitpid(pid, 0)
-    end_descendants()
-    return exits
+    while (running := [rank for rank in ranks if rank.status is None]) and not is_over:
+        is_over, began = any(rank.has_failed for rank in ranks), time.monotonic()
+        is_over |= bool(select.select([sys.stdin], [], [], _LAST_WORDS_SECONDS if is_over else _POLL_SECONDS)[0])
+        for rank in running:
+            rank.look(time.monotonic() - began)
 
 
-def _serve(requests: BinaryIO, answers: BinaryIO) -> None:
-    answers.write(b"{}\n")  # ready
-    while line := requests.readline():
-        if not line.strip():  # a request to stop ranks, which have ended by now
-            continue
-        request, ranks = json.loads(line), {}
-        for rank in range(request["num_ranks"]):
+class _Server:
+    def __init__(self) -> None:
+        self._answers = os.dup(1)
+        os.dup2(2, 1)  # whatever an import prints must not mix with an answer
+        self._listener: socket.socket | None = None
+
+    def answer(self, **fields: Any) -> None:
+        line = ANSWER_MARK + json.dumps(fields).encode() + b"\n"
+        earlier = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # whose handler answers too
+        with contextlib.suppress(BrokenPipeError):  # stdin then closes as well
+            while line:
+                line = line[os.write(self._answers, line) :]
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+
+    def meet(self, peer: str) -> None:
+        try:
+            self._listener = listen(own_address(peer))
+            self.answer(meeting=self._listener.getsockname()[:2])
+        except InputError as error:
+            self.answer(error=str(error))
+
+    def run(self, request: dict[str, Any], scratch: Path) -> None:
+        first = request["node"] * request["local_ranks"]
+        ranks = {number: _Rank() for number in range(first, first + request["local_ranks"])}
+        for number, rank in ranks.items():
             if (pid := os.fork()) == 0:
-                answers.close()
-                _run_rank(request, rank)
-            ranks[pid] = rank
-        answers.write(json.dumps(_supervise(ranks)).encode() + b"\n")
+                for stop_signal in STOP_SIGNALS:
+                    signal.signal(stop_signal, lambda *_: None)
+                os.close(self._answers)
+                run_rank(request, number, scratch, rank.pulse, self._listener)
+            rank.pid = pid
+        if self._listener:
+            self._listener.close()
+        _supervise(list(ranks.values()))
+        endings = {}
+        for number, rank in ranks.items():
+            report = json.loads(path.read_bytes()) if (path := report_path(scratch, number)).exists() else {}
+            endings[number] = {"status": rank.status, "silent_seconds": rank.silent_seconds, "report": report}
+        self.answer(endings=endings, succeeded=all(rank.status == 0 for rank in ranks.values()))
+        end_descendants(request["grace_seconds"])
 
 
 def main() -> None:
+    server = _Server()
     for number in STOP_SIGNALS:  # a queue sends them to every process of a job, and the ranks must live to save
-        signal.signal(number, lambda *_: None)
-    answers = os.fdopen(os.dup(1), "wb", buffering=0)
-    os.dup2(2, 1)  # whatever an import prints must not pass for an answer
+        signal.signal(number, lambda got, _: server.answer(signal=got))
+    requests = map(json.loads, os.fdopen(0, "rb", buffering=0))  # unbuffered, or `select` would miss a request to stop
+    os.environ.update(next(requests)["defaults"] | dict(os.environ))
+    if not all(name.startswith("shardsmith.launch.") for name in sys.argv[1:]):
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy would start threads on import, and threads do not fork
     for name in sys.argv[1:]:  # a module, or `module:attribute` for one that is worked out on first use
         pkgutil.resolve_name(name)
     adopt_orphans()
     gc.freeze()  # collections in a rank then neither visit nor copy these objects
-    with contextlib.suppress(BrokenPipeError):
-        _serve(os.fdopen(0, "rb", buffering=0), answers)  # unbuffered, or `select` would miss a request to stop
+    server.answer(identity=[os.getpid(), psutil.Process().create_time()])
+    for request in filter(None, requests):  # the rest ask to end ranks, which have ended by now
+        if "meet" in request:
+            server.meet(request["meet"])
+            continue
+        with tempfile.TemporaryDirectory(prefix="shardsmith-") as scratch:
+            server.run(request, Path(scratch))
+        server.answer(cleared=True)
     os._exit(0)  # tearing torch down takes a second
-
-
-if __name__ == "__main__":
-    main()

@@ -3,43 +3,52 @@
 import logging
 import os
 import pkgutil
+import socket
+import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
+from shardsmith import heartbeat
 from shardsmith.errors import InputError, RunError
 from shardsmith.launch.failures import describe_exception
-from shardsmith.launch.forkserver import LOG_FORMAT
+from shardsmith.launch.network import LOOPBACK, LOOPBACK_ENV, listen
+from shardsmith.launch.places import Place, first_host, meeting_port
+from shardsmith.launch.rank import LOG_FORMAT
 from shardsmith.run_folder import rank_log
 
 _WATCH_SECONDS = 0.2
 
 
-class Place(NamedTuple):
-    rank: int
-    num_ranks: int
-    local_ranks: int
-
-
-def given_place() -> Place | None:
-    if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
-        return None
-    return Place(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-
-
 class JoinedLauncher:
-    """Does what `LocalLauncher` does, for this one rank and in this process."""
+    """Does what `Launcher` does, for this one rank and in this process."""
 
-    def __init__(self, place: Place) -> None:
-        self.place = place
+    def __init__(self, place: Place, run_dir: str) -> None:
+        self.place, self._run_dir = place, run_dir
         self.env: dict[str, str] = {}
 
+    def _take_place(self) -> None:
+        """Sets torchrun's variables, where the launcher has others."""
+        place, port = self.place, meeting_port(self._run_dir)
+        is_alone = place.local_ranks == place.num_ranks
+        address = LOOPBACK if is_alone else first_host()
+        held = ""
+        if place.rank == 0:  # on several machines, its name may mean the loopback here and not to the others
+            held = str(listen(LOOPBACK if is_alone else "", port).detach())
+        told = dict(zip(("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"), map(str, place), strict=False))
+        told |= {"MASTER_ADDR": address, "MASTER_PORT": str(port), "SHARDSMITH_RENDEZVOUS_SOCKET": held}
+        os.environ.update((LOOPBACK_ENV if is_alone else {}) | dict(os.environ) | told)
+
     def __enter__(self) -> Self:
+        self._found = dict(os.environ)
+        if not self.place.is_torchruns:
+            self._take_place()
         return self
 
     def __exit__(self, *_: object) -> None:
-        pass
+        os.environ.clear()
+        os.environ.update(self._found)
 
     def run(
         self,
@@ -61,22 +70,27 @@ class JoinedLauncher:
             logger.addHandler(handler)
             logger.setLevel(logging.INFO)
             logger.propagate = False
-        done = threading.Event()
+        done, who = threading.Event(), f"{self.place.rank} on {socket.gethostname()}"
 
         def keep_watching() -> None:
             while not done.wait(_WATCH_SECONDS):
                 watch()
             watch()
 
+        def report_hang(hang: dict[str, Any]) -> None:
+            loggers[0].error(line := f"Rank {who} is {hang['kind']} in {hang['where']}: {hang['message']}.")
+            print(f"error: {line}", file=sys.stderr, flush=True)
+
         watcher = threading.Thread(target=keep_watching, daemon=True)
         watcher.start()
         try:
-            return [pkgutil.resolve_name(function)(argument)]
+            with heartbeat.watching(report_hang):
+                return [pkgutil.resolve_name(function)(argument)]
         except InputError:
             raise
         except Exception as error:
             loggers[0].exception("failed")
-            raise RunError(f"Rank {self.place.rank} failed: {describe_exception(error)['message']}", path) from error
+            raise RunError(f"Rank {who} failed: {describe_exception(error)['message']}", path) from error
         finally:
             done.set()
             watcher.join()

@@ -1,13 +1,9 @@
-"""A process that runs other people's programs, logs their output, and leaves none of their processes behind.
-
-It reads one JSON request from stdin and prints the exit statuses. When its stdin closes, as it does when its parent
-is killed, it ends them. It adopts their orphans, so a launcher that puts its ranks in new sessions cannot lose them.
-"""
+"""Another trainer's process, as a rank of a fork server: started and logged by it, or becoming it."""
 
 import contextlib
-import json
 import os
-import select
+import runpy
+import signal
 import subprocess
 import sys
 import threading
@@ -16,53 +12,68 @@ from typing import IO, Any
 
 from shardsmith.config.secrets import redact
 from shardsmith.launch.descendants import adopt_orphans, end_descendants
+from shardsmith.signals import STOP_SIGNALS
 
-_POLL_SECONDS, _LAST_WORDS_SECONDS = 0.02, 0.5
-
-
-def _copy(output: IO[str], log: Path, secrets: dict[str, str]) -> None:
-    with log.open("a", encoding="utf-8", buffering=1) as file:
-        for line in output:
-            file.write(redact(line.rstrip("\n"), secrets) + "\n")
+_INHERITED = dict(os.environ)  # the server's, without what tells our own ranks their place
 
 
-def _keep(request: dict[str, Any]) -> list[int | None]:
-    """None stands for a program that was still running."""
-    processes, copiers = [], []
-    for words, env, log in request["programs"]:
+def _copy(output: IO[str], secrets: dict[str, str]) -> None:
+    for line in output:
+        os.write(1, redact(line.rstrip("\n"), secrets).encode() + b"\n")
+
+
+def _place_among_hosts() -> dict[str, str]:
+    """As torchrun reads it, and under the names that launch scripts use."""
+    if (held := os.environ.get("SHARDSMITH_RENDEZVOUS_SOCKET")) is None:
+        return {}
+    if held:
+        os.close(int(held))  # its port is now the program's
+    place = {name: os.environ[name] for name in ("MASTER_ADDR", "MASTER_PORT")}
+    place |= {"NODE_RANK": os.environ["GROUP_RANK"], "NNODES": os.environ["WORLD_SIZE"]}
+    interface = {name: value for name, value in os.environ.items() if name == "GLOO_SOCKET_IFNAME"}
+    return place | {f"PET_{name}": value for name, value in place.items()} | interface
+
+
+def start_program(request: dict[str, Any]) -> str | None:
+    """Ends as the program does. Returns why it could not be started, if so."""
+    words, env = request["programs"][int(os.environ["RANK"])]
+    adopt_orphans()
+    try:
         process = subprocess.Popen(
             words,
-            env=os.environ | env,
+            env=_INHERITED | _place_among_hosts() | env,
             cwd=request["workdir"],
-            stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             encoding="utf-8",
             errors="replace",
         )
-        processes.append(process)
-        copiers.append(
-            threading.Thread(target=_copy, args=(process.stdout, Path(log), request["secrets"]), daemon=True)
-        )
-        copiers[-1].start()
-    while None in (exits := [process.poll() for process in processes]):
-        # After a failure the others get a moment: the rank that caused it may be just behind the one that noticed.
-        if select.select([sys.stdin], [], [], _LAST_WORDS_SECONDS if any(exits) else _POLL_SECONDS)[0] or any(exits):
-            break
-    exits = [process.poll() for process in processes]
-    end_descendants(request["grace_seconds"])
-    for copier in copiers:
-        copier.join(timeout=5)
-    return exits
-
-
-def main() -> None:
-    adopt_orphans()
-    try:
-        answer: Any = _keep(json.loads(sys.stdin.readline()))
     except OSError as error:
-        answer = f"{error.filename}: {error.strerror}"
-    finally:
-        end_descendants()
-    with contextlib.suppress(BrokenPipeError):
-        print(json.dumps(answer), flush=True)
+        return f"{error.filename}: {error.strerror}"
+    (copier := threading.Thread(target=_copy, args=(process.stdout, request["secrets"]))).start()
+    status = process.wait()
+    end_descendants(request["grace_seconds"])
+    copier.join()
+    if status < 0:
+        with contextlib.suppress(OSError):  # SIGKILL has no handler to reset
+            signal.signal(-status, signal.SIG_DFL)
+        signal.raise_signal(-status)
+    if status:
+        os._exit(status)
+    return None
+
+
+def become_script(request: dict[str, Any]) -> None:
+    """What `python script.py ...` would do, in a server that has already imported the script's libraries."""
+    words, env = request["programs"][int(os.environ["RANK"])]
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+    os.chdir(request["workdir"])
+    os.environ.update(env)
+    sys.argv = words[1:]
+    sys.path.insert(0, str(Path(sys.argv[0]).resolve().parent))
+    try:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    except SystemExit as end:
+        if end.code:
+            raise

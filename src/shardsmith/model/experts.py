@@ -80,12 +80,13 @@ class Moe(Weighted):
         self.declare("router", [Region.whole(f"{name}.router.weight", shape.experts, shape.hidden, std=shape.init_std)])
         self.experts = Experts(f"{name}.experts", shape)
         self.over_whole_sequence: Callable[[Tensor], Tensor] = lambda counts: counts  # where it sees only a part
+        self.choose: Callable[[Tensor], Tensor] = lambda probabilities: probabilities.topk(shape.top_k).indices
         self.share = 1.0  # of the loss and the record, where several copies route the same tokens
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         shape = self.shape
         probabilities = (x.float() @ self.router.float().T).softmax(-1).view(context.batch, -1, shape.experts)
-        chosen = probabilities.topk(shape.top_k).indices  # (batch, seq, top_k)
+        chosen = self.choose(probabilities)  # (batch, seq, top_k)
         choices = chosen.flatten(1)
         counts = choices.new_zeros(context.batch, shape.experts).scatter_add_(1, choices, torch.ones_like(choices))
         if context.routing is not None:
@@ -98,6 +99,16 @@ class Moe(Weighted):
         done = self.experts(x.index_select(0, order // shape.top_k), counts.sum(0))
         by_token = done.index_select(0, inverse_permutation(order)).view(len(x), shape.top_k, -1)
         return (by_token * weights.to(x.dtype)[..., None]).sum(1)
+
+    def route_evenly(self) -> None:
+        """For a rehearsal, whose values mean nothing: the experts take the tokens in turn."""
+        by_merit, experts = self.choose, self.shape.experts
+
+        def in_turn(probabilities: Tensor) -> Tensor:
+            chosen = by_merit(probabilities)  # for the time that it takes
+            return torch.arange(chosen.numel(), out=chosen.view(-1)).remainder_(experts).view_as(chosen)
+
+        self.choose = in_turn
 
     def _balanced(self, probabilities: Tensor, counts: Tensor, routing: Routing) -> Tensor:
         shape = self.shape

@@ -25,6 +25,11 @@ class Group:
         return cls(group.group_name, group.size(), group.rank())
 
 
+def has_peers() -> bool:
+    """False in a rehearsal, where what is received means nothing."""
+    return dist.get_backend() != "fake"
+
+
 def wait(pending: Tensor) -> Tensor:
     return _ops.wait_tensor(pending)
 

@@ -4,13 +4,13 @@ import torch
 from torch import Tensor, nn
 
 from shardsmith.model.experts import Experts, Moe, inverse_permutation
-from shardsmith.parallel.collectives import Group, all_to_all, exchange, wait
+from shardsmith.parallel.collectives import Group, all_to_all, exchange, has_peers, wait
 
 
 class RemoteExperts(nn.Module):
     def __init__(self, experts: Experts, group: Group) -> None:
         super().__init__()
-        self.local, self._group = experts, group
+        self.local, self._group, self._has_peers = experts, group, has_peers()
         for attribute, regions in list(experts.regions.items()):
             share = len(regions) // group.size
             experts.declare(attribute, regions[group.rank * share :][:share])
@@ -20,6 +20,8 @@ class RemoteExperts(nn.Module):
         one_each = [1] * self._group.size
         outgoing = counts.view(self._group.size, -1)  # (rank, its expert)
         incoming = wait(all_to_all(outgoing, self._group, one_each, one_each))  # (rank, my expert)
+        if not self._has_peers:  # they would all route as this rank does
+            incoming = outgoing[self._group.rank].expand_as(outgoing)
         # No token is dropped, so the sizes vary, and the host has to wait for them.
         sent, received = torch.stack([outgoing.sum(1), incoming.sum(1)]).tolist()
         arrived = exchange(x, self._group, received, sent)

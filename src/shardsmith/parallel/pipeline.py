@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed import pipelining
 
 from shardsmith.model.transformer import MicroBatch, Transformer
+from shardsmith.parallel.collectives import has_peers
 from shardsmith.parallel.data import leave_reduction_to_schedule, reduce_after_every_backward
 from shardsmith.parallel.linear import DeferredGradients
 from shardsmith.parallel.mesh import Mesh
@@ -40,6 +41,9 @@ class Stage(nn.Module):
 def _resize(transfers: list[dist.P2POp], allocated: bool) -> list[dist.P2POp]:
     for transfer in transfers:
         transfer.tensor.untyped_storage().resize_(transfer.tensor.nbytes if allocated else 0)
+        if allocated and not has_peers():  # nothing will arrive, and garbage would overflow
+            rows = transfer.tensor.detach()
+            rows[1:] = rows[0].normal_(std=0.02)
     return transfers
 
 

@@ -9,6 +9,7 @@ from shardsmith.config.stages import stage_layers
 from shardsmith.model.experts import Moe
 from shardsmith.model.transformer import Block, MicroBatch, Table, Transformer
 from shardsmith.model.weights import initialize
+from shardsmith.parallel.collectives import has_peers
 from shardsmith.parallel.context import apply_context_parallel
 from shardsmith.parallel.data import apply_data_parallel, prepare_backward, release_weights
 from shardsmith.parallel.expert import apply_expert_parallel
@@ -65,6 +66,8 @@ class SpreadModel:
             apply_context_parallel(model, shape, layout, mesh.cp)
         if mesh.ep:
             apply_expert_parallel(model, mesh.ep)
+        for moe in [module for module in model.modules() if isinstance(module, Moe) and not has_peers()]:
+            moe.route_evenly()
         deferred = defer_weight_gradients(model) if layout.schedule == "zero_bubble" else None
         apply_recompute(model, layout)
         if self._compiled:

@@ -7,7 +7,7 @@ from typing import Any
 
 from shardsmith.config.layout import KEYS, Layout
 from shardsmith.config.rules import Violation, violations
-from shardsmith.config.settings import Config, LayoutSettings
+from shardsmith.config.settings import Config, LayoutSettings, SomeConfig
 from shardsmith.config.trainers import allowed_values, fixed_keys
 from shardsmith.errors import InputError
 from shardsmith.planner.predictor import Prediction, Predictor
@@ -38,7 +38,19 @@ def _agreeing(predictor: Predictor, given: dict[str, Any], effort: int) -> dict[
     return {layout: one for layout, one in found.items() if all(getattr(layout, key) == given[key] for key in given)}
 
 
+def without_outdated_choices(config: SomeConfig) -> SomeConfig:
+    """Takes back the layout keys that Shardsmith chose, if they are for another number of devices."""
+    chosen, devices = [key for key in config.tune.chosen if key in KEYS], Layout.of(config).num_devices
+    if not chosen or devices == config.num_devices:
+        return config
+    log.info(
+        "The layout is for %d device(s), not %d, so its chosen keys are planned anew.", devices, config.num_devices
+    )
+    return config.updated(layout=dict.fromkeys(chosen), tune={"chosen": []})
+
+
 def choose_layout(config: Config, predictor: Predictor) -> Layout:
+    config = without_outdated_choices(config)
     given = {key: Layout._field_defaults[key] for key in fixed_keys(config)} | config.layout.model_dump(
         exclude_none=True
     )

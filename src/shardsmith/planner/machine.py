@@ -1,13 +1,16 @@
 """Which hardware a config means, found without importing torch."""
 
+import hashlib
 import os
 import shutil
 import socket
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
 
-from shardsmith.config.settings import ClusterSettings, Config
+from shardsmith.config.cluster import ClusterSettings
+from shardsmith.config.settings import Config
 from shardsmith.errors import InputError
 from shardsmith.files import cache_folder
 from shardsmith.planner.hardware import Hardware, built_in, load_hardware, read_profile, recognise
@@ -34,14 +37,15 @@ def nvidia_gpus() -> Device | None:
     return Device("cuda", name, int(mebibytes) / 1024, len(lines)) if mebibytes.isdecimal() else None
 
 
-def is_remote(cluster: ClusterSettings) -> bool:
-    return cluster.launcher != "local" or cluster.nodes > 1
-
-
 def kept_profile(cluster: ClusterSettings, kind: str) -> Path:
     """Machines that share a home folder each have their own, and a cluster's is never its login node's."""
-    place = f"cluster-{cluster.launcher}" if is_remote(cluster) else "machine"
-    return cache_folder() / "profiles" / f"{socket.gethostname()}-{place}-{kind}.yaml"
+    if cluster.launcher == "slurm":
+        place = f"slurm-{quote(cluster.slurm.partition or 'default', safe='')}"
+    elif cluster.launcher == "ssh":
+        place = f"ssh-{hashlib.sha256(bytes(Path(cluster.hostfile or '').resolve())).hexdigest()[:12]}"
+    else:
+        place = f"{socket.gethostname()}-{'cluster' if cluster.is_remote else 'machine'}"
+    return cache_folder() / "profiles" / f"{place}-{kind}.yaml"
 
 
 def rough_profile(device: Device) -> Hardware:
@@ -71,13 +75,13 @@ def hardware_of(config: Config, found: Device | None = None) -> Hardware:
 def _unnamed_hardware(config: Config, found: Device | None) -> Hardware:
     cluster = config.cluster
     wanted = found.kind if found else cluster.device
-    if found is None and not is_remote(cluster) and wanted in ("auto", "cuda"):
+    if found is None and not cluster.is_remote and wanted in ("auto", "cuda"):
         found = nvidia_gpus()
     for kind in ("cuda", "xpu", "hpu", "cpu") if wanted == "auto" and not found else (found.kind if found else wanted,):
         if (path := kept_profile(cluster, kind)).is_file():
             return read_profile(path)
-    if found is None and (is_remote(cluster) or wanted not in ("auto", "cpu")):
-        where = "a cluster is not this machine" if is_remote(cluster) else f"no {wanted} device is known here"
+    if found is None and (cluster.is_remote or wanted not in ("auto", "cpu")):
+        where = "a cluster is not this machine" if cluster.is_remote else f"no {wanted} device is known here"
         remedy = "Name a profile, such as h100-80gb, or measure one with `shardsmith calibrate`."
         raise config.blame("cluster.hardware", f"is needed, since {where}. {remedy}")
     return rough_profile(found or this_cpu())

@@ -85,7 +85,8 @@ def tuning_page(
         cells = [Cell(str(row["trial"]), link=link), Cell(row["status"], kind=row["status"]), *_layout_cells(row, keys)]
         table.rows.append((kinds[-1], [*cells, *_figure_cells(row, figures), Cell(remark, kind="words")]))
     charts = _trial_charts([pair for pair in zip(trials, kinds, strict=True) if pair[0]["step_seconds"]], *progress)
-    parts = {"table": table, "table_title": "Trials", "best": "winner", "skipped": _group_skipped(skipped)}
+    title = "Rehearsed trials" if any(row["evidence"] == "rehearsed" for row in trials) else "Trials"
+    parts = {"table": table, "table_title": title, "best": "winner", "skipped": _group_skipped(skipped)}
     return _render(winner, charts, title="Tuning", subject=subject, verdict=verdict, **parts)
 
 

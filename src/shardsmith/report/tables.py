@@ -16,6 +16,7 @@ TRIAL_FIGURES = {
     "tokens_per_second": ("tokens/s", ",.0f"),
     "samples_per_second": ("samples/s", ",.1f"),
     "metric": ("metric", ".4g"),
+    "compute_seconds": ("compute s", "#.4g"),
     "mfu": ("MFU", ".0%"),
     "peak_gib": ("GiB", "#.3g"),
 }
@@ -64,6 +65,8 @@ def layout_cells(row: dict[str, Any], keys: Iterable[str]) -> list[str]:
 def trial_figures(rows: list[dict[str, Any]]) -> dict[str, tuple[str, str]]:
     """Those that this trainer gives."""
     given = {key: form for key, form in TRIAL_FIGURES.items() if any(row[key] is not None for row in rows)}
+    if "compute_seconds" in given:  # which ranks them together with their predicted traffic
+        given["predicted_step_seconds"] = ("pred. s", "#.3g")
     return {key: form for key, form in given.items() if key != "samples_per_second" or "tokens_per_second" not in given}
 
 
@@ -75,4 +78,15 @@ def trial_table(rows: list[dict[str, Any]]) -> Table:
         figures = (figure(row[key], form) for key, (_, form) in forms.items())
         remark = row["reason"] if row["status"] == "ok" else ""
         table.add_row(str(row["trial"]), row["status"], *layout_cells(row, keys), *figures, remark)
+    return table
+
+
+def stage_table(stages: list[dict[str, Any]]) -> Table:
+    """Of a rehearsal."""
+    counts = {"stage": "stage", "rank": "rank", "stands_for": "stands for", "layers": "layers"}
+    forms = {key: TRIAL_FIGURES[key] for key in ("compute_seconds", "spread_seconds", "peak_gib")}
+    forms["reserved_gib"] = ("reserved GiB", "#.3g")
+    table = new_table(*counts.values(), *(heading for heading, _ in forms.values()))
+    for row in stages:
+        table.add_row(*(str(row[key]) for key in counts), *(figure(row[key], form) for key, (_, form) in forms.items()))
     return table

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardsmith.config.run import GuardSettings
-from shardsmith.errors import RunError
+from shardsmith.errors import DivergedError
 from shardsmith.files import LineFollower, append_line, check_format_version
 from shardsmith.training.outcome import NO_LIMITS, NOT_FINITE, SPIKE, Limits, StepOutcome
 
@@ -128,7 +128,7 @@ class Guard:
             self._rollbacks.append(Rollback(*(decision[name] for name in Rollback._fields)))
 
 
-def _diverged(symptom: str) -> RunError:
-    return RunError(
+def _diverged(symptom: str) -> DivergedError:
+    return DivergedError(
         f"the run has diverged: {symptom}. Resume from an earlier --step with --allow-changes and a lower optimizer.lr."
     )

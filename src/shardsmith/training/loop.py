@@ -9,6 +9,7 @@ import torch.distributed as dist
 from shardsmith.config.job import Job
 from shardsmith.devices.accelerator import Accelerator
 from shardsmith.run_folder import STOP_REASONS, RunFolder
+from shardsmith.training.allowance import Allowance
 from shardsmith.training.metrics import MetricsWriter, largest
 from shardsmith.training.profiling import Profiler
 from shardsmith.training.progress import Progress
@@ -17,7 +18,9 @@ from shardsmith.training.stopping import Stopping
 from shardsmith.training.trainer import Trainer
 
 
-def train(job: Job, accelerator: Accelerator, host_group: dist.ProcessGroup, stopping: Stopping) -> str | None:
+def train(
+    job: Job, accelerator: Accelerator, host_group: dist.ProcessGroup, stopping: Stopping, allowance: Allowance
+) -> str | None:
     """Returns why it stopped, or None if it reached its last step."""
     config, folder = job.config, RunFolder(Path(job.config.run.dir))
     if reason := STOP_REASONS[int(largest([stopping.vote(None)], host_group)[0])]:
@@ -26,8 +29,8 @@ def train(job: Job, accelerator: Accelerator, host_group: dist.ProcessGroup, sto
         accelerator.limit_memory(int(config.cluster.memory_limit_gib * 2**30))
     with accelerator.counting_tensors():
         trainer = Trainer(config, accelerator)
-        progress = Progress(job, trainer, folder, host_group)
-    steps, profiler = Steps(job, trainer, progress.guard), Profiler(config.run)
+        progress = Progress(job, trainer, host_group, allowance)
+    steps, profiler = Steps(job, trainer, progress.guard, allowance), Profiler(config.run)
     metrics = MetricsWriter(job, folder, host_group)
     metrics.tell("start", step=trainer.step)
 

@@ -12,6 +12,7 @@ from shardsmith.config.shape import Shape
 from shardsmith.files import append_line
 from shardsmith.run_folder import RunFolder
 from shardsmith.training.outcome import StepOutcome
+from shardsmith.training.ranks import leads
 from shardsmith.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ class MetricsWriter:
         self._ideal_sample_seconds = job.peak_flops and flops / (job.peak_flops * dist.get_world_size())
 
     def tell(self, event: str, **details: Any) -> None:
-        if dist.get_rank() == 0:
+        if leads():
             append_line(self._folder.feed, {"event": event} | details)
 
     def write(
@@ -63,7 +64,7 @@ class MetricsWriter:
             **held_out,
             **outcome.experts,
         }
-        if dist.get_rank() == 0:
+        if leads():
             append_line(self._folder.metrics, line)
         self.tell("step", **line)
         return int(agreed)

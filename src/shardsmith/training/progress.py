@@ -16,16 +16,19 @@ from shardsmith.dialects.native import to_yaml
 from shardsmith.files import write_atomically
 from shardsmith.parallel.shards import named_views
 from shardsmith.run_folder import RunFolder
+from shardsmith.training.allowance import Allowance
 from shardsmith.training.guard import Guard, Rollback
 from shardsmith.training.loss_scale import LossScale
+from shardsmith.training.ranks import leads
 from shardsmith.training.trainer import Trainer
 
 
 class Progress:
     """Every rank makes the same calls."""
 
-    def __init__(self, job: Job, trainer: Trainer, folder: RunFolder, host_group: dist.ProcessGroup) -> None:
-        config, self._leads = job.config, dist.get_rank() == 0
+    def __init__(self, job: Job, trainer: Trainer, host_group: dist.ProcessGroup, allowance: Allowance) -> None:
+        config, self._leads, self._allowance = job.config, leads(), allowance
+        folder = RunFolder(Path(config.run.dir))
         self._job, self._trainer, self._folder, self._host_group = job, trainer, folder, host_group
         self.guard = Guard(config.guard, folder.guard, f"{derive_key(repr(job.identity)):016x}", self._leads)
         self._saver = None if job.trial_updates else Saver(folder.checkpoints, config.run, job.identity)
@@ -63,6 +66,7 @@ class Progress:
 
     def roll_back(self, rollback: Rollback) -> None:
         """To the newest checkpoint before the stretch, or else to the initial weights."""
+        self._allowance.for_slow_work("going back to a checkpoint")
         self.wait()
         chosen = [max((s for s in catalog.saved_steps(self._folder.checkpoints) if s < rollback.first), default=0)]
         dist.broadcast_object_list(chosen, 0, self._host_group)  # only rank 0 knows that its last save has ended
@@ -75,6 +79,7 @@ class Progress:
         self._saver.raise_if_failed()
         trainer, guard = self._trainer, self.guard
         if is_last or (catalog.is_due(trainer.step, trainer.config.run) and not guard.would_spoil_checkpoints):
+            self._allowance.for_slow_work(f"saving step {trainer.step}")
             self._saver.save(trainer.tensors(), trainer.scalars() | {"guard": guard.state()}, guard.safe_step)
 
     def wait(self) -> None:

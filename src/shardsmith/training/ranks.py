@@ -6,26 +6,52 @@ from contextlib import contextmanager
 
 import torch.distributed as dist
 
+from shardsmith.config.settings import Config
 from shardsmith.devices.accelerator import Accelerator, claim
+from shardsmith.parallel.collectives import has_peers
+
+
+def _store(rank: int, world_size: int) -> dist.Store | None:
+    """None leaves it to torchrun's variables."""
+    if path := os.environ.get("SHARDSMITH_RENDEZVOUS_FILE"):
+        return dist.FileStore(path, world_size)
+    if "SHARDSMITH_RENDEZVOUS_SOCKET" not in os.environ:
+        return None
+    listening = int(os.environ.pop("SHARDSMITH_RENDEZVOUS_SOCKET")) if rank == 0 else None
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    return dist.TCPStore(address, port, world_size, rank == 0, dist.default_pg_timeout, master_listen_fd=listening)
 
 
 @contextmanager
 def joined(device_kind: str) -> Iterator[Accelerator]:
-    """Takes torchrun's variables, which the local launcher sets too."""
+    """Takes torchrun's variables, which every launcher sets."""
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     accelerator = claim(device_kind, int(os.environ.get("LOCAL_RANK", 0)), local_ranks)
-    path = os.environ.get("SHARDSMITH_RENDEZVOUS_FILE")
-    store = dist.FileStore(path, world_size) if path else None
-    dist.init_process_group(accelerator.backend, store=store, rank=rank, world_size=world_size)
+    dist.init_process_group(accelerator.backend, store=_store(rank, world_size), rank=rank, world_size=world_size)
     yield accelerator
     # Not after a failure: closing the connections first would let the other ranks' errors overtake the real one.
     dist.barrier()
     dist.destroy_process_group()
 
 
+@contextmanager
+def standing_in(config: Config, rank: int) -> Iterator[Accelerator]:
+    """As one rank of the config's cluster, whose collectives return at once with made-up values."""
+    from torch.testing._internal.distributed import fake_pg  # noqa: F401  (it registers the backend)
+
+    accelerator = claim(config.cluster.device, 0, config.cluster.devices_per_node or 1)
+    dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=config.num_devices)
+    yield accelerator
+
+
+def leads() -> bool:
+    """Whether this is the rank that writes the run's files."""
+    return dist.get_rank() == 0 or not has_peers()
+
+
 def host_group(accelerator: Accelerator) -> dist.ProcessGroup:
     """All ranks, for tensors on the host."""
-    group = dist.group.WORLD if accelerator.kind == "cpu" else dist.new_group(backend="gloo")
+    group = dist.new_group(backend="gloo") if accelerator.kind != "cpu" and has_peers() else dist.group.WORLD
     assert isinstance(group, dist.ProcessGroup)
     return group

@@ -16,8 +16,10 @@ from shardsmith.config.settings import Config
 from shardsmith.config.shape import Shape
 from shardsmith.devices.accelerator import DTYPES, claim, find_devices
 from shardsmith.model.kernels.matmul import matmul
-from shardsmith.training import loop, probes
-from shardsmith.training.ranks import host_group, joined
+from shardsmith.planner.machine import this_cpu
+from shardsmith.training import loop, peers, probes
+from shardsmith.training.allowance import Allowance
+from shardsmith.training.ranks import host_group, joined, standing_in
 from shardsmith.training.stopping import Stopping
 
 log = logging.getLogger(__name__)
@@ -25,9 +27,11 @@ log = logging.getLogger(__name__)
 
 def train(payload: dict[str, Any]) -> str | None:
     job = Job.model_validate(payload)
-    with (stopping := Stopping(job)).listening(), joined(job.config.cluster.device) as accelerator:
+    (allowance := Allowance(job.config.run)).for_slow_work("starting")
+    ranks = joined(job.config.cluster.device) if job.stand_in is None else standing_in(job.config, job.stand_in)
+    with (stopping := Stopping(job)).listening(), ranks as accelerator:
         log.info("%s on %s, from step %d", accelerator.name, accelerator.device, job.resume_step + 1)
-        return loop.train(job, accelerator, host_group(accelerator), stopping)
+        return loop.train(job, accelerator, host_group(accelerator), stopping, allowance)
 
 
 def export(request: dict[str, Any]) -> None:
@@ -42,6 +46,8 @@ def count_devices(wanted: str) -> tuple[str, int]:
 
 
 def describe_device(kind: str) -> tuple[str, str, float, int]:
+    if kind == "cpu":
+        return this_cpu()
     accelerator = claim(kind, int(os.environ.get("LOCAL_RANK", 0)))
     return kind, accelerator.name, accelerator.total_bytes / 2**30, find_devices(kind)[1]
 
@@ -49,6 +55,11 @@ def describe_device(kind: str) -> tuple[str, str, float, int]:
 def probe(request: dict[str, Any]) -> dict[str, Any]:
     with joined(request["device"]) as accelerator:
         return probes.measure(accelerator, request["precisions"])
+
+
+def probe_peers(kind: str) -> dict[str, Any]:
+    with joined(kind) as accelerator:
+        return peers.measure(accelerator, int(os.environ["LOCAL_WORLD_SIZE"]))
 
 
 def measure_peak_flops(request: dict[str, Any]) -> float:

@@ -6,7 +6,7 @@ import shutil
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shardsmith.backends.base import Backend, Limits
@@ -17,6 +17,7 @@ from shardsmith.measurement import Measurement
 from shardsmith.run_folder import TuneFolder
 from shardsmith.tuner.forecast import Forecast
 from shardsmith.tuner.journal import Entry, Journal
+from shardsmith.tuner.rehearsed import favourites, informed
 from shardsmith.tuner.search import MIN_TRIALS, Search
 from shardsmith.tuner.standings import FINAL_ROUNDS, FINALIST_REACH, Contest, Standings
 
@@ -43,11 +44,12 @@ class Tuner:
     backend: Backend
     journal: Journal
     folder: TuneFolder
+    rehearsed: Mapping[Layout, Measurement] = field(default_factory=dict)  # of candidates, on one device
 
     def __post_init__(self) -> None:
         self.search = Search(
             list(self.forecasts),
-            list(self.forecasts.values()),
+            informed(self.forecasts, self.rehearsed, self.contest.room_gib),
             room_gib=self.contest.room_gib,
             barred=self.contest.barred,
             strategy=self.settings.strategy,
@@ -113,7 +115,8 @@ class Tuner:
             if self._deserves_another_run(entry):
                 return Turn(entry.trial, 0, entry.layout)
         finals = min(FINAL_ROUNDS * self._cost(self.standings.finalists), _MAX_FINALS_SHARE * self._budget)
-        if (layout := self.search.ask()) is None:
+        waiting = [one for one in favourites(self.rehearsed, self.contest.room_gib) if one not in tried]
+        if (layout := waiting[0] if waiting else self.search.ask()) is None:
             self.ending = "nothing left was likely to win" if settings.strategy == "guided" else "the grid was complete"
         elif settings.max_trials and len(tried) >= settings.max_trials:
             self.ending = "tune.max_trials was reached"

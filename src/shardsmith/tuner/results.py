@@ -1,5 +1,6 @@
 """The outcome of a search, as rows of results.csv and in words."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from shardsmith.config.layout import OPTION_PREFIX, Layout
@@ -18,6 +19,7 @@ class Basis(NamedTuple):
     step_tokens: int | None
     ideal_seconds: float | None  # a step at the devices' peak rate
     unit: str = "s"  # as `backend.step_unit`. With `higher`, timings are the metric's reciprocals.
+    is_rehearsal: bool = False
 
     @property
     def is_time(self) -> bool:
@@ -50,10 +52,23 @@ class Results:
             "trainer": basis.trainer,
             "samples_per_second": seconds and basis.step_samples / seconds,
             "metric": None if basis.is_time else figure and (1 / figure if basis.unit == "higher" else figure),
+            "compute_seconds": result.compute_seconds,
             **{OPTION_PREFIX + name: value for name, value in layout.options},
         }
 
+    def _rehearsed_row(self, number: int | None, layout: Layout, result: Measurement, reason: str | None) -> Row:
+        """Its step time is in part predicted, so it stays out of the measured columns."""
+        row = self._row(number, layout, replace(result, timings=[]), reason)
+        step_seconds = result.step_seconds or row["predicted_step_seconds"]
+        return row | {
+            "evidence": "rehearsed",
+            "predicted_step_seconds": step_seconds,
+            "timed_steps": len(result.timings),
+        }
+
     def _speed(self, layout: Layout, result: Measurement) -> str:
+        if self._basis.is_rehearsal:
+            return f"{result.compute_seconds:#.4g} s of computing, and a predicted {result.step_seconds:#.4g} s a step"
         row = self._row(None, layout, result, None)
         if not self._basis.is_time:
             return f"{row['metric']:.4g} by your metric, of which the {self._basis.unit} wins"
@@ -67,16 +82,23 @@ class Results:
 
     def measured(self) -> list[Row]:
         """Best first."""
-        standings = self._tuner.standings
-        return [self._row(one.number, one.layout, one.result, standings.remark(one)) for one in standings.ranked()]
+        standings, row = self._tuner.standings, self._rehearsed_row if self._basis.is_rehearsal else self._row
+        return [row(one.number, one.layout, one.result, standings.remark(one)) for one in standings.ranked()]
 
     def skipped(self) -> list[Row]:
-        return [self._row(None, layout, Measurement("pruned"), why) for layout, why in self._tuner.search.skipped()]
+        rows = []
+        for layout, why in self._tuner.search.skipped():
+            if result := self._tuner.rehearsed.get(layout):
+                why = "ran out of memory in its rehearsal" if result.status == "oom" else f"rehearsed, and {why}"
+                rows.append(self._rehearsed_row(None, layout, replace(result, status="pruned"), why))
+            else:
+                rows.append(self._row(None, layout, Measurement("pruned"), why))
+        return rows
 
     def best_so_far(self) -> list[tuple[float, float]]:
         """Seconds spent, and tokens per second as first measured, at each trial that took the lead."""
         tuner, points = self._tuner, [(0.0, 0.0)]
-        tokens = (self._basis.step_tokens or 0) * self._basis.is_time
+        tokens = (self._basis.step_tokens or 0) * (self._basis.is_time and not self._basis.is_rehearsal)
         for trial in sorted(tuner.standings.searched.values(), key=lambda trial: trial.ended_at):
             may_win = trial.result.can_win(tuner.contest.room_gib) and trial.layout not in tuner.contest.barred
             if may_win and (rate := tokens / trial.seconds) > points[-1][1]:
@@ -87,7 +109,8 @@ class Results:
         """Sentences, the headline first."""
         tuner, standings = self._tuner, self._tuner.standings
         trials, spent = len(standings.trials), tuner.journal.spent_seconds
-        effort = f"Measured {trials} of {len(tuner.forecasts):,} layouts with {self._basis.trainer}"
+        verb = "Rehearsed" if self._basis.is_rehearsal else "Measured"
+        effort = f"{verb} {trials} of {len(tuner.forecasts):,} layouts with {self._basis.trainer}"
         effort += f" in {spent:,.0f} s; {tuner.ending}."
         if (winner := standings.winner) is None:
             return [f"No layout can be used: {self._cause_of_defeat()}.", effort]
@@ -104,7 +127,9 @@ class Results:
             lines.append("The finalists were not measured again, so their order may be luck.")
         if wrong := [str(one.number) for one in standings.trials.values() if one.result.status == "mismatch"]:
             lines.append(f"Trial {' and '.join(wrong)} computed wrong numbers, and could not win.")
-        if tuner.contest.tolerance is None:
+        if self._basis.is_rehearsal:
+            lines.append("Each ran on one device, with its traffic predicted. A real `tune` starts from these results.")
+        elif tuner.contest.tolerance is None:
             lines.append("With dropout or another trainer, trials cannot be compared: only a finite loss was required.")
             if not result.losses:
                 lines[-1] = "This trainer's output shows no loss, so the trials' numbers were not checked."
@@ -126,7 +151,8 @@ class Results:
         notes = ", which is within the spread" * is_close
         notes += "; that one is outside tune.space" * (own.layout in self._tuner.contest.barred)
         quality = "fast" if self._basis.is_time else "good"
-        return f"It is {own.seconds / winner.seconds:.2f} times as {quality} as {name}, {own.layout}{notes}."
+        verb = "is predicted to be" if self._basis.is_rehearsal else "is"
+        return f"It {verb} {own.seconds / winner.seconds:.2f} times as {quality} as {name}, {own.layout}{notes}."
 
     def _cause_of_defeat(self) -> str:
         trials = list(self._tuner.standings.trials.values())

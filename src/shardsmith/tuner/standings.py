@@ -1,5 +1,6 @@
 """What a journal's entries add up to: a result for each trial, the finalists, and the winner."""
 
+import statistics
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -107,7 +108,9 @@ class Standings:
         trials = {}
         for layout, rounds in results.items():
             first, timings = self.searched[layout], [seconds for one in rounds for seconds in one.timings]
-            trials[layout] = first._replace(result=replace(first.result, timings=timings), rounds=len(rounds))
+            computing = first.result.compute_seconds and statistics.median(one.compute_seconds or 0 for one in rounds)
+            result = replace(first.result, timings=timings, compute_seconds=computing)
+            trials[layout] = first._replace(result=result, rounds=len(rounds))
         for entry in self._failed_finals():
             result = replace(entry.result, reason=f"when measured again: {entry.result.reason}")
             trials[entry.layout] = self.searched[entry.layout]._replace(result=result)

@@ -88,6 +88,8 @@ def _read_runner(keys: Keys, reading: Reading, origin: str) -> None:
     nodes, per_node = (keys.get(count, name) if given(name) else None for name in names[:2])
     hosts = keys.get(text, names[2]) if given(names[2]) else None
     hostfile.read_sizes(reading, f"{origin} (experiment.runner)", hosts, nodes, per_node)
+    if given(name := "experiment.runner.ssh_port"):
+        reading.put("cluster.ssh_options", ["-p", str(keys.get(count, name))], keys, name)
     if any(re.match(r"(experiment\.)?auto_tuner\.", name) for name in keys.values):
         reading.assume("cluster.devices_per_node", _USUAL_DEVICES)
     if "train" in keys:

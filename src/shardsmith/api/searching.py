@@ -1,0 +1,156 @@
+"""A search from its journal to its files, whichever back end runs the trials."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardsmith.api.handing_back import write_history, write_winner
+from shardsmith.api.planning import describe_layout
+from shardsmith.api.requeueing import obey_kill_switch
+from shardsmith.api.resolving import (
+    describe,
+    with_layout,
+)
+from shardsmith.backends.base import Backend
+from shardsmith.config.layout import KEYS, Layout
+from shardsmith.config.settings import AnyConfig, Config
+from shardsmith.config.shape import Shape
+from shardsmith.config.trainers import NAMES, allowed_values, trainer_of
+from shardsmith.dialects.native import to_yaml
+from shardsmith.errors import RunError
+from shardsmith.files import write_atomically, write_csv
+from shardsmith.measurement import Measurement
+from shardsmith.planner.advice import what_would_fit
+from shardsmith.planner.predictor import Predictor
+from shardsmith.report.page import tuning_page
+from shardsmith.run_folder import TuneFolder
+from shardsmith.tuner.entrants import enter
+from shardsmith.tuner.journal import Journal
+from shardsmith.tuner.loop import Tuner, Turn
+from shardsmith.tuner.results import Basis, Results, Row
+
+log = logging.getLogger(__name__)
+
+ProgressCallback = Callable[[list[Row], str], object]
+
+
+@dataclass(frozen=True)
+class TuneResult:
+    best: AnyConfig  # complete, for `train`
+    trials: list[Row]  # the measured rows of results.csv, best first
+    verdict: list[str]  # the outcome in a few sentences
+    folder: Path  # of best.yaml, results.csv and report.html
+
+
+class Subject(NamedTuple):
+    """What is being tuned."""
+
+    config: AnyConfig  # resolved, but for its layout
+    backend: Backend
+    predictor: Predictor | None
+    peak_flops: float | None
+    identity: dict[str, Any]  # what a trial's time, memory or numbers depend on, besides its layout
+    is_rehearsal: bool = False
+
+    def __str__(self) -> str:
+        config = self.config
+        what = describe(config) if isinstance(config, Config) else f"on {config.num_devices} x {config.cluster.device}"
+        return what if config.backend.kind == "native" else f"{NAMES[trainer_of(config)]}, {what}"
+
+
+def _basis(subject: Subject, own: Layout) -> Basis:
+    config, tokens, ideal_seconds = subject.config, None, None
+    batch, given = config.train.global_batch, config.layout.model_dump(exclude_none=True)
+    if isinstance(config, Config):
+        tokens = batch * config.data.seq_len
+        ideal_seconds = subject.peak_flops and Shape.of(config).step_flops(batch) / (
+            subject.peak_flops * config.num_devices
+        )
+    is_users = given and given.items() <= own.settings().items()
+    name = "your layout" if is_users else "the planner's pick" if subject.predictor else "the smallest layout"
+    unit = config.backend.step_unit if config.backend.step_pattern and config.backend.kind != "native" else "s"
+    return Basis(NAMES[trainer_of(config)], name, batch, tokens, ideal_seconds, unit, subject.is_rehearsal)
+
+
+def _rehearsed(subject: Subject, folder: TuneFolder) -> dict[Layout, Measurement]:
+    """Another device of the same kind ranks layouts much alike."""
+    if subject.config.backend.kind != "native" or not folder.rehearsal.journal.exists():
+        return {}
+    journal = Journal(folder.rehearsal, {key: value for key, value in subject.identity.items() if key != "the device"})
+    if journal.changes:
+        log.warning("The rehearsal's results are not used: %s.", "; ".join(journal.changes))
+        return {}
+    results = {entry.layout: entry.result for entry in journal.entries if not entry.repeat}
+    log.info("Starting from %d rehearsed layouts.", len(results))
+    return results
+
+
+def search(subject: Subject, folder: TuneFolder, on_progress: ProgressCallback | None) -> TuneResult:
+    """A rehearsal keeps its journal apart, and its results too if there are measured ones."""
+    own_folder = folder.rehearsal if subject.is_rehearsal else folder
+    if subject.is_rehearsal and folder.journal.exists():
+        folder = own_folder
+    config, predictor, journal = subject.config, subject.predictor, Journal(own_folder, subject.identity)
+    rehearsed = {} if subject.is_rehearsal else _rehearsed(subject, folder)
+    tried = [] if journal.changes else [one.layout for one in journal.entries]
+    forecasts, contest = enter(config, predictor, [*tried, *rehearsed])
+    rehearsed = {layout: result for layout, result in rehearsed.items() if layout not in contest.barred}
+    if subject.is_rehearsal:
+        contest = replace(contest, tolerance=None)
+    if changes := journal.changes:
+        log.warning("Starting afresh: %s. The earlier results are in %s", "; ".join(changes), journal.set_aside())
+    tuner = Tuner(forecasts, contest, config.tune, subject.backend, journal, own_folder, rehearsed)
+    resuming = f", {len(tuner.standings.trials)} of them already measured" if journal.entries else ""
+    log.info("Tuning %s: %s layouts%s", subject, f"{len(forecasts):,}", resuming)
+    results = Results(tuner, basis := _basis(subject, contest.own))
+
+    def announce(turn: Turn, result: Measurement | None) -> None:
+        name = f"trial {turn.trial}{' again' * bool(turn.repeat)}, {turn.layout}"
+        if result:
+            took = f", {result.step_seconds:.4g} s a step" if result.step_seconds and basis.is_time else ""
+            took += ", with the predicted traffic" * bool(result.compute_seconds)
+            log.info("%s: %s%s%s", name, result.status, took, f" ({result.reason})" if result.reason else "")
+            return
+        obey_kill_switch(config)
+        if on_progress:
+            budget = f" of {config.tune.max_seconds:,.0f}" if config.tune.max_seconds else ""
+            on_progress(results.measured(), f"{name} ({journal.spent_seconds:,.0f}{budget} s spent)")
+
+    try:
+        tuner.run(announce)
+    except BaseException:
+        with contextlib.suppress(OSError):  # the first error is the one to report
+            _write(results, tuner, subject, folder)
+        raise
+    if best := _write(results, tuner, subject, folder):
+        return TuneResult(best, results.measured(), results.verdict(), folder.root)
+    lines = results.verdict()
+    if predictor and contest.room_gib:
+        predictions = {layout: predictor.predict(layout) for layout in forecasts if layout not in contest.barred}
+        if all(prediction.fit == "no" for prediction in predictions.values()):
+            lines += what_would_fit(predictor, allowed_values(config), predictions)
+    raise RunError("\n".join(lines), folder.report)
+
+
+def _write(results: Results, tuner: Tuner, subject: Subject, folder: TuneFolder) -> AnyConfig | None:
+    """Returns the winner's config."""
+    config, winner, best, breakdown = subject.config, tuner.standings.winner, None, None
+    measured, skipped, verdict = results.measured(), results.skipped(), results.verdict()
+    write_csv(folder.results, measured + skipped)
+    if not subject.is_rehearsal:
+        write_history(config, verdict, measured, tuner.journal.entries)
+    for stale in [] if winner else folder.root.glob("best.*"):
+        stale.unlink()
+    if winner:
+        best = with_layout(config, winner.layout).updated(tune={"chosen": list(KEYS)})
+        write_atomically(folder.best, to_yaml(best))
+        write_winner(best, winner.layout, verdict, measured, folder)
+        if subject.predictor and isinstance(config, Config):
+            breakdown = describe_layout(winner.layout, subject.predictor, config)
+    progress = results.best_so_far(), tuner.journal.spent_seconds
+    page = tuning_page(str(subject), verdict, measured, skipped, progress, bool(winner), breakdown, folder.root)
+    write_atomically(folder.report, page)
+    return best

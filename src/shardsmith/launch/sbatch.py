@@ -1,0 +1,63 @@
+"""The script that asks Slurm for a cluster, and runs a command there."""
+
+import shlex
+from collections.abc import Collection
+from pathlib import Path
+
+from shardsmith.config.cluster import ClusterSettings
+from shardsmith.errors import InputError
+from shardsmith.run_folder import SlurmFolder
+
+
+def faulty_nodes(folder: SlurmFolder) -> list[str]:
+    """A line has a name, and then the reason."""
+    lines = folder.faulty_nodes.read_text(errors="replace").splitlines() if folder.faulty_nodes.exists() else []
+    return [words[0] for line in lines if (words := line.partition("#")[0].split())]
+
+
+def _options(cluster: ClusterSettings, folder: SlurmFolder, has_gpus: bool, excluded: Collection[str]) -> list[str]:
+    slurm, per_node = cluster.slurm, cluster.devices_per_node
+    sets_memory = any(word.startswith("--mem") for word in slurm.options)
+    wanted = {
+        "job-name": f"shardsmith-{folder.root.parent.name}",
+        "partition": slurm.partition,
+        "account": slurm.account,
+        "time": slurm.time,
+        "nodes": cluster.nodes,
+        "ntasks-per-node": 1,
+        "gpus-per-node": has_gpus and (per_node or not slurm.exclusive) and (per_node or 1),
+        "exclusive": slurm.exclusive,
+        "mem": slurm.exclusive and not sets_memory and "0",
+        "cpus-per-task": not slurm.exclusive and not any("--cpus-per-gpu" in one for one in slurm.options) and per_node,
+        "exclude": ",".join(excluded),
+        "chdir": Path.cwd(),
+        "output": str(folder.root).replace("%", "%%") + "/job-%j.log",
+        "open-mode": "append",
+        "signal": f"B:USR1@{slurm.warning_seconds}",
+        "requeue": True,
+    }
+    lines = [f"--{name}" + f"={shlex.quote(str(v))}" * (v is not True) for name, v in wanted.items() if v]
+    for word in slurm.options:
+        if word.startswith("-"):
+            lines.append(shlex.quote(word))
+        else:
+            lines[-1] += f" {shlex.quote(word)}"
+    return lines
+
+
+def script_text(cluster: ClusterSettings, folder: SlurmFolder, has_gpus: bool, words: list[str]) -> str:
+    for path in (str(Path.cwd()), str(folder.root)):
+        if not path.isprintable() or "\\" in path:
+            raise InputError(f"sbatch cannot be told of {path!r}. Choose a folder with a plainer name.")
+    lines = [
+        "#!/bin/bash",
+        *(f"#SBATCH {option}" for option in _options(cluster, folder, has_gpus, faulty_nodes(folder))),
+        "",
+        "set -e",
+        "trap '' USR1  # the warning of the time limit, which is for Shardsmith to act on",
+        *cluster.setup,
+        "",
+        "# It starts the ranks with srun, and requeues this job when it is cut short.",
+        f"exec {shlex.join(words)}",
+    ]
+    return "\n".join([*lines, ""])

@@ -1,0 +1,159 @@
+"""Against a real Slurm."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+from support.clusters import eventually, need, ranks_writing_to, slurm_cluster, steps_done
+from support.configs import AWKWARD, column, command, on_ranks, read_metrics, save_config, shardsmith, small_config
+
+from shardsmith import InputError, load_config, submit
+from shardsmith.api.training import train_with
+
+RUN = ("model.layers=2", "train.steps=120", "run.save_every=10", "run.tensorboard=false")
+TWO_NODES = {"cluster": {"launcher": "slurm", "nodes": 2, "devices_per_node": 1, "slurm": {"time": "30:00"}}}
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with slurm_cluster(tmp_path_factory.mktemp("slurm")) as login:
+        yield login
+
+
+@pytest.fixture(scope="module")
+def unbroken(launcher, corpus, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    train_with(launcher, small_config(corpus, folder, *RUN, on_ranks(micro_batch=12)), None, False, None)
+    return pytest.approx(column(read_metrics(folder), "loss"), rel=1e-4)
+
+
+class Job:
+    def __init__(self, cluster, config, *words):
+        self.cluster, self.folder = cluster, Path(config.run.dir)
+        self.id = cluster.shardsmith(*words[:1], save_config(config, self.folder / "c.yaml"), *words[1:])["job_id"]
+
+    def __getitem__(self, field):
+        return re.search(rf"\b{field}=(\S*)", self.cluster.run("scontrol", "show", "job", self.id))[1]
+
+    @property
+    def log(self):
+        return (self.folder / f"slurm/job-{self.id}.log").read_text()
+
+    @property
+    def has_ended(self):
+        return not self.cluster.run("squeue", "--noheader", f"--jobs={self.id}")
+
+    def train_on(self, turn, steps=3):
+        """Returns once that turn in the queue has taken some steps."""
+        eventually(lambda: self["Restarts"] == str(turn) and self["JobState"] == "RUNNING")
+        wanted = steps_done(self.folder) + steps
+        eventually(lambda: steps_done(self.folder) >= wanted or self.has_ended, 300)
+        assert not self.has_ended, self.log
+
+
+def test_a_job_tunes_trains_is_signalled_preempted_and_loses_a_node(cluster, corpus, tmp_path, unbroken):
+    (folder := tmp_path / "it's 100% $(touch ran)").mkdir()
+    search = {"tune": {"max_trials": 2, "trial_steps": 2}, "cluster": {"setup": ["echo set up"]}}
+    job = Job(cluster, small_config(corpus, folder, *RUN, TWO_NODES, search), "tune", "--train")
+    job.train_on(0)
+    trials = (folder / "tune/journal.jsonl").read_text()
+    cluster.run("scancel", "--batch", "--signal=USR1", job.id)  # as --signal does before the time limit
+
+    job.train_on(1)
+    cluster.run("sbatch", "--partition=urgent", "--nodes=3", "--exclusive", "--output=/dev/null", "--wrap=true")
+
+    job.train_on(2)
+    faulty = cluster.run("scontrol", "show", "hostnames", job["NodeList"]).split()[1]
+    for restarts in (0, 1):  # the first restart is in place
+        eventually(lambda: job.log.count("Restart 1 of 3") == restarts)  # noqa: B023
+        job.train_on(2)
+        eventually(lambda: ranks_writing_to(folder / "logs/rank-1.log"))[0].kill()
+
+    job.train_on(3)
+    assert job["ExcNodeList"] == faulty
+    eventually(lambda: job.has_ended)
+    assert (job["JobState"], job["Restarts"], job.log.count("set up\n")) == ("COMPLETED", "3", 4)
+    assert f"Rank 1 on {faulty} was killed by SIGKILL" in job.log and "after its preemption" in job.log
+    assert column(read_metrics(folder), "loss") == unbroken
+    assert (folder / "tune/journal.jsonl").read_text() == trials
+    assert f"#SBATCH --exclude={faulty}\n" in shardsmith("train", folder / "c.yaml", "--dry-run").stdout
+
+
+@pytest.mark.parametrize("way", ["scancel", "kill switch"])
+def test_a_job_that_is_told_to_end_is_not_requeued(cluster, corpus, tmp_path, way):
+    endless = ("train.steps=100000", f"run.kill_switch={tmp_path / 'switch'}", "cluster.nodes=1")
+    job = Job(cluster, small_config(corpus, tmp_path, *RUN, TWO_NODES, *endless), "train")
+    job.train_on(0)
+    if way == "scancel":
+        cluster.run("scancel", job.id)
+    else:
+        (tmp_path / "switch").touch()
+        cluster.run("scancel", "--batch", "--signal=USR1", job.id)
+    eventually(lambda: job.has_ended)
+    assert (job["JobState"], job["Restarts"]) == ("CANCELLED" if way == "scancel" else "COMPLETED", "0")
+    assert not (tmp_path / "slurm/faulty-nodes.txt").exists()
+    assert not ranks_writing_to(tmp_path / "logs/rank-0.log")
+    assert (tmp_path / f"checkpoints/step-{steps_done(tmp_path)}").exists(), job.log
+
+
+def test_stop_cancels_only_our_own_waiting_job(cluster, corpus, tmp_path):
+    job = Job(cluster, small_config(corpus, tmp_path, TWO_NODES, "cluster.slurm.options=--hold"), "train")
+    other = cluster.run("sbatch", "--parsable", "--hold", f"--job-name={job['JobName']}", "--wrap=true").strip()
+    assert cluster.shardsmith("status", tmp_path)["state"] == "queued"
+    again = cluster.start(*command("train", tmp_path / "c.yaml"))
+    assert f"Job {job.id} of this run is still in the queue" in again.communicate()[1]
+    assert cluster.shardsmith("stop", tmp_path, "--wait")["state"] == "stopped"
+    assert job["JobState"] == "CANCELLED"
+
+    (record := tmp_path / "slurm/job.json").write_text(record.read_text().replace(f'"{job.id}"', f'"{other}"'))
+    cluster.shardsmith("stop", tmp_path)  # as when the id has come round again
+    assert cluster.run("squeue", "--noheader", "--format=%T", f"--jobs={other}") == "PENDING\n"
+
+
+@pytest.mark.parametrize(
+    "starter",
+    [
+        ["srun", "--nodes=2", "--ntasks=2"],
+        ["salloc", "--nodes=2"],
+        ["mpiexec", "--allow-run-as-root", "--oversubscribe", "-n", "2"],
+    ],
+    ids=lambda words: words[0],
+)
+def test_it_joins_others_ranks_and_uses_an_allocation(cluster, corpus, tmp_path, unbroken, starter):
+    need(starter[0])
+    (tmp_path / "c.json").write_text(json.dumps(AWKWARD | {"run": {"dir": str(tmp_path), "stop_every": 3}}))
+    words = command("train", tmp_path / "c.json", *RUN, f"data.paths={corpus}", "layout.dp=2", "--json")
+    assert json.loads(cluster.run(*starter, *words))["step"] == 3
+    assert column(read_metrics(tmp_path), "loss") == pytest.approx(unbroken.expected[:3], rel=1e-4)
+    assert load_config(tmp_path / "config.yaml").cluster.nodes == (1 if starter[0] == "mpiexec" else 2)
+
+
+def test_a_dry_run_prints_the_script_and_writes_nothing(corpus, tmp_path):
+    (tmp_path / "cluster.yaml").write_text(
+        "cluster:\n  device: cuda\n  launcher: slurm\n  nodes: 4\n  devices_per_node: 8\n  setup: [module load cuda]\n"
+        "  slurm: {partition: gpu, account: a;b, time: 12:00:00, options: --qos high}\n"
+    )
+    config = save_config(small_config(corpus, "my run"), tmp_path / "c.yaml")
+    script = shardsmith("tune", config, "cluster.yaml", "--train", "--dry-run", cwd=tmp_path).stdout
+    wanted = ["--partition=gpu", "--account='a;b'", "--time=12:00:00", "--nodes=4", "--gpus-per-node=8", "--qos high"]
+    assert {f"#SBATCH {one}" for one in [*wanted, "--signal=B:USR1@300"]} < set(script.splitlines())
+    assert "\nmodule load cuda\n" in script and script.endswith(f"tune '{tmp_path}/my run/slurm/config.yaml' --train\n")
+    subprocess.run(["bash", "-n"], input=script, text=True, check=True)
+    assert not (tmp_path / "my run").exists()
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ({"cluster": {"slurm": {"account": "a\ntouch ran"}}}, "one line"),
+        ("cluster.slurm.time=2h", "should be minutes"),
+        ({"cluster": {"slurm": {"save_seconds": 1800}}}, "leaves nothing of the time limit"),
+        ("data.paths=absent.txt", "no such file"),
+        ({"layout": {"tp": 3}, "model": {"vocab": 257}}, "breaks a rule"),
+    ],
+)
+def test_bad_input_is_refused_before_the_queue(corpus, tmp_path, setting, message):
+    with pytest.raises(InputError, match=message):
+        submit(small_config(corpus, tmp_path, TWO_NODES, setting))
