@@ -10,6 +10,7 @@ if [ -z "${IN_OWN_NETWORK:-}" ]; then
 fi
 mkdir -p "$1/state" && cd "$1"
 ip link set lo up
+ip addr add 127.0.0.2/8 dev lo  # with 127.0.0.1 alone, the resolver takes it that there is no IPv4
 export SLURM_CONF=$PWD/slurm.conf
 
 cat >slurm.conf <<END

@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support.clusters import eventually, need, ranks_writing_to, slurm_cluster, steps_done
+from support.clusters import eventually, ranks_writing_to, slurm_cluster, steps_done
 from support.configs import AWKWARD, column, command, on_ranks, read_metrics, save_config, shardsmith, small_config
 
 from shardsmith import InputError, load_config, submit
@@ -113,21 +113,14 @@ def test_stop_cancels_only_our_own_waiting_job(cluster, corpus, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "starter",
-    [
-        ["srun", "--nodes=2", "--ntasks=2"],
-        ["salloc", "--nodes=2"],
-        ["mpiexec", "--allow-run-as-root", "--oversubscribe", "-n", "2"],
-    ],
-    ids=lambda words: words[0],
+    "starter", [["srun", "--nodes=2", "--ntasks=2"], ["salloc", "--nodes=2"]], ids=["srun", "salloc"]
 )
-def test_it_joins_others_ranks_and_uses_an_allocation(cluster, corpus, tmp_path, unbroken, starter):
-    need(starter[0])
+def test_it_joins_sruns_ranks_and_uses_an_allocation(cluster, corpus, tmp_path, unbroken, starter):
     (tmp_path / "c.json").write_text(json.dumps(AWKWARD | {"run": {"dir": str(tmp_path), "stop_every": 3}}))
     words = command("train", tmp_path / "c.json", *RUN, f"data.paths={corpus}", "layout.dp=2", "--json")
     assert json.loads(cluster.run(*starter, *words))["step"] == 3
     assert column(read_metrics(tmp_path), "loss") == pytest.approx(unbroken.expected[:3], rel=1e-4)
-    assert load_config(tmp_path / "config.yaml").cluster.nodes == (1 if starter[0] == "mpiexec" else 2)
+    assert load_config(tmp_path / "config.yaml").cluster.nodes == 2
 
 
 def test_a_dry_run_prints_the_script_and_writes_nothing(corpus, tmp_path):

@@ -4,7 +4,7 @@ import json
 import signal
 
 import pytest
-from support.clusters import eventually, ranks_writing_to, ssh_cluster, steps_done
+from support.clusters import eventually, need, ranks_writing_to, ssh_cluster, steps_done
 from support.configs import column, command, on_ranks, read_metrics, save_config, small_config
 
 from shardsmith import load_config, plan
@@ -115,3 +115,14 @@ def test_another_trainer_runs_under_torchrun_on_each_host(cluster, tmp_path):
     assert "['host1', 'host2'] ['--local_rank=0', 'a b;']" in output, output + errors
     assert process.returncode == 1 and "on host2, AssertionError: on purpose" in errors
     assert not cluster.processes()
+
+
+def test_it_joins_the_ranks_of_mpiexec_as_under_pbs(cluster, corpus, tmp_path, one_host):
+    need("mpiexec")
+    (nodes := tmp_path / "nodes").write_text("10.0.0.1\n10.0.0.2\n")
+    config = save_config(small_config(corpus, tmp_path, *RUN, "run.stop_every=3"), tmp_path / "c.yaml")
+    mpiexec = ["mpiexec", "--allow-run-as-root", "--host", "10.0.0.1,10.0.0.2", "-x", f"PBS_NODEFILE={nodes}"]
+    mpiexec += ["--mca", "plm_rsh_args", f"-F {cluster.ssh_config}", "-x", "XDG_CACHE_HOME", "-x", "OMP_NUM_THREADS"]
+    assert json.loads(cluster.run(*mpiexec, *command("train", config, "--json")))["step"] == 3
+    assert column(read_metrics(tmp_path), "loss") == pytest.approx(one_host.expected[:3], rel=1e-4)
+    assert load_config(tmp_path / "config.yaml").cluster.nodes == 2

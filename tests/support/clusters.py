@@ -93,7 +93,8 @@ class SshCluster(LoginNode):
         names = "".join(f"Host host{n}\n  HostName 10.0.0.{n}\n" for n in (1, 2, 3))
         (folder / "known_hosts").write_text(f"* {(folder / 'host_key.pub').read_text()}")
         trust = f"Host *\n  IdentityFile {folder}/user_key\n  UserKnownHostsFile {folder}/known_hosts\n"
-        (folder / "ssh_config").write_text(names + trust)
+        self.ssh_config = folder / "ssh_config"
+        self.ssh_config.write_text(names + trust)
         for number in (1, 2, 3):
             self._add_host(number)
 
@@ -121,7 +122,7 @@ class SshCluster(LoginNode):
 
     def settings(self, folder, *hosts, slots=1):
         (hostfile := folder / "hostfile").write_text("".join(f"{host} slots={slots}\n" for host in hosts))
-        return {"cluster": {"hostfile": str(hostfile), "ssh_options": ["-F", str(self._folder / "ssh_config")]}}
+        return {"cluster": {"hostfile": str(hostfile), "ssh_options": ["-F", str(self.ssh_config)]}}
 
     def processes(self, *names):
         """All that a job has on these hosts, or on any."""

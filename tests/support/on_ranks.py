@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from shardsmith.config.learning_rate import learning_rate
 from shardsmith.data.samples import open_samples
 from shardsmith.parallel.context import local_positions
 from shardsmith.parallel.shards import named_views
+from shardsmith.training import worker
 from shardsmith.training.batches import BatchLoader
 from shardsmith.training.ranks import joined
 from shardsmith.training.trainer import Trainer
@@ -99,3 +101,19 @@ def moved_positions(payload):
                 logits.append(trainer.model.stages[0].model(None, replace(batch, labels=None)))
         moved = (logits[0] != logits[1]).any(2).any(0).numpy()
         return local_positions(trainer.model.shape, mesh.layout, mesh.cp_rank)[moved].tolist()
+
+
+def train_with_a_fault(request):
+    """Rank 1 does `fault` as it loads the batch after each of `steps`, at most `times` times in all."""
+    load, count = BatchLoader.load, Path(request["job"]["config"]["run"]["dir"], "faults")
+
+    def faulty_load(self, first_sample, *arguments, **options):
+        is_due = dist.get_rank() == 1 and first_sample // self.rampup.batch_at(0) in request["steps"]
+        if is_due and len(done := count.read_text() if count.exists() else "") < request["times"]:
+            count.write_text(done + "x")
+            time.sleep(0.5)  # for the save in flight
+            time.sleep(request["seconds"]) if request["seconds"] else 1 / 0
+        return load(self, first_sample, *arguments, **options)
+
+    BatchLoader.load = faulty_load
+    return worker.train(request["job"])

@@ -13,7 +13,7 @@ from typing import Any, Self
 from shardsmith import heartbeat
 from shardsmith.errors import InputError, RunError
 from shardsmith.launch.failures import describe_exception
-from shardsmith.launch.network import LOOPBACK, LOOPBACK_ENV, listen
+from shardsmith.launch.network import LOOPBACK, LOOPBACK_ENV, interface_env, listen, own_address
 from shardsmith.launch.places import Place, first_host, meeting_port
 from shardsmith.launch.rank import LOG_FORMAT
 from shardsmith.run_folder import rank_log
@@ -38,7 +38,8 @@ class JoinedLauncher:
             held = str(listen(LOOPBACK if is_alone else "", port).detach())
         told = dict(zip(("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"), map(str, place), strict=False))
         told |= {"MASTER_ADDR": address, "MASTER_PORT": str(port), "SHARDSMITH_RENDEZVOUS_SOCKET": held}
-        os.environ.update((LOOPBACK_ENV if is_alone else {}) | dict(os.environ) | told)
+        found = {} if is_alone or own_address(address).startswith("127.") else interface_env(address)
+        os.environ.update((LOOPBACK_ENV if is_alone else found) | dict(os.environ) | told)
 
     def __enter__(self) -> Self:
         self._found = dict(os.environ)

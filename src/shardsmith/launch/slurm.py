@@ -42,15 +42,13 @@ def host_names(node_list: str) -> list[str]:
     return _ask("scontrol", "show", "hostnames", node_list).split()
 
 
-def _nodes(selection: str) -> dict[str, str]:
+def _nodes(*selection: str) -> dict[str, str]:
     """Addresses by name."""
-    return dict(
-        map(str.split, _ask("sinfo", "--all", "--noheader", "--Node", selection, "--format=%N %o").splitlines())
-    )
+    return dict(map(str.split, _ask("sinfo", "--noheader", "--Node", *selection, "--format=%N %o").splitlines()))
 
 
 def hosts_of(node_list: str) -> list[SlurmHost]:
-    addresses = _nodes(f"--nodes={node_list}")
+    addresses = _nodes("--all", f"--nodes={node_list}")
     return [SlurmHost(name, addresses.get(name, name)) for name in host_names(node_list)]
 
 

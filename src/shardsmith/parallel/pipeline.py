@@ -47,6 +47,21 @@ def _resize(transfers: list[dist.P2POp], allocated: bool) -> list[dist.P2POp]:
     return transfers
 
 
+class _Held(list[dist.Work]):
+    transfers: list[dist.P2POp]
+
+
+def hold_tensors_in_transit() -> None:
+    """For a rehearsal. A real transfer keeps its tensor until the schedule drops it, and a fake one does not."""
+    start = pipelining.schedules._batch_p2p
+
+    def start_and_hold(transfers: list[dist.P2POp], desc: str | None = None) -> _Held:
+        (held := _Held(start(transfers, desc))).transfers = transfers
+        return held
+
+    pipelining.schedules._batch_p2p = start_and_hold  # type: ignore[assignment]
+
+
 class _FrugalStage(pipelining.PipelineStage):
     """PyTorch keeps two receive buffers for every micro batch of a step. Here they have memory only while in use."""
 
@@ -76,6 +91,10 @@ class _FrugalStage(pipelining.PipelineStage):
     def backward_weight_one_chunk(self, number: int, last_backward: Any = False) -> None:
         super().backward_weight_one_chunk(number, last_backward)
         self._release(number)
+
+    def _warmup_backward_result(self, received_result: Tensor | None = None) -> Tensor:
+        """The stages' vote on whether all know their shapes, which they do. With no peers it would be lost."""
+        return super()._warmup_backward_result(received_result) if has_peers() else torch.ones(1)
 
     def _release_all_once(self) -> None:
         if not self._has_released_all:

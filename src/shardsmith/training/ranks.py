@@ -9,6 +9,7 @@ import torch.distributed as dist
 from shardsmith.config.settings import Config
 from shardsmith.devices.accelerator import Accelerator, claim
 from shardsmith.parallel.collectives import has_peers
+from shardsmith.parallel.pipeline import hold_tensors_in_transit
 
 
 def _store(rank: int, world_size: int) -> dist.Store | None:
@@ -40,6 +41,7 @@ def standing_in(config: Config, rank: int) -> Iterator[Accelerator]:
     """As one rank of the config's cluster, whose collectives return at once with made-up values."""
     from torch.testing._internal.distributed import fake_pg  # noqa: F401  (it registers the backend)
 
+    hold_tensors_in_transit()
     accelerator = claim(config.cluster.device, 0, config.cluster.devices_per_node or 1)
     dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=config.num_devices)
     yield accelerator
