@@ -17,6 +17,7 @@ from shardsmith.api import runs
 from shardsmith.api.training import train_with
 from shardsmith.checkpoint import catalog
 from shardsmith.data.sources import prepare_sources
+from shardsmith.run_folder import RunFolder
 
 RUN = ("model.layers=2", "model.dropout=0.1", "train.steps=40", on_ranks(dp=2, pp=2, zero=1, micro_batch=3))
 
@@ -128,3 +129,9 @@ def test_a_failure_before_the_ranks_start_is_told_too(run_train, tmp_path):
         run_train(small_config("gone.txt", tmp_path, {"run": {"on_event": "echo $SHARDSMITH_EVENT"}}))
     assert (tmp_path / "logs/on_event.log").read_text() == "failure\n"
     assert "gone.txt" in runs.status(tmp_path)["reason"]
+
+
+def test_a_queues_warning_does_not_override_a_request_to_stop(tmp_path):
+    for reason in ("SIGUSR1", "shardsmith stop", "SIGTERM"):
+        RunFolder(tmp_path).request_stop(reason)
+    assert RunFolder(tmp_path).strongest_reason("SIGUSR1") == "shardsmith stop"

@@ -64,7 +64,11 @@ class RunFolder:
         return TuneFolder(self.root.absolute() / "tune")
 
     def request_stop(self, reason: str) -> None:
-        write_atomically(self.stop_request, reason)
+        write_atomically(self.stop_request, self.strongest_reason(reason))
+
+    def strongest_reason(self, reason: str) -> str:
+        """Of this one and that of the request, if there is one."""
+        return max(reason, self.read_stop_request() or reason, key=STOP_REASONS.index)
 
     def read_stop_request(self) -> str | None:
         try:

@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import shutil
-import socket
 import statistics
 import time
 from pathlib import Path
@@ -27,22 +26,26 @@ from shardsmith.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
+_LEAVING_SECONDS = 10  # that a job may stay in the queue after its trainer has ended
 _DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 def _standing(folder: RunFolder) -> dict[str, Any]:
-    """What the trainer last said. While it is not at work, its Slurm job may be waiting or tuning."""
-    said = read_status(folder.status) if folder.status.exists() or not folder.slurm.job.exists() else None
-    if not folder.slurm.job.exists() or (said and not shutil.which("squeue")):
-        return said or {}
+    """What the trainer last said, or else what its Slurm job is doing. `in_queue` is that job's id, until it ends."""
+    if not folder.slurm.job.exists() or not shutil.which("squeue"):
+        return read_status(folder.status) | {"in_queue": None}
     job = queued_job(folder.slurm) or {}
-    is_trainers_turn = said and said["written_at"] > folder.slurm.job.stat().st_mtime
-    if said and is_trainers_turn and job["state"] not in ("PENDING", "REQUEUED"):
-        is_gone = said["state"] in ALIVE and not job["state"] and said["host"] != socket.gethostname()
-        return said | {"state": "dead", "reason": "its Slurm job has ended"} if is_gone and said.get("job") else said
+    said = read_status(folder.status) if folder.status.exists() else {"written_at": 0}
+    in_queue = {"in_queue": job["id"] if job["state"] else None}
+    if said["written_at"] > folder.slurm.job.stat().st_mtime:
+        if said["state"] in ALIVE and said["job"] == job["id"] and job["state"] not in ("RUNNING", "COMPLETING"):
+            said |= {"state": "dead", "reason": "its Slurm job has ended"}
+        has_just_ended = job["state"] != "PENDING" and time.time() < said["written_at"] + _LEAVING_SECONDS
+        if said["state"] in ALIVE or not job["state"] or has_just_ended:
+            return said | in_queue
     state = {None: "stopped", "RUNNING": "starting"}.get(job["state"], "queued")
     reason = f"Slurm job {job['id']} is {job['state']}" if job["state"] else f"Slurm job {job['id']} did not train"
-    return {"state": state, "reason": reason, "host": None, "pid": None, "steps": job["steps"], "job": job["id"]}
+    return {"state": state, "reason": reason, "host": None, "pid": None, "steps": job["steps"]} | in_queue
 
 
 def status(run_dir: Path) -> dict[str, Any]:
@@ -68,15 +71,14 @@ def status(run_dir: Path) -> dict[str, Any]:
 def stop(run_dir: Path, wait: bool = False) -> dict[str, Any]:
     """Asks a live run to save and end, or cancels its Slurm job if that is not training. Returns its status."""
     folder = RunFolder(run_dir)
-    said = _standing(folder)
-    if said["state"] not in (*ALIVE, "queued"):
-        log.info("There is nothing to stop.")
-    elif said["pid"]:
+    if (said := _standing(folder))["state"] in ALIVE and said["pid"]:
         folder.request_stop("shardsmith stop")
+    elif said["in_queue"]:
+        slurm.cancel(said["in_queue"])
     else:
-        slurm.cancel(said["job"])
-    while wait and _standing(folder)["state"] in (*ALIVE, "queued"):
-        time.sleep(2 if folder.slurm.job.exists() else 0.2)
+        log.info("There is nothing to stop.")
+    while wait and ((said := _standing(folder))["state"] in ALIVE or said["in_queue"]):
+        time.sleep(2 if said["in_queue"] else 0.2)
     return status(run_dir)
 
 

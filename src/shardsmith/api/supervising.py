@@ -62,7 +62,8 @@ class Supervisor:
             self._status.write("running")
             while True:
                 try:
-                    self._stopped_by = train(self._watch)
+                    reason = train(self._watch)
+                    self._stopped_by = reason and self._folder.strongest_reason(reason)  # one may come as they save
                     return self._stopped_by
                 except RunError as fault:
                     self._watch()

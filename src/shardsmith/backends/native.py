@@ -19,9 +19,9 @@ _START_SECONDS, _START_SECONDS_WITH_COMPILING = 60, 900
 _LR_TIMES_HIDDEN = 0.02
 
 
-def for_trials(config: Config) -> Config:
+def for_trials(config: Config, learns: bool = True) -> Config:
     """The learning rate changes no timing. This one moves the loss from the first step, too gently to upset it."""
-    lr = _LR_TIMES_HIDDEN / config.model.hidden
+    lr = _LR_TIMES_HIDDEN / config.model.hidden * learns
     optimizer = OptimizerSettings(name=config.optimizer.name, lr=lr, schedule="constant")
     plain = {"optimizer": optimizer, "guard": GuardSettings(), "run": RunSettings(eval_every=0, hang_seconds=None)}
     return config.model_copy(update=plain).updated(
@@ -30,8 +30,8 @@ def for_trials(config: Config) -> Config:
 
 
 class NativeBackend:
-    def __init__(self, job: Job, launcher: Launcher) -> None:
-        self._job, self._config, self._launcher = job, for_trials(job.config), launcher
+    def __init__(self, job: Job, launcher: Launcher, learns: bool = True) -> None:
+        self._job, self._config, self._launcher = job, for_trials(job.config, learns), launcher
         on_cpu = job.config.cluster.device == "cpu"
         # The first step compiles, and on the CPU counts memory. An accelerator's allocator settles in the second.
         self._warmup_steps = 1 if on_cpu else 2

@@ -26,10 +26,9 @@ class RehearsedStage(NamedTuple):
 
 class RehearsalBackend:
     def __init__(self, job: Job, launcher: Launcher, setting: Setting) -> None:
-        # With no peers the count of tokens is not summed, so the gradients are large enough as they are.
-        self._native = NativeBackend(
-            job.model_copy(update={"config": job.config.updated(train={"loss_scale": 1.0})}), launcher
-        )
+        # With no peers the count of tokens is not summed, so the gradients need scaling down and not up.
+        config = job.config.updated(train={"loss_scale": 2**-6})
+        self._native = NativeBackend(job.model_copy(update={"config": config}), launcher, learns=False)
         self._setting, self.waiting = setting, Waiting(setting, job.config.cluster.device)
 
     def stages(self, layout: Layout, folder: Path, limits: Limits) -> list[RehearsedStage]:

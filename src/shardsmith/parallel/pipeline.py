@@ -38,12 +38,13 @@ class Stage(nn.Module):
         return output
 
 
-def _resize(transfers: list[dist.P2POp], allocated: bool) -> list[dist.P2POp]:
+def _resize(transfers: list[dist.P2POp], allocated: bool, usual_size: float = 1) -> list[dist.P2POp]:
+    """`usual_size` is that of the values, for a rehearsal."""
     for transfer in transfers:
         transfer.tensor.untyped_storage().resize_(transfer.tensor.nbytes if allocated else 0)
         if allocated and not has_peers():  # nothing will arrive, and garbage would overflow
             rows = transfer.tensor.detach()
-            rows[1:] = rows[0].normal_(std=0.02)
+            rows[1:] = rows[0].normal_(std=usual_size)
     return transfers
 
 
@@ -75,7 +76,7 @@ class _FrugalStage(pipelining.PipelineStage):
         return _resize(super().get_fwd_recv_ops(number), allocated=True)
 
     def get_bwd_recv_ops(self, number: int) -> list[dist.P2POp]:
-        return _resize(super().get_bwd_recv_ops(number), allocated=True)
+        return _resize(super().get_bwd_recv_ops(number), allocated=True, usual_size=1e-3)
 
     def forward_one_chunk(self, *args: Any, **options: Any) -> Any:
         self._release_all_once()

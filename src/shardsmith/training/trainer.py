@@ -13,6 +13,7 @@ from shardsmith.config.shape import Shape
 from shardsmith.data.order import derive_key
 from shardsmith.devices.accelerator import DTYPES, Accelerator
 from shardsmith.model.layers import Routing
+from shardsmith.parallel.collectives import has_peers
 from shardsmith.parallel.shards import NamedView, named_views
 from shardsmith.parallel.spread import SpreadModel
 from shardsmith.training.adamw import AdamW
@@ -65,6 +66,8 @@ class Trainer:
         scale, limit = self.loss_scale.value, self.config.train.clip_grad
         totals = torch.cat([torch.stack([loss, self._squared_norm()]), self._routed.flatten()])
         dist.all_reduce(totals)  # so every rank reaches the same decision
+        if not has_peers():  # a rehearsal's values mean nothing, and must not decide what work it does
+            totals[:2] = scale
         loss, norm = totals[0] / scale, totals[1].sqrt() / scale
         clipping = ((norm + 1e-6) / limit).clamp(min=1) if limit else torch.ones_like(norm)
         skip = (~((loss.abs() < limits.loss) & (norm < limits.grad_norm))).float()  # NaN is below nothing
