@@ -20,11 +20,11 @@ def num_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(largest_bytes: int = 2**30) -> None:
     """By default glibc returns each large tensor to the kernel, and the next one pays for fresh pages."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**30)
+        libc.mallopt(_M_MMAP_THRESHOLD, largest_bytes)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 

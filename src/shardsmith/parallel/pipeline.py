@@ -1,5 +1,6 @@
 """Pipeline parallelism, on PyTorch's schedules."""
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from shardsmith.parallel.data import leave_reduction_to_schedule, reduce_after_e
 from shardsmith.parallel.linear import DeferredGradients
 from shardsmith.parallel.mesh import Mesh
 
+_SENDS_IN_TRANSIT = 2
 _SCHEDULES: dict[str, Callable[..., Any]] = {
     "gpipe": lambda stages, *args, **options: pipelining.ScheduleGPipe(stages[0], *args, **options),
     "1f1b": lambda stages, *args, **options: pipelining.Schedule1F1B(stages[0], *args, **options),
@@ -63,24 +65,50 @@ def hold_tensors_in_transit() -> None:
     pipelining.schedules._batch_p2p = start_and_hold  # type: ignore[assignment]
 
 
+class _Outbox:
+    """PyTorch's interleaved schedules keep all that a step has sent until it ends. This keeps the last few sends.
+
+    Waiting for one cannot deadlock: those schedules post each receive before anything that depends on a later send.
+    """
+
+    def __init__(self) -> None:
+        self._in_transit: deque[list[dist.Work]] = deque()
+
+    def send(self, transfers: list[dist.P2POp]) -> None:
+        self._in_transit.append(pipelining.schedules._batch_p2p(transfers))
+        self.wait(but_for=_SENDS_IN_TRANSIT)
+
+    def wait(self, but_for: int = 0) -> None:
+        while len(self._in_transit) > but_for:
+            for transfer in self._in_transit.popleft():
+                transfer.wait()
+
+
 class _FrugalStage(pipelining.PipelineStage):
     """PyTorch keeps two receive buffers for every micro batch of a step. Here they have memory only while in use."""
 
-    _has_released_all = False
+    outbox: _Outbox | None = None
 
     def _release(self, number: int) -> None:
         _resize(super().get_fwd_recv_ops(number) + super().get_bwd_recv_ops(number), allocated=False)
 
     def get_fwd_recv_ops(self, number: int) -> list[dist.P2POp]:
-        self._release_all_once()
         return _resize(super().get_fwd_recv_ops(number), allocated=True)
 
     def get_bwd_recv_ops(self, number: int) -> list[dist.P2POp]:
         return _resize(super().get_bwd_recv_ops(number), allocated=True, usual_size=1e-3)
 
-    def forward_one_chunk(self, *args: Any, **options: Any) -> Any:
-        self._release_all_once()
-        return super().forward_one_chunk(*args, **options)
+    def get_fwd_send_ops(self, number: int) -> list[dist.P2POp]:
+        return self._left_to_schedule(super().get_fwd_send_ops(number))
+
+    def get_bwd_send_ops(self, number: int) -> list[dist.P2POp]:
+        return self._left_to_schedule(super().get_bwd_send_ops(number))
+
+    def _left_to_schedule(self, sends: list[dist.P2POp]) -> list[dist.P2POp]:
+        if self.outbox is None:
+            return sends
+        self.outbox.send(sends)
+        return []
 
     def backward_one_chunk(
         self, number: int, loss: Any = None, full_backward: bool = True, last_backward: Any = False
@@ -97,11 +125,17 @@ class _FrugalStage(pipelining.PipelineStage):
         """The stages' vote on whether all know their shapes, which they do. With no peers it would be lost."""
         return super()._warmup_backward_result(received_result) if has_peers() else torch.ones(1)
 
-    def _release_all_once(self) -> None:
-        if not self._has_released_all:
-            self._has_released_all = True
-            for number in range(self.chunks or 0):
-                self._release(number)
+    def _prepare_forward_infra(self, *args: Any, **options: Any) -> Any:
+        prepared = super()._prepare_forward_infra(*args, **options)
+        for number in self.args_recv_info:
+            _resize(super().get_fwd_recv_ops(number), allocated=False)
+        return prepared
+
+    def _prepare_backward_infra(self, *args: Any, **options: Any) -> Any:
+        prepared = super()._prepare_backward_infra(*args, **options)
+        for number in self.grad_recv_info:
+            _resize(super().get_bwd_recv_ops(number), allocated=False)
+        return prepared
 
 
 class Pipeline:
@@ -109,6 +143,7 @@ class Pipeline:
         """`activation` is like what passes between stages, on this rank's device."""
         layout = mesh.layout
         self.stages, self._mesh, self._device = stages, mesh, activation.device
+        self._outbox = _Outbox()
         self._activation = torch.empty_like(activation, device="meta", requires_grad=True)
         for stage in stages:
             if layout.zero < 2:
@@ -135,6 +170,7 @@ class Pipeline:
                     dw_builder=stage.deferred.take if stage.deferred else None,
                 )
             )
+            scheduled[-1].outbox = self._outbox if layout.schedule in ("interleaved", "zero_bubble") else None
         # The last stage's output is its loss already, and is already divided by the global count.
         self._schedule = _SCHEDULES[layout.schedule](
             scheduled, num_micro_batches, lambda loss, _: loss, scale_grads=False
@@ -147,6 +183,7 @@ class Pipeline:
         self._begin(batches)
         unused_input = [self._numbers] if self._mesh.pp_rank == 0 else []
         self._schedule.step(*unused_input, number=self._numbers, target=self._numbers, return_outputs=False)
+        self._outbox.wait()
         return self._end()
 
     def forward_only(self, batches: list[MicroBatch]) -> list[Tensor]:

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from shardsmith.config.settings import Config
 from shardsmith.devices.accelerator import Accelerator, claim
+from shardsmith.devices.cpu import keep_freed_memory
 from shardsmith.parallel.collectives import has_peers
 from shardsmith.parallel.pipeline import hold_tensors_in_transit
 
@@ -43,6 +44,8 @@ def standing_in(config: Config, rank: int) -> Iterator[Accelerator]:
 
     hold_tensors_in_transit()
     accelerator = claim(config.cluster.device, 0, config.cluster.devices_per_node or 1)
+    if accelerator.kind == "cpu":  # a large model's freed tensors would add over half to its memory
+        keep_freed_memory(largest_bytes=2**24)
     dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=config.num_devices)
     yield accelerator
 
