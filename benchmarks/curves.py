@@ -6,7 +6,6 @@ python benchmarks/curves.py TEXT [-o docs/curves.svg] [key=value ...]
 import argparse
 import sys
 import tempfile
-from itertools import product
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -26,7 +25,8 @@ BASE = {
     "run": {"eval_every": 50, "save_every": 100, "tensorboard": False},
 }
 RATES = {"adamw": [2e-3, 6e-3, 2e-2], "sophia": [1e-4, 3e-4, 1e-3]}
-JUNK = {"early": [*range(200, 1000, 20), *range(601, 631)], "late": [*range(200, 940, 20), *range(951, 981)]}
+# By the schedule. A decaying run has time to heal, and a constant one is like the middle of a long run.
+JUNK = {"cosine": [*range(200, 1000, 20), *range(601, 631)], "constant": [*range(200, 960, 20), *range(966, 996)]}
 
 
 def curve(config, name):
@@ -53,15 +53,19 @@ def main():
         settings = {lr: config(f"optimizer={{name: {name}, lr: {lr}}}", "guard.enabled=true") for lr in rates}
         tried = {lr: curve(one, f"{name} at {lr}") for lr, one in settings.items()}
         best[name] = min(tried.items(), key=lambda item: item[1][max(item[1])])
-    lr, spikes = best["adamw"][0], {"clean": best["adamw"][1]}
-    for (when, junk), guard in product(JUNK.items(), ("guarded", "unguarded")):
-        clean, name = config(f"optimizer.lr={lr}", f"guard.enabled={guard == 'guarded'}"), f"{when} junk, {guard}"
-        spikes[name] = curve(poisoned(clean, junk, Path(scratch.name, "junk")), name)
+    lr = best["adamw"][0]
+    charts = {"Optimizers": {f"{name}, lr {lr:g}": losses for name, (lr, losses) in best.items()}}
+    for schedule, junk in JUNK.items():
+        recipe = f"optimizer={{lr: {lr}, schedule: {schedule}}}"
+        clean = best["adamw"][1] if schedule == "cosine" else curve(config(recipe, "guard.enabled=true"), "clean")
+        charts[title := f"Poisoned, {schedule} rate"] = {"clean": clean}
+        for name in ("guarded", "unguarded"):
+            spoilt = poisoned(config(recipe, f"guard.enabled={name == 'guarded'}"), junk, Path(scratch.name, "junk"))
+            charts[title][name] = curve(spoilt, f"{schedule}, {name}")
 
     plt.rcParams["svg.fonttype"] = "none"
-    figure, panels = plt.subplots(1, 2, figsize=(9, 3.2), sharey=True, layout="constrained")
-    optimizers = {f"{name}, lr {lr:g}": losses for name, (lr, losses) in best.items()}
-    for panel, title, curves in zip(panels, ["Optimizers", "Poisoned batches"], [optimizers, spikes], strict=True):
+    figure, panels = plt.subplots(1, 3, figsize=(11, 3.2), sharey=True, layout="constrained")
+    for panel, (title, curves) in zip(panels, charts.items(), strict=True):
         for name, losses in curves.items():
             panel.plot(list(losses), list(losses.values()), label=name)
         panel.set(title=title, xlabel="step", ylabel="validation loss")
