@@ -101,7 +101,8 @@ def test_a_job_that_is_told_to_end_is_not_requeued(cluster, corpus, tmp_path, wa
 def test_stop_cancels_only_our_own_waiting_job(cluster, corpus, tmp_path):
     job = Job(cluster, small_config(corpus, tmp_path, TWO_NODES, "cluster.slurm.options=--hold"), "train")
     other = cluster.run("sbatch", "--parsable", "--hold", f"--job-name={job['JobName']}", "--wrap=true").strip()
-    assert cluster.shardsmith("status", tmp_path)["state"] == "queued"
+    (link := tmp_path / "link").symlink_to(tmp_path)
+    assert cluster.shardsmith("status", link)["state"] == "queued"
     again = cluster.start(*command("train", tmp_path / "c.yaml"))
     assert f"Job {job.id} of this run is still in the queue" in again.communicate()[1]
     assert cluster.shardsmith("stop", tmp_path, "--wait")["state"] == "stopped"
@@ -141,6 +142,7 @@ def test_a_dry_run_prints_the_script_and_writes_nothing(corpus, tmp_path):
     ("setting", "message"),
     [
         ({"cluster": {"slurm": {"account": "a\ntouch ran"}}}, "one line"),
+        ("cluster.slurm.options=--time=5", "Put it in cluster.slurm.time"),
         ("cluster.slurm.time=2h", "should be minutes"),
         ({"cluster": {"slurm": {"save_seconds": 1800}}}, "leaves nothing of the time limit"),
         ("data.paths=absent.txt", "no such file"),

@@ -126,3 +126,25 @@ def test_it_joins_the_ranks_of_mpiexec_as_under_pbs(cluster, corpus, tmp_path, o
     assert json.loads(cluster.run(*mpiexec, *command("train", config, "--json")))["step"] == 3
     assert column(read_metrics(tmp_path), "loss") == pytest.approx(one_host.expected[:3], rel=1e-4)
     assert load_config(tmp_path / "config.yaml").cluster.nodes == 2
+
+
+def test_tuning_outlives_a_host_that_is_down_and_a_rank_that_is_killed(cluster, corpus, tmp_path):
+    hosts = cluster.settings(tmp_path, "host1", "10.0.0.254", "host2")
+    search = ("tune.max_trials=1", "tune.trial_steps=40", "cluster.nodes=2")
+    config = save_config(small_config(corpus, tmp_path, *RUN, hosts, *search), tmp_path / "c.yaml")
+    process = cluster.start(*command("tune", config, "--json"))
+    trial = eventually(lambda: list(tmp_path.glob("tune/trials/001-*/metrics.jsonl")))[0].parent
+    ranks_writing_to(trial / "logs/rank-1.log")[0].kill()
+    output, errors = process.communicate(timeout=200)
+    assert "host2 takes its place" in errors and "The trial runs again" in errors
+    assert [trial["status"] for trial in json.loads(output)["trials"]] == ["ok"]
+
+
+def test_a_host_that_freezes_as_it_starts_is_named_and_cleared(cluster, corpus, tmp_path):
+    config = small_config(corpus, tmp_path / "run", cluster.settings(tmp_path, "host2"), "run.hang_long_seconds=15")
+    (tmp_path / "torch.py").write_text(
+        "import os, signal; os.kill(os.getpid(), signal.SIGSTOP)"
+    )  # imported in its place
+    process = cluster.start(*command("train", save_config(config, tmp_path / "c.yaml")), cwd=tmp_path)
+    assert "on host2 did not start within 15 s" in process.communicate(timeout=120)[1]
+    assert not cluster.processes()

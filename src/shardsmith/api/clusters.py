@@ -5,7 +5,8 @@ import os
 import shutil
 from collections.abc import Sequence
 
-from shardsmith.config.cluster import ClusterSettings
+from shardsmith.config.cluster import ClusterSettings, SlurmSettings
+from shardsmith.config.run import RunSettings
 from shardsmith.config.settings import SomeConfig
 from shardsmith.dialects import hostfile
 from shardsmith.errors import InputError
@@ -49,11 +50,17 @@ def _all_hosts(cluster: ClusterSettings) -> tuple[Sequence[Host], str]:
     if not shutil.which("ssh"):
         raise InputError("cluster.launcher = ssh needs the ssh client, which is not on this machine.")
     options, setup = tuple(cluster.ssh_options), tuple(cluster.setup)
-    names = hostfile.read(cluster.hostfile).names
-    return [Host(n) if n in hostfile.THIS_MACHINE else SshHost(n, options, setup) for n in names], cluster.hostfile
+    # This machine comes first, since the others need not know it by any name.
+    names = sorted(hostfile.read(cluster.hostfile).names, key=lambda name: name not in hostfile.THIS_MACHINE)
+    hosts = [Host(name, setup) if name in hostfile.THIS_MACHINE else SshHost(name, setup, options) for name in names]
+    return hosts, cluster.hostfile
 
 
-def open_launcher(cluster: ClusterSettings, modules: Sequence[str] = (WORKER,)) -> Launcher:
+def open_launcher(
+    cluster: ClusterSettings, modules: Sequence[str] = (WORKER,), run: RunSettings | None = None
+) -> Launcher:
+    if cluster.launcher != "slurm" and cluster.slurm != SlurmSettings():
+        log.warning("cluster.slurm is not used, since cluster.launcher is %s.", cluster.launcher)
     if cluster.launcher == "local":
         if cluster.setup:
             log.warning("cluster.setup is for ssh hosts and sbatch scripts, so it is not run.")
@@ -64,7 +71,8 @@ def open_launcher(cluster: ClusterSettings, modules: Sequence[str] = (WORKER,)) 
         raise InputError(f"cluster.nodes = {cluster.nodes} is more than the {len(hosts)} of {source}. {remedy}")
     if spares := hosts[cluster.nodes :]:
         log.info("%d host(s) of %s are spares, beyond cluster.nodes = %d.", len(spares), source, cluster.nodes)
-    return Launcher(modules, hosts=hosts[: cluster.nodes], spares=spares)
+    start_seconds = (run or RunSettings()).hang_long_seconds
+    return Launcher(modules, hosts=hosts[: cluster.nodes], spares=spares, start_seconds=start_seconds)
 
 
 def refuse_joining(verb: str) -> None:

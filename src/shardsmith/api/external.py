@@ -95,7 +95,7 @@ def train_external(config: AnyConfig) -> AnyConfig:
     """Returns the config as it ran. The trainer saves and resumes by its own settings."""
     check_can_start(config)
     refuse_joining(f"{NAMES[trainer_of(config)]}'s back end")
-    with open_launcher(config.cluster, [KEEPER]) as launcher:
+    with open_launcher(config.cluster, [KEEPER], config.run) as launcher:
         config, layout = with_complete_layout(config, launcher)
         log.info("Training with %s: %s", NAMES[trainer_of(config)], layout)
         if ours_alone := _set_in_vain(config):

@@ -1,6 +1,8 @@
 """Submitting a command to Slurm, and finding its job in the queue."""
 
 import json
+import logging
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,12 +11,13 @@ from typing import Any
 
 from shardsmith.api.requeueing import obey_kill_switch
 from shardsmith.backends.external import check_can_start
+from shardsmith.checkpoint import catalog
 from shardsmith.config.cluster import ClusterSettings
 from shardsmith.config.secrets import find_secrets
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.data.sources import match_paths
 from shardsmith.dialects.native import to_yaml
-from shardsmith.errors import InputError
+from shardsmith.errors import InputError, RunError
 from shardsmith.files import hold_folder, write_atomically
 from shardsmith.launch import sbatch, slurm
 from shardsmith.planner.choice import choose_layout
@@ -22,6 +25,8 @@ from shardsmith.planner.hardware import built_in, load_hardware
 from shardsmith.planner.predictor import Predictor
 from shardsmith.planner.setting import Setting
 from shardsmith.run_folder import RunFolder, SlurmFolder
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ def queued_job(folder: SlurmFolder) -> dict[str, Any] | None:
     if not folder.job.exists():
         return None
     job = json.loads(folder.job.read_bytes())
-    return dict(job, state=slurm.state_in_queue(job["id"], folder.script))
+    return dict(job, state=slurm.state_in_queue(job["id"], job["script"]))
 
 
 def submit(
@@ -48,7 +53,7 @@ def submit(
     folder = RunFolder(Path(config.run.dir)).slurm
     if not dry_run:
         obey_kill_switch(config)
-        _check_before_queueing(config)
+        _check_before_queueing(config, flags)
     secrets = find_secrets(config.backend.env, config.backend.setup)
     if any(secret in word for secret in secrets for word in sources or []):
         raise InputError("A secret on the command line would be written into the script. Export it instead.")
@@ -57,12 +62,14 @@ def submit(
     return _submit(config.cluster, folder, words, to_yaml(config), dry_run, exported, config.train.steps)
 
 
-def _check_before_queueing(config: AnyConfig) -> None:
+def _check_before_queueing(config: AnyConfig, flags: Sequence[str]) -> None:
     """What can be found wrong now should not cost a wait in the queue."""
     if config.backend.kind != "native" and config.backend.entrypoint:
         check_can_start(config)
     elif isinstance(config, Config):
         match_paths(config)
+        for step in re.findall(r"--step[= ](\d+)", " ".join(flags)):
+            catalog.chosen_step(RunFolder(Path(config.run.dir)).checkpoints, int(step))
         if config.cluster.devices_per_node and config.model.vocab and config.layout.model_dump(exclude_none=True):
             choose_layout(config, Predictor(Setting.of(config, built_in("a100-80gb"))))  # any hardware has its rules
 
@@ -86,6 +93,8 @@ def _submit(
 ) -> Submission:
     kind = load_hardware(cluster.hardware).device if cluster.device == "auto" and cluster.hardware else cluster.device
     script = sbatch.script_text(cluster, folder, kind == "cuda", [sys.executable, "-m", "shardsmith", *words])
+    if kind != "cpu" and not re.search(r"^#SBATCH (--gres|--gpus|-G)", script, re.MULTILINE):
+        log.warning("The job asks for no GPUs. If it should, set cluster.device=cuda and cluster.devices_per_node.")
     if dry_run:
         return Submission(script)
     with hold_folder(folder.root, "submission"):
@@ -94,6 +103,10 @@ def _submit(
             raise InputError(f"Job {job['id']} of this run is still in the queue ({job['state']}). {remedy}")
         write_atomically(folder.config, config_text)
         write_atomically(folder.script, script)
-        job_id = slurm.submit(folder.script, env)
-        write_atomically(folder.job, json.dumps({"id": job_id, "steps": steps}))
+        try:
+            job_id = slurm.submit(folder.script, env)
+        except RunError as refusal:
+            excluding = f" It excludes the nodes of {folder.faulty_nodes}." * bool(sbatch.faulty_nodes(folder))
+            raise InputError(f"{refusal}\nThe script is {folder.script}.{excluding}") from None
+        write_atomically(folder.job, json.dumps({"id": job_id, "script": str(folder.script), "steps": steps}))
     return Submission(script, job_id, str(folder.root / f"job-{job_id}.log"))

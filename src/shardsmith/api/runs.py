@@ -43,8 +43,9 @@ def _standing(folder: RunFolder) -> dict[str, Any]:
         has_just_ended = job["state"] != "PENDING" and time.time() < said["written_at"] + _LEAVING_SECONDS
         if said["state"] in ALIVE or not job["state"] or has_just_ended:
             return said | in_queue
-    state = {None: "stopped", "RUNNING": "starting"}.get(job["state"], "queued")
-    reason = f"Slurm job {job['id']} is {job['state']}" if job["state"] else f"Slurm job {job['id']} did not train"
+    state = {None: "stopped", "COMPLETING": "stopped", "RUNNING": "starting"}.get(job["state"], "queued")
+    doing = {None: "has ended", "RUNNING": "is setting up or tuning"}.get(job["state"], f"is {job['state']}")
+    reason = f"Slurm job {job['id']} {doing}; see {folder.slurm.root}/job-{job['id']}.log"
     return {"state": state, "reason": reason, "host": None, "pid": None, "steps": job["steps"]} | in_queue
 
 

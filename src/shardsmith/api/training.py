@@ -77,7 +77,11 @@ def train(
     if not place and kill_switch_is_on(config):  # joined ranks decide together
         return _result(config, "run.kill_switch", leads=True)
     with requeued_if_cut_short(config) as tell_stop, on_stop_signals(leave_at_once):
-        with JoinedLauncher(place, config.run.dir) if place else open_launcher(config.cluster) as launcher:
+        with (
+            JoinedLauncher(place, config.run.dir)
+            if place
+            else open_launcher(config.cluster, run=config.run) as launcher
+        ):
             result = train_with(launcher, config, step, allow_changes, on_step)
         tell_stop(result.stopped_by)
     return result

@@ -59,7 +59,7 @@ def tune(config: AnyConfig, *, rehearse: bool = False, on_progress: ProgressCall
     with requeued_if_cut_short(config):
         if config.backend.kind != "native":
             return _tune_other_trainer(config, on_progress)
-        with open_launcher(config.cluster) as launcher:
+        with open_launcher(config.cluster, run=config.run) as launcher:
             return tune_with(launcher, with_shape(config), on_progress)
 
 
@@ -67,7 +67,7 @@ def _tune_other_trainer(config: AnyConfig, on_progress: ProgressCallback | None)
     check_can_start(config)
     check_can_measure(config)
     folder = RunFolder(Path(config.run.dir)).tune
-    with hold_folder(folder.root, "tuner"), open_launcher(config.cluster, [KEEPER]) as launcher:
+    with hold_folder(folder.root, "tuner"), open_launcher(config.cluster, [KEEPER], config.run) as launcher:
         external = resolve_external(config, launcher)
         with ExternalBackend(external.config, launcher) as backend:
             return search(_other_trainer(external, backend), folder, on_progress)

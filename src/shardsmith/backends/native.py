@@ -1,5 +1,6 @@
 """Trials of Shardsmith's own trainer: the real loop in fresh processes, read from its metrics."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,13 @@ from shardsmith.config.job import Job
 from shardsmith.config.layout import Layout
 from shardsmith.config.run import GuardSettings, RunSettings
 from shardsmith.config.settings import Config, OptimizerSettings
-from shardsmith.errors import OutOfMemoryError, RunError
+from shardsmith.errors import HostError, OutOfMemoryError, RunError
 from shardsmith.files import LineFollower
 from shardsmith.launch.launcher import WORKER, Launcher
 from shardsmith.measurement import Measurement, Status
 from shardsmith.run_folder import RunFolder, rank_log
+
+log = logging.getLogger(__name__)
 
 _START_SECONDS, _START_SECONDS_WITH_COMPILING = 60, 900
 _LR_TIMES_HIDDEN = 0.02
@@ -39,7 +42,16 @@ class NativeBackend:
         self._start_seconds = _START_SECONDS if is_quick else _START_SECONDS_WITH_COMPILING
 
     def measure(self, layout: Layout, folder: Path, limits: Limits, stand_in: int | None = None) -> Measurement:
-        """With `stand_in`, only that rank runs."""
+        """With `stand_in`, only that rank runs. A fault that may be a host's is the layout's only the second time."""
+        try:
+            return self._run(layout, folder, limits, stand_in, may_repeat=True)
+        except HostError as fault:
+            self._launcher.replace(fault.host)
+            log.warning("%s The trial runs again.", str(fault).splitlines()[0])
+            RunFolder(folder).metrics.unlink(missing_ok=True)
+            return self._run(layout, folder, limits, stand_in, may_repeat=False)
+
+    def _run(self, layout: Layout, folder: Path, limits: Limits, stand_in: int | None, may_repeat: bool) -> Measurement:
         config, run = self._config.updated(layout=layout.settings(), run={"dir": str(folder)}), RunFolder(folder)
         timed_steps = config.tune.trial_steps
         changes = {"config": config, "trial_updates": self._warmup_steps + timed_steps, "stand_in": stand_in}
@@ -54,17 +66,17 @@ class NativeBackend:
             pace.check()
 
         status: Status = "ok"
-        reason, log = None, rank_log(run.logs, 0)
+        reason, path = None, rank_log(run.logs, 0)
         try:
             self._launcher.run(f"{WORKER}:train", job.model_dump(mode="json"), num_ranks, run.logs, watch)
         except TrialEnded as end:
             status, reason = end.status, str(end)
         except RunError as error:
-            if error.log is None:  # the launcher's own failure says nothing of this layout
+            if error.log is None or (may_repeat and isinstance(error, HostError)):  # which says nothing of this layout
                 raise
             status = "oom" if isinstance(error, OutOfMemoryError) else "failed"
-            reason, log = str(error).splitlines()[0], error.log
+            reason, path = str(error).splitlines()[0], error.log
         if status not in ("ok", "stopped"):
-            return Measurement(status, reason=reason, log=str(log))
+            return Measurement(status, reason=reason, log=str(path))
         losses, norms = ([line[key] for line in lines] for key in ("loss", "grad_norm"))
-        return Measurement(status, pace.timings, lines[-1]["peak_gib"], reason, str(log), losses, norms)
+        return Measurement(status, pace.timings, lines[-1]["peak_gib"], reason, str(path), losses, norms)

@@ -54,6 +54,8 @@ class SlurmSettings(Section):
     def _check(self) -> Self:
         if self.options and not self.options[0].startswith("-"):
             raise SettingError("options", "should be sbatch's options, such as --qos=high.")
+        if any(re.match(r"--time(=|$)|-t", word) for word in self.options):
+            raise SettingError("options", "has a time limit. Put it in cluster.slurm.time, which the warning goes by.")
         if self.save_seconds and 0 < _slurm_seconds(self.time or "0") <= self.save_seconds:
             raise SettingError("save_seconds", f"leaves nothing of the time limit, {self.time}. Lower it.")
         return self

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -32,7 +33,8 @@ class Connection:
         self.host, self._news = host, news
         self._errors = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         self._answers: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
-        self._identity: list[float] | None = None  # the server's process id and start time, once it is ready
+        self._identity: list[float] | None = None  # the server's process id and start time
+        self._is_ready, self._began = False, time.monotonic()
         self._process = subprocess.Popen(
             host.command(_python("forkserver", *modules)),
             stdin=subprocess.PIPE,
@@ -54,7 +56,9 @@ class Connection:
         self._news.set()
 
     def _take(self, answer: dict[str, Any]) -> None:
-        if "signal" not in answer:
+        if "identity" in answer:
+            self._identity = answer["identity"]
+        elif "signal" not in answer:
             self._answers.put(answer)
             self._news.set()
         elif isinstance(self.host, SlurmHost):  # which warns only the job's steps of a preemption
@@ -77,13 +81,15 @@ class Connection:
             self._answers.put(None)
             self._errors.seek(0)
             last_words = " ".join(self._errors.read().strip().splitlines()[-2 if self.host.name else -1 :])
-            verb = "ended" if self._identity else "did not start"
+            verb = "ended" if self._is_ready else "did not start"
             raise self.lost(f"{verb} (status {self._process.wait()}). {last_words}".strip())
         return answer
 
-    def await_start(self) -> None:
-        if self._identity is None:
-            self._identity = (self.receive() or {})["identity"]
+    def await_start(self, seconds: float) -> None:
+        """They count from when it was started."""
+        if not self._is_ready and not self.receive(max(0, self._began + seconds - time.monotonic())):
+            raise self.lost(f"did not start within {seconds:g} s. See run.hang_long_seconds.")
+        self._is_ready = True
 
     def lost(self, problem: str) -> RunError:
         if self.host.name:
@@ -98,7 +104,7 @@ class Connection:
 
     def close(self, is_broken: bool = False) -> None:
         self.hang_up()
-        if self._identity and not is_broken:
+        if self._is_ready and not is_broken:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(_CLOSING_SECONDS)
         if self._process.poll() is None:  # it is still importing, or frozen

@@ -108,7 +108,7 @@ class _Server:
 
 
 def main() -> None:
-    server = _Server()
+    (server := _Server()).answer(identity=[os.getpid(), psutil.Process().create_time()])
     for number in STOP_SIGNALS:  # a queue sends them to every process of a job, and the ranks must live to save
         signal.signal(number, lambda got, _: server.answer(signal=got))
     requests = map(json.loads, os.fdopen(0, "rb", buffering=0))  # unbuffered, or `select` would miss a request to stop
@@ -119,7 +119,7 @@ def main() -> None:
         pkgutil.resolve_name(name)
     adopt_orphans()
     gc.freeze()  # collections in a rank then neither visit nor copy these objects
-    server.answer(identity=[os.getpid(), psutil.Process().create_time()])
+    server.answer(ready=True)
     for request in filter(None, requests):  # the rest ask to end ranks, which have ended by now
         if "meet" in request:
             server.meet(request["meet"])

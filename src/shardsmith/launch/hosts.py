@@ -20,9 +20,16 @@ class Host:
     """This machine."""
 
     name: str = ""  # empty where it is the only one, so that messages leave it out
+    setup: tuple[str, ...] = ()
+
+    def _shell(self, words: list[str]) -> list[str]:
+        paths = [f"{name}={os.environ[name]}" for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ]
+        lines = ["set -e", shlex.join(["export", *paths]) if paths else ":", shlex.join(["cd", str(Path.cwd())])]
+        lines += ["{ :", *self.setup, "} </dev/null >&2", f"exec {shlex.join(words)}"]
+        return ["bash", "-c", "\n".join(lines)]
 
     def command(self, words: list[str]) -> list[str]:
-        return words
+        return self._shell(words) if self.setup else words
 
     def environment(self) -> dict[str, str]:
         """What the command does not carry there."""
@@ -35,14 +42,10 @@ class Host:
 @dataclass(frozen=True)
 class SshHost(Host):
     options: tuple[str, ...] = ()
-    setup: tuple[str, ...] = ()
 
     def command(self, words: list[str]) -> list[str]:
-        paths = [f"{name}={os.environ[name]}" for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ]
-        lines = ["set -e", shlex.join(["export", *paths]) if paths else ":", shlex.join(["cd", str(Path.cwd())])]
-        lines += ["{ :", *self.setup, "} </dev/null >&2", f"exec {shlex.join(words)}"]
         defaults = [word for option in _SSH_DEFAULTS for word in ("-o", option)]  # of two values, ssh takes the first
-        return ["ssh", *self.options, *defaults, "-T", "--", self.name, shlex.join(["bash", "-c", "\n".join(lines)])]
+        return ["ssh", *self.options, *defaults, "-T", "--", self.name, shlex.join(self._shell(words))]
 
     def environment(self) -> dict[str, str]:
         return {name: value for name, value in os.environ.items() if _FORWARDED.match(name)}

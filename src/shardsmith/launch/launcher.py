@@ -1,5 +1,6 @@
 """Starts ranks on one or more hosts, watches them, and ends them. On one host they talk over loopback only."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +11,8 @@ from shardsmith.errors import InputError, RunError
 from shardsmith.launch.connection import Connection
 from shardsmith.launch.failures import Ending, first_failure
 from shardsmith.launch.hosts import Host
+
+log = logging.getLogger(__name__)
 
 WORKER = "shardsmith.training.worker"
 _WATCH_SECONDS = 0.05
@@ -25,8 +28,9 @@ class Launcher:
         env: Mapping[str, str] | None = None,
         hosts: Sequence[Host] = (Host(),),
         spares: Sequence[Host] = (),
+        start_seconds: float = 1800,
     ) -> None:
-        self.hosts, self._spares = list(hosts), list(spares)
+        self.hosts, self._spares, self._start_seconds = list(hosts), list(spares), start_seconds
         self.env: dict[str, str] = {}  # added to the environment of the ranks
         self._news = threading.Event()
         self._connect = lambda host: Connection(host, modules, env or {}, self._news)
@@ -66,9 +70,8 @@ class Launcher:
         The ranks are dealt evenly to the first `nodes` hosts; by default, to all that get one. `watch` is called many
         times a second, and once at the end. Whatever it raises ends the ranks first; with a grace, by SIGTERM.
         """
-        hosts = self.hosts[: nodes or num_ranks]
-        self._connections |= {host: self._connect(host) for host in hosts if host not in self._connections}
-        connections, per_host = [self._connections[host] for host in hosts], num_ranks // len(hosts)
+        connections = self._started(nodes or num_ranks)
+        per_host = num_ranks // len(connections)
         if logs:
             logs.mkdir(parents=True, exist_ok=True)
         request = {"function": function, "argument": argument, "cwd": str(Path.cwd()), "logs": logs and str(logs)}
@@ -91,14 +94,23 @@ class Launcher:
         watch()
         return [endings[rank].report["result"] for rank in range(num_ranks)]
 
-    def _meet(self, connections: list[Connection]) -> list[Any] | None:
-        """Waits until all can start ranks. With several, the first listens where the second can reach it."""
+    def _started(self, count: int) -> list[Connection]:
+        """To the first hosts, once all can start ranks. A spare takes the place of one that cannot."""
+        self._connections |= {host: self._connect(host) for host in self.hosts if host not in self._connections}
+        connections = [self._connections[host] for host in self.hosts[:count]]
         for connection in connections:
             try:
-                connection.await_start()
-            except RunError:
+                connection.await_start(self._start_seconds)
+            except RunError as fault:
                 self._drop(connection)
-                raise
+                if not (spare := self.replace(connection.host.name)):
+                    raise
+                log.warning("%s\n%s takes its place.", fault, spare)
+                return self._started(count)
+        return connections
+
+    def _meet(self, connections: list[Connection]) -> list[Any] | None:
+        """With several hosts, the first listens where the second can reach it."""
         if len(connections) == 1:
             return None
         first = connections[0]

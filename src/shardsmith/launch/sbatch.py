@@ -18,6 +18,7 @@ def faulty_nodes(folder: SlurmFolder) -> list[str]:
 def _options(cluster: ClusterSettings, folder: SlurmFolder, has_gpus: bool, excluded: Collection[str]) -> list[str]:
     slurm, per_node = cluster.slurm, cluster.devices_per_node
     sets_memory = any(word.startswith("--mem") for word in slurm.options)
+    has_gpus &= not any(word.startswith(("--gres=gpu", "--gpus", "-G")) for word in slurm.options)
     wanted = {
         "job-name": f"shardsmith-{folder.root.parent.name}",
         "partition": slurm.partition,

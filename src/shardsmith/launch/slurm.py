@@ -49,7 +49,7 @@ def _nodes(*selection: str) -> dict[str, str]:
 
 def hosts_of(node_list: str) -> list[SlurmHost]:
     addresses = _nodes("--all", f"--nodes={node_list}")
-    return [SlurmHost(name, addresses.get(name, name)) for name in host_names(node_list)]
+    return [SlurmHost(name, node_address=addresses.get(name, name)) for name in host_names(node_list)]
 
 
 def submit(script: Path, env: Mapping[str, str]) -> str:
@@ -57,11 +57,11 @@ def submit(script: Path, env: Mapping[str, str]) -> str:
     return _ask("sbatch", "--parsable", str(script), env=env).split()[-1].partition(";")[0]
 
 
-def state_in_queue(job: str, script: Path) -> str | None:
+def state_in_queue(job: str, script: str) -> str | None:
     """None once it has ended. Ids come round again, so the job must also be ours, and run this script."""
     for line in _ask("squeue", "--all", "--me", "--noheader", "--format=%i %T %o").splitlines():
         found, state, command = [*line.split(" ", 2), "", ""][:3]
-        if (found, command) == (job, str(script)):
+        if (found, command) == (job, script):
             return state
     return None
 
