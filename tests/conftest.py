@@ -48,7 +48,7 @@ def corpus(tmp_path_factory):
     return write_corpus(tmp_path_factory.mktemp("corpus") / "documents.jsonl")
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def run_train(launcher):
     """`shardsmith.train`, on the shared fork server. Returns the lines of metrics."""
     from support.configs import read_metrics

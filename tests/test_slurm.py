@@ -10,7 +10,6 @@ from support.clusters import eventually, ranks_writing_to, slurm_cluster, steps_
 from support.configs import AWKWARD, column, command, on_ranks, read_metrics, save_config, shardsmith, small_config
 
 from shardsmith import InputError, load_config, submit
-from shardsmith.api.training import train_with
 
 RUN = ("model.layers=2", "train.steps=120", "run.save_every=10", "run.tensorboard=false")
 TWO_NODES = {"cluster": {"launcher": "slurm", "nodes": 2, "devices_per_node": 1, "slurm": {"time": "30:00"}}}
@@ -23,10 +22,9 @@ def cluster(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def unbroken(launcher, corpus, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("unbroken")
-    train_with(launcher, small_config(corpus, folder, *RUN, on_ranks(micro_batch=12)), None, False, None)
-    return pytest.approx(column(read_metrics(folder), "loss"), rel=1e-4)
+def unbroken(run_train, corpus, tmp_path_factory):
+    lines = run_train(small_config(corpus, tmp_path_factory.mktemp("unbroken"), *RUN, on_ranks(micro_batch=12)))
+    return pytest.approx(column(lines, "loss"), rel=1e-4)
 
 
 class Job:

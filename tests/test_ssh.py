@@ -8,7 +8,6 @@ from support.clusters import eventually, need, ranks_writing_to, ssh_cluster, st
 from support.configs import column, command, on_ranks, read_metrics, save_config, small_config
 
 from shardsmith import load_config, plan
-from shardsmith.api.training import train_with
 
 RUN = ("model.layers=2", "train.steps=90", "run.save_every=10", "run.tensorboard=false")
 
@@ -20,10 +19,9 @@ def cluster(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def one_host(launcher, corpus, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("one-host")
-    train_with(launcher, small_config(corpus, folder, *RUN, on_ranks(micro_batch=12)), None, False, None)
-    return pytest.approx(column(read_metrics(folder), "loss"), rel=1e-4)
+def one_host(run_train, corpus, tmp_path_factory):
+    lines = run_train(small_config(corpus, tmp_path_factory.mktemp("one-host"), *RUN, on_ranks(micro_batch=12)))
+    return pytest.approx(column(lines, "loss"), rel=1e-4)
 
 
 def test_two_hosts_tune_and_train_and_then_one_goes_on(cluster, corpus, tmp_path, one_host):

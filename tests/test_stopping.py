@@ -23,10 +23,9 @@ RUN = ("model.layers=2", "model.dropout=0.1", "train.steps=40", on_ranks(dp=2, p
 
 
 @pytest.fixture(scope="module")
-def unbroken(launcher, corpus, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("unbroken")
-    train_with(launcher, small_config(corpus, folder, *RUN), None, False, None)
-    return column(read_metrics(folder), "loss")
+def unbroken(run_train, corpus, tmp_path_factory):
+    lines = run_train(small_config(corpus, tmp_path_factory.mktemp("unbroken"), *RUN))
+    return column(lines, "loss")
 
 
 def test_each_way_of_stopping_resumes_to_the_unbroken_run(launcher, corpus, tmp_path, unbroken):

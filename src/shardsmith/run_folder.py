@@ -101,11 +101,11 @@ class TuneFolder:
 class SlurmFolder:
     def __init__(self, root: Path) -> None:
         self.root, self.script, self.config = root, root / "job.sbatch", root / "config.yaml"
-        self.job, self.restarts, self.faulty_nodes = (
-            root / "job.json",
-            root / "restarts.json",
-            root / "faulty-nodes.txt",
-        )
+        self.job, self.restarts = root / "job.json", root / "restarts.json"
+        self.faulty_nodes = root / "faulty-nodes.txt"
+
+    def log(self, job_id: str) -> Path:
+        return self.root / f"job-{job_id}.log"
 
 
 def rank_log(logs: Path, rank: int) -> Path:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from shardsmith.api.clusters import open_launcher, refuse_joining
 from shardsmith.api.configs import tell_of_import
 from shardsmith.api.exporting import layout_for
-from shardsmith.api.resolving import default_count, look_at_device, with_layout, with_vocabulary
+from shardsmith.api.resolving import count_devices, default_count, look_at_device, with_layout, with_vocabulary
 from shardsmith.backends.external import ExternalBackend, check_can_start, launch_of
 from shardsmith.backends.launch import script_of
 from shardsmith.config.layout import Layout
@@ -20,7 +20,7 @@ from shardsmith.config.tuning import SpaceSettings
 from shardsmith.config.validation import refuse_to_learn_something_else
 from shardsmith.dialects.native import to_yaml
 from shardsmith.files import hold_folder, write_atomically
-from shardsmith.launch.launcher import WORKER, Launcher
+from shardsmith.launch.launcher import Launcher
 from shardsmith.launch.programs import KEEPER
 from shardsmith.planner.choice import choose_layout, without_outdated_choices
 from shardsmith.planner.machine import Device, hardware_of, nvidia_gpus, this_cpu
@@ -44,7 +44,7 @@ def find_device(wanted: str) -> Device:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         return gpus._replace(number=min(gpus.number, len(visible.split(",")))) if visible else gpus
     with Launcher() as launcher:
-        kind, available = launcher.run(f"{WORKER}:count_devices", wanted)[0]
+        kind, available = count_devices(wanted, launcher)
         return look_at_device(kind, launcher) if available else Device(kind, kind, 0, 0)
 
 

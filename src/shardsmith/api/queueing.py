@@ -109,4 +109,4 @@ def _submit(
             excluding = f" It excludes the nodes of {folder.faulty_nodes}." * bool(sbatch.faulty_nodes(folder))
             raise InputError(f"{refusal}\nThe script is {folder.script}.{excluding}") from None
         write_atomically(folder.job, json.dumps({"id": job_id, "script": str(folder.script), "steps": steps}))
-    return Submission(script, job_id, str(folder.root / f"job-{job_id}.log"))
+    return Submission(script, job_id, str(folder.log(job_id)))

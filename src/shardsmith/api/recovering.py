@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 
-from shardsmith.api.requeueing import kill_switch_is_on, note_faulty_node
+from shardsmith.api.requeueing import note_faulty_node
 from shardsmith.api.resolving import AnyLauncher
 from shardsmith.checkpoint import catalog
 from shardsmith.config.job import Job
@@ -34,7 +34,7 @@ class Recovery:
         config, launcher, restarts = self._job.config, self._launcher, self._restarts
         if isinstance(fault, OutOfMemoryError | DivergedError) or not isinstance(launcher, Launcher):
             return False
-        if kill_switch_is_on(config):
+        if config.run.kill_switch_is_on:
             return False
         spare = None
         if isinstance(fault, HostError):

@@ -16,12 +16,8 @@ from shardsmith.signals import StopSignal, on_stop_signals
 log = logging.getLogger(__name__)
 
 
-def kill_switch_is_on(config: AnyConfig) -> bool:
-    return bool(config.run.kill_switch and Path(config.run.kill_switch).exists())
-
-
 def obey_kill_switch(config: AnyConfig) -> None:
-    if kill_switch_is_on(config):
+    if config.run.kill_switch_is_on:
         raise StoppedError(
             f"Stopped by the kill switch. Remove {config.run.kill_switch}, and the same command goes on."
         )
@@ -34,7 +30,7 @@ def leave_at_once(signal_name: str) -> None:
 
 def note_faulty_node(config: AnyConfig, fault: HostError) -> bool:
     """Returns whether the job could wait for other nodes, and go on without this one."""
-    if config.cluster.launcher != "slurm" or not (job := slurm.Job.of(slurm.own_job() or "")).is_running:
+    if config.cluster.launcher != "slurm" or not (job := slurm.Job.own()).is_running:
         return False
     folder = RunFolder(Path(config.run.dir)).slurm
     if fault.host not in (known := sbatch.faulty_nodes(folder)):
@@ -74,7 +70,7 @@ def requeued_if_cut_short(config: AnyConfig) -> Iterator[Callable[[str | None], 
 def _requeue_after_stop(config: AnyConfig, reason: str | None) -> None:
     """SIGUSR1 warns of the time limit. SIGTERM comes with a preemption, at that limit, and from scancel."""
     if reason in ("SIGUSR1", "SIGTERM"):
-        job = slurm.Job.of(slurm.own_job() or "")
+        job = slurm.Job.own()
         if job.is_preempted:
             _requeue(config, "its preemption", is_fault=None)
         elif job.is_out_of_time or (job.is_running and reason == "SIGUSR1"):
@@ -83,8 +79,8 @@ def _requeue_after_stop(config: AnyConfig, reason: str | None) -> None:
 
 def _requeue(config: AnyConfig, cause: str, is_fault: bool | None) -> None:
     """With `is_fault` None, it does not count as a restart."""
-    folder, job = RunFolder(Path(config.run.dir)), slurm.Job.of(slurm.own_job() or "")
-    if kill_switch_is_on(config) or not job.may_requeue or not (job.is_running or job.is_out_of_time):
+    folder, job = RunFolder(Path(config.run.dir)), slurm.Job.own()
+    if config.run.kill_switch_is_on or not job.may_requeue or not (job.is_running or job.is_out_of_time):
         return
     if is_fault is not None and not (restarts := Restarts(config, folder)).take(is_fault):
         log.warning("Not requeued: %d restart(s) got the run no further. See run.max_restarts.", restarts.count)

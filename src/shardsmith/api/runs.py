@@ -45,7 +45,7 @@ def _standing(folder: RunFolder) -> dict[str, Any]:
             return said | in_queue
     state = {None: "stopped", "COMPLETING": "stopped", "RUNNING": "starting"}.get(job["state"], "queued")
     doing = {None: "has ended", "RUNNING": "is setting up or tuning"}.get(job["state"], f"is {job['state']}")
-    reason = f"Slurm job {job['id']} {doing}; see {folder.slurm.root}/job-{job['id']}.log"
+    reason = f"Slurm job {job['id']} {doing}; see {folder.slurm.log(job['id'])}"
     return {"state": state, "reason": reason, "host": None, "pid": None, "steps": job["steps"]} | in_queue
 
 

@@ -10,10 +10,7 @@ from typing import Any, NamedTuple
 from shardsmith.api.handing_back import write_history, write_winner
 from shardsmith.api.planning import describe_layout
 from shardsmith.api.requeueing import obey_kill_switch
-from shardsmith.api.resolving import (
-    describe,
-    with_layout,
-)
+from shardsmith.api.resolving import describe, with_layout
 from shardsmith.backends.base import Backend
 from shardsmith.config.layout import KEYS, Layout
 from shardsmith.config.settings import AnyConfig, Config

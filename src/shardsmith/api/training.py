@@ -11,7 +11,7 @@ from shardsmith.api.clusters import open_launcher, placed
 from shardsmith.api.configs import tell_of_import
 from shardsmith.api.external import train_external
 from shardsmith.api.recovering import Recovery
-from shardsmith.api.requeueing import kill_switch_is_on, leave_at_once, requeued_if_cut_short
+from shardsmith.api.requeueing import leave_at_once, requeued_if_cut_short
 from shardsmith.api.resolving import (
     AnyLauncher,
     describe,
@@ -74,7 +74,7 @@ def train(
         config = config.updated(backend={"kind": "native", "args": [], "settings": {}})
     tell_of_import(config, "Waived")
     place = given_place()
-    if not place and kill_switch_is_on(config):  # joined ranks decide together
+    if not place and config.run.kill_switch_is_on:  # joined ranks decide together
         return _result(config, "run.kill_switch", leads=True)
     with requeued_if_cut_short(config) as tell_stop, on_stop_signals(leave_at_once):
         with (

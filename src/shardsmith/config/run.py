@@ -1,5 +1,6 @@
 """The settings of what happens around the steps: saving, stopping, logging, and the guard against spikes."""
 
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field
@@ -50,6 +51,10 @@ class RunSettings(Section):
     """PyTorch's profiler writes a trace of each of these steps to `profiles/`."""
     profile_ranks: Annotated[list[Natural] | None, Listed] = [0]
     """The ranks that do so; null is all."""
+
+    @property
+    def kill_switch_is_on(self) -> bool:
+        return bool(self.kill_switch and Path(self.kill_switch).exists())
 
 
 class GuardSettings(Section):

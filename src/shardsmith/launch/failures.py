@@ -44,17 +44,13 @@ def describe_exit(status: int) -> str:
     return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
 
 
-def _name(rank: int, ending: Ending) -> str:
-    return f"Rank {rank} on {ending.host}" if ending.host else f"Rank {rank}"
-
-
 def first_failure(endings: dict[int, Ending], logs: Path | None) -> Exception | None:
     """A rank that died or froze comes first, then a hang, and then the earliest error: the others only lost a peer."""
 
-    def error(rank: int, problem: str, blames_host: bool = True) -> RunError:
+    def error(rank: int, problem: str, blames_host: bool = True, of_type: type[RunError] = RunError) -> RunError:
         host, status, log = endings[rank].host, endings[rank].status or 1, logs and rank_log(logs, rank)
-        message = f"{_name(rank, endings[rank])} {problem}"
-        return HostError(host, message, log, status) if host and blames_host else RunError(message, log, status)
+        message = f"Rank {rank} on {host} {problem}" if host else f"Rank {rank} {problem}"
+        return HostError(host, message, log, status) if host and blames_host else of_type(message, log, status)
 
     if all(ending.status == 0 for ending in endings.values()):
         return None
@@ -83,9 +79,7 @@ def first_failure(endings: dict[int, Ending], logs: Path | None) -> Exception | 
     if kind == "input":
         return InputError(f"On {host}: {message}" if host else message)
     if kind == "oom":
-        return OutOfMemoryError(
-            f"{_name(rank, endings[rank])} ran out of memory: {message}", logs and rank_log(logs, rank)
-        )
+        return error(rank, f"ran out of memory: {message}", False, OutOfMemoryError)
     if kind == "diverged":
-        return DivergedError(f"{_name(rank, endings[rank])} failed: {message}", logs and rank_log(logs, rank))
+        return error(rank, f"failed: {message}", False, DivergedError)
     return error(rank, f"failed: {message}", bool(_DEVICE_FAULT.search(message)))

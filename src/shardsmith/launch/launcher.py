@@ -140,18 +140,18 @@ class Launcher:
         self, connections: list[Connection], answers: dict[Connection, dict[str, Any]], grace_seconds: float
     ) -> list[RunError]:
         """Ends the ranks that are left, completes `answers`, and returns an error for each host that is lost."""
-        lost, deadline = {}, time.monotonic() + _ANSWER_SECONDS
+        lost, deadline = [], time.monotonic() + _ANSWER_SECONDS
         for connection in (unanswered := [one for one in connections if one not in answers]):
             connection.send(None)
         for connection in unanswered:
             if isinstance(answer := self._receive(connection, max(0, deadline - time.monotonic())), RunError):
-                lost[connection] = answer
+                lost.append(answer)
             else:
                 answers[connection] = answer
         for connection in answers:
             if isinstance(answer := self._receive(connection, grace_seconds + _CLEARING_SECONDS), RunError):
-                lost[connection] = answer
-        return list(lost.values())
+                lost.append(answer)
+        return lost
 
     def _receive(self, connection: Connection, seconds: float) -> dict[str, Any] | RunError:
         try:

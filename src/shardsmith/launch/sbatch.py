@@ -32,7 +32,7 @@ def _options(cluster: ClusterSettings, folder: SlurmFolder, has_gpus: bool, excl
         "cpus-per-task": not slurm.exclusive and not any("--cpus-per-gpu" in one for one in slurm.options) and per_node,
         "exclude": ",".join(excluded),
         "chdir": Path.cwd(),
-        "output": str(folder.root).replace("%", "%%") + "/job-%j.log",
+        "output": f"{str(folder.root).replace('%', '%%')}/{folder.log('%j').name}",
         "open-mode": "append",
         "signal": f"B:USR1@{slurm.warning_seconds}",
         "requeue": True,

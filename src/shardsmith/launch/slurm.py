@@ -77,7 +77,9 @@ class Job(NamedTuple):
     fields: dict[str, str]
 
     @classmethod
-    def of(cls, job: str) -> "Job":
+    def own(cls) -> "Job":
+        job = own_job()
+        assert job
         pairs = re.findall(r"(?:^|\s)(\w+)=(\S*)", _ask("scontrol", "show", "job", job))
         return cls(job, dict(reversed(pairs)))  # of two, the later is in a comment or a path
 

@@ -31,7 +31,7 @@ class Stopping:
                 and time.time() > self._began_at + 60 * run.stop_after_minutes
             ):
                 reasons.add("run.stop_after_minutes")
-            if run.kill_switch and Path(run.kill_switch).exists():
+            if run.kill_switch_is_on:
                 reasons.add("run.kill_switch")
             if request := self._folder.read_stop_request():
                 reasons.add(request)
