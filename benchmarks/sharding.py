@@ -1,10 +1,7 @@
-"""Does sharding really shard? Peak memory by layout, and each pipeline schedule's idle share beside its theory.
+"""What sharding saves and costs: peak memory by layout, pipelines' idle share beside theory, and the host's time."""
 
-python benchmarks/sharding.py [memory|idle]
-"""
-
+import argparse
 import statistics
-import sys
 import time
 from pathlib import Path
 
@@ -99,8 +96,9 @@ def on_ranks(request):
             trainer.update(trainer.compute_gradients(batch), 0)
         for _ in range(request["steps"]):
             seconds.clear()
+            started = time.perf_counter()
             trainer.update(trainer.compute_gradients(batch), 0)
-            steps.append(dict(seconds))
+            steps.append(seconds | {"step": time.perf_counter() - started})
         return {"peak_bytes": accelerator.memory().peak_bytes, "steps": steps}
 
 
@@ -144,7 +142,26 @@ def idle(launcher):
         )
 
 
+def host(launcher):
+    """A model so small that only the host's work and the collectives' latency are left. The layouts take turns."""
+    model, count = {"hidden": 32, "ffn_hidden": 64}, 16
+    layouts = [{"dp": 2, "zero": 1}, {"tp": 2}, {"tp": 2, "sequence_parallel": True}, {"pp": 2}]
+    rounds = {}
+    for keys in layouts * 3:
+        batch = {"global_batch": count * keys.get("dp", 1), "precision": "fp32"}
+        config, layout = configured([{"model": model, "data": {"seq_len": 16}, "train": batch}], keys)
+        passes = count * config.model.layers / layout.pp
+        rounds.setdefault(layout, []).extend(step["step"] / passes for step in run(launcher, config, 3)[0]["steps"])
+    print("Time per layer and micro batch on a rank")
+    for layout, seconds in rounds.items():
+        print(f"  {layout!s:90}{statistics.median(seconds) * 1e3:5.2f} ms")
+
+
 if __name__ == "__main__":
+    parts = {"memory": memory, "idle": idle, "host": host}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    only = parser.parse_args().only
     with Launcher([WORKER]) as shared:
-        for part in sys.argv[1:] or ["memory", "idle"]:
-            {"memory": memory, "idle": idle}[part](shared)
+        for part in [parts[only]] if only else parts.values():
+            part(shared)

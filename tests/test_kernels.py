@@ -43,7 +43,7 @@ def textbook_attention(query, key, value, documents):
 @given(
     batch=st.integers(1, 3),
     queries=st.sampled_from([1, 5, 63, 64, 65, 130]),
-    earlier=st.sampled_from([0, 0, 7, 64, 520]),
+    earlier=st.sampled_from([0, 0, 7, 64, 520, 1030]),
     kv_heads=st.integers(1, 2),
     group=st.integers(1, 3),
     masked=st.booleans(),
@@ -56,7 +56,7 @@ def test_attention(kernel, batch, queries, earlier, kv_heads, group, masked, dty
     check(lambda *x: kernel(*x, documents, 0.0), lambda *x: textbook_attention(*x, documents), dtype, *shapes)
 
 
-@pytest.mark.parametrize("keys", [70, 600])
+@pytest.mark.parametrize("keys", [70, 1030])
 def test_attention_dropout_uses_one_mask_in_both_passes(keys):
     """With identity values the output is the dropped probabilities, which gives the mask away."""
     query, key = (torch.randn(1, keys, 1, keys, requires_grad=True) for _ in range(2))

@@ -123,7 +123,9 @@ def test_schedules_are_idle_in_their_known_order():
     schedules = [{}, {"schedule": "interleaved", "virtual_stages": 2}, {"schedule": "zero_bubble", "virtual_stages": 2}]
     idle = [model.time_breakdown(pipeline._replace(**keys))["pipeline_idle"] for keys in schedules]
     assert is_descending(idle)
-    assert idle[0] / model.predict(pipeline).step_seconds == pytest.approx(7 / (16 + 7), abs=0.04)
+    even = predictor(8, "train.global_batch=16", "model.vocab=256")  # the formula is for equal stages
+    share = even.time_breakdown(pipeline)["pipeline_idle"] / even.predict(pipeline).step_seconds
+    assert share == pytest.approx(7 / (16 + 7), abs=0.01)
 
 
 @pytest.mark.parametrize("overrides", [[], ["model.family=mixtral", "model.layers=12"], ["data.seq_len=65536"]])

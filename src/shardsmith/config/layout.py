@@ -54,6 +54,10 @@ class Layout(NamedTuple):
     def num_micro_batches(self, global_batch: int) -> int:
         return global_batch // (self.dp * self.micro_batch)
 
+    def accumulates_before_reducing(self, num_micro_batches: int) -> bool:
+        """Whether a rank adds up its own gradients, in fp32, before they are summed over ranks."""
+        return self.zero < 2 and (num_micro_batches > 1 or self.pp > 1)
+
     def stream_tokens(self, seq_len: int) -> int:
         """Rows of the residual stream that a rank holds for one micro batch."""
         return self.micro_batch * seq_len // self.cp // (self.tp if self.sequence_parallel else 1)

@@ -21,14 +21,17 @@ class Routing:
     totals: Tensor  # (layers, experts + 1), added to: the choices of each expert, and then the balancing loss
 
 
-@dataclass(frozen=True)
 class Context:
-    """What a block needs to know about a micro batch, besides its activations."""
+    """What a block needs to know about a micro batch, besides its activations.
 
-    batch: int
-    rotation: tuple[Tensor, Tensor] | None  # cos and sin, (batch, seq, 1, head_dim)
-    documents: Tensor | None
-    routing: Routing | None
+    FSDP would search a dataclass for tensors with gradients, at every block.
+    """
+
+    def __init__(
+        self, batch: int, rotation: tuple[Tensor, Tensor] | None, documents: Tensor | None, routing: Routing | None
+    ) -> None:
+        self.batch, self.documents, self.routing = batch, documents, routing
+        self.rotation = rotation  # cos and sin, (batch, seq, 1, head_dim)
 
 
 class Linear(Weighted):

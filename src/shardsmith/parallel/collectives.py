@@ -1,10 +1,13 @@
 """Collectives on plain tensors, along their first dimension, and their forms with gradients.
 
-They are PyTorch's functional collectives, so torch.compile can trace them. Each starts its work and returns at once;
-`wait` gives the result. Going through DTensor instead would triple a small model's step in host overhead.
+Each starts its work and returns at once; `wait` gives the result. They are PyTorch's functional collectives, which
+torch.compile can trace; going through DTensor instead would triple a small model's step in host overhead. On the CPU
+they are direct transfers, since gloo's own take several round trips and a hand-over to another thread.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 import torch
@@ -12,6 +15,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 _ops = torch.ops._c10d_functional
+_SMALL_BYTES = 2**18  # below this, round trips cost more than sending each rank's whole term to every other
+
+Pending = Tensor | Callable[[], Tensor]
 
 
 @dataclass(frozen=True)
@@ -19,10 +25,11 @@ class Group:
     name: str
     size: int
     rank: int
+    handle: dist.ProcessGroup = field(compare=False)
 
     @classmethod
     def of(cls, group: dist.ProcessGroup) -> "Group":
-        return cls(group.group_name, group.size(), group.rank())
+        return cls(group.group_name, group.size(), group.rank(), group)
 
 
 def has_peers() -> bool:
@@ -30,24 +37,80 @@ def has_peers() -> bool:
     return dist.get_backend() != "fake"
 
 
-def wait(pending: Tensor) -> Tensor:
-    return _ops.wait_tensor(pending)
+class Trade(dist.Work):
+    """`sent` and `received` have a tensor for every other rank, starting with the next one."""
+
+    def __init__(self, sent: Sequence[Tensor], received: Sequence[Tensor], group: dist.ProcessGroup) -> None:
+        super().__init__()
+        self._held, self._transfers = (sent, received), []
+        if not has_peers():  # nothing would arrive, and garbage would overflow
+            torch._foreach_copy_([x.view(-1) for x in received], [x.view(-1) for x in sent])
+            return
+        peers = [(group.rank() + step) % group.size() for step in range(1, group.size())]
+        self._transfers += [group.recv([tensor], peer, 0) for tensor, peer in zip(received, peers, strict=True)]
+        self._transfers += [group.send([tensor], peer, 0) for tensor, peer in zip(sent, peers, strict=True)]
+
+    def wait(self, timeout: Any = None) -> bool:
+        while self._transfers:
+            self._transfers.pop().wait()
+        self._held = (), ()
+        return True
 
 
-def all_reduce(x: Tensor, group: Group) -> Tensor:
-    return _ops.all_reduce(x.contiguous(), "sum", group.name)
+def own_and_others(whole: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, Sequence[Tensor]]:
+    parts, rank = whole.view(group.size(), -1).unbind(), group.rank()
+    return parts[rank], parts[rank + 1 :] + parts[:rank]
+
+
+def _is_direct(x: Tensor) -> bool:
+    return x.is_cpu and not torch.compiler.is_compiling()
+
+
+def _traded(sent: Sequence[Tensor], received: Sequence[Tensor], group: Group, result: Callable[[], Tensor]) -> Pending:
+    trade = Trade(sent, received, group.handle)
+
+    def finish() -> Tensor:
+        trade.wait()
+        return result()
+
+    return finish
+
+
+def wait(pending: Pending) -> Tensor:
+    return _ops.wait_tensor(pending) if isinstance(pending, Tensor) else pending()
+
+
+def all_reduce(x: Tensor, group: Group) -> Pending:
+    """Every rank gets the same bits."""
+    x = x.contiguous()
+    if _is_direct(x) and group.size == 2:
+        other = torch.empty_like(x)
+        return _traded([x], [other], group, lambda: other.add_(x))
+    if _is_direct(x) and x.nbytes < _SMALL_BYTES:
+        terms = all_gather(x[None], group)
+        return lambda: wait(terms).sum(0)
+    return _ops.all_reduce(x, "sum", group.name)
 
 
 def all_reduce_in_place(x: Tensor, group: Group) -> Tensor:
     return _ops.all_reduce_(x, "sum", group.name)
 
 
-def all_gather(x: Tensor, group: Group) -> Tensor:
-    return _ops.all_gather_into_tensor(x.contiguous(), group.size, group.name)
+def all_gather(x: Tensor, group: Group) -> Pending:
+    if not _is_direct(x):
+        return _ops.all_gather_into_tensor(x.contiguous(), group.size, group.name)
+    whole = x.new_empty(group.size * len(x), *x.shape[1:])
+    own, others = own_and_others(whole, group.handle)
+    own.view_as(x).copy_(x)
+    return _traded([own] * len(others), others, group, lambda: whole)
 
 
-def reduce_scatter(x: Tensor, group: Group) -> Tensor:
-    return _ops.reduce_scatter_tensor(x.contiguous(), "sum", group.size, group.name)
+def reduce_scatter(x: Tensor, group: Group) -> Pending:
+    if not _is_direct(x):
+        return _ops.reduce_scatter_tensor(x.contiguous(), "sum", group.size, group.name)
+    own, others = own_and_others(x.contiguous(), group.handle)
+    terms = [x.new_empty(len(x) // group.size, *x.shape[1:]) for _ in others]
+    return _traded(others, terms, group, lambda: reduce(Tensor.add_, [*terms, own.view_as(terms[0])]))
 
 
 def all_to_all(x: Tensor, group: Group, received: list[int], sent: list[int]) -> Tensor:
@@ -55,7 +118,7 @@ def all_to_all(x: Tensor, group: Group, received: list[int], sent: list[int]) ->
     return _ops.all_to_all_single(x.contiguous(), received, sent, group.name)
 
 
-def sum_parts(x: Tensor, group: Group, scatter: bool) -> Tensor:
+def sum_parts(x: Tensor, group: Group, scatter: bool) -> Pending:
     """Every rank's term of a sum -> the sum, or with `scatter` this rank's rows of it."""
     return reduce_scatter(x, group) if scatter else all_reduce(x, group)
 

@@ -1,36 +1,35 @@
 """Data parallelism. FSDP2 gives every ZeRO stage: they differ only in when weights are let go and gradients summed."""
 
-from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from shardsmith.model.experts import Experts
 from shardsmith.model.transformer import Transformer
+from shardsmith.parallel import gloo
 from shardsmith.parallel.mesh import Mesh
 
 
-class _ReduceScatterByExchange:
-    """gloo's own reduce-scatter is a whole all-reduce. Exchanging the parts and adding them takes 40% of its time."""
-
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(size, dtype=dtype, device=device)
-
-    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, **_: object) -> None:
-        parts = torch.empty_like(input_tensor)
-        dist.all_to_all_single(parts, input_tensor, group=group)
-        torch.sum(parts.view(group.size(), -1), 0, out=output_tensor)
-
-
-def apply_data_parallel(model: Transformer, mesh: Mesh, dtype: torch.dtype) -> None:
+def apply_data_parallel(model: Transformer, mesh: Mesh, dtype: torch.dtype, passes: int, cpu: gloo.Reductions) -> None:
+    """`passes` is the most backward passes that a step has."""
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    reshard = mesh.layout.zero == 3
+    layout, reshard = mesh.layout, mesh.layout.zero == 3
+    gradient_dtype = torch.float32 if layout.accumulates_before_reducing(passes) else dtype
 
     def shard(module: nn.Module, reshard_after_forward: bool, over: DeviceMesh = mesh.fsdp) -> None:
-        fully_shard(module, mesh=over, mp_policy=policy, reshard_after_forward=reshard_after_forward)
+        sharded = fully_shard(module, mesh=over, mp_policy=policy, reshard_after_forward=reshard_after_forward)
+        if over.size() > 1:  # the loss is already divided by the global count. Alone, FSDP would still divide by 1.
+            sharded.set_gradient_divide_factor(1)
+        sharded.set_force_sum_reduction_for_comms(True)
+        if over.device_type == "cpu":
+            # FSDP goes on to add the result to that of an earlier pass, or to those of the replicas.
+            is_read_at_once = (layout.zero >= 2 and passes > 1) or over.size(0) > 1
+            reduce_scatter = gloo.ReduceScatter(cpu, gradient_dtype, is_read_at_once)
+            sharded.set_custom_reduce_scatter(reduce_scatter)  # type: ignore[arg-type]
+            sharded.set_custom_all_gather(gloo.AllGather())  # type: ignore[arg-type]
 
     for block in model.blocks:
         for experts in [module for module in block.modules() if mesh.ep and isinstance(module, Experts)]:
@@ -39,18 +38,21 @@ def apply_data_parallel(model: Transformer, mesh: Mesh, dtype: torch.dtype) -> N
     if model.output is not None:
         shard(model.output, False)  # its backward pass follows at once
     shard(model, False)  # the rest: embeddings and the final norm
+    _gather_ahead(model)
 
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            # The loss is already divided by the global count, so gradients are plain sums.
-            module.set_gradient_divide_factor(1)
-            module.set_force_sum_reduction_for_comms(True)
-            if mesh.fsdp.device_type == "cpu":
-                module.set_custom_reduce_scatter(_ReduceScatterByExchange())  # type: ignore[arg-type]
+
+def _gather_ahead(model: Transformer) -> None:
+    """Has each block's weights travel while the block before computes.
+
+    An accelerator's host runs ahead and does so by itself, but not after it has waited for the experts' counts.
+    """
+    units = [unit for unit in (model, *model.blocks, model.output) if isinstance(unit, FSDPModule)]
+    for unit, following in pairwise(units):
+        unit.set_modules_to_forward_prefetch([following])
 
 
 def prepare_backward(model: nn.Module, zero: int, is_last: bool) -> None:
-    """Says what the next backward pass should communicate, given whether its micro batch is the step's last."""
+    """Says what backward passes should communicate from now on, given whether the next is the step's last."""
     assert isinstance(model, FSDPModule)
     model.set_requires_gradient_sync(is_last or zero >= 2)
     model.set_requires_all_reduce(is_last)  # between the replicas of hybrid sharding

@@ -65,7 +65,7 @@ class _SplitLinear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         group, gathers = ctx.group, ctx.group is not None and ctx.scattered
         whole_x = all_gather(x, group) if gathers and ctx.deferred is None else x
-        grad_x = matmul(grad, weight)
+        grad_x: Any = matmul(grad, weight)
         if group is not None:
             grad_x = sum_parts(grad_x, group, ctx.scattered)
         if ctx.deferred is None:

@@ -13,6 +13,7 @@ from shardsmith.parallel.collectives import has_peers
 from shardsmith.parallel.context import apply_context_parallel
 from shardsmith.parallel.data import apply_data_parallel, prepare_backward, release_weights
 from shardsmith.parallel.expert import apply_expert_parallel
+from shardsmith.parallel.gloo import Reductions
 from shardsmith.parallel.linear import defer_weight_gradients
 from shardsmith.parallel.mesh import Mesh
 from shardsmith.parallel.pipeline import Pipeline, Stage
@@ -37,6 +38,7 @@ class SpreadModel:
     ) -> None:
         self.shape, self.layout, self.mesh = shape, layout, Mesh(layout, device.type)
         self._device, self._dtype, self._compiled = device, dtype, compiled
+        self._passes, self._reductions = layout.num_micro_batches(global_batch), Reductions()
         self._copies: dict[str, Copies] = {}  # by the tensor's name
         self._kv_copies = self.mesh.neighbours(layout.tp // shape.kv_heads) if layout.tp > shape.kv_heads else None
         if layout.pp > 1 and shape.tied_embeddings and (ends := self.mesh.pipeline_ends()):
@@ -51,7 +53,7 @@ class SpreadModel:
                 layout.stream_tokens(shape.seq_len), shape.hidden
             )
             stages = [stage for stage in self.stages if isinstance(stage, Stage)]
-            self._pipeline = Pipeline(stages, self.mesh, layout.num_micro_batches(global_batch), activation)
+            self._pipeline = Pipeline(stages, self.mesh, self._passes, activation)
         self.shards = find_shards(self.stages, self._copies)
 
     def _build_stage(self, index: int) -> Stage:
@@ -72,7 +74,7 @@ class SpreadModel:
         apply_recompute(model, layout)
         if self._compiled:
             _compile(model)
-        apply_data_parallel(model, mesh, self._dtype)
+        apply_data_parallel(model, mesh, self._dtype, self._passes, self._reductions)
         return Stage(index, model.to_empty(device=self._device), deferred)
 
     @property
@@ -91,10 +93,12 @@ class SpreadModel:
         else:
             model, losses = self._whole_model, []
             for number, batch in enumerate(batches, 1):
-                prepare_backward(model, self.layout.zero, is_last=number == len(batches))
+                if number in (1, len(batches)):  # it visits every module
+                    prepare_backward(model, self.layout.zero, is_last=number == len(batches))
                 loss = model(None, batch)
                 loss.backward()
                 losses.append(loss.detach())
+        self._reductions.finish()
         reconcile_copies(self.shards)
         return self._total(losses)
 

@@ -102,8 +102,9 @@ def output_time(setting: Setting, rates: Rates, split: Split) -> LayerTime:
     if setting.traits.logit_bytes:  # each tensor of logits is written and read on the way forward and back
         chunks, traffic = 1, 4 * setting.traits.logit_bytes * tokens * vocab
     else:  # and each chunk adds to the table's gradient
-        chunks = -(-tokens // loss_chunk_tokens(tokens, setting.on_cpu))
-        traffic = (32 if setting.on_cpu else 4 * element) * tokens * vocab + (chunks + 1) * 8 * vocab * shape.hidden
+        chunks = -(-tokens // loss_chunk_tokens(tokens, shape.hidden, setting.on_cpu))
+        traffic = (12 if setting.on_cpu else 4 * element) * tokens * vocab
+        traffic += (8 * (chunks + 1) if chunks > 1 else 2 * element) * vocab * shape.hidden
     ring = rates.ring(split.tp, 1)
     parts = Parts(
         matmul=chunks * sum(rates.linear(tokens / chunks, shape.hidden, vocab)),

@@ -4,7 +4,7 @@ import math
 from functools import cache
 from typing import NamedTuple
 
-from shardsmith.config.kernels import ATTENTION_TILE, keeps_attention_probabilities, loss_chunk_tokens
+from shardsmith.config.kernels import attention_tile, keeps_attention_probabilities, loss_chunk_tokens
 from shardsmith.config.layout import Layout
 from shardsmith.planner.setting import PipelineRank, Setting, Split, recomputed_layers
 
@@ -25,6 +25,7 @@ class _Activations(NamedTuple):
     layer: float  # kept by one layer for its backward pass
     attention_core: float  # the part of that which selective recomputation drops
     scratch: float  # the most that a layer's backward pass adds
+    deferred: float  # kept by one layer between its backward pass and its weight gradients, by zero_bubble
     output_kept: float  # by the output layer, until its backward pass
     output_scratch: float
 
@@ -73,26 +74,29 @@ class Memory:
         at_loss = Holdings(weights, gradients, optimizer, held.total, losses + rank.is_last * sizes.output_scratch)
 
         # A layer's activations are gone by the time its gradients are summed over ranks.
-        reducing = layer * self._reduction_buffers(shards) if layout.zero >= 2 or count == 1 else 0
+        reducing = layer * self._reduction_buffers(layout, count) if layout.zero >= 2 or count == 1 else 0
         buffers = layer * element + max(sizes.scratch, reducing - held.last_layer)
         earlier_losses = losses * (1 - 1 / held.losses)
         in_backward = Holdings(weights, gradients, optimizer, held.total + held.rebuilt, earlier_losses, buffers)
         unit = max(layer, min(ends, parameters.table))  # the most that is gathered or summed at once
         if traits.uses_fsdp:
             at_end = Holdings(
-                master + element * ends, 4 * sharded, optimizer, buffers=unit * self._reduction_buffers(shards)
+                master + element * ends, 4 * sharded, optimizer, buffers=unit * self._reduction_buffers(layout, count)
             )
         else:
             at_end = Holdings(weights, summed, optimizer, buffers=traits.update_bytes * sharded)
         return max(at_loss, in_backward, at_end, key=sum)
 
-    def _reduction_buffers(self, shards: int) -> float:
+    def _reduction_buffers(self, layout: Layout, count: int) -> float:
         """Bytes per parameter of the weights whose gradients are being summed over ranks."""
-        setting = self._setting
+        setting, shards = self._setting, layout.num_shards
         if not setting.traits.uses_fsdp:
             return 0
         reduced = max(setting.traits.reduced_bytes, setting.element_bytes)
-        return reduced * (2 if setting.on_cpu and shards > 1 else 1) + reduced / shards
+        if not setting.on_cpu:
+            return reduced + reduced / shards
+        sent = reduced if layout.accumulates_before_reducing(count) else setting.element_bytes
+        return sent * (2 - 1 / shards) + reduced / shards  # with what the others send
 
     def _kept(self, layout: Layout, rank: PipelineRank, sizes: _Activations, count: int) -> _InFlight:
         pp, chunks, later_ranks = layout.pp, layout.virtual_stages, layout.pp - 1 - rank.position
@@ -114,9 +118,12 @@ class Memory:
             per_pass = (rank.layers - repeated) * sizes.layer + math.ceil(repeated / max(group, 1)) * sizes.stream
             # With `block`, the layers that keep everything come last, and are gone before any is rebuilt.
             rebuilt = group * (sizes.layer - sizes.stream) if repeated and repeated == rank.layers else 0
-        between_stages = sizes.stream if pp > 1 and not rank.is_last else 0
-        losses = count if layout.schedule == "gpipe" else 1
         last_layer = rebuilt + per_pass / max(rank.layers, 1)
+        between_stages = sizes.stream if pp > 1 and not rank.is_last else 0
+        if layout.schedule == "zero_bubble":  # what recomputation has rebuilt stays until the weight gradients
+            unfinished = min(rank.position + 1, count * chunks)
+            rebuilt += unfinished * max(0, rank.layers * sizes.deferred - per_pass) / chunks
+        losses = count if layout.schedule == "gpipe" else 1
         return _InFlight(in_flight, in_flight * (per_pass / chunks + between_stages), rebuilt, last_layer, losses)
 
     def _count_activations(self, split: Split) -> _Activations:
@@ -149,13 +156,19 @@ class Memory:
         if setting.traits.logit_bytes:
             output_scratch = tokens * vocab * setting.traits.logit_bytes
         else:  # the gradients of the table and of its input are computed with the loss
-            chunk, product = loss_chunk_tokens(tokens, setting.on_cpu), 4 if setting.widens else element
-            table = vocab * hidden
+            chunk, table = loss_chunk_tokens(tokens, hidden, setting.on_cpu), vocab * hidden
+            product = 4 if setting.widens else element
+            summed = 4 if chunk < tokens else product  # bytes per element of the table's gradient
+            logits = chunk * vocab * product * (1 if setting.on_cpu else 2)  # eager, their gradient replaces them
+            at_once = logits + chunk * hidden * product + table * product * (product < summed)
             output_kept = stream + gathered + table * element
-            output_scratch = gathered + table * (4 - element + 4 * setting.widens)
-            per_logit = product if product == 4 else 4 + 2 * element if setting.on_cpu else 2 * element
-            output_scratch += max(chunk * vocab * per_logit + chunk * hidden * product, table * element * (element < 4))
-        return _Activations(stream, layer + core, core, max(scratch, core_scratch), output_kept, output_scratch)
+            output_scratch = gathered + table * (summed - element + 4 * setting.widens)
+            output_scratch += max(at_once, table * element * (element < summed))
+        # The inputs of the linear layers, and the gradients of their outputs.
+        deferred = 2 * stream + qkv + tokens * query_width * element
+        deferred += 0 if shape.experts else 2 * stream + wide * (3 if shape.gated else 2)
+        scratch = max(scratch, core_scratch)
+        return _Activations(stream, layer + core, core, scratch, deferred, output_kept, output_scratch)
 
     def _attention(self, split: Split, rows: float, qkv: float) -> tuple[float, float]:
         """What the attention core keeps beyond its input and output, and the most that its backward pass adds."""
@@ -168,6 +181,7 @@ class Memory:
             return kept + scores * (2 * element + 1 if shape.attention_dropout else element), 2 * scores * element
         if not setting.on_cpu:
             return kept + 4 * rows, 2 * qkv
+        tile = min(attention_tile(shape.seq_len), shape.seq_len)
         if keeps_attention_probabilities(shape.seq_len):
-            kept += rows * (shape.seq_len + min(ATTENTION_TILE, shape.seq_len)) / 2 * element
-        return kept, 2 * qkv + 2 * 4 * rows * ATTENTION_TILE
+            kept += rows * (shape.seq_len + tile) / 2 * element
+        return kept, 2 * qkv + 2 * (4 if setting.widens else element) * rows * tile

@@ -1,6 +1,7 @@
 """Causal attention with grouped heads, by the faster method for the device and the shape."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right
 
-from shardsmith.config.kernels import ATTENTION_TILE, keeps_attention_probabilities
+from shardsmith.config.kernels import attention_tile, keeps_attention_probabilities
 from shardsmith.model.kernels.matmul import product_dtype
 
 
@@ -45,47 +46,67 @@ def fused_attention(query: Tensor, key: Tensor, value: Tensor, documents: Tensor
     ).transpose(1, 2)
 
 
-def _by_kv_head(x: Tensor, kv_heads: int) -> Tensor:
+def _by_kv_head(x: Tensor, kv_heads: int, factor: float = 1) -> Tensor:
     """(batch, seq, heads, dim) -> (batch x kv_heads, seq x group, dim): a group's heads become rows of one product."""
-    batch, seq, heads, dim = x.shape
     grouped = x.unflatten(2, (kv_heads, -1)).transpose(1, 2)
-    return grouped.reshape(batch * kv_heads, seq * heads // kv_heads, dim)
+    return _copy(grouped, x.new_empty(grouped.shape), factor).flatten(2, 3).flatten(0, 1)
 
 
-def _by_position(x: Tensor, shape: torch.Size) -> Tensor:
-    """The inverse of `_by_kv_head`."""
-    batch, seq, _, dim = shape
-    return x.view(batch, x.shape[0] // batch, seq, -1, dim).transpose(1, 2).reshape(shape)
+def _put_by_position(target: Tensor, x: Tensor, factor: float = 1) -> Tensor:
+    """The inverse of `_by_kv_head`, into `target`."""
+    grouped = target.unflatten(2, (len(x) // len(target), -1)).transpose(1, 2)
+    _copy(x.view(grouped.shape), grouped, factor)
+    return target
+
+
+def _copy(source: Tensor, target: Tensor, factor: float) -> Tensor:
+    return target.copy_(source) if factor == 1 else torch.mul(source, factor, out=target)
+
+
+@lru_cache(8)
+def _future(length: int, group: int, dtype: torch.dtype) -> Tensor:
+    return torch.full((length, length), -torch.inf, dtype=dtype).triu_(1).repeat_interleave(group, 0)
 
 
 class _Tiles:
-    """Queries in runs of ATTENTION_TILE positions, each against only the keys that it can see."""
+    """Queries in short runs, each against only the keys that it can see."""
 
-    def __init__(self, query: Tensor, key: Tensor, documents: Tensor | None, group: int) -> None:
-        self.query, self.key, self.documents, self.group = query, key, documents, group
-        self.scale = query.shape[-1] ** -0.5
-        future = torch.full((ATTENTION_TILE, ATTENTION_TILE), -torch.inf, dtype=query.dtype).triu_(1)
-        self._future = future.repeat_interleave(group, 0)
+    def __init__(self, query_shape: torch.Size, key: Tensor, value: Tensor, documents: Tensor | None) -> None:
+        """`key` and `value` are by KV head."""
+        batch, self._queries, heads, dim = query_shape
+        self._documents, self._kv_heads, self._size = documents, len(key) // batch, attention_tile(key.shape[1])
+        self._group, self.scale, self.dtype = heads // self._kv_heads, dim**-0.5, product_dtype(key)
+        self._key, self._value = key.to(self.dtype), value.to(self.dtype)
 
-    def __iter__(self) -> Iterator[tuple[slice, int]]:
-        """Each tile's rows, and how many keys it sees."""
-        queries = self.query.shape[1] // self.group
-        for start in range(0, queries, ATTENTION_TILE):
-            end = min(start + ATTENTION_TILE, queries)
-            yield slice(start * self.group, end * self.group), self.key.shape[1] - queries + end
+    def __iter__(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Each tile's positions, and the keys and values that it sees. The last tile comes first, so that each fits
+        into the memory that the one before has freed. A batched product would copy a slice anyway.
+        """
+        for start in reversed(range(0, self._queries, self._size)):
+            end = min(start + self._size, self._queries)
+            seen = self._key.shape[1] - self._queries + end
+            yield slice(start, end), self._key[:, :seen].contiguous(), self._value[:, :seen].contiguous()
 
-    def scaled_product(self, left: Tensor, right: Tensor) -> Tensor:
-        return torch.baddbmm(left.new_empty(()), left, right, beta=0, alpha=self.scale)
+    def rows(self, x: Tensor, factor: float = 1) -> Tensor:
+        return _by_kv_head(x, self._kv_heads, factor).to(self.dtype)
 
-    def probabilities(self, rows: slice, seen: int) -> Tensor:
-        scores = self.scaled_product(self.query[:, rows], self.key[:, :seen].mT)
-        length = scores.shape[1] // self.group
-        scores[..., -length:].add_(self._future[: scores.shape[1], :length])
-        if self.documents is not None:
-            foreign = self.documents[:, seen - length : seen, None] != self.documents[:, None, :seen]
-            by_sample = scores.view(len(foreign), -1, length, self.group, seen)
+    def probabilities(self, scaled_query: Tensor, key: Tensor) -> Tensor:
+        scores = torch.bmm(scaled_query, key.mT)
+        length, seen = scores.shape[1] // self._group, key.shape[1]
+        scores[..., -length:].add_(_future(length, self._group, self.dtype))
+        if self._documents is not None:
+            foreign = self._documents[:, seen - length : seen, None] != self._documents[:, None, :seen]
+            by_sample = scores.view(len(foreign), -1, length, self._group, seen)
             by_sample.masked_fill_(foreign[:, None, :, None], -torch.inf)
         return torch.softmax(scores, -1, out=scores)
+
+
+def _accumulate(total: Tensor | None, term: Tensor) -> Tensor:
+    """In fp32. The first term is the longest."""
+    if total is None:
+        return term.float()
+    total[:, : term.shape[1]].add_(term)
+    return total
 
 
 def _dropout_factors(like: Tensor, share: float, generator: torch.Generator) -> Tensor:
@@ -103,41 +124,43 @@ class _TiledAttention(torch.autograd.Function):
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, documents: Tensor | None, dropout: float
     ) -> Tensor:
-        ctx.query_shape, ctx.key_shape, ctx.dropout = query.shape, key.shape, dropout
-        ctx.seed = int(torch.randint(2**31, ())) if dropout else 0
+        ctx.dropout, ctx.seed = dropout, int(torch.randint(2**31, ())) if dropout else 0
         generator = torch.Generator().manual_seed(ctx.seed)
-        stored = [_by_kv_head(x, key.shape[2]).contiguous() for x in (query, key, value)]
-        q, k, v = (x.to(product_dtype(query)) for x in stored)
-        tiles, kept, output = _Tiles(q, k, documents, query.shape[2] // key.shape[2]), [], torch.empty_like(stored[0])
-        for rows, seen in tiles:
-            weights = tiles.probabilities(rows, seen)
-            if keeps_attention_probabilities(key.shape[1]):
-                kept.append(weights.to(query.dtype))
+        ctx.key_shape, (key, value) = key.shape, (_by_kv_head(x, key.shape[2]) for x in (key, value))
+        tiles, kept, output = _Tiles(query.shape, key, value, documents), [], query.new_empty(query.shape)
+        for positions, k, v in tiles:
+            q = tiles.rows(query[:, positions], tiles.scale)
+            weights = tiles.probabilities(q, k)
+            kept += [q.to(key.dtype), weights.to(key.dtype) if keeps_attention_probabilities(key.shape[1]) else None]
             if dropout:
                 weights = weights * _dropout_factors(weights, dropout, generator)
-            output[:, rows] = weights @ v[:, :seen]
-        ctx.save_for_backward(documents, *stored, *kept)
-        return _by_position(output, query.shape)
+            _put_by_position(output[:, positions], torch.bmm(weights, v))
+        ctx.save_for_backward(documents, key, value, *kept)
+        return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
-        documents, q, k, v, *kept = ctx.saved_tensors
-        kv_heads, dtype = ctx.key_shape[2], product_dtype(grad)
+        documents, key, value, *kept = ctx.saved_tensors
         generator = torch.Generator().manual_seed(ctx.seed)
-        grad_q = torch.empty_like(q)
-        grad_k, grad_v = (torch.zeros_like(k, dtype=torch.float32) for _ in range(2))
-        q, k, v, grad_out = (x.to(dtype) for x in (q, k, v, _by_kv_head(grad, kv_heads)))
-        tiles = _Tiles(q, k, documents, ctx.query_shape[2] // kv_heads)
-        for number, (rows, seen) in enumerate(tiles):
-            weights = dropped = kept[number].to(dtype) if kept else tiles.probabilities(rows, seen)
-            grad_weights = grad_out[:, rows] @ v[:, :seen].mT
+        tiles, grad_query, grad_k, grad_v = (
+            _Tiles(grad.shape, key, value, documents),
+            grad.new_empty(grad.shape),
+            None,
+            None,
+        )
+        for (positions, k, v), q, weights in zip(tiles, kept[::2], kept[1::2], strict=True):
+            q = q.to(tiles.dtype)
+            weights = dropped = tiles.probabilities(q, k) if weights is None else weights.to(tiles.dtype)
+            grad_out = tiles.rows(grad[:, positions])
+            grad_scores = torch.bmm(grad_out, v.mT)
             if ctx.dropout:
                 factors = _dropout_factors(weights, ctx.dropout, generator)
-                grad_weights *= factors
+                grad_scores *= factors
                 dropped = weights * factors
-            grad_v[:, :seen] += dropped.mT @ grad_out[:, rows]
-            grad_scores = torch._softmax_backward_data(grad_weights, weights, -1, dtype)
-            grad_q[:, rows] = tiles.scaled_product(grad_scores, k[:, :seen])
-            grad_k[:, :seen] += tiles.scaled_product(grad_scores.mT, q[:, rows])
-        grad_key, grad_value = (_by_position(x.to(grad.dtype), ctx.key_shape) for x in (grad_k, grad_v))
-        return _by_position(grad_q, ctx.query_shape), grad_key, grad_value, None, None
+            grad_v = _accumulate(grad_v, torch.bmm(dropped.mT, grad_out))
+            torch._softmax_backward_data(grad_scores, weights, -1, tiles.dtype, grad_input=grad_scores)
+            _put_by_position(grad_query[:, positions], torch.bmm(grad_scores, k), tiles.scale)
+            grad_k = _accumulate(grad_k, torch.bmm(grad_scores.mT, q))
+        assert grad_k is not None and grad_v is not None
+        grad_key, grad_value = (_put_by_position(key.new_empty(ctx.key_shape), x) for x in (grad_k, grad_v))
+        return grad_query, grad_key, grad_value, None, None

@@ -1,9 +1,10 @@
 """The output layer and cross-entropy as one function, a chunk of tokens at a time.
 
-Each chunk's gradients are computed while its logits exist, so the logits are never all held, and never computed twice.
+Each chunk's gradients are computed while its logits exist, so they are never kept, and never computed twice.
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,34 +13,63 @@ from torch.nn import functional
 
 from shardsmith.config.kernels import loss_chunk_tokens
 from shardsmith.model.kernels.matmul import product_dtype
-from shardsmith.model.kernels.pointwise import scramble
+from shardsmith.model.kernels.pointwise import add_widened, scramble
 
 # Where the weight is only some of the vocabulary's rows: each token's log-sum-exp over them -> over all rows.
 CombineVocabulary = Callable[[Tensor], Tensor]
 
 _ALIGNMENT = 8  # tensor cores need rows of a multiple of 16 bytes
+_CACHED_LOGITS = 2**18  # in fp32 they fit a core's own cache; measured
 
 
-def _loss_and_logit_gradient(
+def _locate(labels: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
+    """A label outside the columns belongs to another part of the vocabulary. Both results are (tokens, 1)."""
+    columns = labels.clamp(0, vocab - 1)
+    return columns[:, None], (columns == labels)[:, None]
+
+
+def _cross_entropy_to_compile(
     logits: Tensor, labels: Tensor, weights: Tensor, combine: CombineVocabulary | None
 ) -> tuple[Tensor, Tensor]:
-    """Overwrites `logits`. A label outside its columns belongs to another part of the vocabulary."""
-    is_here = (labels >= 0) & (labels < logits.shape[1])
-    columns = labels.clamp(0, logits.shape[1] - 1)[:, None]
-    wide = logits.float()
-    label_logits, largest = wide.gather(1, columns)[:, 0], wide.amax(1, keepdim=True)
-    shifted = wide.sub_(largest).exp_()
-    log_sum = shifted.sum(1).log_().add_(largest[:, 0])
+    """The loss, and the logits' gradient. A comparison fuses with the cast, where a scatter would store fp32 first."""
+    columns, is_here = _locate(labels, logits.shape[1])
+    wide, weights = logits.float(), weights[:, None]
+    log_sum = wide.logsumexp(1, keepdim=True)
     if combine is not None:
         log_sum = combine(log_sum)
-    loss = torch.where(is_here, (log_sum - label_logits) * weights, 0).sum()
-    gradient = shifted.mul_(((largest[:, 0] - log_sum).exp_() * weights)[:, None])
-    at_label = -(weights * is_here)[:, None]
-    if torch.compiler.is_compiling():  # a comparison fuses with the cast, where a scatter would store fp32 first
-        gradient += torch.where(torch.arange(logits.shape[1], device=logits.device) == columns, at_label, 0)
-    else:
-        gradient.scatter_add_(1, columns, at_label)
+    is_label = (torch.arange(logits.shape[1], device=logits.device) == columns) & is_here
+    gradient = ((wide - log_sum).exp() - is_label.float()) * weights
+    loss = torch.where(is_here, (log_sum - logits.gather(1, columns).float()) * weights, 0).sum()
     return loss, gradient.to(logits.dtype)
+
+
+def _cross_entropy_in_place(
+    logits: Tensor, labels: Tensor, weights: Tensor, combine: CombineVocabulary | None
+) -> tuple[Tensor, Tensor]:
+    """The same, for running eagerly: the gradient replaces the logits, and only a block of rows is ever in fp32."""
+    columns, is_here = _locate(labels, logits.shape[1])
+    label_logits, weights = logits.gather(1, columns).float(), weights[:, None]
+    largest, likeliest = torch.empty(2, len(logits), 1, device=logits.device)
+    rows = max(1, _CACHED_LOGITS // logits.shape[1]) if logits.is_cpu else -(-len(logits) // 4)
+    blocks = (x.split(rows) for x in (logits, weights, largest, likeliest))
+    for block, its_weights, its_largest, its_likeliest in zip(*blocks, strict=True):
+        wide = block.float()
+        torch.amax(wide, 1, keepdim=True, out=its_largest)
+        torch.amax(torch.softmax(wide, 1, out=wide), 1, keepdim=True, out=its_likeliest)
+        block.copy_(wide.mul_(its_weights))
+    log_sum = own_log_sum = largest - likeliest.log()
+    if combine is not None:
+        log_sum = combine(own_log_sum)
+        logits.mul_((own_log_sum - log_sum).exp_().to(logits.dtype))
+    log_likelihood = label_logits - log_sum
+    at_labels = ((log_likelihood.exp() - is_here.float()) * weights).to(logits.dtype)
+    logits[torch.arange(len(logits), device=logits.device)[:, None], columns] = at_labels  # a scatter would copy all
+    return -torch.where(is_here, log_likelihood * weights, 0).sum(), logits
+
+
+@cache
+def _compiled_cross_entropy() -> Callable[..., tuple[Tensor, Tensor]]:
+    return torch.compile(_cross_entropy_to_compile, dynamic=False)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -59,28 +89,29 @@ class _ChunkedLoss(torch.autograd.Function):
         table = functional.pad(weight, (0, 0, 0, padding)) if padding else weight.to(dtype)
         if padding:
             labels = labels.masked_fill(labels >= vocab, -1)
-        softmax = torch.compile(_loss_and_logit_gradient, dynamic=False) if compiled else _loss_and_logit_gradient
-        total = torch.zeros((), device=hidden.device)
-        if training:
-            grad_hidden, grad_weight = torch.empty_like(hidden), torch.zeros_like(table, dtype=torch.float32)
-        chunk_tokens = loss_chunk_tokens(len(hidden), hidden.is_cpu)
+        cross_entropy = _compiled_cross_entropy() if compiled else _cross_entropy_in_place
+        total, grad_weight = torch.zeros((), device=hidden.device), None
+        grad_hidden = torch.empty_like(hidden) if training else hidden
+        chunk_tokens = loss_chunk_tokens(len(hidden), hidden.shape[1], hidden.is_cpu)
         for start in range(0, len(hidden), chunk_tokens):
             rows = slice(start, start + chunk_tokens)
             x = hidden[rows].to(dtype)
             logits = x @ table.T  # (chunk, vocab)
             if padding:
                 logits[:, vocab:] = -torch.inf
-            loss, grad_logits = softmax(logits, labels[rows], weights[rows], combine)
+            loss, grad_logits = cross_entropy(logits, labels[rows], weights[rows], combine)
             del logits
             total += loss
             if training:
                 grad_hidden[rows] = grad_logits @ table
-                if dtype == torch.float32:
+                if grad_weight is None:
+                    grad_weight = (grad_logits.T @ x).to(torch.float32 if len(x) < len(hidden) else dtype)
+                elif dtype == torch.float32:
                     grad_weight.addmm_(grad_logits.T, x)
                 else:
-                    grad_weight += grad_logits.T @ x
+                    add_widened(grad_weight, grad_logits.T @ x)
             del grad_logits
-        if training:
+        if grad_weight is not None:
             ctx.gradients = grad_hidden, grad_weight[:vocab].to(weight.dtype)
         return total
 
@@ -115,7 +146,9 @@ def draw_labels(hidden: Tensor, weight: Tensor, keys: Tensor, first_id: int = 0)
     """
     table = weight.to(product_dtype(hidden))
     ids = scramble(torch.arange(first_id, first_id + len(weight), dtype=torch.int32, device=hidden.device))
-    chunk_tokens = max(1, loss_chunk_tokens(len(hidden), hidden.is_cpu) // 8)  # to need less memory than the loss
+    chunk_tokens = max(
+        1, loss_chunk_tokens(len(hidden), hidden.shape[1], hidden.is_cpu) // 16
+    )  # to need less memory than the loss
     best = []
     for x, of_chunk in zip(hidden.split(chunk_tokens), keys.split(chunk_tokens), strict=True):
         uniform = (scramble(of_chunk[:, None] + ids) & 0x7FFFFFFF).float().add_(0.5).mul_(2.0**-31)

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+_CACHED_ELEMENTS = 2**17
+
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
@@ -18,7 +20,7 @@ class _RmsNorm(torch.autograd.Function):
         length = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
         inverse_rms = length.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
         ctx.save_for_backward(x, weight, inverse_rms)
-        return (wide * inverse_rms).to(x.dtype).mul_(weight)
+        return torch.mul(wide, inverse_rms, out=None if wide is x else wide).to(x.dtype).mul_(weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
@@ -39,26 +41,28 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 class _SwiGlu(torch.autograd.Function):
+    """Saves the two slopes, which are as large as the input, so that the backward pass only multiplies."""
+
     @staticmethod
     def forward(ctx: Any, gate_up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate_up)
         gate, up = gate_up.chunk(2, -1)
-        return functional.silu(gate).mul_(up)
+        gate = gate.clone() if gate.is_cpu else gate  # its vector code leaves the end of each row to a slow loop
+        slope_of_gate = torch.ops.aten.silu_backward(up, gate)
+        slope_of_up = functional.silu(gate, inplace=gate.is_cpu)
+        ctx.save_for_backward(slope_of_gate, slope_of_up)
+        return slope_of_up * up
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        (gate_up,) = ctx.saved_tensors
-        gate, up = gate_up.chunk(2, -1)
-        grad_gate_up = torch.empty_like(gate_up)
-        grad_gate, grad_up = grad_gate_up.chunk(2, -1)
-        torch.ops.aten.silu.out(gate, out=grad_up).mul_(grad)
-        torch.ops.aten.silu_backward.grad_input(torch.mul(grad, up, out=grad_gate), gate, grad_input=grad_gate)
+        grad_gate_up = grad.new_empty(len(grad), 2 * grad.shape[1])
+        for slope, part in zip(ctx.saved_tensors, grad_gate_up.chunk(2, -1), strict=True):
+            torch.mul(grad, slope, out=part)
         return grad_gate_up
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
     """(tokens, 2 x width), gate first -> (tokens, width)."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         gate, up = gate_up.chunk(2, -1)
         return functional.silu(gate) * up
     return _SwiGlu.apply(gate_up)
@@ -87,6 +91,13 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, half: int) -> Tensor:
     if torch.compiler.is_compiling():
         return x * cos + _partners(x, half) * sin
     return _Rotation.apply(x, cos, sin, half)
+
+
+def add_widened(total: Tensor, term: Tensor) -> None:
+    """Of contiguous tensors. The CPU would first make an fp32 copy of a whole 16-bit term, and here of a piece."""
+    piece = _CACHED_ELEMENTS if total.is_cpu and total.dtype != term.dtype else max(1, total.numel())
+    for part, more in zip(total.view(-1).split(piece), term.view(-1).split(piece), strict=True):
+        part.add_(more)
 
 
 def scramble(keys: Tensor) -> Tensor:
