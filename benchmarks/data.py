@@ -21,7 +21,7 @@ from support.sparse import write_sparse_corpus
 
 DOCUMENT_CHARACTERS, BATCH, ROUNDS = 4000, 1000, 3
 SHARDSMITH = [sys.executable, "-m", "shardsmith"]
-MODEL = Path(__file__).with_name("benchmark-model.yaml")
+MODEL = Path(__file__).parent / "shapes/benchmark-model.yaml"
 
 
 def watched(words, until=lambda: False):

@@ -1,41 +1,40 @@
-"""The ranks of the paired benchmark: Shardsmith, and transformers' Llama under DeepSpeed or in a plain loop.
+"""The ranks of the paired benchmark: Shardsmith, and transformers under DeepSpeed, under FSDP2 or in a plain loop.
 
 All are timed alike (the slowest rank, data loading included) and have their tensors counted by the same meter. The
 allocator tuning that Shardsmith gives itself on the CPU goes to the peers too, through `claim`.
 """
 
+import math
 import os
 import time
 from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
-from transformers import LlamaConfig, LlamaForCausalLM
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from transformers import AutoConfig, AutoModelForCausalLM, GPT2Model, LlamaModel, MixtralModel  # noqa: F401
 
-import shardsmith.training.worker  # noqa: F401 (imported once, before the ranks fork)
+import shardsmith.training.worker  # noqa: F401 (like those models: imported once, before the ranks fork)
 from shardsmith.config.settings import Config
-from shardsmith.config.shape import Shape
 from shardsmith.data.samples import open_samples
 from shardsmith.devices.accelerator import DTYPES
+from shardsmith.dialects.huggingface import config_json
 from shardsmith.training.batches import BatchLoader
 from shardsmith.training.ranks import joined
+from shardsmith.training.timing import product_flops
 from shardsmith.training.trainer import Trainer
 
 
-def transformers_model(config, attention):
-    shape = Shape.of(config)
-    settings = LlamaConfig(
-        vocab_size=shape.vocab,
-        hidden_size=shape.hidden,
-        intermediate_size=shape.ffn_hidden,
-        num_hidden_layers=shape.layers,
-        num_attention_heads=shape.heads,
-        num_key_value_heads=shape.kv_heads,
-        tie_word_embeddings=shape.tied_embeddings,
-        use_cache=False,
-        attn_implementation=attention,
-    )
-    return LlamaForCausalLM(settings)
+def transformers_model(config, setting):
+    settings = config_json(config) | {"use_cache": False, "bos_token_id": None, "eos_token_id": None}
+    kernels = {"attn_implementation": setting["attention"]}
+    if settings["model_type"] == "gpt2":
+        settings["activation_function"] = "gelu_pytorch_tanh"  # its default spells the same function in seven steps
+    if config.model.experts:
+        settings["output_router_logits"] = True  # for the balancing loss, which Shardsmith computes too
+        kernels["experts_implementation"] = setting["experts"]
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings), **kernels).train()
 
 
 def token_batches(config, step, device):
@@ -58,10 +57,10 @@ def shardsmith_stepper(config, accelerator, _):
     return step
 
 
-def deepspeed_stepper(config, accelerator, attention):
+def deepspeed_stepper(config, accelerator, setting):
     import deepspeed
 
-    model = transformers_model(config, attention)
+    model = transformers_model(config, setting)
     settings = {
         "train_batch_size": config.train.global_batch,
         "train_micro_batch_size_per_gpu": config.layout.micro_batch,
@@ -84,10 +83,35 @@ def deepspeed_stepper(config, accelerator, attention):
     return step
 
 
-def compiled_stepper(config, accelerator, attention):
+def fsdp2_stepper(config, accelerator, setting):
+    """As PyTorch's documentation has it: each block and the root, with 16-bit compute over fp32 shards."""
+    model, zero = transformers_model(config, setting).to(accelerator.device), config.layout.zero
+    mesh = init_device_mesh(accelerator.kind, (dist.get_world_size(),))
+    policy = MixedPrecisionPolicy(param_dtype=DTYPES[config.train.precision])  # it sums gradients in that type too
+    for block in [module for module in model.modules() if type(module).__name__ in model._no_split_modules]:
+        fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=zero == 3)
+    fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
+    optimizer = torch.optim.AdamW(model.parameters(), config.optimizer.lr, fused=True)
+
+    def step(number):
+        batches = token_batches(config, number, accelerator.device)
+        for count, tokens in enumerate(batches, 1):
+            model.set_requires_gradient_sync(count == len(batches) or zero >= 2)
+            model.set_reshard_after_backward(count == len(batches) or zero == 3)
+            loss = model(input_ids=tokens, labels=tokens).loss
+            (loss / len(batches)).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), config.train.clip_grad, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    return step
+
+
+def plain_stepper(config, accelerator, setting):
     """One device: autocast over fp32 weights, as transformers' own Trainer does it, with the whole model compiled."""
     with accelerator.device:
-        model = transformers_model(config, attention)
+        model = transformers_model(config, setting)
     optimizer = torch.optim.AdamW(model.parameters(), config.optimizer.lr, fused=True)
     forward = torch.compile(model, disable=config.train.compile is False)
 
@@ -105,7 +129,12 @@ def compiled_stepper(config, accelerator, attention):
     return step
 
 
-STEPPERS = {"shardsmith": shardsmith_stepper, "deepspeed": deepspeed_stepper, "transformers": compiled_stepper}
+STEPPERS = {
+    "shardsmith": shardsmith_stepper,
+    "deepspeed": deepspeed_stepper,
+    "fsdp2": fsdp2_stepper,
+    "plain": plain_stepper,
+}
 WARMUP_STEPS = 2  # a peer's optimizer state exists only from the second
 
 
@@ -115,18 +144,19 @@ def measure(request):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(os.getppid() % 50000 + 10000))  # names its shared memory
     with joined(config.cluster.device) as accelerator:
         with accelerator.counting_tensors():
-            step = STEPPERS[request["trainer"]](config, accelerator, request["attention"])
-        timings = []
-        for number in range(WARMUP_STEPS + request["steps"]):
+            step = STEPPERS[request["trainer"]](config, accelerator, request)
+
+        def timed(number):
             dist.barrier()
             started = time.perf_counter()
             with accelerator.counting_tensors() if number < WARMUP_STEPS else nullcontext():
                 loss = step(number)
             accelerator.synchronize()
-            timings.append(time.perf_counter() - started)
-        return {
-            "timings": timings[WARMUP_STEPS:],
-            "loss": loss,
-            "device": accelerator.name,
-            **accelerator.memory()._asdict(),
-        }
+            assert math.isfinite(loss)
+            return time.perf_counter() - started
+
+        estimate = torch.tensor([timed(number) for number in range(WARMUP_STEPS)][-1], device=accelerator.device)
+        dist.all_reduce(estimate, dist.ReduceOp.MAX)
+        timings = [timed(WARMUP_STEPS + number) for number in range(math.ceil(request["seconds"] / estimate.item()))]
+        memory = accelerator.memory()._asdict()
+        return {"timings": timings, "limit_flops": product_flops(accelerator, DTYPES[config.train.precision]), **memory}

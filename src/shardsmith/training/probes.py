@@ -1,7 +1,6 @@
 """Times the trainer's own kernels and collectives, on all ranks at once, for `calibrate`."""
 
 import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -20,12 +19,11 @@ from shardsmith.model.kernels.pointwise import rms_norm, swiglu
 from shardsmith.parallel.collectives import Group, all_gather, wait
 from shardsmith.planner import calibration
 from shardsmith.training.batches import BatchLoader
+from shardsmith.training.timing import Work, own_seconds
 from shardsmith.training.trainer import Trainer
 
 _ROUNDS = 5  # every probe runs in each, so that a slow moment of the machine spoils none of them whole
 _SECONDS_EACH = 0.015  # at least, per probe and round
-
-Work = Callable[[], object]
 
 
 def measure(accelerator: Accelerator, precisions: list[Precision]) -> dict[str, Any]:
@@ -52,13 +50,12 @@ def measure(accelerator: Accelerator, precisions: list[Precision]) -> dict[str, 
 
 def _time(probes: list[Work], accelerator: Accelerator) -> list[tuple[float, ...]]:
     def once(work: Work, repeats: int) -> float:
-        dist.barrier()
-        started = time.perf_counter()
-        for _ in range(repeats):
-            work()
-        accelerator.synchronize()
-        dist.barrier()  # a step waits for its slowest rank
-        return (time.perf_counter() - started) / repeats
+        def repeated() -> None:
+            for _ in range(repeats):
+                work()
+            dist.barrier()  # a step waits for its slowest rank
+
+        return own_seconds(repeated, accelerator) / repeats
 
     for work in probes:
         work()

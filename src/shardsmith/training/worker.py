@@ -2,12 +2,10 @@
 
 import logging
 import os
-import time
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch._dynamo  # PyTorch would import it during the first step, once per rank
+import torch._dynamo  # noqa: F401  PyTorch would import it during the first step, once per rank
 
 from shardsmith.checkpoint.exporting import export_weights
 from shardsmith.checkpoint.loading import Checkpoint
@@ -15,12 +13,12 @@ from shardsmith.config.job import Job
 from shardsmith.config.settings import Config
 from shardsmith.config.shape import Shape
 from shardsmith.devices.accelerator import DTYPES, claim, find_devices
-from shardsmith.model.kernels.matmul import matmul
 from shardsmith.planner.machine import this_cpu
 from shardsmith.training import loop, peers, probes
 from shardsmith.training.allowance import Allowance
 from shardsmith.training.ranks import host_group, joined, standing_in
 from shardsmith.training.stopping import Stopping
+from shardsmith.training.timing import product_flops
 
 log = logging.getLogger(__name__)
 
@@ -63,14 +61,5 @@ def probe_peers(kind: str) -> dict[str, Any]:
 
 
 def measure_peak_flops(request: dict[str, Any]) -> float:
-    """The best rate of a large matrix product on one rank's device."""
     accelerator = claim(request["device"], 0, request["local_ranks"])
-    side = 512 if accelerator.kind == "cpu" else 4096
-    square = torch.randn(side, side, device=accelerator.device).to(DTYPES[request["precision"]])
-    best = float("inf")
-    for _ in range(20):
-        started = time.perf_counter()
-        matmul(square, square.T)
-        accelerator.synchronize()
-        best = min(best, time.perf_counter() - started)
-    return 2 * side**3 / best
+    return product_flops(accelerator, DTYPES[request["precision"]])

@@ -1,0 +1,38 @@
+"""Timing a piece of work on a device, with all the ranks there are doing it at once."""
+
+import time
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+from shardsmith.devices.accelerator import Accelerator
+from shardsmith.model.kernels.matmul import matmul
+
+Work = Callable[[], object]
+
+
+def line_up() -> None:
+    if dist.is_initialized():
+        dist.barrier()
+
+
+def own_seconds(work: Work, accelerator: Accelerator) -> float:
+    """The ranks start together, and each has its own time."""
+    line_up()
+    started = time.perf_counter()
+    work()
+    accelerator.synchronize()
+    return time.perf_counter() - started
+
+
+def best_seconds(work: Work, accelerator: Accelerator, tries: int) -> float:
+    """One more try comes first, which warms up."""
+    return min(own_seconds(work, accelerator) for _ in range(tries + 1))
+
+
+def product_flops(accelerator: Accelerator, dtype: torch.dtype) -> float:
+    """The best rate of a large matrix product on this rank's device."""
+    side = 768 if accelerator.kind == "cpu" else 8192
+    square = torch.randn(side, side, device=accelerator.device).to(dtype)
+    return 2 * side**3 / best_seconds(lambda: matmul(square, square.T), accelerator, 12)
