@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # Modules are compiled on first use. With this set, PyTorch would be compiled again at every start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test sweep lint format bench gpu-check
+.PHONY: demo test sweep fuzz lint format bench gpu-check
 
 demo: $(VENV)/.base
 	rm -rf runs/demo
@@ -17,6 +17,9 @@ test: $(VENV)/.dev
 
 sweep: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses 2 -m sweep $(ARGS)
+
+fuzz: $(VENV)/.dev
+	SHARDSMITH_FUZZ_EXAMPLES=5000 $(BIN)/python -m pytest --numprocesses 2 tests/test_fuzz.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

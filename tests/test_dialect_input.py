@@ -80,3 +80,9 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, name, text, message):
     with pytest.raises(InputError, match=message) as caught:
         load_config(tmp_path / name)
     assert name in str(caught.value)
+
+
+@pytest.mark.parametrize("key", ['"- mine": 1', '"my.own": {"key": 1}'])
+def test_an_oddly_spelled_unknown_key_is_named(tmp_path, key):
+    (path := tmp_path / "ds.json").write_text(f'{{"train_batch_size": 4, {key}}}')
+    assert list(load_config(path).backend.lacking) in (["mine"], ["my.own.key"])

@@ -37,10 +37,11 @@ class Bench:
 
     def tune(self, answers, barred=(), **settings):
         self.answers = answers
-        forecasts = {Layout(micro_batch=size): Forecast(1, 1) for size in answers}
+        settings, journal = TuneSettings(strategy="grid", **settings), Journal(self.folder, {})
+        layouts = [*(Layout(micro_batch=size) for size in answers), *(entry.layout for entry in journal.entries)]
+        forecasts = dict.fromkeys(layouts, Forecast(1, 1))
         barred = {Layout(micro_batch=size) for size in barred}
         contest = Contest(next(iter(forecasts)), barred, 10, Tolerance(1e-5, 1e-3, False))
-        settings, journal = TuneSettings(strategy="grid", **settings), Journal(self.folder, {})
         tuner = loop.Tuner(forecasts, contest, settings, self, journal, self.folder)
         tuner.run(lambda *_: None)
         results = Results(tuner, Basis("a mock", "your layout", 10, step_tokens=1000, ideal_seconds=0.5))

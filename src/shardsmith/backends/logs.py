@@ -28,9 +28,15 @@ def _field(name: str, line: str) -> float | None:
     return float(found[1]) if found else None
 
 
+def _amount(name: str, line: str) -> float | None:
+    """A time or a size, which is no use unless it is positive and finite."""
+    value = _field(name, line)
+    return value if value and 0 < value < math.inf else None
+
+
 def megatron_step(line: str) -> Step | None:
     """Of Megatron-LM, old and new, Megatron-DeepSpeed, its ALCF fork, and NeoX. Each leaves out a loss that is NaN."""
-    if not (milliseconds := _field(r"elapsed time per iteration \(?ms\)?", line)):
+    if not (milliseconds := _amount(r"elapsed time per iteration \(?ms\)?", line)):
         return None
     loss = _field("lm loss", line) if re.search("lm[ _]loss", line) else _field("loss", line)
     return Step(
@@ -39,11 +45,11 @@ def megatron_step(line: str) -> Step | None:
 
 
 def deepspeed_step(line: str) -> Step | None:
-    if seconds := _field(r"iter time \(s\)", line):  # the pipeline engine
+    if seconds := _amount(r"iter time \(s\)", line):  # the pipeline engine
         return Step(seconds, loss=_field("loss", line))
     if "time (ms)" not in line or "_microstep" in line:
         return None
-    parts = [_field(rf"\b(?:{name})", line) for name in ("fwd|forward", "bwd|backward", "step")]
+    parts = [_amount(rf"\b(?:{name})", line) for name in ("fwd|forward", "bwd|backward", "step")]
     return Step(sum(filter(None, parts)) / 1000) if parts[0] and parts[1] else None
 
 
@@ -52,7 +58,7 @@ def pattern_step(backend: BackendSettings) -> Callable[[str], Step | None]:
 
     def read(line: str) -> Step | None:
         found = pattern.search(line)
-        if not found or not (figure := _field("^", f" {found[1]}".replace(",", ""))) or not 0 < figure < math.inf:
+        if not found or not (figure := _amount("^", f" {found[1]}".replace(",", ""))):
             return None
         scaled = {"ms": figure / 1000, "higher": 1 / figure}.get(backend.step_unit, figure)
         own = megatron_step(line)
@@ -84,7 +90,7 @@ class Logs:
 
     def _noted(self, path: Path, line: str) -> str:
         line = re.sub(r"\x1b\[[\d;]*m", "", line)
-        if megabytes := _field("max allocated", line):
+        if megabytes := _amount("max allocated", line):
             self.peak_gib = max(self.peak_gib or 0, megabytes / 1024)
         if not self.out_of_memory and (OUT_OF_MEMORY.search(line) or _KILLED.search(line)):
             self.out_of_memory = path, line.strip()[:300]

@@ -39,6 +39,7 @@ class IndexedDataset:
                 f"Cannot read {error.filename}: {error.strerror}. A dataset is a .bin and an .idx."
             ) from None
         dtype, num_sequences, num_bounds = _read_header(header, index_path)
+        self._index_path = index_path
 
         pointers_at = _HEADER.size + 4 * num_sequences
         bounds_at = pointers_at + 8 * num_sequences
@@ -63,14 +64,18 @@ class IndexedDataset:
 
     @property
     def num_documents(self) -> int:
-        return len(self.document_bounds) - 1
+        return max(0, len(self.document_bounds) - 1)
 
     def document(self, number: int) -> np.ndarray:
-        first, end = self.document_bounds[number : number + 2]
-        if first == end:
+        """Checks only its own part of the index, which may be huge."""
+        first, end = self.document_bounds[number : number + 2].tolist()
+        if 0 <= first == end:
             return self.tokens[:0]
-        start = self.pointers[first] // self.tokens.itemsize
-        return self.tokens[start : start + self.lengths[first:end].sum(dtype=np.int64)]
+        if 0 <= first < end <= len(self.lengths):
+            start, length = int(self.pointers[first]) // self.tokens.itemsize, int(self.lengths[first:end].sum())
+            if 0 <= start <= start + length <= len(self.tokens):
+                return self.tokens[start : start + length]
+        raise InputError(f"{self._index_path} is damaged at document {number:,}. Copy or prepare it again.")
 
 
 def _read_header(header: bytes, path: Path) -> tuple[np.dtype, int, int]:

@@ -113,8 +113,10 @@ class Keys:
         return name in self.values
 
     def origin(self, name: str) -> str:
-        origins = self._origins
-        return origins if isinstance(origins, str) else origins.get(name) or origins[name.partition(".")[0]]
+        """That of the key, or else of the nearest section around it."""
+        if isinstance(origins := self._origins, str):
+            return origins
+        return origins[max((key for key in origins if f"{name}.".startswith(f"{key}.")), key=len)]
 
     def spelling(self, name: str) -> str:
         return "--" + name.replace("_", "-") if self._as_flags else name

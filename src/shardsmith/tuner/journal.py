@@ -7,13 +7,17 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pydantic import ConfigDict, TypeAdapter
+
 from shardsmith.config.layout import Layout
+from shardsmith.config.settings import LayoutSettings
 from shardsmith.errors import InputError
 from shardsmith.files import LineFollower, check_format_version, write_atomically
 from shardsmith.measurement import Measurement
 from shardsmith.run_folder import TuneFolder
 
 FORMAT_VERSION = 1
+_MAX_FIGURE = 1e30
 
 
 class Entry(NamedTuple):
@@ -31,6 +35,9 @@ class Entry(NamedTuple):
         return self.result.status == "timeout" and self.seconds >= self.max_seconds
 
 
+_ENTRY = TypeAdapter(Entry, config=ConfigDict(allow_inf_nan=False))
+
+
 class Journal:
     """The first line holds `identity`: the settings that the results depend on. The caller holds the folder."""
 
@@ -43,7 +50,13 @@ class Journal:
             self.entries = [self._parse(line) for line in lines]
             saved = dict(header["identity"])
         except (KeyError, TypeError, ValueError) as error:
-            raise InputError(f"{folder.journal} is damaged ({error!r}). Delete it to start afresh.") from error
+            cause = " ".join(str(error).splitlines()[:3])[:200]
+            raise InputError(f"{folder.journal} is damaged ({cause}). Delete it to start afresh.") from error
+        searched = {entry.layout for entry in self.entries if not entry.repeat}
+        if any(entry.layout not in searched for entry in self.entries):
+            raise InputError(
+                f"{folder.journal} is damaged: it repeats a trial that it lacks. Delete it to start afresh."
+            )
         now = self._identity
         self.changes = [f"{key} was {old}, and is {now[key]}" for key, old in saved.items() if now.get(key, old) != old]
         if lines:
@@ -84,7 +97,11 @@ class Journal:
         write_atomically(self._folder.journal, json.dumps(self._header()) + "\n")
 
     def _parse(self, line: dict[str, Any]) -> Entry:
-        result = Measurement(**line["result"])
-        log = result.log and str(self._folder.root / result.log)
-        layout = Layout(**line["layout"])._replace(options=tuple(map(tuple, line["layout"]["options"])))
-        return Entry(**line)._replace(layout=layout, result=replace(result, log=log))
+        entry = _ENTRY.validate_python(line)
+        LayoutSettings(**entry.layout.settings())
+        hash(entry.layout)  # an option's value may have become a list
+        figures = [entry.seconds, entry.result.peak_gib or 0, *entry.result.timings]
+        if not all(0 <= figure < _MAX_FIGURE for figure in figures) or 0 in entry.result.timings:
+            raise ValueError(f"trial {entry.trial} has a time or a size that cannot be")
+        log = entry.result.log and str(self._folder.root / entry.result.log)
+        return entry._replace(result=replace(entry.result, log=log))

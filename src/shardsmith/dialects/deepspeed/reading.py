@@ -53,10 +53,14 @@ IRRELEVANT = r"""
 """
 
 
+def _stripped(name: str) -> str:
+    return ".".join(part.strip() for part in name.split("."))
+
+
 def as_keys(settings: Mapping[str, Any], origins: str | Mapping[str, str]) -> Keys:
     """`"auto"` is for the script to fill in, so it states nothing."""
-    flat = {".".join(part.strip() for part in name.split(".")): value for name, value in flatten(settings).items()}
-    return Keys({name: None if value == "auto" else value for name, value in flat.items()}, origins)
+    flat = {_stripped(name): None if value == "auto" else value for name, value in flatten(settings).items()}
+    return Keys(flat, origins if isinstance(origins, str) else {_stripped(k): v for k, v in origins.items()})
 
 
 def read(keys: Keys, reading: Reading) -> None:
