@@ -1,4 +1,4 @@
-# From the repository's root: shardsmith tune examples/torchrun/tune.yaml
+# From the folder that holds examples/: shardsmith tune examples/torchrun/tune.yaml
 backend:
   kind: command
   entrypoint: torchrun

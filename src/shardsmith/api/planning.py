@@ -89,7 +89,8 @@ def plan_device_counts(config: AnyConfig, counts: Iterable[int]) -> list[dict[st
 def describe_layout(layout: Layout, predictor: Predictor, config: Config) -> dict[str, Any]:
     prediction = predictor.predict(layout)
     seconds = prediction.step_seconds
-    hours = seconds * config.train.steps / 3600
+    estimates = 1 / config.optimizer.hessian_every if config.optimizer.name == "sophia" else 0  # each is like a step
+    hours = seconds * config.train.steps * (1 + estimates) / 3600
     return {
         "layout": layout.settings(),
         "predicted_step_seconds": seconds,

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from shardsmith.cli import configs, data, planning, running, runs, stand_ins
+from shardsmith.cli import configs, data, planning, running, runs, stand_ins, starting
 from shardsmith.errors import InputError, RunError, StoppedError
 
 app = typer.Typer(
@@ -24,8 +24,8 @@ data_app = typer.Typer(help="Tokenize text, or look into a dataset.", no_args_is
 app.add_typer(data_app, name="data")
 
 for command in (
-    *(planning.plan, running.tune, running.train, running.rehearse, runs.status, runs.stop, runs.export, runs.compare),
-    *(planning.calibrate, planning.predict, stand_ins.run),
+    *(starting.init, planning.plan, running.tune, running.train, running.rehearse, runs.status, runs.stop),
+    *(runs.export, runs.compare, planning.calibrate, planning.predict, starting.examples, stand_ins.run),
 ):
     app.command()(command)
 app.command(context_settings={"allow_interspersed_args": False})(stand_ins.deepspeed)

@@ -32,9 +32,9 @@ def _slurm_seconds(time: str) -> int:
 
 class SlurmSettings(Section):
     partition: Line | None = None
-    """Default: the cluster's."""
+    """The queue. Default: the cluster's."""
     account: Line | None = None
-    """Default: the user's."""
+    """What is charged. Default: the user's."""
     time: str | None = None
     """The limit of each turn in the queue, as sbatch takes it, such as `12:00:00`. Default: the partition's."""
     save_seconds: Annotated[Count, Field(le=65535)] | None = None

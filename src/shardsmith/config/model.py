@@ -47,7 +47,7 @@ class RotaryScaling(Section):
 
 class ModelSettings(Section):
     family: str = "llama"
-    """A preset of the options below: gpt2, neox, llama, qwen2, qwen3, mixtral or qwen3_moe."""
+    """A preset of the block's options: gpt2, neox, llama, qwen2, qwen3, mixtral or qwen3_moe."""
     layers: Count
     """Transformer blocks."""
     hidden: Count
@@ -61,7 +61,7 @@ class ModelSettings(Section):
     ffn_hidden: Count | None = None
     """Real width of one branch, or of one expert. Default: 4 x `hidden`; with swiglu, 8/3 x, rounded up to 64."""
     vocab: Count | None = None
-    """Default: the tokenizer's."""
+    """Token ids. Default: the tokenizer's."""
     tied_embeddings: bool = False
     """The output layer shares the embedding's weights."""
     dropout: Share = 0.0

@@ -143,9 +143,9 @@ def load_hardware(name_or_path: str) -> Hardware:
         return read_profile(path)
     if len(alike := [known for known in names if known.startswith(f"{name}-")]) == 1:
         return built_in(alike[0])
-    alike = alike or names
+    meant = " or ".join(alike) or nearest(name, names)
     raise InputError(
-        f"{name_or_path!r} is neither a file nor a hardware profile. Did you mean {nearest(name, alike)}?\n"
+        f"{name_or_path!r} is neither a file nor a hardware profile. Did you mean {meant}?\n"
         f"The built-in profiles are {', '.join(names)}."
     )
 

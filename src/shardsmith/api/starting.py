@@ -1,0 +1,95 @@
+"""`init` and `examples`: files to start from."""
+
+import re
+import shlex
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from shardsmith.api.configs import load_config
+from shardsmith.config.values import flatten, nearest
+from shardsmith.dialects import hostfile, native
+from shardsmith.dialects.commented import to_commented_yaml
+from shardsmith.dialects.documents import nest
+from shardsmith.errors import InputError
+from shardsmith.files import write_atomically
+from shardsmith.planner.hardware import load_hardware
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel has them inside the package, and a checkout at its root.
+EXAMPLES = _PACKAGE / "examples" if (_PACKAGE / "examples").is_dir() else _PACKAGE.parents[1] / "examples"
+
+_OFFERED = (
+    *("data.paths", "data.tokenizer", "data.split", "train.steps", "train.precision", "optimizer.lr"),
+    *("optimizer.schedule", "optimizer.warmup_steps", "guard.enabled", "layout.tp", "layout.micro_batch"),
+    *("layout.zero", "cluster.devices_per_node", "tune.max_seconds", "run.save_every", "run.eval_every"),
+)
+_OFFERED_FOR_SLURM = ("cluster.setup", "cluster.slurm.partition", "cluster.slurm.account", "cluster.slurm.time")
+_FOR_ANY_MODEL = {"data.synthetic": True, "data.seq_len": 1024, "train.global_batch": 256, "model.load_weights": False}
+
+
+def model_names() -> list[str]:
+    return sorted(path.stem for path in EXAMPLES.glob("*.yaml"))
+
+
+def _model_settings(model: str) -> dict[str, Any]:
+    """Flat. An example's layout and cluster go together, so neither is taken."""
+    if model.lower() in model_names():
+        example = flatten(native.read_file(EXAMPLES / f"{model.lower()}.yaml"))
+        return {key: value for key, value in example.items() if not key.startswith(("layout.", "cluster."))}
+    if "/" in model or Path(model).is_dir():
+        return _FOR_ANY_MODEL | native.escaped({"model.from_hf": model})
+    raise InputError(
+        f"{model!r} is not a model that Shardsmith knows. Did you mean {nearest(model.lower(), model_names())}?\n"
+        f"Name one of {', '.join(model_names())}, or a Hugging Face model as OWNER/NAME or a folder."
+    )
+
+
+def _cluster_settings(cluster: str) -> dict[str, Any]:
+    if Path(cluster).is_file() and Path(cluster).suffix not in (".yaml", ".yml"):
+        return hostfile.read(cluster).settings()
+    found = re.fullmatch(r"(\d{1,6}) ?[xX] ?(.+)", cluster)
+    hardware = load_hardware(profile := found[2] if found else cluster)
+    count = int(found[1]) if found else hardware.devices_per_node
+    per_node = min(count, hardware.devices_per_node)
+    if not count or count % per_node:
+        raise InputError(f"--cluster {cluster} is not whole nodes of {hardware.devices_per_node}, or a part of one.")
+    settings = {"device": hardware.device, "hardware": profile if Path(profile).is_file() else hardware.name}
+    several = {"nodes": count // per_node, "launcher": "slurm"} if count > per_node else {}
+    return settings | {"devices_per_node": per_node} | several
+
+
+def init(model: str, cluster: str | None, overrides: Sequence[str], output: Path | None) -> Path:
+    """Writes a config that loads, and never over another file."""
+    settings = _model_settings(model)
+    output = output or Path(f"{Path(model).absolute().name.lower()}.yaml")
+    if output.exists():
+        raise InputError(f"{output} is there already. Remove it, or choose another file with --output.")
+    settings |= native.escaped({"run.dir": f"runs/{output.stem}"})
+    if cluster:
+        settings |= native.escaped(flatten({"cluster": _cluster_settings(cluster)}))
+    for argument in overrides:
+        if not (override := native.as_override(argument)):
+            raise InputError(f"{argument!r} should be like data.paths=corpus/, a key with its value.")
+        settings |= flatten({override.key: override.value})
+    if settings.get("data.paths") or settings.get("data.file_list"):
+        settings.pop("data.synthetic", None)
+    config, name = load_config(values := nest(settings)), shlex.quote(str(output))
+    heading = [
+        f"A start for {model}. A key that is commented out shows its default. Leave `layout` out, and it is chosen.",
+        f"  shardsmith plan {name}          predicts each layout's time and memory",
+        f"  shardsmith tune {name} --train  measures the layouts in doubt, and trains with the fastest",
+        f"  shardsmith config show {name}   lists every key",
+    ]
+    if config.value("data.synthetic"):
+        heading.append("To learn from text, remove data.synthetic, and set data.paths and the model's data.tokenizer.")
+    offered = _OFFERED + _OFFERED_FOR_SLURM * (config.cluster.launcher == "slurm")
+    write_atomically(output, to_commented_yaml(heading, values, offered))
+    return output
+
+
+def copy_examples(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is there already. Remove it, or name another folder.")
+    shutil.copytree(EXAMPLES, folder, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True)

@@ -1,0 +1,76 @@
+"""`init` and `examples`."""
+
+import json
+import re
+
+import pytest
+
+from shardsmith import InputError, load_config, plan
+from shardsmith.api.starting import EXAMPLES, copy_examples, init, model_names
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("name", model_names())
+def test_a_named_model_is_its_example(name):
+    written, example = load_config(init(name, None, [], None)), load_config(EXAMPLES / f"{name}.yaml")
+    assert (written.model, written.data, written.optimizer) == (example.model, example.data, example.optimizer)
+    assert written.cluster.hardware is written.layout.tp is None
+
+
+def test_a_named_cluster_can_be_planned():
+    config = load_config(init("llama3-8b", "32xH100-80GB", ["cluster.slurm.time=12:00:00"], None))
+    cluster = config.cluster
+    assert (cluster.nodes, cluster.devices_per_node, cluster.launcher, cluster.slurm.time) == (
+        4,
+        8,
+        "slurm",
+        "12:00:00",
+    )
+    assert plan(config).best.num_devices == 32
+
+
+def test_a_hostfile_names_a_cluster(tmp_path):
+    (tmp_path / "hosts").write_text("a slots=4\nb slots=4\n")
+    cluster = load_config(init("demo", "hosts", [], None)).cluster
+    assert (cluster.nodes, cluster.devices_per_node, cluster.launcher) == (2, 4, "ssh")
+
+
+def test_the_commented_keys_show_their_defaults(tmp_path):
+    path = init("llama3-8b", "16xh100-80gb", [], None)
+    uncommented, count = re.subn(r"(?m)^( {2,4})# (\w+: )", r"\1\2", path.read_text())
+    (tmp_path / "all.yaml").write_text(uncommented)
+    assert count > 10 and load_config("all.yaml") == load_config(path)
+
+
+@pytest.mark.parametrize("text", ["my corpus/*.txt", "a: b # c", "é\u2028\n", "yes", "1e3", "[x]", "C:\\data"])
+def test_the_users_text_stays_text(text):
+    config = load_config(init("gpt2-124m", None, [f"data.paths=[{json.dumps(text)}]", "train.steps=7"], None))
+    assert (config.data.paths, config.data.synthetic, config.train.steps) == ([text], False, 7)
+
+
+@pytest.mark.parametrize(
+    ("model", "cluster", "overrides", "message"),
+    [
+        ("lama3-8b", None, [], "Did you mean llama3-8b"),
+        ("demo", "8xh100", [], "h100-80gb or h100-96gb"),
+        ("demo", "12xh100-80gb", [], "not whole nodes of 8"),
+        ("demo", None, ["train.step=3"], "Did you mean train.steps"),
+        ("demo", None, ["other.yaml"], "a key with its value"),
+    ],
+)
+def test_bad_input_writes_nothing(tmp_path, model, cluster, overrides, message):
+    with pytest.raises(InputError, match=message):
+        init(model, cluster, overrides, None)
+    assert not list(tmp_path.iterdir())
+
+
+def test_nothing_is_overwritten(tmp_path):
+    (mine := tmp_path / "demo.yaml").write_text("mine")
+    for write in (lambda: init("demo", None, [], None), lambda: copy_examples(tmp_path)):
+        with pytest.raises(InputError, match="is there already"):
+            write()
+    assert mine.read_text() == "mine"
