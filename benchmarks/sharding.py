@@ -84,7 +84,7 @@ def on_ranks(request):
         setattr(owner, method, wrapper)
 
     for method in ("forward_one_chunk", "backward_one_chunk", "backward_weight_one_chunk"):
-        timed(pipeline._FrugalStage, method, "busy")
+        timed(pipeline.FrugalStage, method, "busy")
     timed(pipeline.Pipeline, "forward_backward", "schedule")
 
     config, steps = Config.model_validate(request["config"]), []

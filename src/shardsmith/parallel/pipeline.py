@@ -1,6 +1,5 @@
 """Pipeline parallelism, on PyTorch's schedules."""
 
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -10,12 +9,11 @@ from torch import Tensor, nn
 from torch.distributed import pipelining
 
 from shardsmith.model.transformer import MicroBatch, Transformer
-from shardsmith.parallel.collectives import has_peers
 from shardsmith.parallel.data import leave_reduction_to_schedule, reduce_after_every_backward
 from shardsmith.parallel.linear import DeferredGradients
 from shardsmith.parallel.mesh import Mesh
+from shardsmith.parallel.stage import FrugalStage, Outbox
 
-_SENDS_IN_TRANSIT = 2
 _SCHEDULES: dict[str, Callable[..., Any]] = {
     "gpipe": lambda stages, *args, **options: pipelining.ScheduleGPipe(stages[0], *args, **options),
     "1f1b": lambda stages, *args, **options: pipelining.Schedule1F1B(stages[0], *args, **options),
@@ -40,110 +38,12 @@ class Stage(nn.Module):
         return output
 
 
-def _resize(transfers: list[dist.P2POp], allocated: bool, usual_size: float = 1) -> list[dist.P2POp]:
-    """`usual_size` is that of the values, for a rehearsal."""
-    for transfer in transfers:
-        transfer.tensor.untyped_storage().resize_(transfer.tensor.nbytes if allocated else 0)
-        if allocated and not has_peers():  # nothing will arrive, and garbage would overflow
-            rows = transfer.tensor.detach()
-            rows[1:] = rows[0].normal_(std=usual_size)
-    return transfers
-
-
-class _Held(list[dist.Work]):
-    transfers: list[dist.P2POp]
-
-
-def hold_tensors_in_transit() -> None:
-    """For a rehearsal. A real transfer keeps its tensor until the schedule drops it, and a fake one does not."""
-    start = pipelining.schedules._batch_p2p
-
-    def start_and_hold(transfers: list[dist.P2POp], desc: str | None = None) -> _Held:
-        (held := _Held(start(transfers, desc))).transfers = transfers
-        return held
-
-    pipelining.schedules._batch_p2p = start_and_hold  # type: ignore[assignment]
-
-
-class _Outbox:
-    """PyTorch's interleaved schedules keep all that a step has sent until it ends. This keeps the last few sends.
-
-    Waiting for one cannot deadlock: those schedules post each receive before anything that depends on a later send.
-    """
-
-    def __init__(self) -> None:
-        self._in_transit: deque[list[dist.Work]] = deque()
-
-    def send(self, transfers: list[dist.P2POp]) -> None:
-        self._in_transit.append(pipelining.schedules._batch_p2p(transfers))
-        self.wait(but_for=_SENDS_IN_TRANSIT)
-
-    def wait(self, but_for: int = 0) -> None:
-        while len(self._in_transit) > but_for:
-            for transfer in self._in_transit.popleft():
-                transfer.wait()
-
-
-class _FrugalStage(pipelining.PipelineStage):
-    """PyTorch keeps two receive buffers for every micro batch of a step. Here they have memory only while in use."""
-
-    outbox: _Outbox | None = None
-
-    def _release(self, number: int) -> None:
-        _resize(super().get_fwd_recv_ops(number) + super().get_bwd_recv_ops(number), allocated=False)
-
-    def get_fwd_recv_ops(self, number: int) -> list[dist.P2POp]:
-        return _resize(super().get_fwd_recv_ops(number), allocated=True)
-
-    def get_bwd_recv_ops(self, number: int) -> list[dist.P2POp]:
-        return _resize(super().get_bwd_recv_ops(number), allocated=True, usual_size=1e-3)
-
-    def get_fwd_send_ops(self, number: int) -> list[dist.P2POp]:
-        return self._left_to_schedule(super().get_fwd_send_ops(number))
-
-    def get_bwd_send_ops(self, number: int) -> list[dist.P2POp]:
-        return self._left_to_schedule(super().get_bwd_send_ops(number))
-
-    def _left_to_schedule(self, sends: list[dist.P2POp]) -> list[dist.P2POp]:
-        if self.outbox is None:
-            return sends
-        self.outbox.send(sends)
-        return []
-
-    def backward_one_chunk(
-        self, number: int, loss: Any = None, full_backward: bool = True, last_backward: Any = False
-    ) -> None:
-        super().backward_one_chunk(number, loss, full_backward, last_backward)
-        if full_backward:
-            self._release(number)
-
-    def backward_weight_one_chunk(self, number: int, last_backward: Any = False) -> None:
-        super().backward_weight_one_chunk(number, last_backward)
-        self._release(number)
-
-    def _warmup_backward_result(self, received_result: Tensor | None = None) -> Tensor:
-        """The stages' vote on whether all know their shapes, which they do. With no peers it would be lost."""
-        return super()._warmup_backward_result(received_result) if has_peers() else torch.ones(1)
-
-    def _prepare_forward_infra(self, *args: Any, **options: Any) -> Any:
-        prepared = super()._prepare_forward_infra(*args, **options)
-        for number in self.args_recv_info:
-            _resize(super().get_fwd_recv_ops(number), allocated=False)
-        return prepared
-
-    def _prepare_backward_infra(self, *args: Any, **options: Any) -> Any:
-        prepared = super()._prepare_backward_infra(*args, **options)
-        for number in self.grad_recv_info:
-            _resize(super().get_bwd_recv_ops(number), allocated=False)
-        return prepared
-
-
 class Pipeline:
     def __init__(self, stages: list[Stage], mesh: Mesh, num_micro_batches: int, activation: Tensor) -> None:
         """`activation` is like what passes between stages, on this rank's device."""
         layout = mesh.layout
         self.stages, self._mesh, self._device = stages, mesh, activation.device
-        self._outbox = _Outbox()
+        self._outbox = Outbox()
         self._activation = torch.empty_like(activation, device="meta", requires_grad=True)
         for stage in stages:
             if layout.zero < 2:
@@ -159,7 +59,7 @@ class Pipeline:
             is_first, is_last = stage.index == 0, stage.index == layout.num_stages - 1
             # With their shapes given, PyTorch does not run the stages to find them out.
             scheduled.append(
-                _FrugalStage(
+                FrugalStage(
                     stage,
                     stage.index,
                     layout.num_stages,

@@ -10,7 +10,7 @@ from shardsmith.config.settings import Config
 from shardsmith.devices.accelerator import Accelerator, claim
 from shardsmith.devices.cpu import keep_freed_memory
 from shardsmith.parallel.collectives import has_peers
-from shardsmith.parallel.pipeline import hold_tensors_in_transit
+from shardsmith.parallel.stage import hold_tensors_in_transit
 
 
 def _store(rank: int, world_size: int) -> dist.Store | None:
