@@ -1,9 +1,12 @@
 """The signals that ask a run to save and stop."""
 
+import logging
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+log = logging.getLogger(__name__)
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
@@ -14,6 +17,11 @@ class StopSignal(SystemExit):
     def __init__(self, name: str) -> None:
         super().__init__(0)
         self.name = name
+
+
+def leave_at_once(signal_name: str) -> None:
+    log.info("Stopped by %s, with no step in flight.", signal_name)
+    raise StopSignal(signal_name)
 
 
 @contextmanager

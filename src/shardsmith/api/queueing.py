@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardsmith.api.requeueing import obey_kill_switch
 from shardsmith.backends.external import check_can_start
 from shardsmith.checkpoint import catalog
 from shardsmith.config.cluster import ClusterSettings
@@ -52,7 +51,7 @@ def submit(
     """
     folder = RunFolder(Path(config.run.dir)).slurm
     if not dry_run:
-        obey_kill_switch(config)
+        config.run.obey_kill_switch()
         _check_before_queueing(config, flags)
     secrets = find_secrets(config.backend.env, config.backend.setup)
     if any(secret in word for secret in secrets for word in sources or []):

@@ -6,26 +6,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from shardsmith.config.settings import AnyConfig
-from shardsmith.errors import HostError, RunError, StoppedError
+from shardsmith.errors import HostError, RunError
 from shardsmith.launch import sbatch, slurm
 from shardsmith.launch.places import given_place
 from shardsmith.launch.restarts import Restarts
 from shardsmith.run_folder import RunFolder
-from shardsmith.signals import StopSignal, on_stop_signals
+from shardsmith.signals import StopSignal, leave_at_once, on_stop_signals
 
 log = logging.getLogger(__name__)
-
-
-def obey_kill_switch(config: AnyConfig) -> None:
-    if config.run.kill_switch_is_on:
-        raise StoppedError(
-            f"Stopped by the kill switch. Remove {config.run.kill_switch}, and the same command goes on."
-        )
-
-
-def leave_at_once(signal_name: str) -> None:
-    log.info("Stopped by %s, with no step in flight.", signal_name)
-    raise StopSignal(signal_name)
 
 
 def note_faulty_node(config: AnyConfig, fault: HostError) -> bool:

@@ -62,12 +62,6 @@ def count_devices(wanted: str, launcher: AnyLauncher) -> tuple[str, int]:
     return found[0][0], min(count for _, count in found)
 
 
-def check_reach(config: AnyConfig, launcher: Launcher) -> None:
-    if config.cluster.nodes > len(launcher.hosts):
-        remedy = "Set cluster.hostfile or cluster.launcher=slurm, or run this under torchrun."
-        raise config.blame("cluster.nodes", f"needs a launcher that reaches them. {remedy}")
-
-
 def resolve_devices(config: Config, launcher: AnyLauncher) -> Config:
     cluster, launcher.env = config.cluster, config.backend.env
     kind, available = count_devices(cluster.device, launcher)
@@ -83,7 +77,7 @@ def resolve_devices(config: Config, launcher: AnyLauncher) -> Config:
             raise InputError(f"The {num_ranks} ranks that were started are not dealt evenly to their machines.")
         found = {"device": kind, "nodes": num_ranks // per_node, "devices_per_node": per_node, "launcher": "local"}
         return config.updated(cluster=found)
-    check_reach(config, launcher)
+    config.check_nodes_can_be_reached()
     per_node = cluster.devices_per_node or default_count(config, kind, available)
     if kind != "cpu" and per_node > available:
         raise config.blame("cluster.devices_per_node", f"is more than the {available} {kind} device(s) here. Lower it.")

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from shardsmith.api.handing_back import write_history, write_winner
 from shardsmith.api.planning import describe_layout
-from shardsmith.api.requeueing import obey_kill_switch
 from shardsmith.api.resolving import describe, with_layout
 from shardsmith.backends.base import Backend
 from shardsmith.config.layout import KEYS, Layout
@@ -111,7 +110,7 @@ def search(subject: Subject, folder: TuneFolder, on_progress: ProgressCallback |
             took += ", with the predicted traffic" * bool(result.compute_seconds)
             log.info("%s: %s%s%s", name, result.status, took, f" ({result.reason})" if result.reason else "")
             return
-        obey_kill_switch(config)
+        config.run.obey_kill_switch()
         if on_progress:
             budget = f" of {config.tune.max_seconds:,.0f}" if config.tune.max_seconds else ""
             on_progress(results.measured(), f"{name} ({journal.spent_seconds:,.0f}{budget} s spent)")

@@ -11,7 +11,7 @@ from shardsmith.api.clusters import open_launcher, placed
 from shardsmith.api.configs import tell_of_import
 from shardsmith.api.external import train_external
 from shardsmith.api.recovering import Recovery
-from shardsmith.api.requeueing import leave_at_once, requeued_if_cut_short
+from shardsmith.api.requeueing import requeued_if_cut_short
 from shardsmith.api.resolving import (
     AnyLauncher,
     describe,
@@ -41,7 +41,7 @@ from shardsmith.launch.restarts import Restarts
 from shardsmith.planner.choice import choose_layout, without_outdated_choices
 from shardsmith.planner.machine import Device
 from shardsmith.run_folder import RunFolder
-from shardsmith.signals import on_stop_signals
+from shardsmith.signals import leave_at_once, on_stop_signals
 
 log = logging.getLogger(__name__)
 

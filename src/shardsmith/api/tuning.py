@@ -10,7 +10,7 @@ from shardsmith.api.clusters import open_launcher, placed, refuse_joining
 from shardsmith.api.configs import tell_of_import
 from shardsmith.api.external import External, resolve_external
 from shardsmith.api.rehearsing import ours_alone, set_stage
-from shardsmith.api.requeueing import obey_kill_switch, requeued_if_cut_short
+from shardsmith.api.requeueing import requeued_if_cut_short
 from shardsmith.api.resolving import (
     datasheet_flops,
     look_at_device,
@@ -49,7 +49,7 @@ def tune(config: AnyConfig, *, rehearse: bool = False, on_progress: ProgressCall
     With `rehearse`, each is rehearsed on one device instead. `on_progress` is called before each trial, with the rows
     so far and a line about what is to run.
     """
-    obey_kill_switch(config)
+    config.run.obey_kill_switch()
     refuse_joining("tune")
     if rehearse:
         config = ours_alone(config)

@@ -51,9 +51,8 @@ def check_can_start(config: AnyConfig) -> None:
         raise config.blame("backend.python", "is not a program that can be run.")
     if backend.kind == "command":
         command.check_template(config)
-    elif config.cluster.nodes > 1 and config.cluster.launcher == "local":
-        remedy = "Set cluster.hostfile or cluster.launcher=slurm."
-        raise config.blame("cluster.nodes", f"needs a launcher that reaches them. {remedy}")
+    else:
+        config.check_nodes_can_be_reached()
 
 
 def check_can_measure(config: AnyConfig) -> None:

@@ -27,6 +27,11 @@ def script_of(config: AnyConfig) -> Path:
     return Path(config.backend.workdir, Path(config.backend.entrypoint or "").expanduser()).absolute()
 
 
+def _after(setup: str | None) -> list[str]:
+    """Words that run the ones after them once `setup` has succeeded."""
+    return ["bash", "-c", f'{setup}\n[ $? -eq 0 ] && exec "$@"', "setup"] if setup else []
+
+
 class Launch(NamedTuple):
     words: list[str]  # with a starter, the script and its arguments
     env: dict[str, str]
@@ -41,8 +46,7 @@ class Launch(NamedTuple):
 
     def programs(self, config: AnyConfig) -> list[Program]:
         """On one host, one for each rank. On several, torchrun on each."""
-        env, setup = {"PYTHONUNBUFFERED": "1"} | self.environment(config), config.backend.setup
-        shell = ["bash", "-c", f'{setup}\n[ $? -eq 0 ] && exec "$@"', "setup"] if setup else []
+        env, shell = {"PYTHONUNBUFFERED": "1"} | self.environment(config), _after(config.backend.setup)
         python, cluster = python_of(config), config.cluster
         if self.starter is None:
             is_on_each = config.backend.kind == "command" and cluster.launcher != "local"
@@ -77,5 +81,5 @@ class Launch(NamedTuple):
         secrets = find_secrets(backend.env, backend.setup)
         env = self.environment(config) if self.env.get("DS_ACCELERATOR") else backend.env | self.env
         settings = [f"{name}={value}" for name, value in env.items() if value not in secrets]
-        shell = ["bash", "-c", f'{redact(backend.setup, secrets)}\nexec "$@"', "setup"] if backend.setup else []
+        shell = _after(redact(backend.setup or "", secrets))
         return shlex.join(["env", "-C", str(Path(backend.workdir).absolute()), *settings, *shell, *start, *self.words])

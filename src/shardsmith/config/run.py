@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from shardsmith.config.values import Count, Folder, Listed, Natural, Positive, Section
+from shardsmith.errors import StoppedError
 
 
 class RunSettings(Section):
@@ -55,6 +56,10 @@ class RunSettings(Section):
     @property
     def kill_switch_is_on(self) -> bool:
         return bool(self.kill_switch and Path(self.kill_switch).exists())
+
+    def obey_kill_switch(self) -> None:
+        if self.kill_switch_is_on:
+            raise StoppedError(f"Stopped by the kill switch. Remove {self.kill_switch}, and the same command goes on.")
 
 
 class GuardSettings(Section):

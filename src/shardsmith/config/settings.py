@@ -216,6 +216,12 @@ class AnyConfig(Section):
         """An error that names the key, its value and the file that set it."""
         return InputError(describe_setting(key, self.value(key), self._origins, problem))
 
+    def check_nodes_can_be_reached(self) -> None:
+        if self.cluster.nodes > 1 and self.cluster.launcher == "local":
+            remedy = "Set cluster.hostfile or cluster.launcher=slurm"
+            remedy += ", or run this under torchrun" * (self.backend.kind == "native")
+            raise self.blame("cluster.nodes", f"needs a launcher that reaches them. {remedy}.")
+
     def updated(self, **sections: dict[str, Any]) -> Self:
         """A copy with some keys of some sections replaced by values that are known to be valid."""
         return self.model_copy(
