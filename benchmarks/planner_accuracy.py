@@ -1,6 +1,8 @@
-"""How near the planner comes to Shardsmith's own trainer on this machine, over random layouts of three models.
+"""How near the planner comes to Shardsmith's own trainer on this machine, over random layouts that should fit.
 
-shardsmith calibrate && python benchmarks/planner_accuracy.py [--layouts 10] [--seed 0] [key=value ...]
+    python benchmarks/planner_accuracy.py [--calibrate] [--shape CONFIG] [--layouts 10] [--seed 0] [key=value ...]
+
+Without a shape, it takes three small models on two and on four processes.
 """
 
 import argparse
@@ -10,11 +12,12 @@ import tempfile
 from pathlib import Path
 
 from shardsmith import load_config
+from shardsmith.api.calibrating import calibrate
 from shardsmith.api.resolving import look_at_device, predictor_for, resolve_devices, resolve_model
 from shardsmith.backends.base import Limits
 from shardsmith.backends.native import NativeBackend
+from shardsmith.config.cluster import ClusterSettings
 from shardsmith.config.job import Job
-from shardsmith.config.rules import Workload
 from shardsmith.launch.launcher import Launcher
 from shardsmith.planner.space import meshes, valid_layouts
 
@@ -37,39 +40,55 @@ MODELS = {
 }
 
 
-def draw_layout(work, generator):
-    """Every mesh is equally likely, although some have many more layouts."""
-    mesh = generator.choice(list(meshes(work, {})))
-    return generator.choice(list(valid_layouts(work, {key: [getattr(mesh, key)] for key in mesh._fields[:5]})))
+def draw_layouts(predictor, count, generator):
+    """No two are alike. Every mesh is equally likely, although some have many more layouts."""
+    work, by_mesh = predictor.setting.work, []
+    for mesh in meshes(work, {}):
+        layouts = valid_layouts(work, {key: [getattr(mesh, key)] for key in mesh._fields[:5]})
+        by_mesh.append([layout for layout in layouts if predictor.predict(layout).fit == "safe"])
+    for _ in range(min(count, sum(map(len, by_mesh)))):
+        left = generator.choice([layouts for layouts in by_mesh if layouts])
+        yield left.pop(generator.randrange(len(left)))
+
+
+def errors(launcher, config, count, generator):
+    """Of each layout's predicted step time and peak memory."""
+    config = resolve_devices(resolve_model(config), launcher)
+    predictor = predictor_for(config, look_at_device(config.cluster.device, launcher))
+    for layout in draw_layouts(predictor, count, generator):
+        with tempfile.TemporaryDirectory() as scratch:
+            measured = NativeBackend(Job(config=config), launcher).measure(layout, Path(scratch), Limits(300))
+        assert measured.status == "ok", (layout, measured)
+        predicted = predictor.predict(layout)
+        time, memory = predicted.step_seconds / measured.step_seconds - 1, predicted.peak_gib / measured.peak_gib - 1
+        print(
+            f"{config.model.family:8} {measured.step_seconds:6.3f} s {time:+5.0%}  "
+            f"{measured.peak_gib * 1024:6.0f} MiB {memory:+5.0%}  {layout}",
+            flush=True,
+        )
+        yield time, memory
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--shape", type=Path)
+    parser.add_argument("--calibrate", action="store_true", help="first, into a profile that is not kept")
     parser.add_argument("--layouts", type=int, default=10, help="per model")
     parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
+    clusters = [{"cluster": {"devices_per_node": ranks}, "data": {"synthetic": True}} for ranks in (2, 4)]
+    cases = [([model, cluster], args.layouts // 2) for model in MODELS.values() for cluster in clusters]
 
-    generator, time_errors, memory_errors = random.Random(args.seed), [], []
+    generator, found, overrides = random.Random(args.seed), [], args.overrides
     with Launcher() as launcher, tempfile.TemporaryDirectory() as scratch:
-        for name, model in MODELS.items():
-            for index in range(args.layouts):
-                ranks = {"cluster": {"devices_per_node": [2, 4][index % 2]}, "data": {"synthetic": True}}
-                config = resolve_devices(resolve_model(load_config(model, ranks, *args.overrides)), launcher)
-                layout = draw_layout(Workload.of(config), generator)
-                predicted = predictor_for(config, look_at_device(config.cluster.device, launcher)).predict(layout)
-                backend = NativeBackend(Job(config=config, sources=[]), launcher)
-                measured = backend.measure(layout, Path(scratch) / f"{name}-{index}", Limits(300))
-                assert measured.status == "ok", measured
-                time_errors.append(predicted.step_seconds / measured.step_seconds - 1)
-                memory_errors.append(predicted.peak_gib / measured.peak_gib - 1)
-                print(
-                    f"{name:8} {measured.step_seconds:6.3f} s {time_errors[-1]:+5.0%}  "
-                    f"{measured.peak_gib * 1024:5.0f} MiB {memory_errors[-1]:+5.0%}  {layout}",
-                    flush=True,
-                )
-    for what, errors in ("step time", time_errors), ("tensor memory", memory_errors):
-        print(f"{what}: median error {statistics.median(map(abs, errors)):.1%}, worst {max(errors, key=abs):+.0%}")
+        if args.calibrate:
+            cluster = load_config(args.shape, *overrides).cluster if args.shape else ClusterSettings()
+            overrides = [*overrides, f"cluster.hardware={calibrate(cluster, Path(scratch, 'profile.yaml')).path}"]
+        for sources, count in [([args.shape], args.layouts)] if args.shape else cases:
+            found += errors(launcher, load_config(*sources, *overrides), count, generator)
+    for what, of_kind in zip(["step time", "tensor memory"], zip(*found, strict=True), strict=True):
+        print(f"{what}: median error {statistics.median(map(abs, of_kind)):.1%}, worst {max(of_kind, key=abs):+.0%}")
 
 
 if __name__ == "__main__":

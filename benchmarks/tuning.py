@@ -71,10 +71,10 @@ def timed_search(config, folder, strategy):
     return layout, seconds
 
 
-def judge(backend, layouts, scratch):
+def judge(backend, layouts, scratch, count=ROUNDS):
     """Each layout's median over rounds taken in turns, and the usual deviation of one trial from it."""
     rounds = {layout: [] for layout in layouts}
-    for number in range(ROUNDS):
+    for number in range(count):
         for index, layout in list(enumerate(rounds))[:: -1 if number % 2 else 1]:
             rounds[layout].append(backend.measure(layout, scratch / f"{number}-{index}", Limits(600)).step_seconds)
     noise = statistics.median(statistics.stdev(times) / statistics.median(times) for times in rounds.values())
