@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # Modules are compiled on first use. With this set, PyTorch would be compiled again at every start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test sweep fuzz lint format bench gpu-check
+.PHONY: demo test integration sweep fuzz lint format bench gpu-check
 
 demo: $(VENV)/.base
 	rm -rf runs/demo
@@ -14,6 +14,9 @@ demo: $(VENV)/.base
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+integration: $(VENV)/.dev
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m integration $(ARGS)
 
 sweep: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses 2 -m sweep $(ARGS)

@@ -18,9 +18,10 @@ def config_here(corpus, tmp_path, devices):
     return build
 
 
-def test_compiled_blocks_match_a_plain_loop(launcher, config_here, tmp_path):
+@pytest.mark.parametrize("builds_cpu_kernels", [False, pytest.param(True, marks=pytest.mark.sweep)])
+def test_compiled_blocks_match_a_plain_loop(launcher, config_here, tmp_path, devices, builds_cpu_kernels):
     config = config_here("train.compile=true", "data.mask_documents=true", zero=3, recompute="full")
-    check_agreement(launcher, config, tmp_path)
+    check_agreement(launcher, config, tmp_path, traces_only=devices[0] == "cpu" and not builds_cpu_kernels)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

@@ -56,3 +56,12 @@ def test_a_gradient_that_is_not_finite_on_one_rank_reaches_no_weights(launcher, 
     assert [rank["skips"] for rank in poisoned] == [[None, "non-finite gradient"]] * 2
     assert poisoned[0]["scalars"] == {"step": 2, "consumed_samples": 24, "updates": 1}
     torch.testing.assert_close(assemble(poisoned, "weights"), assemble(clean, "weights"), atol=0, rtol=0)
+
+
+def test_bf16_gradients_that_travel_in_16_bits_are_summed_in_fp32(launcher, corpus, tmp_path):
+    """One rank adds the same three micro batches' gradients in fp32, with no traffic."""
+    gradients = []
+    for layout in (on_ranks(micro_batch=4), on_ranks(dp=3, zero=1, micro_batch=4)):
+        job = job_for(small_config(corpus, tmp_path, layout, "train.precision=bf16", "train.steps=1"))
+        gradients.append(assemble(record(launcher, job, tmp_path), "gradients"))
+    torch.testing.assert_close(*gradients, atol=1e-8, rtol=1e-5)

@@ -97,6 +97,7 @@ def test_every_family_loads_into_a_layout_and_exports_back(launcher, run_train, 
     check_round_trip(theirs, config, launcher, run_train, tmp_path / "out")
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("name", "layout"),
     [

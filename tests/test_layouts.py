@@ -39,6 +39,7 @@ CASES = [
     # All at once, on 16 ranks.
     ("mixtral", {"dp": 2, "tp": 2, "pp": 2, "cp": 2, "ep": 2, **SP, "zero": 1, "recompute": "full"}),
 ]
+IDS = [f"{model} {Layout(**keys, micro_batch=3)}" for model, keys in CASES]
 
 
 def test_the_cases_cover_every_pair():
@@ -47,11 +48,22 @@ def test_the_cases_cover_every_pair():
         assert any(set(pair) <= set(layout) for _, layout in CASES), pair
 
 
-@pytest.mark.parametrize(("model", "layout"), CASES, ids=[f"{m} {Layout(**keys, micro_batch=3)}" for m, keys in CASES])
+@pytest.mark.parametrize(("model", "layout"), CASES, ids=IDS)
 def test_a_layout_computes_what_one_process_does(launcher, corpus, tmp_path, model, layout):
     layout = Layout(micro_batch=3, **layout)
     batch = batch_for(layout, layout.pp + 1 if layout.num_devices < 16 else 2)
-    check_agreement(launcher, layout_config(corpus, tmp_path, model, batch, **layout.settings()), tmp_path)
+    config = layout_config(corpus, tmp_path, model, batch, "train.steps=3", **layout.settings())
+    check_agreement(launcher, config, tmp_path)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("model", "layout"), CASES[:-1], ids=IDS[:-1])
+def test_a_layout_can_be_traced_for_compiling(launcher, corpus, tmp_path, model, layout):
+    """On an accelerator every layout is compiled."""
+    layout = Layout(micro_batch=3, **layout)
+    settings = [batch_for(layout, layout.pp + 1), "train.compile=true", "train.steps=2", "data.mask_documents=false"]
+    config = layout_config(corpus, tmp_path, model, *settings, **layout.settings())
+    check_agreement(launcher, config, tmp_path, traces_only=True)
 
 
 @pytest.mark.sweep

@@ -74,7 +74,8 @@ def test_when_nothing_fits_the_advice_works():
 
 
 def test_a_sweep_of_device_counts_gives_a_pick_or_a_reason():
-    one, odd, some, many = plan_device_counts(load_config(LLAMA), [1, 12, 8, 64])
+    # On 8 it is short of memory, which costs more device hours than the traffic of 64 does.
+    one, odd, some, many = plan_device_counts(load_config(LLAMA), [1, 12, 16, 256])
     assert "needs" in one["reason"]
     assert "whole nodes" in odd["reason"]
     assert many["predicted_days"] < some["predicted_days"]

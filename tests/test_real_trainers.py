@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from support.configs import shardsmith
 
+pytestmark = pytest.mark.integration
+
 ROOT = Path(__file__).parent.parent
 
 

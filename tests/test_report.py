@@ -40,7 +40,8 @@ def cells(page, heading):
 
 def test_the_tuners_page(open_page, launcher, corpus, tmp_path):
     folder = tmp_path / "a b#c"
-    config = small_config(corpus, folder, "cluster.devices_per_node=2", "tune.max_trials=4", "tune.trial_steps=2")
+    search = ("cluster.devices_per_node=2", "tune.max_trials=4", "tune.trial_steps=2")
+    config = small_config(corpus, folder, "model.layers=1", *search)
     tune_with(launcher, config)
     journal = folder / "tune/journal.jsonl"
     header, *entries = map(json.loads, journal.read_text().splitlines())

@@ -14,7 +14,7 @@ from shardsmith import RunError
 from shardsmith.api.training import train_with
 from shardsmith.checkpoint import catalog
 
-SAVING = {"train": {"steps": 6}, "run": {"save_every": 3}}
+SAVING = {"model": {"layers": 3}, "train": {"steps": 6}, "run": {"save_every": 3}}
 FIGURES = ("step", "consumed_samples", "loss", "grad_norm", "lr", "val_loss")
 
 

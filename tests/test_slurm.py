@@ -51,6 +51,7 @@ class Job:
         assert not self.has_ended, self.log
 
 
+@pytest.mark.integration
 def test_a_job_tunes_trains_is_signalled_preempted_and_loses_a_node(cluster, corpus, tmp_path, unbroken):
     (folder := tmp_path / "it's 100% $(touch ran)").mkdir()
     search = {"tune": {"max_trials": 2, "trial_steps": 2}, "cluster": {"setup": ["echo set up"]}}
@@ -80,6 +81,7 @@ def test_a_job_tunes_trains_is_signalled_preempted_and_loses_a_node(cluster, cor
 
 
 @pytest.mark.parametrize("way", ["scancel", "kill switch"])
+@pytest.mark.integration
 def test_a_job_that_is_told_to_end_is_not_requeued(cluster, corpus, tmp_path, way):
     endless = ("train.steps=100000", f"run.kill_switch={tmp_path / 'switch'}", "cluster.nodes=1")
     job = Job(cluster, small_config(corpus, tmp_path, *RUN, TWO_NODES, *endless), "train")
@@ -96,6 +98,7 @@ def test_a_job_that_is_told_to_end_is_not_requeued(cluster, corpus, tmp_path, wa
     assert (tmp_path / f"checkpoints/step-{steps_done(tmp_path)}").exists(), job.log
 
 
+@pytest.mark.integration
 def test_stop_cancels_only_our_own_waiting_job(cluster, corpus, tmp_path):
     job = Job(cluster, small_config(corpus, tmp_path, TWO_NODES, "cluster.slurm.options=--hold"), "train")
     other = cluster.run("sbatch", "--parsable", "--hold", f"--job-name={job['JobName']}", "--wrap=true").strip()
@@ -114,6 +117,7 @@ def test_stop_cancels_only_our_own_waiting_job(cluster, corpus, tmp_path):
 @pytest.mark.parametrize(
     "starter", [["srun", "--nodes=2", "--ntasks=2"], ["salloc", "--nodes=2"]], ids=["srun", "salloc"]
 )
+@pytest.mark.integration
 def test_it_joins_sruns_ranks_and_uses_an_allocation(cluster, corpus, tmp_path, unbroken, starter):
     (tmp_path / "c.json").write_text(json.dumps(AWKWARD | {"run": {"dir": str(tmp_path), "stop_every": 3}}))
     words = command("train", tmp_path / "c.json", *RUN, f"data.paths={corpus}", "layout.dp=2", "--json")

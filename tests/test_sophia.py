@@ -69,7 +69,7 @@ def by_the_formulas(job):
     [
         ({}, {"micro_batch": 12}),
         (BIASED_AND_TIED, {"tp": 2, "pp": 2, "sequence_parallel": True, "schedule": "zero_bubble", "micro_batch": 3}),
-        (MOE, {"dp": 2, "cp": 2, "ep": 2, "zero": 3, "micro_batch": 2, "recompute": "full"}),
+        (MOE, {"dp": 2, "cp": 2, "ep": 2, "zero": 3, "micro_batch": 3, "recompute": "full"}),
     ],
 )
 def test_sophia_follows_the_formulas_in_every_layout_and_through_a_resume(run_train, corpus, tmp_path, model, layout):

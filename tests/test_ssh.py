@@ -9,7 +9,9 @@ from support.configs import column, command, on_ranks, read_metrics, save_config
 
 from shardsmith import load_config, plan
 
-RUN = ("model.layers=2", "train.steps=90", "run.save_every=10", "run.tensorboard=false")
+pytestmark = pytest.mark.integration
+
+RUN = ("model.layers=1", "train.steps=90", "run.save_every=10", "run.tensorboard=false")
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +28,7 @@ def one_host(run_train, corpus, tmp_path_factory):
 
 def test_two_hosts_tune_and_train_and_then_one_goes_on(cluster, corpus, tmp_path, one_host):
     (folder := tmp_path / "it's $(touch ran) here").mkdir()
-    search = {"tune": {"max_trials": 2, "trial_steps": 2}, "run": {"stop_every": 50}}
+    search = {"tune": {"max_trials": 2, "trial_steps": 2, "space": {"micro_batch": [3, 6]}}, "run": {"stop_every": 50}}
     setup = {"cluster": {"setup": ["echo noise", "hostname >> set-up"]}}
     config = small_config(corpus, "a run", *RUN, cluster.settings(folder, "host1", "host2", slots=2), search, setup)
     done = cluster.shardsmith("tune", save_config(config, folder / "c.yaml"), "--train", cwd=folder)

@@ -17,6 +17,7 @@ from shardsmith.backends import pace
 from shardsmith.launch.launcher import WORKER, Launcher
 
 THREE_LAYOUTS = {
+    "model": {"layers": 1},
     "cluster": {"devices_per_node": 2},
     "layout": {"dp": 2, "zero": 1, "recompute": "none", "micro_batch": 1},
     "tune": {"space": {"dp": [2], "zero": [1], "recompute": ["none"], "micro_batch": [1, 2, 6]}, "trial_steps": 2},
@@ -75,7 +76,7 @@ def tune_with_faults(faulty_launcher, corpus, tmp_path):
 
 
 def test_tune_measures_meets_out_of_memory_and_trains_the_winner(corpus, tmp_path):
-    config = small_config(corpus, tmp_path, THREE_LAYOUTS, "cluster.memory_limit_gib=0.008", "data.seq_len=128")
+    config = small_config(corpus, tmp_path, THREE_LAYOUTS, "cluster.memory_limit_gib=0.004", "data.seq_len=128")
     done = shardsmith("tune", save_config(config, tmp_path / "c.yaml"), "--train", "--json")
     assert done.returncode == 0, done.stderr
     first = results(tmp_path)[0]
@@ -165,7 +166,7 @@ def test_the_same_failure_three_times_ends_the_search_until_it_is_mended(tune_wi
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
 def test_a_killed_tuner_leaves_no_process_and_repeats_no_trial(launcher, corpus, tmp_path, how):
-    config = small_config(corpus, tmp_path, THREE_LAYOUTS, "tune.trial_steps=10")
+    config = small_config(corpus, tmp_path, THREE_LAYOUTS, "tune.trial_steps=6")
     with subprocess.Popen(
         command("tune", save_config(config, tmp_path / "c.yaml")), stdout=subprocess.DEVNULL
     ) as tuner:
@@ -193,7 +194,7 @@ def test_a_changed_model_or_cluster_starts_afresh_and_keeps_the_old_results(laun
     assert run().trials[0]["step_seconds"] == run("optimizer.lr=0.1", "train.steps=9").trials[0]["step_seconds"]
     first = journal(tmp_path)
     run("model.layers=3", "cluster.memory_limit_gib=1")
-    assert "model.layers was 5, and is 3; cluster.memory_limit_gib was None, and is 1" in caplog.text
+    assert "model.layers was 1, and is 3; cluster.memory_limit_gib was None, and is 1" in caplog.text
     assert (tmp_path / "tune/earlier-1/journal.jsonl").read_text().splitlines()[1:] == first != journal(tmp_path)
 
 

@@ -41,12 +41,12 @@ def assemble(ranks, key):
     return whole
 
 
-def check_agreement(launcher, config, folder, tolerance=1e-4):
+def check_agreement(launcher, config, folder, tolerance=1e-4, **options):
     job = job_for(config)
     key = job.config.model_dump_json(include={"model", "data", "train", "optimizer"})
     if key not in _references:
         _references[key] = plain_training(job)
-    expected, ranks = _references[key], record(launcher, job, folder)
+    expected, ranks = _references[key], record(launcher, job, folder, **options)
 
     gradients = assemble(ranks, "gradients")
     assert gradients.keys() == expected["gradients"].keys()

@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,8 @@ def record_training(request):
     """Saves this rank's pieces of the first gradients and of the last weights."""
     job = Job.model_validate(request["job"])
     config, record = job.config, {"losses": [], "grad_norms": [], "skips": []}
+    if request.get("traces_only"):  # all of compiling that is the same on every device, and no kernels are built
+        torch.compile = partial(torch.compile, backend="aot_eager")
     with joined(config.cluster.device) as accelerator:
         trainer = Trainer(config, accelerator)
         trainer.model.initialize(config.train.seed)

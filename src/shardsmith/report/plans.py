@@ -12,7 +12,7 @@ PLAN_FIGURES = {
     "predicted_mfu": ("MFU", ".0%"),
     "predicted_peak_gib": ("GiB", ".3g"),
     "predicted_days": ("days", ".3g"),
-    "predicted_device_hours": ("device-hours", ".3g"),
+    "predicted_device_hours": ("device hours", ".3g"),
 }
 PART_NAMES = {
     "matmul": "matrix products",

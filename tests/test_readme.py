@@ -1,0 +1,66 @@
+"""The README's commands, as they are written, from an installed wheel in an empty folder."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from omegaconf import OmegaConf
+from support.configs import read_metrics
+
+ROOT = Path(__file__).parent.parent
+README = (ROOT / "README.md").read_text()
+(INSTALL, *FIRST), MORE, OTHERS = (block.splitlines() for block in re.findall(r"(?s)```sh\n(.*?)```", README))
+SMALLER = {  # as a user might edit each file, to wait less
+    "demo.yaml": ["model.layers=1", "data.seq_len=16", "train.steps=20", "tune.max_trials=1"],
+    "examples/aquila/conf/config.yaml": [
+        "experiment.auto_tuner.control={max_time: 10, train_iters: 2, run_best: false}"
+    ],
+    "examples/deepspeed/ds_config.json": ["autotuning.tuner_num_trials=1", "train_batch_size=4"],
+}
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """The environment of an installation. The dependencies are those that are here already."""
+    assert INSTALL == "pip install ."
+    site = tmp_path_factory.mktemp("site")
+    offline = ["--no-deps", "--no-build-isolation", "--no-index", "--target", site]
+    subprocess.run([sys.executable, "-m", *INSTALL.split(), *offline], cwd=ROOT, check=True)
+    env = os.environ | {"PYTHONPATH": str(site), "PATH": f"{site / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+    where = [sys.executable, "-c", "import shardsmith; print(shardsmith.__file__)"]
+    assert subprocess.check_output(where, env=env, text=True).startswith(str(site))
+    return env
+
+
+def follow(lines, folder, env):
+    outputs = []
+    for line in lines:
+        done = subprocess.run(line, shell=True, cwd=folder, env=env, capture_output=True, text=True, timeout=400)
+        assert done.returncode == 0, f"{line}\n{done.stdout}\n{done.stderr}"
+        outputs.append(done.stdout)
+        for path, changes in ((folder / name, changes) for name, changes in SMALLER.items()):
+            if path.exists():
+                edited = OmegaConf.merge(OmegaConf.load(path), OmegaConf.from_dotlist(changes))
+                path.write_text(json.dumps(OmegaConf.to_container(edited)))
+    return outputs
+
+
+def test_our_own_trainer(installed, tmp_path):
+    *_, plan, job = follow(FIRST + MORE, tmp_path, installed)
+    lines = read_metrics(tmp_path / "runs/demo")
+    assert len(lines) == 150 and lines[-1]["loss"] < lines[0]["loss"] - 1
+    assert "The winner is" in (tmp_path / "runs/demo/tune/report.html").read_text()
+    assert (tmp_path / "models/demo/model.safetensors").is_file()
+    assert "32 x h100-80gb" in plan and "#SBATCH --nodes=4" in job
+
+
+@pytest.mark.integration
+def test_other_trainers(installed, tmp_path):
+    follow(OTHERS, tmp_path, installed)
+    assert (tmp_path / "runs/aquila-small/auto_tuner/history.csv").is_file()
+    optimal = json.loads((tmp_path / "examples/deepspeed/autotuning_results/ds_config_optimal.json").read_text())
+    assert optimal["train_batch_size"] == 4
