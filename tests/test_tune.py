@@ -76,7 +76,7 @@ def tune_with_faults(faulty_launcher, corpus, tmp_path):
 
 
 def test_tune_measures_meets_out_of_memory_and_trains_the_winner(corpus, tmp_path):
-    config = small_config(corpus, tmp_path, THREE_LAYOUTS, "cluster.memory_limit_gib=0.004", "data.seq_len=128")
+    config = small_config(corpus, tmp_path, THREE_LAYOUTS, "cluster.memory_limit_gib=0.0028", "data.seq_len=128")
     done = shardsmith("tune", save_config(config, tmp_path / "c.yaml"), "--train", "--json")
     assert done.returncode == 0, done.stderr
     first = results(tmp_path)[0]
