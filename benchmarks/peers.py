@@ -19,7 +19,7 @@ import shardsmith.training.worker  # noqa: F401 (like those models: imported onc
 from shardsmith.config.settings import Config
 from shardsmith.data.samples import open_samples
 from shardsmith.devices.accelerator import DTYPES
-from shardsmith.dialects.huggingface import config_json
+from shardsmith.dialects.huggingface.writing import config_json
 from shardsmith.training.batches import BatchLoader
 from shardsmith.training.ranks import joined
 from shardsmith.training.timing import product_flops

@@ -16,7 +16,7 @@ from shardsmith.config.settings import Config
 from shardsmith.config.validation import with_shape
 from shardsmith.config.values import Precision
 from shardsmith.data.tokenizers import ByteTokenizer, Tokenizer, TokenizerChoice, load_tokenizer
-from shardsmith.dialects.huggingface import config_json
+from shardsmith.dialects.huggingface.writing import config_json
 from shardsmith.errors import InputError
 from shardsmith.files import last_lines
 from shardsmith.launch import slurm

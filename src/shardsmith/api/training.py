@@ -31,7 +31,7 @@ from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.validation import refuse_to_learn_something_else, with_shape
 from shardsmith.data.samples import open_samples
 from shardsmith.data.sources import prepare_sources
-from shardsmith.dialects.huggingface import fetch_weights
+from shardsmith.dialects.huggingface.hub import fetch_weights
 from shardsmith.errors import InputError
 from shardsmith.files import last_lines
 from shardsmith.launch.joined import JoinedLauncher

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardsmith.checkpoint.huggingface_names import stored_tensors
 from shardsmith.config.shape import Shape
-from shardsmith.dialects.huggingface import read_json
+from shardsmith.dialects.huggingface.hub import read_json
 from shardsmith.errors import InputError
 from shardsmith.parallel.shards import NamedView
 

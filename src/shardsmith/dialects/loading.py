@@ -15,7 +15,7 @@ from shardsmith.dialects.flags import as_words, deepspeed_flag, parse_flags, res
 from shardsmith.dialects.flagscale import reading as flagscale
 from shardsmith.dialects.flagscale.tree import compose
 from shardsmith.dialects.hostfile import with_hostfile
-from shardsmith.dialects.huggingface import with_pretrained_shape
+from shardsmith.dialects.huggingface.reading import with_pretrained_shape
 from shardsmith.dialects.keys import Keys, normal, tidy
 from shardsmith.dialects.megatron import reading as megatron
 from shardsmith.dialects.native import COMMAND_LINE, Override

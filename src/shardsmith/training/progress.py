@@ -11,7 +11,7 @@ from shardsmith.checkpoint.pretrained import load_pretrained
 from shardsmith.checkpoint.saving import Saver
 from shardsmith.config.job import Job
 from shardsmith.data.order import derive_key
-from shardsmith.dialects.huggingface import fetch_weights
+from shardsmith.dialects.huggingface.hub import fetch_weights
 from shardsmith.dialects.native import to_yaml
 from shardsmith.files import write_atomically
 from shardsmith.parallel.shards import named_views
