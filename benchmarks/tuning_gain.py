@@ -28,7 +28,7 @@ MODELS = {
     "GPT-2, short of memory": [
         SHAPES / "gpt2-124m.yaml",
         {"model": {"layers": 6, "hidden": 512, "heads": 8, "vocab": 8192}, "train": {"global_batch": 8}},
-        {"cluster": {"memory_limit_gib": 0.22}},
+        {"cluster": {"memory_limit_gib": 0.265}},
     ],
 }
 BRIEF = {"data": {"seq_len": 128}, "tune": {"max_seconds": 90, "trial_steps": 3}}

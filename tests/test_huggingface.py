@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.nn import functional
 
 from shardsmith import InputError, load_config
-from shardsmith.api.runs import export_with
+from shardsmith.api.model_export import export_with
 from shardsmith.config.shape import Shape
 from shardsmith.data.samples import open_samples
 from shardsmith.data.tokenizers import TokenizerChoice, load_tokenizer

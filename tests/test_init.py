@@ -57,6 +57,7 @@ def test_the_users_text_stays_text(text):
     [
         ("lama3-8b", None, [], "Did you mean llama3-8b"),
         ("demo", "8xh100", [], "h100-80gb or h100-96gb"),
+        ("demo", "hosts.txt", [], "neither a file here"),
         ("demo", "12xh100-80gb", [], "not whole nodes of 8"),
         ("demo", None, ["train.step=3"], "Did you mean train.steps"),
         ("demo", None, ["other.yaml"], "a key with its value"),
@@ -74,3 +75,20 @@ def test_nothing_is_overwritten(tmp_path):
         with pytest.raises(InputError, match="is there already"):
             write()
     assert mine.read_text() == "mine"
+
+
+def test_overrides_need_no_model_before_them():
+    assert load_config(init("data.paths=corpus/", None, ["train.steps=5"], None)).data.paths == ["corpus/"]
+
+
+@pytest.mark.parametrize(("model", "warns"), [("llama3-8b", True), ("gpt2-124m", False), ("demo", False)])
+def test_text_without_the_models_tokenizer_is_named(caplog, model, warns):
+    init(model, None, ["data.paths=corpus/"], None)
+    assert ("Set data.tokenizer" in caplog.text) == warns
+
+
+def test_a_run_folder_or_a_bare_key_in_place_of_a_config_gets_a_hint(tmp_path):
+    init("demo", None, [], tmp_path / "run/config.yaml")
+    for sources, hint in ((["run"], "Did you mean run/config.yaml"), (["train.steps", "5"], "train.steps=VALUE")):
+        with pytest.raises(InputError, match=hint):
+            load_config(*sources)

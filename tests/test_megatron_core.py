@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from support.reference import import_megatron
 from test_export import NATIVE
 
 from shardsmith import load_config, tune
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:::megatron.*")
 
 @pytest.fixture
 def mcore():
-    pytest.importorskip("megatron.core")
+    import_megatron("megatron.core")
     from support import mcore_trainer
 
     return mcore_trainer

@@ -108,6 +108,7 @@ def test_drivers_names_are_recognised():
     assert recognise("NVIDIA H100 PCIe") is None
 
 
+@pytest.mark.integration
 def test_calibrate_keeps_a_profile_that_plan_then_uses(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     here = "cluster.device=cpu", "cluster.devices_per_node=2"

@@ -15,6 +15,7 @@ import transformers
 import zstandard
 from pyarrow import parquet
 from support.configs import on_ranks, shardsmith, small_config
+from support.reference import import_megatron
 from support.sparse import write_sparse_corpus
 from test_data import prepared, write_indexed
 
@@ -84,7 +85,7 @@ def test_every_format_and_number_of_workers_gives_transformers_ids(trained, tmp_
 
 
 def test_megatron_core_reads_what_we_write(tmp_path):
-    theirs = pytest.importorskip("megatron.core.datasets.indexed_dataset")
+    theirs = import_megatron("megatron.core.datasets.indexed_dataset")
     (tmp_path / "a.jsonl").write_bytes(as_lines(TEXTS))
     (tmp_path / "long.txt").write_text("".join(TEXTS))
     documents = prepare([tmp_path / "a.jsonl", tmp_path / "long.txt"], tmp_path / "out")

@@ -11,7 +11,7 @@ import psutil
 import pytest
 from support.configs import column, command, read_metrics, save_config, shardsmith, small_config
 
-from shardsmith import InputError, RunError, load_config, tune
+from shardsmith import InputError, RunError, load_config, submit, tune
 from shardsmith.api.tuning import tune_with
 from shardsmith.backends import pace
 from shardsmith.launch.launcher import WORKER, Launcher
@@ -100,6 +100,14 @@ def test_tuning_leaves_the_run_alone(launcher, run_train, corpus, tmp_path):
     tune_with(launcher, config)
     assert files() == before
     assert not list((tmp_path / "tune").rglob("checkpoints"))
+
+
+def test_a_run_that_cannot_go_on_is_named_before_the_search_or_the_queue(run_train, corpus, tmp_path):
+    run_train(config := small_config(corpus, tmp_path, THREE_LAYOUTS))
+    done = shardsmith("tune", save_config(config, tmp_path / "c.yaml"), "model.layers=2", "--train")
+    assert done.returncode == 2 and "holds a different model" in done.stderr and not (tmp_path / "tune").exists()
+    with pytest.raises(InputError, match="trained with other settings"):
+        submit(config.updated(train={"seed": 1}, cluster={"launcher": "slurm"}))
 
 
 def test_steps_that_overflow_are_not_timed(launcher, corpus, tmp_path):

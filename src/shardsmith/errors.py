@@ -35,3 +35,7 @@ class HostError(RunError):
 
 class StoppedError(RunError):
     """The kill switch ended the work before it had a result. Nothing failed, so the exit status is 0."""
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

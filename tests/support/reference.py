@@ -1,5 +1,6 @@
 """The independent side of the comparisons: transformers' models, and a plain one-process loop over them."""
 
+import pytest
 import torch
 import transformers
 from torch.nn import functional
@@ -183,3 +184,9 @@ def plain_training(job):
     count = min(held_out.epoch_size, config.run.eval_batches * batch)
     rows = torch.stack([torch.from_numpy(held_out[index]) for index in range(count)])
     return result | {"val_loss": _losses(model, config, weights, rows)[0].item()}
+
+
+def import_megatron(module):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("megatron-core needs torch.jit.script, which this PyTorch no longer has")
+    return pytest.importorskip(module)

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from shardsmith.api.resolving import warn_of_unused_vocabulary
+from shardsmith.api.training import check_can_resume
 from shardsmith.backends.external import check_can_start
-from shardsmith.checkpoint import catalog
 from shardsmith.config.cluster import ClusterSettings
 from shardsmith.config.secrets import find_secrets
 from shardsmith.config.settings import AnyConfig, Config
@@ -52,7 +53,7 @@ def submit(
     folder = RunFolder(Path(config.run.dir)).slurm
     if not dry_run:
         config.run.obey_kill_switch()
-        _check_before_queueing(config, flags)
+        _check_before_queueing(config, [command, *flags, *(sources or [])])
     secrets = find_secrets(config.backend.env, config.backend.setup)
     if any(secret in word for secret in secrets for word in sources or []):
         raise InputError("A secret on the command line would be written into the script. Export it instead.")
@@ -61,14 +62,16 @@ def submit(
     return _submit(config.cluster, folder, words, to_yaml(config), dry_run, exported, config.train.steps)
 
 
-def _check_before_queueing(config: AnyConfig, flags: Sequence[str]) -> None:
+def _check_before_queueing(config: AnyConfig, words: Sequence[str]) -> None:
     """What can be found wrong now should not cost a wait in the queue."""
     if config.backend.kind != "native" and config.backend.entrypoint:
         check_can_start(config)
     elif isinstance(config, Config):
-        match_paths(config)
-        for step in re.findall(r"--step[= ](\d+)", " ".join(flags)):
-            catalog.chosen_step(RunFolder(Path(config.run.dir)).checkpoints, int(step))
+        if any(match.texts for match in match_paths(config)):
+            warn_of_unused_vocabulary(config)
+        if config.backend.kind == "native" and {"train", "--train"} & {*words}:
+            step = re.search(r"--step[= ](\d+)", " ".join(words))
+            check_can_resume(config, int(step[1]) if step else None, "--allow-changes" in words)
         if config.cluster.devices_per_node and config.model.vocab and config.layout.model_dump(exclude_none=True):
             choose_layout(config, Predictor(Setting.of(config, built_in("a100-80gb"))))  # any hardware has its rules
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from shardsmith.config.settings import AnyConfig
-from shardsmith.errors import HostError, RunError
+from shardsmith.errors import HostError, RunError, first_line
 from shardsmith.launch import sbatch, slurm
 from shardsmith.launch.places import given_place
 from shardsmith.launch.restarts import Restarts
@@ -27,7 +27,7 @@ def note_faulty_node(config: AnyConfig, fault: HostError) -> bool:
             return False
         folder.root.mkdir(parents=True, exist_ok=True)
         with folder.faulty_nodes.open("a") as file:
-            print(fault.host, "#", str(fault).splitlines()[0], file=file)
+            print(fault.host, "#", first_line(fault), file=file)
         log.warning(
             "%s is excluded from the next submission, until you remove it from %s", fault.host, folder.faulty_nodes
         )

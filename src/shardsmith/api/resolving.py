@@ -7,7 +7,7 @@ from shardsmith.config.model import ModelSettings
 from shardsmith.config.settings import AnyConfig, Config, SomeConfig
 from shardsmith.config.shape import Shape
 from shardsmith.data.sources import match_paths
-from shardsmith.data.tokenizers import TokenizerChoice, load_tokenizer, vocabulary_size
+from shardsmith.data.tokenizers import ByteTokenizer, TokenizerChoice, load_tokenizer, vocabulary_size
 from shardsmith.errors import HostError, InputError
 from shardsmith.launch.joined import JoinedLauncher
 from shardsmith.launch.launcher import WORKER, Launcher
@@ -23,10 +23,19 @@ AnyLauncher = Launcher | JoinedLauncher
 _MAX_DEFAULT_PROCESSES = 4
 
 
+def warn_of_unused_vocabulary(config: Config) -> None:
+    """For a config whose data is text. A named model brings its vocabulary's size, but not its tokenizer."""
+    if config.data.tokenizer == "bytes" and (config.model.vocab or 0) > 2 * ByteTokenizer.vocab:
+        problem = f"Text is read as bytes, which use {ByteTokenizer.vocab} of the model's {config.model.vocab} ids."
+        log.warning("%s Set data.tokenizer, or remove model.vocab.", problem)
+
+
 def resolve_model(config: Config) -> Config:
     """Sets the vocabulary, the end-of-document id where one is needed, and the shape's derived defaults."""
     data, vocab, eod_id = config.data, config.model.vocab, config.data.eod_id
     has_text = any(match.texts for match in match_paths(config))
+    if has_text:
+        warn_of_unused_vocabulary(config)
     needs_eod = has_text or data.mask_documents or data.mask_eod_loss
     if vocab is None:
         vocab = load_tokenizer(TokenizerChoice.of(data)).vocab

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from shardsmith.api.configs import load_config
+from shardsmith.api.resolving import warn_of_unused_vocabulary
+from shardsmith.config.validation import with_shape
 from shardsmith.config.values import flatten, nearest
 from shardsmith.dialects import hostfile, native
 from shardsmith.dialects.commented import to_commented_yaml
@@ -38,8 +40,10 @@ def _model_settings(model: str) -> dict[str, Any]:
     if model.lower() in model_names():
         example = flatten(native.read_file(EXAMPLES / f"{model.lower()}.yaml"))
         return {key: value for key, value in example.items() if not key.startswith(("layout.", "cluster."))}
+    if Path(model).is_file():
+        raise InputError(f"{model} is a file. A config needs no `init`: copy and edit it, or pass it overrides.")
     if "/" in model or Path(model).is_dir():
-        return _FOR_ANY_MODEL | native.escaped({"model.from_hf": model})
+        return _FOR_ANY_MODEL | native.escaped({"model.from_hf": model, "data.tokenizer": model})
     raise InputError(
         f"{model!r} is not a model that Shardsmith knows. Did you mean {nearest(model.lower(), model_names())}?\n"
         f"Name one of {', '.join(model_names())}, or a Hugging Face model as OWNER/NAME or a folder."
@@ -49,6 +53,8 @@ def _model_settings(model: str) -> dict[str, Any]:
 def _cluster_settings(cluster: str) -> dict[str, Any]:
     if Path(cluster).is_file() and Path(cluster).suffix not in (".yaml", ".yml"):
         return hostfile.read(cluster).settings()
+    if Path(cluster).suffix and not Path(cluster).exists():
+        raise InputError(f"--cluster {cluster} is neither a file here, nor devices such as 32xh100-80gb.")
     found = re.fullmatch(r"(\d{1,6}) ?[xX] ?(.+)", cluster)
     hardware = load_hardware(profile := found[2] if found else cluster)
     count = int(found[1]) if found else hardware.devices_per_node
@@ -62,6 +68,8 @@ def _cluster_settings(cluster: str) -> dict[str, Any]:
 
 def init(model: str, cluster: str | None, overrides: Sequence[str], output: Path | None) -> Path:
     """Writes a config that loads, and never over another file."""
+    if native.as_override(model):
+        model, overrides = "demo", [model, *overrides]
     settings = _model_settings(model)
     output = output or Path(f"{Path(model).absolute().name.lower()}.yaml")
     if output.exists():
@@ -84,6 +92,8 @@ def init(model: str, cluster: str | None, overrides: Sequence[str], output: Path
     ]
     if config.value("data.synthetic"):
         heading.append("To learn from text, remove data.synthetic, and set data.paths and the model's data.tokenizer.")
+    else:
+        warn_of_unused_vocabulary(with_shape(config))
     offered = _OFFERED + _OFFERED_FOR_SLURM * (config.cluster.launcher == "slurm")
     write_atomically(output, to_commented_yaml(heading, values, offered))
     return output

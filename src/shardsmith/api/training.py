@@ -163,6 +163,14 @@ def _resume_step(folder: RunFolder, config: Config, identity: Any, wanted: int |
     return step
 
 
+def check_can_resume(config: AnyConfig, step: int | None = None, allow_changes: bool = False) -> None:
+    """For before a search or a queue, which would be spent in vain. The data is not opened, so it is not compared."""
+    folder = RunFolder(Path(config.run.dir))
+    if catalog.chosen_step(folder.checkpoints, step):
+        resolved = resolve_model(with_shape(config))
+        _resume_step(folder, resolved, identify(resolved, None), step, allow_changes)
+
+
 def _announce(job: Job, chosen: list[str]) -> None:
     config = job.config
     log.info("Training %s%s", describe(config), f", resuming after step {job.resume_step}" if job.resume_step else "")

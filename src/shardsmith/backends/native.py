@@ -10,7 +10,7 @@ from shardsmith.config.job import Job
 from shardsmith.config.layout import Layout
 from shardsmith.config.run import GuardSettings, RunSettings
 from shardsmith.config.settings import Config, OptimizerSettings
-from shardsmith.errors import HostError, OutOfMemoryError, RunError
+from shardsmith.errors import HostError, OutOfMemoryError, RunError, first_line
 from shardsmith.files import LineFollower
 from shardsmith.launch.launcher import WORKER, Launcher
 from shardsmith.measurement import Measurement, Status
@@ -47,7 +47,7 @@ class NativeBackend:
             return self._run(layout, folder, limits, stand_in, may_repeat=True)
         except HostError as fault:
             self._launcher.replace(fault.host)
-            log.warning("%s The trial runs again.", str(fault).splitlines()[0])
+            log.warning("%s The trial runs again.", first_line(fault))
             RunFolder(folder).metrics.unlink(missing_ok=True)
             return self._run(layout, folder, limits, stand_in, may_repeat=False)
 
@@ -75,7 +75,7 @@ class NativeBackend:
             if error.log is None or (may_repeat and isinstance(error, HostError)):  # which says nothing of this layout
                 raise
             status = "oom" if isinstance(error, OutOfMemoryError) else "failed"
-            reason, path = str(error).splitlines()[0], error.log
+            reason, path = first_line(error), error.log
         if status not in ("ok", "stopped"):
             return Measurement(status, reason=reason, log=str(path))
         losses, norms = ([line[key] for line in lines] for key in ("loss", "grad_norm"))

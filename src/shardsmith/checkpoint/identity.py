@@ -22,13 +22,17 @@ _RECIPE_KEYS = (
 )
 
 
-def identify(config: Config, sources: list[Source]) -> dict[str, dict[str, Any]]:
-    """`model` must never change; `recipe` may, when the user says so. Values are as JSON gives them back."""
+def identify(config: Config, sources: list[Source] | None) -> dict[str, dict[str, Any]]:
+    """`model` must never change; `recipe` may, when the user says so. Values are as JSON gives them back.
+
+    With `sources` None, the data is left out.
+    """
     shape = Shape.of(config).plain()
     recipe = {key: shape.pop(field) for field, key in _SOFT_SHAPE_KEYS.items()}
     recipe |= json.loads(json.dumps({key: config.value(key) for key in _RECIPE_KEYS}))
     recipe |= {f"optimizer.{key}": value for key, value in config.optimizer.model_dump(mode="json").items()}
-    recipe["data.paths and data.weights (fingerprint)"] = fingerprint(sources) if sources else "synthetic"
+    if sources is not None:
+        recipe["data.paths and data.weights (fingerprint)"] = fingerprint(sources) if sources else "synthetic"
     del shape["init_std"], shape["residual_init_std"]
     if config.model.positions != "learned":
         del shape["max_positions"]

@@ -10,6 +10,7 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 
 from shardsmith.checkpoint import catalog
 from shardsmith.checkpoint.regions import RegionLoadPlanner
+from shardsmith.errors import first_line
 from shardsmith.parallel.shards import NamedView
 
 # All that the metadata of a checkpoint of fp32 tensors refers to.
@@ -93,4 +94,4 @@ class Checkpoint:
             )
         except dcp.CheckpointException as failure:
             cause, _ = next(iter(failure.failures.values()))
-            raise catalog.damaged(self._folder, str(cause).splitlines()[0]) from cause
+            raise catalog.damaged(self._folder, first_line(cause)) from cause

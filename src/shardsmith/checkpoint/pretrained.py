@@ -12,7 +12,7 @@ from torch import Tensor
 from shardsmith.checkpoint.huggingface_names import stored_tensors
 from shardsmith.config.shape import Shape
 from shardsmith.dialects.huggingface.hub import read_json
-from shardsmith.errors import InputError
+from shardsmith.errors import InputError, first_line
 from shardsmith.parallel.shards import NamedView
 
 _NO_WEIGHTS = re.compile(r".*\.(attn|attention)\.(masked_)?bias|.*\.inv_freq")  # buffers that old releases saved
@@ -47,7 +47,7 @@ def _readers(path: Path) -> dict[str, Callable[[], Tensor]]:
         with safe_open(path, "pt") as file:
             return {name: partial(_map_tensor, path, name) for name in file.keys()}  # noqa: SIM118
     except Exception as error:  # neither library has one class for a bad file
-        raise InputError(f"Cannot read the weights in {path}: {str(error).splitlines()[0]}") from None
+        raise InputError(f"Cannot read the weights in {path}: {first_line(error)}") from None
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 import io
 import signal
 import sys
+from typing import Annotated
 
 import typer
 
@@ -13,6 +14,7 @@ app = typer.Typer(
     help="Pretrains language models, and finds the fastest way to spread one over the devices at hand.",
     no_args_is_help=True,
     add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
@@ -33,6 +35,21 @@ config_app.command()(configs.show)
 config_app.command()(configs.export)
 data_app.command()(data.prepare)
 data_app.command()(data.inspect)
+
+
+def _show_version(is_wanted: bool) -> None:
+    if is_wanted:
+        from importlib.metadata import version
+
+        print(f"shardsmith {version('shardsmith')}, torch {version('torch')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

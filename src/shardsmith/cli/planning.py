@@ -124,7 +124,7 @@ def predict(
     write: Annotated[Path, typer.Option("--output", "-o", help="The same table, with three more columns.")],
     json: Json = False,
 ) -> None:
-    """Predict a table of past runs, to see how far to trust the planner."""
+    """Check the planner against a table of past runs."""
     from shardsmith.api.planning import predict_runs
 
     output = Output(json)

@@ -58,6 +58,7 @@ def show_training(config: "AnyConfig", output: Output, **options: Any) -> dict[s
 
 
 def show_tuning(config: "AnyConfig", output: Output, then_train: bool, rehearses: bool = False) -> dict[str, Any]:
+    from shardsmith.api.training import check_can_resume
     from shardsmith.api.tuning import tune
     from shardsmith.config.validation import refuse_to_learn_something_else
     from shardsmith.report.progress import tuning_progress
@@ -65,6 +66,7 @@ def show_tuning(config: "AnyConfig", output: Output, then_train: bool, rehearses
 
     if then_train and config.backend.kind == "native":
         refuse_to_learn_something_else(config)  # now, and not after the search
+        check_can_resume(config)
     with tuning_progress(output.console) as show:
         try:
             result = tune(config, rehearse=rehearses, on_progress=show)
@@ -113,7 +115,10 @@ def tune(
 
 
 def rehearse(sources: Sources, json: Json = False) -> None:
-    """Run one rank of each pipeline stage on one device, to measure a large layout's memory and compute time."""
+    """Measure a large layout on one device.
+
+    One rank of each pipeline stage runs, which gives its memory and its compute time.
+    """
     from shardsmith.api import rehearsing
     from shardsmith.api.configs import load_config
     from shardsmith.report.tables import stage_table

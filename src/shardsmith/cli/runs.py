@@ -61,11 +61,11 @@ def export(
     trust_remote_code: TrustRemoteCode = False,
     json: Json = False,
 ) -> None:
-    """Write a checkpoint as a Hugging Face folder, with its tokenizer."""
-    from shardsmith.api import runs
+    """Write a checkpoint as a Hugging Face folder."""
+    from shardsmith.api import model_export
 
     output = Output(json)
-    made = runs.export(
+    made = model_export.export(
         run_dir, out_dir, step, precision.value, tokenizer_choice(tokenizer, merge_file, trust_remote_code)
     )
     output.say(f"Wrote step {made['step']} as a {made['architecture']} to {made['folder']}")

@@ -8,7 +8,7 @@ from typing import BinaryIO, NamedTuple, TextIO
 
 from xopen import xopen
 
-from shardsmith.errors import InputError
+from shardsmith.errors import InputError, first_line
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _PACKED_SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
@@ -40,7 +40,7 @@ def read_pieces(path: Path, text_key: str, advance: Callable[[int], object] = la
     except InputError:
         raise
     except Exception as error:  # each way of packing has errors of its own
-        reason = getattr(error, "strerror", None) or f"it is truncated or damaged ({str(error).splitlines()[0]})"
+        reason = getattr(error, "strerror", None) or f"it is truncated or damaged ({first_line(error)})"
         raise InputError(f"Cannot read {path}: {reason}.") from None
 
 

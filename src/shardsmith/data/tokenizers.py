@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 
 from shardsmith.config.settings import DataSettings
-from shardsmith.errors import InputError
+from shardsmith.errors import InputError, first_line
 
 _END_OF_TEXT = "<|endoftext|>"
 
@@ -131,10 +131,6 @@ def _from_files(choice: TokenizerChoice) -> Any:
     return tokenizers.Tokenizer.from_file(str(path)) if path.is_file() or path.suffix == ".json" else None
 
 
-def _first_line(error: Exception) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
-
-
 @cache
 def load_tokenizer(choice: TokenizerChoice) -> Tokenizer:
     if choice.name == "bytes":
@@ -154,7 +150,7 @@ def load_tokenizer(choice: TokenizerChoice) -> Tokenizer:
             raise InputError(f"{problem} If you trust it, set data.trust_remote_code or --trust-remote-code.") from None
         cause = " ".join(str(error).split())[:300]
         if not Path(choice.name).exists():
-            cause = f"there is no such file or folder in {Path.cwd()}, and as a name on the hub: {_first_line(error)}"
+            cause = f"there is no such file or folder in {Path.cwd()}, and as a name on the hub: {first_line(error)}"
         elif Path(choice.name).name.endswith("vocab.json") and not choice.merge_file:
             cause = "a vocab.json needs its merges.txt, in data.merge_file or --merge-file."
         raise InputError(
@@ -178,6 +174,6 @@ def vocabulary_size(choice: TokenizerChoice) -> int:
         )
     except Exception as error:
         raise InputError(
-            f"The vocabulary of data.tokenizer = {choice.name!r} cannot be read: {_first_line(error)}\nSet model.vocab."
+            f"The vocabulary of data.tokenizer = {choice.name!r} cannot be read: {first_line(error)}\nSet model.vocab."
         ) from None
     return max(definition.get_vocab().values()) + 1

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from shardsmith.errors import InputError
+from shardsmith.errors import InputError, first_line
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 20
@@ -62,7 +62,10 @@ def read_text(path: Path) -> str:
                 raise InputError(f"{path} is larger than a config may be ({MAX_BYTES // 2**20} MiB).")
         return "\n".join(content.decode("utf-8-sig").splitlines()) + "\n"
     except OSError as error:
-        raise InputError(f"Cannot read the config {path}: {error.strerror}.") from None
+        hint = f" Did you mean {path / 'config.yaml'}?" if path.is_dir() and (path / "config.yaml").exists() else ""
+        if re.match(r"(model|data|train|optimizer|layout|cluster|tune|run)\.(?!ya?ml$|json$|sh$)", str(path)):
+            hint = f" To override a key, write {path}=VALUE."
+        raise InputError(f"Cannot read the config {path}: {error.strerror}.{hint}") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
@@ -102,7 +105,7 @@ def _load(text: str, origin: str) -> tuple[Any, list[str]]:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{origin}{line} is not valid YAML or JSON: {error.problem}.") from None
     except (yaml.YAMLError, ValueError) as error:
-        raise InputError(f"{origin} cannot be read: {str(error).splitlines()[0]}") from None
+        raise InputError(f"{origin} cannot be read: {first_line(error)}") from None
 
 
 def is_json(text: str) -> bool:

@@ -16,7 +16,7 @@ from shardsmith.config.validation import Draft
 from shardsmith.config.values import flatten
 from shardsmith.dialects.documents import MAX_DEPTH, Document, parse_value, read_document
 from shardsmith.dialects.references import check_references
-from shardsmith.errors import InputError
+from shardsmith.errors import InputError, first_line
 
 COMMAND_LINE = "command line"
 
@@ -55,7 +55,7 @@ def merge(layers: Iterable[tuple[str, dict[str, Any]]], origins: dict[str, str])
         try:
             merged = OmegaConf.merge(merged, values)
         except (OmegaConfBaseException, TypeError) as error:
-            raise InputError(f"{origin} cannot be merged in: {str(error).splitlines()[0]}") from None
+            raise InputError(f"{origin} cannot be merged in: {first_line(error)}") from None
         origins = origins | dict.fromkeys(flatten(values) if number else [], origin)
     unresolved: Any = OmegaConf.to_container(merged)
     check_references(unresolved, lambda key: origins.get(key, "config"))
@@ -63,7 +63,7 @@ def merge(layers: Iterable[tuple[str, dict[str, Any]]], origins: dict[str, str])
         resolved: Any = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         key = str(error.full_key).partition("[")[0]
-        raise InputError(f"{origins.get(key, 'config')}: {key} has no value: {str(error).splitlines()[0]}") from None
+        raise InputError(f"{origins.get(key, 'config')}: {key} has no value: {first_line(error)}") from None
     return Draft(resolved, origins)
 
 

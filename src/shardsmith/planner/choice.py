@@ -9,7 +9,7 @@ from shardsmith.config.layout import KEYS, Layout
 from shardsmith.config.rules import Violation, violations
 from shardsmith.config.settings import Config, LayoutSettings, SomeConfig
 from shardsmith.config.trainers import allowed_values, fixed_keys
-from shardsmith.errors import InputError
+from shardsmith.errors import InputError, first_line
 from shardsmith.planner.predictor import Prediction, Predictor
 from shardsmith.planner.space import divisors
 from shardsmith.planner.survey import DEFAULT_EFFORT, survey
@@ -66,7 +66,7 @@ def own_layout(config: Config, predictor: Predictor) -> Layout | None:
     except InputError as refusal:
         if config._imported is None:
             raise
-        log.warning("Its own layout cannot run here, and is left out. %s", str(refusal).splitlines()[0])
+        log.warning("Its own layout cannot run here, and is left out. %s", first_line(refusal))
         return None
 
 

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 from shardsmith.config.secrets import without_secrets
 from shardsmith.config.settings import Config
+from shardsmith.errors import first_line
 from shardsmith.files import write_atomically
 
 log = logging.getLogger(__name__)
@@ -100,7 +101,7 @@ class _Background:
             logger.close()
         except Exception as error:
             self._has_failed = True
-            reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+            reason = first_line(error)
             log.warning("%s failed, and training goes on without it: %s", self._name, reason)
 
     def send(self, call: Callable[[Logger], object]) -> None:

@@ -13,7 +13,7 @@ from shardsmith.dialects.documents import MAX_DEPTH, Document, nest, read_docume
 from shardsmith.dialects.keys import Unresolved, tidy
 from shardsmith.dialects.native import COMMAND_LINE, Override
 from shardsmith.dialects.references import check_references
-from shardsmith.errors import InputError
+from shardsmith.errors import InputError, first_line
 
 _MAX_FILES = 100
 _MARKER = re.compile(r"\$\{(?!python_stdlib:)[\w.]*(:\s*\?*|\?+)\}|^(<[^<>]*>|[xX]{3,}|\?\?+)$")
@@ -105,7 +105,7 @@ def _resolved(node: Any, key: Any) -> Any:
     try:
         value = node[key]
     except OmegaConfBaseException as error:
-        return Unresolved(str(error).splitlines()[0])
+        return Unresolved(first_line(error))
     if OmegaConf.is_dict(value):
         return {name: _resolved(value, name) for name in value}
     if OmegaConf.is_list(value):
@@ -123,7 +123,7 @@ def resolve(tree: Tree) -> dict[str, Any]:
         root = OmegaConf.create(values)
     except OmegaConfBaseException as error:
         key = str(error.full_key)
-        raise InputError(f"{tree.origin_of(key)}: {key} cannot be read: {str(error).splitlines()[0]}") from None
+        raise InputError(f"{tree.origin_of(key)}: {key} cannot be read: {first_line(error)}") from None
     return tidy({name: _resolved(root, name) for name in values})
 
 

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from shardsmith.dialects.huggingface.kinds import Json
-from shardsmith.errors import InputError
+from shardsmith.errors import InputError, first_line
 
 
 def download(name: str, patterns: list[str]) -> Path:
@@ -15,7 +15,7 @@ def download(name: str, patterns: list[str]) -> Path:
     try:
         return Path(snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # the hub's client and its HTTP library have many
-        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        reason = first_line(error)
         raise InputError(f"model.from_hf = {name!r} is not a folder here, and cannot be fetched: {reason}") from None
 
 

@@ -1,0 +1,82 @@
+"""`export`: a checkpoint as a Hugging Face folder."""
+
+import json
+import logging
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from shardsmith.api.configs import load_config
+from shardsmith.checkpoint import catalog
+from shardsmith.config.settings import Config
+from shardsmith.config.validation import with_shape
+from shardsmith.config.values import Precision
+from shardsmith.data.tokenizers import ByteTokenizer, Tokenizer, TokenizerChoice, load_tokenizer
+from shardsmith.dialects.huggingface.writing import config_json
+from shardsmith.errors import InputError
+from shardsmith.launch.launcher import WORKER, Launcher
+from shardsmith.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+_DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def _tokenizer_of(config: Config, choice: TokenizerChoice | None) -> Tokenizer | None:
+    if choice is None and config.data.tokenizer == "bytes":  # which beside indexed data is only the default
+        if config.model.vocab == ByteTokenizer.vocab or config.data.eod_id == ByteTokenizer.eod_id:
+            return ByteTokenizer()
+        log.warning("The run names no tokenizer, so the folder has none. Pass --tokenizer to add the data's.")
+        return None
+    try:
+        tokenizer = load_tokenizer(choice or TokenizerChoice.of(config.data))
+    except InputError as error:
+        raise InputError(f"{error}\nPass --tokenizer if it has moved.") from None
+    if tokenizer.vocab > (config.model.vocab or 0):
+        log.warning("The tokenizer has %d ids, and the model only %d.", tokenizer.vocab, config.model.vocab)
+    return tokenizer
+
+
+def export(
+    run_dir: Path,
+    output: Path,
+    step: int | None = None,
+    precision: Precision = "fp32",
+    tokenizer: TokenizerChoice | None = None,
+) -> dict[str, Any]:
+    """Writes a checkpoint as a Hugging Face folder, which appears only when it is whole."""
+    with Launcher() as launcher:
+        return export_with(launcher, run_dir, output, step, precision, tokenizer)
+
+
+def export_with(
+    launcher: Launcher,
+    run_dir: Path,
+    output: Path,
+    step: int | None = None,
+    precision: Precision = "fp32",
+    choice: TokenizerChoice | None = None,
+) -> dict[str, Any]:
+    folder, output = RunFolder(run_dir), output.resolve()
+    if not (step := catalog.chosen_step(folder.checkpoints, step)):
+        raise InputError(f"{run_dir} has no checkpoints folder with one in it. Give the run.dir, and --step to choose.")
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise InputError(f"{output} is there already. Remove it, or choose another folder.")
+    config = with_shape(load_config(folder.config))
+    theirs, tokenizer = config_json(config), _tokenizer_of(config, choice)
+    end = tokenizer.eod_id if config.data.eod_id is None and tokenizer else config.data.eod_id
+    theirs |= {"torch_dtype": _DTYPE_NAMES[precision], "eos_token_id": end}
+    theirs["bos_token_id"] = end if tokenizer is None or tokenizer.bos_id is None else tokenizer.bos_id
+
+    (partial := output.with_name(f".{output.name}.{os.getpid()}.partial")).mkdir(parents=True)
+    try:
+        request = {"checkpoints": str(folder.checkpoints), "step": step, "folder": str(partial), "precision": precision}
+        launcher.run(f"{WORKER}:export", request | {"config": config.model_dump(), "model_type": theirs["model_type"]})
+        (partial / "config.json").write_text(json.dumps(theirs, indent=2, sort_keys=True))
+        if tokenizer:
+            tokenizer.save(partial)
+        partial.rename(output)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return {"folder": str(output), "step": step, "architecture": theirs["architectures"][0]}
