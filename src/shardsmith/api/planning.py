@@ -26,13 +26,6 @@ from shardsmith.planner.traits import kin_of
 
 log = logging.getLogger(__name__)
 
-_BASIS = {
-    "checked": "checked against published runs",
-    "datasheet": "from its datasheet, and not checked against runs",
-    "calibrated": "as calibrated",
-    "rough": "a rough profile; `shardsmith calibrate` measures the real one, and cluster.hardware names another",
-}
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -41,6 +34,7 @@ class Plan:
     own: dict[str, Any] | None  # the config's own layout, if it sets any key
     advice: list[str]  # when nothing fits, what would
     subject: str  # the model and the cluster, in a line
+    provenance: str  # the hardware profile, and where its figures come from
 
 
 def plan(config: AnyConfig, *, top: int = 10) -> Plan:
@@ -62,8 +56,9 @@ def plan(config: AnyConfig, *, top: int = 10) -> Plan:
     own_row = own and next((one for one in rows if one["is_own"]), row(own, None))
     allowed = allowed_values(config)
     advice = [] if fitting else what_would_fit(predictor, allowed, found)
-    subject = describe(config, predictor.setting.shape, predictor.setting.hardware.name)
-    return Plan(rows, chosen and with_layout(config, chosen), own_row or None, advice, subject)
+    hardware = predictor.setting.hardware
+    subject = describe(config, predictor.setting.shape, hardware.name)
+    return Plan(rows, chosen and with_layout(config, chosen), own_row or None, advice, subject, hardware.provenance)
 
 
 def plan_device_counts(config: AnyConfig, counts: Iterable[int]) -> list[dict[str, Any]]:
@@ -117,7 +112,7 @@ def _prepare(config: AnyConfig) -> tuple[Config, Predictor]:
         "%s, %s parameters, %s, %s steps, with the %s trainer's traits",
         *(config.model.family, f"{size / 1e6:,.1f}M", config.train.precision, f"{config.train.steps:,}", trainer),
     )
-    log.info("%d x %s, %s", config.num_devices, hardware.name, _BASIS[hardware.basis])
+    log.info("%d x %s", config.num_devices, hardware.provenance)
     return config, predictor
 
 

@@ -147,6 +147,9 @@ def _write(results: Results, tuner: Tuner, subject: Subject, folder: TuneFolder)
         if subject.predictor and isinstance(config, Config):
             breakdown = describe_layout(winner.layout, subject.predictor, config)
     progress = results.best_so_far(), tuner.journal.spent_seconds
-    page = tuning_page(str(subject), verdict, measured, skipped, progress, bool(winner), breakdown, folder.root)
+    provenance = subject.predictor.setting.hardware.provenance if subject.predictor else None
+    page = tuning_page(
+        str(subject), verdict, measured, skipped, progress, bool(winner), breakdown, provenance, folder.root
+    )
     write_atomically(folder.report, page)
     return best

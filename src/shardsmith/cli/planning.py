@@ -62,7 +62,7 @@ def plan(
     if html:
         from shardsmith.report.page import plan_page
 
-        write_atomically(html, plan_page(result.subject, _with_own(result)))
+        write_atomically(html, plan_page(result.subject, _with_own(result), result.provenance))
         output.say(f"Wrote the page to {html}")
 
 

@@ -14,6 +14,12 @@ from shardsmith.files import check_format_version
 
 FORMAT_VERSION = 1
 _BUILT_IN = Path(__file__).with_name("profiles")
+_BASIS = {
+    "checked": "checked against published runs",
+    "datasheet": "from its datasheet, and not checked against runs",
+    "calibrated": "as calibrated",
+    "rough": "a rough profile; `shardsmith calibrate` measures the real one, and cluster.hardware names another",
+}
 
 # The bound catches percentages. A measured efficiency may pass 1, where the peak is an estimate.
 Efficiency = Annotated[Positive, Field(le=5)]
@@ -84,6 +90,10 @@ class Hardware(Section):
     """`checked`: against published runs. `calibrated`: measured by `shardsmith calibrate`."""
     sources: list[str] = Field(default_factory=list)
     """Where the figures come from."""
+
+    @property
+    def provenance(self) -> str:
+        return f"{self.name}, {_BASIS[self.basis]}"
 
     def suited_to(self, precision: str, ranks: int) -> "Hardware":
         """With the values of the nearest variant. A CPU's rates are then scaled to this many ranks' share of it."""

@@ -73,6 +73,7 @@ def tuning_page(
     progress: tuple[list[tuple[float, float]], float],
     has_winner: bool,
     winner: Row | None,
+    provenance: str | None,
     folder: Path,
 ) -> str:
     """`progress` is the best rate at each time that it rose, and the time at the end. `winner` is the planner's row."""
@@ -87,7 +88,7 @@ def tuning_page(
     charts = _trial_charts([pair for pair in zip(trials, kinds, strict=True) if pair[0]["step_seconds"]], *progress)
     title = "Rehearsed trials" if any(row["evidence"] == "rehearsed" for row in trials) else "Trials"
     parts = {"table": table, "table_title": title, "best": "winner", "skipped": _group_skipped(skipped)}
-    return _render(winner, charts, title="Tuning", subject=subject, verdict=verdict, **parts)
+    return _render(winner, charts, title="Tuning", subject=subject, verdict=verdict, provenance=provenance, **parts)
 
 
 def _trial_charts(timed: list[tuple[Row, str]], leads: list[tuple[float, float]], end: float) -> list[Chart | None]:
@@ -106,7 +107,7 @@ def _trial_charts(timed: list[tuple[Row, str]], leads: list[tuple[float, float]]
         chart("Speed against memory", "Higher and further left is better.", ("peak GiB", "tokens/s"), memory),
         chart(
             "Predicted against measured",
-            "Seconds a step. On the line, the planner was right.",
+            "Seconds a step. On the line, they agree.",
             ("predicted", "measured"),
             accuracy,
             diagonal,
@@ -126,7 +127,7 @@ def _group_skipped(skipped: list[Row]) -> list[tuple[str, int, Table]]:
     return groups
 
 
-def plan_page(subject: str, rows: list[Row]) -> str:
+def plan_page(subject: str, rows: list[Row], provenance: str) -> str:
     keys, chosen = layout_columns([row["layout"] for row in rows]), next(row for row in rows if row["is_pick"])
     table, points = Table(["rank", *keys.values(), *_headings(PLAN_FIGURES), "remark"], []), []
     for row in rows:
@@ -146,4 +147,4 @@ def plan_page(subject: str, rows: list[Row]) -> str:
     verdict.append("Nothing on this page was measured.")
     charts = [chart("Speed against memory", "Both are predicted.", ("peak GiB", "tokens/s"), points)]
     parts = {"table": table, "table_title": "Layouts", "best": "pick", "skipped": []}
-    return _render(chosen, charts, title="Plan", subject=subject, verdict=verdict, **parts)
+    return _render(chosen, charts, title="Plan", subject=subject, verdict=verdict, provenance=provenance, **parts)
