@@ -56,6 +56,19 @@ def test_attention(kernel, batch, queries, earlier, kv_heads, group, masked, dty
     check(lambda *x: kernel(*x, documents, 0.0), lambda *x: textbook_attention(*x, documents), dtype, *shapes)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_long_sequence_is_right_and_takes_linear_memory(dtype):
+    def peak_bytes(length):
+        with TensorMeter() as meter:
+            qkv = torch.randn(1, length, 8, 8, dtype=dtype, requires_grad=True)
+            attention(*qkv.split([4, 2, 2], 2), None, 0.0).sum().backward()
+        return meter.peak_bytes
+
+    shapes = [(2, 1030, heads, 6) for heads in (4, 2, 2)]
+    check(lambda *x: attention(*x, None, 0.0), lambda *x: textbook_attention(*x, None), dtype, *shapes)
+    assert peak_bytes(4200) < 2.1 * peak_bytes(2100)
+
+
 @pytest.mark.parametrize("keys", [70, 1030])
 def test_attention_dropout_uses_one_mask_in_both_passes(keys):
     """With identity values the output is the dropped probabilities, which gives the mask away."""

@@ -6,9 +6,9 @@ def attention_tile(keys: int) -> int:
     return 64 if keys <= 512 else 128 if keys <= 2048 else 256
 
 
-def keeps_attention_probabilities(keys: int) -> bool:
-    """On the CPU. Up to this length they take about as much memory as the rest of a layer's activations."""
-    return keys <= 1024
+def keeps_attention_probabilities(keys: int, element_bytes: int) -> bool:
+    """On the CPU. Up to this size they take about as much memory as the rest of a layer's activations."""
+    return keys * element_bytes <= 2048
 
 
 def loss_chunk_tokens(tokens: int, width: int, on_cpu: bool) -> int:

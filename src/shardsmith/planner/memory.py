@@ -182,6 +182,6 @@ class Memory:
         if not setting.on_cpu:
             return kept + 4 * rows, 2 * qkv
         tile = min(attention_tile(shape.seq_len), shape.seq_len)
-        if keeps_attention_probabilities(shape.seq_len):
+        if keeps_attention_probabilities(shape.seq_len, element):
             kept += rows * (shape.seq_len + tile) / 2 * element
         return kept, 2 * qkv + 2 * (4 if setting.widens else element) * rows * tile

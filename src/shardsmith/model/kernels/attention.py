@@ -18,9 +18,14 @@ def attention(query: Tensor, key: Tensor, value: Tensor, documents: Tensor | Non
 
     The queries are the last positions of the keys' sequence. The result is shaped like `query`.
     """
-    if query.is_cpu and not torch.compiler.is_compiling():
-        return _TiledAttention.apply(query, key, value, documents, dropout)
-    return fused_attention(query, key, value, documents, dropout)
+    if not query.is_cpu or torch.compiler.is_compiling():
+        return fused_attention(query, key, value, documents, dropout)
+    keeps = keeps_attention_probabilities(key.shape[1], key.element_size())
+    is_plain = documents is None and not dropout and query.shape[1] == key.shape[1]
+    if is_plain and not keeps and key.dtype == torch.float32:  # where the CPU's flash kernel wins; measured
+        # A view would keep the whole of the fused projection's output for the backward pass.
+        return fused_attention(query.contiguous(), key.contiguous(), value.contiguous(), None, 0.0)
+    return _TiledAttention.apply(query, key, value, documents, dropout, keeps)
 
 
 def fused_attention(query: Tensor, key: Tensor, value: Tensor, documents: Tensor | None, dropout: float) -> Tensor:
@@ -31,8 +36,8 @@ def fused_attention(query: Tensor, key: Tensor, value: Tensor, documents: Tensor
         mask = (documents[:, -queries:, None] == documents[:, None, :]).tril(keys - queries)[:, None]
     elif queries != keys:
         mask = causal_lower_right(queries, keys)
-    if group > 1 and (mask is not None or query.dtype != torch.bfloat16):
-        # Only flash attention takes grouped heads, and only bf16 implies a device that has it. Any other case
+    if group > 1 and (mask is not None or not (query.is_cpu or query.dtype == torch.bfloat16)):
+        # Only flash attention takes grouped heads, and only bf16 implies an accelerator that has it. Any other case
         # could fall back to the quadratic kernel.
         key, value = key.repeat_interleave(group, 2), value.repeat_interleave(group, 2)
     return functional.scaled_dot_product_attention(
@@ -114,15 +119,16 @@ def _dropout_factors(like: Tensor, share: float, generator: torch.Generator) -> 
 
 
 class _TiledAttention(torch.autograd.Function):
-    """Batched products over tiles. On the CPU this beats PyTorch's flash kernel, whose backward pass is slow.
+    """Batched products over tiles. PyTorch's flash kernel for the CPU is slower in 16 bits and on short sequences,
+    and takes quadratic memory with a mask or dropout.
 
-    A short sequence keeps its probabilities for the backward pass. A long one computes them again, so that memory
+    A short sequence `keeps` its probabilities for the backward pass. A long one computes them again, so that memory
     stays linear in its length.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, documents: Tensor | None, dropout: float
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, documents: Tensor | None, dropout: float, keeps: bool
     ) -> Tensor:
         ctx.dropout, ctx.seed = dropout, int(torch.randint(2**31, ())) if dropout else 0
         generator = torch.Generator().manual_seed(ctx.seed)
@@ -131,7 +137,7 @@ class _TiledAttention(torch.autograd.Function):
         for positions, k, v in tiles:
             q = tiles.rows(query[:, positions], tiles.scale)
             weights = tiles.probabilities(q, k)
-            kept += [q.to(key.dtype), weights.to(key.dtype) if keeps_attention_probabilities(key.shape[1]) else None]
+            kept += [q.to(key.dtype), weights.to(key.dtype) if keeps else None]
             if dropout:
                 weights = weights * _dropout_factors(weights, dropout, generator)
             _put_by_position(output[:, positions], torch.bmm(weights, v))
@@ -139,15 +145,11 @@ class _TiledAttention(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None, None]:
         documents, key, value, *kept = ctx.saved_tensors
         generator = torch.Generator().manual_seed(ctx.seed)
-        tiles, grad_query, grad_k, grad_v = (
-            _Tiles(grad.shape, key, value, documents),
-            grad.new_empty(grad.shape),
-            None,
-            None,
-        )
+        tiles, grad_query = _Tiles(grad.shape, key, value, documents), grad.new_empty(grad.shape)
+        grad_k = grad_v = None
         for (positions, k, v), q, weights in zip(tiles, kept[::2], kept[1::2], strict=True):
             q = q.to(tiles.dtype)
             weights = dropped = tiles.probabilities(q, k) if weights is None else weights.to(tiles.dtype)
@@ -163,4 +165,4 @@ class _TiledAttention(torch.autograd.Function):
             grad_k = _accumulate(grad_k, torch.bmm(grad_scores.mT, q))
         assert grad_k is not None and grad_v is not None
         grad_key, grad_value = (_put_by_position(key.new_empty(ctx.key_shape), x) for x in (grad_k, grad_v))
-        return grad_query, grad_key, grad_value, None, None
+        return grad_query, grad_key, grad_value, None, None, None
