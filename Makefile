@@ -16,7 +16,7 @@ test: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 integration: $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m integration $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m 'integration and not sweep' $(ARGS)
 
 sweep: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses 2 -m sweep $(ARGS)
@@ -44,11 +44,13 @@ gpu-check: export HF_HUB_OFFLINE := 1
 gpu-check:
 	$(GPU_PYTHON) benchmarks/gpu_check.py $(ARGS)
 
-$(VENV)/.base: pyproject.toml constraints.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/.dev $(VENV)/.bench: $(VENV)/.base
+$(VENV)/.dev $(VENV)/.bench: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[$(subst .,,$(@F))]'
-	touch $@
+	touch $@ $(VENV)/.base

@@ -33,6 +33,7 @@ def test_an_unmodified_deepspeed_script_is_tuned_and_its_winning_command_trains(
     assert (folder / "saved/latest").exists()
 
 
+@pytest.mark.sweep
 def test_a_plain_torchrun_script_is_tuned(tmp_path):
     overrides = [f"run.dir={tmp_path}", "tune.space.micro_batch=[1,64]", "tune.trial_steps=2"]
     done = shardsmith("tune", "examples/torchrun/tune.yaml", *overrides, "--train", "--json", cwd=ROOT)

@@ -72,7 +72,7 @@ def test_the_experts_load_is_logged(run_train, corpus, tmp_path):
         assert spread[0][key] == pytest.approx(plain[0][key], rel=1e-4)
 
 
-@pytest.mark.integration
+@pytest.mark.sweep
 def test_20_kills_at_random_moments_leave_a_run_that_resumes_to_the_same_losses(launcher, run_train, corpus, tmp_path):
     settings = {
         "model": {"layers": 1, "dropout": 0.1},

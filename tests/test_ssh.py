@@ -85,6 +85,7 @@ def test_a_host_that_cannot_be_reached_is_named(cluster, corpus, tmp_path):
     eventually(lambda: not cluster.processes(), 30)
 
 
+@pytest.mark.sweep
 def test_calibrate_sees_a_throttled_link_and_the_planner_spares_it(cluster, tmp_path):
     (tmp_path / "hosts.json").write_text(json.dumps(cluster.settings(tmp_path, "host1", "host2", slots=2)))
     with cluster.throttled("host2", "40mbit"):

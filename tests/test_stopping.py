@@ -28,6 +28,7 @@ def unbroken(run_train, corpus, tmp_path_factory):
     return column(lines, "loss")
 
 
+@pytest.mark.integration
 def test_each_way_of_stopping_resumes_to_the_unbroken_run(launcher, corpus, tmp_path, unbroken):
     switch, step = tmp_path / "switch", 0
     ways = [  # the reason, its settings, and what is done after this start's first step

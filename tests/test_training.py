@@ -38,6 +38,7 @@ def test_a_run_leaves_its_outputs(corpus, tmp_path):
     assert save_config(resolved, tmp_path / "again.yaml").read_text() == (run / "config.yaml").read_text()
 
 
+@pytest.mark.integration
 def test_under_torchrun_it_joins_the_ranks_and_gives_the_same_losses(run_train, corpus, tmp_path):
     layout = on_ranks(dp=2, zero=1, micro_batch=3)
     path = save_config(small_config(corpus, tmp_path / "joined", layout), tmp_path / "c.yaml")

@@ -172,6 +172,7 @@ def test_the_same_failure_three_times_ends_the_search_until_it_is_mended(tune_wi
     assert tune_with_faults({}, wide, "tune.max_trials=1").trials[0]["status"] == "ok"
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
 def test_a_killed_tuner_leaves_no_process_and_repeats_no_trial(launcher, corpus, tmp_path, how):
     config = small_config(corpus, tmp_path, THREE_LAYOUTS, "tune.trial_steps=6")
@@ -206,6 +207,7 @@ def test_a_changed_model_or_cluster_starts_afresh_and_keeps_the_old_results(laun
     assert (tmp_path / "tune/earlier-1/journal.jsonl").read_text().splitlines()[1:] == first != journal(tmp_path)
 
 
+@pytest.mark.integration
 def test_a_full_disk_is_named_and_blamed_on_no_layout(launcher, corpus, tmp_path):
     """On a real file system of 28 KiB, which is then copied out for the resume."""
     private = ["unshare", "--map-root-user", "--mount", "sh", "-c"]

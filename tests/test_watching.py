@@ -28,6 +28,7 @@ def test_tensorboard_shows_each_step_once_after_going_back(run_train, corpus, tm
     assert [event.step for event in events.Scalars("val_loss")] == [4]
 
 
+@pytest.mark.integration
 def test_the_real_wandb_client_logs_offline_to_the_chosen_folder(corpus, tmp_path):
     from wandb.proto.wandb_internal_pb2 import Record
 

@@ -115,10 +115,12 @@ def main() -> None:
     os.environ.update(next(requests)["defaults"] | dict(os.environ))
     if not all(name.startswith("shardsmith.launch.") for name in sys.argv[1:]):
         os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy would start threads on import, and threads do not fork
+    gc.disable()  # importing torch leaves little garbage, and looking for it takes a seventh of the time
     for name in sys.argv[1:]:  # a module, or `module:attribute` for one that is worked out on first use
         pkgutil.resolve_name(name)
     adopt_orphans()
     gc.freeze()  # collections in a rank then neither visit nor copy these objects
+    gc.enable()
     server.answer(ready=True)
     for request in filter(None, requests):  # the rest ask to end ranks, which have ended by now
         if "meet" in request:
