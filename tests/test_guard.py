@@ -49,6 +49,7 @@ def test_listed_steps_compute_nothing_while_data_and_schedule_advance(run_train,
     assert catalog.read_manifest(tmp_path / "skipping/checkpoints/step-7")["state"]["updates"] == 4
 
 
+@pytest.mark.integration
 def test_the_guard_saves_a_poisoned_run_and_leaves_a_clean_one_alone(run_train, prose, tmp_path):
     junk = [60, 75, *range(100, 104), 130, 140, 150, 151, 152, 156, 157, 158]
     clean = run_train(small_config(prose, tmp_path / "clean", PROSE, ALONE))
@@ -66,6 +67,7 @@ def test_the_guard_saves_a_poisoned_run_and_leaves_a_clean_one_alone(run_train, 
     assert [sum("\ufffd" in one["text"] for one in samples) > 12 for samples in (culprits, usual)] == [True, False]
 
 
+@pytest.mark.integration
 def test_a_resume_repeats_the_decisions_in_another_layout(run_train, prose, tmp_path):
     events = "run.on_event=echo $SHARDSMITH_EVENT $SHARDSMITH_STEP"
     more = ("train.steps=70", "run.keep_steps=[40]", events, on_ranks(dp=2, pp=2, zero=1, micro_batch=4))

@@ -102,7 +102,7 @@ def test_every_family_loads_into_a_layout_and_exports_back(launcher, run_train, 
     ("name", "layout"),
     [
         ("openai-community/gpt2", {"tp": 2}),
-        ("HuggingFaceTB/SmolLM2-135M", {"pp": 2}),
+        pytest.param("HuggingFaceTB/SmolLM2-135M", {"pp": 2}, marks=pytest.mark.sweep),
         ("EleutherAI/pythia-70m", {"dp": 2, "zero": 3}),
     ],
 )

@@ -49,6 +49,7 @@ def follow(lines, folder, env):
     return outputs
 
 
+@pytest.mark.integration
 def test_our_own_trainer(installed, tmp_path):
     *_, plan, job = follow(FIRST + MORE, tmp_path, installed)
     lines = read_metrics(tmp_path / "runs/demo")

@@ -38,6 +38,7 @@ def cells(page, heading):
     return page.locator(f"#ranking td:nth-child({place})").all_text_contents()
 
 
+@pytest.mark.integration
 def test_the_tuners_page(open_page, launcher, corpus, tmp_path):
     folder = tmp_path / "a b#c"
     search = ("cluster.devices_per_node=2", "tune.max_trials=4", "tune.trial_steps=2")

@@ -64,6 +64,7 @@ def started(config, folder):
     return process
 
 
+@pytest.mark.integration
 def test_sigterm_to_every_process_as_from_a_queue_saves_and_exits_0(run_train, corpus, tmp_path, unbroken):
     config = small_config(corpus, tmp_path, *RUN)
     process = started(config, tmp_path)
@@ -75,6 +76,7 @@ def test_sigterm_to_every_process_as_from_a_queue_saves_and_exits_0(run_train, c
     assert column(run_train(config), "loss") == unbroken
 
 
+@pytest.mark.integration
 def test_status_tells_a_live_run_from_a_dead_one(corpus, tmp_path):
     with pytest.raises(InputError, match="has not started"):
         runs.status(tmp_path)
