@@ -101,7 +101,7 @@ def test_every_family_loads_into_a_layout_and_exports_back(launcher, run_train, 
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        ("openai-community/gpt2", {"tp": 2}),
+        pytest.param("openai-community/gpt2", {"tp": 2}, marks=pytest.mark.sweep),
         pytest.param("HuggingFaceTB/SmolLM2-135M", {"pp": 2}, marks=pytest.mark.sweep),
         ("EleutherAI/pythia-70m", {"dp": 2, "zero": 3}),
     ],

@@ -17,7 +17,9 @@ README = (ROOT / "README.md").read_text()
 SMALLER = {  # as a user might edit each file, to wait less
     "demo.yaml": ["model.layers=1", "data.seq_len=16", "train.steps=20", "tune.max_trials=1"],
     "examples/aquila/conf/config.yaml": [
-        "experiment.auto_tuner.control={max_time: 10, train_iters: 2, run_best: false}"
+        "experiment.auto_tuner.space={tensor_model_parallel_size: [1], pipeline_model_parallel_size: [1]}",
+        "experiment.auto_tuner.space={micro_batch_size: [8], use_recompute: [false]}",
+        "experiment.auto_tuner.control={max_time: 300, max_time_per_task: 300, train_iters: 2, run_best: false}",
     ],
     "examples/deepspeed/ds_config.json": ["autotuning.tuner_num_trials=1", "train_batch_size=4"],
 }

@@ -100,6 +100,7 @@ def test_calibrate_sees_a_throttled_link_and_the_planner_spares_it(cluster, tmp_
     assert slow.layouts[0]["predicted_step_seconds"] > fast.layouts[0]["predicted_step_seconds"]
 
 
+@pytest.mark.sweep
 def test_another_trainer_runs_under_torchrun_on_each_host(cluster, tmp_path):
     (tmp_path / "hosts.json").write_text(json.dumps(cluster.settings(tmp_path, "host1", "host2")))
     (tmp_path / "train.py").write_text(
