@@ -1,4 +1,5 @@
 import os
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,9 @@ def private_cache(tmp_path_factory):
     """Keeps tokens and profiles out of the user's cache. Downloaded models and built kernels stay there."""
     usual = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
     os.environ.setdefault("HF_HOME", str(usual / "huggingface"))
-    os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(usual / "torch_extensions" / "shardsmith-tests"))
+    # One folder for each PyTorch: 2.16 leaves a lock file there, for whose removal 2.11 would wait forever.
+    extensions = usual / "torch_extensions" / f"shardsmith-tests-{version('torch')}"
+    os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(extensions))
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
