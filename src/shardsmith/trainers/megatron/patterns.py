@@ -24,6 +24,8 @@ def read_pattern(keys: Keys, name: str, layers: int, is_one: Callable[[int, int]
         pattern = _evaluated(ast.parse(stated, mode="eval").body)
     except (SyntaxError, ValueError, TypeError, RecursionError):
         raise keys.blame(name, "should be a number, or a list of 0 and 1 such as ([0]*3+[1]*58).") from None
+    if len(pattern) < layers:
+        raise keys.blame(name, f"has {len(pattern)} items, for {layers} layers.")
     return [bool(one) for one in pattern[:layers]]
 
 
