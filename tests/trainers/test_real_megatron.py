@@ -169,7 +169,7 @@ def test_fresh_exports_are_accepted_and_mean_the_same(parse, tmp_path):
     for _ in range(30):
         config = load_config(draw_config(generator), "backend.kind=megatron")
         for layout in draw_layouts(config, generator, 2):
-            stages = stage_layers(Shape.of(config), layout.pp, layout.virtual_stages, by_cost=False)
+            stages = stage_layers(Shape.of(config), layout.stages, by_cost=False)
             assert check_trial_and_winner(parse, config, layout, tmp_path)["stages"] == list(map(len, stages))
 
 

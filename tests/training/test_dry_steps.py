@@ -47,7 +47,7 @@ class DryRun:
         """For the step's outcome and the ranks' agreement at its end, and for the experts' counts where it must."""
         must_count = self.config.model.experts and (self.layout.ep > 1 or self.card != "h100")
         shape = self.predictor.setting.shape
-        stages = stage_layers(shape, self.layout.pp, self.layout.virtual_stages)[self.position :: self.layout.pp]
+        stages = stage_layers(shape, self.layout.stages)[self.position :: self.layout.pp]
         held = [index for stage in stages for index in stage]
         held += [shape.layers - 1] * shape.prediction_layers * (self.position == self.layout.pp - 1)
         routed = self.counts["blocks"] * sum(index not in shape.dense_layers for index in held) / max(1, len(held))

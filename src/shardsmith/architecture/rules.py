@@ -58,6 +58,7 @@ class Workload(NamedTuple):
     devices_per_node: int
     trainer: TrainerRules = ANY_TRAINER
     rampup_batch: tuple[int, int, int] | None = None
+    on_cpu: bool = False
 
     @classmethod
     def of(cls, config: Config, trainer: TrainerRules) -> "Workload":
@@ -74,12 +75,15 @@ def violations(layout: Layout, work: Workload) -> Iterator[Violation]:
     yield from _data_rules(layout, work)
     yield from _sequence_rules(layout, work.shape)
     yield from _schedule_rules(layout, work)
+    if misfits := list(_stage_rules(layout, work.shape)):
+        yield from misfits
+        return  # the rules that follow look at the stages
     yield from _recompute_rules(layout, work.shape)
     yield from work.trainer.violations(layout, work)
 
 
 def mesh_violations(layout: Layout, work: Workload) -> Iterator[Violation]:
-    """The rules that depend only on dp, tp, pp, cp and ep."""
+    """The rules that depend only on dp, tp, pp, cp, ep and expert_tp."""
     shape, (dp, tp, pp, cp, ep) = work.shape, layout[:5]
     if layout.num_devices != work.num_devices:
         key = next((key for key in ("tp", "pp", "cp") if work.num_devices % getattr(layout, key)), "dp")
@@ -95,8 +99,8 @@ def mesh_violations(layout: Layout, work: Workload) -> Iterator[Violation]:
             yield Violation("tp", f"tp must divide model.kv_heads = {attention.kv_heads}, or be a multiple of it")
     if tp > shape.max_tp:
         yield Violation("tp", "tp cannot exceed model.vocab or model.ffn_hidden")
-    if pp > shape.layers + 1:
-        yield Violation("pp", f"every stage but the last needs one of the {shape.layers} layers")
+    if pp > shape.layers + 2:
+        yield Violation("pp", _needs_layers(shape))
     if shape.seq_len % cp:
         yield Violation("cp", f"cp must divide data.seq_len = {shape.seq_len}")
     elif not shape.exchanges_heads(tp, cp) and shape.seq_len % (2 * cp):
@@ -105,8 +109,13 @@ def mesh_violations(layout: Layout, work: Workload) -> Iterator[Violation]:
         yield Violation(
             "ep", f"ep must divide model.experts = {shape.experts}" if shape.experts else "ep needs experts"
         )
-    if dp * cp % ep:
-        yield Violation("ep", f"ep must divide dp x cp = {dp * cp}")
+    if layout.expert_tp and not shape.experts:
+        yield Violation("expert_tp", "expert_tp needs experts")
+    elif tp % layout.expert_parts:
+        yield Violation("expert_tp", f"expert_tp must divide tp = {tp}")
+    elif layout.expert_ranks % ep:
+        ranks = "dp x cp" if layout.expert_parts == tp else "dp x cp x tp / expert_tp"
+        yield Violation("ep", f"ep must divide {ranks} = {layout.expert_ranks}")
     yield from work.trainer.mesh_violations(layout, work)
 
 
@@ -124,6 +133,8 @@ def _data_rules(layout: Layout, work: Workload) -> Iterator[Violation]:
 
 
 def _sequence_rules(layout: Layout, shape: Shape) -> Iterator[Violation]:
+    if layout.expert_parts < layout.tp and not layout.sequence_parallel:
+        yield Violation("expert_tp", "expert_tp below tp needs sequence_parallel, which gives each rank its own tokens")
     if layout.sequence_parallel:
         tokens = layout.micro_batch * shape.seq_len // layout.cp
         if layout.tp == 1:
@@ -135,12 +146,10 @@ def _sequence_rules(layout: Layout, shape: Shape) -> Iterator[Violation]:
 def _schedule_rules(layout: Layout, work: Workload) -> Iterator[Violation]:
     schedule, pp = layout.schedule, layout.pp
     if pp == 1:
-        for key in ("schedule", "virtual_stages"):
+        for key in ("schedule", "virtual_stages", "stage_split"):
             if getattr(layout, key) != Layout._field_defaults[key]:
                 yield Violation(key, f"{key} needs pp above 1")
         return
-    if layout.num_stages > work.shape.layers + 1:
-        yield Violation("virtual_stages", f"every stage but the last needs one of the {work.shape.layers} layers")
     if schedule in ("gpipe", "1f1b") and layout.virtual_stages > 1:
         yield Violation("virtual_stages", "virtual_stages needs the interleaved or zero_bubble schedule")
     if schedule == "interleaved" and layout.virtual_stages == 1:
@@ -150,12 +159,29 @@ def _schedule_rules(layout: Layout, work: Workload) -> Iterator[Violation]:
         yield Violation("zero", "zero_bubble needs zero 0 or 1: its weight gradients come after the backward pass")
 
 
+def _needs_layers(shape: Shape) -> str:
+    return f"every stage but the first and the last needs one of the {shape.layers} layers"
+
+
+def _stage_rules(layout: Layout, shape: Shape) -> Iterator[Violation]:
+    split = layout.stage_split
+    if split is None:
+        if layout.num_stages > shape.layers + 2:
+            yield Violation("virtual_stages", _needs_layers(shape))
+    elif len(split) != layout.num_stages:
+        yield Violation("stage_split", f"it needs a count for each of pp x virtual_stages = {layout.num_stages} stages")
+    elif sum(split) != shape.layers:
+        yield Violation("stage_split", f"its counts add up to {sum(split)}, and model.layers is {shape.layers}")
+    elif 0 in split[1:-1]:
+        yield Violation("stage_split", _needs_layers(shape))
+
+
 def _recompute_rules(layout: Layout, shape: Shape) -> Iterator[Violation]:
     if layout.recompute != "full":
         for key in ("recompute_method", "recompute_layers"):
             if getattr(layout, key) != Layout._field_defaults[key]:
                 yield Violation(key, f"{key} applies only to recompute: full")
     elif layout.recompute_layers > 1:
-        most = max(map(len, stage_layers(shape, layout.pp, layout.virtual_stages)))
+        most = max(map(len, stage_layers(shape, layout.stages)))
         if layout.recompute_layers > most:
             yield Violation("recompute_layers", f"recompute_layers cannot exceed the {most} layers of a stage")

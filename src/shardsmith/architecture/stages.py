@@ -4,12 +4,16 @@ from functools import lru_cache
 from itertools import accumulate, pairwise
 
 from shardsmith.architecture.shape import Shape
+from shardsmith.config.layout import Stages
 
 
 @lru_cache(maxsize=1024)
-def stage_layers(shape: Shape, pp: int, virtual_stages: int, by_cost: bool = True) -> tuple[range, ...]:
+def stage_layers(shape: Shape, stages: Stages, by_cost: bool = True) -> tuple[range, ...]:
     """The layers of each stage; stage s runs on pipeline rank s % pp. Our own trainer splits by cost."""
-    counts = _by_cost(shape, pp, virtual_stages) if by_cost else _by_count(shape.layers, pp * virtual_stages)
+    pp, virtual_stages, counts = stages
+    if counts is None:
+        has_choice = by_cost and pp * virtual_stages < shape.layers + 2
+        counts = _by_cost(shape, pp, virtual_stages) if has_choice else _by_count(shape.layers, pp * virtual_stages)
     return tuple(range(start, end) for start, end in pairwise([0, *accumulate(counts)]))
 
 

@@ -20,8 +20,8 @@ _NOT_COMPARED = {
     # What these come to is the tokens, which are compared.
     "data": {"paths", "weights", "formats", "file_list", "synthetic", "text_key", "merge_file"}
     | {"trust_remote_code", "cache_dir", "document_tokens"},
-    "train": {"steps", "precision", "compile", "loss_scale", "loss_scale_window", "skip_steps"},
-    "optimizer": set(),
+    "train": {"steps", "precision", "fp8", "compile", "loss_scale", "loss_scale_window", "skip_steps"},
+    "optimizer": {"state_precision"},
 }
 WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")

@@ -31,6 +31,13 @@ def divisors(number: int) -> list[int]:
     return sorted({*small, *(number // factor for factor in small)})
 
 
+def spelled(value: Any) -> str:
+    """As one word of a command line."""
+    if isinstance(value, tuple | list):
+        return f"[{','.join(map(str, value))}]"
+    return "null" if value is None else str(value).lower()
+
+
 def _micro_batches(layout: "Layout", work: "Workload", allowed: Allowed) -> Sequence[int]:
     return allowed.get("micro_batch", divisors(work.global_batch // layout.dp))
 
@@ -52,6 +59,8 @@ def virtual_stage_counts(layout: "Layout", work: "Workload", allowed: Allowed) -
         fitting = [size for size in sizes if not size or work.shape.layers % (size * layout.pp) == 0]
         return sorted({work.shape.layers // (size * layout.pp) if size else 1 for size in fitting})
     usual = {"interleaved": [2, 4], "zero_bubble": [1, 2]}.get(layout.schedule)
+    if usual and any(splits := allowed.get("stage_split", [])):
+        usual = sorted({max(1, len(split) // layout.pp) for split in splits if split} | {*usual * (None in splits)})
     return allowed.get("virtual_stages", usual) if usual else [1]
 
 
@@ -61,6 +70,19 @@ def _recomputed_layers(layout: "Layout", work: "Workload", allowed: Allowed) -> 
     return allowed.get("recompute_layers", [usual] if usual else [1] * ("recompute_method" in allowed))
 
 
+def _offloads(layout: "Layout", work: "Workload", allowed: Allowed) -> Sequence[str]:
+    """On the CPU, the device is the host."""
+    return allowed.get("offload", ["none"] if work.on_cpu else ["none", "optimizer"])
+
+
+class Stages(NamedTuple):
+    """The layout keys that decide which rank has which layers."""
+
+    pp: int = 1
+    virtual_stages: int = 1
+    split: tuple[int, ...] | None = None
+
+
 class Layout(NamedTuple):
     """A complete layout: every key has a value. The defaults are the plainest."""
 
@@ -68,7 +90,7 @@ class Layout(NamedTuple):
     tp: Annotated[int, Key(kinds.Devices, "Tensor parallel ranks.")] = 1
     pp: Annotated[int, Key(kinds.Devices, "Pipeline ranks.")] = 1
     cp: Annotated[int, Key(kinds.Devices, "Context parallel ranks.")] = 1
-    ep: Annotated[int, Key(kinds.Devices, "Expert parallel ranks, carved out of `dp x cp`.")] = 1
+    ep: Annotated[int, Key(kinds.Devices, "Expert parallel ranks, out of `dp x cp x tp / expert_tp`.")] = 1
     micro_batch: Annotated[int, Key(
         kinds.Width, "Sequences per forward pass. Gradients accumulate up to the global batch.", _micro_batches,
     )] = 1  # fmt: skip
@@ -92,8 +114,8 @@ class Layout(NamedTuple):
         virtual_stage_counts, applies=lambda layout: layout.pp > 1, refines="schedule",
     )] = 1  # fmt: skip
     recompute: Annotated[str, Key(
-        kinds.Recompute, "Compute again in the backward pass: nothing, the attention core, or whole layers.",
-        ["none", "selective", "full"],
+        kinds.Recompute, "What the backward pass computes again, from nothing to whole layers.",
+        ["none", "selective", "pointwise", "mlp", "matmuls", "full"],
     )] = "none"  # fmt: skip
     recompute_method: Annotated[str, Key(
         kinds.RecomputeMethod,
@@ -104,6 +126,16 @@ class Layout(NamedTuple):
         kinds.Count, "See `recompute_method`.",
         _recomputed_layers, applies=lambda layout: layout.recompute == "full", refines="recompute",
     )] = 1  # fmt: skip
+    expert_tp: Annotated[int | None, Key(
+        kinds.Devices, "Of the `tp` ranks, those that split one expert; the others split the tokens. Default: `tp`.",
+    )] = None  # fmt: skip
+    stage_split: Annotated[tuple[int, ...] | None, Key(
+        kinds.StageSplit, "The layers of each stage, as a list. The first and the last may have 0. Default: by cost.",
+        [None], applies=lambda layout: layout.pp > 1, refines="schedule",
+    )] = None  # fmt: skip
+    offload: Annotated[str, Key(
+        kinds.Offload, "With `optimizer`, its state and the update are on the host.", _offloads,
+    )] = "none"  # fmt: skip
     options: tuple[tuple[str, Any], ...] = ()  # of another trainer: `backend.options`, sorted
 
     @classmethod
@@ -129,6 +161,20 @@ class Layout(NamedTuple):
         return self.pp * self.virtual_stages
 
     @property
+    def stages(self) -> Stages:
+        return Stages(self.pp, self.virtual_stages, self.stage_split)
+
+    @property
+    def expert_parts(self) -> int:
+        """Ranks that split one expert."""
+        return self.expert_tp or self.tp
+
+    @property
+    def expert_ranks(self) -> int:
+        """Those of a stage that bring tokens of their own to the experts. `ep` is carved out of them."""
+        return self.dp * self.cp * (self.tp // self.expert_parts)
+
+    @property
     def num_shards(self) -> int:
         """Ranks that ZeRO spreads one parameter over."""
         return (self.shard_size or self.dp * self.cp) if self.zero else 1
@@ -151,7 +197,7 @@ class Layout(NamedTuple):
 
     def __str__(self) -> str:
         options = {name.removeprefix("zero_optimization."): value for name, value in self.set_options.items()}
-        return " ".join(f"{key}={str(value).lower()}" for key, value in (self.notable() | options).items())
+        return " ".join(f"{key}={spelled(value)}" for key, value in (self.notable() | options).items())
 
 
 KEYS = Layout._fields[:-1]

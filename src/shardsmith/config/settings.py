@@ -15,6 +15,7 @@ from shardsmith.config.values import (
     Count,
     FileFormat,
     Folder,
+    Fp8Recipe,
     Listed,
     Natural,
     NonNegative,
@@ -90,7 +91,9 @@ class TrainSettings(Section):
     steps: Steps = 1000
     """Length of the run. Raising it continues a finished one."""
     precision: Precision = "bf16"
-    """Of the computation. Weights, optimizer state and gradient sums stay fp32."""
+    """Of the computation. Weights and gradient sums stay fp32."""
+    fp8: Fp8Recipe | None = None
+    """On top of bf16: the recipe by which the blocks' matmuls round their operands to 8 bits."""
     seed: Annotated[Natural, Field(lt=2**63)] = 1234
     """Decides the initial weights, the order of samples and dropout."""
     clip_grad: NonNegative = 1.0
@@ -117,6 +120,8 @@ class TrainSettings(Section):
     def _check(self) -> Self:
         if any(first > last for first, last in self.skip_steps):
             raise SettingError("skip_steps", "has a range that ends before it begins. Write [first, last].")
+        if self.fp8 and self.precision != "bf16":
+            raise SettingError("fp8", f"works on top of bf16, and train.precision is {self.precision}. Change one.")
         if self.rampup_batch:
             start, increment, _ = self.rampup_batch
             if start > self.global_batch or (self.global_batch - start) % increment:
@@ -151,6 +156,8 @@ class OptimizerSettings(Section):
     """Added to AdamW's denominator."""
     weight_decay: NonNegative = 0.1
     """Decoupled, on matrices only."""
+    state_precision: Literal["fp32", "bf16"] = "fp32"
+    """Of the moments between updates."""
     rho: Positive = 0.05
     """Sophia only: the larger it is, the fewer coordinates are clipped."""
     hessian_every: Count = 10

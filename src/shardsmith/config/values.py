@@ -41,9 +41,12 @@ Rate = Annotated[Number, Field(ge=1e-6, le=1e9)]  # in the key's own unit, and a
 
 FileFormat = Literal["text", "jsonl", "parquet", "indexed"]
 Precision = Literal["fp32", "bf16", "fp16"]
+Fp8Recipe = Literal["tensorwise", "rowwise", "blockwise", "mxfp8"]
 ZeroStage = Annotated[Integer, Field(ge=0, le=3)]
 Schedule = Literal["gpipe", "1f1b", "interleaved", "zero_bubble"]
-Recompute = Literal["none", "selective", "full"]
+Recompute = Literal["none", "selective", "pointwise", "mlp", "matmuls", "full"]
+Offload = Literal["none", "optimizer"]
+StageSplit = Annotated[tuple[Natural, ...], Field(max_length=MAX_LAYERS + 2), Listed]
 RecomputeMethod = Literal["uniform", "block"]
 
 

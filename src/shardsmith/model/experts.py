@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from shardsmith.architecture.parts import ExpertsSpec
+from shardsmith.config.values import Fp8Recipe
 from shardsmith.model.kernels.compiling import not_kept
 from shardsmith.model.kernels.grouped import grouped_linear, has_grouped_kernel, read_counts
 from shardsmith.model.kernels.matmul import compiles_each_shape
@@ -60,6 +61,7 @@ class Experts(Weighted):
     def __init__(self, regions: Regions, activation: str) -> None:
         super().__init__()
         self.activation = activation
+        self.fp8: Fp8Recipe | None = None
         self.share = 1.0  # of the last bias, where several ranks each add it to their part of a sum
         stacks: dict[str, list[Region]] = {"up": [], "down": [], "up_bias": [], "down_bias": []}
         for name, region in regions.items():
@@ -75,7 +77,7 @@ class Experts(Weighted):
         """
         up, down = (weight.unflatten(0, (len(counts), -1)) for weight in (self.up, self.down))
         on_device = counts
-        if not has_grouped_kernel(x, *down.shape[1:]):
+        if self.fp8 or not has_grouped_kernel(x, *down.shape[1:]):
             counts = read_counts(counts) if counts_on_host is None else counts_on_host
         places = None
         if compiles_each_shape(x):  # so pad each expert's rows to one of a few sizes
@@ -85,8 +87,8 @@ class Experts(Weighted):
             # The backward pass needs the same zeros, so the compiler would keep them.
             zeros = not_kept(lambda x, rows: x.new_zeros(rows, x.shape[1]), x, counts.sum().item())
             x = zeros.index_put_((places,), x)
-        wide = _biased(grouped_linear(x, up, counts), self.up_bias, on_device)
-        done = grouped_linear(activate(wide, self.activation), down, counts)
+        wide = _biased(grouped_linear(x, up, counts, self.fp8), self.up_bias, on_device)
+        done = grouped_linear(activate(wide, self.activation), down, counts, self.fp8)
         done = _biased(done, self.down_bias, on_device, self.share)
         return done if places is None else done.index_select(0, places)
 

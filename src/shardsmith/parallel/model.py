@@ -6,12 +6,14 @@ from torch import Tensor, nn
 from shardsmith.architecture.shape import Shape
 from shardsmith.architecture.stages import stage_layers
 from shardsmith.config.layout import Layout
+from shardsmith.config.values import Fp8Recipe
 from shardsmith.model.transformer import Block, MicroBatch, Table, Transformer
 from shardsmith.model.weights import declared_states, initialize
 from shardsmith.parallel.context import apply_context_parallel
 from shardsmith.parallel.data import apply_data_parallel, prepare_backward, release_weights
 from shardsmith.parallel.deferring import defer_weight_gradients
 from shardsmith.parallel.expert import apply_expert_parallel
+from shardsmith.parallel.fp8 import apply_fp8, gather_in_fp8
 from shardsmith.parallel.gloo import Reductions
 from shardsmith.parallel.mesh import Mesh
 from shardsmith.parallel.orthogonalizing import Orthogonalizer
@@ -34,10 +36,17 @@ def _compile(model: nn.Module) -> None:
 
 class ParallelModel:
     def __init__(
-        self, shape: Shape, layout: Layout, global_batch: int, device: torch.device, dtype: torch.dtype, compiled: bool
+        self,
+        shape: Shape,
+        layout: Layout,
+        global_batch: int,
+        device: torch.device,
+        dtype: torch.dtype,
+        fp8: Fp8Recipe | None,
+        compiled: bool,
     ) -> None:
         self.shape, self.layout, self.mesh = shape, layout, Mesh(layout, device.type)
-        self._device, self._dtype, self._compiled = device, dtype, compiled
+        self._device, self._dtype, self._fp8, self._compiled = device, dtype, fp8, compiled
         self._passes, self._reductions = layout.num_micro_batches(global_batch), Reductions()
         self._copies: dict[str, Copies] = {}  # by the tensor's name
         # All ranks make these groups together, whichever layers they hold.
@@ -64,7 +73,7 @@ class ParallelModel:
         """The splits come first, while parameters are still only declared. FSDP comes last, since its hooks must lie
         outside what is recomputed or compiled, and only then is anything allocated."""
         shape, layout, mesh = self.shape, self.layout, self.mesh
-        layers = stage_layers(shape, layout.pp, layout.virtual_stages)[index]
+        layers = stage_layers(shape, layout.stages)[index]
         model = Transformer(shape, layers, first=index == 0, last=index == layout.num_stages - 1)
         if layout.tp > 1:
             self._copies |= apply_tensor_parallel(model, mesh.tp, self._neighbours, layout.sequence_parallel)
@@ -72,12 +81,17 @@ class ParallelModel:
             apply_context_parallel(model, layout, mesh.cp)
         if mesh.ep:
             apply_expert_parallel(model, mesh.ep)
+        if self._fp8:
+            apply_fp8(model, self._fp8)
         deferred = defer_weight_gradients(model) if layout.schedule == "zero_bubble" else None
         apply_recompute(model, layout)
         if self._compiled:
             _compile(model)
         apply_data_parallel(model, mesh, self._dtype, self._passes, self._reductions)
-        return Stage(index, model.to_empty(device=self._device), deferred)
+        model.to_empty(device=self._device)
+        if self._fp8:
+            gather_in_fp8(model, self._fp8)
+        return Stage(index, model, deferred)
 
     @property
     def _whole_model(self) -> nn.Module:

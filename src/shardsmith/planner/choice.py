@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardsmith.architecture.rules import Violation, violations
-from shardsmith.config.layout import KEYS, Layout, LayoutSettings, divisors
+from shardsmith.config.layout import KEYS, Layout, LayoutSettings, divisors, spelled
 from shardsmith.config.settings import Config, SomeConfig
 from shardsmith.errors import InputError, first_line
 from shardsmith.planner.predictor import Prediction, Predictor
@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 _TIE = 1.02  # the planner cannot tell layouts this close apart
 _QUICK_EFFORT = 300
+_NULLABLE = {key for key in KEYS if Layout._field_defaults[key] is None}
 
 
 def _oddness(layout: Layout) -> int:
@@ -52,6 +53,8 @@ def choose_layout(config: Config, predictor: Predictor) -> Layout:
     given = {
         key: Layout._field_defaults[key] for key in predictor.setting.work.trainer.fixed_keys(config)
     } | config.layout.model_dump(exclude_none=True)
+    # For some keys null is a value. It stands where it was chosen, and where it gives a stated `ep` its meaning.
+    given = dict.fromkeys({*config.tune.chosen} & _NULLABLE | {"expert_tp"} if "ep" in given else ()) | given
     if not (predictions := _agreeing(predictor, given, DEFAULT_EFFORT)):
         raise explain_refusal(config, predictor)
     return pick(predictions)
@@ -93,7 +96,7 @@ def explain_refusal(config: Config, predictor: Predictor) -> InputError:
     )
     keys = nearest.notable() | {key: getattr(nearest, key) for key in given}
     keys = {key: value for key, value in keys.items() if key not in given or given[key] != value}
-    overrides = " ".join(f"layout.{key}={'null' if v is None else str(v).lower()}" for key, v in keys.items())
+    overrides = " ".join(f"layout.{key}={spelled(value)}" for key, value in keys.items())
     return InputError(f"{problem}\nThis nearby layout works: {overrides}")
 
 

@@ -55,7 +55,7 @@ class Memory:
         self._activations, self.fullest = cache(self._count_activations), cache(self._fullest)
 
     def _fullest(self, layout: Layout) -> MemoryUse:
-        return max(self.uses(layout, self._setting.distinct_ranks(layout.pp, layout.virtual_stages)), key=sum)
+        return max(self.uses(layout, self._setting.distinct_ranks(layout.stages)), key=sum)
 
     def uses(self, layout: Layout, ranks: list[PipelineRank]) -> list[MemoryUse]:
         count, split = max(1, layout.num_micro_batches(self._setting.work.global_batch)), Split.of(layout)

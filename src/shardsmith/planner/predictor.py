@@ -49,7 +49,7 @@ class Predictor:
 
     def kept_for_backward(self, layout: Layout, position: int) -> float:
         """Bytes that one micro batch's forward pass leaves on that pipeline rank."""
-        rank = self.setting.pipeline_ranks(layout.pp, layout.virtual_stages)[position]
+        rank = self.setting.pipeline_ranks(layout.stages)[position]
         return self._memory.kept_for_backward(layout, rank)
 
     def time_breakdown(self, layout: Layout) -> dict[str, float]:
@@ -58,7 +58,7 @@ class Predictor:
     def memory_breakdown(self, layout: Layout) -> list[dict[str, Any]]:
         """GiB on each pipeline rank. `peak` sums the tensors; the runtime's `reserve` comes on top."""
         hardware, rows = self.setting.hardware, []
-        ranks = self.setting.pipeline_ranks(layout.pp, layout.virtual_stages)
+        ranks = self.setting.pipeline_ranks(layout.stages)
         for rank, use in zip(ranks, self._memory.uses(layout, ranks), strict=True):
             parts = {name: size / GIB for name, size in use._asdict().items()}
             peak = sum(parts.values())

@@ -12,7 +12,7 @@ from shardsmith.architecture.rules import ANY_TRAINER, TrainerRules, Workload
 from shardsmith.architecture.shape import Shape
 from shardsmith.architecture.specs import LayerSpec, Load
 from shardsmith.architecture.stages import stage_layers
-from shardsmith.config.layout import Layout
+from shardsmith.config.layout import Layout, Stages
 from shardsmith.config.settings import Config
 from shardsmith.config.values import Precision
 from shardsmith.planner.hardware import Hardware
@@ -95,7 +95,7 @@ class Setting:
         documents = min(data.document_tokens or data.seq_len, data.seq_len) if data.mask_documents else None
         options = backend.flash_attention, config.cluster.memory_limit_gib, train.compile, documents
         return cls(
-            Workload.of(config, rules),
+            Workload.of(config, rules)._replace(on_cpu=hardware.device == "cpu"),
             hardware,
             traits,
             train.precision,
@@ -165,8 +165,8 @@ class Setting:
             dense, experts / ep, table, positions, self.shape.tied_embeddings, bool(self.shape.prediction_layers)
         )
 
-    def _pipeline_ranks(self, pp: int, virtual_stages: int) -> list[PipelineRank]:
-        stages, ranks = stage_layers(self.shape, pp, virtual_stages, self.traits.balances_stages), []
+    def _pipeline_ranks(self, keys: Stages) -> list[PipelineRank]:
+        pp, stages, ranks = keys.pp, stage_layers(self.shape, keys, self.traits.balances_stages), []
         stages = (*stages[:-1], range(stages[-1].start, len(self._layer_kinds)))  # with multi-token prediction
         for rank in range(pp):
             sizes = [len(layers) for layers in stages[rank::pp]]
@@ -175,10 +175,10 @@ class Setting:
             ranks.append(PipelineRank(rank, sum(sizes), max(sizes), rank == 0, rank == pp - 1, 0 in sizes, mix))
         return ranks
 
-    def _distinct_ranks(self, pp: int, virtual_stages: int) -> list[PipelineRank]:
+    def _distinct_ranks(self, keys: Stages) -> list[PipelineRank]:
         """Of ranks with the same work, the earliest, since it has the most activations in flight."""
         alike: dict[tuple[int, bool, bool, Mix], list[PipelineRank]] = {}
-        for rank in self.pipeline_ranks(pp, virtual_stages):
+        for rank in self.pipeline_ranks(keys):
             alike.setdefault((rank.layers, rank.is_first, rank.is_last, rank.mix), []).append(rank)
         return [ranks[0]._replace(alike=len(ranks)) for ranks in alike.values()]
 

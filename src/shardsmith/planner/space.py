@@ -24,9 +24,11 @@ def meshes(work: Workload, allowed: Allowed) -> Iterator[Layout]:
             dp, left_over = divmod(devices, tp * pp * cp)
             if left_over or dp not in allowed.get("dp", [dp]):
                 continue
-            for ep in allowed.get("ep", divisors(math.gcd(work.shape.experts or 1, dp * cp))):
-                if not any(mesh_violations(mesh := Layout(dp, tp, pp, cp, ep), work)):
-                    yield mesh
+            for expert_tp in allowed.get("expert_tp", [None, 1] if work.shape.experts and tp > 1 else [None]):
+                plain = Layout(dp, tp, pp, cp, expert_tp=expert_tp)
+                for ep in allowed.get("ep", divisors(math.gcd(work.shape.experts or 1, plain.expert_ranks))):
+                    if not any(mesh_violations(mesh := plain._replace(ep=ep), work)):
+                        yield mesh
 
 
 def options(mesh: Layout, work: Workload, allowed: Allowed) -> dict[str, Choices]:

@@ -93,7 +93,7 @@ class StepTime:
     def _step(self, layout: Layout) -> _Step:
         setting, split = self._setting, Split.of(layout)
         count = max(1, layout.num_micro_batches(setting.work.global_batch))
-        ranks = setting.distinct_ranks(layout.pp, layout.virtual_stages)
+        ranks = setting.distinct_ranks(layout.stages)
         traffic = [self._traffic(*layout[:5], layout.num_shards, rank) for rank in ranks]
         micros = [self._micro_batch(layout, split, count, *pair) for pair in zip(ranks, traffic, strict=True)]
         busiest = max(micros)

@@ -41,7 +41,8 @@ def new_table(*headings: str) -> Table:
 
 def layout_of(row: dict[str, Any]) -> Layout:
     options = tuple((key.removeprefix(OPTION_PREFIX), v) for key, v in row.items() if key.startswith(OPTION_PREFIX))
-    return Layout(**{key: row[key] for key in KEYS}, options=options)
+    keys: dict[str, Any] = {key: tuple(row[key]) if isinstance(row[key], list) else row[key] for key in KEYS}
+    return Layout(**keys, options=options)
 
 
 def layout_columns(layouts: list[dict[str, Any]]) -> dict[str, str]:

@@ -31,9 +31,8 @@ class Trainer:
         self.config, self.accelerator = config, accelerator
         train, device = config.train, accelerator.device
         compiled = is_compiled(train.compile, accelerator.kind == "cpu")
-        self.model = ParallelModel(
-            Shape.of(config), Layout.of(config), train.global_batch, device, DTYPES[train.precision], compiled
-        )
+        numbers = DTYPES[train.precision], train.fp8
+        self.model = ParallelModel(Shape.of(config), Layout.of(config), train.global_batch, device, *numbers, compiled)
         self.optimizer = OPTIMIZERS[config.optimizer.name].of(self.model, config.optimizer)
         self.loss_scale = LossScale(train, {})
         self.step = self.consumed_samples = self.batch_size = self.num_updates = 0

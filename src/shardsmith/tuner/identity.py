@@ -13,6 +13,7 @@ from shardsmith.config import native
 from shardsmith.config.cluster import ClusterSettings
 from shardsmith.config.secrets import find_secrets, is_secret, redact, redact_shell, typed_secrets
 from shardsmith.config.settings import AnyConfig, Config
+from shardsmith.config.validation import default_of
 from shardsmith.planner.machine import Device
 from shardsmith.trainers.common.flags import grouped
 from shardsmith.trainers.common.launch import script_of
@@ -21,6 +22,7 @@ from shardsmith.trainers.registry import trainer_of
 _KEYS = (
     *("train.global_batch", "train.precision", "train.seed", "train.compile", "train.clip_grad", "train.loss_scale"),
     *("train.loss_scale_window", "data.split", "data.mask_documents", "data.mask_eod_loss", "optimizer.name"),
+    *("train.fp8", "optimizer.state_precision"),
     *("backend.kind", "cluster.device", "cluster.nodes", "cluster.devices_per_node", "cluster.memory_limit_gib"),
 )
 _OF_THE_QUEUE = re.compile(
@@ -78,6 +80,12 @@ def trial_identity(config: AnyConfig, device: Device, is_rehearsal: bool = False
         identity["optimizer.ns_steps"] = steps
     identity["the device"] = f"a CPU of {device.number} cores" if device.kind == "cpu" else device.name
     return identity | surroundings(config, is_rehearsal)
+
+
+def identity_defaults() -> dict[str, Any]:
+    """A key that came after a journal was written had this value then."""
+    model = {f"model.{key}": value for key, value in Shape.defaults().items()}
+    return model | {key: default_of(key) for key in ("train.fp8", "optimizer.state_precision")}
 
 
 # What version 1 took for a secret, and so left out of its digest and its configs.

@@ -15,6 +15,7 @@ from shardsmith.errors import InputError
 from shardsmith.files import LineFollower, check_format_version, write_atomically
 from shardsmith.measurement import Measurement
 from shardsmith.run_folder import TuneFolder
+from shardsmith.tuner.identity import identity_defaults
 
 FORMAT_VERSION = 2
 _MAX_FIGURE = 1e30
@@ -49,7 +50,7 @@ class Journal:
     """The first line holds `identity`: the settings that the results depend on. The caller holds the folder."""
 
     def __init__(self, folder: TuneFolder, identity: dict[str, Any], upgrade: Upgrade = lambda saved, _: saved) -> None:
-        """`upgrade` gives a version 1 identity in today's terms. Any key that it leaves out is taken as unchanged."""
+        """`upgrade` gives a version 1 identity in today's terms. A key that it leaves out had its default, if any."""
         self._folder, self._identity = folder, json.loads(json.dumps(identity))
         follower = LineFollower(folder.journal)
         header, *lines = follower.read_new() or [self._header()]
@@ -67,7 +68,8 @@ class Journal:
             )
         now, is_old = self._identity, header["format_version"] == 1
         saved = upgrade(saved, folder.root) if is_old else saved
-        self.changes = [change for key, old in saved.items() for change in _changes(key, old, now.get(key, old))]
+        then = {key: value for key, value in identity_defaults().items() if key in now} | saved
+        self.changes = [change for key, old in then.items() for change in _changes(key, old, now.get(key, old))]
         if lines and is_old and not self.changes:
             write_atomically(folder.journal, "".join(json.dumps(one) + "\n" for one in (self._header(saved), *lines)))
         elif lines:

@@ -12,7 +12,7 @@ from shardsmith.tuner.forecast import Forecast
 
 _MAX_LAYOUTS = 100_000
 _STAGE_COSTS = (0, 0.01, 0.05, 0.15)  # shares of a step
-_RECOMPUTE_COSTS = {"none": 0, "selective": 0.05, "full": 0.3}
+_RECOMPUTE_COSTS = {"none": 0, "selective": 0.05, "pointwise": 0.05, "mlp": 0.15, "matmuls": 0.25, "full": 0.3}
 
 
 def _with_dp(config: AnyConfig, layout: Layout) -> Layout | None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shardsmith.config.values import Fp8Recipe
 from shardsmith.devices.host import to_host
 from shardsmith.devices.kernels import kernels_for
 from shardsmith.model.kernels.compiling import opaque
@@ -75,7 +76,7 @@ class _GroupedLinear(torch.autograd.Function):
         return grad_x, _grouped_weight_gradient(grad, x, counts, ctx.at_once), None, None
 
 
-def grouped_linear(x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+def grouped_linear(x: Tensor, weights: Tensor, counts: Tensor, fp8: Fp8Recipe | None = None) -> Tensor:
     """x: (rows, in), in runs of `counts` rows; weights: (runs, out, in).
 
     `counts` is on the device where that `has_grouped_kernel`, and otherwise on the host.

@@ -49,7 +49,7 @@ class MegatronLike(Trainer):
         if layout.sequence_parallel and shape.seq_len // layout.cp % layout.tp:
             yield Violation("sequence_parallel", f"with it, {name} needs tp to divide a rank's part of a sequence")
         if (group := layout.recompute_layers) > 1:
-            sizes = {len(stage) for stage in stage_layers(shape, layout.pp, layout.virtual_stages, by_cost=False)}
+            sizes = {len(stage) for stage in stage_layers(shape, layout.stages, by_cost=False)}
             if group > min(sizes) or (layout.recompute_method == "uniform" and any(size % group for size in sizes)):
                 fit = f"it must fit the {min(sizes)} layers of a stage; with uniform, evenly"
                 yield Violation("recompute_layers", f"in {name}, {fit}")

@@ -34,7 +34,7 @@ class RehearsalBackend:
     def stages(self, layout: Layout, folder: Path, limits: Limits) -> list[RehearsedStage]:
         """Up to the first that does not finish."""
         rehearsed, deadline = [], time.monotonic() + limits.max_seconds
-        for stage in self._setting.distinct_ranks(layout.pp, layout.virtual_stages):
+        for stage in self._setting.distinct_ranks(layout.stages):
             rank, own_folder = stage.position * layout.num_devices // layout.pp, folder / f"stage-{stage.position}"
             left = limits._replace(max_seconds=deadline - time.monotonic())
             if not self.waiting.is_on_its_device:  # so a long first step is no hang
