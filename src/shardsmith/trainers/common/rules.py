@@ -7,9 +7,9 @@ from shardsmith.architecture.rules import Violation, Workload
 from shardsmith.architecture.shape import Shape
 from shardsmith.architecture.stages import stage_layers
 from shardsmith.config.layout import Layout
-from shardsmith.trainers.common.trainer import Trainer
+from shardsmith.trainers.common.trainer import FEW_LEVERS, Trainer
 
-ON_DEEPSPEED: dict[str, list[Any]] = {
+ON_DEEPSPEED: dict[str, list[Any]] = FEW_LEVERS | {
     "shard_size": [None],
     "schedule": ["1f1b"],
     "virtual_stages": [1],
@@ -27,8 +27,6 @@ def width_violations(
 
 
 class MegatronLike(Trainer):
-    offered: dict[str, list[Any]]  # of the layout keys that lack some values
-
     def mesh_violations(self, layout: Layout, work: Workload) -> Iterator[Violation]:
         return width_violations(self.name, layout, work.shape)
 
@@ -42,9 +40,7 @@ class MegatronLike(Trainer):
 
     def violations(self, layout: Layout, work: Workload) -> Iterator[Violation]:
         shape, name = work.shape, self.name
-        for key, offered in self.offered.items():
-            if getattr(layout, key) not in offered:
-                yield Violation(key, f"{name} has no {key} = {getattr(layout, key)}")
+        yield from self.key_violations(layout)
         yield from self.stage_violations(layout, shape)
         if layout.sequence_parallel and shape.seq_len // layout.cp % layout.tp:
             yield Violation("sequence_parallel", f"with it, {name} needs tp to divide a rank's part of a sequence")

@@ -1,21 +1,30 @@
 """What Shardsmith needs of a trainer, and of a dialect of config."""
 
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from shardsmith.architecture.rules import TrainerRules
+from shardsmith.architecture.rules import TrainerRules, Violation, Workload
 from shardsmith.config.documents import Document
 from shardsmith.config.hostfile import Hosts
-from shardsmith.config.layout import Layout
+from shardsmith.config.layout import Layout, spelled
 from shardsmith.config.native import Override
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.trainers.common.command import Command
 from shardsmith.trainers.common.launch import Launch, python_of, script_of
 from shardsmith.trainers.common.logs import Step, megatron_step
 from shardsmith.trainers.common.reading import Reading
+
+# What a trainer is offered of the levers that few have, until it says more.
+FEW_LEVERS: dict[str, list[Any]] = {
+    "recompute": ["none", "selective", "full"],
+    "expert_tp": [None],
+    "stage_split": [None],
+    "offload": ["none"],
+}
+FULL_PRECISION: dict[str, list[Any]] = {"train.fp8": [None], "optimizer.state_precision": ["fp32"]}
 
 
 class Trainer(TrainerRules):
@@ -28,6 +37,8 @@ class Trainer(TrainerRules):
     has_mock_data = True
     honours: tuple[str, ...] = ()  # of the keys for running that not every trainer has
     batch_remedy = ""  # for a trial that ran another batch
+    offered = FEW_LEVERS  # of the layout keys that lack some values
+    offered_settings = FULL_PRECISION  # likewise
 
     def variant(self, config: AnyConfig, dialect: "Dialect | None" = None) -> "Trainer":
         """The one that the config's own arguments mean, or that would read it in `dialect`."""
@@ -37,10 +48,26 @@ class Trainer(TrainerRules):
         """What the user's own flags ask of a layout."""
         return []
 
+    def key_violations(self, layout: Layout) -> Iterator[Violation]:
+        """The rules that need no model."""
+        for key, offered in self.offered.items():
+            if getattr(layout, key) not in offered:
+                yield Violation(key, f"{self.name} has no {key} = {spelled(getattr(layout, key))}")
+
+    def violations(self, layout: Layout, work: Workload) -> Iterator[Violation]:
+        return self.key_violations(layout)
+
+    def check_settings(self, config: AnyConfig) -> None:
+        for key, offered in self.offered_settings.items():
+            if config.value(key) not in offered:
+                choices = " or ".join(map(spelled, offered))
+                raise config.blame(key, f"cannot be told to {self.name} for this job. Set it to {choices}.")
+
     def has_program(self, config: AnyConfig) -> bool:
         return script_of(config).is_file()
 
     def check_can_start(self, config: AnyConfig) -> None:
+        self.check_settings(config)
         backend = config.backend
         offer = " Or pass backend.kind=native, for Shardsmith's trainer." * isinstance(config, Config)
         if not backend.entrypoint:

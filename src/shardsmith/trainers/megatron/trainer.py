@@ -20,7 +20,7 @@ from shardsmith.trainers.common.keys import Keys
 from shardsmith.trainers.common.launch import TRIAL_SCALE_POWER, Launch, script_of, trial_length
 from shardsmith.trainers.common.reading import Reading
 from shardsmith.trainers.common.rules import ON_DEEPSPEED, MegatronLike, width_violations
-from shardsmith.trainers.common.trainer import Dialect, Trainer
+from shardsmith.trainers.common.trainer import FEW_LEVERS, Dialect, Trainer
 from shardsmith.trainers.common.writing import json_text
 from shardsmith.trainers.deepspeed.trainer import for_trials
 from shardsmith.trainers.megatron import tables
@@ -73,7 +73,7 @@ class Megatron(MegatronLike):
     def __init__(self, args: Sequence[str] = (), edition: Edition = MEGATRON_LM) -> None:
         self.given, self.edition = parse_flags(args), edition
         self._needs, self._placement = needs_of(self.given), own_placement(self.given)
-        self.offered = {"shard_size": [None], "schedule": ["1f1b", "interleaved"]}
+        self.offered = FEW_LEVERS | {"shard_size": [None], "schedule": ["1f1b", "interleaved"]}
         self.offered |= {"zero": [0, 1]} if fsdp_stage(self.given) is None else {}
         self.offered |= {} if edition.has_context_parallel else {"cp": [1]}
 

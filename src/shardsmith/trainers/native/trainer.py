@@ -10,6 +10,7 @@ from shardsmith.trainers.common.trainer import Trainer
 class Native(Trainer):
     kind, name, traits = "native", "Shardsmith's trainer", "native"
     is_ours, takes_options = True, False
+    offered, offered_settings = {}, {}
 
     def schedule_violations(self, layout: Layout, work: Workload) -> Iterator[Violation]:
         schedule, pp, count = layout.schedule, layout.pp, layout.num_micro_batches(work.global_batch)

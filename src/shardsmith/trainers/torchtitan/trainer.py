@@ -78,6 +78,7 @@ class Torchtitan(Trainer):
         return rules.schedule_violations(self._job, layout, work)
 
     def violations(self, layout: Layout, work: Workload) -> Iterator[Violation]:
+        yield from self.key_violations(layout)
         yield from rules.violations(self._job, layout, work)
         yield from rules.unasked_violations(self._unasked, layout)
 
