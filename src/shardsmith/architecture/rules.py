@@ -19,6 +19,8 @@ class TrainerRules:
     """What one trainer adds to the rules of all."""
 
     name = "this trainer"
+    shares_out_tokens = False  # to experts that tp does not split, also without sequence parallelism
+    takes_empty_stages = False  # between the first and the last
 
     def mesh_violations(self, layout: Layout, work: "Workload") -> Iterator[Violation]:
         yield from ()
@@ -73,9 +75,9 @@ class Workload(NamedTuple):
 def violations(layout: Layout, work: Workload) -> Iterator[Violation]:
     yield from mesh_violations(layout, work)
     yield from _data_rules(layout, work)
-    yield from _sequence_rules(layout, work.shape)
+    yield from _sequence_rules(layout, work)
     yield from _schedule_rules(layout, work)
-    if misfits := list(_stage_rules(layout, work.shape)):
+    if misfits := list(_stage_rules(layout, work)):
         yield from misfits
         return  # the rules that follow look at the stages
     yield from _recompute_rules(layout, work.shape)
@@ -132,11 +134,11 @@ def _data_rules(layout: Layout, work: Workload) -> Iterator[Violation]:
             yield Violation("shard_size", f"shard_size must divide dp x cp = {layout.dp * layout.cp}")
 
 
-def _sequence_rules(layout: Layout, shape: Shape) -> Iterator[Violation]:
-    if layout.expert_parts < layout.tp and not layout.sequence_parallel:
+def _sequence_rules(layout: Layout, work: Workload) -> Iterator[Violation]:
+    if layout.expert_parts < layout.tp and not (layout.sequence_parallel or work.trainer.shares_out_tokens):
         yield Violation("expert_tp", "expert_tp below tp needs sequence_parallel, which gives each rank its own tokens")
     if layout.sequence_parallel:
-        tokens = layout.micro_batch * shape.seq_len // layout.cp
+        tokens = layout.micro_batch * work.shape.seq_len // layout.cp
         if layout.tp == 1:
             yield Violation("sequence_parallel", "sequence_parallel needs tp above 1")
         elif tokens % layout.tp:
@@ -163,8 +165,8 @@ def _needs_layers(shape: Shape) -> str:
     return f"every stage but the first and the last needs one of the {shape.layers} layers"
 
 
-def _stage_rules(layout: Layout, shape: Shape) -> Iterator[Violation]:
-    split = layout.stage_split
+def _stage_rules(layout: Layout, work: Workload) -> Iterator[Violation]:
+    split, shape = layout.stage_split, work.shape
     if split is None:
         if layout.num_stages > shape.layers + 2:
             yield Violation("virtual_stages", _needs_layers(shape))
@@ -172,7 +174,7 @@ def _stage_rules(layout: Layout, shape: Shape) -> Iterator[Violation]:
         yield Violation("stage_split", f"it needs a count for each of pp x virtual_stages = {layout.num_stages} stages")
     elif sum(split) != shape.layers:
         yield Violation("stage_split", f"its counts add up to {sum(split)}, and model.layers is {shape.layers}")
-    elif 0 in split[1:-1]:
+    elif 0 in split[1:-1] and not work.trainer.takes_empty_stages:
         yield Violation("stage_split", _needs_layers(shape))
 
 

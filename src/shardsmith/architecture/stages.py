@@ -13,13 +13,15 @@ def stage_layers(shape: Shape, stages: Stages, by_cost: bool = True) -> tuple[ra
     pp, virtual_stages, counts = stages
     if counts is None:
         has_choice = by_cost and pp * virtual_stages < shape.layers + 2
-        counts = _by_cost(shape, pp, virtual_stages) if has_choice else _by_count(shape.layers, pp * virtual_stages)
+        counts = (
+            _by_cost(shape, pp, virtual_stages) if has_choice else split_by_count(shape.layers, pp * virtual_stages)
+        )
     return tuple(range(start, end) for start, end in pairwise([0, *accumulate(counts)]))
 
 
 def uneven_ends(layers: int, pp: int) -> tuple[int, int]:
     """Megatron's first and last stage. It needs those between to be equal; where they are not, the last is below 1."""
-    first = _by_count(layers, pp)[0]
+    first = split_by_count(layers, pp)[0]
     return first, layers - first - (pp - 2) * -(-layers // pp)
 
 
@@ -43,7 +45,7 @@ def _by_cost(shape: Shape, pp: int, virtual_stages: int) -> tuple[int, ...]:
 
 
 @lru_cache(maxsize=1024)
-def _by_count(layers: int, num_stages: int) -> tuple[int, ...]:
+def split_by_count(layers: int, num_stages: int) -> tuple[int, ...]:
     """The two ends take turns to give up what does not divide, down to a layer each; then the stages next to them."""
     most = -(-layers // num_stages)
     counts, spare = [most] * num_stages, max(most - 1, 1)

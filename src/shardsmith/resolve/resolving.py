@@ -91,6 +91,7 @@ def resolve(config: AnyConfig, launcher: AnyLauncher | None = None, rehearses: b
     """Without a launcher, for a plan: it opens no data, looks for no device, and need not import numpy."""
     trainer, sources, device = trainer_of(config), [], None
     _check_kind_of_model(config, is_measured=bool(launcher))
+    trainer.check_settings(config)
     if limits := trainer.limits():
         log.info("Your flags narrow the layouts: %s.", "; ".join(limits))
     if isinstance(config, Config) and launcher and trainer.is_ours:

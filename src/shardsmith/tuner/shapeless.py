@@ -22,15 +22,16 @@ def _with_dp(config: AnyConfig, layout: Layout) -> Layout | None:
 
 def search_space(config: AnyConfig) -> list[Layout]:
     """Keys whose values depend on the model, such as tp, are searched only where `tune.space` lists them."""
-    own, batch = Layout.of(config), config.train.global_batch
+    own, batch, trainer = Layout.of(config), config.train.global_batch, trainer_of(config)
     usual: dict[str, list[Any]] = {"micro_batch": divisors(batch), "zero": [0, 1, 2, 3], "recompute": ["none", "full"]}
-    allowed = {key: [getattr(own, key)] for key in KEYS[1:]} | usual | trainer_of(config).allowed_values(config)
+    allowed = {key: [getattr(own, key)] for key in KEYS[1:]} | usual | trainer.allowed_values(config)
     if math.prod(len(allowed[key]) for key in KEYS[1:]) > _MAX_LAYOUTS:
         raise InputError(
             f"tune.space is past the limit of {_MAX_LAYOUTS:,} layouts without a model's shape. Narrow it."
         )
     layouts = (_with_dp(config, Layout(1, *values)) for values in product(*(allowed[key] for key in KEYS[1:])))
-    if not (found := [one for one in layouts if one and one.dp in allowed.get("dp", [one.dp])]):
+    valid = (one for one in layouts if one and not any(trainer.key_violations(one)))
+    if not (found := [one for one in valid if one.dp in allowed.get("dp", [one.dp])]):
         rule = f"dp x micro_batch must divide train.global_batch = {batch}, on {config.num_devices} device(s)"
         raise InputError(f"tune.space holds no valid layout: {rule}.")
     return sorted(dict.fromkeys(found), key=forecast)
@@ -39,7 +40,7 @@ def search_space(config: AnyConfig) -> list[Layout]:
 def own_layout(config: AnyConfig, found: list[Layout]) -> Layout:
     """A key that the config leaves out takes the smallest value in the space."""
     given = config.layout.model_dump(exclude_none=True, exclude={"dp"})
-    smallest = min(found, key=lambda layout: (layout.micro_batch, layout.zero))
+    smallest = min(found, key=lambda layout: (layout.offload != given.get("offload"), layout.micro_batch, layout.zero))
     return _with_dp(config, smallest._replace(**given)) or smallest
 
 
