@@ -22,11 +22,16 @@ def claim_a_made_up_gpu(request):
     os.environ.pop("OMP_NUM_THREADS", None)
     os.environ.update(request.get("env", {}))
     driver = SimpleNamespace(device_count=lambda: request.get("visible", 8))
-    driver.get_device_capability = lambda _: request.get("capability", (9, 0))
+    driver.get_device_capability = lambda _: tuple(request.get("capability", (9, 0)))
+    driver.can_device_access_peer = lambda *_: request.get("linked", True)
+    driver.get_device_properties = lambda _: SimpleNamespace(gcnArchName=request.get("architecture", "gfx942:xnack-"))
+    driver.get_device_name, torch.version.cuda = lambda _: "made-up GPU", request.get("cuda", "13.0")
     torch.get_device_module, torch.accelerator.set_device_index = lambda _: driver, lambda _: None
     torch.version.hip, cpu.num_cores, accelerator.find_spec = request.get("hip"), lambda: 48, lambda _: "Triton"
-    device = accelerator.claim("cuda", local_rank=5, local_ranks=8).device
+    device = (claimed := accelerator.claim("cuda", local_rank=5, local_ranks=8)).device
+    claimed.check_fp8(request.get("fp8"))
     found = {"device": str(device), "threads": torch.get_num_threads(), "flex": KERNELS["cuda"].flex_attention}
+    found |= {"fp8": sorted(KERNELS["cuda"].fp8_recipes), "linked": KERNELS["cuda"].linked_devices}
     return found | {"grouped": bool(KERNELS["cuda"].grouped_matmul), "allocator": os.getenv("PYTORCH_ALLOC_CONF")}
 
 

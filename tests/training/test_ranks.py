@@ -12,15 +12,23 @@ from shardsmith import InputError
 USUAL = {"device": "cuda:5", "threads": 6, "flex": True, "grouped": True, "allocator": "expandable_segments:True"}
 
 
+SIMPLE_FP8, OLDER = ["rowwise", "tensorwise"], {"grouped": False, "fp8": [], "linked": 1}
+USUAL |= {"fp8": ["blockwise", *SIMPLE_FP8], "linked": 8}
+
+
 @pytest.mark.parametrize(
     ("machine", "differences"),
     [
         ({}, {}),
-        ({"visible": 1}, {"device": "cuda:0"}),  # srun --gpus-per-task=1
-        ({"capability": [8, 0]}, {"grouped": False}),
-        ({"capability": [12, 0]}, {"grouped": False}),
-        ({"capability": [7, 0]}, {"grouped": False, "flex": False}),
-        ({"capability": [9, 4], "hip": "7.0"}, {"grouped": False}),  # an MI300X calls itself 9.4
+        ({"visible": 1}, {"device": "cuda:0", "linked": 1}),  # srun --gpus-per-task=1
+        ({"linked": False, "cuda": "12.8"}, {"linked": 1, "fp8": SIMPLE_FP8}),
+        ({"capability": [10, 0]}, {"fp8": ["mxfp8", *SIMPLE_FP8]}),
+        ({"capability": [8, 0]}, OLDER),
+        ({"capability": [8, 9]}, OLDER | {"fp8": SIMPLE_FP8}),
+        ({"capability": [12, 0]}, OLDER | {"fp8": ["mxfp8", *SIMPLE_FP8]}),
+        ({"capability": [7, 0]}, OLDER | {"flex": False}),
+        ({"capability": [9, 4], "hip": "7.0"}, OLDER | {"fp8": SIMPLE_FP8}),  # an MI300X calls itself 9.4
+        ({"hip": "7.0", "architecture": "gfx90a"}, OLDER),
         ({"env": {"OMP_NUM_THREADS": "3"}}, {"threads": 3}),
         ({"env": {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}}, {"allocator": None}),
         ({"env": {"PYTORCH_ALLOC_CONF": "expandable_segments:False"}}, {"allocator": "expandable_segments:False"}),
@@ -35,6 +43,11 @@ def test_what_a_rank_takes_of_a_gpu_node(launcher, machine, differences):
 def test_more_ranks_than_devices_are_refused(launcher, machine):
     with pytest.raises(InputError, match="Local rank 5 has no device"):
         launcher.run("support.claiming:claim_a_made_up_gpu", machine)
+
+
+def test_a_recipe_that_the_gpu_lacks_is_refused_by_name(launcher):
+    with pytest.raises(InputError, match=r"train.fp8 = 'mxfp8'.* made-up GPU. Choose tensorwise or rowwise or"):
+        launcher.run("support.claiming:claim_a_made_up_gpu", {"fp8": "mxfp8"})
 
 
 @pytest.fixture

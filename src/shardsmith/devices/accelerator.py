@@ -30,6 +30,23 @@ def _set_threads(share: int) -> None:
     torch.set_num_threads(max(1, int(wanted) if wanted.isdecimal() else share))
 
 
+def _nvidia_kernels(capability: tuple[int, int], has_triton: bool, linked_devices: int) -> Kernels:
+    generation, cuda = capability[0], tuple(map(int, (torch.version.cuda or "0").split(".")))
+    recipes = ("tensorwise", "rowwise") * (capability >= (8, 9)) + ("mxfp8",) * (generation >= 10)
+    recipes += ("blockwise",) * (generation == 9 and cuda >= (12, 9))
+    kernels = Kernels(flex_attention=has_triton and generation >= 8, fp8_recipes=recipes)  # Triton needs Ampere
+    if generation not in (9, 10):  # Hopper and Blackwell, as data centres have them
+        return kernels
+    return kernels._replace(grouped_matmul=torch.bfloat16, linked_devices=linked_devices)
+
+
+def _amd_kernels(architecture: str, has_triton: bool) -> Kernels:
+    has_fp8 = architecture.startswith(("gfx94", "gfx95"))
+    kernels = Kernels(flex_attention=has_triton, fp8_recipes=("tensorwise", "rowwise") * has_fp8)
+    own_types = torch.float8_e4m3fnuz, torch.float8_e5m2fnuz  # an MI300's have no negative zero, and another range
+    return kernels._replace(fp8_types=own_types) if architecture.startswith("gfx94") else kernels
+
+
 class Accelerator:
     def __init__(self, kind: str, local_rank: int, local_ranks: int) -> None:
         self.kind = kind
@@ -44,15 +61,26 @@ class Accelerator:
             raise InputError(f"Local rank {local_rank} has no device: there are {count} ({kind}).")
         self.device = torch.device(kind, index)
         torch.accelerator.set_device_index(index)
-        KERNELS[kind] = self._kernels()
+        KERNELS[kind] = self._kernels(local_ranks)
 
-    def _kernels(self) -> Kernels:
+    def _kernels(self, local_ranks: int) -> Kernels:
         if self.kind not in ("cuda", "xpu"):
             return Kernels()
-        is_nvidia = self.kind == "cuda" and torch.version.hip is None
-        generation = self._module.get_device_capability(self.device)[0] if is_nvidia else None
-        has_flex = find_spec("triton") is not None and (generation is None or generation >= 8)  # Triton needs Ampere
-        return Kernels(flex_attention=has_flex, grouped_matmul=torch.bfloat16 if generation in (9, 10) else None)
+        has_triton = find_spec("triton") is not None
+        if self.kind == "xpu":
+            return Kernels(flex_attention=has_triton)
+        if torch.version.hip is not None:
+            return _amd_kernels(self._module.get_device_properties(self.device).gcnArchName, has_triton)
+        index, others = self.device.index, set(range(local_ranks)) - {self.device.index}
+        sees_all = self._module.device_count() >= local_ranks
+        is_linked = sees_all and all(self._module.can_device_access_peer(index, other) for other in others)
+        capability = self._module.get_device_capability(self.device)
+        return _nvidia_kernels(capability, has_triton, local_ranks if is_linked else 1)
+
+    def check_fp8(self, recipe: str | None) -> None:
+        if recipe and recipe not in (has := KERNELS[self.device.type].fp8_recipes):
+            remedy = f"Choose {' or '.join(has)}" if has else "Remove it"
+            raise InputError(f"train.fp8 = {recipe!r}: this PyTorch has no such matmul for the {self.name}. {remedy}.")
 
     @property
     def backend(self) -> str:

@@ -1,19 +1,25 @@
 """Which kernels a device has. The model chooses its paths by this table alone, so any path can run on any device."""
 
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import torch
 from torch import Tensor
+
+from shardsmith.config.values import Fp8Recipe
 
 
 class Kernels(NamedTuple):
     is_cpu: bool = False  # it computes as it is called, and fastest on what fits its caches
     flex_attention: bool = False
     grouped_matmul: torch.dtype | None = None  # the type in which it has one that reads the groups' sizes itself
+    fp8_recipes: tuple[str, ...] = ()
+    fp8_types: tuple[torch.dtype, torch.dtype] = torch.float8_e4m3fn, torch.float8_e5m2
+    linked_devices: int = 1  # neighbouring ranks that reach each other's memory, as async tensor parallelism needs
+    async_tp_rows: int = 512  # a rank's least for that; a guess at where its several matmuls stop filling the device
 
 
 # By the device's type. Claiming an accelerator enters its own.
-KERNELS: dict[str, Kernels] = {"cpu": Kernels(is_cpu=True)}
+KERNELS: dict[str, Kernels] = {"cpu": Kernels(is_cpu=True, fp8_recipes=get_args(Fp8Recipe))}
 
 
 def kernels_for(tensor: Tensor) -> Kernels:

@@ -1,13 +1,55 @@
 """Gives the blocks' matmuls a recipe of FP8, and has their weights travel in 8 bits."""
 
-from torch import nn
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
 
 from shardsmith.config.values import Fp8Recipe
+from shardsmith.model.experts import Experts
+from shardsmith.model.kernels.fp8 import round_tiles, type_for
+from shardsmith.model.layers import Linear
+from shardsmith.parallel.linear import SplitLinear
 
 
 def apply_fp8(model: nn.Module, recipe: Fp8Recipe) -> None:
-    raise NotImplementedError
+    """Routers and the shared experts' gate are left out, and so are the tables, which are no `Linear`s."""
+    for name, module in list(model.named_modules()):
+        if isinstance(module, Linear) and module.regions["weight"][0].spec.is_linear_map:
+            model.set_submodule(name, module := SplitLinear(module))
+        if isinstance(module, SplitLinear | Experts):
+            module.fp8 = recipe
 
 
-def gather_in_fp8(model: nn.Module, recipe: Fp8Recipe) -> None:
-    raise NotImplementedError
+def _rounded_weights(model: nn.Module) -> Iterator[Any]:
+    for module in model.modules():
+        if isinstance(module, SplitLinear | Experts) and module.fp8:
+            yield from (weight for weight in module.parameters(recurse=False) if weight.ndim == 2)
+
+
+def _packed(shard: Tensor, mesh: Any, size: Any, stride: Any, module: Any, policy: Any) -> tuple[Any, torch.dtype]:
+    values, scales = round_tiles(shard.to(policy.param_dtype), (1,), type_for(shard))
+    return (values.view(torch.uint8), scales), values.dtype
+
+
+def _unpacked(gathered: tuple[Tensor, Tensor], kind: torch.dtype, dtype: torch.dtype, out: Tensor | None = None) -> Any:
+    """FSDP passes `out` from the second time on. Autograd may have saved it, and must not see it change."""
+    values, scales = gathered
+    whole = torch.empty_like(values, dtype=dtype) if out is None else out.data
+    whole.copy_(values.view(kind)).mul_(scales.to(dtype))
+    values.untyped_storage().resize_(0)
+    return whole, (whole,)
+
+
+def gather_in_fp8(model: nn.Module) -> None:
+    """For a sharded model whose parameters are allocated, through FSDP's hooks for a gather's two ends.
+
+    Weights travel with a scale for each row, and arrive as bf16. Rounding those again, in the recipe's tiles, changes
+    no more than it would have, underflow apart. So one form serves every recipe, in both passes.
+    """
+    for weight in _rounded_weights(model):
+        shard, mesh = weight._local_tensor, weight.device_mesh
+        if mesh.size(1) > 1 and len(weight) % mesh.size(1) == 0 and shard.device.type == mesh.device_type:
+            shard.fsdp_pre_all_gather, shard.fsdp_post_all_gather = partial(_packed, shard.detach()), _unpacked

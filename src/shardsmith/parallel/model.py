@@ -90,7 +90,7 @@ class ParallelModel:
         apply_data_parallel(model, mesh, self._dtype, self._passes, self._reductions)
         model.to_empty(device=self._device)
         if self._fp8:
-            gather_in_fp8(model, self._fp8)
+            gather_in_fp8(model)
         return Stage(index, model, deferred)
 
     @property

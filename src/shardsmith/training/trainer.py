@@ -31,6 +31,7 @@ class Trainer:
         self.config, self.accelerator = config, accelerator
         train, device = config.train, accelerator.device
         compiled = is_compiled(train.compile, accelerator.kind == "cpu")
+        accelerator.check_fp8(train.fp8)
         numbers = DTYPES[train.precision], train.fp8
         self.model = ParallelModel(Shape.of(config), Layout.of(config), train.global_batch, device, *numbers, compiled)
         self.optimizer = OPTIMIZERS[config.optimizer.name].of(self.model, config.optimizer)

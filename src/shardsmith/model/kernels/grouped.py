@@ -15,6 +15,7 @@ from shardsmith.config.values import Fp8Recipe
 from shardsmith.devices.host import to_host
 from shardsmith.devices.kernels import kernels_for
 from shardsmith.model.kernels.compiling import opaque
+from shardsmith.model.kernels.grouped_fp8 import GroupedFp8Linear
 from shardsmith.model.kernels.matmul import matmul, matmul_dtype
 
 
@@ -79,6 +80,8 @@ class _GroupedLinear(torch.autograd.Function):
 def grouped_linear(x: Tensor, weights: Tensor, counts: Tensor, fp8: Fp8Recipe | None = None) -> Tensor:
     """x: (rows, in), in runs of `counts` rows; weights: (runs, out, in).
 
-    `counts` is on the device where that `has_grouped_kernel`, and otherwise on the host.
+    `counts` is on the device where that `has_grouped_kernel` and there is no `fp8`, and otherwise on the host.
     """
+    if fp8:
+        return GroupedFp8Linear.apply(x, weights, counts, fp8)
     return _GroupedLinear.apply(x, weights, counts, has_grouped_kernel(x, *weights.shape[1:]))
