@@ -48,12 +48,15 @@ def _amd_kernels(architecture: str, has_triton: bool) -> Kernels:
 
 
 class Accelerator:
+    _cores = 1  # this rank's share of the host's
+
     def __init__(self, kind: str, local_rank: int, local_ranks: int) -> None:
         self.kind = kind
         self._module: Any = torch.get_device_module(kind)
         if kind == "cuda" and not any(name in os.environ for name in _ALLOCATOR_VARIABLES):
             os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # tensors of changing sizes fragment less
-        _set_threads(min(cpu.num_cores() // local_ranks, _MAX_HOST_THREADS))
+        self._cores = cpu.num_cores() // local_ranks
+        _set_threads(min(self._cores, _MAX_HOST_THREADS))
         count = self._module.device_count()
         # A rank that sees one device was given it, as by `srun --gpus-per-task=1`. torchrun gives none.
         index = 0 if count == 1 and "TORCHELASTIC_RUN_ID" not in os.environ else local_rank
@@ -93,6 +96,10 @@ class Accelerator:
     @property
     def total_bytes(self) -> int:
         return self._module.mem_get_info(self.device.index)[1]
+
+    def use_all_cores(self) -> None:
+        """Of this rank's share, for a host that computes too."""
+        _set_threads(self._cores)
 
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
         """Without making the host wait for the device."""
@@ -134,7 +141,8 @@ class Cpu(Accelerator):
         self._meter = TensorMeter()
         cpu.keep_freed_memory()
         cpu.stop_threads_preempting()
-        _set_threads(cpu.num_cores() // local_ranks)
+        self._cores = cpu.num_cores() // local_ranks
+        self.use_all_cores()
 
     @property
     def name(self) -> str:
