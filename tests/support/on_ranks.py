@@ -14,7 +14,7 @@ from shardsmith.config.learning_rate import learning_rate
 from shardsmith.data.samples import open_samples
 from shardsmith.parallel.context import local_positions
 from shardsmith.parallel.shards import named_views
-from shardsmith.training import worker
+from shardsmith.training import moments, worker
 from shardsmith.training.batches import BatchLoader
 from shardsmith.training.job import Job
 from shardsmith.training.ranks import joined
@@ -36,6 +36,8 @@ def record_training(request):
         compile_without_kernels()
     if "card" in request:
         take_kernels_of(request["card"], "cpu", config.train.precision)
+    if "portion" in request:  # so that a small model is updated in many
+        moments.portion_elements = lambda *_: request["portion"]
     if "fault" in request:
         getattr(planted, request["fault"])()
     with joined(config.cluster.device) as accelerator:
@@ -61,6 +63,11 @@ def record_training(request):
                 record["val_loss"] = trainer.validate(validation)
         record["weights"] = _copies(trainer, [shard.weights for shard in shards])
         record["states"] = [((r.name, r.shape, r.offset, r.size), x.cpu(), own) for r, x, own in trainer.model.states]
+        record["moments"] = [
+            ((r.name, r.shape, r.offset, r.size), tensor.cpu().float(), owned)
+            for r, tensor, owned in trainer.tensors()
+            if not r.name.startswith("weights/")
+        ]
         record["scalars"] = trainer.scalars()
         torch.save(record, f"{request['folder']}/{dist.get_rank()}.pt")
 

@@ -25,16 +25,17 @@ def _chunk(region: Region) -> ChunkStorageMetadata:
 
 
 class RegionSavePlanner(DefaultSavePlanner):
-    """The state dict has each region's values under the region's name."""
+    """The state dict has each region's values under the region's name. All are written as fp32."""
 
     def __init__(self, regions: list[Region]) -> None:
         super().__init__(flatten_state_dict=False)
         self._regions = regions
+        self._widened: torch.Tensor | None = None
 
     def create_local_plan(self) -> SavePlan:
         items = []
         for region in self._regions:
-            chunk, properties = _chunk(region), TensorProperties(self.state_dict[region.name].dtype)
+            chunk, properties = _chunk(region), TensorProperties(torch.float32)
             data = TensorWriteData(chunk, properties, torch.Size(region.shape))
             items.append(WriteItem(MetadataIndex(region.name, chunk.offsets), WriteItemType.SHARD, tensor_data=data))
         self.plan = SavePlan(items)
@@ -50,7 +51,12 @@ class RegionSavePlanner(DefaultSavePlanner):
         return Metadata(tensors)
 
     def lookup_object(self, index: MetadataIndex) -> torch.Tensor:
-        return self.state_dict[index.fqn]
+        """The writer asks for a tensor once it has written the last, but would hold on to them all."""
+        if self._widened is not None:
+            self._widened.untyped_storage().resize_(0)
+        tensor = self.state_dict[index.fqn]
+        self._widened = None if tensor.dtype == torch.float32 else tensor.float()
+        return tensor if self._widened is None else self._widened
 
 
 class RegionLoadPlanner(DefaultLoadPlanner):

@@ -5,9 +5,20 @@ from itertools import chain
 from typing import Any, Self
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, is_traceable_wrapper_subclass_type
 
 from shardsmith.errors import OutOfMemoryError
+
+
+_of_host: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+
+def on_host(size: int, dtype: torch.dtype, pinned: bool = False) -> torch.Tensor:
+    """An empty tensor that no meter counts, as the device's allocator would not."""
+    with _disable_current_modes():
+        tensor = torch.empty(size, dtype=dtype, device="cpu", pin_memory=pinned)
+    _of_host.add(tensor.untyped_storage())
+    return tensor
 
 
 class TensorMeter(TorchDispatchMode):
@@ -58,6 +69,8 @@ class TensorMeter(TorchDispatchMode):
     def count(self, storage: torch.UntypedStorage) -> None:
         key, size = id(storage), storage.nbytes()
         if key not in self._sizes:
+            if storage in _of_host:
+                return
             weakref.finalize(storage, self._forget, key)
         self.live_bytes += size - self._sizes.get(key, 0)
         self._sizes[key] = size

@@ -11,30 +11,25 @@ if TYPE_CHECKING:
 class AdamW(Optimizer):
     moment_names, own_keys = ("exp_avg", "exp_avg_sq"), ("eps",)
 
-    def set_count(self, num_updates: int) -> None:
-        """The kernel wants one per tensor, and keeps it on the device so that it can skip an update by itself."""
-        self._counts = [shard.weights.new_full((), num_updates) for shard in self.shards]
-
     def update(self, lr: float, divisor: "Tensor", skip: "Tensor", batch_tokens: int) -> None:
-        from torch.optim.adamw import adamw
+        import torch
 
-        for is_matrix in (True, False):
-            chosen = [index for index, shard in enumerate(self.shards) if (shard.weights.ndim > 1) == is_matrix]
-            adamw(
-                [self.shards[index].weights for index in chosen],
-                [self.shards[index].gradient for index in chosen],
-                [self.moments["exp_avg"][index] for index in chosen],
-                [self.moments["exp_avg_sq"][index] for index in chosen],
+        settings = self.settings
+        for work in self.moments.for_update(divisor, skip, "weights", decay=1 - lr * settings.weight_decay):
+            torch._fused_adamw_(
+                work.weights,
+                work.gradients,
+                work.moments[0],
+                work.moments[1],
                 [],
-                [self._counts[index] for index in chosen],
-                fused=True,
-                grad_scale=divisor,
-                found_inf=skip,
-                amsgrad=False,
-                beta1=self.settings.betas[0],
-                beta2=self.settings.betas[1],
+                [work.count] * len(work.weights),
                 lr=lr,
-                weight_decay=self.settings.weight_decay if is_matrix else 0.0,
-                eps=self.settings.eps,
+                beta1=settings.betas[0],
+                beta2=settings.betas[1],
+                weight_decay=settings.weight_decay if work.weights[0].ndim > 1 else 0.0,
+                eps=settings.eps,
+                amsgrad=False,
                 maximize=False,
+                grad_scale=work.divisor,
+                found_inf=work.skip,
             )

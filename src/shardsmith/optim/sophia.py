@@ -19,18 +19,22 @@ class Sophia(Optimizer):
     def update(self, lr: float, divisor: "Tensor", skip: "Tensor", batch_tokens: int) -> None:
         import torch
 
-        settings, taken = self.settings, 1 - skip
-        pull, stride, decay = taken * (1 - settings.betas[0]), taken * -lr, 1 - taken * (lr * settings.weight_decay)
-        gradients = self._true_gradients(divisor, skip)
-        for shard, gradient, momentum, hessian in zip(self.shards, gradients, *self.moments.values(), strict=True):
-            momentum.lerp_(gradient, pull)
-            curvature = torch.mul(hessian, settings.rho * batch_tokens, out=gradient).add_(_EPS)
-            ratio = torch.div(momentum, curvature, out=gradient).clamp_(-1, 1)
-            if shard.weights.ndim > 1:
-                shard.weights.mul_(decay)
-            shard.weights.addcmul_(ratio, stride)
+        settings, shrinkage = self.settings, lr * self.settings.weight_decay
+        self._make_gradients_true(divisor, skip)
+        for work in self.moments.for_update(divisor, skip, "weights", 1 - shrinkage, unchanged=("hessian",)):
+            taken = 1 - work.skip
+            pull, stride, decay = taken * (1 - settings.betas[0]), taken * -lr, 1 - taken * shrinkage
+            for weights, gradient, momentum, hessian in zip(work.weights, work.gradients, *work.moments, strict=True):
+                momentum.lerp_(gradient, pull)
+                curvature = torch.mul(hessian, settings.rho * batch_tokens, out=gradient).add_(_EPS)
+                ratio = torch.div(momentum, curvature, out=gradient).clamp_(-1, 1)
+                if weights.ndim > 1:
+                    weights.mul_(decay)
+                weights.addcmul_(ratio, stride)
 
     def update_hessian(self, divisor: "Tensor", skip: "Tensor") -> None:
-        pull = (1 - skip) * (1 - self.settings.betas[1])
-        for gradient, hessian in zip(self._true_gradients(divisor, skip), self.moments["hessian"], strict=True):
-            hessian.lerp_(gradient.square_(), pull)
+        self._make_gradients_true(divisor, skip)
+        for work in self.moments.for_estimate("hessian", divisor, skip):
+            pull = (1 - work.skip) * (1 - self.settings.betas[1])
+            for gradient, hessian in zip(work.gradients, *work.moments, strict=True):
+                hessian.lerp_(gradient.square_(), pull)

@@ -23,11 +23,13 @@ def train(job: Job, accelerator: Accelerator, stopping: Stopping, allowance: All
     config, folder = job.config, RunFolder(Path(job.config.run.dir))
     if reason := STOP_REASONS[largest([stopping.vote(None)], accelerator)[0]]:
         return reason
-    if config.cluster.memory_limit_gib:
-        accelerator.limit_memory(int(config.cluster.memory_limit_gib * 2**30))
+    if limit_bytes := int((config.cluster.memory_limit_gib or 0) * 2**30):
+        accelerator.limit_memory(limit_bytes)
     with accelerator.counting_tensors():
         trainer = Trainer(config, accelerator)
         progress = Progress(job, trainer, allowance)
+    if limit_bytes and config.layout.offload == "optimizer":  # the CPU's cap on growth must leave out the host's state
+        accelerator.limit_memory(limit_bytes)
     steps, metrics = Steps(job, trainer, progress.guard, allowance), MetricsWriter(job, folder)
     steps.read_from(progress.order)
     metrics.tell("start", step=trainer.step)

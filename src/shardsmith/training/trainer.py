@@ -1,6 +1,7 @@
 """One rank's model and optimizer, and what can be done with them: gradients, an update, a validation."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,11 +22,12 @@ from shardsmith.parallel.model import ParallelModel
 from shardsmith.parallel.shards import NamedView, named_views
 from shardsmith.training.batches import Batch, BatchLoader
 from shardsmith.training.loss_scale import LossScale
+from shardsmith.training.moments import Moments
 from shardsmith.training.outcome import NO_LIMITS, NOT_FINITE, OVERFLOW, SPIKE, Limits, StepOutcome
 
 
 class Trainer:
-    """Nothing between `compute_gradients` and `read_outcome` makes the host wait for the device."""
+    """Nothing between `compute_gradients` and `read_outcome` makes the host wait for the device, but an offloaded update."""
 
     def __init__(self, config: Config, accelerator: Accelerator) -> None:
         self.config, self.accelerator = config, accelerator
@@ -34,7 +36,9 @@ class Trainer:
         accelerator.check_fp8(train.fp8)
         numbers = DTYPES[train.precision], train.fp8
         self.model = ParallelModel(Shape.of(config), Layout.of(config), train.global_batch, device, *numbers, compiled)
-        self.optimizer = OPTIMIZERS[config.optimizer.name].of(self.model, config.optimizer)
+        self.optimizer = OPTIMIZERS[config.optimizer.name].of(self.model, config.optimizer, partial(Moments, config, device))
+        if config.layout.offload == "optimizer":
+            accelerator.use_all_cores()
         self.loss_scale = LossScale(train, {})
         self.step = self.consumed_samples = self.batch_size = self.num_updates = 0
         model = config.model
