@@ -37,7 +37,7 @@ def test_the_second_moment_follows_pytorchs_up_and_down_where_the_nearest_value_
         second, wanted = moments_of(ours)["exp_avg_sq", "matrix"], theirs.state[plain]["exp_avg_sq"].item()
         assert second.mean() == pytest.approx(wanted, rel=5e-3)
         assert second.std() < 2**-10 * 500**0.5  # a walk of 1 / (1 - beta2^2) steps, each of half a spacing at most
-    assert nearest.item() != pytest.approx(wanted, rel=0.02) and nearest == (0.999 * nearest).bfloat16()
+        assert nearest == 0.25  # where it got stuck, while the true one rose to 0.5 and fell again
 
 
 @pytest.mark.parametrize("name", ["adamw", "sophia"])

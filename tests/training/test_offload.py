@@ -97,7 +97,9 @@ class _LateDevice(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.current, self._is_deferring = _Stream(), True
-        self.module = SimpleNamespace(Stream=_Stream, Event=_Event, stream=self._on, current_stream=lambda: self.current)
+        self.module = SimpleNamespace(
+            Stream=_Stream, Event=_Event, stream=self._on, current_stream=lambda: self.current
+        )
 
     @contextmanager
     def _on(self, stream):

@@ -9,7 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from shardsmith.errors import OutOfMemoryError
 
-
 _of_host: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 

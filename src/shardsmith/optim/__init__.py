@@ -47,7 +47,7 @@ class Work(NamedTuple):
     moments: "list[list[Tensor]]"  # in the order of their names
     divisor: "Tensor"
     skip: "Tensor"
-    count: "Tensor"  # of updates, with this one
+    num_updates: "Tensor"  # with this one
 
 
 class Optimizer:

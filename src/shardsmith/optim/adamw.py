@@ -22,7 +22,7 @@ class AdamW(Optimizer):
                 work.moments[0],
                 work.moments[1],
                 [],
-                [work.count] * len(work.weights),
+                [work.num_updates] * len(work.weights),
                 lr=lr,
                 beta1=settings.betas[0],
                 beta2=settings.betas[1],

@@ -133,7 +133,7 @@ class Moments:
         wide = {name: self._allocate(self._largest, torch.float32) for name in names}
         noise, keys = self._allocate(self._largest, torch.int32), None
         for portion, work in works:
-            keys = keys or {name: self._rounding.keys(name, work.count) for name in changed}
+            keys = keys or {name: self._rounding.keys(name, work.num_updates) for name in changed}
             for name in names:
                 wide[name][: portion.size].copy_(self._flat[name][portion.span])
             yield work._replace(moments=[portion.parts_of(wide[name]) for name in names])

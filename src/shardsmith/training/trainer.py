@@ -27,7 +27,7 @@ from shardsmith.training.outcome import NO_LIMITS, NOT_FINITE, OVERFLOW, SPIKE, 
 
 
 class Trainer:
-    """Nothing between `compute_gradients` and `read_outcome` makes the host wait for the device, but an offloaded update."""
+    """Only an offloaded update makes the host wait for the device between `compute_gradients` and `read_outcome`."""
 
     def __init__(self, config: Config, accelerator: Accelerator) -> None:
         self.config, self.accelerator = config, accelerator
@@ -36,7 +36,9 @@ class Trainer:
         accelerator.check_fp8(train.fp8)
         numbers = DTYPES[train.precision], train.fp8
         self.model = ParallelModel(Shape.of(config), Layout.of(config), train.global_batch, device, *numbers, compiled)
-        self.optimizer = OPTIMIZERS[config.optimizer.name].of(self.model, config.optimizer, partial(Moments, config, device))
+        self.optimizer = OPTIMIZERS[config.optimizer.name].of(
+            self.model, config.optimizer, partial(Moments, config, device)
+        )
         if config.layout.offload == "optimizer":
             accelerator.use_all_cores()
         self.loss_scale = LossScale(train, {})
