@@ -27,17 +27,20 @@ SMALL = {
     "cluster": {"devices_per_node": 4},
     "tune": {"trial_steps": 2},
 }
+PRECISIONS = {name: f"train.precision={name}" for name in ("fp32", "bf16", "fp16")}
+PRECISIONS |= {name: f"train.fp8={name}" for name in ("tensorwise", "rowwise", "blockwise", "mxfp8")}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--layouts", type=int, default=8, help="per model and precision")
+    parser.add_argument("--only", action="append", choices=PRECISIONS)
     args = parser.parse_args()
     with Launcher() as launcher, tempfile.TemporaryDirectory() as scratch:
-        for precision in ("fp32", "bf16", "fp16"):
+        for precision in args.only or PRECISIONS:
             for name, model in MODELS.items():
-                config = load_config(model, SMALL, f"train.precision={precision}", *args.overrides)
+                config = load_config(model, SMALL, PRECISIONS[precision], *args.overrides)
                 config = resolve_devices(resolve_model(config), launcher)
                 backend = NativeBackend(Job(config=config, data=new_order(prepare_sources(config), config)), launcher)
                 predictor, numbers = predictor_for(config, look_at_device(config.cluster.device, launcher)), []

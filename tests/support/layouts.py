@@ -1,6 +1,7 @@
 """Awkward models, and random valid layouts for them."""
 
 import random
+from itertools import pairwise
 
 from shardsmith.architecture.rules import violations
 from shardsmith.config.layout import Layout, divisors
@@ -38,7 +39,8 @@ def valid_layouts(work, allowed):
 def random_layout(generator, work):
     """A valid one for the work's devices, and overrides for its batch; or None, if the mesh that was drawn has none."""
     pick = generator.choice
-    mesh, recompute = pick(list(meshes(work, {}))), pick(["none", "selective", "full"])
+    splits = {"expert_tp": [None, 1, 2]} if work.shape.experts else {}
+    mesh, recompute = pick(list(meshes(work, splits))), pick(["none", "none", "selective", "full", "full", "pointwise", "mlp", "matmuls"])
     for _ in range(50):
         keys = {"micro_batch": pick([1, 2, 3, 3, 4, 6]), "zero": generator.randrange(4), "recompute": recompute}
         keys["shard_size"] = pick([None, pick(divisors(mesh.dp * mesh.cp))]) if keys["zero"] else None
@@ -46,6 +48,10 @@ def random_layout(generator, work):
         if mesh.pp > 1:
             keys["schedule"] = pick(["gpipe", "1f1b", "interleaved", "zero_bubble"])
             keys["virtual_stages"] = {"interleaved": pick([2, 3]), "zero_bubble": pick([1, 2])}.get(keys["schedule"], 1)
+            stages = mesh.pp * keys["virtual_stages"]
+            cuts = sorted(generator.choices(range(work.shape.layers + 1), k=stages - 1))
+            keys["stage_split"] = pick([None, tuple(b - a for a, b in pairwise([0, *cuts, work.shape.layers]))])
+        keys["offload"] = pick(["none", "none", "none", "optimizer"])
         if recompute == "full":
             keys |= {"recompute_method": pick(["uniform", "block"]), "recompute_layers": pick([1, 2])}
         layout: Layout = mesh._replace(**keys)

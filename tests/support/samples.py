@@ -1,12 +1,13 @@
 """Seeded jobs for the checks of the accelerator's path, and few enough of them that still have every feature."""
 
 import random
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from shardsmith import load_config
 from shardsmith.architecture.rules import Workload
 from shardsmith.architecture.shape import Shape
 from shardsmith.config.layout import Layout
+from shardsmith.config.values import Recompute
 from shardsmith.trainers.native.trainer import Native
 from support.accelerators import CARDS
 from support.layouts import random_layout
@@ -31,6 +32,9 @@ def features_of(card, layout, shape, masked):
     alone |= {"sequence_parallel"} if layout.sequence_parallel else set()
     alone |= {"ulysses" if shape.exchanges_heads(layout.tp, layout.cp) else "gathered keys"} if layout.cp > 1 else set()
     alone |= {"replicas"} if 1 < layout.num_shards < layout.dp * layout.cp else set()
+    alone |= {"expert_tp"} if layout.expert_parts < layout.tp else set()
+    alone |= {"offload"} if layout.offload != "none" else set()
+    alone |= {"a stage with only the embedding"} if (layout.stage_split or [1])[0] == 0 else set()
     alone |= {"attention dropout"} if shape.attention_dropout else set()
     pairs = {f"masked, {one}" for one in alone | {card} if masked} | {f"unmasked, {one}" for one in alone if not masked}
     pairs |= {f"experts, {one}" for one in alone | {card} if shape.experts}
@@ -40,11 +44,12 @@ def features_of(card, layout, shape, masked):
 
 
 FEATURES = {"dp", "tp", "pp", "ep", "sequence_parallel", "ulysses", "gathered keys", "replicas"}
-FEATURES |= {f"zero {stage}" for stage in range(4)} | {f"recompute {kind}" for kind in ("none", "selective", "full")}
+FEATURES |= {f"zero {stage}" for stage in range(4)} | {f"recompute {kind}" for kind in get_args(Recompute)}
 FEATURES |= {"gpipe", "1f1b", "interleaved", "zero_bubble", "zero_bubble, sequence_parallel"}
 FEATURES |= {f"masked, {one}" for one in (*CARDS, "ulysses", "gathered keys")} | {"unmasked, gathered keys"}
 FEATURES |= {f"experts, {one}" for one in ("h100", "a100", "sequence_parallel", "zero_bubble")}
 FEATURES |= {f"ep, {one}" for one in ("h100", "a100", "zero 3", "recompute full")}
+FEATURES |= {"ep, expert_tp", "offload", "a stage with only the embedding"}
 FEATURES |= {"masked, attention dropout", "unmasked, attention dropout"}
 
 

@@ -11,7 +11,7 @@ from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.validation import with_shape
 from shardsmith.errors import InputError
 from shardsmith.files import write_csv
-from shardsmith.planner.advice import what_would_fit, with_devices
+from shardsmith.planner.advice import what_fp8_would_gain, what_would_fit, with_devices
 from shardsmith.planner.choice import own_layout, pick, search_space
 from shardsmith.planner.predictor import Predictor
 from shardsmith.planner.runs import read_runs
@@ -33,6 +33,7 @@ class Plan:
     advice: list[str]  # when nothing fits, what would
     subject: str  # the model and the cluster, in a line
     provenance: str  # the hardware profile, and where its figures come from
+    hint: str | None = None  # what a setting that only the user may choose would gain
 
 
 def plan(config: AnyConfig, *, top: int = 10) -> Plan:
@@ -55,16 +56,16 @@ def plan(config: AnyConfig, *, top: int = 10) -> Plan:
     rows = [row(layout, rank) for rank, layout in enumerate(ranked, 1) if rank <= top or layout in (own, chosen)]
     own_row = own and next((one for one in rows if one["is_own"]), row(own, None))
     advice = [] if fitting else what_would_fit(predictor, resolved.trainer.allowed_values(config), found)
-    hardware = predictor.setting.hardware
+    hardware, hint = predictor.setting.hardware, chosen and what_fp8_would_gain(predictor, chosen)
     best = chosen and with_layout(config.updated(model={"vocab": given.model.vocab}), chosen)
-    return Plan(rows, best, own_row or None, advice, resolved.on(hardware.name), hardware.provenance)
+    return Plan(rows, best, own_row or None, advice, resolved.on(hardware.name), hardware.provenance, hint or None)
 
 
 def _logged_seconds(config: Config) -> float | None:
     """Of a log that the config came from, unless that was of another model, batch, layout or number of devices."""
     if not (imported := config._imported) or not (seconds := imported.measured_seconds):
         return None
-    timed = ("model.", "layout.", "train.global_batch", "train.precision", "data.seq_len")
+    timed = ("model.", "layout.", "train.global_batch", "train.precision", "train.fp8", "data.seq_len")
     overridden = [key for key in imported.overridden if key.startswith(timed)]
     devices = imported.values["cluster.nodes"] * imported.values["cluster.devices_per_node"]
     return seconds if not overridden and devices == config.num_devices else None
@@ -81,7 +82,7 @@ def plan_device_counts(config: AnyConfig, counts: Iterable[int]) -> list[dict[st
         elif not found:
             reason = "no valid layout for this model and batch"
         elif found[layout := pick(found)].fit == "no":
-            reason = f"needs {found[layout].peak_gib:.3g} GiB, with room for {scaled.room_gib:.3g}"
+            reason = f"needs {found[layout].need}"
         else:
             rows.append({"devices": count, **describe_layout(layout, scaled, config), "reason": None})
             continue
@@ -95,7 +96,7 @@ def _resolve(config: AnyConfig) -> ResolvedModel:
     size, trainer = predictor.setting.shape.num_parameters, traits_name(config)
     log.info(
         "%s, %s parameters, %s, %s steps, with the %s trainer's traits",
-        *(config.model.family, f"{size / 1e6:,.1f}M", config.train.precision, f"{config.train.steps:,}", trainer),
+        *(config.model.family, f"{size / 1e6:,.1f}M", config.train.numbers, f"{config.train.steps:,}", trainer),
     )
     log.info("%d x %s", config.num_devices, predictor.setting.profile.provenance)
     if config.data.mask_documents and config.data.document_tokens is None and predictor.setting.traits.is_ours:
@@ -106,7 +107,7 @@ def _resolve(config: AnyConfig) -> ResolvedModel:
 def predict_runs(table: Path, output: Path) -> list[dict[str, Any]]:
     """Writes the table again, with the planner's answer to each row."""
     settings = ((row, row.run.setting(TRAITS[kin_of(row.run.framework)])) for row in read_runs(table))
-    rows = [row.answered(Predictor(setting).predict(row.run.layout)) for row, setting in settings]
+    rows = [row.answered(Predictor(setting).predict(row.run.layout_under(setting.traits))) for row, setting in settings]
     if not rows:
         raise InputError(f"{table} has no runs.")
     write_csv(output, rows)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from shardsmith.architecture.specs import (
+    ByOperator,
     Cost,
     Load,
     Matmul,
@@ -64,8 +65,8 @@ class AttentionSpec(Part):
         tokens, (query, key_value) = load.tokens, self.widths(load.tp)
         qkv, mixed = tokens * (query + key_value) * load.element, tokens * query * load.element
         matmuls = Matmul(tokens, self.hidden, query + key_value), Matmul(tokens, query, self.hidden)
-        traffic = 2 * qkv * (bool(self.rotary) + self.qk_norm)
-        return Cost(matmuls, traffic, qkv + mixed, deferred=2 * load.stream + qkv + mixed)
+        traffic, results = 2 * qkv * (bool(self.rotary) + self.qk_norm), ByOperator(qkv + mixed, qkv + mixed, mixed)
+        return Cost(matmuls, traffic, qkv + mixed, deferred=2 * load.stream + qkv + mixed, results=results)
 
     @property
     def span(self) -> int:
@@ -123,7 +124,9 @@ class LatentAttentionSpec(AttentionSpec):
         channel, narrow = tokens * heads * load.element, rows * self._narrow * load.element
         qkv, values = 3 * self.head_dim * channel, self.value_head_dim * channel
         deferred = 2 * (load.stream + narrow) + (self.head_dim + self._per_key) * channel + values
-        return Cost(matmuls, 2 * (qkv + narrow), 2 * narrow + qkv + values, deferred=deferred)
+        mixed = self.head_dim * channel  # with its padding
+        results = ByOperator(*[narrow + (self.head_dim + self._per_key) * channel + mixed] * 2, mixed)
+        return Cost(matmuls, 2 * (qkv + narrow), 2 * narrow + qkv + values, deferred=deferred, results=results)
 
     @property
     def core_flops(self) -> int:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shardsmith.architecture.specs import Cost, Load, Matmul, Part, Tensors, TensorSpec, linear_tensors, within
+from shardsmith.architecture.specs import ByOperator, Cost, Load, Matmul, Part, Tensors, TensorSpec, linear_tensors, within
 
 GATED = ("swiglu", "geglu", "clamped_swiglu")
 
@@ -35,7 +35,8 @@ class MlpSpec(Part):
         scratch = wide * (1 + gated) + 2 * load.tokens * hidden * load.element
         if load.widens:  # fp32 copies of the widest matmul's operands and result
             scratch += 4 * (rows / groups * (up.width_out + hidden) + up.width_out * hidden) - wide
-        return Cost((up, down), wide * (2 + gated), kept, scratch, deferred=2 * load.stream + wide * (2 + gated))
+        deferred, results = 2 * load.stream + wide * (2 + gated), ByOperator(pointwise=wide * (1 + gated))
+        return Cost((up, down), wide * (2 + gated), kept, scratch, deferred, results=results)
 
 
 @dataclass(frozen=True)
@@ -81,10 +82,15 @@ class ExpertsSpec(MlpSpec):
 
     def cost(self, load: Load) -> Cost:
         """With even routing."""
-        rows = load.tokens * max(self.top_k, 1) * load.expert_tp / load.tp
+        tokens = load.tokens * load.expert_tp / load.tp
+        rows = tokens * max(self.top_k, 1)
         mlp = self._cost(load, rows, self.ffn_hidden / load.expert_tp, groups=max(self.experts / load.ep, 1))
         routed = rows * self.hidden * load.element
         sorting = routed * (9 if load.ep > 1 else 5)  # tokens by expert and back, and weighting them
         # Each row as it reaches its expert and as it comes back, and the router's fp32 input in place of the part's.
-        kept = 2 * routed + load.tokens * (4 * self.hidden + 8 * self.experts) - load.stream
-        return Cost(mlp.matmuls, mlp.traffic + sorting, mlp.kept + kept, mlp.scratch + routed, routed=routed)
+        kept = 2 * routed + tokens * (4 * self.hidden + 8 * self.experts) - load.stream
+        travelled = 2 * routed * (load.ep > 1)
+        gathered = tokens * self.hidden * load.element * (load.stream < tokens * self.hidden * load.element)
+        narrow = (travelled or routed) + gathered
+        results = ByOperator(mlp.results.pointwise + narrow, narrow, travelled)
+        return Cost(mlp.matmuls, mlp.traffic + sorting, mlp.kept + kept, mlp.scratch + routed, 0, routed, results)

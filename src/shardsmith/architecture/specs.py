@@ -85,6 +85,14 @@ class Matmul(NamedTuple):
     groups: float = 1  # weights of this shape, in one launch
 
 
+class ByOperator(NamedTuple):
+    """A figure for each level of recomputation by operator."""
+
+    pointwise: float = 0
+    mlp: float = 0
+    matmuls: float = 0
+
+
 class Cost(NamedTuple):
     """Of a `Load`'s forward pass; all but the matmuls in bytes. Attention's kernel is left to the planner."""
 
@@ -94,6 +102,7 @@ class Cost(NamedTuple):
     scratch: float = 0  # the most that the backward pass adds
     deferred: float = 0  # the matmuls' inputs and output gradients, which zero_bubble keeps for the weight gradients
     routed: float = 0  # sent to experts
+    results: ByOperator = ByOperator()  # kept in place of all that, where the rest is computed again
 
 
 class Part(ABC):
@@ -160,6 +169,11 @@ class LayerSpec:
         )
         merge = Matmul(load.stream_rows(self.hidden), 2 * self.hidden, self.hidden)
         own = Cost((merge,) * self.looks_ahead, load.stream * ((13 if self.dropout else 10) + 2 * further_norms), kept)
+        # The input, and the branches' results as far as a norm needs them.
+        is_last_needed = self.looks_ahead or self.norm_placement != "before"
+        branches = (not self.parallel_residual) + is_last_needed + self.looks_ahead
+        given = load.stream * (1 + self.looks_ahead)
+        own = own._replace(results=ByOperator(*[given + branches * load.stream] * 2, given))
         return own, *self.attention.costs(load), *self.mlp.costs(load)
 
     @property

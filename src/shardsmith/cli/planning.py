@@ -84,6 +84,8 @@ def _show(result: "Plan", explain: int | None, output: Output) -> None:
     if own and own["rank"] and not own["is_pick"]:
         ratio = own["predicted_step_seconds"] / chosen["predicted_step_seconds"]
         output.say(f"Your layout ranks {own['rank']}, at {ratio:.2f} times the pick's step time.")
+    if result.hint:
+        output.say(result.hint)
     if own and (measured := own.get("measured_step_seconds")):
         output.say(
             f"Its log measured {measured:.3g} s a step; the prediction is {own['predicted_step_seconds']:.3g} s."
@@ -93,6 +95,8 @@ def _show(result: "Plan", explain: int | None, output: Output) -> None:
         raise InputError(f"--explain {explain} is past the {len(rows)} layouts that fit.")
     output.table(f"{Layout(**row['layout'])}, with room for {row['room_gib']:.3g} GiB of tensors:", time_table(row))
     output.table("", memory_table(row))
+    if row["predicted_host_gib"]:
+        output.say(f"Each device also needs {row['predicted_host_gib']:.3g} GiB of its host's memory.")
 
 
 def calibrate(

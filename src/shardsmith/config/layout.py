@@ -43,8 +43,9 @@ def _micro_batches(layout: "Layout", work: "Workload", allowed: Allowed) -> Sequ
 
 
 def _zero_stages(layout: "Layout", work: "Workload", allowed: Allowed) -> Sequence[int]:
-    """On one rank they are all alike."""
-    return sorted(allowed.get("zero", range(4)))[: None if layout.dp * layout.cp > 1 else 1]
+    """One rank shards nothing. There, only stage 3 differs, by letting go of the 16-bit weights."""
+    stages = sorted(allowed.get("zero", range(4)))
+    return stages if layout.dp * layout.cp > 1 else stages[:1] + [3] * (3 in stages[1:] and not work.on_cpu)
 
 
 def _shard_sizes(layout: "Layout", work: "Workload", allowed: Allowed) -> Sequence[int | None]:
@@ -178,6 +179,12 @@ class Layout(NamedTuple):
     def num_shards(self) -> int:
         """Ranks that ZeRO spreads one parameter over."""
         return (self.shard_size or self.dp * self.cp) if self.zero else 1
+
+    @property
+    def expert_shards(self) -> int:
+        """The same for a part of an expert. Its holders include the tensor ranks that do not split it."""
+        shards = self.num_shards * (self.tp // self.expert_parts if self.num_shards > 1 else 1)
+        return shards // math.gcd(shards, self.ep)
 
     def num_micro_batches(self, global_batch: int) -> int:
         return global_batch // (self.dp * self.micro_batch)

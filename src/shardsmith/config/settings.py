@@ -109,6 +109,10 @@ class TrainSettings(Section):
     skip_steps: list[tuple[Count, Count]] = []
     """`[[first, last], ...]`, from 1 and inclusive: nothing is computed, while the data and the schedule advance."""
 
+    @property
+    def numbers(self) -> str:
+        return f"{self.precision} with {self.fp8} FP8" if self.fp8 else self.precision
+
     @field_validator("skip_steps", mode="before")
     @classmethod
     def _are_ranges(cls, ranges: Any) -> Any:

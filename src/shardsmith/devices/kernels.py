@@ -5,6 +5,7 @@ from typing import NamedTuple, get_args
 import torch
 from torch import Tensor
 
+from shardsmith.architecture.kernels import ASYNC_TP_ROWS
 from shardsmith.config.values import Fp8Recipe
 
 
@@ -15,7 +16,7 @@ class Kernels(NamedTuple):
     fp8_recipes: tuple[str, ...] = ()
     fp8_types: tuple[torch.dtype, torch.dtype] = torch.float8_e4m3fn, torch.float8_e5m2
     linked_devices: int = 1  # neighbouring ranks that reach each other's memory, as async tensor parallelism needs
-    async_tp_rows: int = 512  # a rank's least for that; a guess at where its several matmuls stop filling the device
+    async_tp_rows: int = ASYNC_TP_ROWS
 
 
 # By the device's type. Claiming an accelerator enters its own.

@@ -11,6 +11,7 @@ from shardsmith.planner.survey import survey
 
 _MAX_DEVICES = 2**15
 _MIN_SEQUENCE = 128
+_WORTH_SAYING = 1.05
 
 
 def with_devices(setting: Setting, count: int) -> Setting:
@@ -26,13 +27,21 @@ def _fits(setting: Setting, allowed: Allowed) -> bool:
     return any(one.fit != "no" for one in survey(Predictor(setting), allowed, effort=100).values())
 
 
+def what_fp8_would_gain(predictor: Predictor, layout: Layout) -> str | None:
+    """The user chooses it, since it changes the numbers."""
+    setting, recipes = predictor.setting, predictor.setting.hardware.fp8_recipes
+    if setting.fp8 or setting.precision != "bf16" or setting.on_cpu or not recipes:
+        return None
+    gain = predictor.predict(layout).step_seconds / Predictor(replace(setting, fp8=recipes[0])).predict(layout).step_seconds
+    if gain < _WORTH_SAYING:
+        return None
+    return f"With train.fp8={recipes[0]}, which changes the numbers, the pick is predicted to be {gain:.2f} times as fast."
+
+
 def what_would_fit(predictor: Predictor, allowed: Allowed, found: Mapping[Layout, Prediction]) -> list[str]:
     setting, work = predictor.setting, predictor.setting.work
-    layout, least = min(found.items(), key=lambda item: item[1].peak_gib)
-    lines = [
-        f"No layout fits. The thriftiest, {layout}, needs {least.peak_gib:.3g} GiB, "
-        f"and a device has room for {least.room_gib:.3g}."
-    ]
+    layout, least = min(found.items(), key=lambda item: item[1].fullness)
+    lines = [f"No layout fits. The thriftiest, {layout}, needs {least.need}."]
     changes = []
     if allowed and _fits(setting, {}):
         changes.append("a wider tune.space")
@@ -47,6 +56,8 @@ def what_would_fit(predictor: Predictor, allowed: Allowed, found: Mapping[Layout
         and _fits(replace(setting, precision="bf16"), allowed)
     ):
         changes.append("train.precision=bf16")
+    if setting.moment_bytes == 4 and setting.traits.is_ours and _fits(replace(setting, moment_bytes=2), allowed):
+        changes.append("optimizer.state_precision=bf16")
     seq_len = work.shape.seq_len
     while (seq_len := seq_len // 2) >= _MIN_SEQUENCE:
         shorter = Predictor(replace(setting, work=work._replace(shape=replace(work.shape, seq_len=seq_len))))

@@ -26,7 +26,7 @@ def _oddness(layout: Layout) -> int:
 def pick(predictions: Mapping[Layout, Prediction]) -> Layout:
     """The fastest safe layout, or a simpler one as good. With none safe, the one that needs the least memory."""
     if not (safe := {layout: one for layout, one in predictions.items() if one.fit == "safe"}):
-        return min(predictions, key=lambda layout: predictions[layout].peak_gib)
+        return min(predictions, key=lambda layout: predictions[layout].fullness)
     fastest = min(safe.values()).step_seconds
     tied = [layout for layout, one in safe.items() if one.step_seconds <= _TIE * fastest]
     return min(tied, key=lambda layout: (_oddness(layout), safe[layout]))

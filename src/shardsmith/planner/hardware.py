@@ -3,12 +3,12 @@
 import re
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, ValidationError
 
 from shardsmith.config.native import read_file
-from shardsmith.config.values import Count, NonNegative, Positive, Precision, Section, nearest
+from shardsmith.config.values import Count, Fp8Recipe, NonNegative, Positive, Precision, Section, nearest
 from shardsmith.errors import InputError
 from shardsmith.files import check_format_version
 
@@ -42,8 +42,12 @@ class Hardware(Section):
     """Taken by the driver, the libraries' workspaces and the collectives' buffers."""
     fragmentation: NonNegative = 0.04
     """What the allocator wastes, as a share of the tensors."""
-    tflops: dict[Precision, Positive]
-    """Peak of dense matrix products, by precision."""
+    tflops: dict[Precision | Literal["fp8"], Positive]
+    """Peak of dense matrix products, by precision. Default for `fp8`: twice that of `bf16`."""
+    fp8_recipes: list[Fp8Recipe] = list(get_args(Fp8Recipe))
+    """Those that the device has."""
+    async_tensor_parallel: bool = False
+    """Whether a node's devices have PyTorch's async tensor parallelism."""
     memory_gb_per_second: Positive
     """Peak bandwidth of the device's memory."""
     devices_per_node: Count = 8
@@ -52,8 +56,16 @@ class Hardware(Section):
     """Inside a node, per device and direction."""
     network_gbps: Positive = 400.0
     """Between nodes: gigabits per second, per node and direction."""
+    host_memory_gib: Positive = 128.0
+    """A device's share of its node's, for `layout.offload`."""
+    host_link_gb_per_second: Positive = 25.0
+    """What pinned copies between a device and its host reach, in each direction, when all devices copy."""
+    host_memory_gb_per_second: Positive = 40.0
+    """A device's share of what the host's cores read and write."""
     matmul_efficiency: Efficiency = 0.7
     """Share of the peak that a very large product sustains."""
+    fp8_efficiency: Efficiency = 0.9
+    """The same share in FP8, relative to that one."""
     idle_outputs: NonNegative = 6.8e5
     """Output elements that a product could have computed on the units that its last wave leaves idle."""
     operand_passes: NonNegative = 0.29
@@ -136,6 +148,14 @@ class Hardware(Section):
             has = " or ".join(self.tflops)
             raise InputError(f"The profile {self.name} has no rate for {precision}. Set train.precision to {has}.")
         return self.tflops[precision] * 1e12
+
+
+    def fp8_flops(self, recipe: str) -> float:
+        """The CPU rounds, and then multiplies as ever."""
+        if recipe not in self.fp8_recipes:
+            remedy = f"Choose {' or '.join(self.fp8_recipes)}" if self.fp8_recipes else "Remove it"
+            raise InputError(f"train.fp8 = {recipe!r}: the {self.name} has no such matmul. {remedy}.")
+        return self.tflops.get("fp8", 0) * 1e12 or self.peak_flops("bf16") * (1 if self.device == "cpu" else 2)
 
 
 def built_in_names() -> list[str]:

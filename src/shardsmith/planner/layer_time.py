@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from shardsmith.architecture.attention import AttentionSpec
 from shardsmith.architecture.kernels import MASK_BLOCK, attention_tile, loss_chunk_tokens
-from shardsmith.architecture.specs import LayerSpec
-from shardsmith.planner.rates import Rates
+from shardsmith.architecture.specs import ByOperator, LayerSpec
+from shardsmith.planner.rates import Rates, exposed
 from shardsmith.planner.setting import Mix, Setting, Split, mean
 
 # What a fused kernel does per score besides its matmuls, in channels of a head.
@@ -30,6 +30,7 @@ class LayerTime(NamedTuple):
     weight_gradients: float = 0  # what the zero-bubble schedule can defer
     collectives: float = 0  # how many the host launches
     launches: float = 1  # of kernels, relative to a dense layer
+    repeated: ByOperator = ByOperator()  # of the forward pass
 
 
 def layer_time(setting: Setting, rates: Rates, split: Split, mix: Mix) -> LayerTime:
@@ -37,21 +38,36 @@ def layer_time(setting: Setting, rates: Rates, split: Split, mix: Mix) -> LayerT
 
 
 def _layer_time(setting: Setting, rates: Rates, split: Split, layer: LayerSpec) -> LayerTime:
-    load, (_, tp, cp, ep, scattered) = setting.load(split), split
-    gather = rates.ring(tp, 1).gather(load.tokens * layer.hidden * load.element)
-    forward = matmul = deferred = traffic = tensor = expert = routed = 0.0
-    for cost in layer.costs(load):
+    load, (_, tp, cp, ep, scattered, _) = setting.load(split), split
+    forward = matmul = deferred = traffic = tensor = expert = routed = wide = projections = experts_work = 0.0
+    for number, cost in enumerate(costs := layer.costs(load)):
         traffic, routed = traffic + cost.traffic, routed + cost.routed
-        for index, (rows, width_in, width_out, groups) in enumerate(cost.matmuls):
-            output, input_gradient, weight_gradient = rates.linear(rows / groups, width_in, width_out, groups)
-            forward, matmul = forward + output, matmul + output + input_gradient + weight_gradient
-            deferred += weight_gradient if cost.deferred else 0
-            if index == 0:  # a part gathers its input and sums its output, both ways; a scattered input once more
-                forward, tensor = forward + 2 * gather, tensor + (5 if scattered else 4) * gather
-                if setting.traits.overlaps_tensor and not setting.on_cpu:
-                    tensor -= min(2 * gather, (2 if scattered else 1) * weight_gradient)
+        seconds = [rates.block_linear(rows / groups, *widths, groups) for rows, *widths, groups in cost.matmuls]
+        if not seconds:
+            continue
+        outputs, input_gradients, weight_gradients = map(sum, zip(*seconds, strict=True))
+        matmul += outputs + input_gradients + weight_gradients
+        deferred += weight_gradients if cost.deferred else 0
+        # A part gathers its input and sums its output, both ways; a scattered input once more.
+        ranks = load.expert_tp if cost.routed else tp
+        gather = rates.ring(ranks, 1).gather(load.tokens * ranks / tp * layer.hidden * load.element)
+        (first, _, first_weight), (last, last_input, _) = seconds[0], seconds[-1]
+        before = after = returned = gather
+        if setting.hides_scattered_traffic(split) and not cost.routed:
+            before, after, returned = exposed(gather, first), exposed(gather, last), exposed(gather, last_input)
+        tensor += before + after + returned + (2 if scattered else 1) * gather
+        if setting.traits.overlaps_tensor and not setting.on_cpu:
+            tensor -= min(2 * gather, (2 if scattered else 1) * first_weight)
+        forward += outputs + before + after
+        is_mlp = number >= len(costs) - len(layer.mlp.costs(load))
+        wide += (first + before) * is_mlp
+        projections += outputs + before + after - (last + after) * (is_mlp and not cost.routed)
+        experts_work += outputs * is_mlp
+    expert_backward = 0.0
     if routed:
         expert = 2 * rates.exchange(ep, load.expert_tp).gather(routed)
+        behind = 0 if setting.on_cpu else setting.traits.expert_overlap * experts_work
+        expert, expert_backward = exposed(expert, behind), exposed(expert, 2 * behind)
     traffic *= setting.traits.traffic * (2 if setting.on_cpu else 1)  # nothing is fused there
     pointwise = traffic / (rates.memory_rate * setting.hardware.pointwise_efficiency)
 
@@ -66,11 +82,12 @@ def _layer_time(setting: Setting, rates: Rates, split: Split, layer: LayerSpec) 
             context = heads.latency + heads.gather(column * (2 * query + max(key_value, 2 * cp * attention.head_dim)))
 
     # The pointwise backward pass moves half as many bytes again as the forward pass.
-    parts = Parts(matmul, core + core_backward, 2.5 * pointwise, tensor, 2 * context, 2 * expert)
+    parts = Parts(matmul, core + core_backward, 2.5 * pointwise, tensor, 2 * context, expert + expert_backward)
     collectives = (tp > 1) * (10 if scattered else 4) + (cp > 1) * 4 + (ep > 1 and routed > 0) * 5
     forward += core + pointwise + context + expert
     launches = 2 if routed else 1  # routing takes as many as all the rest
-    return LayerTime(parts, sum(parts), forward, core + context, deferred, collectives, launches)
+    repeated = ByOperator(pointwise, pointwise + wide, pointwise + projections)
+    return LayerTime(parts, sum(parts), forward, core + context, deferred, collectives, launches, repeated)
 
 
 def attention_work(rows: float, seq_len: int, head_dim: int, ramp: float) -> float:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from shardsmith.architecture.attention import AttentionSpec
 from shardsmith.architecture.kernels import MASK_BLOCK, attention_tile, loss_chunk_tokens
-from shardsmith.architecture.specs import LayerSpec, Load, Part
+from shardsmith.architecture.specs import ByOperator, LayerSpec, Load, Part
 from shardsmith.config.layout import Layout
+from shardsmith.optim import portion_elements
 from shardsmith.planner.muon import MuonCosts
 from shardsmith.planner.setting import Mix, PipelineRank, Setting, Split, mean, recomputed_layers
 
@@ -28,6 +29,7 @@ class _Layer(NamedTuple):
     attention_core: float  # the part of that which selective recomputation drops
     scratch: float  # the most that its backward pass adds
     deferred: float  # kept between its backward pass and its weight gradients, by zero_bubble
+    results: ByOperator  # kept in place of `kept`
 
 
 class _Activations(NamedTuple):
@@ -64,10 +66,9 @@ class Memory:
 
     def _use(self, layout: Layout, rank: PipelineRank, sizes: _Activations, count: int, reduced: float) -> MemoryUse:
         setting, traits, element = self._setting, self._setting.traits, self._setting.element_bytes
-        parameters, shards = setting.parameters(layout.tp, layout.ep, rank.mix), layout.num_shards
+        parameters = setting.parameters(layout, rank.mix)
         layer, ends = parameters.dense_layer + parameters.experts_layer, parameters.ends(rank)
-        whole, experts = rank.layers * layer + ends, rank.layers * parameters.experts_layer
-        sharded = (whole - experts) / shards + experts / setting.expert_holders(shards, layout.tp, layout.ep)
+        whole, sharded = rank.layers * layer + ends, parameters.sharded(rank, layout)
 
         master = 4 * sharded if traits.uses_fsdp or element < 4 else 0
         if layout.zero == 3:  # the layer at work and the next are whole, and so are the tables
@@ -75,7 +76,10 @@ class Memory:
         else:
             gathered = element * whole
         muon = self._muon.on(rank, layout)
-        weights, optimizer = master + gathered, 8 * sharded - 4 * muon.parameters
+        optimizer, is_offloaded = setting.moment_bytes * (2 * sharded - muon.parameters), layout.offload != "none"
+        if is_offloaded:  # under FSDP the fp32 weights stay, since the 16-bit ones are made from them
+            optimizer, master = 0, master * traits.uses_fsdp
+        weights = master + gathered
         summed = setting.gradient_bytes * (sharded if layout.zero >= 2 else whole)
 
         held = self._kept(layout, rank, sizes, count)
@@ -97,10 +101,21 @@ class Memory:
             at_end = MemoryUse(master + element * ends, 4 * sharded, optimizer, buffers=unit * reduced)
         else:
             at_end = MemoryUse(weights, summed, optimizer, buffers=traits.update_bytes * sharded)
-        if muon.scratch_bytes:  # FSDP has let all whole weights go by then
-            in_update = at_end._replace(weights=master if traits.uses_fsdp else weights, buffers=muon.scratch_bytes)
+        scratch = muon.scratch_bytes
+        if traits.is_ours and setting.moment_bytes < 4 and not is_offloaded:  # two moments in fp32, and random bits
+            scratch = max(scratch, 12 * min(sharded, portion_elements("bf16", False, setting.on_cpu) or 0))
+        if scratch:  # FSDP has let all whole weights go by then
+            in_update = at_end._replace(weights=master if traits.uses_fsdp else weights, buffers=scratch)
             at_end = max(at_end, in_update, key=sum)
         return max(at_loss, in_backward, at_end, key=sum)
+
+    def on_host(self, layout: Layout) -> float:
+        """The most bytes that one rank offloads."""
+        if layout.offload == "none":
+            return 0
+        setting, ranks = self._setting, self._setting.distinct_ranks(layout.stages)
+        each = 2 * setting.moment_bytes + (0 if setting.traits.is_ours else 8)  # with fp32 weights and gradients
+        return each * max(setting.parameters(layout, rank.mix).sharded(rank, layout) for rank in ranks)
 
     def kept_for_backward(self, layout: Layout, rank: PipelineRank) -> float:
         """By the forward pass of one micro batch through all of the rank's stages."""
@@ -133,6 +148,9 @@ class Memory:
             per_pass, rebuilt = rank.layers * layer.kept / 2, layer.kept / 2
         elif layout.recompute == "selective":
             per_pass, rebuilt = rank.layers * (layer.kept - layer.attention_core), layer.attention_core
+        elif layout.recompute in ByOperator._fields:
+            results = getattr(layer.results, layout.recompute)
+            per_pass, rebuilt = rank.layers * results, layer.kept - layer.results.matmuls
         else:
             repeated = recomputed_layers(layout, rank)
             group = min(layout.recompute_layers, rank.chunk_layers) if layout.recompute_method == "uniform" else 1
@@ -143,7 +161,7 @@ class Memory:
         if layout.schedule == "zero_bubble":  # what recomputation has rebuilt stays until the weight gradients
             unfinished = min(rank.position + 1, count * chunks)
             rebuilt += unfinished * max(0, rank.layers * layer.deferred - per_pass) / chunks
-        per_pass += (chunks - rank.has_empty_stage) * sizes.shared + rank.is_first * sizes.embedding_kept
+        per_pass += (chunks - rank.empty_stages) * sizes.shared + rank.is_first * sizes.embedding_kept
         per_pass += (chunks - rank.is_last) * sizes.stream  # what its stages send on
         losses = count if layout.schedule == "gpipe" else 1
         return _InFlight(in_flight, in_flight * per_pass / chunks, rebuilt, last_layer, losses)
@@ -175,13 +193,13 @@ class Memory:
         return _Activations(stream, layer, shared, embedding_kept, output_kept, output_scratch)
 
     def _layer(self, spec: LayerSpec, split: Split, load: Load) -> _Layer:
-        _, _, kept, scratch, deferred, _ = zip(*spec.costs(load), strict=True)
+        _, _, kept, scratch, deferred, _, results = zip(*spec.costs(load), strict=True)
         core = dropped = core_scratch = 0.0
         if isinstance(attention := spec.attention, AttentionSpec):
             mixed, keys_and_values = (load.tokens * width * load.element for width in attention.widths(load.tp))
             core, core_scratch = self._attention(attention, split, load.tokens, mixed, keys_and_values)
             dropped = core + mixed * load.is_compiled  # the output projection's input is then computed again too
-        return _Layer(sum(kept) + core, dropped, max(*scratch, core_scratch), sum(deferred))
+        return _Layer(sum(kept) + core, dropped, max(*scratch, core_scratch), sum(deferred), ByOperator(*map(sum, zip(*results, strict=True))))
 
     def _shared(self, split: Split, tokens: int, parts: list[Part]) -> float:
         setting, shape, element = self._setting, self._setting.shape, self._setting.element_bytes

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shardsmith.architecture.kernels import newton_schulz_batches
 from shardsmith.config.layout import Layout
 from shardsmith.planner.rates import Rates
-from shardsmith.planner.setting import Mix, PipelineRank, Setting
+from shardsmith.planner.setting import Mix, PipelineRank, Setting, sharding_of
 
 
 class MuonCost(NamedTuple):
@@ -29,21 +29,21 @@ class MuonCosts:
     def on(self, rank: PipelineRank, layout: Layout) -> MuonCost:
         if not self._setting.ns_steps:
             return MuonCost()
-        return self._cost(layout.dp * layout.cp, layout.num_shards, layout.tp, layout.ep, rank.layers, rank.mix)
+        return self._cost(sharding_of(layout), rank.layers, rank.mix)
 
-    def _count_cost(self, data_ranks: int, shards: int, tp: int, ep: int, layers: int, mix: Mix) -> MuonCost:
-        setting, rates = self._setting, self._rates
+    def _count_cost(self, layout: Layout, layers: int, mix: Mix) -> MuonCost:
+        setting, rates, ep = self._setting, self._rates, layout.ep
         parameters = scratch = seconds = 0.0
-        for of_experts in (False, True) if ep > 1 else (False,):
-            split, size, ranks = tp, shards, data_ranks
+        are_apart = ep > 1 or layout.expert_parts < layout.tp
+        for of_experts in (False, True) if are_apart else (False,):
+            split, size, ranks = layout.tp, layout.num_shards, layout.dp * layout.cp
             if of_experts:
-                split = setting.expert_split(tp, ep)
-                size, ranks = (setting.expert_holders(count, tp, ep) for count in (shards, data_ranks))
+                split, size, ranks = layout.expert_parts, layout.expert_shards, max(1, layout.expert_ranks // ep)
             counts: Counter[tuple[int, ...]] = Counter()
             held = 0.0
             for kind, share in mix:
                 for tensor, count in setting.kinds[kind].tensor_counts.items():
-                    if tensor.is_linear_map and of_experts == (ep > 1 and tensor.is_expert):
+                    if tensor.is_linear_map and of_experts == (are_apart and tensor.is_expert):
                         counts[tensor.shape] += (number := round(layers * share * count / (ep if of_experts else 1)))
                         held += number * math.prod(tensor.shape) / tensor.num_parts(split) / size
             working, largest = self._waves(tuple((+counts).items()), ranks * split)

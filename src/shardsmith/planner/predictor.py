@@ -1,5 +1,6 @@
 """A layout's step time and memory, before anything runs."""
 
+import math
 from typing import Any, Literal, NamedTuple
 
 from shardsmith.config.layout import Layout
@@ -17,12 +18,22 @@ class Prediction(NamedTuple):
     step_seconds: float
     peak_gib: float  # of tensors, on the worst rank
     room_gib: float  # what tensors may take
+    host_gib: float = 0  # what that rank offloads
+    host_room_gib: float = math.inf
+
+    @property
+    def fullness(self) -> float:
+        return max(self.peak_gib / self.room_gib, self.host_gib / self.host_room_gib)
+
+    @property
+    def need(self) -> str:
+        if self.host_gib / self.host_room_gib > self.peak_gib / self.room_gib:
+            return f"{self.host_gib:.3g} GiB of the host's memory per device, with room for {self.host_room_gib:.3g}"
+        return f"{self.peak_gib:.3g} GiB per device, with room for {self.room_gib:.3g}"
 
     @property
     def fit(self) -> Fit:
-        if self.peak_gib > self.room_gib:
-            return "no"
-        return "narrow" if self.peak_gib > NARROW_SHARE * self.room_gib else "safe"
+        return "no" if (fullness := self.fullness) > 1 else "narrow" if fullness > NARROW_SHARE else "safe"
 
 
 class Predictor:
@@ -38,7 +49,8 @@ class Predictor:
         self.peak_flops = hardware.peak_flops(setting.precision)
 
     def predict(self, layout: Layout) -> Prediction:
-        return Prediction(self._time.seconds(layout), self.peak_gib(layout), self.room_gib)
+        host = self._memory.on_host(layout) / GIB, self.setting.hardware.host_memory_gib
+        return Prediction(self._time.seconds(layout), self.peak_gib(layout), self.room_gib, *host)
 
     def peak_gib(self, layout: Layout) -> float:
         return sum(self._memory.fullest(layout)) / GIB

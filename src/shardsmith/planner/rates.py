@@ -6,6 +6,20 @@ from typing import NamedTuple
 from shardsmith.planner.setting import Setting
 
 
+_RECIPE_SPEEDS = {"tensorwise": 1.0, "rowwise": 0.9, "blockwise": 0.85, "mxfp8": 0.95}  # finer scales cost; assumed
+_CPU_ROUNDING_BYTES = 100  # it converts element by element, to 8 bits and back
+
+
+def side_by_side(first: float, second: float) -> float:
+    """Two kinds of work that overlap. Where they are nearly equal, each stalls the other now and then."""
+    return (first**3 + second**3) ** (1 / 3)
+
+
+def exposed(traffic: float, computation: float) -> float:
+    """What is left of the first, behind the second."""
+    return side_by_side(traffic, computation) - computation
+
+
 class Ring(NamedTuple):
     """A group of ranks. Sizes are those of the whole tensor, in bytes."""
 
@@ -31,6 +45,11 @@ class Rates:
         self._per_flop = 1 / (self.peak_flops * hardware.matmul_efficiency)
         self._per_operand = hardware.operand_passes * setting.element_bytes / self.memory_rate
         self._idle_outputs = hardware.idle_outputs
+        self._fp8_share = self._rounding = 0.0  # of a matmul's time; seconds per element of a linear layer's tensors
+        if setting.fp8:
+            speed = 1 if setting.on_cpu else hardware.fp8_efficiency * _RECIPE_SPEEDS[setting.fp8]
+            self._fp8_share = self.peak_flops / hardware.fp8_flops(setting.fp8) / speed
+            self._rounding = (_CPU_ROUNDING_BYTES if setting.on_cpu else setting.traits.rounding_bytes) / self.memory_rate
         self.ring, self.exchange = cache(self._ring), cache(self._exchange)
 
     def matmul(self, rows: float, columns: float, depth: float, groups: float = 1) -> float:
@@ -46,6 +65,15 @@ class Rates:
             self.matmul(tokens, width_in, width_out, groups),
             self.matmul(width_out, width_in, tokens, groups),
         )
+
+    def block_linear(self, tokens: float, width_in: float, width_out: float, groups: float) -> tuple[float, ...]:
+        """As `linear`, and in FP8 with the rounding of each matmul's operands."""
+        seconds = self.linear(tokens, width_in, width_out, groups)
+        if not self._fp8_share:
+            return seconds
+        x, grad, weight = (groups * self._rounding / 2 * size for size in (tokens * width_in, tokens * width_out, width_in * width_out))
+        roundings = x + weight, grad + weight, grad + x
+        return tuple(one * self._fp8_share + rounding for one, rounding in zip(seconds, roundings, strict=True))
 
     def _members_in_a_node(self, size: int, stride: int) -> float:
         if self._is_one_node or self._per_node % (size * stride) == 0:

@@ -76,6 +76,9 @@ class Run(BaseModel):
         keys = self.model_dump(include=set(KEYS) - {"schedule"})
         return Layout(**keys, zero=self.zero_stage, schedule=self.schedule.replace("none", "1f1b"))
 
+    def layout_under(self, traits: Traits) -> Layout:
+        return self.layout._replace(expert_tp=1) if self.ep > 1 and not traits.splits_experts else self.layout
+
     @property
     def shape(self) -> Shape:
         """A gated model is taken as a Llama. Another is a GPT, with Megatron's dropout if attention is unfused."""

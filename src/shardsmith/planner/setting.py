@@ -7,14 +7,14 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from shardsmith.architecture.attention import AttentionSpec
-from shardsmith.architecture.kernels import MaskForm, is_compiled, keeps_attention_probabilities, mask_form
+from shardsmith.architecture.kernels import ASYNC_TP_ROWS, MaskForm, is_compiled, keeps_attention_probabilities, mask_form
 from shardsmith.architecture.rules import ANY_TRAINER, TrainerRules, Workload
 from shardsmith.architecture.shape import Shape
 from shardsmith.architecture.specs import LayerSpec, Load
 from shardsmith.architecture.stages import stage_layers
 from shardsmith.config.layout import Layout, Stages
 from shardsmith.config.settings import Config
-from shardsmith.config.values import Precision
+from shardsmith.config.values import Fp8Recipe, Precision
 from shardsmith.planner.hardware import Hardware
 from shardsmith.planner.traits import OWN, Traits
 
@@ -38,10 +38,16 @@ class Split(NamedTuple):
     cp: int
     ep: int
     sequence_parallel: bool
+    expert_tp: int
 
     @classmethod
     def of(cls, layout: Layout) -> "Split":
-        return cls(layout.micro_batch, layout.tp, layout.cp, layout.ep, layout.sequence_parallel)
+        return cls(layout.micro_batch, layout.tp, layout.cp, layout.ep, layout.sequence_parallel, layout.expert_parts)
+
+
+def sharding_of(layout: Layout) -> Layout:
+    """With only the keys that decide where a layer's weights lie, so that thousands of layouts share an answer."""
+    return Layout(*layout[:5], zero=min(layout.zero, 1), shard_size=layout.shard_size, expert_tp=layout.expert_tp)
 
 
 class PipelineRank(NamedTuple):
@@ -50,7 +56,7 @@ class PipelineRank(NamedTuple):
     chunk_layers: int  # of its largest stage
     is_first: bool
     is_last: bool
-    has_empty_stage: bool  # the last may hold only the output layer
+    empty_stages: int  # the first may hold only the embedding, and the last only the output layer
     mix: Mix  # its layers are costed as that many of their mean
     alike: int = 1  # the ranks that it stands for
 
@@ -73,6 +79,11 @@ class Parameters(NamedTuple):
     def total(self, rank: PipelineRank) -> float:
         return rank.layers * (self.dense_layer + self.experts_layer) + self.ends(rank)
 
+    def sharded(self, rank: PipelineRank, layout: Layout) -> float:
+        """Those that the rank updates."""
+        dense = rank.layers * self.dense_layer + self.ends(rank)
+        return dense / layout.num_shards + rank.layers * self.experts_layer / layout.expert_shards
+
 
 @dataclass
 class Setting:
@@ -85,6 +96,8 @@ class Setting:
     compile: bool | None = None
     document_tokens: int | None = None  # the length of a typical token's document, where attention stays inside those
     ns_steps: int = 0  # Muon's Newton-Schulz iterations; 0 under another optimizer
+    fp8: Fp8Recipe | None = None
+    moment_bytes: int = 4
 
     @classmethod
     def of(
@@ -101,6 +114,8 @@ class Setting:
             train.precision,
             *options,
             config.optimizer.newton_schulz_steps,
+            train.fp8,
+            2 if config.optimizer.state_precision == "bf16" else 4,
         )
 
     def __post_init__(self) -> None:
@@ -114,7 +129,7 @@ class Setting:
         self.kinds = list(self.shape.layer_kinds)
         self._layer_kinds = [self.kinds.index(layer) for layer in self.shape.all_specs]
         # Thousands of layouts share a few answers.
-        self.parameters = cache(self._parameters)
+        self._parameters = cache(self._count_parameters)
         self.pipeline_ranks = cache(self._pipeline_ranks)
         self.distinct_ranks = cache(self._distinct_ranks)
 
@@ -130,31 +145,33 @@ class Setting:
         has_flex = self.hardware.device in ("cuda", "xpu") and "bf16" in self.hardware.tflops
         return mask_form(self.on_cpu, has_flex, spec.head_dim, spec.attention_dropout, spec.attention_sinks)
 
+    def hides_scattered_traffic(self, split: Split) -> bool:
+        """Whether sequence parallelism's gathers and scatters travel behind their own matmuls."""
+        if not self.traits.is_ours:
+            return False
+        is_linked = self.hardware.async_tensor_parallel and self.work.devices_per_node % split.tp == 0
+        rows = split.micro_batch * self.shape.seq_len // split.cp // split.tp
+        return split.sequence_parallel and is_linked and rows >= ASYNC_TP_ROWS and not self.fp8
+
     @property
     def keeps_probabilities(self) -> bool:
         keeps = keeps_attention_probabilities(self.shape.seq_len, self.element_bytes)
         return keeps and self.on_cpu and not self.is_compiled
 
-    def expert_split(self, tp: int, ep: int) -> int:
-        """Over how many ranks one expert is split."""
-        return tp if self.traits.splits_experts or ep == 1 else 1
-
-    def expert_holders(self, ranks: int, tp: int, ep: int) -> int:
-        """The ranks that hold the same part of an expert, where `ranks` hold the same part of any other weight."""
-        ranks *= tp // self.expert_split(tp, ep) if ranks > 1 else 1
-        return ranks // math.gcd(ranks, ep)
-
     def load(self, split: Split) -> Load:
-        micro_batch, tp, cp, ep, scattered = split
+        micro_batch, tp, cp, ep, scattered, expert_tp = split
         tokens, element = micro_batch * self.shape.seq_len / cp, self.element_bytes
         stream = tokens * self.shape.hidden * element / (tp if scattered else 1)
         kernels = self.is_compiled, self.traits.fuses_gate, self.widens
-        return Load(tokens, stream, element, tp, ep, self.expert_split(tp, ep), *kernels)
+        return Load(tokens, stream, element, tp, ep, expert_tp, *kernels)
 
-    def _parameters(self, tp: int, ep: int, mix: Mix) -> Parameters:
+    def parameters(self, layout: Layout, mix: Mix) -> Parameters:
+        return self._parameters(layout.tp, layout.ep, layout.expert_parts, mix)
+
+    def _count_parameters(self, tp: int, ep: int, expert_tp: int, mix: Mix) -> Parameters:
         def held(layer: LayerSpec, of_experts: bool) -> float:
             """Biases and gains are so small that they count as unsplit."""
-            parts = self.expert_split(tp, ep) if of_experts else tp
+            parts = expert_tp if of_experts else tp
             tensors = [(one, count) for one, count in layer.tensor_counts.items() if one.is_expert == of_experts]
             return sum(n * math.prod(one.shape) / one.num_parts(parts if one.shape[1:] else 1) for one, n in tensors)
 
@@ -172,7 +189,7 @@ class Setting:
             sizes = [len(layers) for layers in stages[rank::pp]]
             kinds = [self._layer_kinds[index] for layers in stages[rank::pp] for index in layers] or [0]
             mix = tuple((kind, count / len(kinds)) for kind, count in sorted(Counter(kinds).items()))
-            ranks.append(PipelineRank(rank, sum(sizes), max(sizes), rank == 0, rank == pp - 1, 0 in sizes, mix))
+            ranks.append(PipelineRank(rank, sum(sizes), max(sizes), rank == 0, rank == pp - 1, sizes.count(0), mix))
         return ranks
 
     def _distinct_ranks(self, keys: Stages) -> list[PipelineRank]:

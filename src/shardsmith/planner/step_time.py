@@ -4,20 +4,16 @@ import math
 from functools import cache, partial
 from typing import NamedTuple
 
+from shardsmith.architecture.specs import ByOperator
 from shardsmith.config.layout import Layout
 from shardsmith.planner.layer_time import LayerTime, Parts, embedding_time, layer_time, output_time
 from shardsmith.planner.muon import MuonCosts
-from shardsmith.planner.rates import Rates
-from shardsmith.planner.setting import PipelineRank, Setting, Split, recomputed_layers
+from shardsmith.planner.rates import Rates, side_by_side
+from shardsmith.planner.setting import PipelineRank, Setting, Split, recomputed_layers, sharding_of
 
 _UPDATE_BYTES = 34  # per parameter: AdamW reads and writes the weight and two moments; the gradient is read twice
+_ROUNDING_BYTES = 100  # more, to widen two bf16 moments, and to draw random bits and round them again
 _RECOMPUTED_HOST_SHARE = 0.5  # of a layer's launches, those of its forward pass with the bookkeeping around it
-_SHARPNESS = 3
-
-
-def _side_by_side(first: float, second: float) -> float:
-    """Two kinds of work that overlap. Where they are nearly equal, each stalls the other now and then."""
-    return (first**_SHARPNESS + second**_SHARPNESS) ** (1 / _SHARPNESS)
 
 
 class _Traffic(NamedTuple):
@@ -62,7 +58,7 @@ class StepTime:
         self._collective_host = (hardware.collective_host_ms or traits.collective_host_ms) / 1e3
         self._sharding_host = (hardware.sharding_host_ms or traits.uses_fsdp * traits.layer_host_ms / 2) / 1e3
         # On the CPU the host is the device, and moves the bytes too, so nothing overlaps.
-        self._overlapped = (lambda first, second: first + second) if setting.on_cpu else _side_by_side
+        self._overlapped = (lambda first, second: first + second) if setting.on_cpu else side_by_side
         self._sharing = max(1, setting.work.devices_per_node / (hardware.cores or math.inf))  # ranks per core
 
     def seconds(self, layout: Layout) -> float:
@@ -93,17 +89,27 @@ class StepTime:
     def _step(self, layout: Layout) -> _Step:
         setting, split = self._setting, Split.of(layout)
         count = max(1, layout.num_micro_batches(setting.work.global_batch))
-        ranks = setting.distinct_ranks(layout.stages)
-        traffic = [self._traffic(*layout[:5], layout.num_shards, rank) for rank in ranks]
+        ranks, sharding = setting.distinct_ranks(layout.stages), sharding_of(layout)
+        traffic = [self._traffic(sharding, rank) for rank in ranks]
         micros = [self._micro_batch(layout, split, count, *pair) for pair in zip(ranks, traffic, strict=True)]
         busiest = max(micros)
         idle = self._idle(layout, split, count, micros, busiest) if layout.pp > 1 else 0.0
         # The first rank finishes last. The others sum their gradients while they would be idle.
         data_parallel = self._once_per_step(layout, micros[0], traffic[0])
-        optimizer = max(part.sharded for part in traffic) * _UPDATE_BYTES / self._rates.memory_rate
+        optimizer = max(part.sharded for part in traffic) * self._update_seconds(layout)
         if setting.ns_steps:
             optimizer += self._sharing * max(self._muon.on(rank, layout).seconds for rank in ranks)
         return _Step(count * busiest.total + idle + data_parallel + optimizer, busiest, idle, data_parallel, optimizer)
+
+    def _update_seconds(self, layout: Layout) -> float:
+        """Per parameter. The host's share of the work overlaps the copies, and those to and from it each other."""
+        setting, hardware = self._setting, self._setting.hardware
+        moved = _UPDATE_BYTES + _ROUNDING_BYTES * (setting.traits.is_ours and setting.moment_bytes < 4)
+        if layout.offload == "none":
+            return moved / self._rates.memory_rate
+        host_rate = self._rates.memory_rate if setting.on_cpu else hardware.host_memory_gb_per_second * 1e9
+        copying = 0 if setting.on_cpu else 4 / (hardware.host_link_gb_per_second * 1e9)
+        return self._overlapped((moved + 8) / host_rate, copying) + 20 / self._rates.memory_rate
 
     def _micro_batch(
         self, layout: Layout, split: Split, count: int, rank: PipelineRank, traffic: _Traffic
@@ -122,6 +128,9 @@ class StepTime:
             by_operator = (layer.forward - layer.attention_forward) / 2
             recompute = rank.layers * (by_operator if setting.traits.selects_operators else layer.attention_forward)
             host += rank.layers * launching * _RECOMPUTED_HOST_SHARE / 2
+        elif layout.recompute in ByOperator._fields:
+            recompute = rank.layers * getattr(layer.repeated, layout.recompute)
+            host += rank.layers * launching * _RECOMPUTED_HOST_SHARE * 0.75
         else:
             repeated = recomputed_layers(layout, rank)
             recompute = repeated * layer.forward
@@ -135,7 +144,7 @@ class StepTime:
             host += passes * (rank.layers + 1) * self._sharding_host / 2
         elif not setting.traits.fuses_accumulation:
             moved = (setting.element_bytes + 2 * setting.gradient_bytes) * (count - 1) / count
-            accumulate = setting.parameters(layout.tp, layout.ep, rank.mix).total(rank) * moved / rates.memory_rate
+            accumulate = setting.parameters(layout, rank.mix).total(rank) * moved / rates.memory_rate
 
         computing = device + recompute + accumulate
         communicating = self._overlapped(computing + copying, wire) if wire else computing + copying
@@ -158,7 +167,7 @@ class StepTime:
             idle *= max(0, 1 - 2 * deferred / busiest.total)
         if self._sharing > 1:  # a waiting rank leaves its core to another
             alone, shared = (count * busiest.total + idle) / self._sharing, count * everyone / layout.pp
-            return _side_by_side(alone, shared) - count * busiest.total
+            return side_by_side(alone, shared) - count * busiest.total
         return idle
 
     def _once_per_step(self, layout: Layout, micro: _MicroBatch, traffic: _Traffic) -> float:
@@ -169,26 +178,27 @@ class StepTime:
         layers = micro.rank.layers + 1
         if setting.traits.overlaps_data and not is_whole and not setting.on_cpu:
             backward = 2 / 3 * micro.total  # the last one hides all but its last layer's share
-            reduce = max(_side_by_side(reduce, backward) - backward, reduce / layers)
+            reduce = max(side_by_side(reduce, backward) - backward, reduce / layers)
             if setting.traits.uses_fsdp:
                 gather = max(gather - micro.total / 3, gather / layers)
         passes = (layout.zero < 2) + (layout.zero < 3)
         copying = self._overlapped(traffic.copying, layers * self._sharding_host) * passes / 2
         tied = 0.0
         if layout.pp > 1 and (setting.shape.tied_embeddings or setting.shape.prediction_layers):
-            table = setting.parameters(layout.tp, layout.ep, micro.rank.mix).table * setting.gradient_bytes
+            table = setting.parameters(layout, micro.rank.mix).table * setting.gradient_bytes
             shards = layout.num_shards if setting.traits.uses_fsdp else 1
             tied = self._rates.send(table / shards, layout.num_devices)
         return reduce + gather + copying + tied
 
-    def _rank_traffic(self, dp: int, tp: int, pp: int, cp: int, ep: int, shards: int, rank: PipelineRank) -> _Traffic:
-        setting, parameters = self._setting, self._setting.parameters(tp, ep, rank.mix)
+    def _rank_traffic(self, layout: Layout, rank: PipelineRank) -> _Traffic:
+        setting, parameters = self._setting, self._setting.parameters(layout, rank.mix)
         dense = rank.layers * parameters.dense_layer + parameters.ends(rank)
-        groups = [(dense, shards, dp * cp, tp)]
+        groups = [(dense, layout.num_shards, layout.dp * layout.cp, layout.tp)]
         if parameters.experts_layer:
-            size, ranks = (setting.expert_holders(count, tp, ep) for count in (shards, dp * cp))
-            groups.append((rank.layers * parameters.experts_layer, size, ranks, setting.expert_split(tp, ep) * ep))
+            holders = layout.expert_shards, max(1, layout.expert_ranks // layout.ep)
+            groups.append((rank.layers * parameters.experts_layer, *holders, layout.expert_parts * layout.ep))
         element, reduced = setting.element_bytes, max(setting.traits.reduced_bytes, setting.element_bytes)
+        travelling = 1 if setting.fp8 and setting.traits.is_ours else element
         messages = rank.layers + 1
         # FSDP packs each message into a buffer and out again; the others keep their gradients in one.
         copied = 8 + 4 * element + 2 * reduced if setting.traits.uses_fsdp else 2 * setting.gradient_bytes
@@ -197,7 +207,7 @@ class StepTime:
             ring, copies = self._rates.ring(size, stride), self._rates.ring(ranks // size, stride * size)
             parts.append(
                 _Traffic(
-                    messages * ring.gather(count * element / messages),
+                    messages * ring.gather(count * travelling / messages),
                     messages * ring.gather(count * reduced / messages),
                     2 * messages * copies.gather(count * reduced / size / messages),
                     count * copied / self._rates.memory_rate,

@@ -55,7 +55,7 @@ class _Survey:
     def _cost(self, layout: Layout) -> Cost:
         if (prediction := self.found.get(layout)) is None:
             prediction = self.found[layout] = self._predictor.predict(layout)
-        return max(0, prediction.peak_gib / prediction.room_gib - NARROW_SHARE), prediction.step_seconds
+        return max(0, prediction.fullness - NARROW_SHARE), prediction.step_seconds
 
     def _valid(self, layouts: Iterable[Layout]) -> Iterator[Layout]:
         return (layout for layout in layouts if layout in self.found or not any(violations(layout, self._work)))
@@ -64,14 +64,15 @@ class _Survey:
         return min(self._valid(layouts), key=self._cost, default=None)
 
     def _first_guess(self, mesh: Layout, groups: dict[str, Choices]) -> Layout | None:
-        """The smallest micro batch, with ZeRO-1 if that fits, and otherwise with more sharding and recomputation."""
+        """The smallest micro batch, with ZeRO-1 if that fits, and else with more sharding, recomputation and offload."""
         shardings = sorted(groups["zero"], key=lambda keys: keys["zero"] != 1)
         guess = next(self._valid(combinations(mesh, (groups | {"zero": shardings}).values())), None)
         if guess is None:
             return None
         most_sharded = max(shardings, key=lambda keys: keys["zero"])
         most_recomputed = max(groups["recompute"], key=lambda keys: keys["recompute"] == "full")
-        thriftier = (guess._replace(**more | also) for more, also in product([{}, most_recomputed], [{}, most_sharded]))
+        changes = [more | also for more, also in product([{}, most_recomputed], [{}, most_sharded])]
+        thriftier = [guess._replace(**keys) for keys in (*changes, changes[-1] | groups["offload"][-1])]
         for guess in self._valid(thriftier):
             if self._predictor.peak_gib(guess) <= NARROW_SHARE * self._predictor.room_gib:
                 break

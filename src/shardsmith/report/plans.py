@@ -73,6 +73,7 @@ def describe_layout(layout: Layout, predictor: Predictor, config: Config) -> dic
         "layout": layout.settings(),
         "predicted_step_seconds": seconds,
         "predicted_peak_gib": prediction.peak_gib,
+        "predicted_host_gib": prediction.host_gib,
         "predicted_tokens_per_second": config.train.global_batch * config.data.seq_len / seconds,
         "predicted_mfu": predictor.mfu(seconds),
         "predicted_days": hours / 24,

@@ -67,7 +67,7 @@ class ResolvedModel(Resolved):
     def on(self, device: str) -> str:
         config, size = self.config, self.predictor.setting.shape.num_parameters
         devices = f"{config.num_devices} x {device}"
-        return f"{config.model.family}, {size / 1e6:,.1f}M parameters, {config.train.precision}, on {devices}"
+        return f"{config.model.family}, {size / 1e6:,.1f}M parameters, {config.train.numbers}, on {devices}"
 
 
 def _check_kind_of_model(config: AnyConfig, is_measured: bool) -> None:

@@ -9,7 +9,7 @@ from shardsmith.measurement import Measurement
 
 _UPDATES_COMPARED = 3  # rounding grows with each
 # Relative. Ten times or more the largest difference between layouts that `benchmarks/rounding.py` has measured.
-_TOLERANCES = {"fp32": (1e-5, 1e-3), "bf16": (5e-3, 3e-2), "fp16": (1e-3, 5e-3)}
+_TOLERANCES = {"fp32": (1e-5, 1e-3), "bf16": (5e-3, 3e-2), "fp16": (1e-3, 5e-3), "fp8": (1e-2, 1e-1)}
 
 
 class Tolerance(NamedTuple):
@@ -22,7 +22,7 @@ class Tolerance(NamedTuple):
         """None where trials cannot be compared."""
         if config.model.dropout or config.model.attention_dropout:
             return None
-        return cls(*_TOLERANCES[config.train.precision], may_overflow=config.train.precision == "fp16")
+        return cls(*_TOLERANCES["fp8" if config.train.fp8 else config.train.precision], may_overflow=config.train.precision == "fp16")
 
 
 def difference(result: Measurement, reference: Measurement, tolerance: Tolerance) -> str | None:

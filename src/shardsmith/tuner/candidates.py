@@ -28,9 +28,11 @@ def candidates_of(
     """In the grid's order: what should fit, fastest first, and then the rest, smallest first."""
     trainer, option_sets = trainer_of(config), _count_option_sets(config)
     room_gib, tolerance, allowed = config.cluster.memory_limit_gib, None, trainer.allowed_values(config)
+    overfull: set[Layout] = set()  # a host that runs out of memory may end more than the trial
     if isinstance(config, Config) and predictor:
         predictions = search_space(config, predictor, max(100, _EFFORT // option_sets))
         found, own = list(predictions), own_layout(config, predictor) or pick(predictions)
+        overfull = {layout for layout, one in predictions.items() if one.host_gib > one.host_room_gib} - {own}
         tolerance = Tolerance.of(config) if trainer.is_ours else None
         if trainer.is_ours or not predictor.setting.on_cpu:
             room_gib = predictor.room_gib
@@ -52,7 +54,7 @@ def candidates_of(
     forecasts = _forecasts([*candidates, *others], config, predictor)
     least_gib = 0 if config.tune.grid_order == "memory" else room_gib or math.inf
     order = sorted(forecasts.items(), key=lambda item: (max(item[1].peak_gib, least_gib), item[1].step_seconds))
-    barred = {layout for layout in others if not may_win(layout)}
+    barred = {layout for layout in others if not may_win(layout)} | overfull
     return dict(order), Contest(own, barred, room_gib, tolerance, starts_slowly=not trainer.is_ours)
 
 

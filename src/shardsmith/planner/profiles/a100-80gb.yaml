@@ -1,6 +1,7 @@
 reported_as: 'A100-SXM4-80GB'
 memory_gib: 79.2
 tflops: {bf16: 312, fp16: 312, fp32: 19.5}
+fp8_recipes: []
 memory_gb_per_second: 2039
 devices_per_node: 8
 link_gb_per_second: 300

@@ -1,6 +1,10 @@
 reported_as: '\bB200'
 memory_gib: 178.3
-tflops: {bf16: 2250, fp16: 2250, fp32: 75}
+tflops: {bf16: 2250, fp16: 2250, fp32: 75, fp8: 4500}
+async_tensor_parallel: true
+host_memory_gib: 230
+host_link_gb_per_second: 45
+host_memory_gb_per_second: 50
 memory_gb_per_second: 7700
 devices_per_node: 8
 link_gb_per_second: 900
@@ -11,6 +15,6 @@ flex_attention_speed: 0.5
 link_efficiency: 0.34
 basis: checked
 sources:
-  - "NVIDIA Blackwell datasheet, HGX B200; the network is that of a DGX B200"
+  - "NVIDIA Blackwell datasheet, HGX B200; the network and the host's memory are those of a DGX B200. The host's rates are assumed"
   - "Efficiencies are fitted to runs by SimuMax, all on one node"
   - "Those runs' attention is taken to be as fast as PyTorch's own, which is cuDNN's. FlexAttention's speed is assumed"

@@ -2,6 +2,7 @@ reported_as: '(?i)gaudi ?2'
 device: hpu
 memory_gib: 94.6
 tflops: {bf16: 432, fp16: 432, fp32: 11}
+fp8_recipes: [tensorwise]
 memory_gb_per_second: 2460
 devices_per_node: 8
 link_gb_per_second: 262

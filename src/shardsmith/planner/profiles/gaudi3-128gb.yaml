@@ -1,7 +1,8 @@
 reported_as: '(?i)gaudi ?3'
 device: hpu
 memory_gib: 126.5
-tflops: {bf16: 1678, fp16: 459, fp32: 229}
+tflops: {bf16: 1678, fp16: 459, fp32: 229, fp8: 1678}
+fp8_recipes: [tensorwise]
 memory_gb_per_second: 3700
 devices_per_node: 8
 link_gb_per_second: 525

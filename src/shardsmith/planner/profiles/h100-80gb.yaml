@@ -1,6 +1,11 @@
 reported_as: 'H100 80GB HBM3'
 memory_gib: 79.1
-tflops: {bf16: 989, fp16: 989, fp32: 67}
+tflops: {bf16: 989, fp16: 989, fp32: 67, fp8: 1979}
+fp8_recipes: [tensorwise, rowwise, blockwise]
+async_tensor_parallel: true
+host_memory_gib: 230
+host_link_gb_per_second: 45
+host_memory_gb_per_second: 50
 memory_gb_per_second: 3350
 devices_per_node: 8
 link_gb_per_second: 450
@@ -11,7 +16,7 @@ cudnn_attention_speed: 1.5
 flex_attention_speed: 1.08
 basis: checked
 sources:
-  - "NVIDIA H100 datasheet, SXM5; the network is that of a DGX H100"
+  - "NVIDIA H100 datasheet, SXM5; the network and the host's memory are those of a DGX H100. The host's rates are assumed"
   - "Products are fitted to runs by Hugging Face, MosaicML and Kuaishou"
   - "Attention is as fast as in FlashAttention-2's paper"
   - "FlashAttention-3's paper has cuDNN's forward pass 1.6 times as fast as that; 1.5 is assumed for both passes"

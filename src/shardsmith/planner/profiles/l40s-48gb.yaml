@@ -1,6 +1,7 @@
 reported_as: 'L40S'
 memory_gib: 44.4
-tflops: {bf16: 362, fp16: 362, fp32: 91.6}
+tflops: {bf16: 362, fp16: 362, fp32: 91.6, fp8: 733}
+fp8_recipes: [tensorwise, rowwise]
 memory_gb_per_second: 864
 devices_per_node: 8
 link_gb_per_second: 16

@@ -2,6 +2,7 @@ reported_as: 'Max 1550'
 device: xpu
 memory_gib: 63.9
 tflops: {bf16: 298, fp16: 298, fp32: 26}
+fp8_recipes: []
 memory_gb_per_second: 1638
 devices_per_node: 12
 link_gb_per_second: 100

@@ -1,6 +1,7 @@
 reported_as: 'MI250'
 memory_gib: 63.9
 tflops: {bf16: 191.5, fp16: 191.5, fp32: 47.9}
+fp8_recipes: []
 memory_gb_per_second: 1638
 devices_per_node: 8
 link_gb_per_second: 100

@@ -1,6 +1,7 @@
 reported_as: 'MI300X'
 memory_gib: 191.9
-tflops: {bf16: 1307, fp16: 1307, fp32: 163.4}
+tflops: {bf16: 1307, fp16: 1307, fp32: 163.4, fp8: 2615}
+fp8_recipes: [tensorwise, rowwise]
 memory_gb_per_second: 5300
 devices_per_node: 8
 link_gb_per_second: 448

@@ -1,6 +1,7 @@
 reported_as: 'RTX 4090(?! Laptop)'
 memory_gib: 23.6
 tflops: {bf16: 165, fp16: 165, fp32: 82.6}
+fp8_recipes: [tensorwise, rowwise]
 memory_gb_per_second: 1008
 devices_per_node: 4
 link_gb_per_second: 10

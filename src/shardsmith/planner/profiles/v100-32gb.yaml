@@ -1,6 +1,7 @@
 reported_as: 'V100.*32GB'
 memory_gib: 31.7
 tflops: {fp16: 125, fp32: 15.7}
+fp8_recipes: []
 memory_gb_per_second: 900
 devices_per_node: 8
 link_gb_per_second: 150
