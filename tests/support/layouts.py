@@ -40,7 +40,10 @@ def random_layout(generator, work):
     """A valid one for the work's devices, and overrides for its batch; or None, if the mesh that was drawn has none."""
     pick = generator.choice
     splits = {"expert_tp": [None, 1, 2]} if work.shape.experts else {}
-    mesh, recompute = pick(list(meshes(work, splits))), pick(["none", "none", "selective", "full", "full", "pointwise", "mlp", "matmuls"])
+    mesh, recompute = (
+        pick(list(meshes(work, splits))),
+        pick(["none", "none", "selective", "full", "full", "pointwise", "mlp", "matmuls"]),
+    )
     for _ in range(50):
         keys = {"micro_batch": pick([1, 2, 3, 3, 4, 6]), "zero": generator.randrange(4), "recompute": recompute}
         keys["shard_size"] = pick([None, pick(divisors(mesh.dp * mesh.cp))]) if keys["zero"] else None

@@ -125,7 +125,8 @@ class LatentAttentionSpec(AttentionSpec):
         qkv, values = 3 * self.head_dim * channel, self.value_head_dim * channel
         deferred = 2 * (load.stream + narrow) + (self.head_dim + self._per_key) * channel + values
         mixed = self.head_dim * channel  # with its padding
-        results = ByOperator(*[narrow + (self.head_dim + self._per_key) * channel + mixed] * 2, mixed)
+        projected = narrow + (self.head_dim + self._per_key) * channel
+        results = ByOperator(projected + mixed, projected + mixed, mixed)
         return Cost(matmuls, 2 * (qkv + narrow), 2 * narrow + qkv + values, deferred=deferred, results=results)
 
     @property

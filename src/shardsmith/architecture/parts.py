@@ -2,7 +2,17 @@
 
 from dataclasses import dataclass
 
-from shardsmith.architecture.specs import ByOperator, Cost, Load, Matmul, Part, Tensors, TensorSpec, linear_tensors, within
+from shardsmith.architecture.specs import (
+    ByOperator,
+    Cost,
+    Load,
+    Matmul,
+    Part,
+    Tensors,
+    TensorSpec,
+    linear_tensors,
+    within,
+)
 
 GATED = ("swiglu", "geglu", "clamped_swiglu")
 

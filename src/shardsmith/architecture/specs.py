@@ -173,7 +173,7 @@ class LayerSpec:
         is_last_needed = self.looks_ahead or self.norm_placement != "before"
         branches = (not self.parallel_residual) + is_last_needed + self.looks_ahead
         given = load.stream * (1 + self.looks_ahead)
-        own = own._replace(results=ByOperator(*[given + branches * load.stream] * 2, given))
+        own = own._replace(results=ByOperator(both := given + branches * load.stream, both, given))
         return own, *self.attention.costs(load), *self.mlp.costs(load)
 
     @property

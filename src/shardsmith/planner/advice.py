@@ -32,10 +32,15 @@ def what_fp8_would_gain(predictor: Predictor, layout: Layout) -> str | None:
     setting, recipes = predictor.setting, predictor.setting.hardware.fp8_recipes
     if setting.fp8 or setting.precision != "bf16" or setting.on_cpu or not recipes:
         return None
-    gain = predictor.predict(layout).step_seconds / Predictor(replace(setting, fp8=recipes[0])).predict(layout).step_seconds
+    gain = (
+        predictor.predict(layout).step_seconds
+        / Predictor(replace(setting, fp8=recipes[0])).predict(layout).step_seconds
+    )
     if gain < _WORTH_SAYING:
         return None
-    return f"With train.fp8={recipes[0]}, which changes the numbers, the pick is predicted to be {gain:.2f} times as fast."
+    return (
+        f"With train.fp8={recipes[0]}, which changes the numbers, the pick is predicted to be {gain:.2f} times as fast."
+    )
 
 
 def what_would_fit(predictor: Predictor, allowed: Allowed, found: Mapping[Layout, Prediction]) -> list[str]:

@@ -44,7 +44,7 @@ class Hardware(Section):
     """What the allocator wastes, as a share of the tensors."""
     tflops: dict[Precision | Literal["fp8"], Positive]
     """Peak of dense matrix products, by precision. Default for `fp8`: twice that of `bf16`."""
-    fp8_recipes: list[Fp8Recipe] = list(get_args(Fp8Recipe))
+    fp8_recipes: tuple[Fp8Recipe, ...] = get_args(Fp8Recipe)
     """Those that the device has."""
     async_tensor_parallel: bool = False
     """Whether a node's devices have PyTorch's async tensor parallelism."""
@@ -148,7 +148,6 @@ class Hardware(Section):
             has = " or ".join(self.tflops)
             raise InputError(f"The profile {self.name} has no rate for {precision}. Set train.precision to {has}.")
         return self.tflops[precision] * 1e12
-
 
     def fp8_flops(self, recipe: str) -> float:
         """The CPU rounds, and then multiplies as ever."""

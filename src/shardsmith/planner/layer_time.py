@@ -42,7 +42,7 @@ def _layer_time(setting: Setting, rates: Rates, split: Split, layer: LayerSpec) 
     forward = matmul = deferred = traffic = tensor = expert = routed = wide = projections = experts_work = 0.0
     for number, cost in enumerate(costs := layer.costs(load)):
         traffic, routed = traffic + cost.traffic, routed + cost.routed
-        seconds = [rates.block_linear(rows / groups, *widths, groups) for rows, *widths, groups in cost.matmuls]
+        seconds = [rates.block_linear(one.rows / one.groups, *one[1:]) for one in cost.matmuls]
         if not seconds:
             continue
         outputs, input_gradients, weight_gradients = map(sum, zip(*seconds, strict=True))

@@ -199,7 +199,13 @@ class Memory:
             mixed, keys_and_values = (load.tokens * width * load.element for width in attention.widths(load.tp))
             core, core_scratch = self._attention(attention, split, load.tokens, mixed, keys_and_values)
             dropped = core + mixed * load.is_compiled  # the output projection's input is then computed again too
-        return _Layer(sum(kept) + core, dropped, max(*scratch, core_scratch), sum(deferred), ByOperator(*map(sum, zip(*results, strict=True))))
+        return _Layer(
+            sum(kept) + core,
+            dropped,
+            max(*scratch, core_scratch),
+            sum(deferred),
+            ByOperator(*map(sum, zip(*results, strict=True))),
+        )
 
     def _shared(self, split: Split, tokens: int, parts: list[Part]) -> float:
         setting, shape, element = self._setting, self._setting.shape, self._setting.element_bytes

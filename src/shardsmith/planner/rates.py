@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from shardsmith.planner.setting import Setting
 
-
 _RECIPE_SPEEDS = {"tensorwise": 1.0, "rowwise": 0.9, "blockwise": 0.85, "mxfp8": 0.95}  # finer scales cost; assumed
 _CPU_ROUNDING_BYTES = 100  # it converts element by element, to 8 bits and back
 
@@ -49,7 +48,9 @@ class Rates:
         if setting.fp8:
             speed = 1 if setting.on_cpu else hardware.fp8_efficiency * _RECIPE_SPEEDS[setting.fp8]
             self._fp8_share = self.peak_flops / hardware.fp8_flops(setting.fp8) / speed
-            self._rounding = (_CPU_ROUNDING_BYTES if setting.on_cpu else setting.traits.rounding_bytes) / self.memory_rate
+            self._rounding = (
+                _CPU_ROUNDING_BYTES if setting.on_cpu else setting.traits.rounding_bytes
+            ) / self.memory_rate
         self.ring, self.exchange = cache(self._ring), cache(self._exchange)
 
     def matmul(self, rows: float, columns: float, depth: float, groups: float = 1) -> float:
@@ -71,7 +72,9 @@ class Rates:
         seconds = self.linear(tokens, width_in, width_out, groups)
         if not self._fp8_share:
             return seconds
-        x, grad, weight = (groups * self._rounding / 2 * size for size in (tokens * width_in, tokens * width_out, width_in * width_out))
+        x, grad, weight = (
+            groups * self._rounding / 2 * size for size in (tokens * width_in, tokens * width_out, width_in * width_out)
+        )
         roundings = x + weight, grad + weight, grad + x
         return tuple(one * self._fp8_share + rounding for one, rounding in zip(seconds, roundings, strict=True))
 

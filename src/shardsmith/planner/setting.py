@@ -7,7 +7,13 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from shardsmith.architecture.attention import AttentionSpec
-from shardsmith.architecture.kernels import ASYNC_TP_ROWS, MaskForm, is_compiled, keeps_attention_probabilities, mask_form
+from shardsmith.architecture.kernels import (
+    ASYNC_TP_ROWS,
+    MaskForm,
+    is_compiled,
+    keeps_attention_probabilities,
+    mask_form,
+)
 from shardsmith.architecture.rules import ANY_TRAINER, TrainerRules, Workload
 from shardsmith.architecture.shape import Shape
 from shardsmith.architecture.specs import LayerSpec, Load

@@ -64,7 +64,7 @@ class _Survey:
         return min(self._valid(layouts), key=self._cost, default=None)
 
     def _first_guess(self, mesh: Layout, groups: dict[str, Choices]) -> Layout | None:
-        """The smallest micro batch, with ZeRO-1 if that fits, and else with more sharding, recomputation and offload."""
+        """The smallest micro batch, with ZeRO-1 if that fits, or else with more sharding, recomputation and offload."""
         shardings = sorted(groups["zero"], key=lambda keys: keys["zero"] != 1)
         guess = next(self._valid(combinations(mesh, (groups | {"zero": shardings}).values())), None)
         if guess is None:

@@ -50,7 +50,9 @@ def _with_planned_layout(config: Config, predictor: Predictor) -> tuple[Config, 
     config = without_outdated_choices(config)
     layout = choose_layout(config, predictor)
     if (prediction := predictor.predict(layout)).fit == "no":
-        log.warning("The planner expects this to run out of memory: %s. `shardsmith plan` says what would fit.", prediction.need)
+        log.warning(
+            "The planner expects this to run out of memory: %s. `shardsmith plan` says what would fit.", prediction.need
+        )
     chosen = [key for key in KEYS if getattr(config.layout, key) is None or key in config.tune.chosen]
     notable = [key for key in layout.notable() if getattr(config.layout, key) is None]
     return with_layout(config, layout).updated(tune={"chosen": chosen}), notable

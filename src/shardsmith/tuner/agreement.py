@@ -22,7 +22,10 @@ class Tolerance(NamedTuple):
         """None where trials cannot be compared."""
         if config.model.dropout or config.model.attention_dropout:
             return None
-        return cls(*_TOLERANCES["fp8" if config.train.fp8 else config.train.precision], may_overflow=config.train.precision == "fp16")
+        return cls(
+            *_TOLERANCES["fp8" if config.train.fp8 else config.train.precision],
+            may_overflow=config.train.precision == "fp16",
+        )
 
 
 def difference(result: Measurement, reference: Measurement, tolerance: Tolerance) -> str | None:
