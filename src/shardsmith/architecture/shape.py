@@ -11,7 +11,7 @@ from shardsmith.architecture.attention import AttentionSpec, LatentAttentionSpec
 from shardsmith.architecture.parts import GATED, ExpertsSpec, MlpSpec
 from shardsmith.architecture.specs import LayerSpec, NormSpec, RotarySpec, Tensors, TensorSpec, within
 from shardsmith.config.families import FAMILIES
-from shardsmith.config.model import ModelSettings, RotaryScaling, layers_in
+from shardsmith.config.model import LAYER_LISTS, ModelSettings, RotaryScaling, layers_in
 from shardsmith.config.settings import Config
 
 Spec = TypeVar("Spec")
@@ -116,7 +116,7 @@ class Shape:
             "vary_layer": FAMILIES[model.family].vary_layer,
         }
         values: dict[str, Any] = dict(model) | derived
-        for key in ("dense_layers", "unrotated_layers", "full_attention_layers"):
+        for key in LAYER_LISTS:
             values[key] = layers_in(values[key], model.layers)
         if len(values["full_attention_layers"]) == model.layers:
             values["window"] = None
@@ -251,3 +251,17 @@ class Shape:
     def step_flops(self, batch: int) -> int:
         """Of forward and backward over `batch` sequences, without recomputation: MFU's model FLOPs."""
         return 3 * batch * self.seq_len * (sum(layer.flops for layer in self.all_specs) + self.logit_flops)
+
+
+def idle_settings(model: ModelSettings, shape: Shape) -> dict[str, str]:
+    """The keys that are set over the family's and change nothing, each with the key that it needs."""
+    needs = {key: needed for needed, keys in _ONLY_WITH.items() for key in keys.split()}
+    needs |= {"shared_experts": "shared_ffn_hidden" if shape.experts else "experts"}
+    preset = FAMILIES[model.family].preset
+    return {
+        key: needed
+        for key, needed in needs.items()
+        if not (getattr(shape, needed) or getattr(model, needed))
+        and getattr(model, key)
+        not in (ModelSettings.model_fields[key].default, getattr(Shape, key, 0), preset.get(key))
+    }

@@ -59,9 +59,13 @@ class RotaryScaling(Section):
         return self
 
 
+LAYER_LISTS = ("dense_layers", "unrotated_layers", "full_attention_layers")
+_NOT_LAYERS = "should be a list of layers counted from 0, or a slice in quotes, such as ':3', '3:' or '5::6'"
+
+
 def _slice_of(text: str) -> slice:
     if not (found := re.fullmatch(r"(\d{0,9}):(\d{0,9})(?::([1-9]\d{0,8})?)?", text.strip())):
-        raise ValueError("should be a list of layers counted from 0, or a slice such as ':3' or '5::6'")
+        raise ValueError(_NOT_LAYERS)
     return slice(*(int(edge) if edge else None for edge in found.groups()))
 
 
@@ -69,7 +73,9 @@ def _some_layers(given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
     if isinstance(given, str) and not given.isdecimal():
         _slice_of(given)
         return given
-    return validate(given)
+    if isinstance(given, dict):  # as YAML reads a bare `3:`
+        raise ValueError(_NOT_LAYERS)
+    return validate(() if given is None else given)
 
 
 def layers_in(chosen: tuple[int, ...] | str, layers: int) -> tuple[int, ...]:
@@ -230,7 +236,7 @@ class ModelSettings(Section):
         if self.heads % (self.kv_heads or self.heads):
             raise SettingError("kv_heads", f"does not divide model.heads = {self.heads}. Choose one of its divisors.")
         rotated = int((self.head_dim or self.hidden // self.heads) * self.rotary_fraction)
-        for key in ("dense_layers", "unrotated_layers", "full_attention_layers"):
+        for key in LAYER_LISTS:
             if max(layers_in(getattr(self, key), self.layers), default=0) >= self.layers:
                 raise SettingError(key, f"should be among the layers 0 to {self.layers - 1}.")
         if self.kv_lora_rank:

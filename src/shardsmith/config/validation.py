@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
+from shardsmith.config.families import FAMILIES
 from shardsmith.config.imported import Imported
 from shardsmith.config.secrets import References, without_secrets
 from shardsmith.config.settings import AnyConfig, Config, describe_setting
@@ -76,6 +77,9 @@ def _explain(error: Any, draft: Draft) -> str:
     elif error["type"] == "less_than_equal" and error["ctx"]["le"] > 1000:
         problem = f"is past the limit of {error['ctx']['le']:,.0f}."
     elif isinstance(cause, SettingError):
+        if key == "model":  # a key that nobody set has its family's value
+            preset = FAMILIES[value.get("family", default_of("model.family"))].preset
+            value = {cause.key: default_of(f"model.{cause.key}")} | preset | value
         key, value, problem = f"{key}.{cause.key}", value.get(cause.key), str(cause)
     else:
         problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")

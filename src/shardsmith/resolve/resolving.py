@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, overload
 
+from shardsmith.architecture.shape import Shape, idle_settings
 from shardsmith.config.imported import NOT_A_GPT
 from shardsmith.config.layout import Layout
 from shardsmith.config.settings import AnyConfig, Config, SomeConfig
@@ -81,6 +82,13 @@ def _check_kind_of_model(config: AnyConfig, is_measured: bool) -> None:
         log.warning("%s makes this %s. The predictions are a GPT's, and only order the trials.", key, NOT_A_GPT)
 
 
+def _warn_of_idle_settings(config: Config) -> None:
+    shape = Shape.of_model(config.model, config.data.seq_len)
+    for key, needed in idle_settings(config.model, shape).items():
+        if not config._origins.get(f"model.{key}", "").endswith("/config.json"):  # which states what it does not use
+            log.warning("%s", config.blame(f"model.{key}", f"has no effect without model.{needed}."))
+
+
 @overload
 def resolve(config: Config, launcher: AnyLauncher | None = None, rehearses: bool = False) -> ResolvedModel: ...
 @overload
@@ -91,6 +99,8 @@ def resolve(config: AnyConfig, launcher: AnyLauncher | None = None, rehearses: b
     """Without a launcher, for a plan: it opens no data, looks for no device, and need not import numpy."""
     trainer, sources, device = trainer_of(config), [], None
     _check_kind_of_model(config, is_measured=bool(launcher))
+    if isinstance(config, Config):
+        _warn_of_idle_settings(config)
     if limits := trainer.limits():
         log.info("Your flags narrow the layouts: %s.", "; ".join(limits))
     if isinstance(config, Config) and launcher and trainer.is_ours:
