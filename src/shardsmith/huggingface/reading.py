@@ -6,8 +6,10 @@ from pathlib import Path
 from shardsmith.architecture.parts import GATED
 from shardsmith.config.families import FAMILIES, find_model_type
 from shardsmith.config.families.common import Json
-from shardsmith.config.model import ModelSettings
+from shardsmith.config.model import LAYER_LISTS, ModelSettings
+from shardsmith.config.settings import describe_setting
 from shardsmith.config.validation import Draft
+from shardsmith.config.values import MAX_LAYERS
 from shardsmith.errors import InputError
 from shardsmith.huggingface.hub import download, read_json
 from shardsmith.huggingface.kinds import ACTIVATIONS, BAND, FREE_TO_CHANGE, ONLY, text_model
@@ -16,6 +18,16 @@ ROTARY_KEYS = ("rotary_base", "rotary_fraction", "rotary_scaling")
 # A run's own config has these, whichever release wrote it. Nobody types them all.
 _IN_EVERY_RESOLVED = {"family", "layers", "hidden", "heads", "head_dim", "vocab", "norm", "activation", "qk_norm"}
 _IN_EVERY_RESOLVED |= {"residual_init_std", "rotary_scaling", "parallel_residual", "load_weights"}
+# For these, null turns a part off. For the others it stands for the default, which is the file's value.
+_OFF_WHEN_NULL = {"rotary_scaling", "window", "window_rotary_base", "attention_scale", "kv_lora_rank", "q_lora_rank"}
+_OFF_WHEN_NULL |= set(LAYER_LISTS)
+
+
+def _at_depth(chosen: list[int], layers: int, depth: int) -> list[int]:
+    """Those layers, in a model of another depth. A pattern that repeats goes on."""
+    is_in = [index in chosen for index in range(layers)]
+    period = next((step for step in range(1, layers // 2 + 1) if is_in[step:] == is_in[:-step]), None)
+    return [index for index in range(depth) if (index % period if period else index) in chosen]
 
 
 def with_pretrained_shape(draft: Draft) -> Draft:
@@ -31,18 +43,21 @@ def with_pretrained_shape(draft: Draft) -> Draft:
         raise InputError(f"model.from_hf = {name!r} is a file. Name its folder.")
     path = (folder if folder.is_dir() else download(name, ["config.json"])) / "config.json"
     try:
-        found = model_of(read_json(path))
+        found = model_of(theirs := read_json(path))
+        if given.get("rotary_scaling", True) is None:  # DeepSeek's also scales the scores
+            unscaled = theirs | dict.fromkeys(["rope_scaling", "rope_parameters"])
+            found["attention_scale"] = model_of(unscaled)["attention_scale"]
     except (ValueError, TypeError, KeyError, AttributeError, IndexError, ZeroDivisionError) as error:
         raise InputError(f"model.from_hf = {name!r} cannot be used: {error} ({path}).") from None
+    given = {key: value for key, value in given.items() if value is not None or key in _OFF_WHEN_NULL}
     for key in sorted(found.keys() & given.keys() - FREE_TO_CHANGE) if given.get("load_weights", True) else []:
-        if given[key] not in (None, found[key]):
-            raise InputError(
-                f"{draft.origins.get(f'model.{key}', 'config')}: model.{key} = {given[key]} does not fit the weights "
-                f"of {name}, which have {found[key]}. Remove it, or set model.load_weights=false."
-            )
-    draft.values["model"] = found | {
-        key: v for key, v in given.items() if v is not None or key in ("rotary_scaling", "window")
-    }
+        if given[key] != found[key] and (given[key], found[key]) != (None, []):
+            problem = f"does not fit the weights of {name}, which have {found[key]}."
+            remedy = "Remove it, or set model.load_weights=false."
+            raise InputError(describe_setting(f"model.{key}", given[key], draft.origins, f"{problem} {remedy}"))
+    if isinstance(depth := given.get("layers"), int) and depth <= MAX_LAYERS:
+        found |= {key: _at_depth(found[key], found["layers"], depth) for key in LAYER_LISTS}
+    draft.values["model"] = found | given
     if isinstance(data, dict):
         data.setdefault("tokenizer", name)
     draft.origins = {f"model.{key}": f"{name}/config.json" for key in found} | draft.origins
