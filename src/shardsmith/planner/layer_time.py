@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from shardsmith.architecture.attention import AttentionSpec
 from shardsmith.architecture.kernels import MASK_BLOCK, attention_tile, loss_chunk_tokens
-from shardsmith.architecture.specs import ByOperator, LayerSpec
+from shardsmith.architecture.specs import ByOperator
 from shardsmith.planner.rates import Rates, exposed
-from shardsmith.planner.setting import Mix, Setting, Split, mean
+from shardsmith.planner.setting import Setting, Split
 
 # What a fused kernel does per score besides its matmuls, in channels of a head.
 _SOFTMAX_CHANNELS = 32
@@ -33,14 +33,11 @@ class LayerTime(NamedTuple):
     repeated: ByOperator = ByOperator()  # of the forward pass
 
 
-def layer_time(setting: Setting, rates: Rates, split: Split, mix: Mix) -> LayerTime:
-    return mean([_layer_time(setting, rates, split, setting.kinds[kind]) for kind, _ in mix], mix)
-
-
-def _layer_time(setting: Setting, rates: Rates, split: Split, layer: LayerSpec) -> LayerTime:
+def layer_time(setting: Setting, rates: Rates, split: Split, kind: int) -> LayerTime:
+    layer, costs = setting.kinds[kind], setting.costs(split, kind)
     load, (_, tp, cp, ep, scattered, _) = setting.load(split), split
     forward = matmul = deferred = traffic = tensor = expert = routed = wide = projections = experts_work = 0.0
-    for number, cost in enumerate(costs := layer.costs(load)):
+    for number, cost in enumerate(costs):
         traffic, routed = traffic + cost.traffic, routed + cost.routed
         seconds = [rates.block_linear(one.rows / one.groups, *one[1:]) for one in cost.matmuls]
         if not seconds:
@@ -59,7 +56,7 @@ def _layer_time(setting: Setting, rates: Rates, split: Split, layer: LayerSpec) 
         if setting.traits.overlaps_tensor and not setting.on_cpu:
             tensor -= min(2 * gather, (2 if scattered else 1) * first_weight)
         forward += outputs + before + after
-        is_mlp = number >= len(costs) - len(layer.mlp.costs(load))
+        is_mlp = number > 1  # after the layer's own, and attention's
         wide += (first + before) * is_mlp
         projections += outputs + before + after - (last + after) * (is_mlp and not cost.routed)
         experts_work += outputs * is_mlp

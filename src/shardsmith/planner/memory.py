@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from shardsmith.architecture.attention import AttentionSpec
 from shardsmith.architecture.kernels import MASK_BLOCK, attention_tile, loss_chunk_tokens
-from shardsmith.architecture.specs import ByOperator, LayerSpec, Load, Part
+from shardsmith.architecture.specs import ByOperator, Part
 from shardsmith.config.layout import Layout
 from shardsmith.optim import portion_elements
 from shardsmith.planner.muon import MuonCosts
@@ -55,6 +55,7 @@ class Memory:
     def __init__(self, setting: Setting) -> None:
         self._setting, self._muon = setting, MuonCosts(setting)
         self._activations, self.fullest = cache(self._count_activations), cache(self._fullest)
+        self._layer = cache(self._count_layer)
 
     def _fullest(self, layout: Layout) -> MemoryUse:
         return max(self.uses(layout, self._setting.distinct_ranks(layout.stages)), key=sum)
@@ -171,7 +172,7 @@ class Memory:
         load, hidden = setting.load(split), shape.hidden
         tokens, stream = int(load.tokens), load.stream
         gathered = tokens * hidden * element
-        layers = [self._layer(setting.kinds[kind], split, load) for kind, _ in mix]
+        layers = [self._layer(split, kind) for kind, _ in mix]
         layer = mean(layers, mix)._replace(scratch=max(one.scratch for one in layers))
 
         embedding_kept = stream / element * bool(shape.dropout) * setting.traits.is_ours
@@ -192,8 +193,9 @@ class Memory:
         shared = self._shared(split, tokens, [setting.kinds[kind].attention for kind, _ in mix])
         return _Activations(stream, layer, shared, embedding_kept, output_kept, output_scratch)
 
-    def _layer(self, spec: LayerSpec, split: Split, load: Load) -> _Layer:
-        _, _, kept, scratch, deferred, _, results = zip(*spec.costs(load), strict=True)
+    def _count_layer(self, split: Split, kind: int) -> _Layer:
+        spec, load = self._setting.kinds[kind], self._setting.load(split)
+        _, _, kept, scratch, deferred, _, results = zip(*self._setting.costs(split, kind), strict=True)
         core = dropped = core_scratch = 0.0
         if isinstance(attention := spec.attention, AttentionSpec):
             mixed, keys_and_values = (load.tokens * width * load.element for width in attention.widths(load.tp))

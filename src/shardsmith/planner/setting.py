@@ -2,6 +2,8 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
+from operator import mul
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -16,7 +18,7 @@ from shardsmith.architecture.kernels import (
 )
 from shardsmith.architecture.rules import ANY_TRAINER, TrainerRules, Workload
 from shardsmith.architecture.shape import Shape
-from shardsmith.architecture.specs import LayerSpec, Load
+from shardsmith.architecture.specs import Cost, LayerSpec, Load
 from shardsmith.architecture.stages import stage_layers
 from shardsmith.config.layout import Layout, Stages
 from shardsmith.config.settings import Config
@@ -31,9 +33,13 @@ def mean(values: list[Any], mix: Mix) -> Any:
     """Of a value for each kind in the mix: a number, or a named tuple of such values."""
     if len(mix) == 1:
         return values[0]
+    return _weighted(values, [share for _, share in mix])
+
+
+def _weighted(values: Sequence[Any], shares: list[float]) -> Any:
     if isinstance(values[0], tuple):
-        return type(values[0])(*(mean(list(column), mix) for column in zip(*values, strict=True)))
-    return sum(value * share for value, (_, share) in zip(values, mix, strict=True))
+        return type(values[0])(*[_weighted(column, shares) for column in zip(*values, strict=True)])
+    return sum(map(mul, values, shares))
 
 
 class Split(NamedTuple):
@@ -136,6 +142,7 @@ class Setting:
         self._layer_kinds = [self.kinds.index(layer) for layer in self.shape.all_specs]
         # Thousands of layouts share a few answers.
         self._parameters = cache(self._count_parameters)
+        self.load, self.costs = cache(self._load), cache(self._costs)
         self.pipeline_ranks = cache(self._pipeline_ranks)
         self.distinct_ranks = cache(self._distinct_ranks)
 
@@ -164,7 +171,10 @@ class Setting:
         keeps = keeps_attention_probabilities(self.shape.seq_len, self.element_bytes)
         return keeps and self.on_cpu and not self.is_compiled
 
-    def load(self, split: Split) -> Load:
+    def _costs(self, split: Split, kind: int) -> tuple[Cost, ...]:
+        return self.kinds[kind].costs(self.load(split))
+
+    def _load(self, split: Split) -> Load:
         micro_batch, tp, cp, ep, scattered, expert_tp = split
         tokens, element = micro_batch * self.shape.seq_len / cp, self.element_bytes
         stream = tokens * self.shape.hidden * element / (tp if scattered else 1)

@@ -9,7 +9,7 @@ from shardsmith.config.layout import Layout
 from shardsmith.planner.layer_time import LayerTime, Parts, embedding_time, layer_time, output_time
 from shardsmith.planner.muon import MuonCosts
 from shardsmith.planner.rates import Rates, side_by_side
-from shardsmith.planner.setting import PipelineRank, Setting, Split, recomputed_layers, sharding_of
+from shardsmith.planner.setting import PipelineRank, Setting, Split, mean, recomputed_layers, sharding_of
 
 _UPDATE_BYTES = 34  # per parameter: AdamW reads and writes the weight and two moments; the gradient is read twice
 _ROUNDING_BYTES = 100  # more, to widen two bf16 moments, and to draw random bits and round them again
@@ -49,9 +49,10 @@ class _Step(NamedTuple):
 class StepTime:
     def __init__(self, setting: Setting) -> None:
         self._setting, self._rates = setting, Rates(setting)
-        self._layer, self._output, self._embedding = (
+        self._kind, self._output, self._embedding = (
             cache(partial(function, setting, self._rates)) for function in (layer_time, output_time, embedding_time)
         )
+        self._layer = cache(lambda split, mix: mean([self._kind(split, kind) for kind, _ in mix], mix))
         self._traffic, self._muon = cache(self._rank_traffic), MuonCosts(setting)
         traits, hardware = setting.traits, setting.hardware
         self._layer_host = (hardware.layer_host_ms or traits.layer_host_ms) / 1e3

@@ -5,8 +5,12 @@ time for as long as that helps; and what is left of the effort goes to all layou
 """
 
 import math
-from collections.abc import Iterable, Iterator
-from itertools import product
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
+from itertools import accumulate, islice, product
+
+from typing import Any
 
 from shardsmith.architecture.rules import violations
 from shardsmith.config.layout import Allowed, Layout
@@ -14,6 +18,7 @@ from shardsmith.planner.predictor import NARROW_SHARE, Prediction, Predictor
 from shardsmith.planner.space import Choices, combinations, meshes, options
 
 DEFAULT_EFFORT = 4000  # layouts
+_FEW_MESHES = 250
 _MIN_TOKENS = 128  # of a sequence per rank, counting tp and cp; finer meshes are tried only when no other fits
 
 Cost = tuple[float, float]  # by how much it is not a safe fit, and then its seconds
@@ -30,27 +35,52 @@ def survey(predictor: Predictor, allowed: Allowed, effort: int = DEFAULT_EFFORT)
     return dict(sorted(search.found.items(), key=lambda item: item[1]))
 
 
+def _distance(layout: Layout, keys: dict[str, Any]) -> int:
+    return sum(getattr(layout, key) != value for key, value in keys.items())
+
+
 class _Survey:
     def __init__(self, predictor: Predictor, allowed: Allowed, effort: int) -> None:
         self._predictor, self._work, self._allowed, self._effort = predictor, predictor.setting.work, allowed, effort
         self.found: dict[Layout, Prediction] = {}
 
     def cover(self, candidates: list[Layout]) -> None:
-        choices = {mesh: options(mesh, self._work, self._allowed) for mesh in candidates}
-        if sum(math.prod(map(len, groups.values())) for groups in choices.values()) <= self._effort:
-            for mesh, groups in choices.items():
-                self._best(combinations(mesh, groups.values()))
+        choices = cache(partial(options, work=self._work, allowed=self._allowed))
+        sizes = accumulate(math.prod(map(len, choices(mesh).values())) for mesh in candidates)
+        if all(size <= self._effort for size in sizes):
+            for mesh in candidates:
+                self._best(combinations(mesh, choices(mesh).values()))
             return
-        leaders = {mesh: first for mesh, groups in choices.items() if (first := self._first_guess(mesh, groups))}
+        leaders = self._leaders(candidates, choices)
         limit = len(self.found) + self._effort
         for mesh in sorted(leaders, key=lambda mesh: self._cost(leaders[mesh])):
             if len(self.found) > limit - self._effort // 4:
                 break
-            leaders[mesh] = self._descend(leaders[mesh], choices[mesh])
+            leaders[mesh] = self._descend(leaders[mesh], choices(mesh))
         for mesh in sorted(leaders, key=lambda mesh: self._cost(leaders[mesh])):
             if len(self.found) > limit:
                 break
-            self._best(combinations(mesh, choices[mesh].values()))
+            nearest_first = (sorted(group, key=partial(_distance, leaders[mesh])) for group in choices(mesh).values())
+            self._best(islice(combinations(mesh, nearest_first), self._effort // 4))
+
+    def _leaders(self, candidates: list[Layout], choices: Callable[[Layout], dict[str, Choices]]) -> dict[Layout, Layout]:
+        """A first guess for each mesh. Of many that differ only in the experts' keys, two speak for the rest."""
+        alike: dict[tuple[int, ...], list[Layout]] = defaultdict(list)
+        for mesh in candidates:
+            alike[mesh[:4]].append(mesh)
+
+        def guesses(meshes: Iterable[Layout]) -> dict[Layout, Layout]:
+            return {mesh: first for mesh in meshes if (first := self._first_guess(mesh, choices(mesh)))}
+
+        if len(candidates) <= _FEW_MESHES:
+            return guesses(candidates)
+        node = self._work.devices_per_node
+        leaders = guesses(
+            {min(meshes, key=lambda one: (one.expert_parts, abs(math.log(one.ep / ep)))): None for meshes in alike.values() for ep in (node, 8 * node)}
+        )
+        best = list({mesh[:4]: None for mesh in sorted(leaders, key=lambda mesh: self._cost(leaders[mesh]))})
+        rest = [mesh for key in best for mesh in alike[key] if mesh not in leaders]
+        return leaders | guesses(rest[:_FEW_MESHES] if leaders else candidates)
 
     def _cost(self, layout: Layout) -> Cost:
         if (prediction := self.found.get(layout)) is None:
