@@ -19,6 +19,7 @@ import threading
 import time
 from contextlib import suppress
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,7 +36,8 @@ PYTEST = ["-m", "pytest", "-q", "-s", "-m", "not integration"]
 # The only output that reaches the report. None of it names a host, a user or a path.
 FIGURES = re.compile(
     r"^(\d+ (passed|failed|skipped).*|FAILED \S+|(Compiled|Uncompiled|step time|tensor memory): .*|Loss .*)"
-    r"|(Kept for backward|Speed ratio) .*|^  shardsmith .* of the limit.*"
+    r"|(Kept for backward|Speed ratio|Recipes of FP8|torchtitan is left out:) .*"
+    r"|^  (shardsmith|torchtitan|plain) .* of the limit.*"
 )
 
 
@@ -93,8 +95,21 @@ def experts(check):
 
 
 def speed(check):
-    """On one device. The aim on an H100 is 50% MFU, and 1.2 times the speed of compiled transformers."""
-    return check.python("benchmarks/paired.py", LLAMA, *check.overrides, *ONE_DEVICE, "--peers=plain", "--rounds=2")
+    """On one device. The aim on an H100 is 55% MFU, ahead of torchtitan, and 1.2 times compiled transformers."""
+    settings = ["layout.micro_batch=4", *check.overrides, *ONE_DEVICE]
+    return check.python("benchmarks/paired.py", LLAMA, *settings, "--rounds=2", "--peers", "torchtitan", "plain")
+
+
+def fp8(check):
+    """On one device, each recipe that it has. The aim on an H100 is 1.25 times the speed of bf16."""
+    return check.python("benchmarks/fp8_speed.py", "llama-8b-layers", *check.overrides, *ONE_DEVICE)
+
+
+def offload(check):
+    """A model of 7B parameters must train on one device of 80 GB, with its optimizer on the host."""
+    return check.python(
+        "benchmarks/paired.py", "llama-7b-offload", *check.overrides, *ONE_DEVICE, "--rounds=1", "--peers"
+    )
 
 
 def tune(check):
@@ -115,7 +130,7 @@ def planner(check):
     return check.python("benchmarks/planner_accuracy.py", "--calibrate", "--shape", LLAMA, *settings)
 
 
-PARTS = [tests, memory, masks, experts, speed, tune, planner]
+PARTS = [tests, memory, masks, experts, speed, fp8, offload, tune, planner]
 
 
 def find_devices(overrides):
@@ -136,7 +151,8 @@ def main():
     config, device = find_devices(args.overrides)
     if device.kind == "cpu" and "cluster.device=cpu" not in args.overrides:
         sys.exit("gpu-check: this PyTorch finds no accelerator.")
-    cluster, versions = config.cluster, ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers"))
+    packages = [name for name in ("torch", "transformers", "torchtitan") if find_spec(name)]
+    cluster, versions = config.cluster, ", ".join(f"{name} {version(name)}" for name in packages)
     report = [f"gpu-check: {cluster.nodes} node(s) of {cluster.devices_per_node} x {device.name}; {versions}"]
     print(report[0])
 

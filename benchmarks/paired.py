@@ -1,129 +1,234 @@
 """Shardsmith against its peers, each at its best setting, measured in turns.
 
-    python benchmarks/paired.py [SHAPE ...] [key=value ...] [--peers deepspeed fsdp2] [--rounds N]
+    python benchmarks/paired.py [SHAPE ...] [key=value ...] [--peers deepspeed fsdp2 torchtitan] [--picks FILE]
 
-A shape is a config, or the name of one in benchmarks/shapes. First each side tries its settings; Shardsmith may take
-only one that needs no more memory than the fastest peer's. Then the winners take turns, in fresh processes, and the
-figure is the median of the rounds' ratios to the faster peer. Run it with nothing else running.
+A shape is a config, or the name of one in benchmarks/shapes. First each side picks its setting, a key at a time, with
+that key's values taking turns; Shardsmith may take only one that needs no more memory than the fastest peer's. Then the
+winners take turns, and the figure is the median of the rounds' ratios to the fastest peer. Run it with nothing else
+running.
+
+A key that the config or the file of picks gives is not tried. New picks are added to that file as they are made.
 """
 
 import argparse
+import json
 import math
 import os
 import statistics
 import sys
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
+from titan_peer import FAMILIES
+
 from shardsmith import load_config
 from shardsmith.architecture.shape import Shape
+from shardsmith.errors import RunError
 from shardsmith.launch.launcher import Launcher
 from shardsmith.resolve.data import resolve_model
 from shardsmith.resolve.devices import datasheet_flops, look_at_device, resolve_devices
 
 SHAPES = Path(__file__).with_name("shapes")
 CPU_SHAPES = ["benchmark-model", "gpt2-124m", "long-llama", "small-moe"]
+PEERS = ["deepspeed", "fsdp2", "torchtitan", "plain"]
+OURS = "shardsmith"
+PICKING_ROUNDS = 3
 
 
 class Result(NamedTuple):
-    tokens_per_second: float
+    rates: list[float]  # tokens per second, in each round
     tensors_mib: float
-    process_mib: float
-    limit_flops: float  # one rank's rate in a large matrix product, while the others run theirs
+    limits: list[float]  # in each round: one rank's FLOP/s in a large matrix product, while the others run theirs
+
+    @property
+    def rate(self):
+        return statistics.median(self.rates)
+
+    def ratios(self, other):
+        return [own / its for own, its in zip(self.rates, other.rates, strict=True)]
+
+    def over(self, other):
+        return statistics.median(self.ratios(other))
+
+    def against(self, other):
+        ratios, memory = self.ratios(other), self.tensors_mib / other.tensors_mib
+        return f"{self.over(other):.2f} (rounds: {min(ratios):.2f} to {max(ratios):.2f}), in {memory:.2f} of its memory"
 
     def __str__(self):
-        return "{:9,.0f} tokens/s  tensors {:6,.0f} MiB  reserved {:6,.0f} MiB".format(*self)
+        return f"{self.rate:9,.0f} tokens/s  tensors {self.tensors_mib:6,.0f} MiB"
 
 
 class Side(NamedTuple):
     trainer: str
-    setting: tuple[tuple[str, object], ...]
+    setting: dict
 
     def changed(self, key, value):
-        return self._replace(setting=tuple((dict(self.setting) | {key: value}).items()))
+        return self._replace(setting=self.setting | {key: value})
+
+    def request(self, config):
+        layout = {key: self.setting[key] for key in ("zero", "micro_batch", "ep") if key in self.setting}
+        train = {key: self.setting[key] for key in ("compile", "fp8") if key in self.setting}
+        config = config.updated(layout=layout | {"dp": config.num_devices}, train=train)
+        return self._asdict() | {"config": config.model_dump(mode="json")}
 
     def __str__(self):
-        return " ".join([self.trainer, *(f"{key}={value}" for key, value in self.setting)])
+        return " ".join([self.trainer, *(f"{key}={value}" for key, value in self.setting.items())]).ljust(78)
 
 
-def choices(config, trainer):
-    """Each setting's values. The search starts from the first of each."""
-    share = config.train.global_batch // config.num_devices
+def choices(launcher, config, trainer):
+    """Each key's values. The search starts from the first of each, and compiles last, since that takes longest."""
+    share, on_cpu = config.train.global_batch // config.num_devices, config.cluster.device == "cpu"
     found = {"micro_batch": [share // part for part in (1, 2, 4) if share % part == 0]}
-    found["zero"] = [1, 2, 3] if trainer == "fsdp2" else [1, 0, 2]  # sharded weights only add traffic here
-    if trainer != "shardsmith":
+    # Sharded weights only add traffic here. With one pass, FSDP's stages 1 and 2 are the same.
+    found["zero"] = {"deepspeed": [1, 0, 2], "torchtitan": [2, 0]}.get(trainer, [1, 2] if share > 1 else [1])
+    if trainer not in (OURS, "torchtitan"):
         found["attention"] = ["sdpa", "eager"]
-    if config.model.experts:
-        found |= {"ep": [1, config.num_devices]} if trainer == "shardsmith" else {"experts": ["grouped_mm", "eager"]}
-    if config.layout.micro_batch:  # the shape has its own: on an accelerator, each other setting would compile again
-        return {key: values[:1] for key, values in found.items()} | {"micro_batch": [config.layout.micro_batch]}
-    return found
+    if config.model.experts and trainer != OURS:
+        found["experts"] = ["grouped_mm", "eager"]
+    if config.model.experts and trainer in (OURS, "torchtitan"):
+        found["ep"] = sorted({1, config.num_devices})
+    found["compile"] = [False, True] if on_cpu else [True]
+    if trainer == OURS and on_cpu and launcher.run("peers:is_emulated", config.train.precision)[0]:
+        found["compile"] = [False]  # our compiled blocks would emulate their products
+    if not on_cpu:  # each other value would compile again
+        found |= {key: values[:1] for key, values in found.items() if key != "micro_batch"}
+    given = {key: getattr(config.layout, key) for key in ("micro_batch", "zero", "ep")}
+    given["compile"] = config.train.compile
+    return found | {key: [value] for key, value in given.items() if value is not None and key in found}
 
 
-def run(launcher, config, side, seconds):
-    setting = dict(side.setting)
-    layout = {"dp": config.num_devices} | {key: setting.get(key) for key in ("zero", "micro_batch", "ep")}
-    request = {"config": config.updated(layout=layout).model_dump(mode="json"), "seconds": seconds}
-    request |= {"trainer": side.trainer, **setting}
-    ranks = launcher.run("peers:measure", request, config.num_devices, Path("runs/paired"))
-    step_seconds = statistics.median(map(max, zip(*(rank["timings"] for rank in ranks), strict=True)))
-    result = Result(
-        config.train.global_batch * config.data.seq_len / step_seconds,
-        *(max(rank[key] for rank in ranks) / 2**20 for key in ("peak_bytes", "reserved_bytes")),
-        statistics.mean(rank["limit_flops"] for rank in ranks),
-    )
-    print(f"  {side!s:68}{result}", flush=True)
-    return result
+def take_turns(launcher, config, sides, rounds, seconds):
+    """On the CPU the sides share their processes, so that their turns are moments apart. An accelerator has room for
+    only one, so there each turn has fresh processes."""
+
+    def measure(sides, rounds):
+        request = {"sides": [side.request(config) for side in sides], "rounds": rounds, "seconds": seconds}
+        ranks = launcher.run("peers:measure", request, config.num_devices, Path("runs/paired"))
+        tokens = config.train.global_batch * config.data.seq_len
+        return [
+            Result([tokens / step for step in first[0]], max(rank[1] for rank in [first, *others]) / 2**20, first[2])
+            for first, *others in zip(*ranks, strict=True)
+        ]
+
+    if config.cluster.device == "cpu":
+        return measure(sides, rounds)
+    results = [Result([], 0, []) for _ in sides]
+    for number in range(rounds):
+        for index in range(len(sides))[:: -1 if number % 2 else 1]:
+            earlier, (latest,) = results[index], measure([sides[index]], 1)
+            results[index] = Result(earlier.rates + latest.rates, latest.tensors_mib, earlier.limits + latest.limits)
+    return results
 
 
-def best_side(launcher, config, trainer, seconds, memory_mib=math.inf):
-    """Varies one choice at a time and keeps the fastest that stays within `memory_mib`. Returns it and its result."""
-    options = choices(config, trainer)
-    best, results = Side(trainer, tuple((key, values[0]) for key, values in options.items())), {}
-    for key, values in options.items():
-        for side in [best.changed(key, value) for value in values if len(values) > 1]:
-            if side not in results:
-                results[side] = run(launcher, config, side, seconds)
-        best = max(
-            results, key=lambda s: (results[s].tensors_mib <= memory_mib, results[s].tokens_per_second), default=best
-        )
-    return best, results.get(best, Result(0, math.inf, math.inf, 0))
+def try_values(launcher, config, sides, seconds):
+    """Those that run, with their results. After a failure, each is tried alone to find whose it was."""
+    try:
+        return list(zip(sides, take_turns(launcher, config, sides, PICKING_ROUNDS, seconds), strict=True))
+    except RunError:
+        running = []
+        for side in sides:
+            try:
+                take_turns(launcher, config, [side], 1, 0)
+                running.append(side)
+            except RunError as error:
+                print(f"  {side} fails: {str(error).splitlines()[0]}", flush=True)
+        if len(running) in (0, len(sides)):
+            raise
+        return try_values(launcher, config, running, seconds)
 
 
-def compare(launcher, config, args):
-    print("Choosing each side's best setting")
-    peers = dict(best_side(launcher, config, peer, args.seconds) for peer in args.peers)
-    ours, _ = best_side(launcher, config, "shardsmith", args.seconds, max(peers.values()).tensors_mib)
-    print("Taking turns")
-    sides, rounds = [ours, *peers], []
-    for number in range(args.rounds):
-        rounds.append({side: run(launcher, config, side, args.seconds) for side in sides[:: -1 if number % 2 else 1]})
+class Picks:
+    """By shape and trainer, the value of each key that has been picked."""
 
-    print(f"Medians of {args.rounds} rounds, in {config.train.precision}")
-    medians = {side: Result(*map(statistics.median, zip(*(r[side] for r in rounds), strict=True))) for side in sides}
-    shape, limit = Shape.of(config), statistics.median(result.limit_flops for result in medians.values())
+    def __init__(self, path):
+        self._path, self._picks = path, json.loads(path.read_text()) if path and path.exists() else {}
+
+    def of(self, shape, trainer):
+        return self._picks.setdefault(shape, {}).setdefault(trainer, {})
+
+    def add(self, shape, trainer, key, value):
+        self.of(shape, trainer)[key] = value
+        if self._path:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.write_text(json.dumps(self._picks, indent=1))
+
+
+def best_side(launcher, config, name, trainer, args, memory_mib=lambda: math.inf):
+    """The fastest within `memory_mib`, which is asked only if there is something to pick."""
+    options, picked = choices(launcher, config, trainer), args.picks.of(name, trainer)
+    options |= {key: [picked[key]] for key, values in options.items() if key in picked and len(values) > 1}
+    best = Side(trainer, {key: values[0] for key, values in options.items()})
+    for key in [key for key, values in options.items() if len(values) > 1]:
+        limit = memory_mib()
+        tried = try_values(launcher, config, [best.changed(key, value) for value in options[key]], args.seconds / 2)
+        ranks = [(-max(result.tensors_mib, limit), result.over(tried[0][1])) for _, result in tried]
+        for (side, result), (_, ratio) in zip(tried, ranks, strict=True):
+            print(f"  {side}{result}  {ratio:.2f}", flush=True)
+        best, _ = tried[ranks.index(max(ranks))]
+        args.picks.add(name, trainer, key, best.setting[key])
+    return best
+
+
+def fastest(results):
+    """The index of that result."""
+    return max(range(len(results)), key=lambda index: results[index].over(results[0]))
+
+
+def report(launcher, config, sides, results):
+    print(f"Medians of {len(results[0].rates)} rounds, in {config.train.precision}")
+    shape, limit = Shape.of(config), statistics.median(limit for result in results for limit in result.limits)
     model_flops = shape.step_flops(1) / shape.seq_len / config.num_devices  # per token and device
     core_flops = sum(layer.core_flops for layer in shape.layer_specs)
     needed_flops = model_flops - 1.5 * core_flops / config.num_devices  # the causal half
     datasheet = datasheet_flops(config, look_at_device(config.cluster.device, launcher))
-    for side, result in medians.items():
-        mfu = f"  MFU {result.tokens_per_second * model_flops / datasheet:.1%}" if datasheet else ""
-        print(f"  {side!s:68}{result}  {result.tokens_per_second * needed_flops / limit:.0%} of the limit{mfu}")
-    peer = max(peers, key=medians.get)
-    ratios = [r[ours].tokens_per_second / r[peer].tokens_per_second for r in rounds]
+    for side, result in zip(sides, results, strict=True):
+        mfu = f"  MFU {result.rate * model_flops / datasheet:.1%}" if datasheet else ""
+        print(f"  {side}{result}  {result.rate * needed_flops / limit:.0%} of the limit{mfu}")
     print(f"The matrix-product limit is {limit / 1e9:,.0f} GFLOP/s per device")
-    print(
-        f"Speed ratio to {peer.trainer} {statistics.median(ratios):.2f} (rounds: {min(ratios):.2f} to "
-        f"{max(ratios):.2f}), in {medians[ours].tensors_mib / medians[peer].tensors_mib:.2f} of its memory"
-    )
+
+
+def compare(launcher, config, name, args):
+    trainers = list(args.peers)
+    if "torchtitan" in trainers and not find_spec("torchtitan"):
+        print("torchtitan is left out: it is not installed")
+        trainers.remove("torchtitan")
+    if "torchtitan" in trainers and (config.model.family not in FAMILIES or config.train.precision == "fp16"):
+        print(f"torchtitan is left out: it has no {config.model.family} in {config.train.precision}")
+        trainers.remove("torchtitan")
+    print("Picking each side's setting", flush=True)
+    peers = [best_side(launcher, config, name, trainer, args) for trainer in trainers]
+
+    @cache
+    def peer_mib():
+        if not peers:
+            return math.inf
+        results = take_turns(launcher, config, peers, PICKING_ROUNDS, args.seconds / 2)
+        return results[fastest(results)].tensors_mib
+
+    sides = [best_side(launcher, config, name, OURS, args, peer_mib), *peers]
+    if not args.rounds:
+        return
+    print("Taking turns", flush=True)
+    ours, *theirs = results = take_turns(launcher, config, sides, args.rounds, args.seconds)
+    report(launcher, config, sides, results)
+    for peer, result in sorted(zip(peers, theirs, strict=True), key=lambda pair: ours.over(pair[1])):
+        print(f"Speed ratio to {peer.trainer} {ours.against(result)}", flush=True)
+
+
+def load_shape(launcher, name, overrides):
+    config = load_config(name if Path(name).is_file() else SHAPES / f"{name}.yaml", *overrides)
+    return resolve_devices(resolve_model(config), launcher)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sources", nargs="*")
-    parser.add_argument("--peers", nargs="+", choices=["deepspeed", "fsdp2", "plain"], default=["deepspeed", "fsdp2"])
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=2.5, help="of timed steps per turn, at least")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS[:3])
+    parser.add_argument("--picks", type=lambda path: Picks(Path(path)), default=Picks(None), metavar="FILE")
+    parser.add_argument("--rounds", type=int, default=7, help="with 0, it only picks")
+    parser.add_argument("--seconds", type=float, default=2, help="of timed steps per turn, at least")
     args = parser.parse_args()
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # DeepSpeed looks for ninja
     os.environ["DS_ACCELERATOR"] = "cpu"  # so that importing it looks for no device
@@ -131,8 +236,7 @@ def main():
     with Launcher(["peers", *(["deepspeed"] if "deepspeed" in args.peers else [])]) as launcher:
         for name in [source for source in args.sources if source not in overrides] or CPU_SHAPES:
             print(f"\n{name}")
-            config = load_config(name if Path(name).is_file() else SHAPES / f"{name}.yaml", *overrides)
-            compare(launcher, resolve_devices(resolve_model(config), launcher), args)
+            compare(launcher, load_shape(launcher, name, overrides), name, args)
 
 
 if __name__ == "__main__":

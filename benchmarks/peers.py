@@ -1,24 +1,32 @@
-"""The ranks of the paired benchmark: Shardsmith, and transformers under DeepSpeed, under FSDP2 or in a plain loop.
+"""The ranks of the paired benchmark: Shardsmith, torchtitan, and transformers under DeepSpeed, under FSDP2 or in a
+plain loop.
 
 All are timed alike (the slowest rank, data loading included) and have their tensors counted by the same meter. The
 allocator tuning that Shardsmith gives itself on the CPU goes to the peers too, through `claim`.
 """
 
+import gc
 import math
 import os
+import statistics
 import time
 from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
+from titan_peer import titan_trainer
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoConfig, AutoModelForCausalLM, GPT2Model, LlamaModel, MixtralModel  # noqa: F401
+from widening import widen_products
 
 import shardsmith.training.worker  # noqa: F401 (like those models: imported once, before the ranks fork)
 from shardsmith.config.settings import Config
 from shardsmith.data.samples import open_samples
-from shardsmith.devices.accelerator import DTYPES
+from shardsmith.devices.accelerator import DTYPES, claim
+from shardsmith.devices.cpu import multiplies_natively
+from shardsmith.devices.kernels import KERNELS
+from shardsmith.devices.tensor_meter import TensorMeter
 from shardsmith.huggingface.writing import config_json
 from shardsmith.training.batches import BatchLoader
 from shardsmith.training.ranks import joined
@@ -26,7 +34,11 @@ from shardsmith.training.timing import matmul_flops
 from shardsmith.training.trainer import Trainer
 
 
-def transformers_model(config, setting):
+def blocks_of(model):
+    return [module for module in model.modules() if type(module).__name__ in model._no_split_modules]
+
+
+def transformers_model(config, setting, compiles_parts=True):
     settings = config_json(config) | {"use_cache": False, "bos_token_id": None, "eos_token_id": None}
     kernels = {"attn_implementation": setting["attention"]}
     if settings["model_type"] == "gpt2":
@@ -34,15 +46,20 @@ def transformers_model(config, setting):
     if config.model.experts:
         settings["output_router_logits"] = True  # for the balancing loss, which Shardsmith computes too
         kernels["experts_implementation"] = setting["experts"]
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings), **kernels).train()
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings), **kernels).train()
+    if setting["compile"] and compiles_parts:  # as torchtitan does, so that sharding's hooks stay outside
+        for block in blocks_of(model):
+            block.compile()
+        model.loss_function = torch.compile(model.loss_function)
+    return model
 
 
-def token_batches(config, step, device):
-    """This rank's micro batches, of the very samples that Shardsmith reads."""
+def token_batches(config, step, device, with_next=False):
+    """This rank's micro batches, of the very samples that Shardsmith reads. transformers makes its own labels."""
     samples, share = open_samples([], config, "train"), config.train.global_batch // dist.get_world_size()
     first = step * config.train.global_batch + dist.get_rank() * share
-    tokens = torch.stack([torch.from_numpy(samples[first + index][:-1]) for index in range(share)])
-    return tokens.to(device).split(config.layout.micro_batch)
+    tokens = torch.stack([torch.from_numpy(samples[first + index]) for index in range(share)])
+    return (tokens if with_next else tokens[:, :-1].contiguous()).to(device).split(config.layout.micro_batch)
 
 
 def shardsmith_stepper(config, accelerator, _):
@@ -88,7 +105,7 @@ def fsdp2_stepper(config, accelerator, setting):
     model, zero = transformers_model(config, setting).to(accelerator.device), config.layout.zero
     mesh = init_device_mesh(accelerator.kind, (dist.get_world_size(),))
     policy = MixedPrecisionPolicy(param_dtype=DTYPES[config.train.precision])  # it sums gradients in that type too
-    for block in [module for module in model.modules() if type(module).__name__ in model._no_split_modules]:
+    for block in blocks_of(model):
         fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=zero == 3)
     fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
     optimizer = torch.optim.AdamW(model.parameters(), config.optimizer.lr, fused=True)
@@ -111,9 +128,9 @@ def fsdp2_stepper(config, accelerator, setting):
 def plain_stepper(config, accelerator, setting):
     """One device: autocast over fp32 weights, as transformers' own Trainer does it, with the whole model compiled."""
     with accelerator.device:
-        model = transformers_model(config, setting)
+        model = transformers_model(config, setting, compiles_parts=False)
     optimizer = torch.optim.AdamW(model.parameters(), config.optimizer.lr, fused=True)
-    forward = torch.compile(model, disable=config.train.compile is False)
+    forward = torch.compile(model, disable=not setting["compile"])
 
     def step(number):
         batches = token_batches(config, number, accelerator.device)
@@ -129,34 +146,83 @@ def plain_stepper(config, accelerator, setting):
     return step
 
 
+def torchtitan_stepper(config, _, setting):
+    trainer = titan_trainer(config, setting)
+
+    def step(number):
+        batches = token_batches(config, number, "cpu", with_next=True)  # it uploads them itself
+        trainer.train_step(({"input": tokens[:, :-1].contiguous()}, tokens[:, 1:].contiguous()) for tokens in batches)
+        return trainer.loss.item()
+
+    return step
+
+
 STEPPERS = {
     "shardsmith": shardsmith_stepper,
     "deepspeed": deepspeed_stepper,
     "fsdp2": fsdp2_stepper,
+    "torchtitan": torchtitan_stepper,
     "plain": plain_stepper,
 }
 WARMUP_STEPS = 2  # a peer's optimizer state exists only from the second
 
 
+class Runner:
+    """A side that is built and warm."""
+
+    def __init__(self, side, accelerator):
+        self._accelerator, self._number = accelerator, 0
+        meter = TensorMeter() if accelerator.kind == "cpu" else None
+        with meter or nullcontext():
+            self._step = STEPPERS[side["trainer"]](Config.model_validate(side["config"]), accelerator, side["setting"])
+            for _ in range(WARMUP_STEPS):
+                self._timed_step()
+        self.peak_bytes = meter.peak_bytes if meter else accelerator.memory().peak_bytes
+        gc.collect()
+        gc.freeze()  # or each side's collections would pay for the objects of the others
+
+    def _timed_step(self):
+        """The slowest rank's seconds."""
+        dist.barrier()
+        started = time.perf_counter()
+        loss = self._step(self._number)
+        self._accelerator.synchronize()
+        seconds = torch.tensor(time.perf_counter() - started, device=self._accelerator.device)
+        assert math.isfinite(loss)
+        self._number += 1
+        dist.all_reduce(seconds, dist.ReduceOp.MAX)
+        return seconds.item()
+
+    def turn(self, seconds):
+        timings = [self._timed_step()]
+        while sum(timings) < seconds:
+            timings.append(self._timed_step())
+        return statistics.median(timings)
+
+
+def fp8_recipes(kind):
+    claim(kind)
+    return KERNELS[kind].fp8_recipes
+
+
+def is_emulated(precision):
+    return not multiplies_natively(DTYPES[precision])
+
+
 def measure(request):
-    config = Config.model_validate(request["config"])
+    """For each side, its peak of tensors and its step's seconds in each round. Every other round goes backwards."""
+    config = Config.model_validate(request["sides"][0]["config"])
+    dtype = DTYPES[config.train.precision]
     os.environ.update(LOCAL_SIZE=os.environ["WORLD_SIZE"])
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(os.getppid() % 50000 + 10000))  # names its shared memory
+    torch._dynamo.config.automatic_dynamic_shapes = False  # sides with other micro batches share their code
+    torch._dynamo.config.recompile_limit = 64
     with joined(config.cluster.device) as accelerator:
-        with accelerator.counting_tensors():
-            step = STEPPERS[request["trainer"]](config, accelerator, request)
-
-        def timed(number):
-            dist.barrier()
-            started = time.perf_counter()
-            with accelerator.counting_tensors() if number < WARMUP_STEPS else nullcontext():
-                loss = step(number)
-            accelerator.synchronize()
-            assert math.isfinite(loss)
-            return time.perf_counter() - started
-
-        estimate = torch.tensor([timed(number) for number in range(WARMUP_STEPS)][-1], device=accelerator.device)
-        dist.all_reduce(estimate, dist.ReduceOp.MAX)
-        timings = [timed(WARMUP_STEPS + number) for number in range(math.ceil(request["seconds"] / estimate.item()))]
-        memory = accelerator.memory()._asdict()
-        return {"timings": timings, "limit_flops": matmul_flops(accelerator, DTYPES[config.train.precision]), **memory}
+        if accelerator.kind == "cpu" and not multiplies_natively(dtype):
+            widen_products(dtype)
+        runners, limits = {Runner(side, accelerator): [] for side in request["sides"]}, []
+        for number in range(request["rounds"]):
+            for runner in list(runners)[:: -1 if number % 2 else 1]:
+                runners[runner].append(runner.turn(request["seconds"]))
+            limits.append(matmul_flops(accelerator, dtype))
+        return [(seconds, runner.peak_bytes, limits) for runner, seconds in runners.items()]
