@@ -12,6 +12,7 @@ from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 from shardsmith.architecture.kernels import keeps_attention_probabilities
 from shardsmith.devices.kernels import on_cpu
 from shardsmith.model.kernels.compiling import not_kept
+from shardsmith.model.kernels.keeping import are_inputs_free
 from shardsmith.model.kernels.masks import Mask
 from shardsmith.model.kernels.tiled_attention import tiled_attention
 
@@ -31,7 +32,7 @@ def attention(
         is_tiled = mask.blocks is None and mask.bias is None
     if is_tiled:
         return tiled_attention(query, key, value, mask, dropout, keeps, sinks)
-    if query.is_contiguous() and not torch.compiler.is_compiling():  # the last view of the fused projection's output
+    if query.is_contiguous() and not are_inputs_free():  # the last view of the fused projection's output
         value = value.contiguous()
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
     if mask is None or mask.blocks is None:

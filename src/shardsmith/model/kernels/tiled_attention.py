@@ -15,6 +15,7 @@ from torch import Tensor
 from shardsmith.architecture.kernels import attention_tile
 from shardsmith.devices.kernels import on_cpu
 from shardsmith.model.kernels.compiling import opaque
+from shardsmith.model.kernels.keeping import are_inputs_free
 from shardsmith.model.kernels.masks import Mask
 from shardsmith.model.kernels.matmul import matmul_dtype
 
@@ -230,7 +231,7 @@ def tiled_attention(
     """
     first_keys, starts = (None, [0]) if mask is None else (mask.first_keys, mask.chunk_starts)
     seed = torch.randint(2**31, ()) if dropout else None
-    if torch.compiler.is_compiling():
+    if are_inputs_free():
         return _InGraph.apply(query, key, value, first_keys, starts, dropout, seed, sinks)
     options = _Options(first_keys, starts, dropout, seed, None if sinks is None else sinks.detach())
     return _Eager.apply(query, key, value, sinks, options, keeps)
