@@ -25,21 +25,45 @@ from support.kept import kept_bytes
 def _made_up(config, rank):
     """The values that the host reads: the experts' counts under even routing, and otherwise zeros."""
     layout, model = Layout.of(config), config.model
-    rows = layout.micro_batch * config.data.seq_len // layout.cp * model.top_k
-    counts = (torch.arange(rows) % max(1, model.experts)).bincount(minlength=model.experts)
-    if layout.ep > 1:
-        by_rank = counts.view(layout.ep, -1)
-        own = by_rank[rank // layout.tp % layout.ep]
-        counts = torch.cat([by_rank.sum(1), own.sum().expand(layout.ep), own * layout.ep, own.sum()[None] * layout.ep])
+    tokens = layout.micro_batch * config.data.seq_len // layout.cp // (layout.tp // layout.expert_parts)
+    chosen = (torch.arange(tokens * model.top_k) % max(1, model.experts)).view(tokens, -1)
+    counts = chosen.flatten().bincount(minlength=model.experts)
+
+    def sizes(chunk):
+        by_rank = chunk.flatten().bincount(minlength=model.experts).view(layout.ep, -1)
+        own = by_rank[rank // layout.expert_parts % layout.ep]
+        return torch.cat([by_rank.sum(1), own.sum().expand(layout.ep), own * layout.ep, own.sum()[None] * layout.ep])
+
+    def read(tensor):
+        return torch.stack([sizes(chunk) for chunk in chosen.chunk(len(tensor))]) if layout.ep > 1 else counts.clone()
+
     return lambda tensor, caller: (
-        counts.clone() if caller == "read_counts" else torch.zeros(tensor.shape, dtype=tensor.dtype)
+        read(tensor) if caller == "read_counts" else torch.zeros(tensor.shape, dtype=tensor.dtype)
     )
+
+
+class _ExchangeWatch(Watch):
+    """Notes how many matmuls run while each of the experts' exchanges of rows is under way."""
+
+    def __init__(self, read):
+        super().__init__(read)
+        self.matmuls, self.hidden_by, self._under_way = 0, [], {}
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result, name = super().__torch_dispatch__(operation, types, args, kwargs), operation.name()
+        if name in ("aten::mm", "aten::addmm", "aten::_grouped_mm"):
+            self.matmuls += 1
+        elif name.endswith("::all_to_all_single") and result.is_floating_point() and result.dim() == 2:
+            self._under_way[result.untyped_storage()] = self.matmuls
+        elif name.endswith("::wait_tensor") and args[0].untyped_storage() in self._under_way:
+            self.hidden_by.append(self.matmuls - self._under_way.pop(args[0].untyped_storage()))
+        return result
 
 
 @contextmanager
 def _on_fake_device(request, on_graph=lambda run: run):
     config, rank = Config.model_validate(request["config"]), request["rank"]
-    accelerator, watch = FakeAccelerator(), Watch(_made_up(config, rank))
+    accelerator, watch = FakeAccelerator(), _ExchangeWatch(_made_up(config, rank))
     take_kernels_of(request["card"], KIND, config.train.precision)
     compile_without_kernels(on_graph)
     if request.get("fault"):
@@ -86,6 +110,7 @@ class _Notes:
             self.trainer = steps._trainer
             self.counts.clear()
             watch.waits.clear()
+            watch.hidden_by.clear()
 
         def note_operation(operation, results):
             self.counts["matmuls"] += operation in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
@@ -114,6 +139,7 @@ def dry_run(request):
         job = Job(config=config, trial_updates=2)
         loop.train(job, accelerator, Stopping(job), Allowance(config.run))
         found = {"waits": +watch.waits, "counts": +notes.counts, "compilations": len(notes.compiled)}
+        found["exchanges hidden by"] = list(watch.hidden_by)
         return found | {"shapes": list(notes.shapes), "kept": kept_bytes(notes.trainer, lambda: watch.live_bytes)}
 
 

@@ -1,6 +1,7 @@
 """A mixture of experts that drops no token."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from shardsmith.architecture.parts import ExpertsSpec
 from shardsmith.config.values import Fp8Recipe
 from shardsmith.model.kernels.compiling import not_kept
 from shardsmith.model.kernels.grouped import grouped_linear, has_grouped_kernel, read_counts
+from shardsmith.model.kernels.keeping import ALWAYS, MATMUL, WIDE, kept
 from shardsmith.model.kernels.matmul import compiles_each_shape
 from shardsmith.model.layers import Context, Linear, Mlp, Routing, activate
 from shardsmith.model.weights import Region, Regions, Weighted
@@ -17,9 +19,34 @@ from shardsmith.model.weights import Region, Regions, Weighted
 _ROW_MULTIPLE = 32
 _TINY = 1e-20  # all of a token's sigmoids may underflow
 
+Meanwhile = Sequence[
+    Callable[[], None]
+]  # other work: none, or a step for the tokens' way out and one for their way back
+
 
 def inverse_permutation(order: Tensor) -> Tensor:
     return torch.empty_like(order).scatter_(0, order, torch.arange(order.shape[0], device=order.device))
+
+
+def sorting(keys: Tensor) -> tuple[Tensor, Tensor]:
+    """The permutation that sorts them, and its inverse."""
+    order = keys.flatten().argsort(stable=True)
+    return order, inverse_permutation(order)
+
+
+def count_choices(chosen: Tensor, experts: int) -> Tensor:
+    """(runs, ...) -> (runs, experts)."""
+    choices = chosen.flatten(1)
+    return choices.new_zeros(len(choices), experts).scatter_add_(1, choices, torch.ones_like(choices))
+
+
+def sum_copies(x: Tensor, copies: int) -> Tensor:
+    return x.unflatten(0, (-1, copies)).sum(1) if copies > 1 else x
+
+
+def weighted_sum(rows: Tensor, weights: Tensor) -> Tensor:
+    """(tokens x top_k, hidden) and (tokens, top_k) -> (tokens, hidden)."""
+    return (rows.view(*weights.shape, -1) * weights.to(rows.dtype)[..., None]).sum(1)
 
 
 class _Reorder(torch.autograd.Function):
@@ -33,8 +60,7 @@ class _Reorder(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        grad = grad.index_select(0, *ctx.saved_tensors)
-        return grad.unflatten(0, (-1, ctx.copies)).sum(1) if ctx.copies > 1 else grad, None, None, None
+        return sum_copies(grad.index_select(0, *ctx.saved_tensors), ctx.copies), None, None, None
 
 
 def reorder(x: Tensor, order: Tensor, inverse: Tensor, copies: int = 1) -> Tensor:
@@ -48,6 +74,13 @@ def _biased(x: Tensor, biases: Tensor | None, counts: Tensor, share: float = 1.0
         return x
     experts = torch.searchsorted(counts.cumsum(0), torch.arange(x.shape[0], device=x.device), right=True)
     return x + (biases.float() * share).view(len(counts), -1).index_select(0, experts).to(x.dtype)
+
+
+def _padded(counts: Tensor, rows: int) -> tuple[Tensor, Tensor, Any]:
+    """Pads each expert's rows to one of a few sizes: the new counts, the rows' new places, and the new total."""
+    padding = -counts % _ROW_MULTIPLE
+    places = torch.arange(rows) + (padding.cumsum(0) - padding).repeat_interleave(counts, output_size=rows)
+    return counts + padding, places, (counts + padding).sum().item()
 
 
 class Experts(Weighted):
@@ -70,27 +103,43 @@ class Experts(Weighted):
         for attribute, stack in stacks.items():
             self.declare(attribute, stack)
 
-    def forward(self, x: Tensor, counts: Tensor, counts_on_host: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, counts: Tensor, meanwhile: Meanwhile) -> Tensor:
+        """x: (tokens, hidden); chosen, weights: (tokens, top_k); counts: (experts,), how often each was chosen."""
+        order, inverse = kept(ALWAYS, sorting, chosen)
+        done = self.multiply(reorder(x, order, inverse, chosen.shape[1]), counts)
+        mixed = weighted_sum(reorder(done, inverse, order), weights)
+        for step in meanwhile:
+            step()
+        return mixed
+
+    def multiply(
+        self, x: Tensor, counts: Tensor, counts_on_host: Tensor | None = None, send: Callable[..., Any] | None = None
+    ) -> Any:
         """x: (rows, hidden), in the order of their experts; counts: (experts,), the rows of each.
 
-        A caller that has had to read the counts passes them on, so that the host does not wait twice.
+        A caller that has had to read the counts passes them on, so that the host does not wait twice. With `send`, the
+        result is that function's, and recomputation does not keep the rows that it was given.
         """
         up, down = (weight.unflatten(0, (len(counts), -1)) for weight in (self.up, self.down))
         on_device = counts
         if self.fp8 or not has_grouped_kernel(x, *down.shape[1:]):
-            counts = read_counts(counts) if counts_on_host is None else counts_on_host
+            counts = kept(ALWAYS, read_counts, counts) if counts_on_host is None else counts_on_host
         places = None
-        if compiles_each_shape(x):  # so pad each expert's rows to one of a few sizes
-            padding, rows = -counts % _ROW_MULTIPLE, x.shape[0]
-            places = torch.arange(rows) + (padding.cumsum(0) - padding).repeat_interleave(counts, output_size=rows)
-            counts = on_device = counts + padding
+        if compiles_each_shape(x):
+            counts, places, rows = kept(ALWAYS, _padded, counts, x.shape[0])
+            on_device = counts
             # The backward pass needs the same zeros, so the compiler would keep them.
-            zeros = not_kept(lambda x, rows: x.new_zeros(rows, x.shape[1]), x, counts.sum().item())
-            x = zeros.index_put_((places,), x)
-        wide = _biased(grouped_linear(x, up, counts, self.fp8), self.up_bias, on_device)
-        done = grouped_linear(activate(wide, self.activation), down, counts, self.fp8)
-        done = _biased(done, self.down_bias, on_device, self.share)
-        return done if places is None else done.index_select(0, places)
+            x = not_kept(lambda x, rows: x.new_zeros(rows, x.shape[1]), x, rows).index_put_((places,), x)
+
+        def widen(x: Tensor) -> Tensor:
+            return _biased(grouped_linear(x, up, counts, self.fp8), self.up_bias, on_device)
+
+        def narrow(x: Tensor) -> Any:
+            done = _biased(grouped_linear(x, down, counts, self.fp8), self.down_bias, on_device, self.share)
+            done = done if places is None else done.index_select(0, places)
+            return done if send is None else send(done)
+
+        return kept(MATMUL if send is None else ALWAYS, narrow, activate(kept(WIDE, widen, x), self.activation))
 
 
 class _Balance(torch.autograd.Function):
@@ -129,32 +178,33 @@ class Moe(Weighted):
         self.declare("router_bias", [regions["router.bias"]] if shape.router_bias else [])
         self.declare_state("balance_bias", regions.get("balance_bias"))
         self.experts = Experts(regions, shape.activation)
-        self.over_whole_sequence: Callable[[Tensor], Tensor] = lambda counts: counts  # where it sees only a part
+        self.parts = 1  # it sees one of this many equal parts of a micro batch's tokens
+        # Where it sees only some of a sequence, these turn the counts of a run of tokens into those of the sequence.
+        self.over_parts: Callable[[Tensor, int], Tensor] = lambda counts, batch: counts
+        self.over_whole_sequence: Callable[[Tensor], Tensor] = lambda counts: counts
         self.choose: Callable[[Tensor], Tensor] = lambda probabilities: probabilities.topk(shape.top_k).indices
         self.share = 1.0  # of the loss and the record, where several copies route the same tokens
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        shape = self.shape
-        logits = (x.float() @ self.router.float().T).view(context.batch, -1, shape.experts)
+    def forward(self, x: Tensor, context: Context, meanwhile: Meanwhile = ()) -> Tensor:
+        shape, runs = self.shape, context.batch // math.gcd(context.batch, self.parts)  # each inside one sequence
+        logits = kept(ALWAYS, torch.matmul, x.float(), self.router.float().T).view(runs, -1, shape.experts)
         if self.router_bias is not None:
             logits = logits + self.router_bias.float()
         scores = logits.softmax(-1) if shape.router == "softmax" else logits.sigmoid()
-        chosen = self.choose(self._eligible(scores.detach()))  # (batch, seq, top_k)
-        choices = chosen.flatten(1)
-        counts = choices.new_zeros(context.batch, shape.experts).scatter_add_(1, choices, torch.ones_like(choices))
+        chosen, counts = kept(ALWAYS, self._choices, scores.detach())  # made again, a near tie might go the other way
         if context.routing is not None:
-            scores = self._balanced(scores, counts, context.routing)
+            of_sequence = kept(ALWAYS, lambda: self.over_whole_sequence(self.over_parts(counts, context.batch)))
+            scores = self._balanced(scores, counts, of_sequence, context.routing)
         weights = scores.gather(2, chosen).flatten(0, 1)
         if shape.normalize_top_k:
             weights = weights / (weights.sum(-1, keepdim=True) + _TINY)
         if shape.routed_scale != 1:
             weights = weights * shape.routed_scale
+        return self.experts(x, chosen.flatten(0, 1), weights, counts.sum(0), meanwhile)
 
-        order = chosen.flatten().argsort(stable=True)
-        inverse = inverse_permutation(order)
-        done = self.experts(reorder(x, order, inverse, shape.top_k), counts.sum(0))
-        by_token = reorder(done, inverse, order).view(len(x), shape.top_k, -1)
-        return (by_token * weights.to(x.dtype)[..., None]).sum(1)
+    def _choices(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        chosen = self.choose(self._eligible(scores))  # (runs, tokens, top_k)
+        return chosen, count_choices(chosen, self.shape.experts)
 
     def _eligible(self, scores: Tensor) -> Tensor:
         """What the choice goes by."""
@@ -168,10 +218,10 @@ class Moe(Weighted):
         is_out = grouped.new_ones(grouped.shape[:-1], dtype=torch.bool).scatter(-1, best, False)
         return grouped.masked_fill(is_out[..., None], -torch.inf).flatten(-2)
 
-    def _balanced(self, scores: Tensor, counts: Tensor, routing: Routing) -> Tensor:
+    def _balanced(self, scores: Tensor, counts: Tensor, of_sequence: Tensor, routing: Routing) -> Tensor:
         shape, probabilities = self.shape, scores.detach()
         factor = self.share * shape.experts / (shape.layers * shape.top_k * shape.seq_len**2)
-        slope = by_score = self.over_whole_sequence(counts)[:, None] * factor  # the loss is linear in probabilities
+        slope = by_score = of_sequence[:, None] * factor  # the loss is linear in probabilities
         if shape.router == "sigmoid":  # which are then the scores over their sum
             total = probabilities.sum(-1, keepdim=True) + _TINY
             probabilities = probabilities / total
@@ -189,8 +239,16 @@ class MoeWithShared(nn.Module):
         self.gate = Linear(regions, "shared_gate") if spec.shared_gate else None
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        shared = self.shared(x, context)
-        return self.routed(x, context) + (shared if self.gate is None else shared * self.gate(x).sigmoid())
+        mlp, steps = self.shared, [x]
+
+        def widen() -> None:
+            steps.append(activate(mlp.up(steps.pop()), mlp.activation))
+
+        def narrow() -> None:
+            steps.append(mlp.down(steps.pop()))
+
+        routed = self.routed(x, context, (widen, narrow))
+        return routed + (steps[0] if self.gate is None else steps[0] * self.gate(x).sigmoid())
 
 
 def mixture(spec: ExpertsSpec, regions: Regions) -> nn.Module:

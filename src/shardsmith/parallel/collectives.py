@@ -151,23 +151,14 @@ class _Exchange(torch.autograd.Function):
         return wait(all_to_all(grad, ctx.group)), None
 
 
-@opaque(like=lambda x, rows, *_: x.new_empty(rows, *x.shape[1:]))
-def _uneven_all_to_all(x: Tensor, rows: int, received: Tensor, sent: Tensor, group: str) -> Tensor:
-    """In a graph each count would be a symbol of its own, hundreds of them. This way only their sum, `rows`, is one."""
-    return wait(_ops.all_to_all_single(x.contiguous(), received.tolist(), sent.tolist(), group))
+@opaque(like=lambda x, picks, rows, *_: x.new_empty(rows, *x.shape[1:]))
+def start_uneven_exchange(x: Tensor, picks: Tensor, rows: int, received: Tensor, sent: Tensor, group: str) -> Tensor:
+    """Sends `x[picks]`, and is `Pending`. `received` and `sent`, on the host, count the rows from and to each rank.
 
-
-class _UnevenExchange(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, rows: int, received: Tensor, sent: Tensor, group: Group) -> Tensor:
-        ctx.save_for_backward(received, sent)
-        ctx.rows, ctx.group = x.shape[0], group
-        return _uneven_all_to_all(x, rows, received, sent, group.name)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None, None]:
-        received, sent = ctx.saved_tensors
-        return _uneven_all_to_all(grad, ctx.rows, sent, received, ctx.group.name), None, None, None, None
+    In a graph each count would be a symbol of its own, hundreds of them. This way only the sum of the former, `rows`,
+    is one. The rows are picked in here, since the compiler would reuse a buffer of its own while that still travels.
+    """
+    return _ops.all_to_all_single(x.index_select(0, picks), received.tolist(), sent.tolist(), group)
 
 
 def enter(x: Tensor, group: Group, scattered: bool) -> Tensor:
@@ -183,8 +174,3 @@ def leave(x: Tensor, group: Group, scattered: bool) -> Tensor:
 def exchange(x: Tensor, group: Group) -> Tensor:
     """A row for each rank -> a row from each."""
     return _Exchange.apply(x, group)
-
-
-def exchange_unevenly(x: Tensor, group: Group, rows: int, received: Tensor, sent: Tensor) -> Tensor:
-    """`received` and `sent`, on the host, count the rows from and to each rank. `rows` is the sum of the former."""
-    return _UnevenExchange.apply(x, rows, received, sent, group)

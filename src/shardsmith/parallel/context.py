@@ -12,6 +12,7 @@ from shardsmith.config.layout import Layout
 from shardsmith.model.attention import AttentionCore
 from shardsmith.model.experts import Moe
 from shardsmith.model.kernels.attention import attention
+from shardsmith.model.kernels.keeping import ALWAYS, kept
 from shardsmith.model.kernels.masks import Mask
 from shardsmith.model.transformer import Transformer
 from shardsmith.parallel.collectives import Group, all_reduce, enter, exchange, wait
@@ -42,7 +43,8 @@ def _ulysses(
     received = exchange(torch.cat(parts, 3), group)
     query, key, value = received.transpose(0, 1).flatten(1, 2).split([part.shape[3] for part in parts], 2)
     sinks = None if sinks is None else sinks.chunk(group.size)[group.rank]
-    mixed = attention(query, key, value, mask, dropout, sinks).unflatten(1, (group.size, local_seq)).transpose(0, 1)
+    mixed = kept(ALWAYS, attention, query, key, value, mask, dropout, sinks)
+    mixed = mixed.unflatten(1, (group.size, local_seq)).transpose(0, 1)
     return exchange(mixed, group).permute(1, 2, 0, 3, 4).reshape(batch, local_seq, -1, dim)
 
 
@@ -53,7 +55,7 @@ def _gathered(
     by_rank = enter(torch.cat([key, value], 2)[None], group, scattered=True).unbind()
     early, late = zip(*(part.chunk(2, 1) for part in by_rank), strict=True)
     key, value = torch.cat([*early, *late[::-1]], 1).chunk(2, 2)
-    return attention(query, key, value, mask, dropout, sinks)
+    return kept(ALWAYS, attention, query, key, value, mask, dropout, sinks)
 
 
 def apply_context_parallel(model: Transformer, layout: Layout, group: Group) -> None:

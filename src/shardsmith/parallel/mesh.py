@@ -20,23 +20,29 @@ class Mesh:
 
         # Weights are the same over dp and cp alike, so ZeRO and the experts both draw on all dp x cp ranks.
         ranks, shards = layout.dp * layout.cp, layout.num_shards
-        dense = self._view(replicate=ranks // shards, shard=shards)
+        dense = self._view(replicate=ranks // shards, shard=shards, tp=layout.tp)
         self.fsdp, self.tp, self.pp = (
             dense["replicate", "shard"],
             Group.of(dense.get_group("tp")),
             dense.get_group("pp"),
         )
         self._ranks = dense.mesh
-        self.cp = Group.of(self._view(dp=layout.dp, cp=layout.cp).get_group("cp")) if layout.cp > 1 else None
+        self.cp = None
+        if layout.cp > 1:
+            self.cp = Group.of(self._view(dp=layout.dp, cp=layout.cp, tp=layout.tp).get_group("cp"))
         self.ep, self.expert_fsdp = None, self.fsdp
-        if layout.ep > 1:
-            expert_shards = shards // math.gcd(shards, layout.ep)
-            sparse = self._view(replicate=ranks // layout.ep // expert_shards, shard=expert_shards, ep=layout.ep)
-            self.ep, self.expert_fsdp = Group.of(sparse.get_group("ep")), sparse["replicate", "shard"]
+        self.has_expert_units = layout.ep > 1 or layout.expert_parts < layout.tp  # other ranks hold them than the rest
+        if self.has_expert_units:
+            shards *= layout.tp // layout.expert_parts if shards > 1 else 1
+            shards //= math.gcd(shards, layout.ep)
+            replicas = layout.expert_ranks // layout.ep // shards
+            sparse = self._view(replicate=replicas, shard=shards, ep=layout.ep, tp=layout.expert_parts)
+            self.ep = Group.of(sparse.get_group("ep")) if layout.ep > 1 else None
+            self.expert_fsdp = sparse["replicate", "shard"]
 
-    def _view(self, **data_axes: int) -> DeviceMesh:
-        """The same ranks, with the dp x cp of them that see different tokens arranged as `data_axes`."""
-        axes = {"pp": self.layout.pp, **data_axes, "tp": self.layout.tp}
+    def _view(self, **stage_axes: int) -> DeviceMesh:
+        """The same ranks, with those of a stage arranged as `stage_axes`."""
+        axes = {"pp": self.layout.pp, **stage_axes}
         return init_device_mesh(self._device_type, tuple(axes.values()), mesh_dim_names=tuple(axes))
 
     def neighbours(self, count: int) -> Group:
@@ -46,7 +52,8 @@ class Mesh:
     def holders(self, of_experts: bool) -> tuple[Group, Group]:
         """This rank's replicas, and its own replica's (shard, tp) ranks, which hold each of its matrices together."""
         fsdp, layout = self.expert_fsdp if of_experts else self.fsdp, self.layout
-        ranks = self._ranks.reshape(-1, fsdp.size(1), layout.ep if of_experts else 1, layout.tp).transpose(1, 2)
+        ep, tp = (layout.ep, layout.expert_parts) if of_experts else (1, layout.tp)
+        ranks = self._ranks.reshape(-1, fsdp.size(1), ep, tp).transpose(1, 2)
         group, _ = dist.new_subgroups_by_enumeration(ranks.flatten(2).flatten(0, 1).tolist())
         return Group.of(fsdp.get_group(0)), Group.of(group)
 

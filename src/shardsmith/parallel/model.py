@@ -52,6 +52,7 @@ class ParallelModel:
         # All ranks make these groups together, whichever layers they hold.
         limits = {tensor.max_parts for layer in shape.layer_kinds for tensor in layer.tensor_counts}
         self._neighbours = {n: self.mesh.neighbours(layout.tp // n) for n in range(1, layout.tp) if n in limits}
+        self._expert_group = self.mesh.neighbours(layout.expert_parts) if layout.expert_parts > 1 else None
         if layout.pp > 1 and (shape.tied_embeddings or shape.prediction_layers) and (ends := self.mesh.pipeline_ends()):
             self._copies["embedding.weight"] = Copies(ends, see_different_work=True)
 
@@ -76,10 +77,12 @@ class ParallelModel:
         layers = stage_layers(shape, layout.stages)[index]
         model = Transformer(shape, layers, first=index == 0, last=index == layout.num_stages - 1)
         if layout.tp > 1:
-            self._copies |= apply_tensor_parallel(model, mesh.tp, self._neighbours, layout.sequence_parallel)
+            self._copies |= apply_tensor_parallel(
+                model, mesh.tp, self._neighbours, self._expert_group, layout.sequence_parallel
+            )
         if mesh.cp:
             apply_context_parallel(model, layout, mesh.cp)
-        if mesh.ep:
+        if mesh.has_expert_units:
             apply_expert_parallel(model, mesh.ep)
         if self._fp8:
             apply_fp8(model, self._fp8)

@@ -186,14 +186,16 @@ class Orthogonalizer:
     def __init__(self, model: nn.Module, shards: list[Shard], mesh: Mesh, like: Tensor) -> None:
         """The matrices travel, and are multiplied, on `like`'s device and in its type."""
         self._shards, self._like = [shard for shard in shards if self.covers(shard)], like
-        self._teams, tp = [], mesh.layout.tp
+        self._teams = []
         planned: dict[str, Region] = {}
-        for of_experts in (False, True) if mesh.ep else (False,):
+        for of_experts in (False, True) if mesh.has_expert_units else (False,):
+            tp = mesh.layout.expert_parts if of_experts else mesh.layout.tp
             replicas, ranks = mesh.holders(of_experts)
             matrices = [
                 matrix
                 for _, _, regions in declared_parameters(model)
-                if any(map(_is_covered, regions)) and of_experts == bool(mesh.ep and regions[0].spec.is_expert)
+                if any(map(_is_covered, regions))
+                and of_experts == (mesh.has_expert_units and regions[0].spec.is_expert)
                 for matrix in _matrices(regions, ranks.size // tp, tp)
             ]
             self._teams.append(_Team(matrices, replicas, ranks))

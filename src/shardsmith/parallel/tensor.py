@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from shardsmith.model.attention import AttentionCore, LatentAttention
-from shardsmith.model.experts import Experts, Moe
+from shardsmith.model.experts import Experts, Meanwhile, Moe
+from shardsmith.model.kernels.keeping import MATMUL, kept
 from shardsmith.model.kernels.loss import draw_labels, output_loss
 from shardsmith.model.layers import Context, Linear, Norm
 from shardsmith.model.transformer import Table, Transformer
@@ -76,31 +77,46 @@ class SplitNorm(Weighted):
 
 
 class SplitMoe(nn.Module):
-    """Every rank routes all the tokens, and computes its part of each expert's width."""
+    """Every rank of the group routes all the group's tokens, and computes its part of each expert's width."""
 
     def __init__(self, moe: Moe, group: Group, scattered: bool) -> None:
         super().__init__()
         self.moe, self._group, self._scattered = moe, group, scattered
         moe.share = 1 / group.size
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        return leave(self.moe(enter(x, self._group, self._scattered), context), self._group, self._scattered)
+    def forward(self, x: Tensor, context: Context, meanwhile: Meanwhile = ()) -> Tensor:
+        group, scattered = self._group, self._scattered
+        x = kept(MATMUL, enter, x, group, scattered) if scattered else enter(x, group, scattered)
+        return kept(MATMUL, leave, self.moe(x, context, meanwhile), group, scattered)
+
+
+def _over_parts(counts: Tensor, batch: int, group: Group, copies: int) -> Tensor:
+    """counts: (runs, experts), of this rank's runs of tokens, which `copies` neighbours route alike."""
+    runs_in_sequence = len(counts) * (group.size // copies) // batch
+    if runs_in_sequence == 1:
+        return counts
+    every = wait(all_gather(counts[None], group))[::copies]
+    totals = every.reshape(batch, runs_in_sequence, -1).sum(1).repeat_interleave(runs_in_sequence, 0)
+    return totals.view(every.shape)[group.rank // copies]
 
 
 def apply_tensor_parallel(
-    model: Transformer, group: Group, neighbours: dict[int, Group], scattered: bool
+    model: Transformer, group: Group, neighbours: dict[int, Group], of_expert: Group | None, scattered: bool
 ) -> dict[str, Copies]:
     """Returns the named tensors that several of the group's ranks now hold copies of.
 
     `neighbours` are the ranks that hold the same part as this one, by the number of parts, where that is below tp.
+    `of_expert` are those that split an expert with it, if any do.
     """
-    copies = {}
+    copies, expert_parts = {}, of_expert.size if of_expert else 1
     for owner, attribute, regions in list(declared_parameters(model)):
-        owner.declare(attribute, [region.tp_part(group.rank, group.size) for region in regions])
+        if not (ranks := of_expert if isinstance(owner, Experts) else group):
+            continue
+        owner.declare(attribute, [region.tp_part(ranks.rank, ranks.size) for region in regions])
         for name, spec, *_ in regions:
             if spec.split is None:
-                copies[name] = Copies(group, see_different_work=scattered or spec.is_partial)
-            elif (count := spec.num_parts(group.size)) < group.size:
+                copies[name] = Copies(ranks, see_different_work=scattered or spec.is_partial)
+            elif (count := spec.num_parts(ranks.size)) < ranks.size:
                 copies[name] = Copies(neighbours[count], see_different_work=True)
 
     for name, module in list(model.named_modules()):
@@ -111,9 +127,12 @@ def apply_tensor_parallel(
         elif isinstance(module, Table) and scattered:
             model.set_submodule(name, ScatteredTable(module, group))
         elif isinstance(module, Moe):
-            model.set_submodule(name, SplitMoe(module, group, scattered))
+            module.parts = group.size // expert_parts
+            module.over_parts = partial(_over_parts, group=group, copies=expert_parts)
+            if of_expert:
+                model.set_submodule(name, SplitMoe(module, of_expert, scattered))
         elif isinstance(module, Experts):
-            module.share = 1 / group.size
+            module.share = 1 / expert_parts
         elif isinstance(module, Norm) and module.regions["weight"][0].spec.split is not None:
             model.set_submodule(name, SplitNorm(module, group))
         elif isinstance(module, LatentAttention):
