@@ -51,7 +51,7 @@ class _ExchangeWatch(Watch):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result, name = super().__torch_dispatch__(operation, types, args, kwargs), operation.name()
-        if name in ("aten::mm", "aten::addmm", "aten::_grouped_mm"):
+        if name in ("aten::mm", "aten::addmm", "aten::_grouped_mm") or name.startswith("symm_mem::fused"):
             self.matmuls += 1
         elif name.endswith("::all_to_all_single") and result.is_floating_point() and result.dim() == 2:
             self._under_way[result.untyped_storage()] = self.matmuls
