@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 from shardsmith.architecture.rules import Workload, violations
@@ -56,7 +57,12 @@ def draw_config(generator):
     }
 
 
-def draw_layouts(config, generator, count, trainer=None):
+def draw_split(layers, stages, generator):
+    cuts = sorted(generator.sample(range(layers + 1), min(layers + 1, stages - 1)))
+    return tuple(end - start for start, end in pairwise([0, *cuts, layers]))
+
+
+def draw_layouts(config, generator, count, trainer=None, split_share=0):
     """Of those that the config's trainer is offered."""
     work = Workload.of(config, trainer or trainer_of(config))
     every, found = list(meshes(work, {})), {}
@@ -64,6 +70,8 @@ def draw_layouts(config, generator, count, trainer=None):
         layout = generator.choice(every)
         for choices in options(layout, work, {}).values():
             layout = layout._replace(**generator.choice(choices or [{}]))
+        if layout.pp > 1 and generator.random() < split_share:
+            layout = layout._replace(stage_split=draw_split(work.shape.layers, layout.num_stages, generator))
         found |= {} if any(violations(layout, work)) else {layout: None}
         if len(found) == count:
             break

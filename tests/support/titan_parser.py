@@ -8,9 +8,17 @@ import torch
 from torchtitan.components.lr_scheduler import build_lr_schedulers
 from torchtitan.config import ConfigManager, JobConfig
 from torchtitan.distributed import ParallelDims
+from torchtitan.protocols.model_converter import _registry_model_converter_cls
 from torchtitan.protocols.train_spec import get_train_spec
 
 from shardsmith.trainers.torchtitan.probe import flavour_of_args
+
+
+def recipe(config):
+    assert set(config.model.converters) <= _registry_model_converter_cls.keys()
+    if "quantize.linear.float8" in config.model.converters:
+        return config.quantize.linear.float8.recipe_name or "tensorwise"
+    return config.quantize.linear.mx.recipe_name[:5] if "quantize.linear.mx" in config.model.converters else None
 
 
 def parsed(args, devices):
@@ -29,7 +37,7 @@ def parsed(args, devices):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=config.optimizer.lr)
     schedulers = build_lr_schedulers([optimizer], config.lr_scheduler, config.training.steps).schedulers
     rates = [config.optimizer.lr * schedulers[0].lr_lambdas[0](step) for step in range(config.training.steps)]
-    return config.to_dict() | {"shard": dims.dp_shard, "rates": rates}
+    return config.to_dict() | {"shard": dims.dp_shard, "rates": rates, "fp8": recipe(config)}
 
 
 def flavours(name):

@@ -36,7 +36,16 @@ JOB = """torchrun --nnodes 2 --nproc_per_node 8 pretrain_gpt.py --num-layers 24 
 --tokenizer-type NullTokenizer --vocab-size 32000 --mock-data --eval-iters 0 --eval-interval 100"""
 SHARDED, PIPED = "--use-distributed-optimizer", "--pipeline-model-parallel-size 2"
 EXPERTS = f"{SHARDED} --num-experts 16 --expert-model-parallel-size 4 --moe-token-dispatcher-type alltoall"
+RECIPES = [None, "tensorwise", "blockwise", "mxfp8"]
 FLAG_SETS = [
+    f"{EXPERTS} --fp8-format e4m3 --fp8-recipe mxfp8 --fp8-param-gather --reuse-grad-buf-for-mxfp8-param-ag",
+    f"{EXPERTS} --fp8-format hybrid --moe-grouped-gemm --recompute-granularity selective --recompute-modules moe",
+    f"{EXPERTS} --tensor-model-parallel-size 2 --sequence-parallel --tp-comm-overlap --expert-tensor-parallel-size 1"
+    " --moe-grouped-gemm --recompute-granularity selective --recompute-modules moe_act layernorm",
+    f"{SHARDED} --use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16",
+    f"{SHARDED} --use-precision-aware-optimizer --optimizer-cpu-offload --overlap-cpu-optimizer-d2h-h2d",
+    f"{PIPED} --num-virtual-stages-per-pipeline-rank 2 --decoder-first-pipeline-num-layers 10",
+    f"{EXPERTS} {PIPED} --mtp-num-layers 1 --pipeline-model-parallel-layout Et*4|(t*5|)*4||m|L",
     f"{SHARDED} --fp8-format hybrid --fp8-param-gather",
     f"{SHARDED} --use-megatron-fsdp --ckpt-format fsdp_dtensor --grad-reduce-in-bf16",
     "--use-torch-fsdp2 --no-gradient-accumulation-fusion --untie-embeddings-and-output-weights",
@@ -104,11 +113,20 @@ def ours(config, layout):
         "virtual_pipeline_model_parallel_size": layout.virtual_stages if layout.virtual_stages > 1 else None,
         "micro_batch_size": layout.micro_batch,
         "sequence_parallel": layout.sequence_parallel,
-        "recompute_granularity": None if layout.recompute == "none" else layout.recompute,
+        "recompute": layout.recompute,
+        "optimizer_cpu_offload": layout.offload == "optimizer",
+        "fp8_name": config.train.fp8,
+        "stages": list(map(len, stage_layers(shape, layout.stages, by_cost=False))),
         "recompute_num_layers": layout.recompute_layers if is_full else None,
     }
     values |= {"num_query_groups": shape.kv_heads} if shape.kv_heads < shape.heads else {}
     values |= {"use_distributed_optimizer": layout.zero == 1} if layout.zero < 2 else {}
+    if config.optimizer.state_precision == "bf16":
+        values |= dict.fromkeys(["exp_avg_dtype", "exp_avg_sq_dtype"], "torch.bfloat16")
+    if shape.experts and "expert_tensor_parallel_size" not in [
+        one.key for one in getattr(config._imported, "unhonoured", [])
+    ]:
+        values["expert_tensor_parallel_size"] = layout.expert_parts
     if shape.dense_layers:
         values["moe_layer_freq"] = [int(index not in shape.dense_layers) for index in range(shape.layers)]
     return values | parts(shape)
@@ -159,18 +177,41 @@ def check_trial_and_winner(parse, config, layout, tmp_path):
     for job in ({"flags": trial.words[1:], "env": trial.env}, as_bash_runs(winner, 0)):
         theirs = parse(job | {"devices": config.num_devices})
         assert "refused" not in theirs, (str(layout), theirs, shlex.join(job["flags"]))
+        theirs["fp8_name"] = theirs["fp8"] and theirs["fp8_recipe"].replace("delayed", "tensorwise")
         assert {name: theirs[name] for name in ours(config, layout)} == ours(config, layout)
         assert not theirs["use_checkpoint_args"] or theirs["load"]
     return theirs
 
 
+def log_of(table, folder):
+    rows = [f"  {key} ... {value}" for key, value in table.items()]
+    lines = [f"{'-' * 24} arguments -", *rows, f"{'-' * 20} end of arguments -"]
+    (log := folder / "job.log").write_text("\n".join(lines))
+    return log
+
+
+def resolved(layout, config):
+    stages = stage_layers(Shape.of(config), layout.stages, by_cost=False)
+    return layout._replace(expert_tp=layout.expert_parts, stage_split=stages)
+
+
 def test_fresh_exports_are_accepted_and_mean_the_same(parse, tmp_path):
-    generator = random.Random(0)
+    generator, seen = random.Random(0), set()
     for _ in range(30):
         config = load_config(draw_config(generator), "backend.kind=megatron")
-        for layout in draw_layouts(config, generator, 2):
-            stages = stage_layers(Shape.of(config), layout.stages, by_cost=False)
-            assert check_trial_and_winner(parse, config, layout, tmp_path)["stages"] == list(map(len, stages))
+        if config.train.precision == "bf16":
+            recipe, moments = generator.choice(RECIPES), generator.choice(["fp32", "fp32", "bf16"])
+            config = config.updated(train={"fp8": recipe}, optimizer={"state_precision": moments})
+        for layout in draw_layouts(config, generator, 3, split_share=0.5):
+            theirs = check_trial_and_winner(parse, config, layout, tmp_path)
+            logged = load_config(log_of(theirs, tmp_path))
+            assert (logged.train.fp8, logged.optimizer.state_precision) == (
+                config.train.fp8,
+                config.optimizer.state_precision,
+            )
+            assert resolved(Layout.of(logged), config) == resolved(layout, config)
+            seen |= {key for key, value in layout.notable().items()} | {layout.recompute}
+    assert seen >= {"offload", "expert_tp", "stage_split", "pointwise", "mlp"}
 
 
 def test_our_muon_is_accepted_and_means_the_same(parse, tmp_path):
@@ -183,13 +224,10 @@ def test_our_muon_is_accepted_and_means_the_same(parse, tmp_path):
 @pytest.mark.parametrize("name", MODELS)
 def test_todays_models_are_accepted_and_read_back_from_its_table(parse, name, tmp_path, caplog):
     config = load_config(job_with(MODELS[name]), "backend.kind=megatron")
-    layouts = draw_layouts(config, random.Random(0), 3)
+    layouts = draw_layouts(config, random.Random(0), 3, split_share=0.5)
     tables = [check_trial_and_winner(parse, config, layout, tmp_path) for layout in layouts]
     assert "cannot say" not in caplog.text
-    rows = [f"  {key} ... {value}" for key, value in tables[0].items()]
-    lines = [f"{'-' * 24} arguments -", *rows, f"{'-' * 20} end of arguments -"]
-    (log := tmp_path / "job.log").write_text("\n".join(lines))
-    logged = load_config(log)
+    logged = load_config(log_of(tables[0], tmp_path))
     assert not logged.backend.lacking
     read, written = (comparable_model(Shape.of(one)) for one in (logged, config))
     assert not [key for key in written if not is_same(read[key], written[key])]
@@ -212,6 +250,14 @@ def test_nvidias_layout_for_llama_405b(parse, tmp_path):
     layout = Layout(**shardsmith.plan(config).own["layout"])
     assert (layout.pp, layout.virtual_stages) == (8, 8)
     assert check_trial_and_winner(parse, config, layout, tmp_path)["stages"] == [1, *[2] * 62, 1]
+
+
+@pytest.mark.parametrize("split", [[], [f"layout.stage_split={[0, *[1] * 126, 0]}"]])
+def test_metas_layout_for_llama_405b(parse, split, tmp_path):
+    keys = [f"layout.{key}" for key in ("tp=8", "pp=16", "virtual_stages=8", "schedule=interleaved", "micro_batch=1")]
+    config = load_config(*keys, *split, "model.layers=126", "cluster.nodes=16", "--", *JOB.split())
+    layout = Layout(**shardsmith.plan(config.updated(cluster={"hardware": "h100-80gb"})).own["layout"])
+    assert check_trial_and_winner(parse, config, layout, tmp_path)["stages"] == [0, *[1] * 126, 0]
 
 
 def tiny_job(tmp_path, *settings, flags=""):

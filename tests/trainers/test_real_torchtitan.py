@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import tomlkit
 from support.configs import shardsmith, workload_of
+from support.foreign_jobs import draw_split
 from support.titan import SHIM, on_cpu, write_job
 
 from shardsmith import load_config
@@ -31,7 +32,7 @@ from shardsmith.trainers.torchtitan.flavours import FLAVOURS
 pytestmark = pytest.mark.integration
 
 SCHEDULES = {"1f1b": "1F1B", "gpipe": "GPipe", "interleaved": "Interleaved1F1B", "zero_bubble": "InterleavedZeroBubble"}
-MODELS = [*[("llama3", size) for size in ("8B", "70B", "405B")] * 2, ("qwen3", "1.7B"), ("qwen3", "30B-A3B")]
+MODELS = [*[("llama3", size) for size in ("8B", "70B", "405B")] * 2, ("qwen3", "1.7B"), *[("qwen3", "30B-A3B")] * 2]
 
 
 def any_layout(config, chance):
@@ -61,7 +62,12 @@ def sample(folder, number):
         },
     }
     config = load_config(job, settings, f"model.name={name}", f"model.flavor={flavor}")
-    config = with_layout(config, layout := any_layout(config, chance))
+    if config.train.precision == "bf16":
+        config = config.updated(train={"fp8": chance.choice([None, "tensorwise", "rowwise", "mxfp8"])})
+    if (layout := any_layout(config, chance)).pp > 1 and number % 2:
+        split = layout._replace(stage_split=draw_split(config.model.layers, layout.num_stages, chance))
+        layout = layout if any(violations(split, workload_of(config))) else split
+    config = with_layout(config, layout)
     if number % 3 == 0:
         return config, launch_of(config, layout, folder / str(number), is_trial=True).words[2:]
     if number % 3 == 1:
@@ -85,6 +91,8 @@ def answers(tmp_path_factory):
 
 def test_its_parser_takes_our_exports_and_trials_and_finds_our_values(answers):
     assert {config.layout.schedule for config in answers[0]} == set(SCHEDULES)
+    assert any(config.layout.stage_split for config in answers[0])
+    assert any(config.layout.expert_tp for config in answers[0])
     for config, job in zip(answers[0], answers[1]["jobs"], strict=True):
         layout, split, training = config.layout, job["parallelism"], job["training"]
         degrees = [split[f"{word}_parallel_degree"] for word in ("tensor", "pipeline", "context", "expert")]
@@ -100,7 +108,17 @@ def test_its_parser_takes_our_exports_and_trials_and_finds_our_values(answers):
             assert split["pipeline_parallel_schedule"] == SCHEDULES[layout.schedule]
             size = split["pipeline_parallel_layers_per_stage"]
             usual = layout.pp * (1 if layout.schedule in ("1f1b", "gpipe") else 2)
-            assert (math.ceil((config.model.layers + 2) / size) if size else usual) == layout.pp * layout.virtual_stages
+            if layout.stage_split:
+                parts = split["module_fqns_per_model_part"]
+                assert tuple(sum(name.startswith("layers.") for name in part) for part in parts) == layout.stage_split
+                layers = [f"layers.{index}" for index in range(config.model.layers)]
+                assert [name for part in parts for name in part] == ["tok_embeddings", *layers, "norm", "output"]
+            else:
+                assert (
+                    math.ceil((config.model.layers + 2) / size) if size else usual
+                ) == layout.pp * layout.virtual_stages
+        assert split["expert_tensor_parallel_degree"] == ((layout.expert_tp or layout.tp) if layout.ep > 1 else 1)
+        assert job["fp8"] == config.train.fp8
         mode, option = (job["activation_checkpoint"][key] for key in ("mode", "selective_ac_option"))
         if layout.recompute_method == "block":
             stage = config.model.layers // layout.pp // layout.virtual_stages
@@ -164,6 +182,7 @@ def test_it_is_tuned_and_trains_with_the_winner(tmp_path):
         ("llama3 debugmodel", "dp=2 pp=2 zero=1 schedule=interleaved virtual_stages=2"),
         ("llama3 debugmodel", "dp=4 zero=3 shard_size=2 recompute=full recompute_method=block recompute_layers=3"),
         ("llama3 debugmodel", "dp=2 zero=0"),
+        ("llama3 debugmodel", "dp=1 pp=2 zero=0 schedule=gpipe stage_split=[6,0]"),
         ("llama4 debugmodel", "dp=2 ep=2 zero=3"),
     ],
 )

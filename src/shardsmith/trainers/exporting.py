@@ -27,6 +27,7 @@ def export_config(config: AnyConfig, name: str, path: Path, keeps_secrets: bool 
     tell_of_import(config, None)
     if isinstance(config, Config):
         config = with_vocabulary(config)
+    _reader_of(config, dialect).check_settings(config)
     layout = None if _says_it_already(config, dialect) else layout_for(config, dialect)
     files = dialect.write(config, layout, path, keeps_secrets=True)  # without them, it could not be read back
     if lost := _lost_settings(config, files, dialect):
@@ -46,6 +47,7 @@ def _says_it_already(config: AnyConfig, dialect: Dialect) -> bool:
     if (imported := config._imported) is None or imported.dialect != dialect.name or config.tune.chosen:
         return False
     is_as_read = all(imported.values.get(f"layout.{key}") == value for key, value in config.layout)
+    is_as_read &= imported.values.get("optimizer.state_precision", "fp32") == config.optimizer.state_precision
     if isinstance(config, Config) and (config.layout.pp or 1) > 1:  # the files place the layers that they had
         is_as_read &= imported.values.get("model.layers") == config.model.layers
     return is_as_read and imported.values.get("train.global_batch") in (None, config.train.global_batch)
@@ -72,6 +74,8 @@ def layout_for(config: AnyConfig, dialect: Dialect) -> Layout:
 
 def _comparable(config: AnyConfig) -> dict[str, Any]:
     values = flatten(config.model_dump(mode="json", include={"train", "optimizer", "layout", "data"}))
+    if (layout := Layout.of(config)).expert_parts == layout.tp:
+        values["layout.expert_tp"] = None
     values["guard.enabled"] = config.guard.enabled
     if isinstance(config, Config):
         values["model.from_hf"] = config.model.pretrained
@@ -84,6 +88,7 @@ def _comparable(config: AnyConfig) -> dict[str, Any]:
         "optimizer.decay_steps optimizer.min_lr": config.optimizer.schedule == "constant",
         "layout.dp train.compile data.eod_id data.cache_dir data.text_key data.tokenizer": True,
         "data.merge_file data.trust_remote_code data.formats": True,
+        "layout.stage_split": True,  # the rules have refused one that cannot be said, and the usual one reads as none
         " ".join(f"optimizer.{key}" for key in config.optimizer.unused_keys): True,
     }
     ignored = {key for keys, holds in without_effect.items() if holds for key in keys.split()}

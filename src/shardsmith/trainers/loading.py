@@ -7,7 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from shardsmith.config import hostfile, native
-from shardsmith.config.documents import is_json, is_toml, nest, parse, parse_toml, read_document, read_text
+from shardsmith.config.documents import (
+    is_json,
+    is_toml,
+    nest,
+    parse,
+    parse_toml,
+    read_document,
+    read_text,
+    with_changes,
+)
 from shardsmith.config.hostfile import with_hostfile
 from shardsmith.config.native import COMMAND_LINE, Override
 from shardsmith.config.secrets import find_secrets
@@ -119,7 +128,7 @@ def draft_of(files: Files, overrides: list[Override]) -> Draft:
         files.dialects[DEEPSPEED_JSON] = str(path)
         return draft_of(files, overrides)
     if not dialect and not files.hosts:
-        return _with_trainer(native.merge([("", {}), *layers], {}))
+        return _with_implied(_with_trainer(native.merge([("", {}), *layers], {})), later)
     reading = Reading(later)
     for hosts in files.hosts:
         read_hosts(hosts, reading)
@@ -132,7 +141,19 @@ def draft_of(files: Files, overrides: list[Override]) -> Draft:
         added = parse_flags(respelled(as_words(backend["args"])))
         backend["args"] = reading.imported.args = with_flags(reading.imported.args, added)
     draft.imported, draft.references = reading.imported, reading.imported.references | draft.references
-    return _with_trainer(draft)
+    return _with_implied(_with_trainer(draft), later)
+
+
+def _with_implied(draft: Draft, later: dict[str, Any]) -> Draft:
+    """Of flags or a JSON in native settings. In configs from before `layout.offload`, `selective` kept any modules."""
+    stated = flatten(draft.values)
+    if any(key.startswith(("backend.args", "backend.settings.")) for key in later):
+        is_older = "layout.offload" not in later and not (draft.imported and draft.imported.dialect)
+        chosen = later.keys() - ({"layout.recompute"} if is_older else set())
+        for key, value in TRAINERS[stated.get("backend.kind", Native.kind)].implied(stated).items():
+            if key not in chosen and isinstance(draft.values.get(key.partition(".")[0], {}), dict):
+                draft.values = with_changes(draft.values, {key: value})
+    return draft
 
 
 def _scripts_json(later: dict[str, Any]) -> Path | None:

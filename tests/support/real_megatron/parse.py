@@ -51,6 +51,14 @@ def layers_of(config, args):
     }
 
 
+def recomputed(config):
+    """Under our names."""
+    if config.recompute_granularity != "selective":
+        return config.recompute_granularity or "none"
+    modules = set(config.recompute_modules)
+    return "mlp" if modules & {"mlp", "moe"} else "selective" if modules == {"core_attn"} else "pointwise"
+
+
 def parsed():
     from megatron.core.transformer.transformer_block import get_num_layers_to_build
 
@@ -65,7 +73,8 @@ def parsed():
         stages = [sum(one.name == "decoder" for one in plan.layout[r][v or 0]) for v in virtual for r in ranks]
     else:
         stages = [get_num_layers_to_build(job.model.transformer, stage, rank) for stage in virtual for rank in ranks]
-    return vars(args) | {"stages": stages, "layers": layers_of(job.model.transformer, args)}
+    model = job.model.transformer
+    return vars(args) | {"stages": stages, "layers": layers_of(model, args), "recompute": recomputed(model)}
 
 
 for line in sys.stdin:

@@ -11,12 +11,16 @@ from shardsmith.config.settings import AnyConfig
 from shardsmith.config.values import nearest
 from shardsmith.launch.network import free_port
 from shardsmith.trainers.common.launch import Launch, python_of, script_of, trial_length
-from shardsmith.trainers.common.trainer import Trainer
+from shardsmith.trainers.common.trainer import FEW_LEVERS, FULL_PRECISION, Dialect, Trainer, without
 
 
 def _values(config: AnyConfig, layout: Layout, folder: Path, is_trial: bool) -> dict[str, Any]:
     return {
         **layout.settings(),
+        "expert_tp": layout.expert_parts,
+        "stage_split": ",".join(map(str, layout.stage_split or ())),
+        "fp8": config.train.fp8 or "none",
+        "state_precision": config.optimizer.state_precision,
         "accumulation": layout.num_micro_batches(config.train.global_batch),
         "global_batch": config.train.global_batch,
         "devices": config.num_devices,
@@ -41,6 +45,22 @@ def _names(config: AnyConfig) -> list[str]:
 class AnyCommand(Trainer):
     kind, name = "command", "your command"
     runs_our_model, is_own_launcher = False, True
+
+    def variant(self, config: AnyConfig, dialect: Dialect | None = None) -> Trainer:
+        """Of the levels of recomputation, a script is taken to know the usual three and those that the user names."""
+        names, narrowed = _names(config), AnyCommand()
+        narrowed.offered = without(FEW_LEVERS, *names)
+        if "recompute" in names:
+            named = [config.layout.recompute, *(config.tune.space.recompute or [])]
+            narrowed.offered["recompute"] = [*FEW_LEVERS["recompute"], *named]
+        narrowed.offered_settings = without(
+            FULL_PRECISION, *(f"{at}.{n}" for at in ("train", "optimizer") for n in names)
+        )
+        return narrowed
+
+    def allowed_values(self, config: AnyConfig) -> dict[str, list[Any]]:
+        """The user's own split is for their own layout."""
+        return ({"stage_split": [None]} if config.layout.stage_split else {}) | super().allowed_values(config)
 
     def fixed_keys(self, config: AnyConfig) -> list[str]:
         names = {"dp", *(name.replace("accumulation", "micro_batch") for name in _names(config))}

@@ -199,6 +199,17 @@ class Reading:
             self.assume("layout.schedule", schedule if is_pipelined else "1f1b")
             self.assume("layout.virtual_stages", virtual_stages if is_pipelined else 1)
 
+    def split_as(self, split: tuple[int, ...], where: str) -> None:
+        """After the schedule. It is dropped if the native settings ask for other stages."""
+        virtual = self.final("layout.virtual_stages") or 1
+        needs_more = virtual == 1 and self.later.get("layout.schedule") == "interleaved"
+        if len(split) == (self.final("layout.pp") or 1) * virtual and not needs_more:
+            self.state("layout.stage_split", split, where)
+
+    def is_for(self, kind: str) -> bool:
+        """Whether the files' own trainer is still the one to run."""
+        return bool(self.later.get("backend.kind", kind) == kind)
+
     def recompute_in(self, method: str, layers: int) -> None:
         if self.later.get("layout.recompute", self.values["layout.recompute"]) == "full":
             self.assume("layout.recompute_method", method)

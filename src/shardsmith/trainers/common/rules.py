@@ -17,18 +17,24 @@ ON_DEEPSPEED: dict[str, list[Any]] = FEW_LEVERS | {
 }
 
 
-def width_violations(
-    name: str, layout: Layout, shape: Shape, copies_kv_heads: bool = False, splits_experts: bool = True
-) -> Iterator[Violation]:
-    widths = {"kv_heads": not copies_kv_heads, "ffn_hidden": splits_experts or not shape.experts}
-    for key, is_split in (widths | {"dense_ffn_hidden": bool(shape.dense_layers), "shared_ffn_hidden": True}).items():
-        if is_split and getattr(shape, key) % layout.tp:
-            yield Violation("tp", f"in {name}, tp must divide model.{key} = {getattr(shape, key)}")
+def width_violations(name: str, layout: Layout, shape: Shape, copies_kv_heads: bool = False) -> Iterator[Violation]:
+    parts = {
+        "kv_heads": 1 if copies_kv_heads else layout.tp,
+        "ffn_hidden": layout.expert_parts,
+        "dense_ffn_hidden": layout.tp if shape.dense_layers else 1,
+        "shared_ffn_hidden": layout.tp,
+    }
+    for key, ranks in parts.items():
+        if getattr(shape, key) % ranks:
+            blamed = "tp" if ranks == layout.tp else "expert_tp"
+            yield Violation(blamed, f"in {name}, {blamed} must divide model.{key} = {getattr(shape, key)}")
 
 
 class MegatronLike(Trainer):
     def mesh_violations(self, layout: Layout, work: Workload) -> Iterator[Violation]:
-        return width_violations(self.name, layout, work.shape)
+        yield from width_violations(self.name, layout, work.shape)
+        if layout.expert_tp:
+            yield Violation("expert_tp", f"{self.name} has no expert_tp")
 
     def stage_violations(self, layout: Layout, shape: Shape) -> Iterator[Violation]:
         if shape.layers % layout.pp:
@@ -44,8 +50,8 @@ class MegatronLike(Trainer):
         yield from self.stage_violations(layout, shape)
         if layout.sequence_parallel and shape.seq_len // layout.cp % layout.tp:
             yield Violation("sequence_parallel", f"with it, {name} needs tp to divide a rank's part of a sequence")
-        if (group := layout.recompute_layers) > 1:
-            sizes = {len(stage) for stage in stage_layers(shape, layout.stages, by_cost=False)}
+        if (group := layout.recompute_layers) > 1 and not (layout.stage_split and layout.recompute_method == "block"):
+            sizes = {len(stage) for stage in stage_layers(shape, layout.stages, by_cost=False) if stage}
             if group > min(sizes) or (layout.recompute_method == "uniform" and any(size % group for size in sizes)):
                 fit = f"it must fit the {min(sizes)} layers of a stage; with uniform, evenly"
                 yield Violation("recompute_layers", f"in {name}, {fit}")

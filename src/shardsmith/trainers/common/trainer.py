@@ -1,7 +1,7 @@
 """What Shardsmith needs of a trainer, and of a dialect of config."""
 
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.trainers.common.command import Command
 from shardsmith.trainers.common.launch import Launch, python_of, script_of
 from shardsmith.trainers.common.logs import Step, megatron_step
+from shardsmith.trainers.common.offloading import Offloads, implied_offload
 from shardsmith.trainers.common.reading import Reading
 
 # What a trainer is offered of the levers that few have, until it says more.
@@ -25,6 +26,11 @@ FEW_LEVERS: dict[str, list[Any]] = {
     "offload": ["none"],
 }
 FULL_PRECISION: dict[str, list[Any]] = {"train.fp8": [None], "optimizer.state_precision": ["fp32"]}
+
+
+def without(offered: Mapping[str, list[Any]], *keys: str) -> dict[str, list[Any]]:
+    """Those keys may then take any value."""
+    return {key: values for key, values in offered.items() if key not in keys}
 
 
 class Trainer(TrainerRules):
@@ -39,10 +45,20 @@ class Trainer(TrainerRules):
     batch_remedy = ""  # for a trial that ran another batch
     offered = FEW_LEVERS  # of the layout keys that lack some values
     offered_settings = FULL_PRECISION  # likewise
+    offloads: Offloads | None = None  # on DeepSpeed's engine
 
     def variant(self, config: AnyConfig, dialect: "Dialect | None" = None) -> "Trainer":
         """The one that the config's own arguments mean, or that would read it in `dialect`."""
         return self
+
+    def implied(self, stated: Mapping[str, Any]) -> dict[str, Any]:
+        """What the `backend.args` and `backend.settings` among these native settings say of FP8, the moments,
+        offloading, expert_tp and stage_split, whose defaults would otherwise undo it.
+        """
+        return implied_offload(stated) if self.takes_options else {}
+
+    def allowed_values(self, config: AnyConfig) -> dict[str, list[Any]]:
+        return super().allowed_values(config) | (self.offloads.allowed if self.offloads else {})
 
     def limits(self) -> list[str]:
         """What the user's own flags ask of a layout."""
@@ -53,6 +69,7 @@ class Trainer(TrainerRules):
         for key, offered in self.offered.items():
             if getattr(layout, key) not in offered:
                 yield Violation(key, f"{self.name} has no {key} = {spelled(getattr(layout, key))}")
+        yield from self.offloads.violations(layout) if self.offloads else ()
 
     def violations(self, layout: Layout, work: Workload) -> Iterator[Violation]:
         return self.key_violations(layout)
@@ -61,7 +78,12 @@ class Trainer(TrainerRules):
         for key, offered in self.offered_settings.items():
             if config.value(key) not in offered:
                 choices = " or ".join(map(spelled, offered))
-                raise config.blame(key, f"cannot be told to {self.name} for this job. Set it to {choices}.")
+                remedy = f"Set it to {choices}." if self.runs_our_model else self.how_to_free(key.partition(".")[2])
+                raise config.blame(key, f"cannot be told to {self.name} for this job. {remedy}")
+        if not self.runs_our_model:  # so the other rules may never be asked
+            stated = Layout.of(config)._replace(zero=1 if config.layout.zero is None else config.layout.zero)
+            for key, rule in self.key_violations(stated):
+                raise config.blame(f"layout.{key}", f"breaks a rule: {rule}. {self.how_to_free(key)}")
 
     def has_program(self, config: AnyConfig) -> bool:
         return script_of(config).is_file()

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardsmith.config.values import flatten
-from shardsmith.trainers.common.keys import Keys, count, natural, number, one_of, several, word
+from shardsmith.trainers.common.keys import Keys, anything, count, natural, number, one_of, several, word
+from shardsmith.trainers.common.offloading import DEVICE, OLD_SWITCH, SECTION, offload_of
 from shardsmith.trainers.common.reading import Plain, Rank, Reading
 from shardsmith.trainers.deepspeed.autotuning import MICRO_BATCH, STAGE, read_mapped_flags, read_search
 
@@ -33,7 +34,7 @@ _LACKING = {
 }
 _NOT_HONOURED = {
     r"fp16\.loss_scale": "our trainer's loss scale is always dynamic",
-    r"zero_optimization\.(cpu_offload.*|offload_\w+\.device)": "neither our trainer nor the planner has offloading",
+    r"zero_optimization\.(cpu_offload_params?|offload_param\.device)": "our trainer offloads only the optimizer",
     r"zero_optimization\.(zero_hpz_partition_size|mics_shard_size|zero_quantized_.*)": "see layout.shard_size",
     r"activation_checkpointing\.(partition_activations|cpu_checkpointing)": "our trainer keeps each input whole",
     r"(tensorboard|wandb|csv_monitor|comet)\.enabled": "see run.tensorboard and run.wandb_project",
@@ -143,9 +144,19 @@ def _read_scheduler(keys: Keys, reading: Reading) -> None:
     reading.assume("optimizer.min_lr", floor if kind == "warmupdecaylr" else None)
 
 
+def _read_offload(keys: Keys, reading: Reading) -> None:
+    offload = offload_of(keys.values, {"layout.zero": reading.values.get("layout.zero"), **reading.later})
+    reading.put("layout.offload", offload, keys, DEVICE, OLD_SWITCH)
+    if keys.values.get(DEVICE) == "nvme":
+        reading.note(keys, DEVICE, "our trainer offloads to the host's memory, and it is planned so")
+    if offload != "none" and keys.get(anything, name := f"{SECTION}.ratio") not in (None, 1):
+        reading.note(keys, name, "our trainer offloads all of the state, and it is planned so")
+
+
 def finish(keys: Keys, reading: Reading, also_irrelevant: str = "") -> None:
     """Needs the global batch."""
     read_search(keys, reading)
+    _read_offload(keys, reading)
     reading.note_all(keys, _LACKING, changes_learning=True)
     reading.note_all(keys, _NOT_HONOURED)
     keys.matching(also_irrelevant)

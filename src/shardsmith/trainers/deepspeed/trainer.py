@@ -18,7 +18,8 @@ from shardsmith.trainers.common.flags import deepspeed_flag, parse_flags, value_
 from shardsmith.trainers.common.keys import normal
 from shardsmith.trainers.common.launch import TRIAL_SCALE_POWER, Launch, script_of
 from shardsmith.trainers.common.logs import Step, deepspeed_step
-from shardsmith.trainers.common.trainer import Trainer
+from shardsmith.trainers.common.offloading import Offloads
+from shardsmith.trainers.common.trainer import FEW_LEVERS, Dialect, Trainer, without
 from shardsmith.trainers.common.writing import json_text
 from shardsmith.trainers.deepspeed.autotuning import ACCUMULATION, MICRO_BATCH, arg_mappings
 from shardsmith.trainers.deepspeed.dialect import DEEPSPEED_JSON
@@ -97,8 +98,14 @@ class DeepSpeed(Trainer):
         '"autotuning": {"arg_mappings": {"train_micro_batch_size_per_gpu": "--batch_size"}}.'
     )
 
+    offered = without(FEW_LEVERS, "offload")
+
+    def variant(self, config: AnyConfig, dialect: Dialect | None = None) -> Trainer:
+        (narrowed := DeepSpeed()).offloads = Offloads(config)
+        return narrowed
+
     def fixed_keys(self, config: AnyConfig) -> list[str]:
-        return [key for key in KEYS if key not in ("dp", "micro_batch", "zero")]
+        return [key for key in KEYS if key not in ("dp", "micro_batch", "zero", "offload")]
 
     def read_step(self, line: str) -> Step | None:
         return deepspeed_step(line)

@@ -7,6 +7,7 @@ from typing import Any
 from shardsmith.config.layout import Layout
 from shardsmith.config.settings import AnyConfig
 from shardsmith.config.values import flatten
+from shardsmith.trainers.common.offloading import DEVICE, OLD_SWITCH, SECTION, changed_offload
 from shardsmith.trainers.common.reading import Groups
 from shardsmith.trainers.deepspeed.autotuning import ACCUMULATION, MICRO_BATCH, STAGE
 
@@ -27,8 +28,10 @@ def layout_changes(config: AnyConfig, layout: Layout | None, settings: Mapping[s
     changes |= {name: value for name, value in config.backend.options.items() if name not in dict(layout.options)}
     if layout.zero < 3:
         changes["zero_optimization.offload_param"] = None
-    if layout.zero < 1:
-        changes |= dict.fromkeys(["zero_optimization.offload_optimizer", "zero_optimization.cpu_offload"])
+    if (is_offloaded := changed_offload(config, layout, settings)) is False or layout.zero < 1:
+        changes |= dict.fromkeys([SECTION, OLD_SWITCH])
+    elif is_offloaded:
+        changes |= {DEVICE: "cpu", f"{SECTION}.pin_memory": True}
     return (
         changes
         | layout.set_options

@@ -8,6 +8,7 @@ from shardsmith.config.values import nearest
 from shardsmith.errors import InputError
 from shardsmith.trainers.common.keys import Keys, Kind, count, natural, number, one_of, several, switch, text
 from shardsmith.trainers.common.reading import Reading
+from shardsmith.trainers.megatron.recomputation import BY_MODULE
 
 # In the order of history.csv, with the native key where there is one of the same meaning.
 DIMENSIONS: dict[str, tuple[Kind, str | None]] = {
@@ -89,6 +90,12 @@ def _read_space(keys: Keys, reading: Reading) -> None:
     reading.assume("tune.space.zero", sorted(map(int, space.get("use_distributed_optimizer", [False, True]))))
     reading.assume("tune.space.schedule", ["1f1b", "interleaved"])
     uses, kinds = space.get("use_recompute", [False, True]), space.get("recompute_granularity", ["selective", "full"])
+    if (own := reading.values["layout.recompute"]) in BY_MODULE:  # its `selective` keeps the job's modules
+        kinds = [own if kind == "selective" else kind for kind in kinds]
+    # It has no dimension for these.
+    reading.assume("tune.space.offload", [reading.later.get("layout.offload") or reading.values["layout.offload"]])
+    if reading.final("model.experts"):
+        reading.assume("tune.space.expert_tp", [reading.final("layout.expert_tp")])
     reading.assume("tune.space.recompute", ["none"] * (False in uses) + kinds * (True in uses))
     if (chunks := space.get("num_layers_per_virtual_pipeline_stage")) == [1]:
         chunks = [0, 1]

@@ -16,7 +16,7 @@ from shardsmith.trainers.flagscale.tuner import DIMENSIONS
 
 # Where a new leaf goes, by a word in its name. The rest go under train.model.
 _HOMES = {
-    "system": ("parallel", "pipeline", "recompute", "distributed"),
+    "system": ("parallel", "pipeline", "recompute", "distributed", "offload"),
     "system.precision": ("fp16", "bf16", "loss_scale"),
     "system.checkpoint": ("save", "load"),
     "data.tokenizer": ("tokenizer", "vocab"),
@@ -67,12 +67,14 @@ def history_columns(config: Config, layout: Layout) -> dict[str, Any]:
     layers, is_full = config.model.layers, layout.recompute == "full"
     row = {dimension: key and getattr(layout, key) for dimension, (_, key) in DIMENSIONS.items()}
     ends = uneven_ends(layers, layout.pp) if layers % layout.pp and config.backend.kind != "native" else (None, None)
+    if layout.stage_split and layout.virtual_stages == 1:
+        ends = layout.stage_split[0], layout.stage_split[-1]
     return row | {
         "use_distributed_optimizer": layout.zero > 0,
         "num_layers_per_virtual_pipeline_stage": layers // layout.num_stages if layout.virtual_stages > 1 else None,
         "use_recompute": layout.recompute != "none",
         "recompute_method": layout.recompute_method if is_full else None,
-        "recompute_granularity": None if layout.recompute == "none" else layout.recompute,
+        "recompute_granularity": None if layout.recompute == "none" else "full" if is_full else "selective",
         "recompute_num_layers": layout.recompute_layers if is_full else None,
         "decoder_first_pipeline_num_layers": ends[0],
         "decoder_last_pipeline_num_layers": ends[1],

@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 from shardsmith.architecture.rules import Workload
 from shardsmith.config.layout import Layout
 from shardsmith.trainers.common.flags import spelled
+from shardsmith.trainers.megatron.experts import EXPERT_TP, keeps_odd_expert_tp
+from shardsmith.trainers.megatron.precision import AWARE, MOMENTS, OFFLOAD, has_delayed_scaling, has_narrow_moments
+from shardsmith.trainers.megatron.recomputation import BY_MODULE, own_level
 
 Flags = Mapping[str, Any]
 
@@ -49,7 +52,7 @@ def scheduled_batches(given: Flags) -> list[int]:
     return [int(size) for size in re.findall(r":(\d{1,9})", str(given.get("step_batch_size_schedule")))]
 
 
-def _as_it_is(flag: str, key: str, value: int) -> Need:
+def _as_it_is(flag: str, key: str, value: int | str) -> Need:
     return Need(flag, key, f"{key} = {value}", lambda layout, _: getattr(layout, key) == value)
 
 
@@ -64,28 +67,46 @@ def _sharding_needs(given: Flags) -> Iterator[Need]:
             yield _as_it_is("ckpt_format", "tp", 1)
     elif str(given.get("optimizer")).endswith("muon"):  # which has a sharding of its own
         yield _as_it_is("optimizer", "zero", int("use_distributed_optimizer" in given))
-    elif "use_distributed_optimizer" in given:
-        for flag in ("fp8_param_gather", "fp4_param_gather", "optimizer_cpu_offload", "use_precision_aware_optimizer"):
-            if flag in given:
+    else:
+        for flag in ("fp8_param_gather", "fp4_param_gather", AWARE):
+            if flag in given and ("use_distributed_optimizer" in given or has_narrow_moments(given)):
                 yield _as_it_is(flag, "zero", 1)
     if (groups := _number(given, flag := "num_distributed_optimizer_instances")) > 1:
-        words = f"zero above 0, and {groups} to divide dp x cp / ep"
-        yield Need(flag, "dp", words, lambda one, _: one.zero > 0 and one.dp * one.cp // one.ep % groups == 0)
+        words = f"zero above 0, and {groups} to divide dp x cp, and the copies of an expert"
+        yield Need(
+            flag,
+            "dp",
+            words,
+            lambda one, _: one.zero > 0 and math.gcd(one.dp * one.cp, one.expert_ranks // one.ep) % groups == 0,
+        )
+
+
+def _offload_needs(given: Flags) -> Iterator[Need]:
+    if has_narrow_moments(given):  # on the host they are fp32, so a move would change the numbers
+        flag = next(name for name in MOMENTS if given.get(name, "fp32") != "fp32")
+        yield _as_it_is(flag, "offload", "optimizer" if OFFLOAD in given else "none")
+    if (flag := "fp8_param_gather") in given and not has_delayed_scaling(given):
+        yield _as_it_is(flag, "offload", "none")
 
 
 def _recompute_needs(given: Flags) -> Iterator[Need]:
     graphs = [name for name in ("enable_cuda_graph", "external_cuda_graph", "cuda_graph_impl") if name in given]
     if given.get("cuda_graph_impl") == "none" or "full_iteration" in str([v for k, v in given.items() if "graph" in k]):
         graphs = []
-    for flag in [*graphs, *given.keys() & {"moe_layer_recompute", "overlap_moe_expert_parallel_comm"}]:
+    for flag in [*graphs, *given.keys() & {"overlap_moe_expert_parallel_comm"}]:
         if given.get("recompute_granularity") != "full":
             yield Need(flag, "recompute", "recompute other than full", lambda one, _: one.recompute != "full")
-    for flag in graphs:
-        if "recompute_modules" not in given:  # a graph would not repeat dropout's random numbers
-            words = "no attention dropout, or no recomputation"
-            yield Need(
-                flag, "recompute", words, lambda one, w: one.recompute == "none" or not w.shape.attention_dropout
-            )
+    own = own_level(given)
+    for flag in graphs:  # a graph would not repeat dropout's random numbers
+        words = "no attention dropout, or no new recomputation"
+        yield Need(
+            flag, "recompute", words, lambda one, w: one.recompute in ("none", own) or not w.shape.attention_dropout
+        )
+    for flag in [*graphs, *given.keys() & {"fine_grained_activation_offloading"}]:  # each clashes with some modules
+        words = "no new modules to be recomputed"
+        yield Need(flag, "recompute", words, lambda one, _: one.recompute == own or one.recompute not in BY_MODULE)
+    if (flag := "overlap_moe_expert_parallel_comm") in given and own != "mlp":
+        yield Need(flag, "recompute", "recompute other than mlp", lambda one, _: one.recompute != "mlp")
     if _number(given, flag := "cpu_offloading_num_layers"):
         yield _as_it_is(flag, "pp", 1)
         yield Need(flag, "recompute", "no recomputation", lambda layout, _: layout.recompute == "none")
@@ -98,11 +119,14 @@ def _expert_needs(given: Flags) -> Iterator[Need]:
             flag, "schedule", "a pipeline to be interleaved", lambda one, _: one.pp == 1 or one.virtual_stages > 1
         )
     if given.get(flag := "moe_token_dispatcher_type") == "flex":
-        split = _number(given, "expert_tensor_parallel_size")
-        yield Need(flag, "ep", "experts on several ranks", lambda one, _: one.ep * (split or one.tp) > 1)
-    if ranks := _number(given, flag := "expert_tensor_parallel_size"):
-        words = f"{ranks} x ep x pp to divide the devices"
-        yield Need(flag, "ep", words, lambda one, _: one.num_devices % (ranks * one.ep * one.pp) == 0)
+        yield Need(flag, "ep", "experts on several ranks", lambda one, _: one.ep * one.expert_parts > 1)
+    if (ranks := _number(given, EXPERT_TP)) and _number(given, "tensor_model_parallel_size", 1) % ranks:
+        yield Need(
+            EXPERT_TP,
+            "ep",
+            f"{ranks} x ep x pp to divide the devices",
+            lambda one, _: not keeps_odd_expert_tp(one, given) or one.num_devices % (ranks * one.ep * one.pp) == 0,
+        )
 
 
 def _placement_needs(given: Flags) -> Iterator[Need]:
@@ -135,7 +159,7 @@ def _batch_needs(given: Flags) -> Iterator[Need]:
 
 
 def needs_of(given: Flags) -> list[Need]:
-    kinds = (_sharding_needs, _recompute_needs, _expert_needs, _placement_needs, _batch_needs)
+    kinds = (_sharding_needs, _offload_needs, _recompute_needs, _expert_needs, _placement_needs, _batch_needs)
     return [need for kind in kinds for need in kind(given)]
 
 
@@ -153,7 +177,6 @@ def unsuited_flags(given: Flags, layout: Layout, global_batch: int) -> list[str]
         "overlap_param_gather_with_optimizer_step": is_sharded and is_interleaved,
         "distribute_saved_activations": layout.recompute == "full" and layout.tp > 1 and not layout.sequence_parallel,
         "distribute_checkpointed_activations": layout.recompute == "full",
-        "recompute_modules": layout.recompute == "selective",
         "defer_embedding_wgrad_compute": layout.pp > 1,
         "enable_zbh1_exact_semantics": layout.schedule == "zero_bubble",
         "no_pipeline_parallel": layout.pp == 1,

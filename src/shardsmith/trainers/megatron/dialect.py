@@ -27,7 +27,20 @@ from shardsmith.trainers.megatron import tables, writing
 from shardsmith.trainers.megatron.constraints import needed_environment, unsuited_flags
 from shardsmith.trainers.megatron.editions import Edition, edition_of
 from shardsmith.trainers.megatron.log import JOIN_LOGS
+from shardsmith.trainers.megatron.precision import precision_groups, read_fp8, read_optimizer_state
 from shardsmith.trainers.megatron.stages import PLACING
+
+
+def with_precision(config: AnyConfig, args: list[str], edition: Edition) -> list[str]:
+    """The user's flags with the config's FP8 and moments, on which some layout flags depend."""
+    keys, reading = Keys(parse_flags(args), "backend.args", as_flags=True), Reading({})
+    reading.assume("train.precision", "fp16" if "fp16" in keys else config.train.precision)
+    read_fp8(keys, reading)
+    read_optimizer_state(keys, reading)
+    groups = precision_groups(config, keys.values, edition)
+    for key, group, plain in (("train.fp8", "fp8", None), ("optimizer.state_precision", "moments", "fp32")):
+        args = args if reading.values.get(key, plain) == config.value(key) else with_flags(args, groups[group])
+    return args
 
 
 def _named_json(
@@ -108,7 +121,7 @@ class MegatronScript(Dialect):
 
         flags = changed_groups(config, read, lambda one: writing.setting_groups(one, args, edition), not args)
         if layout:
-            flags |= writing.layout_flags(config, layout, args, edition)
+            flags |= writing.layout_flags(config, layout, with_precision(config, args, edition), settings, edition)
         else:
             flags |= writing.batch_flags(config, given, edition)
         for name in [name for name in tables.NOT_IN_DEEPSPEEDS if edition.is_deepspeeds and flags.get(name)]:
@@ -128,7 +141,8 @@ class MegatronScript(Dialect):
 
     def remarks(self, config: AnyConfig, layout: Layout | None) -> Iterator[str]:
         given, (flags, _) = parse_flags(self.given(config)[0]), self.changes(with_shape(config), layout)
-        placing = [name for name in PLACING if name in given and flags.get(name, True) in (None, False)]
+        own = (*PLACING, "recompute_modules")
+        placing = [name for name in own if name in given and flags.get(name, True) in (None, False)]
         if unsuited := placing + (unsuited_flags(given, layout, config.train.global_batch) if layout else []):
             yield f"Left out, since they do not go with this layout: {', '.join(map(spelled, unsuited))}."
         if (command := self.document(config)) and isinstance(command, Command) and config._imported:

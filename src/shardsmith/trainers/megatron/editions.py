@@ -25,10 +25,29 @@ class Edition(NamedTuple):
     has_context_parallel: bool = True
     has_short_ends: bool = True  # `--decoder-first-pipeline-num-layers`
     counts_ends: bool = True  # `--account-for-embedding-in-pipeline-split`
+    has_stage_plans: bool = True  # `--pipeline-model-parallel-layout`
+    has_expert_tp: bool = True  # `--expert-tensor-parallel-size`
+    has_recompute_modules: bool = True
+    has_offload: bool = True  # `--optimizer-cpu-offload`
+    has_narrow_moments: bool = True  # `--exp-avg-dtype`
+    has_fp8_recipes: bool = True
 
 
+# What its source holds, if it has each.
+_MARKS = {
+    "copies_kv_heads": "multiple or divisor of",
+    "has_context_parallel": "context_parallel_size",
+    "has_short_ends": "decoder_first_pipeline_num_layers",
+    "counts_ends": "account_for_embedding_in_pipeline_split",
+    "has_stage_plans": "pipeline_model_parallel_layout",
+    "has_expert_tp": "expert_tensor_parallel_size",
+    "has_recompute_modules": "recompute_modules",
+    "has_offload": "optimizer_cpu_offload",
+    "has_narrow_moments": "exp_avg_sq_dtype",
+    "has_fp8_recipes": "fp8_recipe",
+}
 MEGATRON_LM = Edition()
-MEGATRON_DEEPSPEED = Edition(True, 1, copies_kv_heads=False, has_short_ends=False, counts_ends=False)
+MEGATRON_DEEPSPEED = Edition(True, 1, **{name: name == "has_context_parallel" for name in _MARKS})
 FLAGSCALES = Edition(null_tokens=1, copies_kv_heads=False)
 
 
@@ -41,13 +60,8 @@ def _in_folder(root: Path) -> Edition | None:
     source = "".join(path.read_text(errors="replace") for path in files).replace("-", "_")
     if "deepspeed.add_config_arguments" in source:
         return MEGATRON_DEEPSPEED
-    return Edition(
-        null_tokens=int("vocab_size_without_eod" in source or "vocab_size+1" in source),
-        copies_kv_heads="multiple or divisor of" in source,
-        has_context_parallel="context_parallel_size" in source,
-        has_short_ends="decoder_first_pipeline_num_layers" in source,
-        counts_ends="account_for_embedding_in_pipeline_split" in source,
-    )
+    null_tokens = int("vocab_size_without_eod" in source or "vocab_size+1" in source)
+    return Edition(False, null_tokens, **{name: mark in source for name, mark in _MARKS.items()})
 
 
 def edition_of(uses_deepspeed: bool, is_flagscale: bool, workdir: object, entrypoint: object) -> Edition:
@@ -56,4 +70,6 @@ def edition_of(uses_deepspeed: bool, is_flagscale: bool, workdir: object, entryp
     root = Path(str(workdir or ".")).absolute()
     script = root / Path(str(entrypoint or "-")).expanduser()
     found = _in_folder(script.parent) or _in_folder(root)
-    return found or (FLAGSCALES if is_flagscale or "flagscale" in script.parts[-3:] else MEGATRON_LM)
+    edition = found or (FLAGSCALES if is_flagscale or "flagscale" in script.parts[-3:] else MEGATRON_LM)
+    # FlagScale's runner hands its flags to a shell, for which a plan's `|` is a pipe.
+    return edition._replace(has_stage_plans=False) if is_flagscale else edition

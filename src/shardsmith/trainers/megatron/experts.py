@@ -1,14 +1,17 @@
 """Megatron's flags for experts and their router, both ways."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from shardsmith.architecture.shape import Shape
+from shardsmith.config.layout import Layout
 from shardsmith.trainers.common.keys import Keys, count, natural, number, several, switch, word
 from shardsmith.trainers.common.reading import Groups, Plain, Reading
 from shardsmith.trainers.megatron.editions import Edition
 from shardsmith.trainers.megatron.patterns import as_pattern, num_layers, read_pattern
 
 _BALANCING, _SCORES = "moe_router_load_balancing_type", "moe_router_score_function"
+EXPERT_TP, _DEEPSPEEDS_TP = "expert_tensor_parallel_size", "enable_expert_tensor_parallelism"
 _SHARED = {
     "model.shared_ffn_hidden": Plain(natural, "moe_shared_expert_intermediate_size"),
     "model.shared_gate": Plain(switch, "moe_shared_expert_gate"),
@@ -80,6 +83,33 @@ def _read_balancing(keys: Keys, reading: Reading, is_deepspeed: bool, expert_lay
     reading.assume("model.balance_loss", weight * expert_layers)  # upstream adds the layers' terms; ours is their mean
     if set(kinds) - {"aux_loss", "seq_aux_loss", "none"}:
         reading.lack(keys, _BALANCING, "our router balances with an auxiliary loss per sequence, or with a bias")
+
+
+def read_expert_tp(keys: Keys, reading: Reading, edition: Edition) -> None:
+    tp, is_split = reading.final("layout.tp") or 1, keys.is_on(_DEEPSPEEDS_TP)
+    parts = keys.get(count, EXPERT_TP, default=1 if edition.is_deepspeeds and not is_split else tp)
+    if not reading.final("model.experts") or parts == tp:
+        return
+    if tp % parts:
+        reading.note(keys, EXPERT_TP, "ours divides tp, so it is planned as tp, and only the job's own mesh keeps it")
+    elif reading.is_for("megatron") or reading.values.get("layout.sequence_parallel"):
+        reading.put("layout.expert_tp", parts, keys, EXPERT_TP)
+
+
+def keeps_odd_expert_tp(layout: Layout, given: Mapping[str, Any]) -> bool:
+    """Whether the user's size is one that no layout can say, and this is the mesh that it came with."""
+    own = [str(given.get(f"{kind}_model_parallel_size", 1)) for kind in ("tensor", "pipeline", "expert")]
+    parts = int(size) if (size := str(given.get(EXPERT_TP))).isdecimal() else 1
+    is_own = own == [str(layout.tp), str(layout.pp), str(layout.ep)] and not layout.expert_tp
+    return is_own and layout.tp % (parts or 1) > 0
+
+
+def expert_tp_flags(layout: Layout, shape: Shape, given: Mapping[str, Any], edition: Edition) -> dict[str, Any]:
+    if edition.is_deepspeeds:
+        return {_DEEPSPEEDS_TP: layout.expert_parts > 1} if shape.experts and layout.tp > 1 else {}
+    if keeps_odd_expert_tp(layout, given) or (not shape.experts and given.get(EXPERT_TP) == "1"):
+        return {}
+    return {EXPERT_TP: layout.expert_parts if EXPERT_TP in given or layout.expert_parts < layout.tp else None}
 
 
 def _width_flags(shape: Shape, on_deepspeed: bool) -> dict[str, Any]:

@@ -12,6 +12,8 @@ from shardsmith.trainers.common.command import Command, command_of
 from shardsmith.trainers.common.flags import with_flags
 from shardsmith.trainers.common.logs import megatron_step
 from shardsmith.trainers.megatron import tables
+from shardsmith.trainers.megatron.experts import EXPERT_TP
+from shardsmith.trainers.megatron.precision import MOMENTS
 
 _START, _END = "------------------------ arguments -", "-------------------- end of arguments -"
 _HEAD_BYTES = 2**24  # in which the table must begin; many ranks' warnings may come first
@@ -38,6 +40,7 @@ _AS_NAMED = {name for plain in (tables.SETTINGS | tables.SIZES).values() for nam
     use_megatron_fsdp use_custom_fsdp use_torch_fsdp2 recompute_granularity recompute_method
     recompute_num_layers checkpoint_activations checkpoint_num_layers deepspeed enable_zbh1_pipeline transformer_impl
     no_rope_freq softmax_type activation_func_clamp_value
+    standalone_embedding_stage moe_layer_recompute
     use_flash_attn fp8_param_gather optimizer_cpu_offload overlap_moe_expert_parallel_comm""".split()  # noqa: SIM905
 )
 # Rows whose defaults mean nothing unless another is set.
@@ -46,7 +49,11 @@ _ONLY_WITH = {
         moe_loss_coeff moe_router_pre_softmax moe_router_score_function moe_shared_expert_intermediate_size
         moe_router_load_balancing_type moe_z_loss_coeff moe_expert_capacity_factor disable_moe_token_dropping
         moe_shared_expert_gate moe_router_num_groups moe_router_group_topk moe_router_topk_scaling_factor
-        moe_router_enable_expert_bias""",
+        moe_router_enable_expert_bias expert_tensor_parallel_size enable_expert_tensor_parallelism""",
+    "fp8_format": "fp8_recipe first_last_layers_bf16",
+    "use_precision_aware_optimizer": "exp_avg_dtype exp_avg_sq_dtype",
+    "optimizer_cpu_offload": "optimizer_offload_fraction",
+    "recompute_granularity": "recompute_modules",
     "moe_router_enable_expert_bias": "moe_router_bias_update_rate",
     "mtp_num_layers": "mtp_loss_scaling_factor mtp_use_repeated_layer",
     "window_size": "window_attn_skip_freq",
@@ -74,6 +81,7 @@ _RENAMED = {
     "layernorm_zero_centered_gamma": "apply_layernorm_1p",
     "rope_theta": "rotary_position_embeddings_theta",
 }
+_TYPES = {"torch.bfloat16": "bf16", "torch.float16": "fp16", "torch.uint8": "fp8"}
 
 
 class Log(NamedTuple):
@@ -113,6 +121,9 @@ def _flags(table: dict[str, Any]) -> dict[str, Any]:
     for name in ("moe_layer_freq", "window_attn_skip_freq", "no_rope_freq", "window_size"):
         if isinstance(items := flags.get(name), list):
             flags[name] = ",".join(items) if name == "window_size" else f"[{','.join(items)}]"
+    flags |= {name: _TYPES.get(str(flags.get(name))) for name in MOMENTS}
+    if flags.get(EXPERT_TP) == flags.get("tensor_model_parallel_size"):  # which it fills in
+        flags[EXPERT_TP] = None
     if not flags.get("group_query_attention"):
         flags["num_query_groups"] = None
     if flags.get("use_megatron_fsdp"):  # which also sets the row of its former name

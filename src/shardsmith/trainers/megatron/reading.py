@@ -5,16 +5,19 @@ from pathlib import Path
 from shardsmith.config.documents import read_text
 from shardsmith.data.file_list import read_file_list
 from shardsmith.trainers.common import corpus
-from shardsmith.trainers.common.keys import Keys, Unresolved, count, natural, one_of, several, text
+from shardsmith.trainers.common.keys import Keys, Unresolved, natural, several, text
 from shardsmith.trainers.common.reading import Reading
 from shardsmith.trainers.deepspeed import reading as deepspeed
 from shardsmith.trainers.megatron import tables
 from shardsmith.trainers.megatron.constraints import fsdp_stage, scheduled_batches
 from shardsmith.trainers.megatron.editions import Edition, edition_of
+from shardsmith.trainers.megatron.experts import read_expert_tp
 from shardsmith.trainers.megatron.model import read_model
 from shardsmith.trainers.megatron.operations import read_operations, read_optimizer
+from shardsmith.trainers.megatron.precision import read_fp8, read_optimizer_state
+from shardsmith.trainers.megatron.recomputation import read_recomputation
 from shardsmith.trainers.megatron.schedule import read_schedule
-from shardsmith.trainers.megatron.stages import blame_stages, virtual_stages
+from shardsmith.trainers.megatron.stages import read_schedule_of_stages, read_split
 
 
 def read(keys: Keys, engine: Keys | None, reading: Reading, edition: Edition | None = None) -> None:
@@ -32,8 +35,7 @@ def read(keys: Keys, engine: Keys | None, reading: Reading, edition: Edition | N
     read_optimizer(keys, reading)
     read_operations(keys, reading)
     _read_precision(keys, reading)
-    _read_pipeline(keys, reading)
-    _read_savings(keys, reading)
+    _read_layout(keys, reading)
     _read_data(keys, reading, edition)
     corpus.read_validation(keys, reading)
     corpus.read_starting_point(keys, reading)
@@ -42,15 +44,26 @@ def read(keys: Keys, engine: Keys | None, reading: Reading, edition: Edition | N
         if "zero_optimization.stage" not in engine:
             reading.state("layout.zero", 0, f"{reading.imported.engine_origin} (no stage)", "wins")
         deepspeed.read_optimizer(engine, reading, "yields")
+    read_levers(keys, reading, edition)
     reading.settle_batch()
     read_schedule(keys, reading)
     if engine is not None:
         for name in engine.matching(r"scheduler\..*")[:1]:
             reading.warn(f"{engine.where(name)} is not used. As upstream, the schedule goes by the flags.")
         deepspeed.finish(engine, reading)
+    reading.assume("layout.offload", "none")
     reading.note_all(keys, tables.LACKING, changes_learning=True)
     reading.note_all(keys, tables.NOT_HONOURED)
     reading.account_for_the_rest(keys, tables.IRRELEVANT)
+
+
+def read_levers(keys: Keys, reading: Reading, edition: Edition) -> None:
+    """After the sizes, the schedule and the precision."""
+    read_fp8(keys, reading)
+    read_optimizer_state(keys, reading)
+    read_expert_tp(keys, reading, edition)
+    read_split(keys, reading)
+    keys.find("cpu_optimizer", "cpu_torch_adam")  # they go with the JSON's offloading
 
 
 def _read_precision(keys: Keys, reading: Reading) -> None:
@@ -60,29 +73,16 @@ def _read_precision(keys: Keys, reading: Reading) -> None:
     reading.assume("run.keep_last", None, even_none=True)
 
 
-def _read_pipeline(keys: Keys, reading: Reading) -> None:
-    tp, pp, layers = (reading.final(key) or 1 for key in ("layout.tp", "layout.pp", "model.layers"))
-    reading.put("layout.sequence_parallel", keys.is_on("sequence_parallel") and tp > 1, keys, "sequence_parallel")
-    stages, is_zero_bubble = virtual_stages(keys, layers, pp), keys.is_on("enable_zbh1_pipeline")
-    if stages % 1 and not reading.later.keys() & {"layout.pp", "model.layers", "layout.virtual_stages"}:
-        raise blame_stages(keys, layers, pp)
-    stages = 1 if stages % 1 else int(stages)
-    reading.schedule_as("zero_bubble" if is_zero_bubble else "interleaved" if stages > 1 else "1f1b", stages)
-
-
-def _read_savings(keys: Keys, reading: Reading) -> None:
-    """ZeRO and recomputation."""
+def _read_layout(keys: Keys, reading: Reading) -> None:
+    is_split = keys.is_on("sequence_parallel") and (reading.final("layout.tp") or 1) > 1
+    reading.put("layout.sequence_parallel", is_split, keys, "sequence_parallel")
+    read_schedule_of_stages(keys, reading)
+    read_recomputation(keys, reading)
     is_sharded = keys.is_on("use_distributed_optimizer") or "deepspeed" in keys
     keys.find("use_megatron_fsdp", "use_custom_fsdp", "use_torch_fsdp2", "data_parallel_sharding_strategy")
     of_fsdp = fsdp_stage(keys.values)
     stage = keys.get(natural, "zero_stage", default=int(is_sharded)) if of_fsdp is None else of_fsdp
     reading.put("layout.zero", stage, keys, "zero_stage", "use_distributed_optimizer")
-    method = keys.get(one_of("uniform", "block"), "recompute_method", "activations_checkpoint_method")
-    is_full = keys.is_on("checkpoint_activations") or "activations_checkpoint_method" in keys
-    granularity = keys.get(one_of("full", "selective"), "recompute_granularity", default="full" if is_full else "none")
-    reading.assume("layout.recompute", "selective" if keys.is_on("recompute_activations") else granularity)
-    layers = keys.get(count, "recompute_num_layers", "checkpoint_num_layers", "activations_checkpoint_num_layers")
-    reading.recompute_in(method or "uniform", layers or 1)
 
 
 def _read_file_list(keys: Keys, name: str) -> list[str]:

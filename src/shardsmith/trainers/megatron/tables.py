@@ -73,7 +73,8 @@ LACKING = {
     """(start|end)_weight_decay | decoupled_(min_)?lr | step_batch_size_schedule | curriculum_.* | data_efficiency_.*
     | random_ltd | iterations_to_skip
     | skip_(samples|iters)_range""": "a schedule that our trainer lacks",
-    "fp[48]_(format|param_gather|hybrid|e4m3) | compression_training": "our trainer computes in 16 or 32 bits",
+    "fp4_(format|param_gather) | compression_training": "our trainer computes in 8 bits or more",
+    "first_last_layers_bf16 | no_fp8_wgrad": "our FP8 is in all of the blocks' matmuls",
     "use_(mp_args_from_)?checkpoint_args": "the settings in Megatron's checkpoints are not read",
     "pretrained_checkpoint": "our trainer takes Megatron's checkpoints only by way of model.from_hf",
 }
@@ -84,13 +85,10 @@ NOT_HONOURED = {
     "(valid|test)_data_path | extra_valid_.*": "our trainer validates on a share of data.paths; see data.split",
     "loss_scale": "our trainer's loss scale is always dynamic",
     "rotary_interleaved(_patch)?": "our model pairs rotary channels the other way, which learns the same",
-    """cpu_optimizer | optimizer_cpu_offload | cpu_offloading.*
+    """cpu_offloading.*
     | partition_activations | checkpoint_in_cpu | distribute_(saved|checkpointed)_activations | enable_hetero
-    | expert_tensor_parallel_size | num_distributed_optimizer_instances | pipeline_model_parallel_layout
-    | recompute_.*_per_stage.* | recompute_modules | ulysses_sp_parallel_size | use_precision_aware_optimizer
-    | (decoder_(first|last)_pipeline_num_layers) | use_dualpipev | account_for_.* | schedules_method""": (
-        "a way of placing work or memory that neither our trainer nor the planner has"
-    ),
+    | num_distributed_optimizer_instances | recompute_.*_per_stage.* | ulysses_sp_parallel_size | use_dualpipev
+    | schedules_method""": ("a way of placing work or memory that neither our trainer nor the planner has"),
 }
 IRRELEVANT = r"""
     log_.* | .*_log_.* | logging_level | tensorboard_.* | wandb_.* | timing_.* | (no_)?profile.* | use_pytorch_profiler
@@ -105,7 +103,7 @@ IRRELEVANT = r"""
     | fp32_residual_connection | fp32_allreduce | fp16_lm_cross_entropy | .*_in_fp32 | .*_dtype | min_loss_scale
     | hysteresis | fp8_.* | calculate_per_token_loss | .*check_for_.* | rerun_mode | .*manual_gc.* | empty_unused_.*
     | distributed_(backend|timeout.*) | local_rank | rank | world_size | master_(addr|port) | nccl_.* | device_type
-    | use_cpu_initialization | no_initialization | lazy_mpu_init | no_shared_fs | hetero_.* | standalone_embedding_stage
+    | use_cpu_initialization | no_initialization | lazy_mpu_init | no_shared_fs | hetero_.*
     | num_workers | data_(impl|cache_path) | dataloader_type | .*mmap.* | num_dataset_builder_threads | no_data_sharding
     | no_create_attention_mask_in_dataloader | lazy_loader | use_pin_memory | .*_in_corpus | multiprocessing_context
     | .*tokenizer.* | merge_file | special_tokens_file | vocab_extra_ids | make_vocab_size_divisible_by | tiktoken_.*
@@ -113,6 +111,7 @@ IRRELEVANT = r"""
     | async_save | non_persistent_.* | save_.* | .*_opt_param_scheduler | .*_lr_scheduler | universal_checkpoint
     | adlr_.* | deepspeed(_config|_mpi|_activation_checkpointing)? | no_pipeline_parallel | zero_.* | remote_device
     | enable_zbh1_exact_semantics | create_moe_param_group | moe_(grouped_gemm|token_dispatcher_type|permute.*)
-    | moe_(per_layer_logging|layer_recompute|enable_deepep|use_legacy.*|shared_expert_overlap|min_capacity)
-    | moe_eval_capacity_factor | use_tutel | sgd_momentum | onnx_safe
+    | moe_(per_layer_logging|enable_deepep|use_legacy.*|shared_expert_overlap|min_capacity)
+    | moe_eval_capacity_factor | use_tutel | sgd_momentum | onnx_safe | .*_for_cpu_offload | no_pin_cpu_.*
+    | .*mxfp8_param_ag | keep_fp8_transpose_cache.* | moe_router_padding_for_.* | num_layers_at_(start|end)_in_bf16
 """

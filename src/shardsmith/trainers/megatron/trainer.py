@@ -2,34 +2,37 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from shardsmith.architecture.rules import Violation, Workload
 from shardsmith.architecture.shape import Shape
-from shardsmith.architecture.stages import uneven_ends
 from shardsmith.config.layout import Layout
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.validation import with_shape
 from shardsmith.errors import InputError
 from shardsmith.files import write_atomically
 from shardsmith.trainers.common.fidelity import check_model, with_any_vocabulary
-from shardsmith.trainers.common.flags import parse_flags, value_of, with_flags
+from shardsmith.trainers.common.flags import as_words, parse_flags, value_of, with_flags
 from shardsmith.trainers.common.keys import Keys
 from shardsmith.trainers.common.launch import TRIAL_SCALE_POWER, Launch, script_of, trial_length
+from shardsmith.trainers.common.offloading import Offloads, implied_offload
 from shardsmith.trainers.common.reading import Reading
 from shardsmith.trainers.common.rules import ON_DEEPSPEED, MegatronLike, width_violations
-from shardsmith.trainers.common.trainer import FEW_LEVERS, Dialect, Trainer
+from shardsmith.trainers.common.trainer import Dialect, Trainer, without
 from shardsmith.trainers.common.writing import json_text
 from shardsmith.trainers.deepspeed.trainer import for_trials
 from shardsmith.trainers.megatron import tables
 from shardsmith.trainers.megatron.constraints import fsdp_stage, needs_of
-from shardsmith.trainers.megatron.dialect import MEGATRON_SCRIPT, MegatronScript
-from shardsmith.trainers.megatron.editions import BUNDLED, MEGATRON_LM, Edition
+from shardsmith.trainers.megatron.dialect import MEGATRON_SCRIPT, MegatronScript, with_precision
+from shardsmith.trainers.megatron.editions import BUNDLED, MEGATRON_LM, Edition, edition_of
 from shardsmith.trainers.megatron.model import read_model
 from shardsmith.trainers.megatron.operations import read_operations
-from shardsmith.trainers.megatron.stages import own_placement
+from shardsmith.trainers.megatron.precision import OFFLOAD, offered_settings
+from shardsmith.trainers.megatron.reading import read_levers
+from shardsmith.trainers.megatron.recomputation import BY_MODULE, level_of, modules_for, own_level
+from shardsmith.trainers.megatron.stages import Placer
 from shardsmith.trainers.megatron.writing import no_lengths
 
 _NOT_IN_TRIALS = re.compile(
@@ -67,20 +70,41 @@ class Megatron(MegatronLike):
     """With the user's own flags, which narrow its layouts."""
 
     kind, name, traits = "megatron", "Megatron-LM", "megatron"
-    takes_options = False
+    takes_options, takes_empty_stages = False, True
     honours = ("train.skip_steps", "run.kill_switch", "run.stop_after_minutes", "run.wandb_project", "run.stop_every")
 
-    def __init__(self, args: Sequence[str] = (), edition: Edition = MEGATRON_LM) -> None:
-        self.given, self.edition = parse_flags(args), edition
-        self._needs, self._placement = needs_of(self.given), own_placement(self.given)
-        self.offered = FEW_LEVERS | {"shard_size": [None], "schedule": ["1f1b", "interleaved"]}
-        self.offered |= {"zero": [0, 1]} if fsdp_stage(self.given) is None else {}
+    def __init__(
+        self, args: Sequence[str] = (), edition: Edition = MEGATRON_LM, config: AnyConfig | None = None
+    ) -> None:
+        self.given, self.edition = (given := parse_flags(args)), edition
+        self._needs, self._placer, self._own_level = needs_of(given), Placer(given, edition), own_level(given)
+        levels = ["none", "selective", "full", *(BY_MODULE if edition.has_recompute_modules else [self._own_level])]
+        self.offered = {"shard_size": [None], "schedule": ["1f1b", "interleaved"], "recompute": levels}
+        self.offered |= {"zero": [0, 1]} if fsdp_stage(given) is None else {}
         self.offered |= {} if edition.has_context_parallel else {"cp": [1]}
+        if config:
+            self.offered_settings = offered_settings(given, edition, config.optimizer.name)
+            is_plain = config.optimizer.name == "adamw" and config.train.precision == "bf16"
+            may_offload = OFFLOAD in given or (edition.has_offload and is_plain and fsdp_stage(given) is None)
+            is_narrow = config.optimizer.state_precision == "bf16"  # its moments on the host are fp32
+            self.offered |= {} if may_offload and not is_narrow else {"offload": ["none"]}
 
     def variant(self, config: AnyConfig, dialect: Dialect | None = None) -> Trainer:
         script = dialect if isinstance(dialect, MegatronScript) else MEGATRON_SCRIPT
         args, edition = script.given(config)[0], script.edition(config)
-        return (MegatronDeepSpeed if edition.is_deepspeeds else Megatron)(args, edition)
+        args = with_precision(config, args, edition)
+        return (MegatronDeepSpeed if edition.is_deepspeeds else Megatron)(args, edition, config)
+
+    def implied(self, stated: Mapping[str, Any]) -> dict[str, Any]:
+        keys = Keys(parse_flags(as_words(stated.get("backend.args"))), "backend.args", as_flags=True)
+        places = (stated.get(f"backend.{key}") for key in ("workdir", "entrypoint"))
+        reading = Reading(stated)
+        reading.assume("train.precision", stated.get("train.precision", "bf16"))
+        read_levers(keys, reading, edition_of("deepspeed" in keys, False, *places))
+        if stated.get("layout.recompute") == "selective" and level_of(keys) in BY_MODULE:
+            reading.assume("layout.recompute", level_of(keys))
+        del reading.values["train.precision"]
+        return reading.values | implied_offload(stated)
 
     def limits(self) -> list[str]:
         return [str(need) for need in self._needs]
@@ -115,26 +139,29 @@ class Megatron(MegatronLike):
         return Launch([str(script_of(config)), *args], env, "torchrun")
 
     def mesh_violations(self, layout: Layout, work: Workload) -> Iterator[Violation]:
-        shape, splits_experts = work.shape, str(self.given.get("expert_tensor_parallel_size")) != "1"
-        yield from width_violations(self.name, layout, shape, self.edition.copies_kv_heads, splits_experts)
+        shape = work.shape
+        yield from width_violations(self.name, layout, shape, self.edition.copies_kv_heads)
+        if layout.expert_parts < layout.tp and not self.edition.has_expert_tp:
+            yield Violation("expert_tp", f"this {self.name} has no expert_tp below tp")
         if layout.cp > 1 and shape.seq_len % (2 * layout.cp):
             yield Violation("cp", f"in {self.name}, 2 x cp must divide data.seq_len = {shape.seq_len}")
         # Transformer Engine's default way of passing keys around has neither.
         has_own_way = "cp_comm_type" in self.given and str(self.given.get("context_parallel_size")) == str(layout.cp)
         if layout.cp > 1 and (shape.window or shape.attention_sinks) and not has_own_way:
             yield Violation("cp", f"in {self.name}, windows and sinks go only with your own cp and --cp-comm-type")
-        if shape.experts and "disable_bias_linear" not in self.given and shape.attention_out_bias and splits_experts:
-            yield from [Violation("tp", f"{self.name} cannot split experts that have biases")] * (layout.tp > 1)
+        if shape.experts and "disable_bias_linear" not in self.given and shape.attention_out_bias:
+            rule = f"{self.name} cannot split experts that have biases; expert_tp = 1 leaves them whole"
+            yield from [Violation("tp", rule)] * (layout.expert_parts > 1)
 
     def stage_violations(self, layout: Layout, shape: Shape) -> Iterator[Violation]:
-        lacking = -shape.layers % layout.num_stages
-        if not lacking or self._placement == (shape.layers, layout.pp, layout.virtual_stages):
+        if self._placer.flags(layout, shape) is not None:
             return
-        if layout.virtual_stages > 1:
-            if lacking > 2 * self.edition.counts_ends:
-                counted = ", counting the loss or also the embedding as one" * self.edition.counts_ends
-                yield Violation("virtual_stages", f"in {self.name}, the stages must divide the layers{counted}")
-        elif not self.edition.has_short_ends or min(uneven_ends(shape.layers, layout.pp)) < 1:
+        if layout.stage_split:
+            yield Violation("stage_split", f"this {self.name} has no flags for that split")
+        elif layout.virtual_stages > 1:
+            counted = ", counting the loss or also the embedding as one" * self.edition.counts_ends
+            yield Violation("virtual_stages", f"in {self.name}, the stages must divide the layers{counted}")
+        else:
             yield Violation("pp", f"{self.name} cannot spread {shape.layers} layers over these stages")
 
     def violations(self, layout: Layout, work: Workload) -> Iterator[Violation]:
@@ -142,6 +169,11 @@ class Megatron(MegatronLike):
         yield from (Violation(need.key, str(need)) for need in self._needs if not need.holds(layout, work))
         if work.shape.experts and layout.tp > 1 and not layout.sequence_parallel and not self.edition.is_deepspeeds:
             yield Violation("sequence_parallel", f"with experts and tp, {self.name} needs it")
+        is_new = layout.recompute in BY_MODULE and layout.recompute != self._own_level
+        if is_new and not modules_for(layout.recompute, work.shape, self.given):
+            yield Violation("recompute", f"{self.name} has no modules to recompute for {layout.recompute} in this job")
+        if layout.offload != "none" and not layout.zero and not self.offloads:
+            yield Violation("offload", f"in {self.name}, offload needs zero above 0")
 
     def checkpoint_keys(self, layout: Layout, args: list[str]) -> tuple[list[str], str]:
         keys = [] if value_of(args, "ckpt_format") == "torch_dist" else ["tp", "pp", "ep", "virtual_stages", "zero"]
@@ -150,14 +182,15 @@ class Megatron(MegatronLike):
 
 class MegatronDeepSpeed(Megatron):
     name, traits = "Megatron-DeepSpeed", "deepspeed"
-    has_mock_data, takes_options = False, True
+    has_mock_data, takes_options, shares_out_tokens = False, True, True
     checkpoint_keys = Trainer.checkpoint_keys
 
-    def __init__(self, args: Sequence[str], edition: Edition) -> None:
-        super().__init__(args, edition)
-        self.offered = ON_DEEPSPEED | {"schedule": ["1f1b", "zero_bubble"]}
-        if "deepspeed" not in self.given:
-            self.offered = ON_DEEPSPEED | {"zero": [0, 1], "cp": [1]}
+    def __init__(self, args: Sequence[str], edition: Edition, config: AnyConfig) -> None:
+        super().__init__(args, edition, config)
+        self.offered = without(ON_DEEPSPEED, "expert_tp", "stage_split") | {"zero": [0, 1], "cp": [1]}
+        if "deepspeed" in self.given:
+            self.offered = without(self.offered, "zero", "cp", "offload") | {"schedule": ["1f1b", "zero_bubble"]}
+            self.offloads = Offloads(config)
 
     def check_can_start(self, config: AnyConfig) -> None:
         super().check_can_start(config)
@@ -167,6 +200,8 @@ class MegatronDeepSpeed(Megatron):
     def mesh_violations(self, layout: Layout, work: Workload) -> Iterator[Violation]:
         shape, name = work.shape, self.name
         yield from width_violations(name, layout, shape)
+        if layout.expert_parts not in (1, layout.tp):
+            yield Violation("expert_tp", f"in {name}, expert_tp is 1 or tp")
         if layout.cp > 1 and (layout.tp * layout.pp > 1 or shape.heads % layout.cp or shape.kv_heads != shape.heads):
             yield Violation("cp", f"in {name}, cp must divide the heads, and goes with no tp, pp or shared KV heads")
         # A job that already does so is for a fork that can.

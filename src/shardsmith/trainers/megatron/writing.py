@@ -7,18 +7,23 @@ from shardsmith.architecture.shape import Shape
 from shardsmith.config.layout import Layout
 from shardsmith.config.rampup import Rampup
 from shardsmith.config.settings import Config
+from shardsmith.errors import InputError
 from shardsmith.trainers.common.corpus import validation_keys
+from shardsmith.trainers.common.fidelity import with_any_vocabulary
 from shardsmith.trainers.common.flags import parse_flags
+from shardsmith.trainers.common.offloading import changed_offload
 from shardsmith.trainers.common.reading import Groups, plain_values, spelled_as
 from shardsmith.trainers.megatron import tables
 from shardsmith.trainers.megatron.attention import attention_groups, has_yarn_positions
 from shardsmith.trainers.megatron.constraints import fsdp_stage, scheduled_batches, unsuited_flags
 from shardsmith.trainers.megatron.editions import Edition
-from shardsmith.trainers.megatron.experts import expert_groups
+from shardsmith.trainers.megatron.experts import expert_groups, expert_tp_flags
 from shardsmith.trainers.megatron.model import CLAMPED
 from shardsmith.trainers.megatron.operations import operation_groups
+from shardsmith.trainers.megatron.precision import offload_flags, precision_groups
+from shardsmith.trainers.megatron.recomputation import recompute_flags
 from shardsmith.trainers.megatron.schedule import STYLES
-from shardsmith.trainers.megatron.stages import stage_flags
+from shardsmith.trainers.megatron.stages import Placer
 
 _IN_DEEPSPEED = {
     "norm_epsilon": "layernorm_epsilon",
@@ -34,31 +39,29 @@ def _plain(key: str, value: Any, given: dict[str, Any], edition: Edition) -> dic
     return {name: None if value == plain.default and name not in given else value}
 
 
-def layout_flags(config: Config, layout: Layout, args: Sequence[str], edition: Edition) -> dict[str, Any]:
-    given, is_full = parse_flags(args), layout.recompute == "full"
+def layout_flags(
+    config: Config, layout: Layout, args: Sequence[str], settings: dict[str, Any], edition: Edition
+) -> dict[str, Any]:
+    """`args` have the config's other settings, and `settings` are DeepSpeed's JSON."""
+    given, shape = parse_flags(args), Shape.of(with_any_vocabulary(config))
     flags = batch_flags(config, given, edition)
     for key in ("micro_batch", "tp", "pp", "cp", "ep"):
         flags |= _plain(f"layout.{key}", getattr(layout, key), given, edition)
-    flags |= stage_flags(config.model.layers, layout, given) | {"sequence_parallel": layout.sequence_parallel}
-    flags |= dict.fromkeys(
-        ["recompute_activations", "activations_checkpoint_method", "activations_checkpoint_num_layers"]
-    )
-    flags |= {
-        "recompute_granularity": None if layout.recompute == "none" else layout.recompute,
-        "recompute_method": layout.recompute_method if is_full else None,
-        "recompute_num_layers": layout.recompute_layers if is_full else None,
-        **dict.fromkeys(["checkpoint_activations", "checkpoint_num_layers"]),
-    }
+    if (placing := Placer(given, edition).flags(layout, shape)) is None:
+        raise InputError(f"This Megatron cannot be told the stages of {layout}.")
+    flags |= placing | {"sequence_parallel": layout.sequence_parallel} | expert_tp_flags(layout, shape, given, edition)
+    flags |= recompute_flags(layout, shape, given) | ({} if edition.is_deepspeeds else offload_flags(layout))
     if "deepspeed" in given:
-        flags |= _engine_flags(config, layout, given)
+        flags |= _engine_flags(config, layout, given, settings)
     elif fsdp_stage(given) is None:
         flags["use_distributed_optimizer"] = layout.zero > 0
     return flags | dict.fromkeys(unsuited_flags(given, layout, config.train.global_batch))
 
 
-def _engine_flags(config: Config, layout: Layout, given: dict[str, Any]) -> dict[str, Any]:
+def _engine_flags(config: Config, layout: Layout, given: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
     is_full, is_rotary = layout.recompute == "full", config.model.positions == "rotary"
     needs_plain_engine = layout.zero >= 2 or layout.cp > 1 or is_rotary or bool(config.model.experts)
+    is_offloaded = changed_offload(config, layout, settings)
     return {
         "zero_stage": layout.zero,
         "no_pipeline_parallel": layout.pp == 1 and (needs_plain_engine or "no_pipeline_parallel" in given),
@@ -68,7 +71,7 @@ def _engine_flags(config: Config, layout: Layout, given: dict[str, Any]) -> dict
         "deepspeed_activation_checkpointing": is_full and "deepspeed_activation_checkpointing" in given,
         "recompute_granularity": "selective" if layout.recompute == "selective" else None,
         "create_moe_param_group": bool(config.model.experts and layout.zero) or "create_moe_param_group" in given,
-    }
+    } | ({} if is_offloaded is None else {"cpu_optimizer": is_offloaded})
 
 
 def batch_flags(config: Config, given: dict[str, Any], edition: Edition) -> dict[str, Any]:
@@ -97,7 +100,7 @@ def setting_groups(config: Config, args: Sequence[str], edition: Edition) -> Gro
     groups["paths"] = sources | {"data_path": None if data.synthetic else weighted or data.paths or None}
     groups["masks"] = dict.fromkeys(["reset_attention_mask", "reset_position_ids"], data.mask_documents)
     groups["precision"] = {name: config.train.precision == name for name in ("fp16", "bf16")}
-    groups |= operation_groups(config)
+    groups |= operation_groups(config) | precision_groups(config, given, edition)
     groups["validation"] = validation_keys(config)
     groups |= _model_groups(config, shape, given, edition) | {"schedule": _schedule(config)}
     if data.merge_file:

@@ -57,7 +57,7 @@ _LACKING = {
     """gpt_j_tied | use_qk_layernorm | mamba_.* | rwkv_.* | soft_prompt_tuning.*
     | opt_pos_emb_offset
     | use_mup | sparsity_config.* | gmlp_attn_dim""": "a part of the architecture that our model lacks",
-    "te_fp8_mha": "our trainer computes in 16 or 32 bits",
+    "te_fp8_mha": "our FP8 is in the matmuls with weights, and not in attention",
     "train_epochs | lr_decay_fraction": "a schedule that our trainer lacks",
     "(pos|neg)_.*_data_paths | .*_label_data_paths | .*_reward_data_paths": "our trainer only pretrains",
 }

@@ -16,8 +16,9 @@ from shardsmith.launch import slurm
 from shardsmith.launch.network import free_port
 from shardsmith.trainers.common.fidelity import check_model, with_any_vocabulary
 from shardsmith.trainers.common.launch import Launch, python_of, script_of, trial_length
+from shardsmith.trainers.common.offloading import Offloads
 from shardsmith.trainers.common.rules import ON_DEEPSPEED, MegatronLike
-from shardsmith.trainers.common.trainer import Dialect, Trainer
+from shardsmith.trainers.common.trainer import Dialect, Trainer, without
 from shardsmith.trainers.common.writing import json_text, yaml_text
 from shardsmith.trainers.deepspeed.dialect import DEEPSPEED_JSON
 from shardsmith.trainers.deepspeed.trainer import OPTIMAL_JSON, for_trials
@@ -52,12 +53,13 @@ def _on_several_nodes(config: AnyConfig, folder: Path) -> dict[str, Any]:
 class NeoX(MegatronLike):
     kind, name, traits = "neox", "GPT-NeoX", "deepspeed"
     has_mock_data, honours = False, ("run.stop_every",)
-    offered = ON_DEEPSPEED | {"cp": [1], "ep": [1], "recompute": ["none", "full"]}
+    offered = without(ON_DEEPSPEED, "offload", "expert_tp") | {"cp": [1], "ep": [1], "recompute": ["none", "full"]}
 
     def variant(self, config: AnyConfig, dialect: Dialect | None = None) -> Trainer:
         layers, narrowed = str(NEOX_FILES.given(config)[1].get("attention_config")), NeoX()
         if "mamba" in layers or "rwkv" in layers:
             narrowed.offered = self.offered | {"zero": [0, 1, 2]} | ({"tp": [1]} if "rwkv" in layers else {})
+        narrowed.offloads = Offloads(config)
         return narrowed
 
     def violations(self, layout: Layout, work: Workload) -> Iterator[Violation]:

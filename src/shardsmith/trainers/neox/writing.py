@@ -8,7 +8,9 @@ from typing import Any
 from shardsmith.architecture.shape import Shape
 from shardsmith.config.layout import Layout
 from shardsmith.config.settings import Config
+from shardsmith.config.values import flatten
 from shardsmith.trainers.common.corpus import validation_keys
+from shardsmith.trainers.common.offloading import changed_offload, is_offloaded
 from shardsmith.trainers.common.reading import Groups, plain_values, spelled_as
 from shardsmith.trainers.deepspeed import writing as deepspeed
 from shardsmith.trainers.neox.reading import SETTINGS, deviations
@@ -25,6 +27,9 @@ def layout_changes(config: Config, layout: Layout | None, settings: Mapping[str,
         "pipe_parallel_size": layout.pp if layout.pp > 1 else one_stage,
         "checkpoint_activations": is_full,
     }
+    is_moved, kind = changed_offload(config, layout, settings), str(flatten(settings).get("optimizer.type", "adam"))
+    if is_moved is not None and kind.lower() in (("adam",) if is_moved else ("cpu_adam", "cpu_torch_adam")):
+        changes["optimizer.type"] = "cpu_adam" if is_moved else "Adam"
     if layout.sequence_parallel or "sequence_parallel" in settings:
         changes["sequence_parallel"] = layout.sequence_parallel
     return changes | ({"checkpoint_num_layers": layout.recompute_layers} if is_full else {})
@@ -97,7 +102,7 @@ def setting_groups(config: Config, settings: Mapping[str, Any]) -> Groups:
             **{f"{part}_data_weights": data.weights if is_blend else None for part in parts},
             "weight_by_num_documents": (is_blend and not data.weights) or None,
         },
-        "optimizer": deepspeed.adam(config, "Adam"),
+        "optimizer": deepspeed.adam(config, "cpu_adam" if is_offloaded(flatten(settings)) else "Adam"),
         "schedule": {
             "lr_decay_style": optimizer.schedule if optimizer.schedule in ("constant", "linear") else "cosine",
             "lr_decay_iters": optimizer.decay_steps,

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardsmith.trainers.common.keys import normal, tidy
+from shardsmith.trainers.torchtitan.tables import OWN_STAGES
 
 _CHOICE = re.compile(r"activation[-_]checkpoint:([\w-]+)")
 _CHOSEN = "activation_checkpoint.mode"
@@ -24,6 +25,9 @@ def typed(key: str, value: Any) -> Any:
     """As a TOML file would have it."""
     if value in (None, "None") or _TEXTS.fullmatch(key):
         return None if value in (None, "None") else str(value)
+    if key == OWN_STAGES and isinstance(value, str | list):  # a word for each stage
+        parts = value.split() if isinstance(value, str) else value
+        return [part.split(",") if isinstance(part, str) else part for part in parts]
     return value.split(",") if _LISTS.fullmatch(key) and isinstance(value, str) else tidy(value, key)
 
 
@@ -48,6 +52,8 @@ def _words(key: str, value: Any, has_choices: bool) -> list[str]:
     if isinstance(value, bool):
         section, dot, name = key.rpartition(".")
         return [f"--{section}{dot}{'' if value else 'no_'}{name}"]
+    if key == OWN_STAGES and value:
+        return [f"--{key}", *map(",".join, value)]
     if isinstance(value, list):
         return [f"--{key}", *([",".join(value)] if _LISTS.fullmatch(key) else map(str, value))]
     return [f"--{key}", str(value)]

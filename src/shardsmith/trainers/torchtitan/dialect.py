@@ -124,7 +124,10 @@ class TorchtitanJob(Dialect):
             for variable, value in config.backend.env.items()
             if keeps_secrets or secrets.MARK in value or not secrets.is_secret(variable, value)
         }
-        words = [*[f"--{CONFIG_FILE}", str(name)] * bool(file), *job.with_flags(changes).args]
+        changed = job.with_flags(changes)
+        for key in [key for key, value in flatten(job.settings).items() if value and changed[key] == []]:
+            raise InputError(f"No flag can empty {key}. Write a TOML file, such as {path.stem}{self.suffix}.")
+        words = [*[f"--{CONFIG_FILE}", str(name)] * bool(file), *changed.args]
         return {path: commands.command_text(command, words, env, config.cluster.nodes, config.cluster.devices_per_node)}
 
 

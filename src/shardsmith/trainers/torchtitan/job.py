@@ -1,6 +1,5 @@
 """What torchtitan is told: the settings of a file or a function, and the flags over them."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +9,7 @@ from shardsmith.config.documents import with_changes
 from shardsmith.config.values import flatten
 from shardsmith.trainers.torchtitan import arguments
 from shardsmith.trainers.torchtitan.flavours import FLAVOURS, Flavour
-from shardsmith.trainers.torchtitan.tables import CONFIG_FILE, DEFAULTS, END_WEIGHTS, RENAMED
+from shardsmith.trainers.torchtitan.tables import CONFIG_FILE, DEFAULTS, RENAMED
 
 ASKED = "model_spec"  # among the settings: the flavour, if the installation was asked for it
 
@@ -54,23 +53,17 @@ class TitanJob:
         stock = {} if self.is_function else FLAVOURS.get(str(self["model.name"]), {})
         return self.settings.get(ASKED) or stock.get(str(self["model.flavor"]))
 
-    def slots(self, layers: int) -> int:
-        """What its pipeline shares out: the layers, and as many more as the embedding and the output count for."""
-        return layers + sum(self[key] for key in END_WEIGHTS)
-
-    def layers_per_stage(self, layers: int, stages: int) -> int | None:
-        """The figure from which it works out that many stages, if there is one."""
-        size = math.ceil(self.slots(layers) / stages)
-        return size if math.ceil(self.slots(layers) / size) == stages else None
-
     def _news(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         """A switch that is not set is off."""
         return {key: new for key, new in changes.items() if new != self[key] and (new is not False or self[key])}
 
     def with_flags(self, changes: Mapping[str, Any]) -> "TitanJob":
+        """A flag cannot say an empty list, so that changes the settings."""
         names = RENAMED if self.is_function else {}
         news = {_renamed(key, names): value for key, value in self._news(changes).items()}
-        return TitanJob(self.settings, arguments.with_values(self.args, news, self.is_function))
+        emptied = {key: news.pop(key) for key, value in list(news.items()) if value == []}
+        args = arguments.with_values(arguments.without(self.args, *emptied), news, self.is_function)
+        return TitanJob(with_changes(self.settings, emptied), args)
 
     def as_file(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         """With the flags worked in."""

@@ -1,6 +1,8 @@
 """A layout in torchtitan's keys, both ways."""
 
 import math
+import re
+from itertools import accumulate, pairwise
 from typing import Any
 
 from shardsmith.config.layout import Layout
@@ -23,10 +25,11 @@ def _count_or_rest(value: Any) -> int | None:
 def read_layout(keys: Keys, reading: Reading) -> None:
     """After the degrees of tp, pp, cp and ep."""
     tp, ep = (reading.final(f"layout.{key}") or 1 for key in ("tp", "ep"))
+    reading.assume("layout.offload", "none")
     reading.assume("layout.sequence_parallel", tp > 1 and keys.is_on(tables.SEQUENCE_PARALLEL, default=True))
     keys.find(tables.SEQUENCE_PARALLEL)
     if keys.get(count, tables.EXPERT_TP, default=1) == 1 and tp > 1 and ep > 1:
-        reading.note(keys, tables.EXPERT_TP, _NEAREST.format("if tp split each expert"))
+        reading.put("layout.expert_tp", 1, keys, tables.EXPERT_TP)
     _read_batch(keys, reading)
     _read_sharding(keys, reading)
     _read_pipeline(keys, reading)
@@ -74,12 +77,13 @@ def _read_pipeline(keys: Keys, reading: Reading) -> None:
     names = {name.lower(): name for name in tables.SCHEDULES}
     name = names[keys.get(one_of(*names), tables.SCHEDULE, default="1f1b")]
     schedule, pp, layers = tables.SCHEDULES[name], reading.values.get("layout.pp", 1), reading.final("model.layers")
-    weights = sum(keys.get(natural, key, default=1) for key in tables.END_WEIGHTS)
+    first, last = (keys.get(natural, key, default=1) for key in tables.END_WEIGHTS)
+    split, weights = None, first + last
     size, stages = keys.get(count, tables.STAGE_LAYERS), 1 if schedule in ("1f1b", "gpipe") else 2
     parts = keys.values.get(keys.find(tables.OWN_STAGES) or "")
     if pp > 1 and isinstance(parts, list):
         stages = max(1, len(parts) // pp)
-        reading.note(keys, tables.OWN_STAGES, _NEAREST.format("stages of equal size"))
+        split = tuple(len(re.findall(r"\blayers\.\d+", str(part))) for part in parts)
     elif pp > 1 and size and layers:
         stages, left_over = divmod(total := math.ceil((layers + weights) / size), pp)
         if left_over:
@@ -89,6 +93,15 @@ def _read_pipeline(keys: Keys, reading: Reading) -> None:
     if pp > 1 and name != _schedule_name(schedule):
         reading.note(keys, tables.SCHEDULE, _NEAREST.format(schedule))
     reading.schedule_as(schedule, stages)
+    if pp > 1 and layers and not split and (first, last) != (1, 1) and pp * stages <= layers + weights:
+        each, extra = divmod(layers + weights, pp * stages)
+        slots = [each + (stage < extra) for stage in range(pp * stages)]
+        split = (slots[0] - first, *slots[1:-1], slots[-1] - last)
+    if split and (key := keys.find(tables.OWN_STAGES, *tables.END_WEIGHTS)):
+        if sum(split) == layers and min(split) >= 0 and 0 not in split[1:-1]:
+            reading.split_as(split, keys.where(key))
+        else:
+            reading.note(keys, key, _NEAREST.format("stages of equal size"))
 
 
 def _read_recomputation(keys: Keys, reading: Reading) -> None:
@@ -119,6 +132,21 @@ def recompute_period(layout: Layout, layers: int) -> int | None:
     return period if max(1, stage // period) == layout.recompute_layers else None
 
 
+def layers_per_stage(layers: int, stages: int) -> int | None:
+    """The figure from which it works out that many stages, if there is one. Each end counts as a layer."""
+    size = math.ceil((layers + 2) / stages)
+    return size if math.ceil((layers + 2) / size) == stages else None
+
+
+def _modules_of(split: tuple[int, ...], job: TitanJob) -> list[list[str]]:
+    parts = [[f"layers.{index}" for index in range(*ends)] for ends in pairwise([0, *accumulate(split)])]
+    return [
+        ["tok_embeddings", *parts[0]],
+        *parts[1:-1],
+        [*parts[-1], "norm", "lm_head" if job.is_function else "output"],
+    ]
+
+
 def layout_keys(job: TitanJob, layout: Layout, layers: int, global_batch: int) -> dict[str, Any]:
     replicas, is_pipelined = layout.dp * layout.cp // layout.num_shards, layout.pp > 1
     keys: dict[str, Any] = {plain.name: getattr(layout, key[7:]) for key, plain in tables.DEGREES.items()}
@@ -129,11 +157,13 @@ def layout_keys(job: TitanJob, layout: Layout, layers: int, global_batch: int) -
         is_default = job[tables.RESHARD] == "default" and is_pipelined == (policy == "never")
         keys[tables.RESHARD] = "default" if is_default else policy
     if is_pipelined:
-        size = job.layers_per_stage(layers, layout.num_stages) if layout.virtual_stages > 2 else None
+        split = layout.stage_split
+        size = layers_per_stage(layers, layout.num_stages) if layout.virtual_stages > 2 and not split else None
         keys |= {tables.SCHEDULE: _schedule_name(layout.schedule), tables.PIPELINE_BATCH: layout.micro_batch}
         keys |= {
             tables.STAGE_LAYERS: size,
-            tables.OWN_STAGES: None,
+            tables.OWN_STAGES: split and _modules_of(split, job),
+            **dict.fromkeys(tables.END_WEIGHTS, 1),
             tables.OWN_SCHEDULE: job[tables.OWN_SCHEDULE] and None,
         }
     if layout.recompute == "selective":
@@ -143,8 +173,7 @@ def layout_keys(job: TitanJob, layout: Layout, layers: int, global_batch: int) -
     else:
         keys[tables.RECOMPUTE] = layout.recompute
     if not job.is_function:
-        splits_experts = layout.ep > 1 and job["parallelism.expert_parallel_comm_backend"] != "deepep"
-        return keys | {tables.EXPERT_TP: layout.tp if splits_experts else 1}
+        return keys | {tables.EXPERT_TP: layout.expert_parts if layout.ep > 1 else 1}  # without ep, tp splits them
     if layout.tp > 1:
         keys[tables.SEQUENCE_PARALLEL] = layout.sequence_parallel
     if is_pipelined or layout.ep > job[tables.DEGREES["layout.ep"].name] == 1:  # it refuses CUDA graphs with these

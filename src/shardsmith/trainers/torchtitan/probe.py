@@ -145,6 +145,7 @@ def flavour_of_spec(spec: Any) -> dict[str, Any]:
         "attention_sinks": "sinks" in (getattr(attention, "param_init", None) or {}),
         "attention": "varlen" if "Varlen" in type(attention.inner_attention).__qualname__ else "flex",
         "masks_documents": True,
+        "fp8": {"Float8Linear": "rowwise", "MXFP8Linear": "mxfp8"}.get(type(attention.wo).__qualname__.split(".")[0]),
         "has_pipeline": bool(spec.pipelining_fn),
     }
     flavour |= _windows([getattr(layer.attention, "sliding_window_size", None) for layer in model.layers])

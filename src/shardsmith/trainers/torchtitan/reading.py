@@ -13,6 +13,7 @@ from shardsmith.trainers.torchtitan.asking import NEEDS_TRUST
 from shardsmith.trainers.torchtitan.flavours import FEATURES, FLAVOURS
 from shardsmith.trainers.torchtitan.job import TitanJob
 from shardsmith.trainers.torchtitan.layouts import read_layout
+from shardsmith.trainers.torchtitan.precision import read_precisions
 from shardsmith.trainers.torchtitan.tables import DEFAULTS
 
 _DTYPE = one_of("bfloat16", "float32")
@@ -29,6 +30,7 @@ def read(job: TitanJob, origins: str | Mapping[str, str], workdir: str, reading:
     _read_operations(keys, reading)
     read_layout(keys, reading)
     _read_precision(job, keys, reading)
+    read_precisions(job, keys, reading)
     reading.note_all(keys, tables.LACKING, changes_learning=True)
     reading.note_all(keys, tables.NOT_HONOURED)
     reading.account_for_the_rest(keys, tables.IRRELEVANT)

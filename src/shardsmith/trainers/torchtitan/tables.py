@@ -14,6 +14,7 @@ END_WEIGHTS = tuple(f"{PIPELINE}{end}_stage_less_layers" for end in ("first", "l
 OWN_STAGES, OWN_SCHEDULE = "parallelism.module_fqns_per_model_part", PIPELINE + "schedule_csv"
 LOCAL_BATCH, GLOBAL_BATCH = "training.local_batch_size", "training.global_batch_size"
 RECOMPUTE, RECOMPUTE_OPTION = "activation_checkpoint.mode", "activation_checkpoint.selective_ac_option"
+ASYNC_TP = ("parallelism.enable_async_tensor_parallel", "compile.enable_async_tensor_parallel")
 PRECISION, CONFIG_FILE = "training.mixed_precision_param", "job.config_file"
 
 DEGREES = {
@@ -88,7 +89,6 @@ RENAMED = {  # the starts of keys in 0.2, and in 0.3
 }
 
 LACKING = {
-    r"model\.converters": "our trainer has no float8, nor any other converter",
     r"optimizer\.early_step_in_backward": "our trainer updates after clipping the whole gradient",
     r"optimizer\.param_groups\.[1-9]\d*\.pattern": "our trainer has one group of parameters",
     r"checkpoint\.initial_load_path": "our trainer takes another's weights only by way of model.from_hf",
@@ -98,8 +98,7 @@ LACKING = {
     r"override\.imports": "our trainer cannot run that code",
 }
 NOT_HONOURED = {
-    r"training\.enable_cpu_offload": "our trainer offloads nothing, and the plan does not count it",
-    r"(parallelism|compile)\.enable_async_tensor_parallel": "our trainer does not overlap so, nor does the plan",
+    r"training\.enable_cpu_offload": "it moves the weights too, which neither our trainer nor the plan does",
     r"parallelism\.disable_loss_parallel": "with tp, our trainer always splits the loss",
     r"job\.custom_config_module | experimental\.custom_.*": "our trainer does not run that code",
     r"debug\.deterministic": "our trainer has no such switch",
@@ -118,5 +117,5 @@ IRRELEVANT = r"""module | config | job\.(config_file|dump_folder|description|pri
     | activation_checkpoint\.(\w*force_recompute\w*|early_stop|\w*memory_budget\w*|preserve_rng_state|determinism_check
         |debug|selective_ac_option)
     | parallelism\.(context_parallel_(load_balancer|rotate_method|ptrr_mask_key)|expert_parallel_comm_backend
-        |pipeline_parallel_expert_parallel_overlap|enable_fsdp_symm_mem|spmd_backend)
+        |pipeline_parallel_expert_parallel_overlap|enable_async_tensor_parallel|enable_fsdp_symm_mem|spmd_backend)
     | debug\.(deterministic_warn_only|print_config|spmd_typechecking|detect_anomaly|enable_structured_logging)"""

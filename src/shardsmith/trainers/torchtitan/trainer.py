@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
@@ -12,20 +12,23 @@ from typing import Any
 import tomlkit
 
 from shardsmith.architecture.rules import Violation, Workload
+from shardsmith.config.documents import nest
 from shardsmith.config.layout import Layout
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.validation import with_shape
 from shardsmith.errors import InputError
 from shardsmith.files import write_atomically
 from shardsmith.trainers.common.fidelity import check_model
+from shardsmith.trainers.common.flags import as_words
 from shardsmith.trainers.common.keys import Keys
 from shardsmith.trainers.common.launch import Launch, script_of, trial_length
 from shardsmith.trainers.common.logs import Step
-from shardsmith.trainers.common.trainer import Dialect, Trainer
-from shardsmith.trainers.torchtitan import arguments, rules, tables, writing
+from shardsmith.trainers.common.reading import Reading
+from shardsmith.trainers.common.trainer import FEW_LEVERS, Dialect, Trainer, without
+from shardsmith.trainers.torchtitan import arguments, precision, rules, tables, writing
 from shardsmith.trainers.torchtitan.dialect import TORCHTITAN_JOB
 from shardsmith.trainers.torchtitan.job import TitanJob
-from shardsmith.trainers.torchtitan.reading import read_model
+from shardsmith.trainers.torchtitan.reading import read, read_model
 
 _STEP = re.compile(r"(?<!validate )step: +(\d+) +loss: +(-?[\d.]+|nan|-?inf) .*\btps: ([\d,]+)")
 _OFF_IN_TRIALS = (
@@ -52,12 +55,15 @@ def _is_script(config: AnyConfig) -> bool:
 class Torchtitan(Trainer):
     kind = name = "torchtitan"
     traits, has_mock_data, takes_options = "fsdp", False, False
+    offered = without(FEW_LEVERS, "expert_tp", "stage_split")
 
     def __init__(
         self, job: TitanJob | None = None, tokens_per_device: float = 0, unasked: Collection[str] = ()
     ) -> None:
         self._job, self._tokens_per_device = job or TitanJob({}, []), tokens_per_device
         self._unasked = unasked  # layout keys with values that change what is learned, and that the user has not chosen
+        self.offered_settings = precision.offered_settings(self._job)
+        self.shares_out_tokens = self._job.is_function
 
     def variant(self, config: AnyConfig, dialect: Dialect | None = None) -> Trainer:
         if not isinstance(config, Config):
@@ -67,9 +73,21 @@ class Torchtitan(Trainer):
         job = job.with_flags({"compile.enable": bool(config.train.compile)})
         with suppress(InputError):  # a model that it has no name for can still be planned
             job = job.with_flags(writing.model_keys(config, job))
+        job = precision.with_recipe(config, job)
         is_plain = {"pp": config.layout.pp == 1, "zero": bool(config.layout.zero)} if not job.is_function else {}
         unasked = [key for key, holds in is_plain.items() if holds and getattr(config.tune.space, key) is None]
         return Torchtitan(job, config.train.global_batch * config.data.seq_len / config.num_devices, unasked)
+
+    def implied(self, stated: Mapping[str, Any]) -> dict[str, Any]:
+        start = "backend.settings."
+        settings = nest({key.removeprefix(start): value for key, value in stated.items() if key.startswith(start)})
+        job, reading = TitanJob(settings, as_words(stated.get("backend.args"))), Reading(stated)
+        with suppress(InputError):  # which launching it will name
+            read(job, "backend.settings", ".", reading)
+        keys = ["train.fp8", "optimizer.state_precision", "layout.stage_split"]
+        is_own_mesh = all(job[plain.name] == stated.get(key, 1) for key, plain in tables.DEGREES.items())
+        keys += ["layout.expert_tp"] * (is_own_mesh or job.is_function)
+        return {key: reading.values[key] for key in keys if key in reading.values}
 
     def mesh_violations(self, layout: Layout, work: Workload) -> Iterator[Violation]:
         return rules.mesh_violations(self._job, layout, work)
@@ -113,7 +131,8 @@ class Torchtitan(Trainer):
     def launch(self, config: AnyConfig, layout: Layout, folder: Path, is_trial: bool) -> Launch:
         job = TORCHTITAN_JOB.job(config)
         changes = writing.changes(with_shape(config), job, layout) | (_trial_keys(config, folder) if is_trial else {})
-        args = arguments.without(job.with_flags(changes).args, *[tables.CONFIG_FILE] * bool(job.file_settings))
+        job = job.with_flags(changes)
+        args = arguments.without(job.args, *[tables.CONFIG_FILE] * bool(job.file_settings))
         if job.file_settings and not job.is_function:
             write_atomically(path := folder / "torchtitan.toml", tomlkit.dumps(job.file_settings))
             args = [f"--{tables.CONFIG_FILE}", str(path), *args]

@@ -15,6 +15,7 @@ from shardsmith.trainers.torchtitan import tables
 from shardsmith.trainers.torchtitan.flavours import FEATURES, FLAVOURS, SIZES, Flavour
 from shardsmith.trainers.torchtitan.job import TitanJob
 from shardsmith.trainers.torchtitan.layouts import layout_keys
+from shardsmith.trainers.torchtitan.precision import precision_groups
 from shardsmith.trainers.torchtitan.reading import read
 
 _TELLING = (*SIZES, "experts", "top_k", "tied_embeddings", "qk_norm")
@@ -55,7 +56,7 @@ def _schedule(config: Config) -> dict[str, Any]:
     }
 
 
-def _setting_groups(config: Config, workdir: str) -> Groups:
+def _setting_groups(config: Config, job: TitanJob, workdir: str) -> Groups:
     """All but the model and the layout."""
 
     def from_workdir(path: str) -> str:
@@ -69,6 +70,7 @@ def _setting_groups(config: Config, workdir: str) -> Groups:
         folder = Path(data.tokenizer).parent if Path(data.tokenizer).is_file() else data.tokenizer
         groups["tokenizer"] = {"model.hf_assets_path": from_workdir(str(folder)), "model.tokenizer_path": None}
     floor = float(f"{optimizer.min_lr / (optimizer.lr or 1):.12g}")
+    groups |= precision_groups(config, job)
     return groups | {
         "betas": {"optimizer.beta1": optimizer.betas[0], "optimizer.beta2": optimizer.betas[1]},
         "clipping": {"training.max_norm": config.train.clip_grad or float("inf")},
@@ -105,11 +107,14 @@ def changes(config: Config, job: TitanJob, layout: Layout | None) -> dict[str, A
     workdir, is_new = config.backend.workdir, not job.stated
     read_job = partial(read, job, "backend.settings", workdir)
     keys = model_keys(config, job)
-    keys |= changed_groups(config, read_job, partial(_setting_groups, workdir=workdir), is_new)
+    keys |= changed_groups(config, read_job, partial(_setting_groups, job=job, workdir=workdir), is_new)
     if job.is_function and "optimizer.beta1" in keys:
         keys["optimizer.betas"] = [keys.pop("optimizer.beta1"), keys.pop("optimizer.beta2")]
     keys[tables.GLOBAL_BATCH] = config.train.global_batch
     keys[tables.PRECISION] = "bfloat16" if config.train.precision == "bf16" else "float32"
     if layout and (is_new or layout != _own_layout(config, job)):
         keys |= layout_keys(job, layout, config.model.layers, config.train.global_batch)
+    compiles = keys.get("compile.enable", job["compile.enable"]) and "model" in (job["compile.components"] or ["model"])
+    if not compiles and (job.is_function or (layout or Layout.of(config)).tp > 1):  # it would refuse to start
+        keys |= dict.fromkeys(tables.ASYNC_TP, False)
     return keys
