@@ -45,7 +45,7 @@ FLAG_SETS = [
     f"{SHARDED} --use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16",
     f"{SHARDED} --use-precision-aware-optimizer --optimizer-cpu-offload --overlap-cpu-optimizer-d2h-h2d",
     f"{PIPED} --num-virtual-stages-per-pipeline-rank 2 --decoder-first-pipeline-num-layers 10",
-    f"{EXPERTS} {PIPED} --mtp-num-layers 1 --pipeline-model-parallel-layout Et*4|(t*5|)*4||m|L",
+    f"{EXPERTS} {PIPED} --mtp-num-layers 1 --pipeline-model-parallel-layout Et*4|(t*5|)*4|m|L",
     f"{SHARDED} --fp8-format hybrid --fp8-param-gather",
     f"{SHARDED} --use-megatron-fsdp --ckpt-format fsdp_dtensor --grad-reduce-in-bf16",
     "--use-torch-fsdp2 --no-gradient-accumulation-fusion --untie-embeddings-and-output-weights",

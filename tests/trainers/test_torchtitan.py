@@ -106,7 +106,7 @@ def test_a_command_comes_back_as_a_command(words, caplog):
 @pytest.mark.parametrize(
     ("keys", "lacking"),
     [
-        (["model.converters=[float8]"], "model.converters"),
+        (["model.converters=[own]"], "model.converters"),
         (["training.dtype=bfloat16"], "training.dtype"),
         (["lr_scheduler.decay_type=sqrt"], "lr_scheduler.decay_type"),
         (["model.name=llama4"], "model.flavor.scores_inputs"),

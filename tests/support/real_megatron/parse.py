@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import sys
+from types import SimpleNamespace
 from unittest.mock import patch
 
 from without_gpu import import_megatron
@@ -20,6 +21,9 @@ from packaging.version import Version  # noqa: E402
 
 # What some flags need of Transformer Engine.
 utils._te_version, rope_utils.fused_apply_rotary_pos_emb = Version("2.19.0"), object()
+sys.modules["transformer_engine.pytorch.optimizers"] = SimpleNamespace(
+    FusedAdam=lambda master_weight_dtype, exp_avg_dtype, exp_avg_sq_dtype, use_decoupled_grad: None
+)
 logging.disable()
 # Building it takes far longer than parsing.
 _parser = arguments.add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False))

@@ -25,7 +25,7 @@ def width_violations(name: str, layout: Layout, shape: Shape, copies_kv_heads: b
         "shared_ffn_hidden": layout.tp,
     }
     for key, ranks in parts.items():
-        if getattr(shape, key) % ranks:
+        if ranks > 1 and getattr(shape, key) % ranks:
             blamed = "tp" if ranks == layout.tp else "expert_tp"
             yield Violation(blamed, f"in {name}, {blamed} must divide model.{key} = {getattr(shape, key)}")
 
