@@ -122,7 +122,7 @@ def ours(config, layout):
     values |= {"num_query_groups": shape.kv_heads} if shape.kv_heads < shape.heads else {}
     values |= {"use_distributed_optimizer": layout.zero == 1} if layout.zero < 2 else {}
     if config.optimizer.state_precision == "bf16":
-        values |= dict.fromkeys(["exp_avg_dtype", "exp_avg_sq_dtype"], "torch.bfloat16")
+        values |= dict.fromkeys(["exp_avg_dtype", "exp_avg_sq_dtype"], "bf16")
     if shape.experts and "expert_tensor_parallel_size" not in [
         one.key for one in getattr(config._imported, "unhonoured", [])
     ]:

@@ -81,7 +81,7 @@ _RENAMED = {
     "layernorm_zero_centered_gamma": "apply_layernorm_1p",
     "rope_theta": "rotary_position_embeddings_theta",
 }
-_TYPES = {"torch.bfloat16": "bf16", "torch.float16": "fp16", "torch.uint8": "fp8"}
+_TYPES = {"torch.float32": "fp32", "torch.bfloat16": "bf16", "torch.float16": "fp16", "torch.uint8": "fp8"}
 
 
 class Log(NamedTuple):
@@ -121,7 +121,7 @@ def _flags(table: dict[str, Any]) -> dict[str, Any]:
     for name in ("moe_layer_freq", "window_attn_skip_freq", "no_rope_freq", "window_size"):
         if isinstance(items := flags.get(name), list):
             flags[name] = ",".join(items) if name == "window_size" else f"[{','.join(items)}]"
-    flags |= {name: _TYPES.get(str(flags.get(name))) for name in MOMENTS}
+    flags |= {name: _TYPES.get(str(flags.get(name)), flags.get(name)) for name in MOMENTS}
     if flags.get(EXPERT_TP) == flags.get("tensor_model_parallel_size"):  # which it fills in
         flags[EXPERT_TP] = None
     if not flags.get("group_query_attention"):
