@@ -148,8 +148,8 @@ class Picks:
     def of(self, shape, trainer):
         return self._picks.setdefault(shape, {}).setdefault(trainer, {})
 
-    def add(self, shape, trainer, key, value):
-        self.of(shape, trainer)[key] = value
+    def add(self, shape, trainer, values):
+        self.of(shape, trainer).update(values)
         if self._path:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._path.write_text(json.dumps(self._picks, indent=1))
@@ -162,12 +162,15 @@ def best_side(launcher, config, name, trainer, args, memory_mib=lambda: math.inf
     best = Side(trainer, {key: values[0] for key, values in options.items()})
     for key in [key for key, values in options.items() if len(values) > 1]:
         limit = memory_mib()
-        tried = try_values(launcher, config, [best.changed(key, value) for value in options[key]], args.seconds / 2)
+        sides = [best.changed(key, value) for value in options[key]]
+        if trainer == "torchtitan":  # it splits experts only under FSDP
+            sides = [side.changed("zero", 2) if side.setting.get("ep", 1) > 1 else side for side in sides]
+        tried = try_values(launcher, config, sides, args.seconds / 2)
         ranks = [(-max(result.tensors_mib, limit), result.over(tried[0][1])) for _, result in tried]
         for (side, result), (_, ratio) in zip(tried, ranks, strict=True):
             print(f"  {side}{result}  {ratio:.2f}", flush=True)
         best, _ = tried[ranks.index(max(ranks))]
-        args.picks.add(name, trainer, key, best.setting[key])
+        args.picks.add(name, trainer, {one: best.setting[one] for one in [*picked, key] if one in best.setting})
     return best
 
 
