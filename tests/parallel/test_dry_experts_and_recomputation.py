@@ -56,9 +56,9 @@ def test_each_level_keeps_less_than_the_one_before(launcher, tmp_path, model, la
     [
         (ROUTED, "matmuls", False),
         (SHARED, "none", False),
-        (SHARED, "mlp", True),
+        pytest.param(SHARED, "mlp", True, marks=pytest.mark.sweep),
         pytest.param(ROUTED, "none", True, marks=pytest.mark.sweep),
-        pytest.param(ROUTED, "matmuls", True, marks=pytest.mark.sweep),
+        (ROUTED, "matmuls", True),
     ],
     ids=lambda value: ("shared" if value is SHARED else "chunks") if isinstance(value, dict) else None,
 )

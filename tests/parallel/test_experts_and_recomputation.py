@@ -11,6 +11,7 @@ DROPOUT = {"dropout": 0.1, "attention_dropout": 0.0}  # the latter depends on th
 MODELS = MODERN | {
     "routed": {"family": "mixtral", "experts": 4, "top_k": 2, "balance_loss": 0.1, **DROPOUT, "mlp_bias": True},
     "mixtral": {"family": "mixtral", "experts": 4, "top_k": 2, "balance_loss": 0.1},
+    "shared": {"family": "mixtral", "experts": 4, "top_k": 2, "shared_experts": 1},
     "gpt2": {"family": "gpt2", "kv_heads": 4, **DROPOUT},
     "llama": BIASED_AND_TIED["model"],
 }
@@ -26,6 +27,7 @@ CASES = [
     ("llama", {"tp": 2, "recompute": "matmuls"}),
 ]
 MORE = [
+    ("shared", {"tp": 2, **SP, "expert_tp": 1, "ep": 2, "recompute": "matmuls"}),
     ("sinks", {"tp": 4, **SP, "expert_tp": 2, "recompute": "mlp"}),
     ("sinks", {"tp": 2, **SP, "expert_tp": 1, "ep": 2, "pp": 2, **ZB, "recompute": "pointwise"}),
     ("latent", {"dp": 2, "tp": 2, **SP, "expert_tp": 1, "zero": 1, "recompute": "matmuls"}),
@@ -77,7 +79,7 @@ def test_it_can_be_traced_for_compiling(launcher, corpus, tmp_path, model, layou
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("model", ["routed", "latent"])
+@pytest.mark.parametrize("model", ["routed", "shared"])
 def test_it_can_be_compiled(launcher, corpus, tmp_path, model):
     check(launcher, corpus, tmp_path, model, {"dp": 2, "ep": 2, "recompute": "mlp"}, "train.compile=true")
 

@@ -50,13 +50,15 @@ class _ExchangeWatch(Watch):
         self.matmuls, self.hidden_by, self._under_way = 0, [], {}
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        result, name = super().__torch_dispatch__(operation, types, args, kwargs), operation.name()
+        name = operation.name()
+        if name.endswith("::wait_tensor") and args[0].untyped_storage() in self._under_way:
+            self.hidden_by.append(self.matmuls - self._under_way.pop(args[0].untyped_storage()))
+            return args[0]  # as the real one does; the fake one gives new memory
+        result = super().__torch_dispatch__(operation, types, args, kwargs)
         if name in ("aten::mm", "aten::addmm", "aten::_grouped_mm") or name.startswith("symm_mem::fused"):
             self.matmuls += 1
         elif name.endswith("::all_to_all_single") and result.is_floating_point() and result.dim() == 2:
             self._under_way[result.untyped_storage()] = self.matmuls
-        elif name.endswith("::wait_tensor") and args[0].untyped_storage() in self._under_way:
-            self.hidden_by.append(self.matmuls - self._under_way.pop(args[0].untyped_storage()))
         return result
 
 
