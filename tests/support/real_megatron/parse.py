@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import sys
+from types import SimpleNamespace
 from unittest.mock import patch
 
 from without_gpu import import_megatron
@@ -20,6 +21,9 @@ from packaging.version import Version  # noqa: E402
 
 # What some flags need of Transformer Engine.
 utils._te_version, rope_utils.fused_apply_rotary_pos_emb = Version("2.19.0"), object()
+sys.modules["transformer_engine.pytorch.optimizers"] = SimpleNamespace(
+    FusedAdam=lambda master_weight_dtype, exp_avg_dtype, exp_avg_sq_dtype, use_decoupled_grad: None
+)
 logging.disable()
 # Building it takes far longer than parsing.
 _parser = arguments.add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False))
@@ -51,6 +55,14 @@ def layers_of(config, args):
     }
 
 
+def recomputed(config):
+    """Under our names."""
+    if config.recompute_granularity != "selective":
+        return config.recompute_granularity or "none"
+    modules = set(config.recompute_modules)
+    return "mlp" if modules & {"mlp", "moe"} else "selective" if modules == {"core_attn"} else "pointwise"
+
+
 def parsed():
     from megatron.core.transformer.transformer_block import get_num_layers_to_build
 
@@ -65,7 +77,8 @@ def parsed():
         stages = [sum(one.name == "decoder" for one in plan.layout[r][v or 0]) for v in virtual for r in ranks]
     else:
         stages = [get_num_layers_to_build(job.model.transformer, stage, rank) for stage in virtual for rank in ranks]
-    return vars(args) | {"stages": stages, "layers": layers_of(job.model.transformer, args)}
+    model = job.model.transformer
+    return vars(args) | {"stages": stages, "layers": layers_of(model, args), "recompute": recomputed(model)}
 
 
 for line in sys.stdin:
