@@ -3,9 +3,9 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from operator import mul
 from dataclasses import dataclass
 from functools import cache
+from operator import mul
 from typing import Any, NamedTuple
 
 from shardsmith.architecture.attention import AttentionSpec

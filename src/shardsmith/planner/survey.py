@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from itertools import accumulate, islice, product
-
 from typing import Any
 
 from shardsmith.architecture.rules import violations
@@ -63,7 +62,9 @@ class _Survey:
             nearest_first = (sorted(group, key=partial(_distance, leaders[mesh])) for group in choices(mesh).values())
             self._best(islice(combinations(mesh, nearest_first), self._effort // 4))
 
-    def _leaders(self, candidates: list[Layout], choices: Callable[[Layout], dict[str, Choices]]) -> dict[Layout, Layout]:
+    def _leaders(
+        self, candidates: list[Layout], choices: Callable[[Layout], dict[str, Choices]]
+    ) -> dict[Layout, Layout]:
         """A first guess for each mesh. Of many that differ only in the experts' keys, two speak for the rest."""
         alike: dict[tuple[int, ...], list[Layout]] = defaultdict(list)
         for mesh in candidates:
@@ -76,7 +77,11 @@ class _Survey:
             return guesses(candidates)
         node = self._work.devices_per_node
         leaders = guesses(
-            {min(meshes, key=lambda one: (one.expert_parts, abs(math.log(one.ep / ep)))): None for meshes in alike.values() for ep in (node, 8 * node)}
+            {
+                min(meshes, key=lambda one: (one.expert_parts, abs(math.log(one.ep / ep)))): None
+                for meshes in alike.values()
+                for ep in (node, 8 * node)
+            }
         )
         best = list({mesh[:4]: None for mesh in sorted(leaders, key=lambda mesh: self._cost(leaders[mesh]))})
         rest = [mesh for key in best for mesh in alike[key] if mesh not in leaders]
