@@ -91,9 +91,12 @@ def test_a_resume_repeats_the_decisions_in_another_layout(run_train, prose, tmp_
     ]
 
 
-def test_a_rollback_without_a_checkpoint_is_the_run_that_skipped_those_steps(run_train, prose, tmp_path):
+@pytest.mark.parametrize(
+    "state", [(), pytest.param(("optimizer.state_precision=bf16", "layout.offload=optimizer"), marks=pytest.mark.sweep)]
+)
+def test_a_rollback_without_a_checkpoint_is_the_run_that_skipped_those_steps(run_train, prose, tmp_path, state):
     more = ("train.steps=56", "run.save_every=0", "optimizer={name: sophia, lr: 2e-3, hessian_every: 4}", ALONE)
-    config = poisoned(small_config(prose, tmp_path / "a", PROSE, *more), range(48, 52), tmp_path / "junk")
+    config = poisoned(small_config(prose, tmp_path / "a", PROSE, *more, *state), range(48, 52), tmp_path / "junk")
     listed = config.updated(
         guard={"enabled": False}, train={"skip_steps": [(46, 51)]}, run={"dir": str(tmp_path / "b")}
     )

@@ -13,6 +13,7 @@ from support.plain_shards import ONE, ZERO, optimizer_over, shard_of, whole
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardsmith import load_config
+from shardsmith.api.rehearsing import rehearse_with
 from shardsmith.architecture.shape import Shape
 from shardsmith.resolve.data import resolve_model
 from shardsmith.training import moments
@@ -65,6 +66,15 @@ def test_it_may_begin_on_a_resume_and_takes_the_moments_off_the_count(run_train,
     assert column(offloaded, "loss") == pytest.approx(column(plain, "loss"), rel=1e-5)
     spared_bytes = (plain[-1]["peak_gib"] - offloaded[-1]["peak_gib"]) * 2**30
     assert spared_bytes == pytest.approx(8 * Shape.of(resolve_model(config)).num_parameters, rel=0.05)
+
+
+@pytest.mark.sweep
+def test_a_rehearsal_finds_its_peak_and_a_limit_just_above_that_holds(launcher, run_train, corpus, tmp_path):
+    wide = {"model": {"hidden": 256, "ffn_hidden": 1024}}
+    config = small_config(corpus, tmp_path, SHORT, BF16, wide, on_ranks(dp=2, zero=3, micro_batch=3), OFFLOAD)
+    peak_gib = rehearse_with(launcher, config)["peak_gib"]
+    lines = run_train(config.updated(cluster={"memory_limit_gib": 1.03 * peak_gib}))
+    assert lines[-1]["peak_gib"] == pytest.approx(peak_gib, rel=0.03)
 
 
 class _Stream:

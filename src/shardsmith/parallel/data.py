@@ -67,7 +67,8 @@ def prepare_backward(model: nn.Module, zero: int, is_last: bool) -> None:
     model.set_requires_gradient_sync(is_last or zero >= 2)
     model.set_requires_all_reduce(is_last)  # between the replicas of hybrid sharding
     model.set_reshard_after_backward(is_last or zero == 3)
-    model.set_is_last_backward(is_last)
+    # Or the embedding's whole fp32 gradient would stay through the next forward pass, whose gathers queue behind it.
+    model.set_is_last_backward(is_last or zero == 3)
 
 
 def leave_reduction_to_schedule(stage: nn.Module, mesh: Mesh) -> None:
