@@ -1,14 +1,16 @@
 """Moments in bf16: right on average, the same in every layout, and fp32 in a checkpoint."""
 
+from unittest import mock
+
 import pytest
 import torch
 from support.agreement import assemble, job_for, record
 from support.configs import BIASED_AND_TIED, column, on_ranks, small_config
+from support.optimizers import PlainOptimizer
 from support.plain_shards import ONE, ZERO, moments_of, optimizer_over, shard_of, whole
-from support.reference import initial_weights, plain_training
+from support.reference import plain_training
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from shardsmith.architecture.shape import Shape
 from shardsmith.checkpoint.regions import RegionSavePlanner
 from shardsmith.checkpoint.saving import _write_part
 from shardsmith.devices.tensor_meter import TensorMeter
@@ -117,10 +119,19 @@ def test_a_layout_rounds_as_one_process_and_both_stay_near_pytorch(launcher, cor
     (job, _, alone), (_, weights, spread) = run(micro_batch=12), run(micro_batch=2, **layout)
     # Other random bits would change a third of them. A gradient's last bits decide only a rare one.
     assert torch.cat([(spread[key] == alone[key]).flatten() for key in alone]).float().mean() > 0.95
-    expected, start = plain_training(job), initial_weights(Shape.of(job.config), job.config.train.seed)
-    for key, wanted in expected["weights"].items():
-        if not key.endswith("key.bias"):  # its gradient is little but rounding
-            assert (weights[key] - wanted).norm() <= 2**-6 * (wanted - start[key]).norm(), key
+    expected, step = plain_training(job)["weights"], PlainOptimizer.step
+
+    def step_and_round(optimizer, lr):
+        step(optimizer, lr)
+        for moment in optimizer.state().values():
+            moment.copy_(moment.bfloat16())
+
+    def error(found):  # a key's bias has a gradient that is little but rounding
+        return torch.cat([(found[key] - x).flatten() for key, x in expected.items() if "key.bias" not in key]).norm()
+
+    with mock.patch.object(PlainOptimizer, "step", step_and_round):
+        nearest = plain_training(job)["weights"]
+    assert error(weights) < 2 * error(nearest)  # stochastic rounding's error is sqrt(2) times as large
 
 
 def saved(folder, step):
