@@ -23,6 +23,9 @@ CASES = [
     ("biased", {"cp": 4, "zero": 1}),  # Ulysses, with more ranks than KV heads
     ("gpt2", {"cp": 3, "zero": 3, "recompute": "selective"}),  # the heads do not divide
     ("qwen3_moe", {"dp": 2, "ep": 2}),
+    ("gpt2", {"pp": 2, **ZB, **TWO_EACH, "stage_split": (0, 4, 1, 0), "recompute": "pointwise"}),
+    ("biased", {"pp": 2, "dp": 2, "zero": 3, "stage_split": (0, 5), "offload": "optimizer", "recompute": "matmuls"}),
+    ("mixtral", {"tp": 2, **SP, "expert_tp": 1, "ep": 2, "recompute": "mlp"}),
     # Each pair.
     ("gpt2", {"dp": 2, "tp": 2, **SP, "zero": 3}),
     ("biased", {"dp": 2, "pp": 2, "zero": 3, "recompute": "full", "recompute_layers": 2}),

@@ -45,13 +45,14 @@ class DryRun:
 
     def check_waits(self):
         """For the step's outcome and the ranks' agreement at its end, and for the experts' counts where it must."""
-        must_count = self.config.model.experts and (self.layout.ep > 1 or self.card != "h100")
+        must_count = self.config.model.experts and (self.layout.ep > 1 or self.card != "h100" or self.config.train.fp8)
         shape = self.predictor.setting.shape
         stages = stage_layers(shape, self.layout.stages)[self.position :: self.layout.pp]
         held = [index for stage in stages for index in stage]
         held += [shape.layers - 1] * shape.prediction_layers * (self.position == self.layout.pp - 1)
         routed = self.counts["blocks"] * sum(index not in shape.dense_layers for index in held) / max(1, len(held))
         listed = {"read_outcome": 1, "largest": 1, "read_counts": routed * bool(must_count)}
+        listed["read_scalars"] = self.layout.offload != "none"
         assert self.found["waits"] == {place: count for place, count in listed.items() if count}
 
     def check_graphs(self):
@@ -135,6 +136,24 @@ def test_a_compiled_step_of_todays_models(launcher, tmp_path, family, card, layo
     layout = layout if "experts" in model else layout._replace(ep=1)
     run = DryRun(launcher, tmp_path, card, layout, {"model": model}, f"data.mask_documents={card == 'a100'}")
     for check in (run.check_waits, run.check_graphs, run.check_mask, run.check_prefetch, run.check_kept):
+        check()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "family", "layout"),
+    [
+        ("tensorwise", "llama", Layout(dp=2, tp=2, sequence_parallel=True, zero=3)),
+        ("blockwise", "qwen3_moe", Layout(dp=2, ep=2, zero=1)),
+        pytest.param("rowwise", "gpt2", Layout(pp=2, schedule="zero_bubble"), marks=pytest.mark.sweep),
+        pytest.param("mxfp8", "mixtral", Layout(dp=2, zero=2, recompute="mlp"), marks=pytest.mark.sweep),
+        pytest.param("tensorwise", "mixtral", Layout(dp=2, ep=2), marks=pytest.mark.sweep),
+        pytest.param("mxfp8", "llama", Layout(), marks=pytest.mark.sweep),
+    ],
+    ids=str,
+)
+def test_a_compiled_step_in_fp8(launcher, tmp_path, recipe, family, layout):
+    run = DryRun(launcher, tmp_path, "h100", layout, {"model": MODELS[family] | {"layers": 2}}, f"train.fp8={recipe}")
+    for check in (run.check_waits, run.check_graphs, run.check_prefetch, run.check_kept):
         check()
 
 
