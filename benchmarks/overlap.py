@@ -40,6 +40,12 @@ def exchanges_waited_for():
     ]
 
 
+def gathers_waited_for():
+    from shardsmith.parallel import overlapping
+
+    return [patch.object(overlapping, "_by_hand", lambda x: False)]
+
+
 class Case(NamedTuple):
     model: dict
     layout: Layout  # of two ranks
@@ -49,6 +55,7 @@ class Case(NamedTuple):
 ROUTED = {"family": "mixtral", "experts": 8, "top_k": 2, "ffn_hidden": 1024}
 SPREAD = Layout(dp=2, ep=2, micro_batch=4)  # the gradients of the other weights cross the link too
 CASES = {
+    "tensor-parallel": Case({}, Layout(tp=2, sequence_parallel=True, micro_batch=8), gathers_waited_for),
     "experts-in-chunks": Case(ROUTED, SPREAD, exchanges_waited_for),
     "shared-experts": Case(ROUTED | {"shared_experts": 1}, SPREAD, exchanges_waited_for),
 }

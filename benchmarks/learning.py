@@ -1,0 +1,67 @@
+"""Learning curves of settings that change the numbers, on the demo's model and text, with one rate and seed.
+
+python benchmarks/learning.py muon|precisions [-o docs/muon.svg] [key=value ...]
+"""
+
+import argparse
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+from curves import curve
+
+from shardsmith import load_config
+
+DEMO = Path(__file__).parents[1] / "examples/demo.yaml"
+CHANGES = {
+    "train": {"steps": 300, "precision": "fp32"},
+    "cluster": {"device": "cpu", "devices_per_node": 1},
+    "layout": {"dp": 1, "micro_batch": 24, "zero": 0, "recompute": "none"},
+    "run": {"eval_every": 25, "save_every": 0, "tensorboard": False},
+}
+BF16 = ["train.precision=bf16", "model.layers=2"]
+# The others are held against the first.
+COMPARISONS = {
+    "muon": {name: [f"optimizer.name={name}"] for name in ("adamw", "muon")},
+    "precisions": {
+        "bf16": BF16,
+        "bf16 moments": [*BF16, "optimizer.state_precision=bf16"],
+        **{recipe: [*BF16, f"train.fp8={recipe}"] for recipe in ("tensorwise", "rowwise", "blockwise", "mxfp8")},
+    },
+}
+
+
+def learn(name, overrides):
+    with tempfile.TemporaryDirectory() as folder:
+        return curve(load_config(DEMO, CHANGES, f"run.dir={folder}", *overrides), name)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("comparison", choices=COMPARISONS)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("-o", "--output", default="learning.svg")
+    parser.add_argument("--at-once", type=int, default=1, help="runs; set OMP_NUM_THREADS to share the cores")
+    options = parser.parse_args()
+
+    runs = COMPARISONS[options.comparison]
+    with ProcessPoolExecutor(options.at_once) as pool:
+        found = pool.map(learn, runs, [[*own, *options.overrides] for own in runs.values()])
+        curves = {name: (list(losses), list(losses.values())) for name, losses in zip(runs, found, strict=True)}
+    first, (_, reference) = next(iter(curves.items()))
+    plt.rcParams["svg.fonttype"] = "none"
+    figure, (whole, relative) = plt.subplots(1, 2, figsize=(9, 3.2), layout="constrained")
+    for name, (steps, losses) in curves.items():
+        excess = [100 * (loss / base - 1) for loss, base in zip(losses, reference, strict=True)]
+        whole.plot(steps, losses, label=name)
+        relative.plot(steps, excess)
+        print(f"{name} ends {excess[-1]:+.2f}% from {first}")
+    whole.set(xlabel="step", ylabel="validation loss")
+    relative.set(xlabel="step", ylabel=f"% over {first}")
+    whole.legend()
+    figure.savefig(options.output, metadata={"Date": None} if options.output.endswith(".svg") else None)
+
+
+if __name__ == "__main__":
+    main()
