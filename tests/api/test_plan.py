@@ -65,7 +65,7 @@ def test_plan_never_imports_torch():
 
 
 def test_when_nothing_fits_the_advice_works():
-    too_few = EXAMPLES / "llama3-70b.yaml", "cluster.nodes=1"
+    too_few = EXAMPLES / "llama3-70b.yaml", "cluster.nodes=1", "tune.space.offload=none"
     result = plan(load_config(*too_few))
     assert result.best is None
     assert "16 devices" in result.advice[-1]
@@ -75,7 +75,7 @@ def test_when_nothing_fits_the_advice_works():
 
 def test_a_sweep_of_device_counts_gives_a_pick_or_a_reason():
     # On 8 it is short of memory, which costs more device hours than the traffic of 64 does.
-    one, odd, some, many = plan_device_counts(load_config(LLAMA), [1, 12, 16, 256])
+    one, odd, some, many = plan_device_counts(load_config(LLAMA, "tune.space.offload=none"), [1, 12, 16, 256])
     assert "needs" in one["reason"]
     assert "whole nodes" in odd["reason"]
     assert many["predicted_days"] < some["predicted_days"]
@@ -90,7 +90,7 @@ def test_a_cluster_is_never_taken_for_this_machine():
 def test_a_users_profile_inherits_and_its_faults_are_named(tmp_path):
     path = tmp_path / "ours.yaml"
     path.write_text("based_on: h100-80gb\ntflops: {bf16: 800}\n")
-    assert load_hardware(str(path)).tflops == {"bf16": 800, "fp16": 989, "fp32": 67}
+    assert load_hardware(str(path)).tflops == {"bf16": 800, "fp16": 989, "fp32": 67, "fp8": 1979}
     for text, message in [
         ("based_on: h100-80gb\nmemory_gb: 3", "Did you mean memory_gib"),
         ("based_on: h100-80gb\nmatmul_efficiency: 70", "matmul_efficiency = 70"),

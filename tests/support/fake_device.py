@@ -117,6 +117,10 @@ class Watch(TensorMeter):
         if operation.namespace == "shardsmith":  # what it does inside counts too
             with self:
                 return OPDEFS[operation.name()]._init_fn(*args, **kwargs)
+        if operation is aten._scaled_mm.out:  # only its other form has a fake kernel
+            result = kwargs.pop("out")
+            with self:
+                return result.copy_(aten._scaled_mm(*args, **kwargs))
         if operation is torch.ops.prim.device.default:
             return operation(*args)
         if isinstance(operation, torch._ops.OpOverload) and operation._can_decompose():  # as autograd would have

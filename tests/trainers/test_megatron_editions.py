@@ -29,7 +29,7 @@ def job(flags="", *settings, script="pretrain_gpt.py"):
 
 
 def offered(config):
-    return draw_layouts(config, random.Random(0), 60)
+    return draw_layouts(config, random.Random(0), 200)
 
 
 def test_an_older_null_tokenizer_adds_a_token(tmp_path):

@@ -37,7 +37,7 @@ class DryRun:
         job["train"] = {"precision": "fp16" if card == "v100" else "bf16", "compile": True, "global_batch": 4}
         config = resolve_model(load_config(job, on_ranks(**layout.settings()), *overrides))
         self.config, self.layout, self.card, self.position = config, layout, card, position % layout.pp
-        self.predictor = Predictor(setting_of(config, built_in(PROFILES[card])))
+        self.predictor = Predictor(setting_of(config, built_in("b200-180gb" if config.train.fp8 else PROFILES[card])))
         rank = (self.position + 1) * layout.num_devices // layout.pp - 1
         request = {"config": config.model_dump(mode="json"), "rank": rank, "card": card, "fault": fault}
         (self.found,) = launcher.run("support.dry_step:dry_run", request, 1, folder)

@@ -40,13 +40,13 @@ class MlpSpec(Part):
         hidden, gated, wide = self.hidden, self.activation in GATED, rows * width * load.element
         up, down = Matmul(rows, hidden, width * (1 + gated), groups), Matmul(rows, width, hidden, groups)
         kept = wide * ((3 if load.fuses_gate else 4) if gated else 2)
-        if load.is_compiled and gated and self.activation != "swiglu":  # its result is computed again
-            kept -= wide
+        result = 0 if load.is_compiled and gated and self.activation != "swiglu" else wide  # those are computed again
+        kept -= wide - result
         scratch = wide * (1 + gated) + 2 * load.tokens * hidden * load.element
         if load.widens:  # fp32 copies of the widest matmul's operands and result
             scratch += 4 * (rows / groups * (up.width_out + hidden) + up.width_out * hidden) - wide
         deferred, results = 2 * load.stream + wide * (2 + gated), ByOperator(pointwise=wide * (1 + gated))
-        return Cost((up, down), wide * (2 + gated), kept, scratch, deferred, results=results)
+        return Cost((up, down), wide * (2 + gated), kept, scratch, deferred, results=results, operands=result)
 
 
 @dataclass(frozen=True)
@@ -103,4 +103,5 @@ class ExpertsSpec(MlpSpec):
         gathered = tokens * self.hidden * load.element * (load.stream < tokens * self.hidden * load.element)
         narrow = (travelled or routed) + gathered
         results = ByOperator(mlp.results.pointwise + narrow, narrow, travelled)
-        return Cost(mlp.matmuls, mlp.traffic + sorting, mlp.kept + kept, mlp.scratch + routed, 0, routed, results)
+        sizes = mlp.traffic + sorting, mlp.kept + kept, mlp.scratch + routed
+        return Cost(mlp.matmuls, *sizes, 0, routed, results, mlp.operands)

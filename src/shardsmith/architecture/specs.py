@@ -103,6 +103,7 @@ class Cost(NamedTuple):
     deferred: float = 0  # the matmuls' inputs and output gradients, which zero_bubble keeps for the weight gradients
     routed: float = 0  # sent to experts
     results: ByOperator = ByOperator()  # kept in place of all that, where the rest is computed again
+    operands: float = 0  # of `kept`: pointwise results that only a weight's gradient reads, and FP8 rounds first
 
 
 class Part(ABC):
@@ -173,8 +174,10 @@ class LayerSpec:
         is_last_needed = self.looks_ahead or self.norm_placement != "before"
         branches = (not self.parallel_residual) + is_last_needed + self.looks_ahead
         given = load.stream * (1 + self.looks_ahead)
-        own = own._replace(results=ByOperator(both := given + branches * load.stream, both, given))
-        return own, *self.attention.costs(load), *self.mlp.costs(load)
+        parts = *self.attention.costs(load), *self.mlp.costs(load)
+        normed = (1 + (not any(part.routed for part in parts))) * (self.norm_placement != "after")
+        results = ByOperator(both := given + branches * load.stream, both, given)
+        return own._replace(results=results, operands=normed * load.stream), *parts
 
     @property
     def core_flops(self) -> int:

@@ -30,6 +30,8 @@ class _Layer(NamedTuple):
     scratch: float  # the most that its backward pass adds
     deferred: float  # kept between its backward pass and its weight gradients, by zero_bubble
     results: ByOperator  # kept in place of `kept`
+    scores: float  # the part of `kept` that recomputation by operator neither keeps nor rebuilds
+    spared: float  # the part of `kept` that FP8 does without
 
 
 class _Activations(NamedTuple):
@@ -144,6 +146,8 @@ class Memory:
         else:
             in_flight = (chunks - 1) * pp + (2 if chunks > 1 else 1) * later_ranks + 1
         in_flight, layer = min(in_flight, count * chunks), sizes.layer
+        if layer.spared and layout.schedule != "zero_bubble":
+            layer = layer._replace(kept=layer.kept - layer.spared)
 
         if layout.recompute == "selective" and self._setting.traits.selects_operators:
             per_pass, rebuilt = rank.layers * layer.kept / 2, layer.kept / 2
@@ -151,7 +155,7 @@ class Memory:
             per_pass, rebuilt = rank.layers * (layer.kept - layer.attention_core), layer.attention_core
         elif layout.recompute in ByOperator._fields:
             results = getattr(layer.results, layout.recompute)
-            per_pass, rebuilt = rank.layers * results, layer.kept - layer.results.matmuls
+            per_pass, rebuilt = rank.layers * results, layer.kept - layer.scores - results
         else:
             repeated = recomputed_layers(layout, rank)
             group = min(layout.recompute_layers, rank.chunk_layers) if layout.recompute_method == "uniform" else 1
@@ -195,19 +199,31 @@ class Memory:
 
     def _count_layer(self, split: Split, kind: int) -> _Layer:
         spec, load = self._setting.kinds[kind], self._setting.load(split)
-        _, _, kept, scratch, deferred, _, results = zip(*self._setting.costs(split, kind), strict=True)
-        core = dropped = core_scratch = 0.0
+        _, _, kept, scratch, deferred, _, results, operands = zip(*self._setting.costs(split, kind), strict=True)
+        core = dropped = core_scratch = scores = 0.0
         if isinstance(attention := spec.attention, AttentionSpec):
             mixed, keys_and_values = (load.tokens * width * load.element for width in attention.widths(load.tp))
             core, core_scratch = self._attention(attention, split, load.tokens, mixed, keys_and_values)
-            dropped = core + mixed * load.is_compiled  # the output projection's input is then computed again too
+            scores = self._probabilities(attention, split, load.tokens)
+            dropped = core + scores + mixed * load.is_compiled  # the output projection's input is then rebuilt too
+            if split.cp > 1:  # the first two levels leave attention as it is
+                results = (results[0], results[1]._replace(pointwise=kept[1] + core, mlp=kept[1] + core), *results[2:])
+        spared = sum(operands[split.sequence_parallel :])  # the compiler folds their making into their rounding
         return _Layer(
-            sum(kept) + core,
+            sum(kept) + core + scores,
             dropped,
             max(*scratch, core_scratch),
             sum(deferred),
             ByOperator(*map(sum, zip(*results, strict=True))),
+            scores,
+            spared * bool(self._setting.fp8 and load.is_compiled),
         )
+
+    def _probabilities(self, spec: AttentionSpec, split: Split, tokens: float) -> float:
+        """That the CPU's tiles keep."""
+        setting, tile = self._setting, min(attention_tile(spec.seq_len), spec.seq_len)
+        scores = tokens * spec.heads / split.tp * (spec.seq_len + tile) / 2
+        return scores * setting.element_bytes * (setting.keeps_probabilities and setting.flash_attention)
 
     def _shared(self, split: Split, tokens: int, parts: list[Part]) -> float:
         setting, shape, element = self._setting, self._setting.shape, self._setting.element_bytes
@@ -242,5 +258,4 @@ class Memory:
         if not is_tiled:
             return kept + 4 * rows, 2 * qkv
         tile = min(attention_tile(spec.seq_len), spec.seq_len)
-        kept += setting.keeps_probabilities * rows * (spec.seq_len + tile) / 2 * element
         return kept, 2 * qkv + 2 * (4 if setting.widens else element) * rows * tile

@@ -45,3 +45,13 @@ def _copy_after(x: Tensor, other: Tensor) -> Tensor:
 def only_after(x: Tensor, other: Tensor) -> Tensor:
     """The values of x. To the compiler they are new, and exist only once `other` does."""
     return _copy_after(x, other) if torch.compiler.is_compiling() else x
+
+
+@opaque(like=lambda other: other.new_empty(()))
+def _one_after(other: Tensor) -> Tensor:
+    return other.new_ones(())
+
+
+def read_after(x: Tensor, other: Tensor) -> Tensor:
+    """As `only_after` but with no copy, for an x that only pointwise kernels read."""
+    return x * _one_after(other) if torch.compiler.is_compiling() else x

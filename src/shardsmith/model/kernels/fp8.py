@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from shardsmith.config.values import Fp8Recipe
 from shardsmith.devices.kernels import kernels_for, on_cpu
-from shardsmith.model.kernels.compiling import opaque
+from shardsmith.model.kernels.compiling import opaque, read_after
 from shardsmith.model.kernels.matmul import matmul
 
 Tile = tuple[int, int]  # across the dimension that the matmul sums over, and along it; 0 is all of it
@@ -71,7 +71,7 @@ def rounded(x: Tensor, tile: Tile, dtype: torch.dtype) -> Rounded:
 
 
 def rounded_transpose(x: Tensor, tile: Tile, dtype: torch.dtype) -> Rounded:
-    """Of `x.mT`. Where the tiles are square, the compiler sees that these are the values of `rounded`."""
+    """Of `x.mT`."""
     return rounded(x, (tile[1], tile[0]), dtype).transposed()
 
 
@@ -145,14 +145,15 @@ def output(x: Tensor, weight: Tensor, name: Fp8Recipe) -> Tensor:
 
 
 def input_gradient(grad: Tensor, weight: Tensor, name: Fp8Recipe) -> Tensor:
-    recipe = RECIPES[name]
+    """Left to itself, the compiler would round the weight in the forward pass, and keep that copy of every layer's."""
+    recipe, weight = RECIPES[name], read_after(weight, grad)
     left = rounded(padded(grad, recipe.multiple), recipe.tile, type_for(grad, recipe))
     right = rounded_transpose(padded(weight, recipe.multiple), recipe.weight_tile, type_for(grad))
     return _scaled_matmul(*left, *right, name, False)[: grad.shape[0], : weight.shape[1]].contiguous()
 
 
 def weight_gradient(grad: Tensor, x: Tensor, name: Fp8Recipe) -> Tensor:
-    recipe = RECIPES[name]
+    recipe, x = RECIPES[name], read_after(x, grad)
     left = rounded_transpose(padded(grad, recipe.multiple), recipe.tile, type_for(grad, recipe))
     right = rounded_transpose(padded(x, recipe.multiple), recipe.tile, type_for(x))
     return _scaled_matmul(*left, *right, name, False)[: grad.shape[1], : x.shape[1]].contiguous()

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardsmith.config.values import Fp8Recipe
-from shardsmith.model.kernels.compiling import opaque
+from shardsmith.model.kernels.compiling import opaque, read_after
 from shardsmith.model.kernels.fp8 import (
     RECIPES,
     Recipe,
@@ -99,6 +99,7 @@ class GroupedFp8Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
         (x, weights, counts), name = ctx.saved_tensors, ctx.recipe
         recipe, (_, width_out, width_in) = RECIPES[name], weights.shape
+        x, weights = read_after(x, grad), read_after(weights, grad)
         rows = rounded(_with_spare_rows(grad, recipe), recipe.tile, type_for(x, recipe))
         matrices = rounded_transpose(padded(weights, recipe.multiple), recipe.weight_tile, type_for(x))
         grad_x = _grouped_scaled_matmul(*rows, *matrices, counts, name, False)[: x.shape[0], :width_in]
