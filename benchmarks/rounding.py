@@ -28,7 +28,9 @@ SMALL = {
     "tune": {"trial_steps": 2},
 }
 PRECISIONS = {name: f"train.precision={name}" for name in ("fp32", "bf16", "fp16")}
-PRECISIONS |= {name: f"train.fp8={name}" for name in ("tensorwise", "rowwise", "blockwise", "mxfp8")}
+PRECISIONS |= {
+    name: f"train={{precision: bf16, fp8: {name}}}" for name in ("tensorwise", "rowwise", "blockwise", "mxfp8")
+}
 
 
 def main():

@@ -80,7 +80,11 @@ def test_a_recipe_that_the_card_lacks_is_refused_by_name(hardware, recipe):
 def test_metas_layout_for_llama_405b_is_valid(split, tmp_path):
     layout = {"tp": 8, "pp": 16, "cp": 1, "schedule": "interleaved", "virtual_stages": 8, "stage_split": split}
     narrow = {"tune": {"space": {"tp": 8, "pp": 16, "cp": 1, "recompute": "none"}}}
-    own = plan(load_config(init("llama3-405b", None, [], tmp_path / "job.yaml"), "cluster.nodes=1024", {"layout": layout}, narrow)).own
+    own = plan(
+        load_config(
+            init("llama3-405b", None, [], tmp_path / "job.yaml"), "cluster.nodes=1024", {"layout": layout}, narrow
+        )
+    ).own
     assert [stage["layers"] for stage in own["predicted_gib_by_stage"]] == [7, *[8] * 14, 7]
 
 
