@@ -1,6 +1,6 @@
-"""Learning curves of settings that change the numbers, on the demo's model and text, with one rate and seed.
+"""Learning curves of settings that change the numbers, on the demo's model and text, with one rate.
 
-python benchmarks/learning.py muon|precisions [-o docs/muon.svg] [key=value ...]
+python benchmarks/learning.py muon|precisions [--seeds 3] [-o docs/muon.svg] [key=value ...]
 """
 
 import argparse
@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+import numpy as np
 from curves import curve
 
 from shardsmith import load_config
@@ -42,21 +43,27 @@ def main():
     parser.add_argument("comparison", choices=COMPARISONS)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("-o", "--output", default="learning.svg")
+    parser.add_argument("--seeds", type=int, default=1, help="a curve is the mean of this many runs")
     parser.add_argument("--at-once", type=int, default=1, help="runs; set OMP_NUM_THREADS to share the cores")
     options = parser.parse_args()
 
     runs = COMPARISONS[options.comparison]
+    seeds = [f"train.seed={load_config(DEMO).train.seed + number}" for number in range(options.seeds)]
     with ProcessPoolExecutor(options.at_once) as pool:
-        found = pool.map(learn, runs, [[*own, *options.overrides] for own in runs.values()])
-        curves = {name: (list(losses), list(losses.values())) for name, losses in zip(runs, found, strict=True)}
-    first, (_, reference) = next(iter(curves.items()))
+        futures = [
+            [pool.submit(learn, f"{name}, {seed}", [*own, seed, *options.overrides]) for name, own in runs.items()]
+            for seed in seeds
+        ]
+        steps = list(futures[0][0].result())
+        losses = np.array([[list(one.result().values()) for one in of_seed] for of_seed in futures])
+    excess, first = 100 * (losses / losses[:, :1] - 1), next(iter(runs))  # (seeds, runs, steps)
     plt.rcParams["svg.fonttype"] = "none"
     figure, (whole, relative) = plt.subplots(1, 2, figsize=(9, 3.2), layout="constrained")
-    for name, (steps, losses) in curves.items():
-        excess = [100 * (loss / base - 1) for loss, base in zip(losses, reference, strict=True)]
-        whole.plot(steps, losses, label=name)
-        relative.plot(steps, excess)
-        print(f"{name} ends {excess[-1]:+.2f}% from {first}")
+    for number, name in enumerate(runs):
+        whole.plot(steps, losses[:, number].mean(0), label=name)
+        relative.plot(steps, excess[:, number].mean(0))
+        ends = excess[:, number, -1]
+        print(f"{name} ends {ends.mean():+.2f}% from {first} (seeds: {ends.min():+.2f}% to {ends.max():+.2f}%)")
     whole.set(xlabel="step", ylabel="validation loss")
     relative.set(xlabel="step", ylabel=f"% over {first}")
     whole.legend()

@@ -78,7 +78,7 @@ class Side(NamedTuple):
 
 
 def choices(launcher, config, trainer):
-    """Each key's values. The search starts from the first of each, and compiles last, since that takes longest."""
+    """Each key's values. The search starts from the first of each. A peer compiles last, since that takes longest."""
     share, on_cpu = config.train.global_batch // config.num_devices, config.cluster.device == "cpu"
     found = {"micro_batch": [share // part for part in (1, 2, 4) if share % part == 0]}
     # Sharded weights only add traffic here. With one pass, FSDP's stages 1 and 2 are the same.
@@ -94,6 +94,8 @@ def choices(launcher, config, trainer):
         found["compile"] = [False]  # our compiled blocks would emulate their products
     if not on_cpu:  # each other value would compile again
         found |= {key: values[:1] for key, values in found.items() if key != "micro_batch"}
+    if trainer == OURS:  # under a limit on memory, the micro batch shrinks only if the other keys do not save enough
+        found |= {key: found.pop(key) for key in ("micro_batch", "zero")}
     given = {key: getattr(config.layout, key) for key in ("micro_batch", "zero", "ep")}
     given["compile"] = config.train.compile
     return found | {key: [value] for key, value in given.items() if value is not None and key in found}
