@@ -40,7 +40,7 @@ PICKING_ROUNDS = 3
 class Result(NamedTuple):
     rates: list[float]  # tokens per second, in each round
     tensors_mib: float
-    limits: list[float]  # in each round: one rank's FLOP/s in a large matrix product, while the others run theirs
+    limits: list[float]  # in each round: one rank's FLOP/s in a large matmul, while the others run theirs
 
     @property
     def rate(self):
@@ -91,7 +91,7 @@ def choices(launcher, config, trainer):
         found["ep"] = sorted({1, config.num_devices})
     found["compile"] = [False, True] if on_cpu else [True]
     if trainer == OURS and on_cpu and launcher.run("peers:is_emulated", config.train.precision)[0]:
-        found["compile"] = [False]  # our compiled blocks would emulate their products
+        found["compile"] = [False]  # our compiled blocks would emulate their matmuls
     if not on_cpu:  # each other value would compile again
         found |= {key: values[:1] for key, values in found.items() if key != "micro_batch"}
     if trainer == OURS:  # under a limit on memory, the micro batch shrinks only if the other keys do not save enough
@@ -191,7 +191,7 @@ def report(launcher, config, sides, results):
     for side, result in zip(sides, results, strict=True):
         mfu = f"  MFU {result.rate * model_flops / datasheet:.1%}" if datasheet else ""
         print(f"  {side}{result}  {result.rate * needed_flops / limit:.0%} of the limit{mfu}")
-    print(f"The matrix-product limit is {limit / 1e9:,.0f} GFLOP/s per device")
+    print(f"The matmul limit is {limit / 1e9:,.0f} GFLOP/s per device")
 
 
 def compare(launcher, config, name, args):

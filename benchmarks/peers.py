@@ -18,7 +18,7 @@ from titan_peer import titan_trainer
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoConfig, AutoModelForCausalLM, GPT2Model, LlamaModel, MixtralModel  # noqa: F401
-from widening import widen_products
+from widening import widen_matmuls
 
 import shardsmith.training.worker  # noqa: F401 (like those models: imported once, before the ranks fork)
 from shardsmith.config.settings import Config
@@ -219,7 +219,7 @@ def measure(request):
     torch._dynamo.config.recompile_limit = 64
     with joined(config.cluster.device) as accelerator:
         if accelerator.kind == "cpu" and not multiplies_natively(dtype):
-            widen_products(dtype)
+            widen_matmuls(dtype)
         runners, limits = {Runner(side, accelerator): [] for side in request["sides"]}, []
         for number in range(request["rounds"]):
             for runner in list(runners)[:: -1 if number % 2 else 1]:

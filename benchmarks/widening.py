@@ -1,4 +1,4 @@
-"""For a CPU that lacks 16-bit instructions: gives the peers the fp32 products that Shardsmith gives itself there.
+"""For a CPU that lacks 16-bit instructions: gives the peers the fp32 matmuls that Shardsmith gives itself there.
 
 PyTorch's emulation can be twenty times slower, and a comparison would show nothing else.
 """
@@ -9,7 +9,7 @@ import torch
 
 aten = torch.ops.aten
 _LIBRARY = torch.library.Library("aten", "IMPL")
-_PRODUCTS = [aten.mm, aten.addmm, aten.bmm, aten.baddbmm]
+_MATMULS = [aten.mm, aten.addmm, aten.bmm, aten.baddbmm]
 _ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
 _ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
@@ -35,11 +35,11 @@ def _widen(operator, functional, dtype):
     _LIBRARY.impl(operator, kernel, "CPU", with_keyset=True)
 
 
-def widen_products(dtype):
+def widen_matmuls(dtype):
     """For the rest of this process. What autograd keeps stays in 16 bits."""
     with warnings.catch_warnings(action="ignore"):  # that a kernel is replaced
-        for product in _PRODUCTS:
-            _widen(product.default, product.default, dtype)
-            _widen(product.out, product.default, dtype)
+        for matmul in _MATMULS:
+            _widen(matmul.default, matmul.default, dtype)
+            _widen(matmul.out, matmul.default, dtype)
         for operator in (_ATTENTION, _ATTENTION_BACKWARD):
             _widen(operator, operator, dtype)

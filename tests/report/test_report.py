@@ -58,7 +58,7 @@ def test_the_tuners_page(open_page, launcher, corpus, tmp_path):
     assert cells(page, "trial") == [row["trial"] for row in rows[:4]]
     assert cells(page, "remark")[3] == MARKUP and page.title().startswith("Tuning") and not page.locator("img").count()
     assert [chart.locator("circle").count() for chart in page.locator("figure").all()][:2] == [3, 3]
-    assert page.get_by_role("img", name="Best so far").is_visible() and page.get_by_text("matrix products").is_visible()
+    assert page.get_by_role("img", name="Best so far").is_visible() and page.get_by_text("matmuls").is_visible()
     assert sum(int(count) for count in page.locator("summary b").all_text_contents()) == len(rows) - 4
 
     for is_descending in (False, True):

@@ -43,7 +43,7 @@ class Hardware(Section):
     fragmentation: NonNegative = 0.04
     """What the allocator wastes, as a share of the tensors."""
     tflops: dict[Precision | Literal["fp8"], Positive]
-    """Peak of dense matrix products, by precision. Default for `fp8`: twice that of `bf16`."""
+    """Peak of dense matmuls, by precision. Default for `fp8`: twice that of `bf16`."""
     fp8_recipes: tuple[Fp8Recipe, ...] = get_args(Fp8Recipe)
     """Those that the device has."""
     async_tensor_parallel: bool = False
@@ -63,13 +63,13 @@ class Hardware(Section):
     host_memory_gb_per_second: Positive = 40.0
     """A device's share of what the host's cores read and write."""
     matmul_efficiency: Efficiency = 0.7
-    """Share of the peak that a very large product sustains."""
+    """Share of the peak that a very large matmul sustains."""
     fp8_efficiency: Efficiency = 0.9
     """The same share in FP8, relative to that one."""
     idle_outputs: NonNegative = 6.8e5
-    """Output elements that a product could have computed on the units that its last wave leaves idle."""
+    """Output elements that a matmul could have computed on the units that its last wave leaves idle."""
     operand_passes: NonNegative = 0.29
-    """Passes over a product's operands that its arithmetic does not hide."""
+    """Passes over a matmul's operands that its arithmetic does not hide."""
     pointwise_efficiency: Positive = 1.0
     """Speed of norms and activations, relative to that of other passes over memory."""
     attention_efficiency: Efficiency = 0.45

@@ -61,8 +61,8 @@ class MuonCosts:
         seconds, scratch, dealt = 0.0, 0, 0
         for shape, size in newton_schulz_batches(counts, num_workers):
             (short, long), before, dealt = sorted(shape), dealt, dealt - (-counts[shape] // size)
-            products = (short, short, long), (short, short, short), (short, long, short)
-            step = slowdown * sum(rates.matmul(*product, groups=size) for product in products)
+            matmuls = (short, short, long), (short, short, short), (short, long, short)
+            step = slowdown * sum(rates.matmul(*matmul, groups=size) for matmul in matmuls)
             seconds += (math.ceil(dealt / num_workers) - math.ceil(before / num_workers)) * setting.ns_steps * step
             # The batch as it came, two iterates, and the Gram matrix.
             scratch = max(scratch, size * short * (long * self._sent_bytes + (2 * long + short) * self._operand_bytes))

@@ -14,8 +14,8 @@ class Traits:
     is_ours: bool = False  # its kernels, and what they keep, are those of `shardsmith.model`
     logit_bytes: float = 6  # per logit of a micro batch; 0 where the loss is computed in chunks
     fuses_gate: bool = False  # SwiGLU keeps three tensors of the MLP's width, and not four
-    fuses_accumulation: bool = False  # a weight's gradient is added to its sum by the product that computes it
-    selects_operators: bool = False  # `selective` repeats every other product and all pointwise work, not attention
+    fuses_accumulation: bool = False  # a weight's gradient is added to its sum by the matmul that computes it
+    selects_operators: bool = False  # `selective` repeats every other matmul and all pointwise work, not attention
     splits_experts: bool = True  # where a table of runs does not say: with ep, tp still splits each expert
     balances_stages: bool = False  # by cost, counting the output layer; otherwise by the number of layers
     reduces_whole: bool = False  # ZeRO-1 sums whole gradients on every rank, after the backward pass has ended

@@ -18,7 +18,7 @@ PLAN_FIGURES = {
     "predicted_device_hours": ("device hours", ".3g"),
 }
 PART_NAMES = {
-    "matmul": "matrix products",
+    "matmul": "matmuls",
     "memory_bound": "memory-bound work",
     "launch": "waiting for the host",
     **{f"{kind}_parallel": f"{kind} parallel traffic" for kind in ("tensor", "context", "expert", "data")},

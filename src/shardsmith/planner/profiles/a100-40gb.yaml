@@ -6,4 +6,4 @@ matmul_efficiency: 0.887
 basis: checked
 sources:
   - "NVIDIA A100 datasheet, SXM4"
-  - "Products are fitted to runs by vTrain and MosaicML"
+  - "Matmuls are fitted to runs by vTrain and MosaicML"

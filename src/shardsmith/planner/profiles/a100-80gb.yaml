@@ -11,5 +11,5 @@ attention_efficiency: 0.55
 basis: checked
 sources:
   - "NVIDIA A100 datasheet, SXM4; the network is that of a DGX A100"
-  - "Products are fitted to runs by vTrain, BigScience, MosaicML, NVIDIA and Qi et al."
+  - "Matmuls are fitted to runs by vTrain, BigScience, MosaicML, NVIDIA and Qi et al."
   - "Attention is as fast as in FlashAttention-2's paper"

@@ -17,7 +17,7 @@ flex_attention_speed: 1.08
 basis: checked
 sources:
   - "NVIDIA H100 datasheet, SXM5; the network and the host's memory are those of a DGX H100. The host's rates are assumed"
-  - "Products are fitted to runs by Hugging Face, MosaicML and Kuaishou"
+  - "Matmuls are fitted to runs by Hugging Face, MosaicML and Kuaishou"
   - "Attention is as fast as in FlashAttention-2's paper"
   - "FlashAttention-3's paper has cuDNN's forward pass 1.6 times as fast as that; 1.5 is assumed for both passes"
   - "PyTorch's talk at GTC 2025 has FlexAttention 1.25 times as fast as FlashAttention-2 forward, and 1.03 backward"
