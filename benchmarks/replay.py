@@ -17,12 +17,16 @@ from shardsmith.planner.runs import read_runs
 from shardsmith.trainers.traits import TRAITS, kin_of
 
 
-def forecast(run, links, memory):
+def usual_case(row):
+    return row.run.case(TRAITS[kin_of(row.run.framework)])
+
+
+def forecast(case, links, memory):
     """The planner's, and its room for tensors."""
-    setting = run.setting(TRAITS[kin_of(run.framework)])
+    setting, layout = case
     misled = {key: getattr(setting.profile, key) * links for key in ("link_gb_per_second", "network_gbps")}
     predictor = Predictor(replace(setting, profile=setting.profile.model_copy(update=misled)))
-    expected = Forecast.of(run.layout, predictor)
+    expected = Forecast.of(layout, predictor)
     return expected._replace(peak_gib=expected.peak_gib * memory), predictor.room_gib
 
 
@@ -48,14 +52,26 @@ def fixed_order(rows, forecasts, room_gib):
     return sorted(range(len(rows)), key=lambda i: (forecasts[i].peak_gib > room_gib, forecasts[i].step_seconds))
 
 
-def replay(rows, links=1.0, memory=1.0, order=tried_in_order):
+def replay(rows, links=1.0, memory=1.0, order=tried_in_order, case_of=usual_case):
     groups, trials = defaultdict(list), {}
     for row in rows:
         groups[row.cells["group"]].append(row)
     for group in groups.values():
-        forecasts, rooms = zip(*(forecast(row.run, links, memory) for row in group), strict=True)
+        forecasts, rooms = zip(*(forecast(case_of(row), links, memory) for row in group), strict=True)
         trials |= {id(group[index]): trial for trial, index in enumerate(order(group, forecasts, rooms[0]), 1)}
     return [row.cells | {"trial": trials.get(id(row), "")} for row in rows]
+
+
+def best_after(trials, rows):
+    """Over each group's best, in the mean of the groups with six finished runs or more."""
+    groups, ratios = defaultdict(list), []
+    for row in rows:
+        groups[row["group"]] += [row] * (row["status"] == "ok")
+    for group in [group for group in groups.values() if len(group) >= 6]:
+        seconds = [float(row["step_time_s"]) for row in group]
+        tried = [one for one, row in zip(seconds, group, strict=True) if row["trial"] and row["trial"] <= trials]
+        ratios.append(min(tried, default=max(seconds)) / min(seconds))
+    return sum(ratios) / len(ratios) if ratios else None
 
 
 def main():

@@ -10,7 +10,7 @@ from support.orders import tiny_config
 from typer.testing import CliRunner
 
 from shardsmith import InputError, load_config
-from shardsmith.api.planning import predict_runs
+from shardsmith.api.predicting import predict_runs
 from shardsmith.cli.main import app
 
 COLUMNS = "gpu,layers,hidden,ffn_hidden,heads,vocab,seq_len,global_batch,micro_batch,dp,zero_stage,recompute,notes"

@@ -12,7 +12,8 @@ import pytest
 from support.configs import shardsmith
 
 from shardsmith import InputError, load_config, plan
-from shardsmith.api.planning import plan_device_counts, predict_runs
+from shardsmith.api.planning import plan_device_counts
+from shardsmith.api.predicting import predict_runs
 from shardsmith.planner.hardware import load_hardware, recognise
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

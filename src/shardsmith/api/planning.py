@@ -1,4 +1,4 @@
-"""`plan` and `predict`. Neither imports torch, needs a device, or opens the data."""
+"""`plan`. It imports no torch, needs no device, and opens no data."""
 
 import logging
 from collections.abc import Iterable
@@ -6,17 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardsmith.config.layout import Layout
+from shardsmith.config.layout import KEYS, Layout
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.validation import with_shape
 from shardsmith.errors import InputError
 from shardsmith.files import write_csv
 from shardsmith.planner.advice import what_fp8_would_gain, what_would_fit, with_devices
 from shardsmith.planner.choice import own_layout, pick, search_space
+from shardsmith.planner.deadline import fewest_devices
+from shardsmith.planner.doubt import grounds
 from shardsmith.planner.predictor import Predictor
 from shardsmith.planner.runs import read_runs
 from shardsmith.planner.survey import survey
-from shardsmith.report.plans import describe_layout
+from shardsmith.report.plans import describe_layout, job_in_words, whole_steps
 from shardsmith.resolve.resolving import ResolvedModel, resolve, with_layout
 from shardsmith.trainers.loading import tell_of_import
 from shardsmith.trainers.registry import traits_name
@@ -27,12 +29,12 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Plan:
-    layouts: list[dict[str, Any]]  # those that fit, fastest first, and the config's own if it fits
+    layouts: list[dict[str, Any]]  # those that may fit, fastest first, and the config's own if it may
     best: Config | None  # with the pick as its layout; None when nothing fits
     own: dict[str, Any] | None  # the config's own layout, if it sets any key
     advice: list[str]  # when nothing fits, what would
     subject: str  # the model and the cluster, in a line
-    provenance: str  # the hardware profile, and where its figures come from
+    provenance: str  # what has been checked of the hardware profile and the trainer
     hint: str | None = None  # what a setting that only the user may choose would gain
 
 
@@ -42,8 +44,8 @@ def plan(config: AnyConfig, *, top: int = 10) -> Plan:
     config, predictor = resolved.config, resolved.predictor
     own = own_layout(config, predictor)
     found = search_space(config, predictor)
+    chosen = pick(found) if any(prediction.fits for prediction in found.values()) else None
     fitting = [layout for layout, prediction in found.items() if prediction.fit != "no"]
-    chosen = pick(found) if fitting else None
     ranked = fitting
     if own is not None and own not in found and (prediction := predictor.predict(own)).fit != "no":
         ranked = sorted([*fitting, own], key=lambda layout: found.get(layout, prediction))
@@ -55,10 +57,25 @@ def plan(config: AnyConfig, *, top: int = 10) -> Plan:
 
     rows = [row(layout, rank) for rank, layout in enumerate(ranked, 1) if rank <= top or layout in (own, chosen)]
     own_row = own and next((one for one in rows if one["is_own"]), row(own, None))
-    advice = [] if fitting else what_would_fit(predictor, resolved.trainer.allowed_values(config), found)
-    hardware, hint = predictor.setting.hardware, chosen and what_fp8_would_gain(predictor, chosen)
+    advice = [] if chosen else what_would_fit(predictor, resolved.trainer.allowed_values(config), found)
+    hardware, recipes = predictor.setting.hardware, resolved.trainer.offered_settings.get("train.fp8")
+    hint = chosen and what_fp8_would_gain(predictor, chosen, recipes)
     best = chosen and with_layout(config.updated(model={"vocab": given.model.vocab}), chosen)
-    return Plan(rows, best, own_row or None, advice, resolved.on(hardware.name), hardware.provenance, hint or None)
+    subject = f"{resolved.on(hardware.name)}; {job_in_words(config)}"
+    return Plan(rows, best, own_row or None, advice, subject, grounds(predictor.setting), hint or None)
+
+
+def within_days(config: AnyConfig, days: float) -> Config:
+    """The config on the fewest devices that are predicted to end the run by then. Its own layout is dropped."""
+    resolved, given = _resolve(config, is_quiet=True), with_shape(config)
+    step_seconds = days * 86400 / whole_steps(resolved.config)
+    found = fewest_devices(resolved.predictor.setting, resolved.trainer.allowed_values(resolved.config), step_seconds)
+    work = found.predictor.setting.work
+    cluster = {"nodes": work.num_devices // work.devices_per_node, "devices_per_node": work.devices_per_node}
+    log.info("The fewest devices that are predicted to end it within %g days: %s.", days, f"{work.num_devices:,}")
+    if given.cluster.hardware is None and work.num_devices > work.devices_per_node:
+        raise given.blame("cluster.hardware", "is needed, since that takes several machines. Name their profile.")
+    return given.updated(cluster=cluster, layout=dict.fromkeys(KEYS), tune={"chosen": []})
 
 
 def _logged_seconds(config: Config) -> float | None:
@@ -90,25 +107,17 @@ def plan_device_counts(config: AnyConfig, counts: Iterable[int]) -> list[dict[st
     return rows
 
 
-def _resolve(config: AnyConfig) -> ResolvedModel:
+def _resolve(config: AnyConfig, is_quiet: bool = False) -> ResolvedModel:
     tell_of_import(config := with_shape(config), "Approximated")
     config, predictor = (resolved := resolve(config)).config, resolved.predictor
+    if is_quiet:
+        return resolved
     size, trainer = predictor.setting.shape.num_parameters, traits_name(config)
     log.info(
-        "%s, %s parameters, %s, %s steps, with the %s trainer's traits",
-        *(config.model.family, f"{size / 1e6:,.1f}M", config.train.numbers, f"{config.train.steps:,}", trainer),
+        "%s, %s parameters, %s, %s, with the %s trainer's traits",
+        *(config.model.family, f"{size / 1e6:,.1f}M", config.train.numbers, job_in_words(config), trainer),
     )
-    log.info("%d x %s", config.num_devices, predictor.setting.profile.provenance)
+    log.info("%d x %s", config.num_devices, grounds(predictor.setting))
     if config.data.mask_documents and config.data.document_tokens is None and predictor.setting.traits.is_ours:
         log.info("Documents are taken to fill whole samples. Shorter ones save attention: set data.document_tokens.")
     return resolved
-
-
-def predict_runs(table: Path, output: Path) -> list[dict[str, Any]]:
-    """Writes the table again, with the planner's answer to each row."""
-    settings = ((row, row.run.setting(TRAITS[kin_of(row.run.framework)])) for row in read_runs(table))
-    rows = [row.answered(Predictor(setting).predict(row.run.layout_under(setting.traits))) for row, setting in settings]
-    if not rows:
-        raise InputError(f"{table} has no runs.")
-    write_csv(output, rows)
-    return rows

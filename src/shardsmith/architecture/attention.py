@@ -122,10 +122,11 @@ class LatentAttentionSpec(AttentionSpec):
             Matmul(tokens, heads * self.value_head_dim, self.hidden),
         )
         channel, narrow = tokens * heads * load.element, rows * self._narrow * load.element
-        qkv, values = 3 * self.head_dim * channel, self.value_head_dim * channel
+        padded = self.value_head_dim if load.by_module else self.head_dim
+        qkv, values = (2 * self.head_dim + padded) * channel, self.value_head_dim * channel
         deferred = 2 * (load.stream + narrow) + (self.head_dim + self._per_key) * channel + values
-        mixed = self.head_dim * channel  # with its padding
-        projected = narrow + (self.head_dim + self._per_key) * channel
+        mixed = padded * channel
+        projected = narrow + (self.head_dim + self._per_key) * channel * (not load.by_module)
         results = ByOperator(projected + mixed, projected + mixed, mixed)
         return Cost(matmuls, 2 * (qkv + narrow), 2 * narrow + qkv + values, deferred=deferred, results=results)
 

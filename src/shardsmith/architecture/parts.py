@@ -102,6 +102,8 @@ class ExpertsSpec(MlpSpec):
         travelled = 2 * routed * (load.ep > 1)
         gathered = tokens * self.hidden * load.element * (load.stream < tokens * self.hidden * load.element)
         narrow = (travelled or routed) + gathered
-        results = ByOperator(mlp.results.pointwise + narrow, narrow, travelled)
+        results, operands = ByOperator(mlp.results.pointwise + narrow, narrow, travelled), mlp.operands
+        if load.by_module:  # it weights a row inside its expert, and so keeps none that comes back
+            kept, results, operands = kept - routed, ByOperator(mlp.results.pointwise + routed), operands + routed
         sizes = mlp.traffic + sorting, mlp.kept + kept, mlp.scratch + routed
-        return Cost(mlp.matmuls, *sizes, 0, routed, results, mlp.operands)
+        return Cost(mlp.matmuls, *sizes, 0, routed, results, operands)

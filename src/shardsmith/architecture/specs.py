@@ -72,6 +72,7 @@ class Load(NamedTuple):
     is_compiled: bool = False
     fuses_gate: bool = False
     widens: bool = False  # 16-bit matmuls run on fp32 copies
+    by_module: bool = False  # Transformer Engine's kernels, and its modules as the levels of recomputation
 
     def stream_rows(self, hidden: int) -> float:
         """The tokens that a matmul sees which tp does not split."""

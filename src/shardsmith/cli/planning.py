@@ -1,5 +1,6 @@
 """The planner's commands."""
 
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from shardsmith.api.planning import Plan
 
 _MAX_DEVICES = 2**17
+_PAST_HELP = "Learn from tables of runs, run and tuning folders, and Megatron and torchtitan logs."
 
 
 def _counts(text: str) -> list[int]:
@@ -30,6 +32,7 @@ def plan(
         int | None, typer.Option(min=1, help="Break down the layout of this rank. Default: yours, or else the pick.")
     ] = None,
     devices: Annotated[str | None, typer.Option(help="Compare these device counts, such as 8,16,32.")] = None,
+    days: Annotated[float | None, typer.Option(help="Plan on the fewest devices that end the run in time.")] = None,
     write: Annotated[Path | None, typer.Option("--output", "-o", help="Write the pick as a config.")] = None,
     html: Annotated[Path | None, typer.Option(help="Write the plan as a page.")] = None,
     force: Force = False,
@@ -45,6 +48,10 @@ def plan(
     from shardsmith.report.plans import plan_table
 
     output, config = Output(json), load_config(*sources, trust_remote_code=trust_remote_code)
+    if days is not None:
+        if devices is not None or not 0 < days < math.inf:
+            raise InputError("--days should be a positive number. It chooses the devices, so it excludes --devices.")
+        config = planning.within_days(config, days)
     if devices is not None:
         if write or explain or html:
             raise InputError(
@@ -76,11 +83,12 @@ def _with_own(result: "Plan") -> list[dict[str, Any]]:
 
 def _show(result: "Plan", explain: int | None, output: Output) -> None:
     from shardsmith.config.layout import Layout
-    from shardsmith.report.plans import memory_table, plan_table, time_table
+    from shardsmith.report.plans import memory_table, outlook, plan_table, time_table
 
     own, rows = result.own, result.layouts
     output.table("Predicted, not measured:", plan_table(_with_own(result)))
     chosen = next(row for row in rows if row["is_pick"])
+    output.say(f"The pick is {Layout(**chosen['layout'])}.\n{outlook(chosen)}")
     if own and own["rank"] and not own["is_pick"]:
         ratio = own["predicted_step_seconds"] / chosen["predicted_step_seconds"]
         output.say(f"Your layout ranks {own['rank']}, at {ratio:.2f} times the pick's step time.")
@@ -99,14 +107,36 @@ def _show(result: "Plan", explain: int | None, output: Output) -> None:
         output.say(f"Each device also needs {row['predicted_host_gib']:.3g} GiB of its host's memory.")
 
 
+def _learn(past: list[Path], sources: list[str], write: Path | None, force: bool, output: Output) -> None:
+    """`--from` takes one word, so the further paths of a pattern are among the arguments, beside any config."""
+    from shardsmith.api.configs import load_cluster
+    from shardsmith.api.predicting import learn_profile
+    from shardsmith.config.native import as_override
+    from shardsmith.outputs import writing
+
+    settings = [word for word in sources if as_override(word) or Path(word).suffix in (".yaml", ".yml")]
+    paths = [*past, *(Path(word) for word in sources if word not in settings)]
+    with writing("calibrate", [write], force):
+        hardware, path, lessons, sentences = learn_profile(load_cluster(*settings)[0], paths, write)
+    output.say("\n".join([*sentences, f"The profile is in {path}"]))
+    errors = {"time_error_before": lessons.error_before, "time_error_left_out": lessons.error_left_out}
+    output.result({"path": str(path), **errors, "profile": hardware.model_dump(mode="json")})
+
+
 def calibrate(
     sources: OptionalSources = None,
+    past: Annotated[list[Path] | None, typer.Option("--from", metavar="PAST...", help=_PAST_HELP)] = None,
     write: Annotated[Path | None, typer.Option("--output", "-o", help="Write the profile here instead.")] = None,
     force: Force = False,
     dry_run: DryRun = False,
     json: Json = False,
 ) -> None:
-    """Measure this hardware for the planner, and keep the profile."""
+    """Measure this hardware for the planner, or learn it from past runs, and keep the profile."""
+    if past:
+        if dry_run:
+            raise InputError("--from starts no job, so it has no --dry-run.")
+        _learn(past, sources or [], write, force, Output(json))
+        return
     from shardsmith.api.calibrating import calibrate
     from shardsmith.api.configs import load_cluster
     from shardsmith.launch.clusters import must_queue
@@ -137,17 +167,21 @@ def calibrate(
 
 
 def predict(
-    runs: Annotated[Path, typer.Argument(metavar="RUNS.csv", help="A row per run; see docs/planning.md.")],
-    write: Annotated[Path, typer.Option("--output", "-o", help="The same table, with three more columns.")],
+    runs: Annotated[list[Path], typer.Argument(metavar="RUNS.csv", help="A row per run; see docs/planning.md.")],
+    write: Annotated[Path, typer.Option("--output", "-o", help="The same table, with the predictions.")],
+    past: Annotated[list[Path] | None, typer.Option("--learn-from", metavar="PAST...", help=_PAST_HELP)] = None,
     force: Force = False,
     json: Json = False,
 ) -> None:
-    """Check the planner against a table of past runs."""
-    from shardsmith.api.planning import predict_runs
+    """Predict each run of a table. Name the table before --learn-from."""
+    from shardsmith.api.predicting import predict_runs
     from shardsmith.outputs import writing
 
-    output = Output(json)
+    output, (table, *further) = Output(json), runs
+    if further and not past:
+        raise InputError(f"predict takes one table. To learn from {further[0]}, put --learn-from before it.")
     with writing("predict", [write], force):
-        rows = predict_runs(runs, write)
-    output.say(f"Wrote {len(rows):,} predictions to {write}")
-    output.result({"runs": len(rows), "output": str(write)})
+        rows = predict_runs(table, write, [*(past or []), *further])
+    count = sum(not row["predicted_failure"] for row in rows)
+    output.say(f"Wrote {count:,} predictions to {write}")
+    output.result({"runs": len(rows), "predicted": count, "output": str(write)})

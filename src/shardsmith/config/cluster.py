@@ -73,6 +73,8 @@ class ClusterSettings(Section):
     """What the planner assumes: a profile's name or file. Default: this machine."""
     network_gbps: Rate | None = None
     """Gigabits per second between nodes, per node. Default: the profile's."""
+    price_per_device_hour: Rate | None = None
+    """In any currency. `plan` then gives the run's cost."""
     nodes: Devices = 1
     """Machines. Left out, it is all those of a hostfile or an allocation; with fewer, the rest are spares."""
     devices_per_node: Devices | None = None

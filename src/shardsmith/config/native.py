@@ -52,12 +52,20 @@ def as_override(argument: str | Path) -> Override | None:
     return Override(found[1], found[2], parse_value(found[3] or "", f"{COMMAND_LINE}: the value of {found[2]}"))
 
 
+def _keep_latest_length(merged: Any, latest: dict[str, Any]) -> None:
+    """Of `train.steps` and `train.tokens`, either replaces the other from an earlier file."""
+    for key, other in (("steps", "tokens"), ("tokens", "steps")):
+        if latest.get(f"train.{key}") is not None and latest.get(f"train.{other}") is None and other in list(merged.train):
+            del merged.train[other]
+
+
 def merge(layers: Iterable[tuple[str, dict[str, Any]]], origins: dict[str, str]) -> Draft:
     """Merges (origin, values) pairs, later over earlier, and then resolves `${...}`. `origins` are the first's."""
     merged: Any = OmegaConf.create()
     for number, (origin, values) in enumerate(layers):
         try:
             merged = OmegaConf.merge(merged, values)
+            _keep_latest_length(merged, flatten(values))
         except (OmegaConfBaseException, TypeError) as error:
             raise InputError(f"{origin} cannot be merged in: {first_line(error)}") from None
         origins = origins | dict.fromkeys(flatten(values) if number else [], origin)

@@ -25,6 +25,7 @@ from shardsmith.config.values import (
     SettingError,
     Share,
     Steps,
+    Tokens,
     Width,
 )
 from shardsmith.errors import InputError
@@ -90,6 +91,8 @@ class TrainSettings(Section):
     optimizer's steps then count samples, in units of `global_batch`."""
     steps: Steps = 1000
     """Length of the run. Raising it continues a finished one."""
+    tokens: Tokens | None = Field(None, exclude=True)
+    """In place of `steps`, as in `15T` or `300B`. It is turned into the steps that reach it."""
     precision: Precision = "bf16"
     """Of the computation. Weights and gradient sums stay fp32."""
     fp8: Fp8Recipe | None = None

@@ -35,7 +35,7 @@ class BackendSettings(Section):
     """A regular expression that finds each step's figure in its output, as the first group. Default: its own log's."""
     step_unit: Literal["s", "ms", "lower", "higher"] = "s"
     """That figure is a time, or a metric of which the lower or the higher wins."""
-    traits: Literal["native", "megatron", "deepspeed", "fsdp", "composer", "nanotron", "default"] | None = None
+    traits: Literal["native", "megatron", "nemo", "deepspeed", "fsdp", "composer", "nanotron", "default"] | None = None
     """Whose habits the planner assumes. Default: those of `kind`."""
     flash_attention: bool = True
     """Whether another trainer has a fused attention kernel. Ours always has."""

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from shardsmith.config.families import FAMILIES
 from shardsmith.config.imported import Imported
+from shardsmith.config.rampup import Rampup
 from shardsmith.config.secrets import References, without_secrets
 from shardsmith.config.settings import AnyConfig, Config, describe_setting
 from shardsmith.config.values import SettingError, nearest
@@ -87,6 +88,18 @@ def _explain(error: Any, draft: Draft) -> str:
     return describe_setting(key, value, draft.origins, problem)
 
 
+def _with_tokens_as_steps(config: AnyConfig) -> AnyConfig:
+    if (tokens := config.train.tokens) is None:
+        return config
+    if "steps" in config.train.model_fields_set:
+        raise config.blame("train.tokens", "cannot go with train.steps. Remove one.")
+    if not isinstance(config, Config):
+        raise config.blame("train.tokens", "needs data.seq_len, to count the steps. Set train.steps.")
+    steps = Rampup.of(config.train).steps_within(-(-tokens // config.data.seq_len) - 1) + 1
+    config._origins["train.steps"] = config._origins.get("train.tokens", "")
+    return config.updated(train={"steps": steps, "tokens": None})
+
+
 def _validate(draft: Draft) -> tuple[AnyConfig | None, list[str]]:
     """The config, or else the required keys that it lacks. Any other fault raises."""
     config: AnyConfig
@@ -110,6 +123,7 @@ def _validate(draft: Draft) -> tuple[AnyConfig | None, list[str]]:
         chosen = [key for key in config.tune.chosen if draft.origins.get(f"layout.{key}", writer) == writer]
         config = config.updated(tune={"chosen": chosen})
     config._origins.update(draft.origins)
+    config = _with_tokens_as_steps(config)
     config._imported, config._references = draft.imported, draft.references
     return config, []
 

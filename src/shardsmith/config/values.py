@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 from collections.abc import Iterable, Mapping
+from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -17,6 +18,14 @@ def _refuse_bool(value: Any) -> Any:
 
 def _as_list(value: Any) -> Any:
     return value if value is None or isinstance(value, list | tuple) else [value]
+
+
+def _with_suffix(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if not (found := re.fullmatch(r"(\d[\d_]{0,24}(?:\.\d{1,18})?(?:e\+?\d\d?)?) ?([kmbgt]?)", value.lower())):
+        raise ValueError("should be a number of tokens, such as 500M, 300B or 1.5T")
+    return int(Decimal(found[1]) * 1000 ** {"": 0, "k": 1, "m": 2, "b": 3, "g": 3, "t": 4}[found[2]])
 
 
 Number = Annotated[float, BeforeValidator(_refuse_bool), Field(allow_inf_nan=False)]
@@ -37,6 +46,7 @@ MAX_DEVICES = 2**20
 Devices = Annotated[Count, Field(le=MAX_DEVICES)]
 Experts = Annotated[Natural, Field(le=2**14)]
 Steps = Annotated[Count, Field(le=10**12)]
+Tokens = Annotated[Count, Field(le=10**18), BeforeValidator(_with_suffix)]
 Rate = Annotated[Number, Field(ge=1e-6, le=1e9)]  # in the key's own unit, and also a size in GiB
 
 FileFormat = Literal["text", "jsonl", "parquet", "indexed"]

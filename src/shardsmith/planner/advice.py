@@ -9,7 +9,7 @@ from shardsmith.planner.predictor import Prediction, Predictor
 from shardsmith.planner.setting import Setting
 from shardsmith.planner.survey import survey
 
-_MAX_DEVICES = 2**15
+MAX_DEVICES = 2**15
 _MIN_SEQUENCE = 128
 _WORTH_SAYING = 1.05
 
@@ -24,12 +24,13 @@ def with_devices(setting: Setting, count: int) -> Setting:
 
 
 def _fits(setting: Setting, allowed: Allowed) -> bool:
-    return any(one.fit != "no" for one in survey(Predictor(setting), allowed, effort=100).values())
+    return any(one.fits for one in survey(Predictor(setting), allowed, effort=100).values())
 
 
-def what_fp8_would_gain(predictor: Predictor, layout: Layout) -> str | None:
-    """The user chooses it, since it changes the numbers."""
-    setting, recipes = predictor.setting, predictor.setting.hardware.fp8_recipes
+def what_fp8_would_gain(predictor: Predictor, layout: Layout, offered: list[str | None] | None) -> str | None:
+    """The user chooses it, since it changes the numbers. `offered` is the trainer's recipes, unless it has all."""
+    setting = predictor.setting
+    recipes = [recipe for recipe in setting.hardware.fp8_recipes if offered is None or recipe in offered]
     if setting.fp8 or setting.precision != "bf16" or setting.on_cpu or not recipes:
         return None
     gain = (
@@ -47,13 +48,15 @@ def what_would_fit(predictor: Predictor, allowed: Allowed, found: Mapping[Layout
     setting, work = predictor.setting, predictor.setting.work
     layout, least = min(found.items(), key=lambda item: item[1].fullness)
     lines = [f"No layout fits. The thriftiest, {layout}, needs {least.need}."]
+    if least.fit == "doubtful":
+        lines.append("That is within the planner's error, so `tune` would try it.")
     changes = []
     if allowed and _fits(setting, {}):
         changes.append("a wider tune.space")
     if setting.memory_limit_gib and _fits(replace(setting, memory_limit_gib=None), allowed):
         changes.append("a higher cluster.memory_limit_gib")
     counts = [work.num_devices * 2**doublings for doublings in range(1, 16)]
-    if count := next((n for n in counts if n <= _MAX_DEVICES and _fits(with_devices(setting, n), allowed)), None):
+    if count := next((n for n in counts if n <= MAX_DEVICES and _fits(with_devices(setting, n), allowed)), None):
         changes.append(f"{count} devices")
     if (
         setting.precision == "fp32"
@@ -71,6 +74,7 @@ def what_would_fit(predictor: Predictor, allowed: Allowed, found: Mapping[Layout
             break
     if not setting.on_cpu and not setting.memory_limit_gib:
         usable = [one for one in map(built_in, built_in_names()) if setting.precision in one.tflops]
+        usable = [one for one in usable if setting.fp8 in (None, *one.fp8_recipes)]
         larger = [one for one in usable if Predictor(replace(setting, profile=one)).room_gib >= least.peak_gib]
         changes += [f"cluster.hardware={min(larger, key=lambda one: one.memory_gib).name}"] if larger else []
     remedy = f"It would fit with any one of: {'; '.join(changes)}."

@@ -92,7 +92,7 @@ def explain_refusal(config: Config, predictor: Predictor) -> InputError:
         return InputError(f"{problem}\nSet train.global_batch={batch}, or use {devices} device(s).")
     nearest = min(
         nearby,
-        key=lambda layout: (_distance(layout, given), nearby[layout].fit == "no", _oddness(layout), nearby[layout]),
+        key=lambda layout: (_distance(layout, given), not nearby[layout].fits, _oddness(layout), nearby[layout]),
     )
     keys = nearest.notable() | {key: getattr(nearest, key) for key in given}
     keys = {key: value for key, value in keys.items() if key not in given or given[key] != value}
@@ -123,6 +123,8 @@ def search_space(config: Config, predictor: Predictor, effort: int = DEFAULT_EFF
 def _first_violation(predictor: Predictor, keys: dict[str, Any]) -> Violation:
     """Of the plainest layout with these keys."""
     work, literal = predictor.setting.work, Layout(**keys)
+    if literal.stage_split and "pp" not in keys:
+        literal = literal._replace(pp=max(1, len(literal.stage_split) // literal.virtual_stages))
     if "dp" not in keys:
         literal = literal._replace(dp=max(1, work.num_devices // literal.num_devices))
     return next(violations(literal, work), Violation("dp", "it does not go with the other keys"))

@@ -1,6 +1,7 @@
 """Hardware profiles: what the planner knows about a device and its links."""
 
 import re
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
@@ -8,14 +9,17 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import Field, ValidationError
 
 from shardsmith.config.native import read_file
-from shardsmith.config.values import Count, Fp8Recipe, NonNegative, Positive, Precision, Section, nearest
+from shardsmith.config.values import Count, Fp8Recipe, NonNegative, Positive, Precision, Rate, Section, nearest
 from shardsmith.errors import InputError
 from shardsmith.files import check_format_version
+from shardsmith.planner.traits import Traits
 
 FORMAT_VERSION = 1
+CLUSTER = "cluster"  # in `Hardware.learned`, beside the trainers' names
 _BUILT_IN = Path(__file__).with_name("profiles")
 _BASIS = {
-    "checked": "checked against published runs",
+    "checked": "with rates fitted to published runs",
+    "learned": "as learned from your runs",
     "datasheet": "from its datasheet, and not checked against runs",
     "calibrated": "as calibrated",
     "rough": "a rough profile; `shardsmith calibrate` measures the real one, and cluster.hardware names another",
@@ -51,7 +55,9 @@ class Hardware(Section):
     memory_gb_per_second: Positive
     """Peak bandwidth of the device's memory."""
     devices_per_node: Count = 8
-    """Devices that the fast links join."""
+    """Devices in one machine. The fast links join them."""
+    link_domain: Count | None = None
+    """Devices that the fast links join, where they reach past a node, as in an NVL72 rack."""
     link_gb_per_second: Positive
     """Inside a node, per device and direction."""
     network_gbps: Positive = 400.0
@@ -64,31 +70,33 @@ class Hardware(Section):
     """A device's share of what the host's cores read and write."""
     matmul_efficiency: Efficiency = 0.7
     """Share of the peak that a very large matmul sustains."""
-    fp8_efficiency: Efficiency = 0.9
+    fp8_efficiency: Efficiency = 1.1
     """The same share in FP8, relative to that one."""
-    idle_outputs: NonNegative = 6.8e5
+    idle_outputs: NonNegative = 5.4e5
     """Output elements that a matmul could have computed on the units that its last wave leaves idle."""
-    operand_passes: NonNegative = 0.29
+    operand_passes: NonNegative = 0.304
     """Passes over a matmul's operands that its arithmetic does not hide."""
     pointwise_efficiency: Positive = 1.0
     """Speed of norms and activations, relative to that of other passes over memory."""
     attention_efficiency: Efficiency = 0.45
     """Share of the peak that a fused attention kernel sustains on long sequences, with heads of 128."""
     cudnn_attention_speed: Efficiency = 1.0
-    """Of Shardsmith's attention, relative to that, where PyTorch gives it cuDNN's kernel."""
+    """Of cuDNN's kernel, which Shardsmith and Transformer Engine use, relative to that."""
     flex_attention_speed: Efficiency = 0.86
     """The same with a mask, over the blocks that it does not skip. The default is what PyTorch reports for an A100."""
     attention_ramp: NonNegative = 512.0
     """The sequence length at which a fused kernel sustains half of its rate."""
-    memory_efficiency: Efficiency = 0.825
+    softmax_channels: NonNegative = 32.0
+    """What such a kernel does per score besides its matmuls, in channels of a head."""
+    memory_efficiency: Efficiency = 0.899
     """Share of the memory's bandwidth that a simple pass over a tensor reaches."""
-    link_efficiency: Efficiency = 0.58
+    link_efficiency: Efficiency = 0.552
     """Share of the links' bandwidth that collectives reach."""
     network_efficiency: Efficiency = 0.9
     """The same, between nodes."""
-    link_latency_us: NonNegative = 9.7
+    link_latency_us: NonNegative = 5.47
     """Per hop of a collective, inside a node."""
-    network_latency_us: NonNegative = 32.0
+    network_latency_us: NonNegative = 52.8
     """Per further node that a collective passes through."""
     widens_16_bit: bool = False
     """A CPU that multiplies 16-bit values as fp32."""
@@ -102,8 +110,10 @@ class Hardware(Section):
     """On the CPU: the cores that the ranks share."""
     variants: list[dict[str, Any]] = Field(default_factory=list)
     """Values of the keys above that hold for a `precision` and a number of `ranks` on one node."""
-    basis: Literal["datasheet", "checked", "calibrated", "rough"] = "datasheet"
-    """`checked`: against published runs. `calibrated`: measured by `shardsmith calibrate`."""
+    learned: dict[str, dict[str, Rate]] = Field(default_factory=dict)
+    """Written by `calibrate --from`: factors on the keys above, under `cluster`, and on each trainer's traits."""
+    basis: Literal["datasheet", "checked", "calibrated", "learned", "rough"] = "datasheet"
+    """`checked`: against published runs. `calibrated` and `learned`: by `shardsmith calibrate`."""
     sources: list[str] = Field(default_factory=list)
     """Where the figures come from."""
 
@@ -112,7 +122,20 @@ class Hardware(Section):
         return f"{self.name}, {_BASIS[self.basis]}"
 
     def suited_to(self, precision: str, ranks: int) -> "Hardware":
-        """With the values of the nearest variant. A CPU's rates are then scaled to this many ranks' share of it."""
+        """With the values of the nearest variant, and what has been learned."""
+        suited, factors = self._variant(precision, ranks), self.learned.get(CLUSTER)
+        if not factors:
+            return suited
+        scaled = {key: factor * value for key, factor in factors.items() if (value := getattr(suited, key))}
+        return suited.model_copy(update=scaled | {"learned": {}})
+
+    def traits_of(self, trainer: str, usual: Traits) -> Traits:
+        if not (factors := self.learned.get(trainer)):
+            return usual
+        return replace(usual.scaled(factors), checked_by="your own")
+
+    def _variant(self, precision: str, ranks: int) -> "Hardware":
+        """A CPU's rates are scaled to this many ranks' share of it."""
         if not self.variants:
             return self
 
@@ -140,7 +163,7 @@ class Hardware(Section):
         return suited.model_copy(update=scaled)
 
     def own_attention_speed(self, precision: Precision) -> float:
-        """Of plain causal attention in Shardsmith's trainer. cuDNN's kernel has only 16-bit forms."""
+        """Of plain causal attention, in a trainer that has cuDNN's kernel. That has only 16-bit forms."""
         return 1.0 if precision == "fp32" else self.cudnn_attention_speed
 
     def peak_flops(self, precision: Precision) -> float:
@@ -200,6 +223,10 @@ def read_profile(path: Path) -> Hardware:
         values = inherited | values
     try:
         hardware = Hardware.model_validate(values)
+        for owner, factors in hardware.learned.items():
+            holder = hardware if owner == CLUSTER else Traits()
+            for key in [key for key in factors if type(getattr(holder, key, "")) not in (int, float, type(None))]:
+                raise InputError(f"{path}: learned.{owner}.{key} is not a number that can be learned. Remove it.")
         for variant in hardware.variants:
             if not isinstance(variant.get("ranks"), int) or variant["ranks"] < 1 or "precision" not in variant:
                 raise InputError(f"{path}: each of its variants needs `ranks` and `precision`.")

@@ -1,15 +1,15 @@
 """Seconds that one micro batch spends in one layer, and in the output layer, on one rank."""
 
+import math
 from typing import NamedTuple
 
 from shardsmith.architecture.attention import AttentionSpec
 from shardsmith.architecture.kernels import MASK_BLOCK, attention_tile, loss_chunk_tokens
-from shardsmith.architecture.specs import ByOperator
+from shardsmith.architecture.specs import ByOperator, Cost
 from shardsmith.planner.rates import Rates, exposed
 from shardsmith.planner.setting import Setting, Split
 
-# What a fused kernel does per score besides its matmuls, in channels of a head.
-_SOFTMAX_CHANNELS = 32
+_TILE = 256  # a grouped matmul computes whole tiles of this width
 _SQUARE_MASK_SPEED = 0.5  # of the memory-efficient kernel, which skips nothing, relative to flash attention; a guess
 
 
@@ -29,18 +29,60 @@ class LayerTime(NamedTuple):
     attention_forward: float = 0
     weight_gradients: float = 0  # what the zero-bubble schedule can defer
     collectives: float = 0  # how many the host launches
-    launches: float = 1  # of kernels, relative to a dense layer
+    routers: float = 0
     repeated: ByOperator = ByOperator()  # of the forward pass
+    selected: float = 0  # the same, where the results of attention and of every other plain matmul are kept
+
+
+def busiest_load(skew: float, experts: int, ep: int) -> float:
+    """Over the mean: the expected largest of `ep` sums, each of its experts' normally distributed loads."""
+    return 1 + skew * math.sqrt(2 * math.log(ep) * ep / max(experts, ep))
+
+
+def _matmul_seconds(setting: Setting, rates: Rates, cost: Cost, ep: int) -> list[tuple[float, ...]]:
+    """For each matmul: forward, the input's gradient and the weight's. All ranks wait for the busiest experts."""
+    traits, seconds = setting.traits, []
+    rows = busiest_load(traits.routing_skew, setting.shape.experts, ep) if cost.routed else 1
+    for one in cost.matmuls:
+        is_grouped = cost.routed and not setting.on_cpu
+        widths = (-(-width // _TILE) * _TILE if is_grouped else width for width in one[1:3])
+        passes = rates.block_linear(rows * one.rows / one.groups, *widths, one.groups)  # type: ignore[call-arg]
+        if is_grouped:
+            weights = one.groups * one.width_in * one.width_out * traits.expert_weight_bytes / rates.memory_rate
+            shares = zip(passes, (0.25, 0.25, 0.5), strict=True)  # a weight's gradient is added to an fp32 sum
+            passes = tuple(each / traits.grouped_speed + share * weights for each, share in shares)
+        seconds.append(passes)
+    return seconds
+
+
+def _dispatch_seconds(setting: Setting, rates: Rates, split: Split, routed: float) -> float:
+    """To the experts and back."""
+    traits = setting.traits
+    copies = max(1, setting.shape.top_k) if traits.dispatches_once else 1
+    speed = 1 if setting.on_cpu else traits.dispatch_speed
+    return 2 * rates.exchange(split.ep, split.expert_tp, copies).gather(routed / speed)
+
+
+def _context_seconds(setting: Setting, rates: Rates, split: Split, spec: AttentionSpec, core: float) -> float:
+    """One way."""
+    load, (_, tp, cp, *_) = setting.load(split), split
+    (query, key_value), column = spec.widths(tp), load.tokens * load.element  # bytes of one channel
+    if setting.traits.overlaps_context and not setting.on_cpu:
+        return exposed(rates.ring(cp, tp).gather(column * cp * key_value), core)
+    if setting.gathers_keys(split):
+        return rates.ring(cp, tp).gather(column * cp * key_value)
+    heads = rates.exchange(cp, tp)
+    return heads.latency + heads.gather(column * (2 * query + max(key_value, 2 * cp * spec.head_dim)))
 
 
 def layer_time(setting: Setting, rates: Rates, split: Split, kind: int) -> LayerTime:
-    layer, costs = setting.kinds[kind], setting.costs(split, kind)
+    layer, costs, traits = setting.kinds[kind], setting.costs(split, kind), setting.traits
     load, (_, tp, cp, ep, scattered, _) = setting.load(split), split
     forward = matmul = deferred = traffic = tensor = expert = routed = wide = projections = experts_work = 0.0
+    widening = 0.0  # of latent attention
     for number, cost in enumerate(costs):
         traffic, routed = traffic + cost.traffic, routed + cost.routed
-        seconds = [rates.block_linear(one.rows / one.groups, *one[1:]) for one in cost.matmuls]
-        if not seconds:
+        if not (seconds := _matmul_seconds(setting, rates, cost, ep)):
             continue
         outputs, input_gradients, weight_gradients = map(sum, zip(*seconds, strict=True))
         matmul += outputs + input_gradients + weight_gradients
@@ -53,43 +95,44 @@ def layer_time(setting: Setting, rates: Rates, split: Split, kind: int) -> Layer
         if setting.hides_scattered_traffic(split) and not cost.routed:
             before, after, returned = exposed(gather, first), exposed(gather, last), exposed(gather, last_input)
         tensor += before + after + returned + (2 if scattered else 1) * gather
-        if setting.traits.overlaps_tensor and not setting.on_cpu:
+        if traits.overlaps_tensor and not setting.on_cpu:
             tensor -= min(2 * gather, (2 if scattered else 1) * first_weight)
         forward += outputs + before + after
         is_mlp = number > 1  # after the layer's own, and attention's
         wide += (first + before) * is_mlp
         projections += outputs + before + after - (last + after) * (is_mlp and not cost.routed)
         experts_work += outputs * is_mlp
+        widening += sum(one[0] for one in seconds[1:-1])
     expert_backward = 0.0
     if routed:
-        expert = 2 * rates.exchange(ep, load.expert_tp).gather(routed)
-        behind = 0 if setting.on_cpu else setting.traits.expert_overlap * experts_work
+        expert = _dispatch_seconds(setting, rates, split, routed)
+        behind = 0 if setting.on_cpu else traits.expert_overlap * experts_work
         expert, expert_backward = exposed(expert, behind), exposed(expert, 2 * behind)
-    traffic *= setting.traits.traffic * (2 if setting.on_cpu else 1)  # nothing is fused there
+    traffic *= traits.compiled_traffic if setting.is_fused else traits.traffic
+    traffic *= 2 if setting.on_cpu else 1  # nothing is fused there
     pointwise = traffic / (rates.memory_rate * setting.hardware.pointwise_efficiency)
 
     core = core_backward = context = 0.0
     if isinstance(attention := layer.attention, AttentionSpec):
         core, core_backward = _attention(setting, rates, split, attention, load.tokens * attention.heads / tp)
-        (query, key_value), column = attention.widths(tp), load.tokens * load.element  # bytes of one channel
-        if setting.gathers_keys(split):
-            context = rates.ring(cp, tp).gather(column * cp * key_value)
-        else:
-            heads = rates.exchange(cp, tp)
-            context = heads.latency + heads.gather(column * (2 * query + max(key_value, 2 * cp * attention.head_dim)))
+        context = _context_seconds(setting, rates, split, attention, core)
 
     # The pointwise backward pass moves half as many bytes again as the forward pass.
     parts = Parts(matmul, core + core_backward, 2.5 * pointwise, tensor, 2 * context, expert + expert_backward)
     collectives = (tp > 1) * (10 if scattered else 4) + (cp > 1) * 4 + (ep > 1 and routed > 0) * 5
     forward += core + pointwise + context + expert
-    launches = 2 if routed else 1  # routing takes as many as all the rest
     repeated = ByOperator(pointwise, pointwise + wide, pointwise + projections)
-    return LayerTime(parts, sum(parts), forward, core + context, deferred, collectives, launches, repeated)
+    if traits.by_module:  # the norms and the activation; then also the whole MLP, with its traffic
+        light = pointwise / 2 + widening
+        repeated = ByOperator(light, light + pointwise / 2 + experts_work + expert, repeated.matmuls + expert)
+    selected = (forward - core - context + (experts_work + expert) * bool(routed)) / 2
+    passes = forward, core + context, deferred
+    return LayerTime(parts, sum(parts), *passes, collectives, bool(routed), repeated, selected)
 
 
-def attention_work(rows: float, seq_len: int, head_dim: int, ramp: float) -> float:
+def attention_work(rows: float, seq_len: int, head_dim: int, ramp: float, softmax_channels: float) -> float:
     """A fused kernel's forward FLOPs over `rows` queries of one head, with its overheads counted as FLOPs."""
-    return 2 * rows * (seq_len + ramp) * (head_dim + _SOFTMAX_CHANNELS) * 128 / (128 + _SOFTMAX_CHANNELS)
+    return 2 * rows * (seq_len + ramp) * (head_dim + softmax_channels) * 128 / (128 + softmax_channels)
 
 
 def _attention(setting: Setting, rates: Rates, split: Split, spec: AttentionSpec, rows: float) -> tuple[float, float]:
@@ -100,14 +143,15 @@ def _attention(setting: Setting, rates: Rates, split: Split, spec: AttentionSpec
     elif form == "blocks" or (form == "tiles" and setting.on_cpu and not setting.keeps_probabilities):
         edge = MASK_BLOCK if form == "blocks" else attention_tile(spec.seq_len)  # a run begins inside a block
         length = min(spec.seq_len, min(setting.document_tokens or length, length) + 2 * edge)
-        speed = hardware.flex_attention_speed if form == "blocks" else speed
+        speed = speed * hardware.flex_attention_speed if form == "blocks" else speed
     elif form == "tiles":
         length = spec.seq_len
-    elif form is None and setting.traits.is_ours:
-        speed = hardware.own_attention_speed(setting.precision)
+    elif form is None and setting.traits.has_cudnn_attention:
+        speed *= hardware.own_attention_speed(setting.precision)
     is_unfused = form == "tiles" and not setting.on_cpu  # the CPU's profile is measured on its tiles
     if setting.flash_attention and not is_unfused:  # skips the masked half, and computes the scores again backward
-        work = attention_work(rows, length, spec.head_dim, hardware.attention_ramp)
+        channels = spec.head_dim if setting.traits.is_ours else spec.core_flops // (4 * spec.span * spec.heads)
+        work = attention_work(rows, length, channels, hardware.attention_ramp, hardware.softmax_channels)
         forward = work / (rates.peak_flops * hardware.attention_efficiency * speed)
         return forward, 2.5 * forward
     scores = rows * spec.seq_len / (2 if is_unfused else 1)
@@ -119,8 +163,8 @@ def _attention(setting: Setting, rates: Rates, split: Split, spec: AttentionSpec
 def output_time(setting: Setting, rates: Rates, split: Split) -> LayerTime:
     shape, element = setting.shape, setting.element_bytes
     tokens, vocab = split.micro_batch * shape.seq_len // split.cp, shape.vocab / split.tp
-    if setting.traits.logit_bytes:  # each tensor of logits is written and read on the way forward and back
-        chunks, traffic = 1, 4 * setting.traits.logit_bytes * tokens * vocab
+    if setting.logit_bytes:  # each tensor of logits is written and read on the way forward and back
+        chunks, traffic = 1, 4 * setting.logit_bytes * tokens * vocab
     else:  # and each chunk adds to the table's gradient
         chunks = -(-tokens // loss_chunk_tokens(tokens, shape.hidden, setting.on_cpu))
         traffic = (12 if setting.on_cpu else 4 * element) * tokens * vocab

@@ -30,6 +30,7 @@ class _Layer(NamedTuple):
     scratch: float  # the most that its backward pass adds
     deferred: float  # kept between its backward pass and its weight gradients, by zero_bubble
     results: ByOperator  # kept in place of `kept`
+    selected: float  # the same, where the results of attention and of every other plain matmul are
     scores: float  # the part of `kept` that recomputation by operator neither keeps nor rebuilds
     spared: float  # the part of `kept` that FP8 does without
 
@@ -73,13 +74,14 @@ class Memory:
         layer, ends = parameters.dense_layer + parameters.experts_layer, parameters.ends(rank)
         whole, sharded = rank.layers * layer + ends, parameters.sharded(rank, layout)
 
-        master = 4 * sharded if traits.uses_fsdp or element < 4 else 0
+        master = 4 * sharded * traits.state_size if traits.uses_fsdp or element < 4 else 0
         if layout.zero == 3:  # the layer at work and the next are whole, and so are the tables
             gathered = element * (min(2, rank.layers) * layer + ends + (0 if traits.uses_fsdp else sharded))
         else:
             gathered = element * whole
         muon = self._muon.on(rank, layout)
-        optimizer, is_offloaded = setting.moment_bytes * (2 * sharded - muon.parameters), layout.offload != "none"
+        optimizer = setting.moment_bytes * traits.state_size * (2 * sharded - muon.parameters)
+        is_offloaded = layout.offload != "none"
         if is_offloaded:  # under FSDP the fp32 weights stay, since the 16-bit ones are made from them
             optimizer, master = 0, master * traits.uses_fsdp
         weights = master + gathered
@@ -113,12 +115,16 @@ class Memory:
         return max(at_loss, in_backward, at_end, key=sum)
 
     def on_host(self, layout: Layout) -> float:
-        """The most bytes that one rank offloads."""
+        """The most bytes that one rank offloads. Our trainer copies its moments and weights to save them."""
         if layout.offload == "none":
             return 0
-        setting, ranks = self._setting, self._setting.distinct_ranks(layout.stages)
-        each = 2 * setting.moment_bytes + (0 if setting.traits.is_ours else 8)  # with fp32 weights and gradients
-        return each * max(setting.parameters(layout, rank.mix).sharded(rank, layout) for rank in ranks)
+        setting, sizes = self._setting, []
+        for rank in setting.distinct_ranks(layout.stages):
+            sharded = setting.parameters(layout, rank.mix).sharded(rank, layout)
+            moments = setting.moment_bytes * (2 * sharded - self._muon.on(rank, layout).parameters)
+            # Other trainers keep the fp32 weights and gradients there.
+            sizes.append(2 * moments + 4 * sharded if setting.traits.is_ours else moments + 8 * sharded)
+        return max(sizes)
 
     def kept_for_backward(self, layout: Layout, rank: PipelineRank) -> float:
         """By the forward pass of one micro batch through all of the rank's stages."""
@@ -150,7 +156,7 @@ class Memory:
             layer = layer._replace(kept=layer.kept - layer.spared)
 
         if layout.recompute == "selective" and self._setting.traits.selects_operators:
-            per_pass, rebuilt = rank.layers * layer.kept / 2, layer.kept / 2
+            per_pass, rebuilt = rank.layers * layer.selected, layer.kept - layer.selected
         elif layout.recompute == "selective":
             per_pass, rebuilt = rank.layers * (layer.kept - layer.attention_core), layer.attention_core
         elif layout.recompute in ByOperator._fields:
@@ -182,8 +188,8 @@ class Memory:
         embedding_kept = stream / element * bool(shape.dropout) * setting.traits.is_ours
         vocab = shape.vocab / split.tp
         output_kept = 2 * stream
-        if setting.traits.logit_bytes:
-            output_scratch = tokens * vocab * setting.traits.logit_bytes
+        if setting.logit_bytes:
+            output_scratch = tokens * vocab * setting.logit_bytes
         else:  # the gradients of the table and of its input are computed with the loss
             chunk, table = loss_chunk_tokens(tokens, hidden, setting.on_cpu), vocab * hidden
             operand = 4 if setting.widens else element
@@ -199,7 +205,7 @@ class Memory:
 
     def _count_layer(self, split: Split, kind: int) -> _Layer:
         spec, load = self._setting.kinds[kind], self._setting.load(split)
-        _, _, kept, scratch, deferred, _, results, operands = zip(*self._setting.costs(split, kind), strict=True)
+        _, _, kept, scratch, deferred, routed, results, operands = zip(*self._setting.costs(split, kind), strict=True)
         core = dropped = core_scratch = scores = 0.0
         if isinstance(attention := spec.attention, AttentionSpec):
             mixed, keys_and_values = (load.tokens * width * load.element for width in attention.widths(load.tp))
@@ -208,15 +214,21 @@ class Memory:
             dropped = core + scores + mixed * load.is_compiled  # the output projection's input is then rebuilt too
             if split.cp > 1:  # the first two levels leave attention as it is
                 results = (results[0], results[1]._replace(pointwise=kept[1] + core, mlp=kept[1] + core), *results[2:])
-        spared = sum(operands[split.sequence_parallel :])  # the compiler folds their making into their rounding
+        setting, spared = self._setting, 0.0
+        if setting.fp8 and load.is_compiled:  # the compiler folds their making into their rounding
+            spared = sum(operands[split.sequence_parallel :])
+        elif setting.fp8 and load.by_module:  # it keeps them in 8 bits
+            spared = sum(operands) / 2
+        size = setting.traits.activation_size
         return _Layer(
-            sum(kept) + core + scores,
-            dropped,
-            max(*scratch, core_scratch),
-            sum(deferred),
-            ByOperator(*map(sum, zip(*results, strict=True))),
-            scores,
-            spared * bool(self._setting.fp8 and load.is_compiled),
+            size * (sum(kept) + core + scores),
+            size * dropped,
+            size * max(*scratch, core_scratch),
+            size * sum(deferred),
+            ByOperator(*(size * sum(level) for level in zip(*results, strict=True))),
+            size * sum((one.matmuls + one.pointwise) / 2 for one, sent in zip(results, routed, strict=True) if not sent),
+            size * scores,
+            size * spared,
         )
 
     def _probabilities(self, spec: AttentionSpec, split: Split, tokens: float) -> float:

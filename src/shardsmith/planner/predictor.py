@@ -4,6 +4,7 @@ import math
 from typing import Any, Literal, NamedTuple
 
 from shardsmith.config.layout import Layout
+from shardsmith.planner.doubt import memory_doubt, time_doubt
 from shardsmith.planner.memory import Memory, MemoryUse
 from shardsmith.planner.setting import Setting
 from shardsmith.planner.step_time import StepTime
@@ -11,7 +12,7 @@ from shardsmith.planner.step_time import StepTime
 GIB = 2**30
 NARROW_SHARE = 0.92  # of the room; beyond it, the memory model's usual error could tip a layout over
 
-Fit = Literal["safe", "narrow", "no"]
+Fit = Literal["safe", "narrow", "doubtful", "no"]
 
 
 class Prediction(NamedTuple):
@@ -20,6 +21,7 @@ class Prediction(NamedTuple):
     room_gib: float  # what tensors may take
     host_gib: float = 0  # what that rank offloads
     host_room_gib: float = math.inf
+    memory_doubt: float = 0
 
     @property
     def fullness(self) -> float:
@@ -33,7 +35,14 @@ class Prediction(NamedTuple):
 
     @property
     def fit(self) -> Fit:
-        return "no" if (fullness := self.fullness) > 1 else "narrow" if fullness > NARROW_SHARE else "safe"
+        if (fullness := self.fullness) <= 1:
+            return "narrow" if fullness > NARROW_SHARE else "safe"
+        return "doubtful" if fullness <= 1 + self.memory_doubt and self.host_gib <= self.host_room_gib else "no"
+
+    @property
+    def fits(self) -> bool:
+        """More likely than not."""
+        return self.fullness <= 1
 
 
 class Predictor:
@@ -47,10 +56,16 @@ class Predictor:
         if limit is not None:  # on the CPU it caps the tensors, and on an accelerator their allocator
             self.room_gib = min(self.room_gib, limit / (1 if setting.on_cpu else 1 + hardware.fragmentation))
         self.peak_flops = hardware.peak_flops(setting.precision)
+        self._memory_doubt = memory_doubt(setting)
 
     def predict(self, layout: Layout) -> Prediction:
         host = self._memory.on_host(layout) / GIB, self.setting.hardware.host_memory_gib
-        return Prediction(self._time.seconds(layout), self.peak_gib(layout), self.room_gib, *host)
+        return Prediction(self._time.seconds(layout), self.peak_gib(layout), self.room_gib, *host, self._memory_doubt)
+
+    def time_range(self, step_seconds: float) -> tuple[float, float]:
+        """That holds 80% of real runs."""
+        factor = math.exp(time_doubt(self.setting))
+        return step_seconds / factor, step_seconds * factor
 
     def peak_gib(self, layout: Layout) -> float:
         return sum(self._memory.fullest(layout)) / GIB

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from shardsmith.planner.setting import Setting
 
 _RECIPE_SPEEDS = {"tensorwise": 1.0, "rowwise": 0.9, "blockwise": 0.85, "mxfp8": 0.95}  # finer scales cost; assumed
+_MOST_HOPS = 7  # of an all-to-all: a rack's switch serves the further ranks at the same time
 _CPU_ROUNDING_BYTES = 100  # it converts element by element, to 8 bits and back
 
 
@@ -34,14 +35,17 @@ class Ring(NamedTuple):
 class Rates:
     def __init__(self, setting: Setting) -> None:
         hardware = self._hardware = setting.hardware
-        self._per_node = setting.work.devices_per_node
-        self._is_one_node = setting.work.num_devices <= self._per_node
+        per_node, devices = setting.work.devices_per_node, setting.work.num_devices
+        self._domain = max(per_node, hardware.link_domain or 0)  # the devices that the fast links join
+        self._is_one_domain = devices <= self._domain
+        if self._domain > per_node and devices % self._domain:  # a job then takes 64 of a rack's 72
+            self._domain = max(per_node, 2 ** (self._domain.bit_length() - 1))
         self.peak_flops = hardware.peak_flops(setting.precision)
         self.memory_rate = hardware.memory_gb_per_second * 1e9 * hardware.memory_efficiency  # bytes per second
         self._link_rate = hardware.link_gb_per_second * 1e9 * hardware.link_efficiency
         # One device's share of its node's.
-        self._network_rate = hardware.network_gbps / 8 * 1e9 * hardware.network_efficiency / self._per_node
-        self._per_flop = 1 / (self.peak_flops * hardware.matmul_efficiency)
+        self._network_rate = hardware.network_gbps / 8 * 1e9 * hardware.network_efficiency / per_node
+        self._per_flop = 1 / (self.peak_flops * hardware.matmul_efficiency * setting.traits.matmul_speed)
         self._per_operand = hardware.operand_passes * setting.element_bytes / self.memory_rate
         self._idle_outputs = hardware.idle_outputs
         self._fp8_share = self._rounding = 0.0  # of a matmul's time; seconds per element of a linear layer's tensors
@@ -78,29 +82,37 @@ class Rates:
         roundings = x + weight, grad + weight, grad + x
         return tuple(one * self._fp8_share + rounding for one, rounding in zip(seconds, roundings, strict=True))
 
-    def _members_in_a_node(self, size: int, stride: int) -> float:
-        if self._is_one_node or self._per_node % (size * stride) == 0:
+    def _linked_members(self, size: int, stride: int) -> float:
+        if self._is_one_domain or self._domain % (size * stride) == 0:
             return size
-        return max(1, min(self._per_node / stride, size / 2))
+        return max(1, min(self._domain / stride, size / 2))
 
     def _ring(self, size: int, stride: int) -> Ring:
         """`size` ranks, `stride` apart. Those of one node pool their shares of its network."""
-        local, hardware = self._members_in_a_node(size, stride), self._hardware
+        local, hardware = self._linked_members(size, stride), self._hardware
         rate = self._link_rate if local == size else self._network_rate * local
         rate = min(rate, self._link_rate) if local > 1 else rate
         crossings = size / local - 1
         latency = (local - 1) * hardware.link_latency_us + crossings * hardware.network_latency_us
         return Ring(size, latency * 1e-6, (size - 1) / size / rate)
 
-    def _exchange(self, size: int, stride: int) -> Ring:
-        """For an all-to-all, of the bytes that one rank holds. Here each rank has only its own share of the network."""
-        local, hardware = self._members_in_a_node(size, stride), self._hardware
-        per_byte = max((local - 1) / self._link_rate, (size - local) / self._network_rate) / size
-        latency = (local - 1) * hardware.link_latency_us + (local < size) * hardware.network_latency_us
-        return Ring(size, latency * 1e-6, per_byte)
+    def _exchange(self, size: int, stride: int, copies: int = 1) -> Ring:
+        """For an all-to-all, of the bytes that one rank holds. Here each rank has only its own share of the network.
+
+        A row is held as `copies`, each for a random rank, of which only one goes to any node or rank.
+        """
+        local, hardware = self._linked_members(size, stride), self._hardware
+
+        def sent_to(places: float) -> float:
+            return (1 - (1 - 1 / places) ** copies) / copies
+
+        linked = (size if copies > 1 else local) * (1 - 1 / local) * sent_to(size)  # a node passes on what it gets
+        per_byte = max(linked / self._link_rate, (size / local - 1) * sent_to(size / local) / self._network_rate)
+        hops = min(local - 1, _MOST_HOPS)
+        return Ring(size, (hops * hardware.link_latency_us + (local < size) * hardware.network_latency_us) * 1e-6, per_byte)
 
     def send(self, size: float, span: int) -> float:
         """Between neighbours of a chain that spans this many devices."""
-        if self._is_one_node or span <= self._per_node:
+        if self._is_one_domain or span <= self._domain:
             return self._hardware.link_latency_us * 1e-6 + size / self._link_rate
         return self._hardware.network_latency_us * 1e-6 + size / self._network_rate

@@ -2,19 +2,22 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from shardsmith.architecture.rules import Workload
 from shardsmith.architecture.shape import Shape
 from shardsmith.config.layout import KEYS, Layout
 from shardsmith.config.values import (
+    MAX_LAYERS,
     Count,
     Devices,
     Experts,
+    Fp8Recipe,
     Layers,
     Natural,
     Precision,
@@ -24,37 +27,61 @@ from shardsmith.config.values import (
     ZeroStage,
 )
 from shardsmith.errors import InputError
-from shardsmith.planner.hardware import Hardware, load_hardware
-from shardsmith.planner.predictor import Prediction
+from shardsmith.planner.hardware import Hardware, built_in, built_in_names, load_hardware, recognise
+from shardsmith.planner.predictor import Predictor
 from shardsmith.planner.setting import Setting
 from shardsmith.planner.tables import column_name, read_table
 from shardsmith.planner.traits import Traits
 
 _Lower = BeforeValidator(str.lower)
 _ZeroIsNone = BeforeValidator(lambda cell: None if re.fullmatch(r"0\.?0*", str(cell)) else cell)
+_Optional = Annotated[Width | None, _ZeroIsNone]
+_AS_IN_SHAPE = {*"layers hidden heads vocab seq_len tied_embeddings experts top_k q_lora_rank kv_lora_rank".split()}  # noqa: SIM905
+_NARROWINGS = [("fp32", None), ("bf16", None), ("bf16", "bf16")]  # the types of the moments and of the gradients
+_ANSWERS = ("step_time_s", "peak_memory_gib", "fits", "step_time_low_s", "step_time_high_s", "fit", "failure")
+
+
+def _recipe(cell: str | None) -> str | None:
+    word = str(cell).lower()
+    return None if word in ("none", "false", "no") else "tensorwise" if word in ("delayed", "current", "true") else word
+
+
+class Case(NamedTuple):
+    setting: Setting
+    layout: Layout
 
 
 class Run(BaseModel):
-    """The columns that describe a run. Its measurements are never read."""
+    """The columns that describe a run, without its measurements."""
 
     model_config = ConfigDict(frozen=True)
 
     framework: str = ""
     gpu: str
     gpu_memory_gib: Rate | None = None
-    gpus_per_node: Count = 8
+    gpus_per_node: Count | None = None
     inter_node_gbps: Annotated[Rate | None, _ZeroIsNone] = None
     layers: Layers
     hidden: Width
     ffn_hidden: Width | None = None
     heads: Width
     kv_heads: Count | None = None
-    head_dim: Count | None = None
+    head_dim: Count | None = None  # with latent attention, the part that is not rotated
     vocab: Width
     gated_mlp: bool = False
     tied_embeddings: bool = False
     experts: Experts = 0
     top_k: Natural = 0
+    shared_expert_ffn: _Optional = None
+    dense_layers: Annotated[Layers | None, _ZeroIsNone] = None
+    dense_ffn_hidden: _Optional = None
+    q_lora_rank: _Optional = None
+    kv_lora_rank: _Optional = None
+    qk_rope_dim: _Optional = None
+    v_head_dim: _Optional = None
+    sliding_window: _Optional = None
+    full_attention_every: Annotated[Natural | None, Field(le=MAX_LAYERS)] = None
+    mtp_layers: Annotated[Layers | None, _ZeroIsNone] = None
     seq_len: Width
     global_batch: Width
     micro_batch: Width
@@ -63,6 +90,7 @@ class Run(BaseModel):
     pp: Layers = 1
     cp: Devices = 1
     ep: Count = 1
+    expert_tp: _Optional = None
     virtual_stages: Layers = 1
     schedule: Annotated[Literal["none", "gpipe", "1f1b", "interleaved", "zero_bubble"], _Lower] = "none"
     zero_stage: ZeroStage = 0
@@ -70,43 +98,117 @@ class Run(BaseModel):
     recompute: Annotated[Recompute, _Lower] = "none"
     flash_attention: bool = True
     precision: Annotated[Precision, _Lower] = "bf16"
+    fp8: Annotated[Fp8Recipe | None, BeforeValidator(_recipe)] = None
+    compiled: bool = False
+    state_precision: Annotated[Literal["fp32", "bf16"], _Lower] | None = None
+    gradient_precision: Annotated[Precision, _Lower] | None = None
+    balanced_routing: bool | None = None
+    dispatcher: Annotated[Literal["alltoall", "deepep", "hybridep"], _Lower] | None = None
+    overlapped_all_to_all: bool | None = None
+    cuda_graphs: bool | None = None
 
     @property
     def layout(self) -> Layout:
         keys = self.model_dump(include=set(KEYS) - {"schedule"})
+        keys["expert_tp"] = min(self.expert_tp, self.tp) if self.expert_tp and self.experts else None
         return Layout(**keys, zero=self.zero_stage, schedule=self.schedule.replace("none", "1f1b"))
 
-    def layout_under(self, traits: Traits) -> Layout:
-        return self.layout._replace(expert_tp=1) if self.ep > 1 and not traits.splits_experts else self.layout
+    @property
+    def hardware(self) -> Hardware:
+        return _card(self.gpu, self.gpu_memory_gib, self.inter_node_gbps)
 
     @property
     def shape(self) -> Shape:
         """A gated model is taken as a Llama. Another is a GPT, with Megatron's dropout if attention is unfused."""
         dropout = 0.0 if self.gated_mlp or self.flash_attention else 0.1
         gpt: dict[str, Any] = {"norm": "layer", "activation": "gelu", "positions": "learned"}
-        return Shape(
-            **self.model_dump(include={"layers", "hidden", "heads", "vocab", "seq_len", "tied_embeddings"}),
-            kv_heads=self.kv_heads or self.heads,
-            head_dim=self.head_dim or max(1, self.hidden // self.heads),
-            ffn_hidden=self.ffn_hidden or 4 * self.hidden,
-            max_positions=self.seq_len,
-            experts=self.experts,
-            top_k=self.top_k,
-            dropout=dropout,
-            attention_dropout=dropout,
-            **({} if self.gated_mlp else gpt),
+        head_dim, ffn_hidden = self.head_dim or max(1, self.hidden // self.heads), self.ffn_hidden or 4 * self.hidden
+        # Of the models with windows, those with experts have them in every second layer.
+        period = 2 * bool(self.experts) if self.full_attention_every is None else self.full_attention_every
+        rotated = (self.qk_rope_dim or 64) * bool(self.kv_lora_rank)
+        return _interned(
+            Shape(
+                **self.model_dump(include=_AS_IN_SHAPE),
+                kv_heads=self.heads if self.kv_lora_rank else self.kv_heads or self.heads,
+                head_dim=head_dim + rotated,
+                rotary_head_dim=rotated,
+                value_head_dim=self.v_head_dim or head_dim,
+                ffn_hidden=ffn_hidden,
+                max_positions=self.seq_len,
+                shared_ffn_hidden=self.shared_expert_ffn or 0,
+                dense_layers=tuple(range(min(self.dense_layers or 0, self.layers) * bool(self.experts))),
+                dense_ffn_hidden=self.dense_ffn_hidden if self.experts else None,
+                window=self.sliding_window,
+                full_attention_layers=tuple(range(period - 1, self.layers, period)) if period else (),
+                prediction_layers=self.mtp_layers or 0,
+                dropout=dropout,
+                attention_dropout=dropout,
+                **({} if self.gated_mlp else gpt),
+            )
         )
 
-    def setting(self, traits: Traits) -> Setting:
-        devices = self.layout.num_devices
-        work = Workload(self.shape, self.global_batch, devices, min(self.gpus_per_node, devices))
-        hardware = _hardware(self.gpu, self.gpu_memory_gib, self.inter_node_gbps)
-        return Setting(work, hardware, traits, self.precision, self.flash_attention)
+    def case(self, traits: Traits, hardware: Hardware | None = None) -> Case:
+        """Of the choices that the table leaves open, the first with which the run fits."""
+        for case in self._cases(traits, hardware or self.hardware):
+            if not traits.by_module or Predictor(case.setting).predict(case.layout).fits:
+                break
+        return case
+
+    def as_set_up(self, usual: Traits, hardware: Hardware) -> Traits:
+        """Where the table does not say: an all-to-all among more than eight is overlapped, experts or FP8 on Blackwell
+        call for CUDA graphs, and stages that cannot be equal are balanced. Benchmarks often force an even load on the experts,
+        so half of the usual skew is assumed.
+        """
+        is_wide = self.ep * (self.expert_tp or 1) > 8 or usual.is_ours
+        overlaps = is_wide if self.overlapped_all_to_all is None else self.overlapped_all_to_all
+        is_uneven = usual.by_module and self.layers % (self.pp * self.virtual_stages) > 0
+        is_fast = usual.by_module and "mxfp8" in hardware.fp8_recipes and bool(self.experts or self.fp8)
+        return replace(
+            usual,
+            routing_skew=usual.routing_skew * {True: 0.0, None: 0.5, False: 1.0}[self.balanced_routing],
+            dispatches_once=usual.dispatches_once if self.dispatcher is None else self.dispatcher != "alltoall",
+            expert_overlap=(usual.expert_overlap or bool(self.overlapped_all_to_all)) * overlaps,
+            balances_stages=usual.balances_stages or is_uneven,
+            uses_graphs=is_fast if self.cuda_graphs is None else self.cuda_graphs,
+        )
+
+    def _cases(self, traits: Traits, hardware: Hardware) -> Iterator[Case]:
+        """From the fastest to the thriftiest."""
+        layout, devices = self.layout, self.layout.num_devices
+        if self.ep > 1 and not self.expert_tp and not traits.splits_experts:
+            layout = layout._replace(expert_tp=1)
+        per_node = min(self.gpus_per_node or hardware.devices_per_node, devices)
+        work = Workload(self.shape, self.global_batch, devices, per_node)
+        traits = self.as_set_up(traits, hardware)
+        is_todays = traits.by_module and bool(self.experts or self.fp8)
+        by_module = is_todays and self.experts and self.recompute == "selective"
+        for level in ("pointwise", "mlp") if by_module else [self.recompute]:
+            for moments, gradients in _NARROWINGS if is_todays else _NARROWINGS[:1]:
+                stated = self.gradient_precision or gradients
+                narrowed = replace(traits, gradient_bytes=4 if stated == "fp32" else 2) if stated else traits
+                setting = Setting(work, hardware, narrowed, self.precision, self.flash_attention, fp8=self.fp8)
+                moment_bytes = 4 if (self.state_precision or moments) == "fp32" else 2
+                setting = replace(setting, compile=self.compiled or None, moment_bytes=moment_bytes)
+                yield Case(setting, layout._replace(recompute=level))
 
 
 @lru_cache(maxsize=256)
-def _hardware(name: str, memory_gib: float | None, network_gbps: float | None) -> Hardware:
-    hardware = load_hardware(name)
+def _interned(shape: Shape) -> Shape:
+    """Rows of one model share what it has worked out."""
+    return shape
+
+
+@lru_cache(maxsize=256)
+def _card(name: str, memory_gib: float | None, network_gbps: float | None) -> Hardware:
+    """By a profile's name, a driver's, or the card's with any size."""
+    family, _, size = re.sub(r"[\s_]+", "-", name.lower()).removeprefix("nvidia-").removeprefix("amd-").partition("-")
+    alike = [built_in(known) for known in built_in_names() if known.startswith(f"{family}-")]
+    stated = re.fullmatch(r"(?:sxm\d?-)?(\d+)gb", size)
+    memory_gib = memory_gib or (stated and float(stated[1]))
+    if alike and (stated or not size) and (memory_gib or len(alike) == 1):
+        hardware = min(alike, key=lambda one: abs(one.memory_gib - (memory_gib or 0)))
+    else:
+        hardware = recognise(name) or load_hardware(name)
     changes = {"network_gbps": network_gbps} if network_gbps else {}
     if memory_gib and not 0.9 < hardware.memory_gib / memory_gib < 1.01:  # another size of the same card
         changes["memory_gib"] = 0.99 * memory_gib
@@ -115,14 +217,17 @@ def _hardware(name: str, memory_gib: float | None, network_gbps: float | None) -
 
 class Row(NamedTuple):
     cells: dict[str, str]  # as in the file
-    run: Run
+    where: str
+    run: Run | None
+    reason: str = ""  # why it has no run
 
-    def answered(self, prediction: Prediction) -> dict[str, Any]:
-        return self.cells | {
-            "predicted_step_time_s": prediction.step_seconds,
-            "predicted_peak_memory_gib": prediction.peak_gib,
-            "predicted_fits": prediction.fit != "no",
-        }
+    def answered(self, case: Case | None) -> dict[str, Any]:
+        answer: list[Any] = [None] * 6 + [self.reason]
+        if case:
+            found = (predictor := Predictor(case.setting)).predict(case.layout)
+            answer = [found.step_seconds, found.peak_gib, found.fits, *predictor.time_range(found.step_seconds)]
+            answer += [found.fit, None]
+        return self.cells | {f"predicted_{name}": value for name, value in zip(_ANSWERS, answer, strict=True)}
 
 
 def read_runs(path: Path) -> Iterator[Row]:
@@ -130,31 +235,38 @@ def read_runs(path: Path) -> Iterator[Row]:
     required = [name for name, field in Run.model_fields.items() if field.is_required()]
     for where, cells in read_table(path, known.values(), required):
         given = {known[key]: cell.strip() for heading, cell in cells.items() if (key := column_name(heading)) in known}
-        yield Row(cells, _parse({name: _ungrouped(name, cell, where) for name, cell in given.items() if cell}, where))
+        try:
+            yield Row(cells, where, parse_run({name: _ungrouped(name, cell) for name, cell in given.items() if cell}))
+        except InputError as error:
+            yield Row(cells, where, None, " ".join(str(error).splitlines()))
 
 
-def _ungrouped(column: str, cell: str, where: str) -> str:
+def _ungrouped(column: str, cell: str) -> str:
     """14,336 and 14.336 can only be one whole number. 32.000 could be two, and so could 1,600 where decimals may be."""
     if not (found := re.fullmatch(r"[1-9]\d{0,2}([,.' \xa0\u202f])\d{3}(\1\d{3})*", cell)):
         return cell
     has_decimals = column in ("gpu_memory_gib", "inter_node_gbps")
     if not found[2] and (found[1] == "," if has_decimals else cell.endswith(".000")):
-        raise InputError(f"{where}: {column} = {cell} can be read in two ways. Write it without the {found[1]!r}.")
+        raise InputError(f"{column} = {cell} can be read in two ways. Write it without the {found[1]!r}.")
     return cell if has_decimals and found[1] == "." else cell.replace(found[1], "")
 
 
-def _parse(cells: dict[str, str], where: str) -> Run:
+def parse_run(cells: dict[str, Any], card: Hardware | None = None) -> Run:
     try:
         run = Run.model_validate(cells)
-        _hardware(run.gpu, run.gpu_memory_gib, run.inter_node_gbps).peak_flops(run.precision)
     except ValidationError as failure:
         error = failure.errors()[0]
         problem = (
             "is empty" if error["type"] == "missing" else f"= {error['input']!r} {error['msg'].removeprefix('Input ')}"
         )
-        raise InputError(f"{where}: {error['loc'][0]} {problem}.") from None
-    except InputError as error:
-        raise InputError(f"{where}: {error}") from None
-    if cells.get("gpus", "").isdecimal() and int(cells["gpus"]) != run.layout.num_devices:
-        raise InputError(f"{where}: gpus = {cells['gpus']}, but dp x tp x pp x cp is {run.layout.num_devices}.")
+        raise InputError(f"{error['loc'][0]} {problem}.") from None
+    (card := card or run.hardware).peak_flops(run.precision)
+    if run.fp8 and card.fp8_recipes and run.fp8 not in card.fp8_recipes:  # another trainer may have kernels for it
+        run = run.model_copy(update={"fp8": card.fp8_recipes[-1]})
+    if run.fp8:
+        card.fp8_flops(run.fp8)
+    if str(cells.get("gpus", "")).isdecimal() and int(cells["gpus"]) != run.layout.num_devices:
+        raise InputError(f"gpus = {cells['gpus']}, but dp x tp x pp x cp is {run.layout.num_devices}.")
+    if run.pp * run.virtual_stages > MAX_LAYERS:
+        raise InputError(f"pp x virtual_stages is past the limit of {MAX_LAYERS:,}.")
     return run

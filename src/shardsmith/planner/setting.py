@@ -26,6 +26,8 @@ from shardsmith.config.values import Fp8Recipe, Precision
 from shardsmith.planner.hardware import Hardware
 from shardsmith.planner.traits import OWN, Traits
 
+_FUSED_LOGITS = 0.4  # a compiled loss makes no fp32 copies of them
+
 Mix = tuple[tuple[int, float], ...]  # of some layers: each kind's place in `Setting.kinds`, and its share of them
 
 
@@ -136,6 +138,8 @@ class Setting:
         self.on_cpu = self.hardware.device == "cpu"
         self.element_bytes = 4 if self.precision == "fp32" else 2
         self.is_compiled = self.traits.is_ours and is_compiled(self.compile, self.on_cpu)
+        self.is_fused = self.is_compiled if self.traits.is_ours else bool(self.compile)
+        self.logit_bytes = self.traits.logit_bytes * (_FUSED_LOGITS if self.is_fused else 1)
         self.widens = self.hardware.widens_16_bit and self.precision != "fp32" and not self.is_compiled
         self.gradient_bytes = max(self.traits.gradient_bytes, self.element_bytes)
         self.kinds = list(self.shape.layer_kinds)
@@ -161,7 +165,7 @@ class Setting:
     def hides_scattered_traffic(self, split: Split) -> bool:
         """Whether sequence parallelism's gathers and scatters travel behind their own matmuls."""
         if not self.traits.is_ours:
-            return False
+            return self.traits.pipelines_tensor and split.sequence_parallel and not self.on_cpu
         is_linked = self.hardware.async_tensor_parallel and self.work.devices_per_node % split.tp == 0
         rows = split.micro_batch * self.shape.seq_len // split.cp // split.tp
         return split.sequence_parallel and is_linked and rows >= ASYNC_TP_ROWS and not self.fp8
@@ -178,7 +182,7 @@ class Setting:
         micro_batch, tp, cp, ep, scattered, expert_tp = split
         tokens, element = micro_batch * self.shape.seq_len / cp, self.element_bytes
         stream = tokens * self.shape.hidden * element / (tp if scattered else 1)
-        kernels = self.is_compiled, self.traits.fuses_gate, self.widens
+        kernels = self.is_compiled, self.traits.fuses_gate or self.is_fused, self.widens, self.traits.by_module
         return Load(tokens, stream, element, tp, ep, expert_tp, *kernels)
 
     def parameters(self, layout: Layout, mix: Mix) -> Parameters:

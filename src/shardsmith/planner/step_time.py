@@ -8,7 +8,7 @@ from shardsmith.architecture.specs import ByOperator
 from shardsmith.config.layout import Layout
 from shardsmith.planner.layer_time import LayerTime, Parts, embedding_time, layer_time, output_time
 from shardsmith.planner.muon import MuonCosts
-from shardsmith.planner.rates import Rates, side_by_side
+from shardsmith.planner.rates import Rates, exposed, side_by_side
 from shardsmith.planner.setting import PipelineRank, Setting, Split, mean, recomputed_layers, sharding_of
 
 _UPDATE_BYTES = 34  # per parameter: AdamW reads and writes the weight and two moments; the gradient is read twice
@@ -56,6 +56,10 @@ class StepTime:
         self._traffic, self._muon = cache(self._rank_traffic), MuonCosts(setting)
         traits, hardware = setting.traits, setting.hardware
         self._layer_host = (hardware.layer_host_ms or traits.layer_host_ms) / 1e3
+        # A measured layer is a dense one, and routing takes as many launches again.
+        self._routing_host = (hardware.layer_host_ms or traits.routing_host_ms) / 1e3
+        self._experts_host = traits.expert_host_ms / 1e3 * setting.shape.experts * (2 if setting.fp8 else 1)
+        self._ungraphed = traits.graphed_host if traits.uses_graphs else 1
         self._collective_host = (hardware.collective_host_ms or traits.collective_host_ms) / 1e3
         self._sharding_host = (hardware.sharding_host_ms or traits.uses_fsdp * traits.layer_host_ms / 2) / 1e3
         # On the CPU the host is the device, and moves the bytes too, so nothing overlaps.
@@ -121,17 +125,18 @@ class StepTime:
             device += self._embedding(split).total
         if rank.is_last:
             device += self._output(split).total
-        launching = self._layer_host * layer.launches
+        routing = self._routing_host + self._experts_host / layout.ep
+        launching = (self._layer_host + layer.routers * routing) * self._ungraphed
         layer_host = launching + layer.collectives * self._collective_host
-        host = (rank.layers + layout.virtual_stages) * layer_host  # a stage's own ends cost about as much as a layer
+        ends = layer_host if setting.on_cpu else self._layer_host * self._ungraphed  # of a stage: about a dense layer's
+        host = rank.layers * layer_host + layout.virtual_stages * ends
 
         if layout.recompute == "selective":
-            by_operator = (layer.forward - layer.attention_forward) / 2
-            recompute = rank.layers * (by_operator if setting.traits.selects_operators else layer.attention_forward)
+            recompute = rank.layers * (layer.selected if setting.traits.selects_operators else layer.attention_forward)
             host += rank.layers * launching * _RECOMPUTED_HOST_SHARE / 2
         elif layout.recompute in ByOperator._fields:
             recompute = rank.layers * getattr(layer.repeated, layout.recompute)
-            host += rank.layers * launching * _RECOMPUTED_HOST_SHARE * 0.75
+            host += rank.layers * launching * _RECOMPUTED_HOST_SHARE * (0.25 if setting.traits.by_module else 0.75)
         else:
             repeated = recomputed_layers(layout, rank)
             recompute = repeated * layer.forward
@@ -145,6 +150,7 @@ class StepTime:
             host += passes * (rank.layers + 1) * self._sharding_host / 2
         elif not setting.traits.fuses_accumulation:
             moved = (setting.element_bytes + 2 * setting.gradient_bytes) * (count - 1) / count
+            moved *= setting.traits.accumulation_traffic
             accumulate = setting.parameters(layout, rank.mix).total(rank) * moved / rates.memory_rate
 
         computing = device + recompute + accumulate
@@ -155,6 +161,9 @@ class StepTime:
             activation = layout.micro_batch * setting.shape.seq_len / layout.cp * setting.shape.hidden
             activation /= layout.tp if layout.sequence_parallel else 1
             transfers = 2 * layout.virtual_stages * rates.send(activation * setting.element_bytes, layout.num_devices)
+            if setting.traits.overlaps_stages and layout.virtual_stages > 1 and not setting.on_cpu:
+                transfers = exposed(transfers, total / 4)
+            transfers += 2 * layout.virtual_stages * setting.traits.transfer_host_ms / 1e3
         return _MicroBatch(
             total + transfers, recompute, accumulate, communicating - computing, total - communicating, transfers, rank
         )
@@ -180,7 +189,7 @@ class StepTime:
         if setting.traits.overlaps_data and not is_whole and not setting.on_cpu:
             backward = 2 / 3 * micro.total  # the last one hides all but its last layer's share
             reduce = max(side_by_side(reduce, backward) - backward, reduce / layers)
-            if setting.traits.uses_fsdp:
+            if setting.traits.overlaps_weights:
                 gather = max(gather - micro.total / 3, gather / layers)
         passes = (layout.zero < 2) + (layout.zero < 3)
         copying = self._overlapped(traffic.copying, layers * self._sharding_host) * passes / 2

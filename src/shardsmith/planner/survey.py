@@ -29,7 +29,7 @@ def survey(predictor: Predictor, allowed: Allowed, effort: int = DEFAULT_EFFORT)
     finest = max(work.shape.seq_len // _MIN_TOKENS, 2 * work.devices_per_node)
     every = list(meshes(work, allowed))
     search.cover([mesh for mesh in every if mesh.tp * mesh.cp <= finest])
-    if all(prediction.fit == "no" for prediction in search.found.values()):
+    if not any(prediction.fits for prediction in search.found.values()):
         search.cover([mesh for mesh in every if mesh.tp * mesh.cp > finest])
     return dict(sorted(search.found.items(), key=lambda item: item[1]))
 

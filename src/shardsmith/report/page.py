@@ -10,7 +10,7 @@ from urllib.parse import quote
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from shardsmith.report.charts import Chart, Point, chart
-from shardsmith.report.plans import PLAN_FIGURES, part_name, remarks
+from shardsmith.report.plans import outlook, part_name, plan_figures, remarks
 from shardsmith.report.tables import figure, layout_cells, layout_columns, layout_of, shown, trial_figures
 
 Row = dict[str, Any]
@@ -129,16 +129,17 @@ def _group_skipped(skipped: list[Row]) -> list[tuple[str, int, Table]]:
 
 def plan_page(subject: str, rows: list[Row], provenance: str) -> str:
     keys, chosen = layout_columns([row["layout"] for row in rows]), next(row for row in rows if row["is_pick"])
-    table, points = Table(["rank", *keys.values(), *_headings(PLAN_FIGURES), "remark"], []), []
+    figures = plan_figures(rows)
+    table, points = Table(["rank", *keys.values(), *_headings(figures), "remark"], []), []
     for row in rows:
         kind = "winner" if row["is_pick"] else "own" if row["is_own"] else "ok"
-        cells = [Cell(shown(row["rank"])), *_layout_cells(row["layout"], keys), *_figure_cells(row, PLAN_FIGURES)]
+        cells = [Cell(shown(row["rank"])), *_layout_cells(row["layout"], keys), *_figure_cells(row, figures)]
         table.rows.append((kind, [*cells, Cell(remarks(row), kind="words")]))
         points.append(
             Point(row["predicted_peak_gib"], row["predicted_tokens_per_second"], kind, str(layout_of(row["layout"])))
         )
     seconds = chosen["predicted_step_seconds"]
-    verdict = [f"The pick is {layout_of(chosen['layout'])}: {seconds:.3g} s a step, predicted."]
+    verdict = [f"The pick is {layout_of(chosen['layout'])}: {seconds:.3g} s a step, predicted.", outlook(chosen)]
     verdict += [
         f"Predicted {row['predicted_step_seconds'] / seconds:.2f} times as fast as yours, {layout_of(row['layout'])}."
         for row in rows

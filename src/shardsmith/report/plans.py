@@ -5,6 +5,7 @@ from typing import Any
 from rich.table import Table
 
 from shardsmith.config.layout import Layout
+from shardsmith.config.rampup import Rampup
 from shardsmith.config.settings import Config
 from shardsmith.planner.predictor import Predictor
 from shardsmith.report.tables import figure, layout_cells, layout_columns, new_table, shown
@@ -16,7 +17,9 @@ PLAN_FIGURES = {
     "predicted_peak_gib": ("GiB", ".3g"),
     "predicted_days": ("days", ".3g"),
     "predicted_device_hours": ("device hours", ".3g"),
+    "predicted_cost": ("cost", ".3g"),
 }
+_TOKEN_UNITS = (10**12, "T"), (10**9, "B"), (10**6, "M"), (10**3, "K"), (1, "")
 PART_NAMES = {
     "matmul": "matmuls",
     "memory_bound": "memory-bound work",
@@ -31,17 +34,45 @@ def part_name(key: str) -> str:
 
 def remarks(row: dict[str, Any]) -> str:
     words = ["pick"] * row.get("is_pick", False) + ["yours"] * row.get("is_own", False)
-    words += {"narrow": ["narrow fit"], "no": ["does not fit"]}.get(row.get("fit", ""), [])
+    words += {"narrow": ["narrow fit"], "doubtful": ["doubtful fit"], "no": ["does not fit"]}.get(row.get("fit", ""), [])
     return ", ".join(words) or row.get("reason") or ""
 
 
+def plan_figures(rows: list[dict[str, Any]]) -> dict[str, tuple[str, str]]:
+    return {key: form for key, form in PLAN_FIGURES.items() if any(row.get(key) is not None for row in rows)}
+
+
+def job_in_words(config: Config) -> str:
+    train, seq_len = config.train, config.data.seq_len
+    tokens = Rampup.of(train).samples_after(train.steps) * seq_len
+    size, suffix = next((size, suffix) for size, suffix in _TOKEN_UNITS if tokens >= size)
+    return f"sequence {seq_len:,}, global batch {train.global_batch:,}, {train.steps:,} steps, {tokens / size:.4g}{suffix} tokens"
+
+
+def outlook(row: dict[str, Any]) -> str:
+    """The whole run, with the range that holds 80% of real ones."""
+    low, high = (row[f"predicted_step_seconds_{end}"] / row["predicted_step_seconds"] for end in ("low", "high"))
+
+    def ranged(value: float, unit: str = "") -> str:
+        return f"{figure(value, '.3g')}{unit} ({figure(low * value, '.3g')} to {figure(high * value, '.3g')})"
+
+    days, cost = row["predicted_days"], row["predicted_cost"]
+    parts = [
+        ranged(row["predicted_step_seconds"], " s a step"),
+        ranged(days, " days") if days >= 1 else ranged(24 * days, " hours") if days > 0.1 else ranged(1440 * days, " minutes"),
+        f"{figure(row['predicted_device_hours'], '.3g')} device hours",
+        *([f"a cost of {ranged(cost)}"] if cost else []),
+    ]
+    return f"Predicted: {', '.join(parts)}. Four of five real runs lie in such a range."
+
+
 def plan_table(rows: list[dict[str, Any]], first_column: str = "rank") -> Table:
-    keys = layout_columns([row["layout"] for row in rows if row["layout"]])
-    table = new_table(first_column, *keys.values(), *(heading for heading, _ in PLAN_FIGURES.values()))
+    keys, forms = layout_columns([row["layout"] for row in rows if row["layout"]]), plan_figures(rows)
+    table = new_table(first_column, *keys.values(), *(heading for heading, _ in forms.values()))
     table.add_column("")
     for row in rows:
         layout = layout_cells(row["layout"], keys) if row["layout"] else [""] * len(keys)
-        figures = [figure(row.get(key), form) for key, (_, form) in PLAN_FIGURES.items()]
+        figures = [figure(row.get(key), form) for key, (_, form) in forms.items()]
         table.add_row(shown(row[first_column]), *layout, *figures, remarks(row))
     return table
 
@@ -65,19 +96,29 @@ def memory_table(row: dict[str, Any]) -> Table:
     return table
 
 
+def whole_steps(config: Config) -> float:
+    """The run's work, in steps at the full batch."""
+    samples = Rampup.of(config.train).samples_after(config.train.steps)
+    return samples / config.train.global_batch * (1 + config.optimizer.extra_passes)
+
+
 def describe_layout(layout: Layout, predictor: Predictor, config: Config) -> dict[str, Any]:
     prediction = predictor.predict(layout)
     seconds = prediction.step_seconds
-    hours = seconds * config.train.steps * (1 + config.optimizer.extra_passes) / 3600
+    hours, (low, high) = seconds * whole_steps(config) / 3600, predictor.time_range(seconds)
+    price = config.cluster.price_per_device_hour
     return {
         "layout": layout.settings(),
         "predicted_step_seconds": seconds,
+        "predicted_step_seconds_low": low,
+        "predicted_step_seconds_high": high,
         "predicted_peak_gib": prediction.peak_gib,
         "predicted_host_gib": prediction.host_gib,
         "predicted_tokens_per_second": config.train.global_batch * config.data.seq_len / seconds,
         "predicted_mfu": predictor.mfu(seconds),
         "predicted_days": hours / 24,
         "predicted_device_hours": hours * layout.num_devices,
+        "predicted_cost": price and price * hours * layout.num_devices,
         "fit": prediction.fit,
         "room_gib": prediction.room_gib,
         "predicted_seconds_by_part": predictor.time_breakdown(layout),

@@ -49,7 +49,7 @@ def _with_planned_layout(config: Config, predictor: Predictor) -> tuple[Config, 
     """Also returns the keys that the planner chose."""
     config = without_outdated_choices(config)
     layout = choose_layout(config, predictor)
-    if (prediction := predictor.predict(layout)).fit == "no":
+    if not (prediction := predictor.predict(layout)).fits:
         log.warning(
             "The planner expects this to run out of memory: %s. `shardsmith plan` says what would fit.", prediction.need
         )

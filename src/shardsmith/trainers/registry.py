@@ -36,4 +36,5 @@ def traits_name(config: AnyConfig) -> str:
 
 
 def setting_of(config: Config, hardware: Hardware) -> Setting:
-    return Setting.of(config, hardware, trainer_of(config), TRAITS[traits_name(config)])
+    trainer, name = trainer_of(config), traits_name(config)
+    return Setting.of(config, hardware, trainer, hardware.traits_of(name, trainer.as_set_up(TRAITS[name])))

@@ -5,18 +5,66 @@ from dataclasses import replace
 from shardsmith.planner.traits import FSDP, OWN, Traits
 
 # `benchmarks/fit_planner.py` fits the figures that are not round. The rest follow from each trainer's design.
+_CHECKED = Traits(time_doubt=0.15, memory_doubt=0.08)
+_CHECKED_FSDP = replace(FSDP, time_doubt=_CHECKED.time_doubt, memory_doubt=_CHECKED.memory_doubt)
+_MEGATRON = replace(
+    _CHECKED,
+    checked_by="Megatron-LM",
+    reduced_bytes=4,
+    by_module=True,
+    fuses_gate=True,
+    fuses_accumulation=True,
+    overlaps_data=True,
+    overlaps_weights=True,
+    overlaps_stages=True,
+    splits_experts=False,
+    dispatches_once=True,
+    expert_overlap=2.35,
+    expert_host_ms=0.138,
+    has_cudnn_attention=True,
+    traffic=1.0,
+    rounding_bytes=3.66,
+    layer_host_ms=3.23,graphed_host=0.642,)
 TRAITS = {
     "default": Traits(),
     "native": OWN,
-    "fsdp": replace(FSDP, selects_operators=True),
-    "composer": replace(FSDP, attention_speed=0.6),
-    "megatron": Traits(
-        reduced_bytes=4, fuses_gate=True, fuses_accumulation=True, splits_experts=False, traffic=1.0, layer_host_ms=2.0
+    "fsdp": replace(
+        _CHECKED_FSDP,
+        checked_by="torchtitan",
+        reduced_bytes=4,
+        logit_bytes=10,
+        selects_operators=True,
+        overlaps_context=True,
+        rounding_bytes=6.15,attention_speed=0.55,compiled_traffic=2.3,traffic=3.77,),
+    "composer": replace(_CHECKED_FSDP, checked_by="Composer", attention_speed=0.601,traffic=2.6,layer_host_ms=2.13,),
+    "megatron": _MEGATRON,
+    "nemo": replace(
+        _MEGATRON,
+        checked_by="NeMo and Megatron Bridge",
+        gradient_bytes=2,
+        reduced_bytes=2,
+        logit_bytes=4,
+        pipelines_tensor=True,
+        overlaps_context=True,
+        matmul_speed=1.03,),
+    "deepspeed": replace(
+        _CHECKED,
+        checked_by="Megatron-DeepSpeed",
+        gradient_bytes=2,
+        update_bytes=4,
+        reduces_whole=True,
+        overlaps_data=True,
+        traffic=1.05,
+        layer_host_ms=2.02,collective_host_ms=0.0644,transfer_host_ms=0.333,accumulation_traffic=2.37,),
+    "nanotron": replace(
+        _CHECKED,
+        checked_by="nanotron",
+        reduced_bytes=4,
+        logit_bytes=12,
+        balances_stages=True,
+        traffic=2.95,
+        layer_host_ms=2.91,
     ),
-    "deepspeed": Traits(
-        gradient_bytes=2, update_bytes=4, reduces_whole=True, overlaps_data=True, traffic=1.04, layer_host_ms=2.03
-    ),
-    "nanotron": Traits(reduced_bytes=4, logit_bytes=12, balances_stages=True, traffic=3.07, layer_host_ms=3.2),
 }
 
 
@@ -25,10 +73,12 @@ _KINSHIP = {
     "shardsmith": "native",
     "deepspeed": "deepspeed",
     "neox": "deepspeed",
+    "automodel": "fsdp",
+    "bridge": "nemo",
+    "nemo": "nemo",
     "megatron": "megatron",
     "flagscale": "megatron",
-    "nemo": "megatron",
-    "torchtitan": "fsdp",
+    "titan": "fsdp",
     "composer": "composer",
 }
 

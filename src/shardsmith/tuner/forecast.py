@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 from shardsmith.config.layout import Layout
 from shardsmith.measurement import Measurement
+from shardsmith.planner.memory import MemoryUse
 from shardsmith.planner.predictor import GIB, Predictor
 
 # Kinds of work that one wrong assumption, such as the links' speed, makes dearer or cheaper together.
@@ -15,6 +16,9 @@ _TIME_GROUPS = (
     ("memory_bound", "optimizer"),
     ("launch",),
 )
+# The standard deviations of what a trainer's traits make of other parts, in units of the doubt about that trainer.
+_TIME_TRAITS = {"attention": 1.2, "recompute": 0.8, "pipeline_idle": 0.8}
+_MEMORY_TRAITS = MemoryUse(weights=1, gradients=2.5, optimizer=1.2, activations=2, logits=4, buffers=4)
 
 
 class Forecast(NamedTuple):
@@ -25,12 +29,18 @@ class Forecast(NamedTuple):
     # Amounts of each kind of memory. A candidate with no less of any kind than one that ran out will run out too.
     needs: Sequence[float] = ()
     is_rough: bool = False  # it only suggests an order, and its units mean nothing
+    # For each of the trainer's traits: the share by which one standard deviation of it moves the time, and the peak.
+    time_loadings: Sequence[float] = ()
+    memory_loadings: Sequence[float] = ()
 
     @classmethod
     def of(cls, layout: Layout, predictor: Predictor) -> Self:
         parts, use = predictor.time_breakdown(layout), predictor.peak_use(layout)
         doubtful = [sum(parts[name] for name in group) for group in _TIME_GROUPS]
-        return cls(sum(parts.values()), sum(use) / GIB, doubtful, use)
+        seconds, peak, traits = sum(parts.values()), sum(use), predictor.setting.traits
+        by_time = [traits.time_doubt * scale * parts[name] / seconds for name, scale in _TIME_TRAITS.items()]
+        by_memory = [traits.memory_doubt * scale * size / peak for size, scale in zip(use, _MEMORY_TRAITS, strict=True)]
+        return cls(seconds, peak / GIB, doubtful, use, time_loadings=by_time, memory_loadings=by_memory)
 
 
 def informed(

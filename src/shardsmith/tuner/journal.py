@@ -46,6 +46,36 @@ def _changes(key: str, old: Any, new: Any) -> list[str]:
     return [f"{key} was {old}, and is {new}"] * (old != new)
 
 
+def _entry(line: dict[str, Any], folder: TuneFolder) -> Entry:
+    entry = _ENTRY.validate_python(line)
+    LayoutSettings(**entry.layout.settings())
+    hash(entry.layout)  # an option's value may have become a list
+    figures = [entry.seconds, entry.result.peak_gib or 0, *entry.result.timings]
+    if not all(0 <= figure < _MAX_FIGURE for figure in figures) or 0 in entry.result.timings:
+        raise ValueError(f"trial {entry.trial} has a time or a size that cannot be")
+    log = entry.result.log and str(folder.root / entry.result.log)
+    return entry._replace(result=replace(entry.result, log=log))
+
+
+def _parsed(folder: TuneFolder, header: Any, lines: list[dict[str, Any]]) -> tuple[dict[str, Any], list[Entry]]:
+    check_format_version(header, FORMAT_VERSION, folder.journal)
+    try:
+        entries, identity = [_entry(line, folder) for line in lines], dict(header["identity"])
+    except (KeyError, TypeError, ValueError) as error:
+        cause = " ".join(str(error).splitlines()[:3])[:200]
+        raise InputError(f"{folder.journal} is damaged ({cause}). Delete it to start afresh.") from error
+    searched = {entry.layout for entry in entries if not entry.repeat}
+    if any(entry.layout not in searched for entry in entries):
+        raise InputError(f"{folder.journal} is damaged: it repeats a trial that it lacks. Delete it to start afresh.")
+    return identity, entries
+
+
+def read_journal(folder: TuneFolder) -> tuple[dict[str, Any], list[Entry]]:
+    """Its identity and its entries, to look at."""
+    header, *lines = LineFollower(folder.journal).read_new() or [None]
+    return _parsed(folder, header, lines)
+
+
 class Journal:
     """The first line holds `identity`: the settings that the results depend on. The caller holds the folder."""
 
@@ -54,18 +84,7 @@ class Journal:
         self._folder, self._identity = folder, json.loads(json.dumps(identity))
         follower = LineFollower(folder.journal)
         header, *lines = follower.read_new() or [self._header()]
-        check_format_version(header, FORMAT_VERSION, folder.journal)
-        try:
-            self.entries = [self._parse(line) for line in lines]
-            saved = dict(header["identity"])
-        except (KeyError, TypeError, ValueError) as error:
-            cause = " ".join(str(error).splitlines()[:3])[:200]
-            raise InputError(f"{folder.journal} is damaged ({cause}). Delete it to start afresh.") from error
-        searched = {entry.layout for entry in self.entries if not entry.repeat}
-        if any(entry.layout not in searched for entry in self.entries):
-            raise InputError(
-                f"{folder.journal} is damaged: it repeats a trial that it lacks. Delete it to start afresh."
-            )
+        saved, self.entries = _parsed(folder, header, lines)
         now, is_old = self._identity, header["format_version"] == 1
         saved = upgrade(saved, folder.root) if is_old else saved
         then = {key: value for key, value in identity_defaults().items() if key in now} | saved
@@ -108,13 +127,3 @@ class Journal:
 
     def _start(self) -> None:
         write_atomically(self._folder.journal, json.dumps(self._header()) + "\n")
-
-    def _parse(self, line: dict[str, Any]) -> Entry:
-        entry = _ENTRY.validate_python(line)
-        LayoutSettings(**entry.layout.settings())
-        hash(entry.layout)  # an option's value may have become a list
-        figures = [entry.seconds, entry.result.peak_gib or 0, *entry.result.timings]
-        if not all(0 <= figure < _MAX_FIGURE for figure in figures) or 0 in entry.result.timings:
-            raise ValueError(f"trial {entry.trial} has a time or a size that cannot be")
-        log = entry.result.log and str(self._folder.root / entry.result.log)
-        return entry._replace(result=replace(entry.result, log=log))

@@ -44,8 +44,8 @@ def _hypotheses() -> tuple[np.ndarray, np.ndarray]:
 class _ErrorModel:
     """One way in which the forecasts may be wrong: a `Posterior`, and the odds on each of its hypotheses and scales."""
 
-    def __init__(self, features: Features, seconds: np.ndarray, weights: np.ndarray, prior: Prior) -> None:
-        self.posterior = Posterior(features, np.log(seconds), prior)
+    def __init__(self, posterior: Posterior, weights: np.ndarray) -> None:
+        self.posterior = posterior
         self.log_weights = np.log(np.outer(weights, list(_SCALES.values())))  # (hypotheses, scales)
         self._has_level = False
 
@@ -68,12 +68,14 @@ class SpeedOutlook:
     def __init__(self, features: Features, forecasts: Sequence[Forecast] | None) -> None:
         seconds = np.array([[one.step_seconds for one in forecasts]] if forecasts else np.ones((1, features.count)))
         self._step_variances: list[float] = []
-        self._models = [_ErrorModel(features, seconds, np.array([_LOOSE_CHANCE]), LOOSE_TIME_PRIOR)]
+        self._models = [_ErrorModel(Posterior(features, np.log(seconds), LOOSE_TIME_PRIOR), np.array([_LOOSE_CHANCE]))]
         if forecasts and not forecasts[0].is_rough:
             factors, weights = _hypotheses()
             doubtful = np.array([one.doubtful_seconds for one in forecasts], np.float32)
             rescaled = seconds.astype(np.float32) + (factors - 1) @ doubtful.T
-            self._models.append(_ErrorModel(features, rescaled, weights / weights.sum(), TIME_PRIOR))
+            loadings = np.array([one.time_loadings for one in forecasts]).T
+            posterior = Posterior(features, np.log(rescaled), TIME_PRIOR, loadings)
+            self._models.append(_ErrorModel(posterior, weights / weights.sum()))
 
     def observe(self, index: int, result: Measurement) -> None:
         assert result.step_seconds
@@ -115,7 +117,9 @@ class FinishOutlook:
         if forecasts is None or forecasts[0].is_rough or room_gib is None:
             self._overflow = Posterior(features, np.full(count, -1), BLIND_MEMORY_PRIOR)
         else:
-            self._overflow = Posterior(features, np.log([one.peak_gib / room_gib for one in forecasts]), MEMORY_PRIOR)
+            overflow = np.log([one.peak_gib / room_gib for one in forecasts])
+            loadings = np.array([one.memory_loadings for one in forecasts]).T
+            self._overflow = Posterior(features, overflow, MEMORY_PRIOR, loadings)
         self._crash = Posterior(features, np.full(count, -2.5), CRASH_PRIOR)
 
     def observe(self, index: int, result: Measurement) -> None:

@@ -62,13 +62,17 @@ class Prior(NamedTuple):
 
 
 class Posterior:
-    """`mean` is (hypotheses, candidates): several prior means that share one covariance."""
+    """`mean` is (hypotheses, candidates): several prior means that share one covariance.
 
-    def __init__(self, features: Features, mean: np.ndarray, prior: Prior) -> None:
+    `loadings` is (causes, candidates): how far one standard deviation of a cause that they share moves each.
+    """
+
+    def __init__(self, features: Features, mean: np.ndarray, prior: Prior, loadings: np.ndarray | None = None) -> None:
         self._features, self._prior = features, prior
+        self._loadings = np.zeros((0, features.count)) if loadings is None else loadings
         self.mean = np.array(mean, np.float32, ndmin=2)
         by_key = len(features.codes) * prior.per_value**2 + np.square(prior.per_doubling * features.positions).sum(0)
-        self.variance = prior.shared**2 + by_key + prior.nearby**2 + prior.own**2
+        self.variance = prior.shared**2 + by_key + prior.nearby**2 + prior.own**2 + np.square(self._loadings).sum(0)
         self._explained: list[np.ndarray] = []  # the covariance is the prior's less the outer square of each
 
     def _covariance(self, index: int) -> np.ndarray:
@@ -76,6 +80,7 @@ class Posterior:
         same = (features.codes == features.codes[:, index, None]).sum(0)
         covariance = prior.shared**2 + prior.per_value**2 * same + prior.nearby**2 * 0.6 ** (len(features.codes) - same)
         covariance += prior.per_doubling**2 * (features.positions[:, index] @ features.positions)
+        covariance += self._loadings[:, index] @ self._loadings
         covariance[index] += prior.own**2
         for explained in self._explained:
             covariance -= explained[index] * explained

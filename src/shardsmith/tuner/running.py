@@ -16,6 +16,7 @@ from shardsmith.errors import RunError, WrongBatchError
 from shardsmith.files import write_atomically, write_csv
 from shardsmith.measurement import Measurement
 from shardsmith.planner.advice import what_would_fit
+from shardsmith.planner.doubt import grounds
 from shardsmith.planner.predictor import Predictor
 from shardsmith.report.page import tuning_page
 from shardsmith.report.plans import describe_layout
@@ -141,7 +142,7 @@ def search(subject: Subject, folder: TuneFolder, on_progress: ProgressCallback |
     lines = results.verdict()
     if predictor and contest.room_gib:
         predictions = {layout: predictor.predict(layout) for layout in forecasts if layout not in contest.barred}
-        if all(prediction.fit == "no" for prediction in predictions.values()):
+        if not any(prediction.fits for prediction in predictions.values()):
             lines += what_would_fit(predictor, subject.resolved.trainer.allowed_values(config), predictions)
     raise RunError("\n".join(lines), folder.report)
 
@@ -163,7 +164,7 @@ def _write(results: Results, tuner: Tuner, subject: Subject, folder: TuneFolder)
         if subject.predictor and isinstance(config, Config):
             breakdown = describe_layout(winner.layout, subject.predictor, config)
     progress = results.best_so_far(), tuner.journal.spent_seconds
-    provenance = subject.predictor.setting.hardware.provenance if subject.predictor else None
+    provenance = grounds(subject.predictor.setting) if subject.predictor else None
     page = tuning_page(
         str(subject), verdict, measured, skipped, progress, bool(winner), breakdown, provenance, folder.root
     )

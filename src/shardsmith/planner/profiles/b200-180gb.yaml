@@ -9,12 +9,14 @@ memory_gb_per_second: 7700
 devices_per_node: 8
 link_gb_per_second: 900
 network_gbps: 3200
-matmul_efficiency: 0.474
-attention_efficiency: 0.405
+matmul_efficiency: 0.428
+attention_efficiency: 0.417
+softmax_channels: 128
 flex_attention_speed: 0.5
-link_efficiency: 0.34
+link_efficiency: 0.608
 basis: checked
 sources:
   - "NVIDIA Blackwell datasheet, HGX B200; the network and the host's memory are those of a DGX B200. The host's rates are assumed"
-  - "Efficiencies are fitted to runs by SimuMax, all on one node"
+  - "Efficiencies are fitted to runs by SimuMax, NVIDIA and torchao's contributors"
+  - "With heads of 128, a score's exponential takes as long as its matmuls: 16 and 8,192 operations per cycle and SM"
   - "Those runs' attention is taken to be as fast as PyTorch's own, which is cuDNN's. FlexAttention's speed is assumed"

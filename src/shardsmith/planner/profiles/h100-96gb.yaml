@@ -2,4 +2,4 @@ based_on: h100-80gb
 memory_gib: 95.0
 memory_gb_per_second: 2400
 sources:
-  - "The 500 W card with HBM2e of torchtitan's benchmarks. Its four runs are too few to check it"
+  - "The 500 W card with HBM2e of torchtitan's benchmarks. Its runs are all of that one trainer, so they cannot tell the two apart"

@@ -12,6 +12,7 @@ from shardsmith.config.hostfile import Hosts
 from shardsmith.config.layout import Layout, spelled
 from shardsmith.config.native import Override
 from shardsmith.config.settings import AnyConfig, Config
+from shardsmith.planner.traits import Traits
 from shardsmith.trainers.common.command import Command
 from shardsmith.trainers.common.launch import Launch, python_of, script_of
 from shardsmith.trainers.common.logs import Step, megatron_step
@@ -41,10 +42,12 @@ class Trainer(TrainerRules):
     is_own_launcher = False  # it may start its own processes, on any devices
     takes_options = True  # of `tune.options`
     has_mock_data = True
+    reports_reserved = False  # its log's peak is the allocator's, and not the tensors'
     honours: tuple[str, ...] = ()  # of the keys for running that not every trainer has
     batch_remedy = ""  # for a trial that ran another batch
     offered = FEW_LEVERS  # of the layout keys that lack some values
     offered_settings = FULL_PRECISION  # likewise
+    why_not: Mapping[str, str] = {}  # by layout key, where only another setting takes its values away
     offloads: Offloads | None = None  # on DeepSpeed's engine
 
     def variant(self, config: AnyConfig, dialect: "Dialect | None" = None) -> "Trainer":
@@ -60,6 +63,10 @@ class Trainer(TrainerRules):
     def allowed_values(self, config: AnyConfig) -> dict[str, list[Any]]:
         return super().allowed_values(config) | (self.offloads.allowed if self.offloads else {})
 
+    def as_set_up(self, usual: Traits) -> Traits:
+        """With the choices that the user's own flags make."""
+        return usual
+
     def limits(self) -> list[str]:
         """What the user's own flags ask of a layout."""
         return []
@@ -68,7 +75,7 @@ class Trainer(TrainerRules):
         """The rules that need no model."""
         for key, offered in self.offered.items():
             if getattr(layout, key) not in offered:
-                yield Violation(key, f"{self.name} has no {key} = {spelled(getattr(layout, key))}")
+                yield Violation(key, f"{self.name} has no {key} = {spelled(getattr(layout, key))}{self.why_not.get(key, '')}")
         yield from self.offloads.violations(layout) if self.offloads else ()
 
     def violations(self, layout: Layout, work: Workload) -> Iterator[Violation]:

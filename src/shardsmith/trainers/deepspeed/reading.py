@@ -34,6 +34,7 @@ _LACKING = {
 }
 _NOT_HONOURED = {
     r"fp16\.loss_scale": "our trainer's loss scale is always dynamic",
+    r"bf16\.bf16_(optimizer_states|master_weights_and_grads)": "it is planned in fp32; see optimizer.state_precision",
     r"zero_optimization\.(cpu_offload_params?|offload_param\.device)": "our trainer offloads only the optimizer",
     r"zero_optimization\.(zero_hpz_partition_size|mics_shard_size|zero_quantized_.*)": "see layout.shard_size",
     r"activation_checkpointing\.(partition_activations|cpu_checkpointing)": "our trainer keeps each input whole",

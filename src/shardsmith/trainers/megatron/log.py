@@ -14,6 +14,7 @@ from shardsmith.trainers.common.logs import megatron_step
 from shardsmith.trainers.megatron import tables
 from shardsmith.trainers.megatron.experts import EXPERT_TP
 from shardsmith.trainers.megatron.precision import MOMENTS
+from shardsmith.trainers.megatron.traits import TRAIT_FLAGS
 
 _START, _END = "------------------------ arguments -", "-------------------- end of arguments -"
 _HEAD_BYTES = 2**24  # in which the table must begin; many ranks' warnings may come first
@@ -113,7 +114,7 @@ def _flags(table: dict[str, Any]) -> dict[str, Any]:
     renamed = _RENAMED | ({} if "deepspeed" in table else {"layernorm_epsilon": "norm_epsilon"})
     table = {renamed.get(name, name): value for name, value in table.items()}
     table["yarn"] = table.get("position_embedding_type") == "yarn"
-    names = _AS_NAMED.union(_RENAMED.values(), *(rows.split() for name, rows in _ONLY_WITH.items() if table.get(name)))
+    names = _AS_NAMED.union(_RENAMED.values(), TRAIT_FLAGS.split(), *(rows.split() for name, rows in _ONLY_WITH.items() if table.get(name)))
     flags = {name: value for name, value in table.items() if name in names and not name.startswith("encoder_")}
     flags |= {flag: table.get(name) is False for name, flag in _WHEN_FALSE.items()}
     if not flags.get("num_layers_per_virtual_pipeline_stage") and not flags.get("pipeline_model_parallel_layout"):

@@ -13,6 +13,7 @@ from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.validation import with_shape
 from shardsmith.errors import InputError
 from shardsmith.files import write_atomically
+from shardsmith.planner.traits import Traits
 from shardsmith.trainers.common.fidelity import check_model, with_any_vocabulary
 from shardsmith.trainers.common.flags import as_words, parse_flags, value_of, with_flags
 from shardsmith.trainers.common.keys import Keys
@@ -33,6 +34,7 @@ from shardsmith.trainers.megatron.precision import OFFLOAD, offered_settings
 from shardsmith.trainers.megatron.reading import read_levers
 from shardsmith.trainers.megatron.recomputation import BY_MODULE, level_of, modules_for, own_level
 from shardsmith.trainers.megatron.stages import Placer
+from shardsmith.trainers.megatron.traits import with_flags_choices
 from shardsmith.trainers.megatron.writing import no_lengths
 
 _NOT_IN_TRIALS = re.compile(
@@ -88,6 +90,7 @@ class Megatron(MegatronLike):
             may_offload = OFFLOAD in given or (edition.has_offload and is_plain and fsdp_stage(given) is None)
             is_narrow = config.optimizer.state_precision == "bf16"  # its moments on the host are fp32
             self.offered |= {} if may_offload and not is_narrow else {"offload": ["none"]}
+            self.why_not = {"offload": " with bf16 moments"} if may_offload and is_narrow else {}
 
     def variant(self, config: AnyConfig, dialect: Dialect | None = None) -> Trainer:
         script = dialect if isinstance(dialect, MegatronScript) else MEGATRON_SCRIPT
@@ -105,6 +108,9 @@ class Megatron(MegatronLike):
             reading.assume("layout.recompute", level_of(keys))
         del reading.values["train.precision"]
         return reading.values | implied_offload(stated)
+
+    def as_set_up(self, usual: Traits) -> Traits:
+        return with_flags_choices(usual, self.given) if self.given and usual.by_module else usual
 
     def limits(self) -> list[str]:
         return [str(need) for need in self._needs]

@@ -26,7 +26,8 @@ _LR_TIMES_HIDDEN = 0.02
 def for_trials(config: Config, learns: bool = True) -> Config:
     """The learning rate changes no timing. This one moves the loss from the first step, too gently to upset it."""
     lr = _LR_TIMES_HIDDEN / config.model.hidden * learns
-    optimizer = OptimizerSettings(name=config.optimizer.name, lr=lr, schedule="constant")
+    costly = config.optimizer.model_dump(include={"name", "state_precision", "ns_steps"})
+    optimizer = OptimizerSettings(**costly, lr=lr, schedule="constant")
     run = RunSettings(eval_every=0, hang_seconds=None, started_in=config.run.started_in)
     plain = {"optimizer": optimizer, "guard": GuardSettings(), "run": run}
     return config.model_copy(update=plain).updated(

@@ -1,5 +1,6 @@
 """torchtitan's TOML file and its command line."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -105,6 +106,10 @@ class TorchtitanJob(Dialect):
         job = self.job(config)
         answer = {key: value for key, value in job.settings.items() if job.is_function or key == ASKED}
         return {"backend": {"workdir": config.backend.workdir} | ({"settings": answer} if answer else {})}
+
+    def remarks(self, config: AnyConfig, layout: Layout | None) -> Iterator[str]:
+        if config.train.fp8 == "tensorwise" and with_shape(config).model.experts:
+            yield "torchtitan has no tensorwise FP8 for experts, which stay in bf16 there."
 
     def write(self, config: AnyConfig, layout: Layout | None, path: Path, keeps_secrets: bool) -> dict[Path, str]:
         job = self.job(config)

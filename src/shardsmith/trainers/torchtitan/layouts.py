@@ -116,6 +116,8 @@ def _read_recomputation(keys: Keys, reading: Reading) -> None:
         virtual = reading.final("layout.virtual_stages") or 1
         layers = (reading.final("model.layers") or 0) // ((reading.final("layout.pp") or 1) * virtual)
         mode, block = "full", max(1, layers // int(option)) if int(option) > 1 else 0
+    if mode == "selective" and reading.later.get("backend.kind") == "native":  # whose `selective` repeats attention
+        reading.note(keys, tables.RECOMPUTE, _NEAREST.format(mode := "mlp"))
     reading.put("layout.recompute", mode, keys, tables.RECOMPUTE)
     is_block = block and not reading.later.keys() & {"layout.recompute", "layout.recompute_method"}
     reading.recompute_in(*(("block", block) if is_block else ("uniform", 1)))

@@ -1,5 +1,6 @@
 """torchtitan's keys for FP8 and for the optimizer's moments, both ways."""
 
+import re
 from typing import Any
 
 from shardsmith.config.settings import Config
@@ -33,6 +34,9 @@ def read_precisions(job: TitanJob, keys: Keys, reading: Reading) -> None:
         reading.put("train.fp8", recipe, keys, _CONVERTERS)
         if reading.values.get("model.experts") and converters and "grouped_mm" not in str(converters):
             reading.note(keys, _CONVERTERS, "our FP8 is in the experts too, and it is planned so")
+        for name in (f"quantize.linear.{kind}.filter_fqns" for kind in ("float8", "mx")):
+            if any(part and not re.search("output|router|gate$", part) for part in keys.get(several(text), name, default=[])):
+                reading.note(keys, name, "our FP8 is in all of the blocks' matmuls, and it is planned so")
     elif recipe or set(converters) & _OURS.keys():
         reason = "our FP8 has no such recipe, is in all of the blocks' matmuls, and works on top of bf16"
         reading.lack(keys, _CONVERTERS, reason, "train.fp8")

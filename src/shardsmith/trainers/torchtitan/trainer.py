@@ -54,7 +54,7 @@ def _is_script(config: AnyConfig) -> bool:
 
 class Torchtitan(Trainer):
     kind = name = "torchtitan"
-    traits, has_mock_data, takes_options = "fsdp", False, False
+    traits, has_mock_data, takes_options, reports_reserved = "fsdp", False, False, True
     offered = without(FEW_LEVERS, "expert_tp", "stage_split")
 
     def __init__(

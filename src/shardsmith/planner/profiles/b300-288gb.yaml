@@ -1,0 +1,11 @@
+based_on: b200-180gb
+reported_as: '\bB300'
+memory_gib: 267.7
+network_gbps: 6400
+matmul_efficiency: 0.548
+attention_efficiency: 0.6
+softmax_channels: 64
+basis: checked
+sources:
+  - "NVIDIA Blackwell Ultra datasheet, HGX B300; the network is that of a DGX B300"
+  - "Efficiencies are the GB300's, whose chip it has, fitted to runs by NVIDIA on both"

@@ -1,0 +1,11 @@
+based_on: gb200-186gb
+reported_as: '\bGB300'
+memory_gib: 276.5
+network_gbps: 3200
+matmul_efficiency: 0.548
+attention_efficiency: 0.6
+softmax_channels: 64
+basis: checked
+sources:
+  - "NVIDIA Blackwell Ultra datasheet, GB300 NVL72"
+  - "Matmuls and attention are fitted to runs by NVIDIA"
