@@ -3,7 +3,8 @@
     python benchmarks/fit_planner.py RUNS.csv MODERN.csv OUT_FOLDER [--folds 4] [--plot docs/accuracy.svg]
 
 It prints the constants of the fit to all runs, which are the ones to write into the profiles and the traits. OUT_FOLDER
-gets both tables with their predictions: the first with its groups left out in folds, the second with each model in turn.
+gets both tables with their predictions: the first with its groups left out in folds, the second with each
+model in turn.
 """
 
 import argparse
@@ -27,6 +28,7 @@ KINDS = {
     "blackwell": ("b200-180gb", "gb200-186gb", "b300-288gb", "gb300-288gb"),
     "ultra": ("b300-288gb", "gb300-288gb"),
 }
+NOTED_FAULTS = ("allocator slowed", "known slow path", "deterministic mode", "one micro batch")
 PRIOR_WEIGHT = 0.02  # a constant that the runs do not pin down stays near its guess
 ROBUST_BEYOND = 0.08  # larger errors, in log time, count linearly
 RANKING_WEIGHT = 3  # of a run's error relative to its group's
@@ -58,10 +60,7 @@ CONSTANTS = [
     Constant("all", "dispatch_speed", 1, 1.5),
     Constant("all", "routing_skew", 0.4),
     Constant("all", "routing_host_ms", 3),
-    *(
-        Constant(card, "matmul_efficiency", 0.7, 0.92)
-        for card in ("a100-40gb", "a100-80gb", "h100", "blackwell")
-    ),
+    *(Constant(card, "matmul_efficiency", 0.7, 0.92) for card in ("a100-40gb", "a100-80gb", "h100", "blackwell")),
     Constant("ultra", "matmul_efficiency", 0.55),
     Constant("a100-80gb", "idle_outputs", 1.5e6),
     Constant("blackwell", "link_efficiency", 0.75, 0.9),
@@ -71,6 +70,7 @@ CONSTANTS = [
     *(Constant(trainer, "layer_host_ms", 2) for trainer in ("core", "deepspeed", "composer", "nanotron")),
     *(Constant(trainer, "attention_speed", 0.8) for trainer in ("composer", "fsdp")),
     *(Constant(trainer, "rounding_bytes", 6) for trainer in ("core", "fsdp")),
+    *(Constant(trainer, "logit_traffic", 4, least=2) for trainer in ("megatron", "nemo")),
     Constant("fsdp", "traffic", 3, least=1),
     Constant("fsdp", "compiled_traffic", 1.3, least=1),
     Constant("deepspeed", "collective_host_ms", 0.1),
@@ -86,7 +86,7 @@ CONSTANTS = [
 def is_usable(cells):
     """Leaves out what the table's notes call a fault of the cluster, or a model that the columns misdescribe."""
     is_faulty = cells["source"] == "hf_ultrascale" and int(cells["gpus"]) > 8 and "1" not in (cells["pp"], cells["tp"])
-    is_faulty |= any(words in cells["notes"] for words in ("allocator slowed", "known slow path", "deterministic mode", "one micro batch"))
+    is_faulty |= any(words in cells["notes"] for words in NOTED_FAULTS)
     is_faulty |= cells["gpu"] == "mi300x-192gb"  # three runs of one job cannot check a profile
     is_misdescribed = int(cells["experts"]) and "model_name" not in cells
     return cells["status"] == "ok" and not is_faulty and not is_misdescribed
@@ -113,7 +113,7 @@ def as_noted(row):
         return row.run
     notes = row.cells["notes"]
     noted = {
-        "balanced_routing": True if "balanced routing" in notes else False if "real " in notes else None,
+        "balanced_routing": "balanced routing" in notes,
         "dispatcher": "deepep" if "deepep" in notes or "hybridep" in notes else "alltoall",
         "overlapped_all_to_all": "all-to-all overlapped" in notes,
         "cuda_graphs": "CUDA graphs" in notes,
@@ -223,17 +223,20 @@ def plot(rows, path):
 
 
 def report(rows):
-    for name, members in [(name, [r for r in rows if bool(int(r["experts"])) == has]) for name, has in KINDS_OF_MODEL]:
+    for name, has_experts in ("dense", False), ("with experts", True):
+        members = [row for row in rows if bool(int(row["experts"])) == has_experts]
         seconds, low, predicted, high = (
             np.array([float(row[key]) for row in members])
-            for key in ("step_time_s", "predicted_step_time_low_s", "predicted_step_time_s", "predicted_step_time_high_s")
+            for key in (
+                "step_time_s",
+                "predicted_step_time_low_s",
+                "predicted_step_time_s",
+                "predicted_step_time_high_s",
+            )
         )
         error, inside = np.median(abs(predicted / seconds - 1)), np.mean((low <= seconds) & (seconds <= high))
         fits = np.mean([row["predicted_fits"] for row in members])
         print(f"{name}: {len(members)} runs, time error {error:.1%}, in range {inside:.1%}, said to fit {fits:.1%}")
-
-
-KINDS_OF_MODEL = [("dense", False), ("with experts", True)]
 
 
 def main():

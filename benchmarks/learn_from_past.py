@@ -9,7 +9,7 @@ are learned from, and the source's other models are predicted. Then the tuner is
 import argparse
 import random
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +20,7 @@ from shardsmith.api.past_runs import past_of_row
 from shardsmith.planner.learning import Lessons, learn
 from shardsmith.planner.runs import read_runs
 
-MOST_MODELS = 4  # of a source, that take a turn at teaching
+MOST_MODELS = 4  # of a source, that take a turn at teaching: those with enough finished runs, if it has any
 
 
 def as_stranger(row):
@@ -28,9 +28,13 @@ def as_stranger(row):
 
 
 def scores(rows, cases, lessons):
-    answers = [row.answered(case._replace(setting=lessons.setting(past))) for row in rows for case, past in [cases[id(row)]]]
+    answers = [
+        row.answered(case._replace(setting=lessons.setting(past))) for row in rows for case, past in [cases[id(row)]]
+    ]
     timed = [one for one in answers if is_usable(one)]
-    finished, failed = ([one["predicted_fits"] for one in answers if one["status"] == status] for status in ("ok", "oom"))
+    finished, failed = (
+        [one["predicted_fits"] for one in answers if one["status"] == status] for status in ("ok", "oom")
+    )
     low, seconds, high = ("predicted_step_time_low_s", "step_time_s", "predicted_step_time_high_s")
     return {
         "time error": statistics.median(abs(one["predicted_step_time_s"] / float(one[seconds]) - 1) for one in timed),
@@ -46,7 +50,9 @@ def study(source, rows, values, args):
         cases[id(row)] = case, past_of_row(row.run, row.cells, case)
         by_model[row.cells["model"]].append(row)
     before, after = [], []
-    for model in sorted(by_model, key=lambda model: -len(by_model[model]))[:MOST_MODELS]:
+    finished = Counter(row.cells["model"] for row in rows if row.cells["status"] == "ok")
+    teachers = [model for model, count in finished.most_common() if count >= args.runs] or list(finished)
+    for model in teachers[:MOST_MODELS]:
         if not any(is_usable(row.cells) for row in rows if row.cells["model"] != model):
             continue
         others = [row for row in rows if row.cells["model"] != model]

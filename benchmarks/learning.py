@@ -1,4 +1,4 @@
-"""Learning curves of settings that change the numbers, on the demo's model and text, with one rate.
+"""Learning curves of settings that change the numbers, on a small Llama and real text, with one rate.
 
 python benchmarks/learning.py muon|precisions [--seeds 3] [-o docs/muon.svg] [key=value ...]
 """
@@ -14,7 +14,7 @@ from curves import curve
 
 from shardsmith import load_config
 
-DEMO = Path(__file__).parents[1] / "examples/demo.yaml"
+SMALL = Path(__file__).with_name("shapes") / "small-llama.yaml"
 CHANGES = {
     "train": {"steps": 300, "precision": "fp32"},
     "cluster": {"device": "cpu", "devices_per_node": 1},
@@ -35,7 +35,7 @@ COMPARISONS = {
 
 def learn(name, overrides):
     with tempfile.TemporaryDirectory() as folder:
-        return curve(load_config(DEMO, CHANGES, f"run.dir={folder}", *overrides), name)
+        return curve(load_config(SMALL, CHANGES, f"run.dir={folder}", *overrides), name)
 
 
 def main():
@@ -48,7 +48,7 @@ def main():
     options = parser.parse_args()
 
     runs = COMPARISONS[options.comparison]
-    seeds = [f"train.seed={load_config(DEMO).train.seed + number}" for number in range(options.seeds)]
+    seeds = [f"train.seed={load_config(SMALL).train.seed + number}" for number in range(options.seeds)]
     with ProcessPoolExecutor(options.at_once) as pool:
         futures = [
             [pool.submit(learn, f"{name}, {seed}", [*own, seed, *options.overrides]) for name, own in runs.items()]

@@ -27,7 +27,7 @@ from shardsmith.trainers.common.trials import Limits
 from shardsmith.trainers.native.trials import NativeBackend
 from shardsmith.training.job import Job
 
-DEMO = Path(__file__).parents[1] / "examples/demo.yaml"
+SMALL = Path(__file__).with_name("shapes") / "small-llama.yaml"
 UNLIMITED = {"tune": {"max_trials": None, "max_seconds": 36000}, "data": {"paths": [], "synthetic": True}}
 ROUNDS = 7
 
@@ -91,7 +91,7 @@ def main():
     time_the_choice()
     with Launcher() as launcher, tempfile.TemporaryDirectory() as scratch:
         scratch = Path(scratch)
-        config = resolve_devices(resolve_model(load_config(DEMO, UNLIMITED, *args.overrides)), launcher)
+        config = resolve_devices(resolve_model(load_config(SMALL, UNLIMITED, *args.overrides)), launcher)
         space = search_space(config, predictor_for(config, look_at_device(config.cluster.device, launcher)))
         time_the_overhead(NativeBackend(Job(config=config), launcher), next(iter(space)), scratch)
         if not args.runs:

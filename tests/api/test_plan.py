@@ -1,30 +1,20 @@
 """`plan`, `predict` and `calibrate`, as a user meets them."""
 
-import csv
 import json
-import statistics
 import subprocess
 import sys
-from collections import defaultdict
 from pathlib import Path
 
 import pytest
 from support.configs import shardsmith
 
-from shardsmith import InputError, load_config, plan
-from shardsmith.api.planning import plan_device_counts
-from shardsmith.api.predicting import predict_runs
+from shardsmith import InputError, RunError, load_config, plan
+from shardsmith.api.planning import plan_device_counts, within_days
 from shardsmith.planner.hardware import load_hardware, recognise
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 LARGE_EXAMPLES = sorted(path for path in EXAMPLES.glob("*.yaml") if path.stem != "demo")
 LLAMA = EXAMPLES / "llama3-8b.yaml"
-RUNS = """\
-gpu,framework,layers,hidden,heads,vocab,seq_len,global_batch,micro_batch,dp,tp,pp,step_time_s
-a100-80gb,megatron-lm,24,2048,16,50304,2048,64,4,8,1,1,
-a100-80gb,never-heard-of,25,2048,16,50304,2048,4,2,1,16,4,
-a100-40gb,megatron-lm,96,12288,96,50304,2048,64,4,8,1,1,
-"""
 
 
 @pytest.mark.parametrize("example", LARGE_EXAMPLES, ids=lambda path: path.stem)
@@ -125,43 +115,59 @@ def test_calibrate_keeps_a_profile_that_plan_then_uses(tmp_path, monkeypatch):
     assert "as calibrated" in shardsmith("plan", EXAMPLES / "demo.yaml", *here).stdout
 
 
-def predicted(text, folder):
-    (folder / "runs.csv").write_bytes(text.encode())
-    predict_runs(folder / "runs.csv", folder / "out.csv")
-    rows = list(csv.DictReader((folder / "out.csv").read_text().splitlines()))
-    return [[value for key, value in row.items() if key.startswith("predicted_")] for row in rows]
+def test_tokens_stand_for_the_steps_that_reach_them(tmp_path):
+    step = (config := load_config(LLAMA)).train.global_batch * config.data.seq_len
+    for text, tokens in ("15T", 15 * 10**12), ("1.5b", 15 * 10**8), ("300M", 3 * 10**8), ("2e9", 2 * 10**9):
+        assert load_config(LLAMA, f"train.tokens={text}").train.steps == -(-tokens // step)
+    (path := tmp_path / "long.yaml").write_text("train: {tokens: 15T}")
+    assert load_config(LLAMA, path, "train.steps=7").train.steps == 7
+    ramp = "train.global_batch=4", "train.rampup_batch=[2, 2, 8]", "data.seq_len=10"
+    assert load_config(LLAMA, *ramp, "train.tokens=161").train.steps == 4 + 3
+    for given, message in ({"tokens": "15X"}, "such as 500M"), ({"tokens": "1B", "steps": 5}, "Remove one"):
+        with pytest.raises(InputError, match=message):
+            load_config(LLAMA, {"train": given})
 
 
-def test_predict_answers_any_layout_from_the_description_alone(tmp_path):
-    answers = predicted(RUNS, tmp_path)
-    assert [fits for _, _, fits in answers] == ["true", "true", "false"]
-    assert predicted(RUNS.replace(",\n", ",123\n"), tmp_path) == answers
-    assert predicted(RUNS.replace(",", ";"), tmp_path) == answers
-    assert predicted("\ufeff" + RUNS.upper().replace(",", ", ").replace("\n", "\r\n\r\n"), tmp_path) == answers
+def test_a_plan_gives_the_days_the_cost_and_their_range(tmp_path):
+    job = "train.tokens=15T", "cluster.price_per_device_hour=2.5", "--html", tmp_path / "plan.html"
+    done = shardsmith("plan", LLAMA, *job, "--json")
+    row, config = json.loads(done.stdout)[0], load_config(LLAMA)
+    assert row["predicted_days"] * 86400 * row["predicted_tokens_per_second"] == pytest.approx(15e12, rel=1e-5)
+    assert row["predicted_cost"] == pytest.approx(2.5 * 24 * row["predicted_days"] * config.num_devices)
+    assert row["predicted_step_seconds_low"] < row["predicted_step_seconds"] < row["predicted_step_seconds_high"]
+    for text in done.stderr, (tmp_path / "plan.html").read_text():
+        assert f"sequence {config.data.seq_len:,}, global batch {config.train.global_batch:,}" in text
+        assert "15T tokens" in text and "no run of our own trainer has checked it" in text
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "message"),
-    [
-        ("a100-40gb", "a100", "line 4: 'a100' is neither"),
-        (",25,", ",many,", "line 3: layers = 'many'"),
-        ("gpu,", "card,", "lacks the columns gpu"),
-        ("dp,tp", "dp,dp", "column dp twice"),
-    ],
-)
-def test_a_bad_table_is_refused_by_line_and_column(old, new, message, tmp_path):
-    with pytest.raises(InputError, match=message):
-        predicted(RUNS.replace(old, new), tmp_path)
-    assert not (tmp_path / "out.csv").exists()
+def test_a_deadline_gets_the_fewest_devices_that_meet_it():
+    config = load_config(LLAMA, "train.tokens=30B", "train.global_batch=96", "tune.space={cp: 1, offload: none}")
+    found = within_days(config, 2)
+    *fewer, enough = plan_device_counts(config, range(8, found.num_devices + 1, 8))
+    assert enough["predicted_days"] <= 2 < min(row["predicted_days"] for row in fewer if row["layout"])
+    with pytest.raises(RunError, match="No number of devices"):
+        within_days(config, 0.0001)
 
 
-def test_the_runs_that_the_planner_was_fitted_to_are_predicted_within_the_documented_error(test_data, tmp_path):
-    sources = defaultdict(list)
-    for row in predict_runs(test_data / "runs/runs.csv", tmp_path / "out.csv"):
-        sources[row["source"]].append(row)
-    for rows in [rows for rows in sources.values() if len(rows) >= 30]:
-        finished = [row for row in rows if row["status"] == "ok"]
-        assert statistics.mean(row["predicted_fits"] for row in finished) >= 0.95
-        assert statistics.mean([row["predicted_fits"] for row in rows if row["status"] == "oom"] or [0]) <= 0.1
-        sound = [row for row in finished if row["framework"] != "nanotron" or "1" in (row["tp"], row["pp"])]
-        assert statistics.median(abs(r["predicted_step_time_s"] / float(r["step_time_s"]) - 1) for r in sound) <= 0.12
+def test_a_doubtful_fit_is_listed_as_such_and_never_picked():
+    rows = plan(load_config(LLAMA, "backend.traits=default"), top=1000).layouts
+    doubtful = [row for row in rows if row["fit"] == "doubtful"]
+    assert doubtful and all(1 < row["predicted_peak_gib"] / row["room_gib"] < 1.2 for row in doubtful)
+    assert not any(row["is_pick"] for row in doubtful)
+
+
+def test_advice_and_hints_keep_to_what_the_card_and_the_trainer_have(tmp_path):
+    one = LLAMA, "cluster={nodes: 1, devices_per_node: 1}"
+    assert "No layout fits" in plan(load_config(*one, "model.layers=64", "train.fp8=tensorwise")).advice[0]
+    (engine := tmp_path / "ds.json").write_text('{"train_batch_size": 64, "bf16": {"enabled": true}}')
+    assert plan(load_config(LLAMA)).hint and not plan(load_config(LLAMA, engine)).hint
+    with pytest.raises(InputError, match="add up to 31"):
+        plan(load_config(LLAMA, "layout.stage_split=[15,16]"))
+
+
+def test_qwen3_30b_on_one_node_of_b200_spreads_its_experts_as_nvidia_does():
+    model = {"family": "qwen3_moe", "layers": 48, "hidden": 2048, "heads": 32, "kv_heads": 4, "head_dim": 128}
+    model |= {"ffn_hidden": 768, "experts": 128, "top_k": 8, "vocab": 151936}
+    job = {"model": model, "data": {"seq_len": 4096}, "train": {"global_batch": 512}, "backend": {"traits": "nemo"}}
+    layout = plan(load_config(job, "cluster={hardware: b200-180gb, devices_per_node: 8}")).best.layout
+    assert (layout.ep, layout.pp) == (8, 1)

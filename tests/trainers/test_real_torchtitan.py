@@ -5,6 +5,7 @@ import math
 import os
 import random
 import re
+import statistics
 import subprocess
 import sys
 import tomllib
@@ -17,11 +18,13 @@ from support.foreign_jobs import draw_split
 from support.titan import SHIM, on_cpu, write_job
 
 from shardsmith import load_config
+from shardsmith.api.past_runs import read_past
 from shardsmith.architecture.rules import violations
 from shardsmith.architecture.shape import Shape
 from shardsmith.config.documents import with_changes
 from shardsmith.config.learning_rate import learning_rate
 from shardsmith.config.values import flatten
+from shardsmith.planner.hardware import built_in
 from shardsmith.planner.space import combinations, meshes, options
 from shardsmith.resolve.resolving import with_layout
 from shardsmith.trainers.exporting import export_config
@@ -170,6 +173,13 @@ def test_it_is_tuned_and_trains_with_the_winner(tmp_path):
     losses = [float(loss) for loss in re.findall(r"loss: +([\d.]+)", log)]
     assert "local batch size 4, global batch size 8" in log and len(losses) == 4 and losses[-1] < losses[0]
     assert (tmp_path / tomllib.loads(winner.read_text())["job"]["dump_folder"] / "checkpoint/step-4").is_dir()
+
+    *trials, logged = read_past([tmp_path / "run/tune", tmp_path / "run/logs/rank-0.log"], built_in("cpu"))
+    assert {one.layout.micro_batch: one.seconds for one in trials}.keys() == {1, 4}
+    assert (logged.trainer, logged.layout.dp, logged.layout.micro_batch, logged.layout.zero) == ("fsdp", 2, 4, 3)
+    assert logged.setting.shape.num_parameters == int(re.search(r"([\d,]+) total", log)[1].replace(",", ""))
+    rate = statistics.median(int(rate.replace(",", "")) for rate in re.findall(r"tps: ([\d,]+)", log)[1:])
+    assert logged.seconds == pytest.approx(8 * 16 / 2 / rate)
 
 
 @pytest.mark.sweep

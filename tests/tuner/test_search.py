@@ -131,3 +131,19 @@ def test_replay_of_the_runs_that_the_planner_and_the_priors_were_fitted_to(test_
     ranked = [figures for figures in scores.values() if figures]
     assert len(ranked) == 4
     assert all(figures["after4"] <= 1.015 and figures["after8"] <= 1.005 for figures in ranked), scores
+
+
+def test_one_failure_corrects_the_memory_of_every_layout_by_kind():
+    """Two are heavy in activations and one in weights. All are predicted to fit alike."""
+    loadings = {"failed": (0, 0.3), "like it": (0, 0.3), "unlike it": (0.3, 0)}
+    forecasts = [
+        Forecast(seconds, 9, memory_loadings=one) for seconds, one in zip((1, 1, 1.02), loadings.values(), strict=True)
+    ]
+    search = Search(list(loadings), forecasts, room_gib=10)
+    search.tell("failed", Measurement("oom"))
+    assert search.ask() == "unlike it"
+
+
+def test_a_doubtful_fit_is_tried_if_it_would_be_faster():
+    search = Search(["safe", "doubtful", "huge"], [Forecast(1, 6), Forecast(0.8, 10.5), Forecast(0.7, 40)], room_gib=10)
+    assert run(search, lambda one: Measurement("ok", [1]))[:2] == ["safe", "doubtful"]

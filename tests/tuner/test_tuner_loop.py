@@ -1,10 +1,12 @@
 """The tuner's decisions, on made-up trials."""
 
 import pytest
+from rich.console import Console
 from support.tuning import Bench, ok
 
 from shardsmith import InputError, Measurement
 from shardsmith.config.layout import Layout
+from shardsmith.report.tables import trial_table
 from shardsmith.trainers.common.pace import Pace, TrialEnded
 from shardsmith.trainers.common.trials import Limits
 from shardsmith.tuner.agreement import Tolerance, mismatches
@@ -20,6 +22,16 @@ def test_finals_run_in_turns_and_undo_a_lucky_timing(bench):
     assert bench.runs == [1, 2, 3, 4, 2, 3, 1, 1, 3, 2]
     assert (bench.rows[2]["step_seconds"], bench.rows[2]["timed_steps"]) == (1.1, 6)
     assert "2.00 times as fast as your layout" in bench.verdict
+
+
+def test_the_table_shows_why_the_winner_won_in_80_columns(bench):
+    bench.tune({1: ok(2), 2: [ok(1), ok(1.3), ok(1.3)], 3: ok(1.2), 4: ok(3)})
+    wide = {"tp": 2, "pp": 2, "sequence_parallel": True, "schedule": "interleaved", "recompute": "selective"}
+    (console := Console(width=80, record=True)).print(trial_table([row | wide for row in bench.rows.values()], 80))
+    heading, _, winner, *rest = (text := console.export_text()).splitlines()
+    assert "search s" in heading and "finals s" in heading and "winner" in winner and "1.300" in winner
+    assert "recompute selective" in " ".join(text.split()) and "…" not in text
+    assert "1.200" in rest[1] and "Trial 3: not in the finals" in text
 
 
 def test_an_unsteady_machine_gets_more_rounds(bench):

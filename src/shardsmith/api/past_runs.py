@@ -89,7 +89,8 @@ def _of_run(folder: RunFolder, card: Hardware | None) -> Iterator[Past]:
     whole = [
         line
         for before, line in pairwise(lines)
-        if line["consumed_samples"] - before["consumed_samples"] == config.train.global_batch and not line["skip_reason"]
+        if line["consumed_samples"] - before["consumed_samples"] == config.train.global_batch
+        and not line["skip_reason"]
     ]
     if whole:
         seconds = statistics.median(line["step_seconds"] for line in whole)

@@ -3,26 +3,21 @@
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from shardsmith.config.layout import KEYS, Layout
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.validation import with_shape
-from shardsmith.errors import InputError
-from shardsmith.files import write_csv
 from shardsmith.planner.advice import what_fp8_would_gain, what_would_fit, with_devices
 from shardsmith.planner.choice import own_layout, pick, search_space
 from shardsmith.planner.deadline import fewest_devices
 from shardsmith.planner.doubt import grounds
 from shardsmith.planner.predictor import Predictor
-from shardsmith.planner.runs import read_runs
 from shardsmith.planner.survey import survey
 from shardsmith.report.plans import describe_layout, job_in_words, whole_steps
 from shardsmith.resolve.resolving import ResolvedModel, resolve, with_layout
 from shardsmith.trainers.loading import tell_of_import
 from shardsmith.trainers.registry import traits_name
-from shardsmith.trainers.traits import TRAITS, kin_of
 
 log = logging.getLogger(__name__)
 

@@ -45,7 +45,7 @@ def answer(rows: Sequence[Row], lessons: "Lessons | None") -> list[dict[str, Any
 
         return run.case(lessons.traits(trainer_name(run), traits), lessons.profile(run.hardware))
 
-    return [row.answered(row.run and case(row.run)) for row in rows]
+    return [row.answered(case(row.run) if row.run else None) for row in rows]
 
 
 def _lessons_for(runs: list[Run], paths: Sequence[Path]) -> "Lessons":
@@ -67,7 +67,11 @@ def sentences(lessons: "Lessons", pasts: "Sequence[Past]") -> list[str]:
     lines = [f"Learned from {len(pasts):,} run(s), of which {failed:,} ran out of memory."]
     for owner in dict.fromkeys(owner for owner, _ in lessons.factors):
         factors = {knob.meaning: factor for (its, knob), factor in lessons.factors.items() if its == owner}
-        changes = [f"{name} x {factor:.2f}" for name, factor in factors.items() if abs(factor - 1) > _WORTH_SAYING]
+        changes = [
+            f"{name}: {('no', 'yes')[factor]}" if isinstance(factor, bool) else f"{name} x {factor:.2f}"
+            for name, factor in factors.items()
+            if isinstance(factor, bool) or abs(factor - 1) > _WORTH_SAYING
+        ]
         lines.append(f"  {owner}: {', '.join(changes) or 'as assumed'}")
     if lessons.error_left_out is not None and sum(bool(past.seconds) for past in pasts) > 1:
         lines.append(
@@ -98,12 +102,17 @@ def learn_profile(cluster: ClusterSettings, paths: Sequence[Path], output: Path 
         log.info("Left out %d run(s) on other cards than %s.", len(pasts) - cards[given.name], given.name)
         pasts = [past for past in pasts if past.setting.profile.name == given.name]
     elif len(cards) > 1:
-        raise InputError(f"A profile is of one card, and these ran on {', '.join(cards)}. Choose with cluster.hardware.")
+        raise InputError(
+            f"A profile is of one card, and these ran on {', '.join(cards)}. Choose with cluster.hardware."
+        )
     base = given or max(pasts, key=lambda past: past.setting.work.num_devices).setting.profile
     pasts = [past._replace(trainer=kin_of(past.trainer), setting=replace(past.setting, profile=base)) for past in pasts]
     hardware = (lessons := learn(pasts)).profile(base)
     learned = hardware.learned | {past.trainer: lessons.of_trainer(past.trainer) for past in pasts}
-    rounded = {owner: {key: round(factor, 4) for key, factor in one.items()} for owner, one in learned.items()}
+    rounded = {
+        owner: {key: factor if isinstance(factor, bool) else round(factor, 4) for key, factor in one.items()}
+        for owner, one in learned.items()
+    }
     sources = [*base.sources, f"shardsmith calibrate --from, on {len(pasts):,} run(s), {date.today()}"]
     hardware = hardware.model_copy(update={"learned": rounded, "basis": "learned", "sources": sources})
     is_named = given or (base.name in built_in_names() and base.basis in ("checked", "datasheet"))

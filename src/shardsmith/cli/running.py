@@ -71,7 +71,7 @@ def show_tuning(config: "AnyConfig", output: Output, then_train: bool, rehearses
         except KeyboardInterrupt:
             output.say("Interrupted. The same command goes on, and repeats no finished trial.")
             raise
-    output.table("Rehearsed:" if rehearses else "Measured:", trial_table(result.trials))
+    output.table("Rehearsed:" if rehearses else "Measured:", trial_table(result.trials, output.console.width))
     output.say("\n".join(["", *result.verdict, f"best.yaml, results.csv and report.html are in {result.folder}"]))
     summary = {"best": result.best.layout.model_dump(), "trials": result.trials}
     return summary | {"train": show_training(result.best, output)} if then_train else summary

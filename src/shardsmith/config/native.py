@@ -55,7 +55,11 @@ def as_override(argument: str | Path) -> Override | None:
 def _keep_latest_length(merged: Any, latest: dict[str, Any]) -> None:
     """Of `train.steps` and `train.tokens`, either replaces the other from an earlier file."""
     for key, other in (("steps", "tokens"), ("tokens", "steps")):
-        if latest.get(f"train.{key}") is not None and latest.get(f"train.{other}") is None and other in list(merged.train):
+        if (
+            latest.get(f"train.{key}") is not None
+            and latest.get(f"train.{other}") is None
+            and other in list(merged.train)
+        ):
             del merged.train[other]
 
 

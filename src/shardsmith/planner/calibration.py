@@ -100,7 +100,10 @@ def fit_variant(base: Hardware, ranks: int, precision: Precision, seconds: dict[
     )
     peak = base.peak_flops(precision) if has_datasheet else 1 / per_flop
     # Forward and backward are 3.5 times the forward pass's work, which is linear in the ramp.
-    terms2 = [[3.5 * attention_work(b * s * h, n, d, 0, base.softmax_channels) for n in (s, 1)] for b, s, h, d in sizes.attentions]
+    terms2 = [
+        [3.5 * attention_work(b * s * h, n, d, 0, base.softmax_channels) for n in (s, 1)]
+        for b, s, h, d in sizes.attentions
+    ]
     per_work, per_ramp = _fit(terms2, [seconds[f"attention {shape[1]}"] for shape in sizes.attentions])
     values: dict[str, Any] = {
         "tflops": dict.fromkeys(base.tflops, peak / 1e12) if not has_datasheet else base.tflops,

@@ -27,7 +27,9 @@ def _counts(setting: Setting) -> Iterator[int]:
     """Whole nodes, or a part of one, that the batch and the layers can be spread over."""
     node, shape = with_devices(setting, MAX_DEVICES).work.devices_per_node, setting.shape
     widths = {tp * 2**cp for tp in divisors(shape.heads) for cp in range(7)}
-    spreads = {dp * width for dp in divisors(setting.work.global_batch) for width in widths if dp * width <= MAX_DEVICES}
+    spreads = {
+        dp * width for dp in divisors(setting.work.global_batch) for width in widths if dp * width <= MAX_DEVICES
+    }
     counts = {spread * pp for spread in spreads for pp in range(1, min(shape.layers, MAX_DEVICES // spread) + 1)}
     return (count for count in sorted(counts) if count < node or count % node == 0)
 

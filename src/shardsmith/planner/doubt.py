@@ -13,7 +13,9 @@ _EXPERTS_MEMORY = 0.05
 def time_doubt(setting: Setting) -> float:
     """80% of runs take between exp(-this) and exp(this) times the prediction."""
     own = setting.traits.time_doubt
-    return math.hypot(own, _BY_BASIS[setting.hardware.basis], _OF_EXPERTS * min(own, 0.15) * bool(setting.shape.experts))
+    return math.hypot(
+        own, _BY_BASIS[setting.hardware.basis], _OF_EXPERTS * min(own, 0.15) * bool(setting.shape.experts)
+    )
 
 
 def memory_doubt(setting: Setting) -> float:

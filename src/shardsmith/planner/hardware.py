@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import Field, ValidationError
+from pydantic import Field, StrictBool, ValidationError
 
 from shardsmith.config.native import read_file
 from shardsmith.config.values import Count, Fp8Recipe, NonNegative, Positive, Precision, Rate, Section, nearest
@@ -72,9 +72,9 @@ class Hardware(Section):
     """Share of the peak that a very large matmul sustains."""
     fp8_efficiency: Efficiency = 1.1
     """The same share in FP8, relative to that one."""
-    idle_outputs: NonNegative = 5.4e5
+    idle_outputs: NonNegative = 5.37e5
     """Output elements that a matmul could have computed on the units that its last wave leaves idle."""
-    operand_passes: NonNegative = 0.304
+    operand_passes: NonNegative = 0.302
     """Passes over a matmul's operands that its arithmetic does not hide."""
     pointwise_efficiency: Positive = 1.0
     """Speed of norms and activations, relative to that of other passes over memory."""
@@ -88,15 +88,15 @@ class Hardware(Section):
     """The sequence length at which a fused kernel sustains half of its rate."""
     softmax_channels: NonNegative = 32.0
     """What such a kernel does per score besides its matmuls, in channels of a head."""
-    memory_efficiency: Efficiency = 0.899
+    memory_efficiency: Efficiency = 0.9
     """Share of the memory's bandwidth that a simple pass over a tensor reaches."""
-    link_efficiency: Efficiency = 0.552
+    link_efficiency: Efficiency = 0.553
     """Share of the links' bandwidth that collectives reach."""
     network_efficiency: Efficiency = 0.9
     """The same, between nodes."""
-    link_latency_us: NonNegative = 5.47
+    link_latency_us: NonNegative = 5.44
     """Per hop of a collective, inside a node."""
-    network_latency_us: NonNegative = 52.8
+    network_latency_us: NonNegative = 52.5
     """Per further node that a collective passes through."""
     widens_16_bit: bool = False
     """A CPU that multiplies 16-bit values as fp32."""
@@ -110,7 +110,7 @@ class Hardware(Section):
     """On the CPU: the cores that the ranks share."""
     variants: list[dict[str, Any]] = Field(default_factory=list)
     """Values of the keys above that hold for a `precision` and a number of `ranks` on one node."""
-    learned: dict[str, dict[str, Rate]] = Field(default_factory=dict)
+    learned: dict[str, dict[str, StrictBool | Rate]] = Field(default_factory=dict)
     """Written by `calibrate --from`: factors on the keys above, under `cluster`, and on each trainer's traits."""
     basis: Literal["datasheet", "checked", "calibrated", "learned", "rough"] = "datasheet"
     """`checked`: against published runs. `calibrated` and `learned`: by `shardsmith calibrate`."""
@@ -225,8 +225,8 @@ def read_profile(path: Path) -> Hardware:
         hardware = Hardware.model_validate(values)
         for owner, factors in hardware.learned.items():
             holder = hardware if owner == CLUSTER else Traits()
-            for key in [key for key in factors if type(getattr(holder, key, "")) not in (int, float, type(None))]:
-                raise InputError(f"{path}: learned.{owner}.{key} is not a number that can be learned. Remove it.")
+            for key in [key for key in factors if type(getattr(holder, key, "")) not in (bool, int, float, type(None))]:
+                raise InputError(f"{path}: learned.{owner}.{key} is nothing that can be learned. Remove it.")
         for variant in hardware.variants:
             if not isinstance(variant.get("ranks"), int) or variant["ranks"] < 1 or "precision" not in variant:
                 raise InputError(f"{path}: each of its variants needs `ranks` and `precision`.")

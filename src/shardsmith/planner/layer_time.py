@@ -164,7 +164,7 @@ def output_time(setting: Setting, rates: Rates, split: Split) -> LayerTime:
     shape, element = setting.shape, setting.element_bytes
     tokens, vocab = split.micro_batch * shape.seq_len // split.cp, shape.vocab / split.tp
     if setting.logit_bytes:  # each tensor of logits is written and read on the way forward and back
-        chunks, traffic = 1, 4 * setting.logit_bytes * tokens * vocab
+        chunks, traffic = 1, setting.traits.logit_traffic * setting.logit_bytes * tokens * vocab
     else:  # and each chunk adds to the table's gradient
         chunks = -(-tokens // loss_chunk_tokens(tokens, shape.hidden, setting.on_cpu))
         traffic = (12 if setting.on_cpu else 4 * element) * tokens * vocab

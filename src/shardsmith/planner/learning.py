@@ -1,13 +1,15 @@
 """Learns a trainer's traits and a cluster's rates from past runs, as factors on what the planner assumed.
 
 It finds the likeliest factors under a normal prior on their logarithms, by Gauss-Newton. Times and peaks have
-Student's t, so that a few sick runs teach nothing. Of a run that ran out of memory, or did not, only that is known.
+Student's t, and a run that is far slower than the others explain is taken as sick. Of a run
+that ran out of memory, or did not, only that is known.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +36,9 @@ TIME_KNOBS = (
     Knob("score_bytes", 0.3, "unfused attention's traffic"),
     Knob("traffic", 0.5, "memory traffic"),
     Knob("compiled_traffic", 0.4, "memory traffic when compiled"),
+    Knob("logit_traffic", 0.5, "the loss's traffic"),
+    Knob("accumulation_traffic", 0.4, "the cost of summing micro batches"),
+    Knob("reduced_bytes", 0.4, "bytes sent per gradient"),
     Knob("rounding_bytes", 0.5, "the cost of rounding to FP8"),
     Knob("layer_host_ms", 0.4, "the host's time per layer"),
     Knob("collective_host_ms", 0.5, "the host's time per collective"),
@@ -53,6 +58,12 @@ MEMORY_KNOBS = (
     Knob("logit_bytes", 0.6, "bytes per logit"),
     Knob("fragmentation", 0.6, "fragmentation", of_cluster=True),
 )
+HABITS = (
+    Knob("balances_stages", 0, "stages are balanced by cost"),
+    Knob("overlaps_data", 0, "gradients travel during the backward pass"),
+)
+_HABIT_EVIDENCE = 1.0  # in log likelihood, to think that a trainer has the other habit
+_SICK_CHANCE, _SICK_SPAN = 0.2, 2.0  # that a fault slowed a run; by up to this much, in logarithms
 _TIME_NOISE, _FREEDOM = 0.05, 3  # in logarithms; of Student's t
 _PEAK_NOISE = {"allocated": 0.04, "reserved": 0.08, "device": 0.12}
 _EDGE_NOISE, _FREAK_CHANCE = 0.04, 0.03  # of where a run fails; that it fails or finishes whatever its size
@@ -111,6 +122,19 @@ def _students(errors: np.ndarray, noise: np.ndarray | float) -> tuple[np.ndarray
     return curvature * errors, curvature
 
 
+def _healthy_and_sick(errors: np.ndarray, noise: float) -> tuple[np.ndarray, np.ndarray]:
+    """The density of these errors in time, for each kind of run. No fault makes a run faster."""
+    healthy = 0.37 / noise * (1 + (errors / noise) ** 2 / _FREEDOM) ** (-(_FREEDOM + 1) / 2)
+    return (1 - _SICK_CHANCE) * healthy, _SICK_CHANCE / _SICK_SPAN * (errors < 0)
+
+
+def _time_pull(errors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """While most runs are far off, the noise is taken as large, or all would pass for sick."""
+    noise = max(_TIME_NOISE, 2 * float(np.quantile(abs(errors), 0.25)))
+    (healthy, sick), (slope, curvature) = _healthy_and_sick(errors, noise), _students(errors, noise)
+    return slope * healthy / (healthy + sick), curvature * healthy / (healthy + sick)
+
+
 def _one_sided(overflow: np.ndarray, ran_out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A logistic chance of running out, but for freaks."""
     chance = 0.5 + 0.5 * np.tanh(0.85 * overflow / _EDGE_NOISE)
@@ -121,7 +145,9 @@ def _one_sided(overflow: np.ndarray, ran_out: np.ndarray) -> tuple[np.ndarray, n
     is_far = (1 - is_true) * ((overflow > 0) != ran_out) / 2
     steepness = 1.7 / _EDGE_NOISE
     slope = is_true * steepness * (chance - ran_out) + is_far * far_slope
-    return slope, is_true * steepness**2 * np.maximum(chance * (1 - chance), abs(chance - ran_out) / 2) + is_far * far_curvature
+    return slope, is_true * steepness**2 * np.maximum(
+        chance * (1 - chance), abs(chance - ran_out) / 2
+    ) + is_far * far_curvature
 
 
 class _Fit:
@@ -151,13 +177,19 @@ class _Fit:
                 break
 
     @property
+    def surprise(self) -> float:
+        """Of these factors, under the prior."""
+        return float(self._precision @ self.logs**2 / 2)
+
+    @property
     def factors(self) -> Factors:
         """Of the knobs that these runs depend on."""
         matters = abs(self._slopes).max((0, 1)) > 1e-6
         return {key: math.exp(log) for key, log, does in zip(self._keys, self.logs, matters, strict=True) if does}
 
     def observed(self, logs: np.ndarray) -> np.ndarray:
-        lessons, found = Lessons(dict(zip(self._keys, np.exp(logs).tolist(), strict=True)), {}), {}
+        lessons = Lessons(dict(zip(self._keys, np.exp(logs).tolist(), strict=True)), {})
+        found: dict[int, tuple[float, ...]] = {}
         for numbers in self._alike.values():
             observe = self._observer(lessons.setting(self._pasts[numbers[0]]))
             found |= {number: observe(self._pasts[number]) for number in numbers}
@@ -203,20 +235,55 @@ def _learn_memory(pasts: Sequence[Past]) -> Factors:
     return _Fit(pasts, MEMORY_KNOBS, _memory_observer, pull).factors
 
 
+def _with(pasts: Sequence[Past], factors: Factors) -> list[Past]:
+    lessons = Lessons(factors, {})
+    return [
+        one._replace(setting=replace(one.setting, traits=lessons.traits(one.trainer, one.setting.traits)))
+        for one in pasts
+    ]
+
+
+def _fit_time(timed: Sequence[Past], measured: np.ndarray) -> _Fit:
+    return _Fit(timed, TIME_KNOBS, _time_observer, lambda logs: _time_pull(logs - measured))
+
+
+def _learn_habits(timed: Sequence[Past], measured: np.ndarray) -> Factors:
+    """Those of a trainer that is not known are tried both ways, one after the other."""
+
+    def loss(habits: Factors) -> float:
+        fit = _fit_time(_with(timed, habits), measured)
+        densities = np.add(*_healthy_and_sick(fit.observed(fit.logs) - measured, _TIME_NOISE))
+        return fit.surprise - float(np.log(densities).sum()) + _HABIT_EVIDENCE * len(habits)
+
+    usual = {past.trainer: past.setting.traits for past in timed}
+    strangers = {trainer: traits for trainer, traits in usual.items() if not (traits.checked_by or traits.is_ours)}
+    habits: Factors = {}
+    least = loss(habits) if strangers else 0
+    for trainer, knob in product(strangers, HABITS):
+        other = habits | {(trainer, knob): not getattr(strangers[trainer], knob.key)}
+        if (found := loss(other)) < least:
+            least, habits = found, other
+    return habits
+
+
 def learn(pasts: Sequence[Past]) -> Lessons:
-    factors = _learn_memory(pasts)
+    """Sizes go before speeds, since they change the bytes that move."""
     if not (timed := [past for past in pasts if past.seconds]):
-        return Lessons(factors, {})
+        return Lessons(_learn_memory(pasts), {})
     measured = np.log([[past.seconds or 0] for past in timed])
-    fit = _Fit(timed, TIME_KNOBS, _time_observer, lambda logs: _students(logs - measured, _TIME_NOISE))
-    before, left_out = (fit.observed(0 * fit.logs) - measured)[:, 0], np.zeros(len(timed))
+    factors = _learn_habits(timed, measured)
+    factors |= _learn_memory(_with(pasts, factors))
+    fit = _fit_time(_with(timed, factors), measured)
+    before = np.log([StepTime(past.setting).seconds(past.layout) for past in timed]) - measured[:, 0]
+    left_out = np.zeros(len(timed))
     folds = np.arange(len(timed)) % _FOLDS
     for fold in set(folds):
         left_out[folds == fold] = (fit.observed(fit.solved(folds != fold)) - measured)[folds == fold, 0]
-    lessons, doubts = Lessons(factors | fit.factors, {}), {}
+    factors |= fit.factors
+    lessons, doubts = Lessons(factors, {}), {}
     for trainer in {past.trainer for past in timed}:
         own = [number for number, past in enumerate(timed) if past.trainer == trainer]
         assumed = np.mean([time_doubt(lessons.setting(timed[number])) for number in own])
-        seen = max(_LEAST_DOUBT, np.quantile(abs(left_out[own]), 0.8))
+        seen = max(_LEAST_DOUBT, float(np.quantile(abs(left_out[own]), 0.8)))
         doubts[trainer] = float((len(own) * seen / assumed + _PRIOR_RUNS) / (len(own) + _PRIOR_RUNS))
     return Lessons(lessons.factors, doubts, *(float(np.median(abs(np.expm1(one)))) for one in (before, left_out)))

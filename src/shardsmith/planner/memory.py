@@ -226,7 +226,8 @@ class Memory:
             size * max(*scratch, core_scratch),
             size * sum(deferred),
             ByOperator(*(size * sum(level) for level in zip(*results, strict=True))),
-            size * sum((one.matmuls + one.pointwise) / 2 for one, sent in zip(results, routed, strict=True) if not sent),
+            size
+            * sum((one.matmuls + one.pointwise) / 2 for one, sent in zip(results, routed, strict=True) if not sent),
             size * scores,
             size * spared,
         )

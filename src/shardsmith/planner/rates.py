@@ -109,7 +109,9 @@ class Rates:
         linked = (size if copies > 1 else local) * (1 - 1 / local) * sent_to(size)  # a node passes on what it gets
         per_byte = max(linked / self._link_rate, (size / local - 1) * sent_to(size / local) / self._network_rate)
         hops = min(local - 1, _MOST_HOPS)
-        return Ring(size, (hops * hardware.link_latency_us + (local < size) * hardware.network_latency_us) * 1e-6, per_byte)
+        return Ring(
+            size, (hops * hardware.link_latency_us + (local < size) * hardware.network_latency_us) * 1e-6, per_byte
+        )
 
     def send(self, size: float, span: int) -> float:
         """Between neighbours of a chain that spans this many devices."""

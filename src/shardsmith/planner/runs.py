@@ -102,7 +102,7 @@ class Run(BaseModel):
     compiled: bool = False
     state_precision: Annotated[Literal["fp32", "bf16"], _Lower] | None = None
     gradient_precision: Annotated[Precision, _Lower] | None = None
-    balanced_routing: bool | None = None
+    balanced_routing: bool = False
     dispatcher: Annotated[Literal["alltoall", "deepep", "hybridep"], _Lower] | None = None
     overlapped_all_to_all: bool | None = None
     cuda_graphs: bool | None = None
@@ -155,9 +155,8 @@ class Run(BaseModel):
         return case
 
     def as_set_up(self, usual: Traits, hardware: Hardware) -> Traits:
-        """Where the table does not say: an all-to-all among more than eight is overlapped, experts or FP8 on Blackwell
-        call for CUDA graphs, and stages that cannot be equal are balanced. Benchmarks often force an even load on the experts,
-        so half of the usual skew is assumed.
+        """Where the table does not say: an all-to-all among more than eight is overlapped, experts or FP8 on
+        Blackwell call for CUDA graphs, and stages that cannot be equal are balanced.
         """
         is_wide = self.ep * (self.expert_tp or 1) > 8 or usual.is_ours
         overlaps = is_wide if self.overlapped_all_to_all is None else self.overlapped_all_to_all
@@ -165,7 +164,7 @@ class Run(BaseModel):
         is_fast = usual.by_module and "mxfp8" in hardware.fp8_recipes and bool(self.experts or self.fp8)
         return replace(
             usual,
-            routing_skew=usual.routing_skew * {True: 0.0, None: 0.5, False: 1.0}[self.balanced_routing],
+            routing_skew=0 if self.balanced_routing else usual.routing_skew,
             dispatches_once=usual.dispatches_once if self.dispatcher is None else self.dispatcher != "alltoall",
             expert_overlap=(usual.expert_overlap or bool(self.overlapped_all_to_all)) * overlaps,
             balances_stages=usual.balances_stages or is_uneven,

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -13,7 +14,7 @@ class Traits:
     memory_doubt: float = 0.15  # a layout that is predicted this much too large may still fit
 
     gradient_bytes: float = 4  # per parameter, kept between micro batches
-    reduced_bytes: int = 2  # per parameter, sent when gradients are summed over ranks
+    reduced_bytes: float = 2  # per parameter, sent when gradients are summed over ranks
     update_bytes: int = 0  # per parameter of a rank's shard, needed only during the update
     state_size: float = 1.0  # of the master weights and the moments, relative to their types'
     activation_size: float = 1.0  # of what a layer keeps, relative to the planner's count
@@ -37,11 +38,11 @@ class Traits:
     splits_experts: bool = True  # where a table of runs does not say: with ep, tp still splits each expert
     dispatches_once: bool = False  # a token goes once to each node and rank that has experts for it, as in DeepEP
     expert_overlap: float = 0.0  # the work behind which their tokens travel, in units of the experts' own matmuls
-    dispatch_speed: float = 1.27  # of that all-to-all, relative to other collectives
-    routing_skew: float = 0.296  # the standard deviation of the experts' loads, over their mean
-    grouped_speed: float = 0.736  # of the experts' grouped matmuls, relative to a plain one
-    expert_weight_bytes: float = 6.01  # moved per weight of an expert and micro batch, that small matmuls do not hide
-    routing_host_ms: float = 2.41  # the host's time to launch a layer's routing and experts
+    dispatch_speed: float = 1.23  # of that all-to-all, relative to other collectives
+    routing_skew: float = 0.262  # the standard deviation of the experts' loads, over their mean
+    grouped_speed: float = 0.738  # of the experts' grouped matmuls, relative to a plain one
+    expert_weight_bytes: float = 6.06  # moved per weight of an expert and micro batch, that small matmuls do not hide
+    routing_host_ms: float = 2.4  # the host's time to launch a layer's routing and experts
     expert_host_ms: float = 0.0  # more for each of a rank's experts, where it launches their matmuls one by one
 
     matmul_speed: float = 1.0  # relative to the profile's
@@ -49,17 +50,23 @@ class Traits:
     has_cudnn_attention: bool = False
     traffic: float = 1.7  # passes over the activations, relative to fully fused kernels
     compiled_traffic: float = 1.5  # the same, under torch.compile
+    logit_traffic: float = 4.0  # passes over the logits' bytes, forward and backward
     accumulation_traffic: float = 1.0  # of adding a micro batch's gradients to their sum, relative to one pass
     rounding_bytes: float = 7.0  # moved per element of an FP8 layer's input, weight and gradient, in both passes
-    score_bytes: float = 39.7  # moved per attention score without a fused kernel, forward and backward
+    score_bytes: float = 39.8  # moved per attention score without a fused kernel, forward and backward
     layer_host_ms: float = 2.5  # the host's time to launch one layer's forward and backward pass
-    collective_host_ms: float = 0.104  # the same, for each collective inside a layer
+    collective_host_ms: float = 0.0955  # the same, for each collective inside a layer
     transfer_host_ms: float = 0.0  # for which the device waits at each transfer between stages
     uses_graphs: bool = False  # CUDA graphs replay most launches
     graphed_host: float = 0.5  # the share of the host's time that they leave
 
     def scaled(self, factors: Mapping[str, float]) -> "Traits":
-        return replace(self, **{key: getattr(self, key) * factor for key, factor in factors.items()})  # type: ignore[arg-type]
+        """A habit is given as true or false, in place of a factor."""
+        values: dict[str, Any] = {
+            key: bool(factor) if isinstance(usual := getattr(self, key), bool) else usual * factor
+            for key, factor in factors.items()
+        }
+        return replace(self, **values)
 
 
 FSDP = Traits(

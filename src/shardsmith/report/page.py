@@ -11,7 +11,15 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from shardsmith.report.charts import Chart, Point, chart
 from shardsmith.report.plans import outlook, part_name, plan_figures, remarks
-from shardsmith.report.tables import figure, layout_cells, layout_columns, layout_of, shown, trial_figures
+from shardsmith.report.tables import (
+    figure,
+    layout_cells,
+    layout_columns,
+    layout_of,
+    shown,
+    trial_figures,
+    with_finals_apart,
+)
 
 Row = dict[str, Any]
 
@@ -77,12 +85,13 @@ def tuning_page(
     folder: Path,
 ) -> str:
     """`progress` is the best rate at each time that it rose, and the time at the end. `winner` is the planner's row."""
-    keys, figures = layout_columns(trials), trial_figures(trials) | _PREDICTED
+    keys, figures = layout_columns(trials := with_finals_apart(trials)), trial_figures(trials) | _PREDICTED
     table, kinds = Table(["trial", "status", *keys.values(), *_headings(figures), "remark"], []), []
     for place, row in enumerate(trials):
         kinds.append("winner" if has_winner and not place else "own" if row["is_own"] else row["status"])
         link = row["log"] and quote(os.path.relpath(row["log"], folder))
-        remark = "; ".join(filter(None, [row["is_own"] and "the one to beat", row["reason"]]))
+        words = ["the winner"] * (kinds[-1] == "winner") + ["the one to beat"] * row["is_own"] + [row["reason"]]
+        remark = "; ".join(filter(None, words))
         cells = [Cell(str(row["trial"]), link=link), Cell(row["status"], kind=row["status"]), *_layout_cells(row, keys)]
         table.rows.append((kinds[-1], [*cells, *_figure_cells(row, figures), Cell(remark, kind="words")]))
     charts = _trial_charts([pair for pair in zip(trials, kinds, strict=True) if pair[0]["step_seconds"]], *progress)

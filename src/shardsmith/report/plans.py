@@ -34,7 +34,9 @@ def part_name(key: str) -> str:
 
 def remarks(row: dict[str, Any]) -> str:
     words = ["pick"] * row.get("is_pick", False) + ["yours"] * row.get("is_own", False)
-    words += {"narrow": ["narrow fit"], "doubtful": ["doubtful fit"], "no": ["does not fit"]}.get(row.get("fit", ""), [])
+    words += {"narrow": ["narrow fit"], "doubtful": ["doubtful fit"], "no": ["does not fit"]}.get(
+        row.get("fit", ""), []
+    )
     return ", ".join(words) or row.get("reason") or ""
 
 
@@ -46,7 +48,8 @@ def job_in_words(config: Config) -> str:
     train, seq_len = config.train, config.data.seq_len
     tokens = Rampup.of(train).samples_after(train.steps) * seq_len
     size, suffix = next((size, suffix) for size, suffix in _TOKEN_UNITS if tokens >= size)
-    return f"sequence {seq_len:,}, global batch {train.global_batch:,}, {train.steps:,} steps, {tokens / size:.4g}{suffix} tokens"
+    length = f"{train.steps:,} steps, {tokens / size:.4g}{suffix} tokens"
+    return f"sequence {seq_len:,}, global batch {train.global_batch:,}, {length}"
 
 
 def outlook(row: dict[str, Any]) -> str:
@@ -59,7 +62,11 @@ def outlook(row: dict[str, Any]) -> str:
     days, cost = row["predicted_days"], row["predicted_cost"]
     parts = [
         ranged(row["predicted_step_seconds"], " s a step"),
-        ranged(days, " days") if days >= 1 else ranged(24 * days, " hours") if days > 0.1 else ranged(1440 * days, " minutes"),
+        ranged(days, " days")
+        if days >= 1
+        else ranged(24 * days, " hours")
+        if days > 0.1
+        else ranged(1440 * days, " minutes"),
         f"{figure(row['predicted_device_hours'], '.3g')} device hours",
         *([f"a cost of {ranged(cost)}"] if cost else []),
     ]

@@ -63,7 +63,7 @@ def tuning_progress(console: Console) -> Iterator[Callable[[list[dict[str, Any]]
     with Live(console=console, transient=True, refresh_per_second=2, auto_refresh=console.is_terminal) as live:
 
         def show(rows: list[dict[str, Any]], running: str) -> None:
-            table = ["", trial_table(rows[:_LIVE_ROWS])] if rows else []
+            table = ["", trial_table(rows[:_LIVE_ROWS], console.width)] if rows else []
             live.update(Group(*table, Spinner("dots", Text(running))), refresh=True)  # type: ignore[arg-type]
 
         yield show

@@ -10,7 +10,10 @@ from shardsmith.config.layout import KEYS, OPTION_PREFIX, Layout
 
 _SHORT = {"micro_batch": "micro", "shard_size": "shard", "sequence_parallel": "sp"}
 _MERGED = {"virtual_stages": "schedule", "recompute_method": "recompute", "recompute_layers": "recompute"}
+_DISPENSABLE = ("MFU", "tokens/s", "samples/s", "±")
 TRIAL_FIGURES = {
+    "search_seconds": ("search s", "#.4g"),
+    "final_seconds": ("finals s", "#.4g"),
     "step_seconds": ("step s", "#.4g"),
     "spread_seconds": ("±", ".2g"),
     "tokens_per_second": ("tokens/s", ",.0f"),
@@ -35,7 +38,7 @@ def shown(value: Any) -> str:
 def new_table(*headings: str) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for heading in headings:
-        table.add_column(heading, justify="right", overflow="fold")
+        table.add_column(heading, justify="right", no_wrap=True)
     return table
 
 
@@ -63,23 +66,50 @@ def layout_cells(row: dict[str, Any], keys: Iterable[str]) -> list[str]:
     return [cells.get(key, "") for key in keys]
 
 
+def with_finals_apart(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Times from the finals and from the search were not taken in turns, so they do not share a column."""
+    if not any(row["final_rounds"] and row["step_seconds"] for row in rows):
+        return [row | {"final_seconds": None, "search_seconds": None} for row in rows]
+    return [row | {"final_seconds": row["step_seconds"] if row["final_rounds"] else None} for row in rows]
+
+
 def trial_figures(rows: list[dict[str, Any]]) -> dict[str, tuple[str, str]]:
-    """Those that this trainer gives."""
+    """Those that this trainer gives, of rows with their finals apart."""
     given = {key: form for key, form in TRIAL_FIGURES.items() if any(row[key] is not None for row in rows)}
     if "compute_seconds" in given:  # which ranks them together with their predicted traffic
         given["predicted_step_seconds"] = ("pred. s", "#.3g")
-    return {key: form for key, form in given.items() if key != "samples_per_second" or "tokens_per_second" not in given}
+    replaced = {"samples_per_second": "tokens_per_second", "step_seconds": "final_seconds"}
+    return {key: form for key, form in given.items() if replaced.get(key) not in given}
 
 
-def trial_table(rows: list[dict[str, Any]]) -> Table:
-    keys, forms = layout_columns(rows), trial_figures(rows)
-    table = new_table("trial", "status", *keys.values(), *(heading for heading, _ in forms.values()))
-    table.add_column("")
-    for row in rows:
-        figures = (figure(row[key], form) for key, (_, form) in forms.items())
-        remark = row["reason"] if row["status"] == "ok" else ""
-        table.add_row(str(row["trial"]), row["status"], *layout_cells(row, keys), *figures, remark)
+def trial_table(rows: list[dict[str, Any]], width: int) -> Table:
+    """To fit `width`, the keys that all share go into the caption, and then the figures that follow from others."""
+    keys, forms = layout_columns(rows := with_finals_apart(rows)), trial_figures(rows)
+    cells = [dict(zip(keys, layout_cells(row, keys), strict=True)) for row in rows]
+    columns = {"trial": [str(row["trial"]) for row in rows], "": [standing(row) for row in rows]}
+    columns |= {heading: [one[key] for one in cells] for key, heading in keys.items()}
+    columns |= {heading: [figure(row[key], form) for row in rows] for key, (heading, form) in forms.items()}
+
+    def is_too_wide() -> bool:
+        return sum(max(map(len, [heading, *values])) + 2 for heading, values in columns.items()) - 2 > width
+
+    shared = [heading for heading in keys.values() if is_too_wide() and len(set(columns[heading])) == 1]
+    notes = [f"All have {', '.join(f'{key} {columns.pop(key)[0]}' for key in shared)}."] if shared else []
+    for heading in _DISPENSABLE:
+        if is_too_wide():
+            columns.pop(heading, None)
+    if "final_seconds" in forms:
+        notes.append("The finals decide: there the best ran again, in turns.")
+    notes += [f"Trial {row['trial']}: {row['reason']}." for row in rows if row["status"] == "ok" and row["reason"]]
+    table = new_table(*columns)
+    table.caption, table.caption_justify, table.caption_style = "\n".join(notes) or None, "left", "none"
+    for line in zip(*columns.values(), strict=True):
+        table.add_row(*line)
     return table
+
+
+def standing(row: dict[str, Any]) -> str:
+    return "winner" if row["is_winner"] else "to beat" if row["is_own"] and row["status"] == "ok" else row["status"]
 
 
 def stage_table(stages: list[dict[str, Any]]) -> Table:

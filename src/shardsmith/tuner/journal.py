@@ -72,7 +72,7 @@ def _parsed(folder: TuneFolder, header: Any, lines: list[dict[str, Any]]) -> tup
 
 def read_journal(folder: TuneFolder) -> tuple[dict[str, Any], list[Entry]]:
     """Its identity and its entries, to look at."""
-    header, *lines = LineFollower(folder.journal).read_new() or [None]
+    header, *lines = LineFollower(folder.journal).read_new() or [{}]
     return _parsed(folder, header, lines)
 
 

@@ -32,7 +32,8 @@ class Results:
 
     def _row(self, number: int | None, layout: Layout, result: Measurement, reason: str | None) -> Row:
         basis, forecast, figure = self._basis, self._tuner.forecasts[layout], result.step_seconds
-        seconds = figure if basis.is_time else None
+        seconds, standings = figure if basis.is_time else None, self._tuner.standings
+        winner, trial = standings.winner, standings.trials.get(layout)
         return {
             "trial": number,
             "status": result.status,
@@ -53,6 +54,9 @@ class Results:
             "samples_per_second": seconds and basis.step_samples / seconds,
             "metric": None if basis.is_time else figure and (1 / figure if basis.unit == "higher" else figure),
             "compute_seconds": result.compute_seconds,
+            "is_winner": bool(winner and winner.layout == layout),
+            "final_rounds": trial.rounds if trial else 0,
+            "search_seconds": seconds and trial and standings.searched[layout].result.step_seconds,
             **{OPTION_PREFIX + name: value for name, value in layout.options},
         }
 

@@ -130,9 +130,9 @@ class Standings:
         return winner, [trial for trial in tied if trial is not winner]
 
     def ranked(self) -> list[Trial]:
-        def place(trial: Trial) -> tuple[bool, bool, bool, float]:
+        def place(trial: Trial) -> tuple[bool, bool, bool, bool, float]:
             status = trial.result.status
-            return trial is not self.winner, status != "ok", status != "stopped", trial.seconds
+            return trial is not self.winner, status != "ok", status != "stopped", not trial.rounds, trial.seconds
 
         return sorted(self.trials.values(), key=place)
 
@@ -144,8 +144,12 @@ class Standings:
             return "outside tune.space, so it cannot win"
         if not trial.result.can_win(self._contest.room_gib):
             return f"leaves less than {MEMORY_MARGIN:.0%} of the memory free"
+        if trial is self.winner:
+            return None
         if trial in self.tied:
-            return "ties with the winner"
+            return "ties with the winner, which has more memory to spare"
         if self.winner and trial.seconds < self.winner.seconds:
-            return f"timed once, when the winner took {self.searched[self.winner.layout].seconds:#.4g} s"
+            return (
+                f"not in the finals: in the search, the winner took {self.searched[self.winner.layout].seconds:#.4g} s"
+            )
         return None

@@ -8,7 +8,7 @@ link_gb_per_second: 300
 network_gbps: 1600
 matmul_efficiency: 0.781
 attention_efficiency: 0.55
-idle_outputs: 1.48e6
+idle_outputs: 1.43e6
 basis: checked
 sources:
   - "NVIDIA A100 datasheet, SXM4; the network is that of a DGX A100"

@@ -9,11 +9,11 @@ memory_gb_per_second: 7700
 devices_per_node: 8
 link_gb_per_second: 900
 network_gbps: 3200
-matmul_efficiency: 0.428
+matmul_efficiency: 0.427
 attention_efficiency: 0.417
 softmax_channels: 128
 flex_attention_speed: 0.5
-link_efficiency: 0.608
+link_efficiency: 0.628
 basis: checked
 sources:
   - "NVIDIA Blackwell datasheet, HGX B200; the network and the host's memory are those of a DGX B200. The host's rates are assumed"

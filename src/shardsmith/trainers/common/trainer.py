@@ -75,7 +75,9 @@ class Trainer(TrainerRules):
         """The rules that need no model."""
         for key, offered in self.offered.items():
             if getattr(layout, key) not in offered:
-                yield Violation(key, f"{self.name} has no {key} = {spelled(getattr(layout, key))}{self.why_not.get(key, '')}")
+                yield Violation(
+                    key, f"{self.name} has no {key} = {spelled(getattr(layout, key))}{self.why_not.get(key, '')}"
+                )
         yield from self.offloads.violations(layout) if self.offloads else ()
 
     def violations(self, layout: Layout, work: Workload) -> Iterator[Violation]:

@@ -114,7 +114,9 @@ def _flags(table: dict[str, Any]) -> dict[str, Any]:
     renamed = _RENAMED | ({} if "deepspeed" in table else {"layernorm_epsilon": "norm_epsilon"})
     table = {renamed.get(name, name): value for name, value in table.items()}
     table["yarn"] = table.get("position_embedding_type") == "yarn"
-    names = _AS_NAMED.union(_RENAMED.values(), TRAIT_FLAGS.split(), *(rows.split() for name, rows in _ONLY_WITH.items() if table.get(name)))
+    names = _AS_NAMED.union(
+        _RENAMED.values(), TRAIT_FLAGS.split(), *(rows.split() for name, rows in _ONLY_WITH.items() if table.get(name))
+    )
     flags = {name: value for name, value in table.items() if name in names and not name.startswith("encoder_")}
     flags |= {flag: table.get(name) is False for name, flag in _WHEN_FALSE.items()}
     if not flags.get("num_layers_per_virtual_pipeline_stage") and not flags.get("pipeline_model_parallel_layout"):

@@ -93,7 +93,6 @@ def read_log(path: Path) -> dict[str, Any]:
         "global_batch": global_batch,
         "seq_len": seq_len,
         "compiled": "compiled" in facts,
-        "balanced_routing": False,
         "status": "oom" if "oom" in facts else "ok",
         "step_time_s": global_batch * seq_len / devices / rate if rate else "",
         "peak_memory_gib": peak or "",

@@ -35,7 +35,10 @@ def read_precisions(job: TitanJob, keys: Keys, reading: Reading) -> None:
         if reading.values.get("model.experts") and converters and "grouped_mm" not in str(converters):
             reading.note(keys, _CONVERTERS, "our FP8 is in the experts too, and it is planned so")
         for name in (f"quantize.linear.{kind}.filter_fqns" for kind in ("float8", "mx")):
-            if any(part and not re.search("output|router|gate$", part) for part in keys.get(several(text), name, default=[])):
+            if any(
+                part and not re.search("output|router|gate$", part)
+                for part in keys.get(several(text), name, default=[])
+            ):
                 reading.note(keys, name, "our FP8 is in all of the blocks' matmuls, and it is planned so")
     elif recipe or set(converters) & _OURS.keys():
         reason = "our FP8 has no such recipe, is in all of the blocks' matmuls, and works on top of bf16"
