@@ -149,11 +149,14 @@ def test_a_deadline_gets_the_fewest_devices_that_meet_it():
         within_days(config, 0.0001)
 
 
-def test_a_doubtful_fit_is_listed_as_such_and_never_picked():
-    rows = plan(load_config(LLAMA, "backend.traits=default"), top=1000).layouts
-    doubtful = [row for row in rows if row["fit"] == "doubtful"]
-    assert doubtful and all(1 < row["predicted_peak_gib"] / row["room_gib"] < 1.2 for row in doubtful)
-    assert not any(row["is_pick"] for row in doubtful)
+def test_a_doubtful_fit_is_shown_as_such_and_never_picked():
+    job = LLAMA, "backend.traits=default", "tune.space={tp: 1, pp: 1, cp: 1, zero: 1, offload: none}"
+    fastest = plan(load_config(*job, "cluster.hardware=h200")).layouts[0]
+    tight = *job, "cluster.hardware=h200", f"cluster.memory_limit_gib={fastest['predicted_peak_gib']}"
+    result = plan(load_config(*tight))
+    assert (result.doubtful["layout"], result.doubtful["fit"]) == (fastest["layout"], "doubtful")
+    assert all(row["fit"] in ("safe", "narrow") for row in result.layouts)
+    assert "doubtful fit" in shardsmith("plan", *tight).stdout
 
 
 def test_advice_and_hints_keep_to_what_the_card_and_the_trainer_have(tmp_path):

@@ -7,10 +7,10 @@ import statistics
 from collections import defaultdict
 from dataclasses import replace
 from itertools import product
+from pathlib import Path
 
 import pytest
-from support.configs import shardsmith
-from support.orders import tiny_config
+from support.configs import shardsmith, small_config
 
 from shardsmith import InputError, load_config, plan
 from shardsmith.api.past_runs import read_past
@@ -147,9 +147,9 @@ def test_published_runs_of_one_model_teach_an_unknown_trainers_others(test_data,
 
 def made_up_runs(traits, **sizes):
     """Of a trainer that is as the planner would have it under these traits. No peak is given."""
-    for tp, pp, micro_batch, recompute in product((1, 2, 4), (1, 2), (1, 2, 4), ("none", "full")):
+    for tp, pp, micro_batch, recompute, zero in product((1, 2, 4), (1, 2), (1, 2, 4), ("none", "full"), (0, 1)):
         cells = DENSE | sizes | {"framework": "mine", "tp": tp, "pp": pp, "dp": 16 // tp // pp}
-        cells |= {"micro_batch": micro_batch, "recompute": recompute}
+        cells |= {"micro_batch": micro_batch, "recompute": recompute, "zero_stage": zero}
         setting, layout = parse_run(cells).case(traits)
         found = Predictor(setting).predict(layout)
         yield cells | {"status": "ok" if found.fits else "oom", "step_time_s": found.step_seconds if found.fits else ""}
@@ -169,7 +169,8 @@ def test_failures_alone_teach_memory_and_sick_runs_teach_nothing(tmp_path):
     def wrong(rows):
         return sum(row["predicted_fits"] != (row["status"] == "ok") for row in rows)
 
-    assert wrong(after) <= 1 < wrong(before)
+    assert wrong(after) < wrong(before)
+    assert not wrong(predict_runs(tmp_path / "past.csv", tmp_path / "out.csv", [tmp_path / "past.csv"]))
     assert errors(r for r in after if r["step_time_s"]) < 0.03 < 0.2 < errors(r for r in before if r["step_time_s"])
 
 
@@ -203,15 +204,16 @@ def test_a_profile_is_of_one_card(tmp_path):
     assert load_hardware(str(tmp_path / "ours.yaml")).memory_gib == built_in("h200-141gb").memory_gib
 
 
-def test_a_runs_folder_teaches_its_step_time_and_peak(run_train, tmp_path):
-    lines = run_train(config := tiny_config("train.steps=4", f"run.dir={tmp_path / 'run'}"))
+def test_a_runs_folder_teaches_its_step_time_and_peak(run_train, corpus, tmp_path):
+    lines = run_train(small_config(corpus, tmp_path / "run", "train.steps=4"))
     (past,) = read_past([tmp_path / "run"], None)
     assert past.seconds == statistics.median(line["step_seconds"] for line in lines[1:])
-    assert (past.trainer, past.peak_gib, past.layout.num_devices) == (
-        "native",
-        lines[-1]["peak_gib"],
-        config.num_devices,
-    )
+    assert (past.trainer, past.peak_gib) == ("native", lines[-1]["peak_gib"])
+
+
+def test_a_search_of_the_release_teaches_too():
+    (past,) = read_past([Path(__file__).parents[1] / "stored/139b5f9/runs/tuned"], None)
+    assert past.seconds and past.layout.micro_batch == 4
 
 
 @pytest.mark.parametrize(

@@ -104,6 +104,11 @@ def test_the_parts_sum_to_the_whole_and_nothing_beats_the_peak(case):
     assert 0 < model.mfu(prediction.step_seconds) < 1
 
 
+def test_the_peak_is_that_of_the_fullest_rank_also_where_later_ranks_hold_more():
+    model, layout = predictor(8), Layout(pp=8, schedule="zero_bubble", virtual_stages=2, recompute="full")
+    assert model.peak_gib(layout) == pytest.approx(max(stage["peak"] for stage in model.memory_breakdown(layout)))
+
+
 def test_model_states_follow_the_zero_paper():
     """2 + 2 + 12 bytes a parameter, of which stage 1 shards the last and stage 2 the last two."""
     model = predictor(8, "backend.traits=deepspeed")
@@ -211,7 +216,7 @@ def attention_seconds(*overrides, hardware="h100-80gb", **layout):
 
 def test_attention_costs_what_its_kernel_does():
     masked, plain = "data.mask_documents=true", attention_seconds(dp=8)
-    assert attention_seconds("backend.traits=fsdp", dp=8) == pytest.approx(1.5 * plain)  # flash attention, not cuDNN
+    assert attention_seconds("backend.traits=default", dp=8) == pytest.approx(1.5 * plain)  # flash attention, not cuDNN
     assert attention_seconds(masked, dp=8) == pytest.approx(1.5 / 1.08 * plain)  # no block is known to be skipped
     assert attention_seconds(masked, "data.document_tokens=2048", dp=8) < plain / 8
     assert attention_seconds(masked, "data.document_tokens=2048", "model.attention_dropout=0.1", dp=8) > 4 * plain

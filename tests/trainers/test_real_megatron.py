@@ -22,9 +22,11 @@ from support.reference import import_megatron
 
 import shardsmith
 from shardsmith import load_config
+from shardsmith.api.past_runs import read_past
 from shardsmith.architecture.shape import Shape
 from shardsmith.architecture.stages import stage_layers
 from shardsmith.config.layout import Layout
+from shardsmith.planner.hardware import built_in
 from shardsmith.resolve.resolving import with_layout
 from shardsmith.trainers.common.fidelity import comparable_model, is_same
 from shardsmith.trainers.exporting import export_config
@@ -294,6 +296,12 @@ def test_it_is_tuned_and_trains_with_the_winner_and_its_log_is_a_config(tmp_path
     logged = load_config(log)
     assert (Shape.of(logged), logged.layout, logged.optimizer) == (Shape.of(winner), winner.layout, winner.optimizer)
     assert shardsmith.plan(logged).own["measured_step_seconds"] > 0
+    (past,) = read_past([log], built_in("cpu"))
+    assert (past.trainer, past.layout.pp, past.seconds) == (
+        "megatron",
+        winner.layout.pp,
+        logged._imported.measured_seconds,
+    )
 
 
 def test_a_trial_on_a_gpu(devices, tmp_path):

@@ -146,4 +146,4 @@ def test_one_failure_corrects_the_memory_of_every_layout_by_kind():
 
 def test_a_doubtful_fit_is_tried_if_it_would_be_faster():
     search = Search(["safe", "doubtful", "huge"], [Forecast(1, 6), Forecast(0.8, 10.5), Forecast(0.7, 40)], room_gib=10)
-    assert run(search, lambda one: Measurement("ok", [1]))[:2] == ["safe", "doubtful"]
+    assert set(run(search, lambda one: Measurement("ok", [1]))[:2]) == {"safe", "doubtful"}

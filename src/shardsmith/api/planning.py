@@ -21,16 +21,19 @@ from shardsmith.trainers.registry import traits_name
 
 log = logging.getLogger(__name__)
 
+_WORTH_A_TRIAL = 0.98
+
 
 @dataclass(frozen=True)
 class Plan:
-    layouts: list[dict[str, Any]]  # those that may fit, fastest first, and the config's own if it may
+    layouts: list[dict[str, Any]]  # those that fit, fastest first, and the config's own if it fits
     best: Config | None  # with the pick as its layout; None when nothing fits
     own: dict[str, Any] | None  # the config's own layout, if it sets any key
     advice: list[str]  # when nothing fits, what would
     subject: str  # the model and the cluster, in a line
     provenance: str  # what has been checked of the hardware profile and the trainer
     hint: str | None = None  # what a setting that only the user may choose would gain
+    doubtful: dict[str, Any] | None = None  # the fastest that is a little too large, if it would beat them all
 
 
 def plan(config: AnyConfig, *, top: int = 10) -> Plan:
@@ -40,9 +43,9 @@ def plan(config: AnyConfig, *, top: int = 10) -> Plan:
     own = own_layout(config, predictor)
     found = search_space(config, predictor)
     chosen = pick(found) if any(prediction.fits for prediction in found.values()) else None
-    fitting = [layout for layout, prediction in found.items() if prediction.fit != "no"]
+    fitting = [layout for layout, prediction in found.items() if prediction.fits]
     ranked = fitting
-    if own is not None and own not in found and (prediction := predictor.predict(own)).fit != "no":
+    if own is not None and own not in found and (prediction := predictor.predict(own)).fits:
         ranked = sorted([*fitting, own], key=lambda layout: found.get(layout, prediction))
 
     def row(layout: Layout, rank: int | None) -> dict[str, Any]:
@@ -56,8 +59,11 @@ def plan(config: AnyConfig, *, top: int = 10) -> Plan:
     hardware, recipes = predictor.setting.hardware, resolved.trainer.offered_settings.get("train.fp8")
     hint = chosen and what_fp8_would_gain(predictor, chosen, recipes)
     best = chosen and with_layout(config.updated(model={"vocab": given.model.vocab}), chosen)
+    fastest = next((layout for layout, prediction in found.items() if prediction.fit != "no"), None)
+    is_faster = fastest and fitting and found[fastest].step_seconds < _WORTH_A_TRIAL * found[fitting[0]].step_seconds
+    doubtful = row(fastest, None) if fastest and is_faster else None
     subject = f"{resolved.on(hardware.name)}; {job_in_words(config)}"
-    return Plan(rows, best, own_row or None, advice, subject, grounds(predictor.setting), hint or None)
+    return Plan(rows, best, own_row or None, advice, subject, grounds(predictor.setting), hint or None, doubtful)
 
 
 def within_days(config: AnyConfig, days: float) -> Config:

@@ -78,7 +78,8 @@ def plan(
 
 
 def _with_own(result: "Plan") -> list[dict[str, Any]]:
-    return [*result.layouts, result.own] if result.own and result.own["rank"] is None else result.layouts
+    doubtful = [result.doubtful] if result.doubtful and not result.doubtful["is_own"] else []
+    return [*doubtful, *result.layouts, *([result.own] if result.own and result.own["rank"] is None else [])]
 
 
 def _show(result: "Plan", explain: int | None, output: Output) -> None:
@@ -92,6 +93,8 @@ def _show(result: "Plan", explain: int | None, output: Output) -> None:
     if own and own["rank"] and not own["is_pick"]:
         ratio = own["predicted_step_seconds"] / chosen["predicted_step_seconds"]
         output.say(f"Your layout ranks {own['rank']}, at {ratio:.2f} times the pick's step time.")
+    if result.doubtful:
+        output.say("A doubtful fit is too large by less than the planner's error. `tune` tries such layouts.")
     if result.hint:
         output.say(result.hint)
     if own and (measured := own.get("measured_step_seconds")):

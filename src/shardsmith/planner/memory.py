@@ -61,7 +61,10 @@ class Memory:
         self._layer = cache(self._count_layer)
 
     def _fullest(self, layout: Layout) -> MemoryUse:
-        return max(self.uses(layout, self._setting.distinct_ranks(layout.stages)), key=sum)
+        ranks = self._setting.distinct_ranks(layout.stages)
+        if layout.schedule == "zero_bubble":  # a later rank defers more weight gradients
+            ranks = ranks + [rank._replace(position=rank.latest) for rank in ranks if rank.alike > 1]
+        return max(self.uses(layout, ranks), key=sum)
 
     def uses(self, layout: Layout, ranks: list[PipelineRank]) -> list[MemoryUse]:
         count, split = max(1, layout.num_micro_batches(self._setting.work.global_batch)), Split.of(layout)

@@ -73,6 +73,7 @@ class PipelineRank(NamedTuple):
     empty_stages: int  # the first may hold only the embedding, and the last only the output layer
     mix: Mix  # its layers are costed as that many of their mean
     alike: int = 1  # the ranks that it stands for
+    latest: int = 0  # the position of the last of those
 
 
 class Parameters(NamedTuple):
@@ -217,7 +218,7 @@ class Setting:
         alike: dict[tuple[int, bool, bool, Mix], list[PipelineRank]] = {}
         for rank in self.pipeline_ranks(keys):
             alike.setdefault((rank.layers, rank.is_first, rank.is_last, rank.mix), []).append(rank)
-        return [ranks[0]._replace(alike=len(ranks)) for ranks in alike.values()]
+        return [ranks[0]._replace(alike=len(ranks), latest=ranks[-1].position) for ranks in alike.values()]
 
 
 def recomputed_layers(layout: Layout, rank: PipelineRank) -> int:
