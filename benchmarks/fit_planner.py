@@ -20,7 +20,7 @@ from scipy.optimize import least_squares
 from shardsmith.files import write_csv
 from shardsmith.planner.runs import read_runs
 from shardsmith.planner.step_time import StepTime
-from shardsmith.trainers.traits import TRAITS, kin_of
+from shardsmith.trainers.traits import TRAITS, kin_of_run, traits_of_run
 
 # Cards that share constants.
 KINDS = {
@@ -93,8 +93,9 @@ def is_usable(cells):
 
 
 def owners(run):
-    kin, card = kin_of(run.framework), run.hardware.name
+    card = run.hardware.name
     kinds = {kind for kind, cards in KINDS.items() if card in cards}
+    kin = kin_of_run(run)
     return {"all", card, kin, *kinds, *["core"] * TRAITS[kin].by_module}
 
 
@@ -102,7 +103,7 @@ def set_up(run, values):
     """The traits and the profile of a run under these constants."""
     its = owners(run)
     own = {one.key: float(value) for one, value in zip(CONSTANTS, values, strict=True) if one.owner in its}
-    usual = TRAITS[kin_of(run.framework)]
+    usual = traits_of_run(run)
     traits = replace(usual, **{key: own.pop(key) for key in list(own) if hasattr(usual, key)})
     return traits, run.hardware.model_copy(update=own)
 
@@ -126,7 +127,7 @@ class Group:
 
     def __init__(self, rows, weights):
         self.rows, self.run = rows, as_noted(rows[0])
-        cases = [as_noted(row).case(TRAITS[kin_of(row.run.framework)]) for row in rows]
+        cases = [as_noted(row).case(traits_of_run(row.run)) for row in rows]
         self.setting, self.layouts = cases[0].setting, [case.layout for case in cases]
         self.log_seconds = np.log([float(row.cells["step_time_s"]) for row in rows])
         self.weights = np.tile([weights[id(row)] for row in rows], 2) ** 0.5
@@ -173,7 +174,7 @@ def in_use(groups):
     for number, one in enumerate(CONSTANTS):
         overridden = {other.owner for other in CONSTANTS[number + 1 :] if other.key == one.key}
         run = next(g.run for g in groups if number in g.own and not overridden & owners(g.run))
-        traits = TRAITS[kin_of(run.framework)]
+        traits = traits_of_run(run)
         value = getattr(traits if hasattr(traits, one.key) else run.hardware, one.key) or one.guess
         values.append(min(max(value, one.least * 1.001), one.most * 0.999))
     return np.log(values)

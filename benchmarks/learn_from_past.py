@@ -2,7 +2,8 @@
 
     python benchmarks/learn_from_past.py RUNS.csv MODERN.csv [SOURCE ...] [--runs 16] [--draws 3]
 
-The constants are fitted without the source, and its trainer gets the default traits. Random runs of each model in turn
+The constants are fitted without the source, and its trainer gets the traits of an unknown one.
+Random runs of each model in turn
 are learned from, and the source's other models are predicted. Then the tuner is replayed under the same handicap.
 """
 

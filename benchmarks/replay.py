@@ -14,11 +14,11 @@ from shardsmith import Forecast, Measurement, Search
 from shardsmith.files import write_csv
 from shardsmith.planner.predictor import Predictor
 from shardsmith.planner.runs import read_runs
-from shardsmith.trainers.traits import TRAITS, kin_of
+from shardsmith.trainers.traits import traits_of_run
 
 
 def usual_case(row):
-    return row.run.case(TRAITS[kin_of(row.run.framework)])
+    return row.run.case(traits_of_run(row.run))
 
 
 def forecast(case, links, memory):

@@ -1,17 +1,17 @@
 # A small mixture of experts that learns Python from the standard library's source, byte by byte.
 model:
   family: mixtral
-  layers: 4
-  hidden: 128
+  layers: 2
+  hidden: 192
   heads: 4
   kv_heads: 2
-  experts: 12
+  experts: 24
   top_k: 2
-  ffn_hidden: 384
+  ffn_hidden: 512
 data:
   paths: ["${python_stdlib:}/*.py"]
   tokenizer: bytes
-  seq_len: 128
+  seq_len: 64
 train:
   global_batch: 12
   steps: 120

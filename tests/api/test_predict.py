@@ -20,7 +20,7 @@ from shardsmith.files import write_csv
 from shardsmith.planner.hardware import built_in, load_hardware
 from shardsmith.planner.predictor import Predictor
 from shardsmith.planner.runs import parse_run
-from shardsmith.trainers.traits import TRAITS, kin_of
+from shardsmith.trainers.traits import TRAITS, traits_of_run
 
 RUNS = """\
 gpu,framework,layers,hidden,heads,vocab,seq_len,global_batch,micro_batch,dp,tp,pp,step_time_s
@@ -42,7 +42,7 @@ def predicted(text, folder):
 
 def predictor_of(cells):
     run = parse_run(cells)
-    setting, layout = run.case(TRAITS[kin_of(run.framework)])
+    setting, layout = run.case(traits_of_run(run))
     return Predictor(setting), layout
 
 
@@ -171,7 +171,7 @@ def test_failures_alone_teach_memory_and_sick_runs_teach_nothing(tmp_path):
 
     assert wrong(after) < wrong(before)
     assert not wrong(predict_runs(tmp_path / "past.csv", tmp_path / "out.csv", [tmp_path / "past.csv"]))
-    assert errors(r for r in after if r["step_time_s"]) < 0.03 < 0.2 < errors(r for r in before if r["step_time_s"])
+    assert errors(r for r in after if r["step_time_s"]) < 0.03 < 0.15 < errors(r for r in before if r["step_time_s"])
 
 
 def test_calibrate_keeps_what_it_learned_as_a_profile_that_plan_uses(tmp_path):

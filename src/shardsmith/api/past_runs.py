@@ -25,7 +25,7 @@ from shardsmith.trainers.common.logs import Logs, megatron_step
 from shardsmith.trainers.megatron import log as megatron_log
 from shardsmith.trainers.registry import setting_of, trainer_of, traits_name
 from shardsmith.trainers.torchtitan import log as titan_log
-from shardsmith.trainers.traits import TRAITS, kin_of
+from shardsmith.trainers.traits import kin_of, kin_of_run, traits_of_run
 from shardsmith.tuner.journal import read_journal
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ def past_of_row(run: Run, given: Mapping[str, Any], case: Case) -> Past:
     if not (seconds or peak or status):
         raise InputError("it has no step_time_s, tokens_per_s_per_gpu, peak_memory_gib or status.")
     counter = kind if (kind := str(cells.get("memorykind")).strip().lower()) in ("allocated", "reserved") else "device"
-    return Past(trainer_name(run), *case, None if ran_out else seconds, peak, counter, ran_out)
+    return Past(trainer_name(run), *case, None if ran_out else seconds, peak, counter, ran_out, kin_of_run(run))
 
 
 def _of_table(path: Path) -> Iterator[Past]:
@@ -71,7 +71,7 @@ def _of_table(path: Path) -> Iterator[Past]:
         try:
             if row.run is None:
                 raise InputError(row.reason)
-            yield past_of_row(row.run, row.cells, row.run.case(TRAITS[kin_of(row.run.framework)]))
+            yield past_of_row(row.run, row.cells, row.run.case(traits_of_run(row.run)))
         except InputError as error:
             failures.append(f"{row.where}: {error}")
     if failures:
@@ -142,7 +142,7 @@ def _of_titan_log(path: Path, card: Hardware | None) -> Past:
     if not (own := recognise(cells.get("gpu", "")) or card):
         raise InputError(f"it {_NAME_A_CARD}")
     run = parse_run(cells | {"gpu": own.name}, own)
-    return past_of_row(run, cells, run.case(TRAITS[kin_of(run.framework)], own))
+    return past_of_row(run, cells, run.case(traits_of_run(run), own))
 
 
 def _of_path(path: Path, card: Hardware | None) -> Iterator[Past]:

@@ -15,7 +15,7 @@ from shardsmith.files import cache_folder, write_atomically, write_csv
 from shardsmith.planner.hardware import Hardware, built_in_names, load_hardware
 from shardsmith.planner.machine import kept_profile
 from shardsmith.planner.runs import Case, Row, Run, read_runs
-from shardsmith.trainers.traits import TRAITS, kin_of
+from shardsmith.trainers.traits import kin_of_run, traits_of_run
 
 if TYPE_CHECKING:
     from shardsmith.planner.learning import Lessons, Past
@@ -38,9 +38,9 @@ def predict_runs(table: Path, output: Path, learn_from: Sequence[Path] = ()) -> 
 
 def answer(rows: Sequence[Row], lessons: "Lessons | None") -> list[dict[str, Any]]:
     def case(run: Run) -> Case:
-        traits = TRAITS[kin := kin_of(run.framework)]
+        traits = traits_of_run(run)
         if lessons is None:
-            return run.case(run.hardware.traits_of(kin, traits))
+            return run.case(run.hardware.traits_of(kin_of_run(run), traits))
         from shardsmith.api.past_runs import trainer_name
 
         return run.case(lessons.traits(trainer_name(run), traits), lessons.profile(run.hardware))
@@ -105,8 +105,11 @@ def learn_profile(cluster: ClusterSettings, paths: Sequence[Path], output: Path 
         raise InputError(
             f"A profile is of one card, and these ran on {', '.join(cards)}. Choose with cluster.hardware."
         )
+    strangers = {past.trainer: past.kin for past in pasts if past.kin not in (None, past.trainer)}
     base = given or max(pasts, key=lambda past: past.setting.work.num_devices).setting.profile
-    pasts = [past._replace(trainer=kin_of(past.trainer), setting=replace(past.setting, profile=base)) for past in pasts]
+    pasts = [
+        past._replace(trainer=past.kin or past.trainer, setting=replace(past.setting, profile=base)) for past in pasts
+    ]
     hardware = (lessons := learn(pasts)).profile(base)
     learned = hardware.learned | {past.trainer: lessons.of_trainer(past.trainer) for past in pasts}
     rounded = {
@@ -120,4 +123,5 @@ def learn_profile(cluster: ClusterSettings, paths: Sequence[Path], output: Path 
     path = output or usual or kept_profile(cluster, base.device)
     write_atomically(path, to_yaml(hardware.model_dump(mode="json", exclude_none=True)))
     usage = [f"Plan with it by cluster.hardware={path}"] * bool(output or usual)
+    usage += [f"What it learned of {name} holds with backend.traits={kin}." for name, kin in strangers.items()]
     return Learned(hardware, path, lessons, [*sentences(lessons, pasts), *usage])

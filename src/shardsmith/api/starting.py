@@ -62,10 +62,12 @@ def _from_hugging_face(model: str) -> dict[str, Any]:
 
 
 def _model_settings(model: str, has_cluster: bool) -> dict[str, Any]:
-    """Flat. An example's layout and cluster go together, so neither is taken. A preset proposes its cluster."""
+    """Flat. A large example's layout and cluster go together, so neither is taken. A preset proposes its cluster."""
     if path := _named_models().get(model.lower()):
-        left_out = () if path.parent == PRESETS and not has_cluster else ("layout.", "cluster.")
-        return {key: value for key, value in flatten(native.read_file(path)).items() if not key.startswith(left_out)}
+        values = native.read_file(path)
+        is_whole = (path.parent == PRESETS or "cluster" not in values) and not has_cluster
+        left_out = () if is_whole else ("layout.", "cluster.")
+        return {key: value for key, value in flatten(values).items() if not key.startswith(left_out)}
     if Path(model).is_file():
         raise InputError(f"{model} is a file. A config needs no `init`: copy and edit it, or pass it overrides.")
     if "/" in model or Path(model).is_dir():

@@ -66,9 +66,11 @@ _HABIT_EVIDENCE = 1.0  # in log likelihood, to think that a trainer has the othe
 _SICK_CHANCE, _SICK_SPAN = 0.2, 2.0  # that a fault slowed a run; by up to this much, in logarithms
 _TIME_NOISE, _FREEDOM = 0.05, 3  # in logarithms; of Student's t
 _PEAK_NOISE = {"allocated": 0.04, "reserved": 0.08, "device": 0.12}
+_CACHE_NOISE = 0.3  # an allocator with room to spare reserves more than it needs
 _EDGE_NOISE, _FREAK_CHANCE = 0.04, 0.03  # of where a run fails; that it fails or finishes whatever its size
 _ROUNDS, _INNER_ROUNDS, _NUDGE, _LONGEST_STEP = 5, 12, 0.03, 0.5
-_FOLDS, _PRIOR_RUNS, _LEAST_DOUBT = 8, 6, 0.1
+_FOLDS, _PRIOR_RUNS = 8, 6
+_LEAST_DOUBT, _ONE_MODELS_DOUBT = 0.1, 0.08  # more, since runs of one model say little of how another will do
 
 
 class Past(NamedTuple):
@@ -79,6 +81,7 @@ class Past(NamedTuple):
     peak_gib: float | None = None
     counter: str = "allocated"  # that gave the peak: a key of _PEAK_NOISE
     ran_out: bool = False
+    kin: str | None = None  # whose traits it starts from, if that may be another trainer
 
     def owner(self, knob: Knob) -> str:
         return self.setting.profile.name if knob.of_cluster else self.trainer
@@ -226,9 +229,12 @@ def _memory_observer(setting: Setting) -> Callable[[Past], tuple[float, ...]]:
 def _learn_memory(pasts: Sequence[Past]) -> Factors:
     ran_out, has_peak = np.array([(one.ran_out, bool(one.peak_gib) and not one.ran_out) for one in pasts]).T
     peaks, noise = np.log([one.peak_gib or 1 for one in pasts]), np.array([_PEAK_NOISE[one.counter] for one in pasts])
+    is_cached = np.array([one.counter != "allocated" for one in pasts])
 
     def pull(logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        pairs = zip(_one_sided(logs[:, 0], ran_out), _students(logs[:, 1] - peaks, noise), strict=True)
+        errors = logs[:, 1] - peaks
+        wider = np.where(is_cached & (errors < 0), _CACHE_NOISE, noise)
+        pairs = zip(_one_sided(logs[:, 0], ran_out), _students(errors, wider), strict=True)
         slope, curvature = (np.stack([edge, has_peak * peak], 1) for edge, peak in pairs)
         return slope, curvature
 
@@ -284,6 +290,7 @@ def learn(pasts: Sequence[Past]) -> Lessons:
     for trainer in {past.trainer for past in timed}:
         own = [number for number, past in enumerate(timed) if past.trainer == trainer]
         assumed = np.mean([time_doubt(lessons.setting(timed[number])) for number in own])
-        seen = max(_LEAST_DOUBT, float(np.quantile(abs(left_out[own]), 0.8)))
+        models = len({timed[number].setting.shape.hidden for number in own})
+        seen = max(_LEAST_DOUBT + _ONE_MODELS_DOUBT / models, float(np.quantile(abs(left_out[own]), 0.8)))
         doubts[trainer] = float((len(own) * seen / assumed + _PRIOR_RUNS) / (len(own) + _PRIOR_RUNS))
     return Lessons(lessons.factors, doubts, *(float(np.median(abs(np.expm1(one)))) for one in (before, left_out)))

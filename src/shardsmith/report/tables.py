@@ -8,7 +8,7 @@ from rich.table import Table
 
 from shardsmith.config.layout import KEYS, OPTION_PREFIX, Layout
 
-_SHORT = {"micro_batch": "micro", "shard_size": "shard", "sequence_parallel": "sp"}
+_SHORT = {"micro_batch": "micro", "shard_size": "shard", "sequence_parallel": "sp", "expert_tp": "etp"}
 _MERGED = {"virtual_stages": "schedule", "recompute_method": "recompute", "recompute_layers": "recompute"}
 _DISPENSABLE = ("MFU", "tokens/s", "samples/s", "±")
 TRIAL_FIGURES = {
@@ -102,6 +102,7 @@ def trial_table(rows: list[dict[str, Any]], width: int) -> Table:
         notes.append("The finals decide: there the best ran again, in turns.")
     notes += [f"Trial {row['trial']}: {row['reason']}." for row in rows if row["status"] == "ok" and row["reason"]]
     table = new_table(*columns)
+    table.padding = (0, 0) if is_too_wide() else table.padding
     table.caption, table.caption_justify, table.caption_style = "\n".join(notes) or None, "left", "none"
     for line in zip(*columns.values(), strict=True):
         table.add_row(*line)

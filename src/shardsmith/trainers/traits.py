@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from shardsmith.planner.runs import Run
 from shardsmith.planner.traits import FSDP, OWN, Traits
 
 # `benchmarks/fit_planner.py` fits the figures that are not round. The rest follow from each trainer's design.
@@ -107,3 +108,17 @@ def kin_of(trainer: str) -> str:
     name = trainer.lower()
     words = _KINSHIP | {known: known for known in TRAITS}
     return next((kin for word, kin in words.items() if word in name), "default")
+
+
+def kin_of_run(run: Run) -> str:
+    """A trainer of unknown name that has experts, FP8 or compiling is taken to be built like today's known ones."""
+    if (kin := kin_of(run.framework)) != "default" or not (run.experts or run.fp8 or run.compiled):
+        return kin
+    return "fsdp" if run.zero_stage == 3 or run.compiled else "megatron"
+
+
+def traits_of_run(run: Run) -> Traits:
+    traits, unknown = TRAITS[kin_of_run(run)], TRAITS["default"]
+    if kin_of(run.framework) != "default":
+        return traits
+    return replace(traits, checked_by=None, time_doubt=unknown.time_doubt, memory_doubt=unknown.memory_doubt)

@@ -14,6 +14,7 @@ from shardsmith.tuner.journal import Entry
 MEMORY_MARGIN = 0.05  # of the room, left free for validation, saving and a long run's fragmentation
 FINALISTS, FINAL_ROUNDS = 3, 2
 _STEADY = 1.03  # a finalist whose rounds differ by more doubles everyone's rounds
+_SAME_MEMORY = 1.03
 FINALIST_REACH = 1.15  # times the best; a step time drifts this much on a busy machine
 _OWN_REACH = 1.3  # times the best; a gain of twice that drift is not worth slow starts to confirm
 
@@ -126,7 +127,8 @@ class Standings:
             contenders = [trial for trial in contenders if trial.rounds]
         fastest = contenders[0]
         tied = [one for one in contenders if one.seconds <= fastest.seconds + (fastest.result.spread_seconds or 0)]
-        winner = min(tied, key=lambda trial: trial.result.peak_gib or 0)
+        least = min(trial.result.peak_gib or 0 for trial in tied)
+        winner = next(trial for trial in tied if (trial.result.peak_gib or 0) <= _SAME_MEMORY * least)
         return winner, [trial for trial in tied if trial is not winner]
 
     def ranked(self) -> list[Trial]:
@@ -147,7 +149,8 @@ class Standings:
         if trial is self.winner:
             return None
         if trial in self.tied:
-            return "ties with the winner, which has more memory to spare"
+            is_faster = self.winner and trial.seconds < self.winner.seconds
+            return "ties with the winner" + ", which has more memory to spare" * bool(is_faster)
         if self.winner and trial.seconds < self.winner.seconds:
             return (
                 f"not in the finals: in the search, the winner took {self.searched[self.winner.layout].seconds:#.4g} s"
