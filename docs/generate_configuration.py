@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from shardsmith.config.cluster import ClusterSettings, SlurmSettings
 from shardsmith.config.model import RotaryScaling
-from shardsmith.config.settings import Config
+from shardsmith.config.settings import Config, DataSettings, DataStage
 from shardsmith.planner.hardware import Hardware
 
 PAGE = Path(__file__).with_name("configuration.md")
@@ -31,6 +31,7 @@ def table(title, model):
 def page():
     tables = [table(section, field.annotation) for section, field in Config.model_fields.items()]
     tables.insert(1, table("model.rotary_scaling", RotaryScaling))
+    tables.insert(tables.index(table("data", DataSettings)) + 1, table("data.stages", DataStage))
     tables.insert(tables.index(table("cluster", ClusterSettings)) + 1, table("cluster.slurm", SlurmSettings))
     return "\n".join([PAGE.read_text().partition(MARK)[0] + MARK, *tables, table("Hardware profiles", Hardware)])
 

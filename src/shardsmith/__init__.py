@@ -10,6 +10,8 @@ _PUBLIC = {
     "train": "api.training",
     "tune": "api.tuning",
     "rehearse": "api.rehearsing",
+    "evaluate": "api.evaluating",
+    "generate": "api.evaluating",
     "submit": "supervisor.queueing",
     "Search": "tuner.search",
     "Forecast": "tuner.forecast",

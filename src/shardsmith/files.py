@@ -71,9 +71,14 @@ def check_format_version(record: Any, newest: int, path: Path) -> None:
 
 def append_line(path: Path, record: Mapping[str, Any]) -> None:
     """Appends one JSON line. JSON has no NaN or infinity, so such a field is written as null."""
-    finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in record.items()}
+
+    def finite(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: finite(item) for key, item in value.items()}
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
     with path.open("a", encoding="utf-8") as file:
-        file.write(json.dumps(finite) + "\n")
+        file.write(json.dumps(finite(record)) + "\n")
 
 
 class LineFollower:

@@ -1,11 +1,15 @@
 """Where a run keeps its files."""
 
+import json
 import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from pydantic import TypeAdapter
+
+from shardsmith.errors import InputError
 from shardsmith.files import LineFollower, append_line, write_atomically
 
 # From the weakest to the strongest. None is no reason to stop.
@@ -25,8 +29,18 @@ STOP_REASONS = (
 _OWN_NAMES = {
     *("config.yaml", "config.given.yaml", "metrics.jsonl", "metrics.discarded.jsonl", "guard.jsonl", "status.json"),
     *("data-order.json", "started-from", "logs", "checkpoints", "tensorboard", "wandb", "profiles", "slurm", "tune"),
-    *("rehearse", "dryrun", "auto_tuner"),
+    *("parent.json", "rehearse", "dryrun", "auto_tuner"),
 }
+
+
+class Parent(NamedTuple):
+    """The checkpoint that a run started from."""
+
+    run: str  # its folder
+    step: int
+    weights_only: bool
+    tokens: int  # that it had had
+    lr: float
 
 
 @dataclass(frozen=True)
@@ -102,6 +116,17 @@ class RunFolder:
     @property
     def tune(self) -> "TuneFolder":
         return TuneFolder(self.root.absolute() / "tune")
+
+    def read_parent(self) -> Parent | None:
+        if not (path := self.root / "parent.json").exists():
+            return None
+        try:
+            return TypeAdapter(Parent).validate_json(path.read_bytes())
+        except ValueError:
+            raise InputError(f"{path} is damaged. Restore it, or delete it and remove run.init_from.") from None
+
+    def write_parent(self, parent: Parent) -> None:
+        write_atomically(self.root / "parent.json", json.dumps(parent._asdict(), indent=1))
 
     def request_stop(self, reason: str) -> None:
         write_atomically(self.stop_request, self.strongest_reason(reason))

@@ -195,6 +195,42 @@ def test_calibrate_keeps_what_it_learned_as_a_profile_that_plan_uses(tmp_path):
     assert "your own runs" in result.provenance
 
 
+@pytest.mark.parametrize("factor", [0.6, 3])
+def test_a_trainer_that_is_faster_or_slower_throughout_is_learned(factor, tmp_path):
+    rows = [
+        row | {"step_time_s": factor * row["step_time_s"]}
+        for row in made_up_runs(TRAITS["default"])
+        if row["step_time_s"]
+    ]
+    write_csv(path := tmp_path / "past.csv", rows[::3])
+    assert errors(predict_runs(path, tmp_path / "out.csv", [path])) < 0.08
+
+
+def test_a_failure_alone_narrows_no_range_whatever_its_other_cells_say(tmp_path):
+    write_csv(
+        path := tmp_path / "past.csv",
+        [DENSE | {"gpu": "mi300x", "micro_batch": 4, "status": "OOM", "step_time_s": "-"}],
+    )
+    (before,), (after,) = (predict_runs(path, tmp_path / "out.csv", paths) for paths in ([], [path]))
+    widths = [row["predicted_step_time_high_s"] / row["predicted_step_time_s"] for row in (before, after)]
+    assert widths[0] == pytest.approx(widths[1])
+
+
+def test_cards_and_meshes_that_could_be_misread():
+    assert parse_run(DENSE | {"gpu": "NVIDIA GH200 480GB"}).hardware.memory_gib == 95
+    with pytest.raises(InputError, match="ep = 8 does not divide"):
+        parse_run(ROUTED | {"dp": 12, "ep": 8})
+
+
+def test_a_named_card_never_replaces_this_machines_profile_and_keeps_its_network(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (card := tmp_path / "mine.yaml").write_text("based_on: h100-80gb")
+    write_csv(path := tmp_path / "past.csv", [DENSE | {"gpu": card, "inter_node_gbps": 100, "step_time_s": 9}])
+    learned = learn_profile(ClusterSettings(hardware=str(card)), [path])
+    assert (learned.path.name, learned.hardware.network_gbps) == ("mine-learned.yaml", 100)
+    assert learn_profile(ClusterSettings(), [path]).path == learned.path
+
+
 def test_a_profile_is_of_one_card(tmp_path):
     rows = list(made_up_runs(TRAITS["default"]))[:8]
     write_csv(path := tmp_path / "past.csv", rows + [row | {"gpu": "h200"} for row in rows])
@@ -214,6 +250,8 @@ def test_a_runs_folder_teaches_its_step_time_and_peak(run_train, corpus, tmp_pat
 def test_a_search_of_the_release_teaches_too():
     (past,) = read_past([Path(__file__).parents[1] / "stored/139b5f9/runs/tuned"], None)
     assert past.seconds and past.layout.micro_batch == 4
+    with pytest.raises(InputError, match="none of the past runs is on h100"):
+        learn_profile(ClusterSettings(hardware="h100-80gb"), [Path(__file__).parents[1] / "stored/139b5f9/runs/tuned"])
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,11 @@ import numpy as np
 
 from shardsmith.api.configs import load_config
 from shardsmith.config.native import as_override
-from shardsmith.config.rampup import Rampup
 from shardsmith.config.settings import Config, DataSettings
+from shardsmith.config.stages import stage_at
 from shardsmith.config.stored import run_config
 from shardsmith.config.validation import complete, with_shape
+from shardsmith.data.documents import format_of
 from shardsmith.data.indexed import IndexedDataset
 from shardsmith.data.listing import match_paths, pair_at, tell_of
 from shardsmith.data.provenance import Notes, digest_of
@@ -49,7 +50,7 @@ def data_settings(arguments: Sequence[str], options: dict[str, Any]) -> DataSett
     """Of configs and overrides that may lack all else. The other arguments are `paths`, and None is no option."""
     given = {key: value for key, value in options.items() if value is not None}
     if paths := [argument for argument in arguments if not _is_config(argument)]:
-        given |= {"paths": paths, "weights": None, "file_list": None}
+        given |= {"paths": paths, "names": None, "weights": None, "stages": [], "file_list": None}
     draft = read_draft([argument for argument in arguments if _is_config(argument)])
     data, model = draft.values.get("data", {}), draft.values.get("model")
     draft.values = {"model": {"layers": 1, "hidden": 2, "heads": 1}, "train": {"global_batch": 1}}
@@ -87,7 +88,7 @@ def prepare(
     matches = match_paths(data.model_copy(update={"synthetic": False}), ignores_datasets=True)
     files, recipe = [file for match in matches for file in match.files], Recipe.of(data)
     tokenizer, eod_id = load_tokenizer(recipe.tokenizer), recipe.eod_id
-    if append_eod and eod_id is None:
+    if append_eod and eod_id is None and not all(file.holds_ids(data.text_key) for file in files):
         raise InputError(f"{data.tokenizer} has no token that ends a document. Pass --eod-id, or --no-append-eod.")
     if append_eod and (eod_id or 0) >= tokenizer.vocab:
         log.warning("The id %d is beyond the tokenizer's %d, so model.vocab must cover it.", eod_id, tokenizer.vocab)
@@ -122,6 +123,8 @@ def _shown(tokens: np.ndarray, tokenizer: Tokenizer | None, limit: int) -> dict[
 
 def inspect_dataset(prefix: Path, choice: TokenizerChoice | None, count: int, max_tokens: int) -> dict[str, Any]:
     """Counts, and the start of `count` evenly spread documents. Without a tokenizer, ids that are bytes are decoded."""
+    if prefix.is_file() and format_of(prefix) == "tokens":
+        raise InputError(f"{prefix} has tokens, and no index of documents. See its samples with --step N and a config.")
     dataset, tokenizer = IndexedDataset(_prefix(prefix)), load_tokenizer(choice or TokenizerChoice())
     count = min(count, dataset.num_documents)
     numbers = [index * dataset.num_documents // count for index in range(count)]
@@ -136,11 +139,11 @@ def _sample_range(config: Config, step: int, lines: Iterable[dict[str, Any]]) ->
     """The run's own count holds even where its batch was changed on the way."""
     ends = deque([(0, 0)], 2)
     ends.extend((line["step"], line["consumed_samples"]) for line in takewhile(lambda one: one["step"] <= step, lines))
-    (last, consumed), rampup = ends[-1], Rampup.of(config.train)
-    if last == step:
+    last, consumed = ends[-1]
+    if last == step and len(ends) > 1 and ends[0][0] == step - 1:
         return ends[0][1], consumed
-    first = consumed + rampup.samples_after(step - 1) - rampup.samples_after(last)
-    return first, first + rampup.batch_at(first)
+    before, after, then = (stage_at(config, one).samples_after(one) for one in (step - 1, step, last))
+    return consumed + before - then, consumed + after - then
 
 
 def inspect_step(

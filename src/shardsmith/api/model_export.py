@@ -7,10 +7,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from shardsmith.checkpoint import catalog
 from shardsmith.config.families.common import Json
 from shardsmith.config.settings import Config
-from shardsmith.config.stored import run_config
 from shardsmith.config.values import Precision
 from shardsmith.data.tokenizers import ByteTokenizer, Tokenizer, TokenizerChoice, load_tokenizer
 from shardsmith.errors import InputError
@@ -18,6 +16,7 @@ from shardsmith.huggingface.generation import also_ending_at, carry_over, token_
 from shardsmith.huggingface.hub import SETTINGS_FILES, download
 from shardsmith.huggingface.writing import config_json
 from shardsmith.launch.launcher import WORKER, Launcher
+from shardsmith.resolve.resuming import stored_at
 from shardsmith.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -25,11 +24,12 @@ log = logging.getLogger(__name__)
 _DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
-def _tokenizer_of(config: Config, choice: TokenizerChoice | None) -> Tokenizer | None:
+def tokenizer_of(config: Config, choice: TokenizerChoice | None, is_quiet: bool = False) -> Tokenizer | None:
     if choice is None and config.data.tokenizer == "bytes":  # which beside indexed data is only the default
         if config.model.vocab == ByteTokenizer.vocab or config.data.eod_id == ByteTokenizer.eod_id:
             return ByteTokenizer()
-        log.warning("The run names no tokenizer, so the folder has none. Pass --tokenizer to add the data's.")
+        if not is_quiet:
+            log.warning("The run names no tokenizer, so the folder has none. Pass --tokenizer to add the data's.")
         return None
     try:
         tokenizer = load_tokenizer(choice or TokenizerChoice.of(config.data))
@@ -80,12 +80,11 @@ def export_with(
     choice: TokenizerChoice | None = None,
 ) -> dict[str, Any]:
     folder, output = RunFolder(run_dir), output.resolve()
-    if not (step := catalog.chosen_step(folder.checkpoints, step)):
-        raise InputError(f"{run_dir} has no checkpoints folder with one in it. Give the run.dir, and --step to choose.")
+    saved, config = stored_at(folder, step)
+    step = saved.step
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"{output} is there already. Remove it, or choose another folder.")
-    config = run_config(folder)
-    source, tokenizer = _source_of(config, folder), _tokenizer_of(config, choice)
+    source, tokenizer = _source_of(config, folder), tokenizer_of(config, choice)
     theirs = config_json(config) | {"torch_dtype": _DTYPE_NAMES[precision]} | _token_ids(config, tokenizer, source)
 
     (partial := output.with_name(f".{output.name}.{os.getpid()}.partial")).mkdir(parents=True)

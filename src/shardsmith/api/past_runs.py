@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 
 _LAST_STEPS = 20  # of a run: earlier ones may be of another layout
 _FINISHED, _RAN_OUT = ("", "ok", "success", "finished", "completed", "done"), ("oom", "outofmemory")
+_MEASURED = ("step_time_s", "peak_memory_gib", "tokens_per_s_per_gpu")
 _NAME_A_CARD = "does not say which card it ran on. Pass cluster.hardware, as in cluster.hardware=h100-80gb."
 
 
@@ -56,18 +57,26 @@ def past_of_row(run: Run, given: Mapping[str, Any], case: Case) -> Past:
     cells = {column_name(heading): cell for heading, cell in given.items()}
     if (status := column_name(str(cells.get("status", "")))) not in (*_FINISHED, *_RAN_OUT):
         raise InputError(f"status = {cells['status']!r} is neither ok nor oom.")
-    seconds, peak, ran_out = _figure(cells, "step_time_s"), _figure(cells, "peak_memory_gib"), status in _RAN_OUT
+    if ran_out := status in _RAN_OUT:  # whatever its other cells say
+        cells = {}
+    seconds, peak = _figure(cells, "step_time_s"), _figure(cells, "peak_memory_gib")
     if not seconds and (rate := _figure(cells, "tokens_per_s_per_gpu")):
         seconds = run.global_batch * run.seq_len / run.layout.num_devices / rate
     if not (seconds or peak or status):
         raise InputError("it has no step_time_s, tokens_per_s_per_gpu, peak_memory_gib or status.")
     counter = kind if (kind := str(cells.get("memorykind")).strip().lower()) in ("allocated", "reserved") else "device"
-    return Past(trainer_name(run), *case, None if ran_out else seconds, peak, counter, ran_out, kin_of_run(run))
+    return Past(trainer_name(run), *case, seconds, peak, counter, ran_out, kin_of_run(run))
 
 
 def _of_table(path: Path) -> Iterator[Past]:
-    failures = []
-    for row in read_runs(path):
+    failures, rows = [], list(read_runs(path))
+    for heading in rows[0].cells if rows else ():
+        present, name = set(map(column_name, rows[0].cells)), column_name(heading)
+        for meant in [
+            one for one in _MEASURED if column_name(one) not in present and name.startswith(column_name(one)[:8])
+        ]:
+            raise InputError(f"its column {heading!r} is not one that is read. If it is {meant}, name it so.")
+    for row in rows:
         try:
             if row.run is None:
                 raise InputError(row.reason)
@@ -79,9 +88,10 @@ def _of_table(path: Path) -> Iterator[Past]:
 
 
 def _of_config(config: Config, card: Hardware | None, layout: Layout, **measured: Any) -> Past:
-    hardware = card if card and config.cluster.hardware is None else hardware_of(config)
-    setting = setting_of(config, hardware.model_copy(update={"learned": {}}))
-    return Past(traits_name(config), setting, layout._replace(options=()), **measured)
+    is_unnamed = config.cluster.hardware is None
+    card = card if card and is_unnamed and config.cluster.device in ("auto", card.device) else None
+    setting = setting_of(config, (card or hardware_of(config)).model_copy(update={"learned": {}}))
+    return Past(traits_name(config), setting, layout._replace(options=()), is_here=is_unnamed and not card, **measured)
 
 
 def _of_run(folder: RunFolder, card: Hardware | None) -> Iterator[Past]:
@@ -116,8 +126,8 @@ def _of_search(folder: TuneFolder, card: Hardware | None) -> Iterator[Past]:
             yield _of_config(config, card, entry.layout, counter=counter, ran_out=ran_out, **measured)
 
 
-def _followed(path: Path) -> Logs:
-    for _ in (logs := Logs([path], megatron_step, from_start=True)).new_lines():
+def _followed(path: Path, offset: int = 0) -> Logs:
+    for _ in (logs := Logs([path], megatron_step, offset)).new_lines():
         pass
     return logs
 
@@ -125,7 +135,7 @@ def _followed(path: Path) -> Logs:
 def _of_megatron_log(path: Path, card: Hardware | None) -> Past:
     if card is None:
         raise InputError(f"it {_NAME_A_CARD}")
-    config, logs = with_shape(load_config(path)), _followed(path)
+    config, logs = with_shape(load_config(path)), _followed(path, megatron_log.last_start(path))
     if config.model.vocab is None:
         raise InputError("it does not give the vocabulary's size.")
     per_node = math.gcd(config.num_devices, card.devices_per_node)

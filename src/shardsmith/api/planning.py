@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from shardsmith.architecture.shape import Shape
 from shardsmith.config.layout import KEYS, Layout
 from shardsmith.config.settings import AnyConfig, Config
+from shardsmith.config.stages import Stage, stages_of
 from shardsmith.config.validation import with_shape
 from shardsmith.planner.advice import what_fp8_would_gain, what_would_fit, with_devices
 from shardsmith.planner.choice import own_layout, pick, search_space
@@ -16,6 +18,7 @@ from shardsmith.planner.predictor import Predictor
 from shardsmith.planner.survey import survey
 from shardsmith.report.plans import describe_layout, job_in_words, whole_steps
 from shardsmith.resolve.resolving import ResolvedModel, resolve, with_layout
+from shardsmith.resolve.staging import has_other_sizes, layout_for_other_sizes
 from shardsmith.trainers.loading import tell_of_import
 from shardsmith.trainers.registry import traits_name
 
@@ -34,11 +37,14 @@ class Plan:
     provenance: str  # what has been checked of the hardware profile and the trainer
     hint: str | None = None  # what a setting that only the user may choose would gain
     doubtful: dict[str, Any] | None = None  # the fastest that is a little too large, if it would beat them all
+    stages: list[dict[str, Any]] = field(default_factory=list)  # of a run that has several. The rest is of the first
 
 
 def plan(config: AnyConfig, *, top: int = 10) -> Plan:
     """Ranks the layouts of `tune.space` by predicted step time."""
-    resolved, given = _resolve(config), with_shape(config)
+    given = with_shape(config)
+    first, *later = stages_of(whole := (resolved := _resolve(given)).config)
+    resolved = resolve(_alone(first)) if whole.data.stages else resolved
     config, predictor = resolved.config, resolved.predictor
     own = own_layout(config, predictor)
     found = search_space(config, predictor)
@@ -58,22 +64,44 @@ def plan(config: AnyConfig, *, top: int = 10) -> Plan:
     advice = [] if chosen else what_would_fit(predictor, resolved.trainer.allowed_values(config), found)
     hardware, recipes = predictor.setting.hardware, resolved.trainer.offered_settings.get("train.fp8")
     hint = chosen and what_fp8_would_gain(predictor, chosen, recipes)
-    best = chosen and with_layout(config.updated(model={"vocab": given.model.vocab}), chosen)
+    best = chosen and with_layout(whole.updated(model={"vocab": given.model.vocab}), chosen)
     fastest = next((layout for layout, prediction in found.items() if prediction.fit != "no"), None)
     is_faster = fastest and fitting and found[fastest].step_seconds < _WORTH_A_TRIAL * found[fitting[0]].step_seconds
     doubtful = row(fastest, None) if fastest and is_faster else None
-    subject = f"{resolved.on(hardware.name)}; {job_in_words(config)}"
-    return Plan(rows, best, own_row or None, advice, subject, grounds(predictor.setting), hint or None, doubtful)
+    subject = f"{resolved.on(hardware.name)}; {job_in_words(whole)}"
+    stages = [_stage_row(stage, own or chosen, first) for stage in (first, *later)] if later and chosen else []
+    return Plan(
+        rows, best, own_row or None, advice, subject, grounds(predictor.setting), hint or None, doubtful, stages
+    )
+
+
+def _alone(stage: Stage) -> Config:
+    return stage.config.updated(train={"steps": stage.last - stage.first + 1})
+
+
+def _stage_row(stage: Stage, first_layout: Layout | None, first: Stage) -> dict[str, Any]:
+    """With the layout that `train` would give it."""
+    config, predictor = (resolved := resolve(_alone(stage))).config, resolved.predictor
+    layout = layout_for_other_sizes(config, predictor) if has_other_sizes(config, first.config) else first_layout
+    assert layout
+    sizes = {"seq_len": config.data.seq_len, "global_batch": config.train.global_batch}
+    return {"first_step": stage.first, "last_step": stage.last, **sizes, **describe_layout(layout, predictor, config)}
 
 
 def within_days(config: AnyConfig, days: float) -> Config:
     """The config on the fewest devices that are predicted to end the run by then. Its own layout is dropped."""
     resolved, given = _resolve(config, is_quiet=True), with_shape(config)
-    step_seconds = days * 86400 / whole_steps(resolved.config)
-    found = fewest_devices(resolved.predictor.setting, resolved.trainer.allowed_values(resolved.config), step_seconds)
+    stages = list(map(_alone, stages_of(resolved.config)))
+    flops = [Shape.of(one).step_flops(one.train.global_batch) * whole_steps(one) for one in stages]
+    heaviest = stages[flops.index(max(flops))]  # it decides, and has its share of the days
+    step_seconds = days * 86400 * max(flops) / sum(flops) / whole_steps(heaviest)
+    setting = (resolve(heaviest) if stages[1:] else resolved).predictor.setting
+    found = fewest_devices(setting, resolved.trainer.allowed_values(heaviest), step_seconds)
     work = found.predictor.setting.work
     cluster = {"nodes": work.num_devices // work.devices_per_node, "devices_per_node": work.devices_per_node}
     log.info("The fewest devices that are predicted to end it within %g days: %s.", days, f"{work.num_devices:,}")
+    if given.layout.model_dump(exclude_none=True):
+        log.info("The config's layout is for its own devices, and is left out. To hold a key, set it in tune.space.")
     if given.cluster.hardware is None and work.num_devices > work.devices_per_node:
         raise given.blame("cluster.hardware", "is needed, since that takes several machines. Name their profile.")
     return given.updated(cluster=cluster, layout=dict.fromkeys(KEYS), tune={"chosen": []})
@@ -91,7 +119,10 @@ def _logged_seconds(config: Config) -> float | None:
 
 def plan_device_counts(config: AnyConfig, counts: Iterable[int]) -> list[dict[str, Any]]:
     """The pick for each number of devices. Where nothing fits, `layout` is None and `reason` says why."""
-    config, predictor, rows = (resolved := _resolve(config)).config, resolved.predictor, []
+    if (resolved := _resolve(config)).config.data.stages:
+        log.info("This compares the first stage alone.")
+        resolved = resolve(_alone(stages_of(resolved.config)[0]))
+    config, predictor, rows = resolved.config, resolved.predictor, []
     for count in counts:
         scaled = Predictor(with_devices(predictor.setting, count))
         found = survey(scaled, resolved.trainer.allowed_values(config))

@@ -1,10 +1,10 @@
 """`predict`, and `calibrate --from`: the planner beside runs that have happened."""
 
 import logging
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import date
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,7 +12,7 @@ from shardsmith.config.cluster import ClusterSettings
 from shardsmith.config.native import to_yaml
 from shardsmith.errors import InputError
 from shardsmith.files import cache_folder, write_atomically, write_csv
-from shardsmith.planner.hardware import Hardware, built_in_names, load_hardware
+from shardsmith.planner.hardware import Hardware, load_hardware
 from shardsmith.planner.machine import kept_profile
 from shardsmith.planner.runs import Case, Row, Run, read_runs
 from shardsmith.trainers.traits import kin_of_run, traits_of_run
@@ -48,12 +48,22 @@ def answer(rows: Sequence[Row], lessons: "Lessons | None") -> list[dict[str, Any
     return [row.answered(case(row.run) if row.run else None) for row in rows]
 
 
+def _only(kept: "list[Past]", pasts: "list[Past]", what: str) -> "list[Past]":
+    if not kept:
+        raise InputError(f"There is nothing to learn from: none of the past runs is on {what}.")
+    if len(kept) < len(pasts):
+        log.warning("Left out %d run(s) that are not on %s.", len(pasts) - len(kept), what)
+    return kept
+
+
 def _lessons_for(runs: list[Run], paths: Sequence[Path]) -> "Lessons":
     from shardsmith.api.past_runs import read_past, trainer_name
     from shardsmith.planner.learning import learn
 
     cards = {run.hardware.name: run.hardware for run in runs}
     pasts = read_past(paths, runs[0].hardware if len(cards) == 1 else None)
+    kinds = {card.device for card in cards.values()}
+    pasts = _only([past for past in pasts if past.setting.profile.device in kinds], pasts, "that kind of device")
     for sentence in sentences(lessons := learn(pasts), pasts):
         log.info("%s", sentence)
     if others := sorted({*map(trainer_name, runs)} - {past.trainer for past in pasts}):
@@ -65,6 +75,7 @@ def sentences(lessons: "Lessons", pasts: "Sequence[Past]") -> list[str]:
     """What was learned, and how well."""
     failed = sum(past.ran_out for past in pasts)
     lines = [f"Learned from {len(pasts):,} run(s), of which {failed:,} ran out of memory."]
+    lines += [f"{lessons.sick:,} were far slower than the others explain, and count as sick."] * bool(lessons.sick)
     for owner in dict.fromkeys(owner for owner, _ in lessons.factors):
         factors = {knob.meaning: factor for (its, knob), factor in lessons.factors.items() if its == owner}
         changes = [
@@ -88,28 +99,42 @@ class Learned(NamedTuple):
     sentences: list[str]
 
 
+def _card_of(hardware: Hardware) -> object:
+    return hardware.device, hardware.tflops.get("bf16"), hardware.memory_gb_per_second, hardware.link_gb_per_second
+
+
+def _on_one_card(
+    pasts: "list[Past]", given: Hardware | None, network_gbps: float | None
+) -> "tuple[list[Past], Hardware]":
+    """Each run keeps its own network and memory, and the profile gets those of the largest."""
+    if given:
+        pasts = _only([past for past in pasts if _card_of(past.setting.profile) == _card_of(given)], pasts, given.name)
+    elif len(cards := dict.fromkeys(past.setting.profile.name for past in pasts)) > 1:
+        raise InputError(
+            f"A profile is of one card, and these ran on {', '.join(cards)}. Choose with cluster.hardware."
+        )
+    largest = max(pasts, key=lambda past: past.setting.work.num_devices).setting.profile
+
+    @cache
+    def sized(network: float, memory_gib: float) -> Hardware:
+        return (given or largest).model_copy(update={"network_gbps": network_gbps or network, "memory_gib": memory_gib})
+
+    profiles = (sized(past.setting.profile.network_gbps, past.setting.profile.memory_gib) for past in pasts)
+    return [
+        past._replace(trainer=past.kin or past.trainer, setting=replace(past.setting, profile=profile))
+        for past, profile in zip(pasts, profiles, strict=True)
+    ], sized(largest.network_gbps, largest.memory_gib)
+
+
 def learn_profile(cluster: ClusterSettings, paths: Sequence[Path], output: Path | None = None) -> Learned:
     """Keeps the profile of this machine or cluster where `plan` finds it, and that of a named card under its name."""
     from shardsmith.api.past_runs import read_past
     from shardsmith.planner.learning import learn
 
     given = load_hardware(cluster.hardware).model_copy(update={"learned": {}}) if cluster.hardware else None
-    if given and cluster.network_gbps:
-        given = given.model_copy(update={"network_gbps": cluster.network_gbps})
-    pasts = read_past(paths, given)
-    cards = Counter(past.setting.profile.name for past in pasts)
-    if given and given.name in cards and len(cards) > 1:
-        log.info("Left out %d run(s) on other cards than %s.", len(pasts) - cards[given.name], given.name)
-        pasts = [past for past in pasts if past.setting.profile.name == given.name]
-    elif len(cards) > 1:
-        raise InputError(
-            f"A profile is of one card, and these ran on {', '.join(cards)}. Choose with cluster.hardware."
-        )
-    strangers = {past.trainer: past.kin for past in pasts if past.kin not in (None, past.trainer)}
-    base = given or max(pasts, key=lambda past: past.setting.work.num_devices).setting.profile
-    pasts = [
-        past._replace(trainer=past.kin or past.trainer, setting=replace(past.setting, profile=base)) for past in pasts
-    ]
+    found = read_past(paths, given)
+    strangers = {past.trainer: past.kin for past in found if past.kin not in (None, past.trainer)}
+    pasts, base = _on_one_card(found, given, cluster.network_gbps)
     hardware = (lessons := learn(pasts)).profile(base)
     learned = hardware.learned | {past.trainer: lessons.of_trainer(past.trainer) for past in pasts}
     rounded = {
@@ -117,8 +142,8 @@ def learn_profile(cluster: ClusterSettings, paths: Sequence[Path], output: Path 
         for owner, one in learned.items()
     }
     sources = [*base.sources, f"shardsmith calibrate --from, on {len(pasts):,} run(s), {date.today()}"]
-    hardware = hardware.model_copy(update={"learned": rounded, "basis": "learned", "sources": sources})
-    is_named = given or (base.name in built_in_names() and base.basis in ("checked", "datasheet"))
+    hardware = hardware.model_copy(update={"learned": rounded, "sources": sources})
+    is_named = given or not all(past.is_here for past in pasts)
     usual = cache_folder() / f"profiles/{Path(base.name).name}-learned.yaml" if is_named else None
     path = output or usual or kept_profile(cluster, base.device)
     write_atomically(path, to_yaml(hardware.model_dump(mode="json", exclude_none=True)))

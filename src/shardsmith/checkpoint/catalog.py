@@ -100,6 +100,12 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
+def consumed_tokens(manifest: dict[str, Any]) -> int:
+    """Version 1 has only the samples, and their last length."""
+    state, seq_len = manifest["state"], manifest["identity"]["recipe"]["data.seq_len"]
+    return int(state.get("consumed_tokens", state["consumed_samples"] * seq_len))
+
+
 def keep_for_good(root: Path, steps: list[int]) -> None:
     for step in set(steps) & set(saved_steps(root)):
         (step_folder(root, step) / MILESTONE).touch()

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +13,18 @@ from shardsmith.errors import InputError
 
 Identity = dict[str, dict[str, Any]]
 
+CONTEXT_KEYS = ("model.rotary_base", "model.rotary_scaling", "model.window_rotary_base", "model.attention_scale")
 # These are in a model's shape, yet the stored weights stay valid when they change.
 _SOFT_SHAPE_KEYS: tuple[str, ...] = ("model.seq_len", "model.dropout", "model.attention_dropout", "model.balance_loss")
 _SOFT_SHAPE_KEYS += ("model.balance_bias_rate", "model.prediction_loss", "model.window")
+_SOFT_SHAPE_KEYS += CONTEXT_KEYS
 # Every other key of these sections is compared, so that a new one cannot be forgotten.
 _NOT_COMPARED = {
     # What these come to is the tokens, which are compared.
     "data": {"paths", "weights", "formats", "file_list", "synthetic", "text_key", "merge_file"}
-    | {"trust_remote_code", "cache_dir", "document_tokens"},
-    "train": {"steps", "precision", "fp8", "compile", "loss_scale", "loss_scale_window", "skip_steps"},
-    "optimizer": {"state_precision"},
+    | {"trust_remote_code", "cache_dir", "document_tokens", "names", "token_dtype", "validation_paths", "stages"},
+    "train": {"steps", "tokens", "precision", "fp8", "compile", "loss_scale", "loss_scale_window", "skip_steps"},
+    "optimizer": {"state_precision", "anneal_steps"},
 }
 WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
@@ -86,11 +89,16 @@ def _listed(differences: dict[str, str]) -> list[str]:
     return [f"  {key}: {difference}" for key, difference in differences.items()]
 
 
-def recipe_changes(saved: Identity, now: Identity, checkpoint: Path) -> dict[str, str]:
-    if differences := _listed(_differences(saved["model"], now["model"])):
+def check_model(saved: Identity, now: Identity, checkpoint: Path, ignored: Collection[str] = ()) -> None:
+    model = {key: value for key, value in now["model"].items() if key not in ignored}
+    if differences := _listed(_differences(saved["model"], model)):
         remedy = "Choose a new run.dir, or go on with the run's own config.yaml."
         raise InputError("\n".join([f"{checkpoint} holds a different model:", *differences, remedy]))
-    return _differences(saved["recipe"], now["recipe"])
+
+
+def recipe_changes(saved: Identity, now: Identity, checkpoint: Path) -> dict[str, str]:
+    check_model(saved, now, checkpoint)
+    return _differences(saved["model"] | saved["recipe"], now["recipe"])
 
 
 def allow(changes: dict[str, str], checkpoint: Path, allow_changes: bool) -> list[str]:

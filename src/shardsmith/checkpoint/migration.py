@@ -64,7 +64,7 @@ def _file(path: Path) -> DataFile:
 def _matches(data: DataSettings) -> list[Match]:
     """Everything that an entry reached, as often as it did, and read as its suffix says."""
     matches = []
-    for entry, weight in entries(data):
+    for entry, weight, name in entries(data):
         path = Path(entry).expanduser()
         pattern = f"{glob.escape(str(path))}/**" if path.is_dir() else str(path)
         if not (paths := pair_at(path) or [path] * path.is_file()):
@@ -72,7 +72,7 @@ def _matches(data: DataSettings) -> list[Match]:
             paths = [Path(name) for name in sorted(names) if Path(name).is_file()]
         if not paths:
             raise InputError(f"{entry} is gone.")
-        matches.append(Match(entry, list(dict.fromkeys(map(_file, paths))), weight))
+        matches.append(Match(entry, list(dict.fromkeys(map(_file, paths))), weight, name=name))
     return matches
 
 

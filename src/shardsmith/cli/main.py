@@ -30,9 +30,10 @@ app.add_typer(data_app, name="data")
 
 for command in (
     *(starting.init, planning.plan, running.tune, running.train, running.rehearse, runs.status, runs.stop),
-    *(runs.export, runs.compare, planning.calibrate, planning.predict, starting.examples, foreign.run),
+    *(runs.export, runs.generate, runs.compare, planning.calibrate, planning.predict, starting.examples, foreign.run),
 ):
     app.command(cls=TakesCommand if command in (planning.plan, running.tune, running.train) else None)(command)
+app.command("eval")(runs.evaluate)
 app.command(context_settings={"allow_interspersed_args": False})(foreign.deepspeed)
 config_app.command(cls=TakesCommand)(configs.show)
 config_app.command(cls=TakesCommand)(configs.export)

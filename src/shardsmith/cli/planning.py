@@ -45,7 +45,7 @@ def plan(
     from shardsmith.config.native import to_yaml
     from shardsmith.files import write_atomically
     from shardsmith.outputs import writing
-    from shardsmith.report.plans import plan_table
+    from shardsmith.report.plans import plan_table, total_of
 
     output, config = Output(json), load_config(*sources, trust_remote_code=trust_remote_code)
     if days is not None:
@@ -62,7 +62,8 @@ def plan(
         output.result(rows)
         return
     result = planning.plan(config, top=max(top, explain or 0))
-    output.result(result.layouts)
+    whole = {"stages": result.stages, "total": total_of(result.stages)} if result.stages else {}
+    output.result([row | whole if row["is_pick"] else row for row in result.layouts])
     if result.best is None:
         raise RunError("\n".join(result.advice))
     _show(result, explain, output)
@@ -73,7 +74,7 @@ def plan(
         if html:
             from shardsmith.report.page import plan_page
 
-            write_atomically(html, plan_page(result.subject, _with_own(result), result.provenance))
+            write_atomically(html, plan_page(result.subject, _with_own(result), result.provenance, result.stages))
             output.say(f"Wrote the page to {html}")
 
 
@@ -84,10 +85,12 @@ def _with_own(result: "Plan") -> list[dict[str, Any]]:
 
 def _show(result: "Plan", explain: int | None, output: Output) -> None:
     from shardsmith.config.layout import Layout
-    from shardsmith.report.plans import memory_table, outlook, plan_table, time_table
+    from shardsmith.report.plans import memory_table, outlook, plan_table, stages_table, time_table
 
     own, rows = result.own, result.layouts
-    output.table("Predicted, not measured:", plan_table(_with_own(result)))
+    output.table(
+        f"Predicted{' for the first stage' * bool(result.stages)}, not measured:", plan_table(_with_own(result))
+    )
     chosen = next(row for row in rows if row["is_pick"])
     output.say(f"The pick is {Layout(**chosen['layout'])}.\n{outlook(chosen)}")
     if own and own["rank"] and not own["is_pick"]:
@@ -108,6 +111,10 @@ def _show(result: "Plan", explain: int | None, output: Output) -> None:
     output.table("", memory_table(row))
     if row["predicted_host_gib"]:
         output.say(f"Each device also needs {row['predicted_host_gib']:.3g} GiB of its host's memory.")
+    if result.stages:
+        output.table("Each stage, and the whole run:", stages_table(result.stages))
+        for stage in [stage for stage in result.stages if stage["fit"] in ("doubtful", "no")]:
+            output.say(f"warning: the stage from step {stage['first_step']:,} is not predicted to fit in any layout.")
 
 
 def _learn(past: list[Path], sources: list[str], write: Path | None, force: bool, output: Output) -> None:

@@ -40,9 +40,12 @@ def queue(config: "AnyConfig", output: Output, words: list[str], sources: list[s
 
 def show_training(config: "AnyConfig", output: Output, **options: Any) -> dict[str, Any]:
     from shardsmith.api.training import train
+    from shardsmith.config.settings import Config
     from shardsmith.report.progress import training_progress
+    from shardsmith.resolve.branching import as_branch
 
-    with training_progress(output.console, config.train.steps) as show:
+    steps = as_branch(config).train.steps if isinstance(config, Config) and config.run.init_from else config.train.steps
+    with training_progress(output.console, steps) as show:
         try:
             result = train(config, on_step=show, **options)
         except KeyboardInterrupt:

@@ -1,4 +1,4 @@
-"""`status`, `stop`, `export` and `compare`, which take the folders of runs."""
+"""`status`, `stop`, `export`, `eval`, `generate` and `compare`, which take the folders of runs."""
 
 from datetime import timedelta
 from enum import StrEnum
@@ -15,6 +15,11 @@ class Precision(StrEnum):
     fp32 = "fp32"
     bf16 = "bf16"
     fp16 = "fp16"
+
+
+class Axis(StrEnum):
+    step = "step"
+    tokens = "tokens"
 
 
 def _show(found: dict[str, Any], output: Output) -> None:
@@ -72,11 +77,57 @@ def export(
     output.result(made)
 
 
+def evaluate(
+    run_dir: Path,
+    sources: Annotated[
+        list[str] | None, typer.Argument(metavar="[FILE | key=value]...", help="Default: the run's validation data.")
+    ] = None,
+    step: Annotated[int | None, typer.Option(help="Default: the newest checkpoint.")] = None,
+    json: Json = False,
+) -> None:
+    """Give a checkpoint's loss, perplexity and bits per byte, for each source."""
+    from shardsmith.api import evaluating
+    from shardsmith.config.native import as_override
+    from shardsmith.report.tables import loss_table
+
+    output, overrides = Output(json), [word for word in sources or [] if as_override(word)]
+    found = evaluating.evaluate(run_dir, step, [word for word in sources or [] if word not in overrides], overrides)
+    output.table(f"Step {found['step']:,}:", loss_table(found))
+    output.result(found)
+
+
+def generate(
+    run_dir: Path,
+    prompt: str,
+    step: Annotated[int | None, typer.Option(help="Default: the newest checkpoint.")] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, max=2**20, help="It also ends where a document does.")] = 100,
+    temperature: Annotated[float, typer.Option(min=0, max=100, help="0 takes the likeliest token.")] = 0.8,
+    top_p: Annotated[float, typer.Option(min=0, max=1, help="Of the probability, the share to draw from.")] = 0.95,
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1)] = 0,
+    tokenizer: TokenizerName = None,
+    merge_file: MergeFile = None,
+    trust_remote_code: TrustRemoteCode = False,
+    json: Json = False,
+) -> None:
+    """Sample a continuation from a checkpoint."""
+    from shardsmith.api import evaluating
+
+    output, choice = Output(json), tokenizer_choice(tokenizer, merge_file, trust_remote_code)
+    sampling = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
+    found = evaluating.generate(run_dir, prompt, step, choice=choice, **sampling)
+    text = prompt + found["continuation"]  # in which no control code may reach the terminal
+    output.say("".join(one if one.isprintable() or one in "\n\t" else repr(one)[1:-1] for one in text))
+    output.result(found)
+
+
 def compare(
     run_dirs: Annotated[
         list[Path], typer.Argument(help="Our runs, or TensorBoard folders. The first is the reference.")
     ],
-    metric: Annotated[str, typer.Option(help="A field of metrics.jsonl, or a TensorBoard tag.")] = "loss",
+    metric: Annotated[
+        str, typer.Option(help="A field of metrics.jsonl such as val_losses/web, or a TensorBoard tag.")
+    ] = "loss",
+    against: Annotated[Axis, typer.Option(help="What the curves are drawn and matched by.")] = Axis.step,
     tolerance: Annotated[float, typer.Option(min=0, help="Relative to the reference's value.")] = 0.01,
     prefix: Annotated[Path, typer.Option("--output", "-o", help="Writes this with .csv and .html added.")] = Path(
         "compare"
@@ -85,11 +136,11 @@ def compare(
     force: Force = False,
     json: Json = False,
 ) -> None:
-    """Draw runs' curves together, and say whether they agree."""
+    """Draw runs' curves together, say whether they agree, and which ended best."""
     from shardsmith.report import comparing
 
     output = Output(json)
-    found = comparing.compare(run_dirs, metric, tolerance, prefix, force)
+    found = comparing.compare(run_dirs, metric, tolerance, prefix, force, against.value)
     output.say("\n".join([*found["verdict"], f"Wrote {found['csv']} and {found['page']}"]))
     output.result(found)
     if check and not found["agree"]:

@@ -44,6 +44,7 @@ def _on_the_curve(config: Config, step: int) -> float:
     settings, rampup = config.optimizer, Rampup.of(config.train)
     # In full batches, which without a ramp-up are steps.
     before, after, total = (rampup.samples_after(n) / rampup.global_batch for n in (step - 1, step, config.train.steps))
+    start: float
     start, end, style = settings.warmup_steps, settings.decay_steps or total, str(settings.schedule)
     if after <= start:
         is_log = settings.warmup_style == "log" and start > 1
@@ -54,6 +55,9 @@ def _on_the_curve(config: Config, step: int) -> float:
     if style == "inverse_sqrt":
         return max(settings.min_lr, settings.lr * math.sqrt(max(start, 1) / max(before, start, 1)))
     if style == "wsd":
-        start, style = max(start, round(end * (1 - settings.wsd_decay_fraction))), settings.wsd_decay_style
+        stable: float = round(end * (1 - settings.wsd_decay_fraction))
+        if settings.decay_start is not None:
+            stable = rampup.samples_after(settings.decay_start) / rampup.global_batch
+        start, style = max(start, stable), settings.wsd_decay_style
     progress = min(1.0, max(0, before - start) / max(1, end - start))
     return settings.min_lr + (settings.lr - settings.min_lr) * _REMAINING[style](progress)

@@ -12,6 +12,10 @@ from shardsmith.errors import StoppedError
 class RunSettings(Section):
     dir: Folder = "runs/default"
     """Holds everything that the run writes."""
+    init_from: Folder | None = None
+    """Another run's `checkpoints/step-N`, or its folder for the newest. This run goes on from there."""
+    init_weights_only: bool = False
+    """Takes only its weights, and starts at step 0 with a fresh optimizer and the data's beginning."""
     started_in: str | None = None
     """Written by Shardsmith: the working directory, by which a run's own config finds its data from anywhere."""
     save_every: Natural = 1000

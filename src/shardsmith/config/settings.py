@@ -7,7 +7,8 @@ from pydantic import Field, PrivateAttr, field_validator, model_validator
 from shardsmith.config.cluster import ClusterSettings
 from shardsmith.config.imported import Imported
 from shardsmith.config.layout import LayoutSettings
-from shardsmith.config.model import ModelSettings
+from shardsmith.config.model import ModelSettings, RotaryScaling
+from shardsmith.config.names import names_of
 from shardsmith.config.run import GuardSettings, RunSettings
 from shardsmith.config.secrets import References
 from shardsmith.config.tuning import BackendSettings, TuneSettings
@@ -31,26 +32,67 @@ from shardsmith.config.values import (
 from shardsmith.errors import InputError
 from shardsmith.optim import OPTIMIZERS
 
+Name = Annotated[str, Field(min_length=1, max_length=200)]
+
+
+class DataStage(Section):
+    """A key that is left out stays as it was in the stage before."""
+
+    step: Steps | None = None
+    """Its first step."""
+    tokens: Tokens | None = None
+    """In place of `step`: it begins once the run has had this many, as in `300B`."""
+    paths: Annotated[list[str] | None, Listed] = None
+    """Other sources. One that an earlier stage had goes on from where it stood."""
+    names: Annotated[list[Name] | None, Listed] = None
+    """As in `data`."""
+    weights: Annotated[list[NonNegative] | None, Listed] = None
+    """As in `data`, for this stage's paths."""
+    seq_len: Width | None = None
+    """As in `data`."""
+    global_batch: Width | None = None
+    """As in `train`."""
+    rotary_base: Positive | None = None
+    """As in `model`."""
+    rotary_scaling: RotaryScaling | None = None
+    """As in `model`."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.step is None) == (self.tokens is None):
+            raise SettingError("step", "or else `tokens` says where a stage begins. Give one of them.")
+        if self.weights is not None and not any(self.weights):
+            raise SettingError("weights", "are all 0, which leaves nothing to train on.")
+        return self
+
 
 class DataSettings(Section):
     paths: Annotated[list[str], Listed] = []
-    """Text files, JSON-lines files or .bin/.idx prefixes; folders and patterns too."""
+    """Files of text or of tokens, or .bin/.idx prefixes; folders and patterns too."""
+    names: Annotated[list[Name] | None, Listed] = None
+    """One per path, for `val_losses`. Paths may share one. Default: its file's or folder's."""
     weights: Annotated[list[NonNegative] | None, Listed] = None
     """One relative weight per path. Default: each in proportion to its size."""
     formats: dict[str, FileFormat] = {}
-    """File name: `text`, `jsonl`, `parquet` or `indexed`. Such a file is read so, and no folder leaves it out."""
+    """File name: `text`, `jsonl`, `parquet`, `arrow`, `indexed` or `tokens`. It is read so, and never left out."""
+    token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None
+    """Of files of tokens that do not state theirs. Default: the only width that suits the vocabulary."""
+    validation_paths: dict[Name, Annotated[list[str], Listed, Field(min_length=1)]] = {}
+    """Name: files that are validated on and never trained on. A list gives each path its own name."""
+    stages: Annotated[list[DataStage], Field(max_length=1000)] = []
+    """Later stages, in order: see the table `data.stages`."""
     file_list: Folder | None = None
     """In place of `paths` and `weights`: an ALCF file list, with `weight prefix corpus` on each line."""
     synthetic: bool = False
     """Random tokens in place of `paths`, to plan and tune before the data exists."""
     tokenizer: Folder = "bytes"
-    """`bytes`, a Hugging Face name or folder, a tokenizer.json, or GPT-2's vocab.json. Indexed data needs none."""
+    """`bytes`, a Hugging Face name or folder, a tokenizer.json or .model, or GPT-2's vocab.json. Tokens need none."""
     merge_file: Folder | None = None
     """GPT-2's merges.txt, which goes with its vocab.json."""
     trust_remote_code: bool = False
     """Lets a tokenizer's own Python code run."""
     text_key: str = "text"
-    """The field of a JSON line that holds its text."""
+    """The field or column that holds a document. A table without `text` is read by its `input_ids`."""
     cache_dir: Folder | None = None
     """Where tokenized text is kept. Default: `~/.cache/shardsmith/tokens`."""
     seq_len: Width
@@ -70,8 +112,17 @@ class DataSettings(Section):
     mask_eod_loss: bool = False
     """No loss on predicting a document's first token."""
 
+    @field_validator("validation_paths", mode="before")
+    @classmethod
+    def _with_names(cls, given: Any) -> Any:
+        paths = [given] if isinstance(given, str) else given
+        is_list = isinstance(paths, list) and all(isinstance(path, str) for path in paths)
+        return dict(zip(names_of(paths), paths, strict=True)) if is_list else paths
+
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.names is not None and len(self.names) != len(self.paths):
+            raise SettingError("names", f"should have one name for each of the {len(self.paths)} data.paths.")
         if self.weights is not None and len(self.weights) != len(self.paths):
             raise SettingError("weights", f"should have one weight for each of the {len(self.paths)} data.paths.")
         if self.weights and not any(self.weights):
@@ -155,6 +206,10 @@ class OptimizerSettings(Section):
     """The step at which the decay ends. Default: `train.steps`."""
     wsd_decay_fraction: Annotated[Positive, Field(le=1)] = 0.1
     """Share of `decay_steps` that `wsd` spends falling."""
+    decay_start: Natural | None = None
+    """In place of that share: the step after which `wsd` falls."""
+    anneal_steps: Steps | None = None
+    """With `run.init_from`: fall from the parent's rate to `min_lr` over this many steps, and end there."""
     wsd_decay_style: Literal["linear", "cosine", "exponential"] = "linear"
     """The shape of that fall."""
     betas: tuple[Share, Share] = (0.9, 0.95)

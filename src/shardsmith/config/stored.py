@@ -50,8 +50,16 @@ def at_home(values: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
         changes |= {
             key: str(base / flat[key]) for key in _NAMES_OR_PATHS if flat.get(key) and (base / flat[key]).exists()
         }
-        if paths:
-            changes["data.paths"] = [str(base / Path(one).expanduser()) + "/" * one.endswith("/") for one in paths]
+
+        def based(entries: list[str]) -> list[str]:
+            return [str(base / Path(one).expanduser()) + "/" * one.endswith("/") for one in entries]
+
+        data = values.get("data", {})
+        changes |= {"data.paths": based(paths)} if paths else {}
+        if held_out := data.get("validation_paths"):
+            changes["data.validation_paths"] = {name: based(entries) for name, entries in held_out.items()}
+        if stages := data.get("stages"):
+            changes["data.stages"] = [one | {"paths": one.get("paths") and based(one["paths"])} for one in stages]
     return with_changes(values, native.escaped(changes), keeps_none=True)
 
 

@@ -8,9 +8,9 @@ from pydantic import BaseModel, ValidationError
 
 from shardsmith.config.families import FAMILIES
 from shardsmith.config.imported import Imported
-from shardsmith.config.rampup import Rampup
 from shardsmith.config.secrets import References, without_secrets
 from shardsmith.config.settings import AnyConfig, Config, describe_setting
+from shardsmith.config.stages import all_stages, steps_reaching
 from shardsmith.config.values import SettingError, nearest
 from shardsmith.errors import InputError
 
@@ -95,7 +95,7 @@ def _with_tokens_as_steps(config: AnyConfig) -> AnyConfig:
         raise config.blame("train.tokens", "cannot go with train.steps. Remove one.")
     if not isinstance(config, Config):
         raise config.blame("train.tokens", "needs data.seq_len, to count the steps. Set train.steps.")
-    steps = Rampup.of(config.train).steps_within(-(-tokens // config.data.seq_len) - 1) + 1
+    steps = steps_reaching(config, tokens)
     config._origins["train.steps"] = config._origins.get("train.tokens", "")
     return config.updated(train={"steps": steps, "tokens": None})
 
@@ -123,6 +123,10 @@ def _validate(draft: Draft) -> tuple[AnyConfig | None, list[str]]:
         chosen = [key for key in config.tune.chosen if draft.origins.get(f"layout.{key}", writer) == writer]
         config = config.updated(tune={"chosen": chosen})
     config._origins.update(draft.origins)
+    if isinstance(config, Config) and config.data.stages:
+        if config.train.rampup_batch:
+            raise config.blame("train.rampup_batch", "cannot go with data.stages. Give the ramp as stages.")
+        all_stages(config)
     config = _with_tokens_as_steps(config)
     config._imported, config._references = draft.imported, draft.references
     return config, []

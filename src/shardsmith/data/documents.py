@@ -1,4 +1,4 @@
-"""Reads documents a piece at a time: a text file is one, and so is a line of JSON or a row of Parquet."""
+"""Reads documents a piece at a time: a text file is one, and so is a line of JSON or a row of a table."""
 
 import json
 import re
@@ -6,29 +6,40 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TextIO
 
+import numpy as np
 from xopen import xopen
 
 from shardsmith.config.values import FileFormat
+from shardsmith.data import raw_tokens
+from shardsmith.data.tables import KEY_REMEDY, holds_ids, read_rows
 from shardsmith.errors import InputError, in_one_line
 
-FORMAT_NAMES = {"text": "plain text", "jsonl": "JSON lines", "parquet": "Parquet", "indexed": "indexed tokens"}
+FORMAT_NAMES = {"text": "plain text", "jsonl": "JSON lines", "parquet": "Parquet", "arrow": "Arrow"}
+FORMAT_NAMES |= {"indexed": "indexed tokens", "tokens": "raw tokens"}
+READ_IN_PLACE = ("indexed", "tokens")
+_KNOWN = "UTF-8 text, JSON lines, Parquet, Arrow, Megatron's .bin with its .idx, and tokens as .ds, .npy or .bin"
+_CONTROL, _BINARY_SHARE = re.compile("[\x01-\x08\x0e-\x1a\x1c-\x1f]"), 0.01
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _PACKED_SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
-_PARQUET_ROWS = 256
 PIECE_CHARACTERS = 2**18
 MAX_LINE_CHARACTERS = 2**26  # a document is tokenized whole, in about a hundred times its size of memory
 # A long text is cut just before a space between two words, where tokenizers split it anyway.
 _LAST_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
-_KEY_REMEDY = "Set data.text_key, or --text-key."
 
 
 class DataFile(NamedTuple):
     path: Path
     format: FileFormat
 
+    def holds_ids(self, text_key: str) -> bool:
+        is_table = self.format in ("parquet", "arrow")
+        return self.format in READ_IN_PLACE or (
+            is_table and holds_ids(self.path, text_key, self.path.stat().st_mtime_ns)
+        )
+
 
 class Piece(NamedTuple):
-    text: str
+    text: str | np.ndarray  # or its ids
     ends_document: bool = True
     begins_document: bool = True
 
@@ -43,7 +54,7 @@ def read_pieces(data: DataFile, text_key: str, advance: Callable[[int], object] 
                 if (now := file.tell()) > position:
                     advance(now - position)
                     position = now
-                if piece.text:
+                if len(piece.text):
                     yield piece
         advance(path.stat().st_size - position)
     except InputError:
@@ -72,16 +83,20 @@ def holds_json_lines(path: Path, text_key: str | None = None) -> bool:
 
 
 def format_of(path: Path) -> FileFormat:
-    if path.suffix in (".bin", ".idx"):
+    if path.suffix == ".idx" or (path.suffix == ".bin" and path.with_suffix(".idx").exists()):
         return "indexed"
+    if path.suffix in raw_tokens.SUFFIXES:
+        return "tokens"
+    if path.suffix in (".arrow", ".feather"):
+        return "arrow"
     if (kind := kind_of(path)) in (".parquet", ".pq"):
         return "parquet"
     return "jsonl" if kind in _JSON_SUFFIXES or (not kind and holds_json_lines(path)) else "text"
 
 
 def _pieces(file: BinaryIO, data: DataFile, text_key: str) -> Iterator[Piece]:
-    if data.format == "parquet":
-        yield from _parquet_pieces(file, data.path, text_key)
+    if data.format in ("parquet", "arrow"):
+        yield from map(Piece, read_rows(file, data.path, text_key))
         return
     # Bytes that are not UTF-8 become lone surrogates, so that their line can be named.
     with xopen(file, "rt", encoding="utf-8-sig", errors="surrogateescape", threads=0) as text:
@@ -99,6 +114,17 @@ def _first_surrogate(text: str) -> int | None:
 def _check_utf8(text: str, path: Path, first_line: int) -> None:
     at = text.find("\0") if (at := _first_surrogate(text)) is None else at  # UTF-16 has a zero beside each letter
     if at >= 0:
+        head = text[:4096]
+        is_utf16 = head.startswith(("\udcff\udcfe", "\udcfe\udcff"))
+        if (
+            first_line == 1
+            and not is_utf16
+            and (len(_CONTROL.findall(head)) > _BINARY_SHARE * len(head) or "\0\0\0\0" in head)
+        ):
+            raise InputError(
+                f"{path} is a binary file of no known kind. Shardsmith reads {_KNOWN}. If it is token ids back to "
+                f"back, list it in data.formats as `tokens`."
+            )
         line = first_line + text.count("\n", 0, at)
         raise InputError(f"{path}, line {line} is not UTF-8 text. Save the file as UTF-8, or leave it out.")
 
@@ -139,24 +165,8 @@ def _json_pieces(file: TextIO, path: Path, text_key: str) -> Iterator[Piece]:
                 found, remedy = f"is {json.dumps(text)[:40]}", "Mend or drop that line."
             elif isinstance(record, dict):
                 found = f"has the fields {list(record)[:10]}"
-                remedy = "Mend or drop that line." if number > 1 else _KEY_REMEDY
+                remedy = "Mend or drop that line." if number > 1 else KEY_REMEDY
             raise InputError(f"{path}, line {number} has no text under {text_key!r}: it {found}. {remedy}")
         if _first_surrogate(text) is not None:
             raise InputError(f"{path}, line {number} has half of a \\u surrogate pair. Mend or drop that line.")
-        yield Piece(text)
-
-
-def _parquet_pieces(file: BinaryIO, path: Path, text_key: str) -> Iterator[Piece]:
-    from pyarrow import parquet
-
-    table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)  # or it would hold a whole row group
-    if text_key not in (columns := table.schema_arrow.names):
-        raise InputError(f"{path} has no column {text_key!r}: it has {columns[:10]}. {_KEY_REMEDY}")
-    batches = table.iter_batches(_PARQUET_ROWS, columns=[text_key], use_threads=False)
-    for number, text in enumerate((text for batch in batches for text in batch.column(0).to_pylist()), 1):
-        if not isinstance(text, str):
-            found = "null" if text is None else type(text).__name__
-            raise InputError(
-                f"{path}, row {number} has no text under {text_key!r}: it is {found}. Mend or drop that row."
-            )
         yield Piece(text)

@@ -1,11 +1,9 @@
 """How today's tokens are related to those that a run has read."""
 
 import mmap
-from pathlib import Path
 
 import numpy as np
 
-from shardsmith.data.indexed import IndexedDataset
 from shardsmith.data.order import DataOrder
 from shardsmith.data.provenance import Part, digest_of
 from shardsmith.data.reading import SourceReader
@@ -22,7 +20,7 @@ def _head(tokens: np.ndarray, parts: list[Part]) -> Part | None:
 
 def _with_additions_apart(source: Source, known: set[Part], missing: list[Part]) -> Source:
     """A file that has only grown is the part that the run knows, and a new one."""
-    tokens, start = IndexedDataset(source.prefix).tokens, 0
+    tokens, start = source.mapped(), 0
     parts: list[Part] = []
     origins: list[Origin] = []
     for part, origin in zip(source.parts, source.origins, strict=True):
@@ -54,11 +52,12 @@ def as_known(sources: list[Source], order: DataOrder) -> list[Source]:
     return [_with_additions_apart(source, known, sorted(known - today)) for source in sources]
 
 
-def shares_text(source: Source, old: Extent, new: Extent) -> bool:
+def shares_text(source: Source, old: Extent, successor: Source, new: Extent) -> bool:
     """Whether a quarter of some short runs of the old tokens, of that source, are among the new."""
     starts = np.linspace(old.start, max(old.start, old.end - _PROBE_TOKENS), _PROBES, dtype=np.int64).tolist()
-    reader, dtype = SourceReader(source), IndexedDataset(new.prefix).tokens.dtype
+    reader, dtype = SourceReader(source), np.dtype(successor.dtype)
     probes = [reader[start : start + _PROBE_TOKENS].astype(dtype).tobytes() for start in starts]
-    with Path(f"{new.prefix}.bin").open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        found = sum(content.find(probe, new.start * dtype.itemsize, new.end * dtype.itemsize) >= 0 for probe in probes)
+    start, end = ((successor.offset or 0) + place * dtype.itemsize for place in new[1:])
+    with successor.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        found = sum(content.find(probe, start, end) >= 0 for probe in probes)
     return found >= _PROBES / 4

@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from shardsmith.config.names import names_of
 from shardsmith.config.settings import DataSettings
 from shardsmith.config.values import FileFormat
-from shardsmith.data.documents import FORMAT_NAMES, DataFile, format_of, holds_json_lines, kind_of
+from shardsmith.data.documents import FORMAT_NAMES, READ_IN_PLACE, DataFile, format_of, holds_json_lines, kind_of
 from shardsmith.data.file_list import read_file_list
 from shardsmith.data.provenance import NOTES_SUFFIX
 from shardsmith.errors import InputError
@@ -22,13 +23,14 @@ log = logging.getLogger(__name__)
 _NOT_DATA = re.compile(
     r"""(readme|licen[cs]e|copying|notice|changelog|citation|dataset_?card)(\.(md|txt|rst|cff)|[-_].*\.md)?
     | (dataset_infos?|dataset_dict|state|meta(data)?|manifest|stats|index)\.jsonl? | _success | (md5|sha\d+)sums(\.txt)?
-    | .*\.(md5|sha256|crc|lock)""",
+    | .*\.(md5|sha256|crc|lock|ds\.(index|metadata|loss)) | cache-[0-9a-f]{16}\w*\.arrow""",
     re.VERBOSE | re.IGNORECASE,
 )
 _SETTINGS_AND_TABLES = {".yaml", ".yml", ".toml", ".ini", ".cfg", ".csv", ".tsv", ".log"}
 _PROSE = {"", ".txt", ".text", ".raw", ".tokens"}
 _HELD_OUT = {"test", "valid", "validation", "val", "dev", "eval", "heldout"}
 _FILLERS = {"of", "text", "document", "part", "split", "set", "data", "shard", "chunk", "gz", "zst", "bz", "xz"}
+_SPLITS = "test or validation splits"
 _SMALL_BYTES = 2**20
 _NAMES_SHOWN = 3
 
@@ -40,10 +42,12 @@ class Match(NamedTuple):
     files: list[DataFile]  # an indexed dataset is its prefix
     weight: float | None = None
     left: tuple[tuple[Path, str], ...] = ()  # with the reason
+    name: str = ""
 
     @property
     def texts(self) -> list[DataFile]:
-        return [file for file in self.files if file.format != "indexed"]
+        """Those that go through the cache of tokens."""
+        return [file for file in self.files if file.format not in READ_IN_PLACE]
 
 
 def _folders_under(root: str) -> Iterator[str]:
@@ -97,7 +101,7 @@ def _sorted_out(files: list[DataFile], root: Path, pattern: str, data: DataSetti
         if _NOT_DATA.fullmatch(path.name):
             left[path] = "notes and metadata"
         elif _is_held_out(file, root, asked, has_training_split):
-            left[path] = "test or validation splits"
+            left[path] = _SPLITS
     rest = [file for file in files if file.path not in left]
 
     def is_data(file: DataFile) -> bool:
@@ -124,11 +128,11 @@ def list_entry(entry: str, data: DataSettings, ignores_datasets: bool = False) -
     path = Path(entry).expanduser()
     if (pair := pair_at(path)) and not ignores_datasets:
         if not path.exists() or pair[0].name in data.formats:
-            return Match(entry, as_files(pair, {}))
+            return Match(entry, [DataFile(path, "indexed")])
         if not entry.endswith("/"):
             other = f"{entry}/" if path.is_dir() else f"a pattern that matches {path.name} alone"
             raise InputError(f"{entry} is both a dataset's prefix and a name of its own. Write {pair[0]}, or {other}.")
-    if path.is_file() and not (ignores_datasets and format_of(path) == "indexed"):
+    if path.is_file() and not (ignores_datasets and format_of(path) in READ_IN_PLACE):
         return Match(entry, as_files([path], data.formats))
     pattern = f"{glob.escape(str(path))}/**" if path.is_dir() else str(path)
     root = path if path.is_dir() else next(one for one in [*path.parents, Path()] if not glob.has_magic(str(one)))
@@ -138,7 +142,7 @@ def list_entry(entry: str, data: DataSettings, ignores_datasets: bool = False) -
     runs = [run for run in map(RunFolder, folders) if run.has_been_used]
     left = {one: "a run's own files" for one in paths if any(run.owns(one) for run in runs)}
     files = as_files([one for one in paths if one not in left], data.formats)
-    files = [file for file in files if file.format != "indexed" or not ignores_datasets]
+    files = [file for file in files if file.format not in READ_IN_PLACE or not ignores_datasets]
     left |= _sorted_out(files, root, "" if path.is_dir() else str(path.relative_to(root)), data)
     left = {one: why for one, why in left.items() if not {one.name, f"{one.name}.idx"} & data.formats.keys()}
     return Match(entry, [file for file in files if file.path not in left], left=tuple(left.items()))
@@ -167,20 +171,52 @@ def _each_once(matches: list[Match]) -> list[Match]:
     return list(merged.values())
 
 
-def entries(data: DataSettings) -> list[tuple[str, float | None]]:
-    paths, weights = data.paths, data.weights
-    if data.file_list:
-        paths, weights = read_file_list(listing := Path(data.file_list))
-        base = next((up for up in (Path(), *listing.absolute().parents) if paths and pair_at(up / paths[0])), Path())
-        paths = [str(base / path) for path in paths]
-    return [(entry, weights[number] if weights else None) for number, entry in enumerate(paths)]
+def entries(data: DataSettings) -> list[tuple[str, float | None, str]]:
+    """Each with its weight and its name."""
+    if not data.file_list:
+        named = enumerate(zip(data.paths, data.names or names_of(data.paths), strict=True))
+        return [(entry, data.weights[number] if data.weights else None, name) for number, (entry, name) in named]
+    lines = read_file_list(listing := Path(data.file_list))
+    base = next((up for up in (Path(), *listing.absolute().parents) if lines and pair_at(up / lines[0][0])), Path())
+    return [(str(base / prefix), weight, corpus or listing.stem) for prefix, weight, corpus in lines]
+
+
+def match_held_out(name: str, paths: list[str], data: DataSettings) -> list[Match]:
+    """Of a folder that has such splits, it takes only those."""
+    matches = []
+    for entry in paths:
+        match = list_entry(entry, data)
+        splits = [Path(f"{one}.idx") if pair_at(one) else one for one, why in match.left if why == _SPLITS]
+        is_training = any("train" in _words(file.path.name + file.path.parent.name) for file in match.files)
+        files = as_files([one for one in splits if not _NOT_DATA.fullmatch(one.name)], data.formats)
+        if not (files := files if files and is_training else match.files + files):
+            raise InputError(f"{entry}, of the validation set {name}, names no data (looked from {Path.cwd()}).")
+        matches.append(Match(entry, files, name=name))
+    return _each_once(matches)
+
+
+def _without_held_out(matches: list[Match], data: DataSettings) -> list[Match]:
+    sets = (match_held_out(name, paths, data) for name, paths in data.validation_paths.items())
+    if not (held_out := {_inode(file) for of_set in sets for match in of_set for file in match.files}):
+        return matches
+    kept = []
+    for match in matches:
+        left = {file: (file.path, "in data.validation_paths") for file in match.files if _inode(file) in held_out}
+        kept.append(
+            match._replace(files=[one for one in match.files if one not in left], left=(*match.left, *left.values()))
+        )
+    return kept
 
 
 def match_paths(data: DataSettings, ignores_datasets: bool = False) -> list[Match]:
     if data.synthetic:
         return []
     key = "data.file_list" if data.file_list else "data.paths"
-    matches = [list_entry(entry, data, ignores_datasets)._replace(weight=weight) for entry, weight in entries(data)]
+    matches = [
+        list_entry(entry, data, ignores_datasets)._replace(weight=weight, name=name)
+        for entry, weight, name in entries(data)
+    ]
+    matches = _without_held_out(matches, data)
     if not matches:
         raise InputError(f"{key} names no data. List some files, or set data.synthetic=true.")
     for match in matches:
@@ -188,10 +224,10 @@ def match_paths(data: DataSettings, ignores_datasets: bool = False) -> list[Matc
         if not match.files and match.left:
             raise InputError(f"{problem}, which holds only {_left(match)}. To train on such a file, name it.")
         if not match.files:
-            lack = "which names no text, JSON lines or Parquet" if ignores_datasets else "and there is no such file"
+            lack = "which names nothing that needs tokenizing" if ignores_datasets else "and there is no such file"
             raise InputError(f"{problem}, {lack} (looked from {Path.cwd()}).")
         if 0 < len(match.texts) < len(match.files):  # most likely the very text that the datasets were made from
-            problem += f", which holds both indexed datasets and other files, such as {match.texts[0].path.name}."
+            problem += f", which holds both files of tokens and other files, such as {match.texts[0].path.name}."
             raise InputError(f"{problem} Choose one kind with a pattern, such as *.idx.")
     return _each_once(matches)
 

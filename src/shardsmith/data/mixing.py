@@ -50,6 +50,10 @@ def _joined(files: list[_File]) -> list[Extent]:
     return extents
 
 
+def _name(files: list[_File]) -> str:
+    return "+".join(dict.fromkeys(file.origin.name for file in files))
+
+
 def _bundles(files: list[_File], seq_len: int) -> Iterator[tuple[str, list[_File]]]:
     """Of one source. The finer they are, the more can later be reweighted or removed alone."""
     least = max(_FILE_WINDOWS * seq_len, sum(file.num_tokens for file in files) // _MOST_STREAMS)
@@ -76,7 +80,7 @@ class _Roster:
         for file in (file for source in sources for file in _files(source)):
             self._files[file.digest].append(file)
         self._earlier = {source.prefix: source for source in order.sources}
-        today, known = {source.prefix for source in sources}, {one for s in order.streams for one in s.parts}
+        today, known = {source.prefix: source for source in sources}, {one for s in order.streams for one in s.parts}
         new = {file.origin.path: file for digest in self._files.keys() - known for file in self._files[digest] if known}
         self._edited: dict[int, str] = {}  # streams whose text is now in a new file at their path
         for stream in order.streams:
@@ -87,7 +91,9 @@ class _Roster:
             is_there = needed.isdisjoint(today) and all(is_unchanged(self._earlier[prefix]) for prefix in needed)
             if successor := stream.extents and new.get(stream.path):
                 old = stream.extents[0]
-                if not is_there or shares_text(self._earlier[old.prefix], old, successor.extent):
+                if not is_there or shares_text(
+                    self._earlier[old.prefix], old, today[successor.extent.prefix], successor.extent
+                ):
                     self._edited[len(self.streams)] = successor.origin.file
             self.streams.append(stream if is_there and not successor else stream.model_copy(update={"extents": []}))
 
@@ -99,7 +105,8 @@ class _Roster:
 
     def _add(self, stream: Stream, files: list[_File]) -> None:
         self.groups[len(self.streams)] = {file.group for file in files}
-        self.streams.append(stream.model_copy(update={"extents": _joined(files), "path": files[0].origin.path}))
+        found = {"extents": _joined(files), "path": files[0].origin.path, "name": _name(files)}
+        self.streams.append(stream.model_copy(update=found))
 
     def refuse_to_repeat(self, number: int, seq_len: int) -> None:
         """For a stream that has been trained on. Its position means nothing for a part of it."""
@@ -216,6 +223,7 @@ def plain_order(sources: list[Source], config: Config) -> DataOrder:
     streams = [
         Stream(
             label=source.label,
+            name=_name(list(_files(source))),
             path=source.origins[0].path,
             parts=[file.digest for file in _files(source)],
             extents=[Extent(source.prefix, 0, source.num_tokens)],

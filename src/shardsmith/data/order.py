@@ -53,6 +53,13 @@ class DataOrder(BaseModel):
     phases: list[Phase] = []
     held_out: dict[Split, Draw] = {}
 
+    @property
+    def training_samples(self) -> int:
+        """The different ones of the streams that the last phase draws on."""
+        last = self.phases[-1]
+        drawn = (stream for stream, weight in zip(self.streams, last.units, strict=False) if weight)
+        return sum(stream.num_windows("train", last.seq_len) for stream in drawn)
+
     def locate(self, split: Split, number: int) -> Window:
         if split == "train":
             phase = next((phase for phase in reversed(self.phases) if phase.first_sample <= number), None)

@@ -57,7 +57,7 @@ class Notes(BaseModel):
 
     digest: str  # of the dataset that they are about, which another tool may since have replaced
     tokenizer: str
-    vocabulary: str  # `Tokenizer.vocabulary_digest`
+    vocabulary: str  # `Tokenizer.vocabulary_digest`; empty if it was made from ids
     bos_id: int | None
     special_tokens: int  # the times that a document spells one out, which stayed text
     parts: list[Part]  # one for each file

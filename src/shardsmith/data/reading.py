@@ -1,7 +1,6 @@
 """Reading tokens while a run lasts. A mapped file that is truncated would kill the process, so nothing is mapped."""
 
 import os
-from pathlib import Path
 
 import numpy as np
 
@@ -14,7 +13,7 @@ class SourceReader:
     """Raises `InputError` once the file no longer holds the source's tokens."""
 
     def __init__(self, source: Source) -> None:
-        self._source, self._path, self._dtype = source, Path(f"{source.prefix}.bin"), np.dtype(source.dtype)
+        self._source, self._path, self._dtype = source, source.path, np.dtype(source.dtype)
         self._modified_ns = source.modified_ns
 
     def __len__(self) -> int:
@@ -26,14 +25,14 @@ class SourceReader:
 
     def __getitem__(self, where: slice) -> np.ndarray:
         start, end, _ = where.indices(len(self))
-        size = self._dtype.itemsize
+        size, offset = self._dtype.itemsize, self._source.offset or 0
         try:
             with self._path.open("rb", buffering=0) as file:  # each time, since a list may name thousands
-                content = os.pread(file.fileno(), (end - start) * size, start * size)
+                content = os.pread(file.fileno(), (end - start) * size, offset + start * size)
                 stat = os.fstat(file.fileno())
         except OSError as error:
             raise self._changed(f"has become unreadable ({error.strerror})") from None
-        if stat.st_size != len(self) * size or len(content) != (end - start) * size:
+        if stat.st_size != offset + len(self) * size or len(content) != (end - start) * size:
             raise self._changed()
         if stat.st_mtime_ns != self._modified_ns:  # as after `touch`, or on a node that has its own copy
             self._modified_ns, source = stat.st_mtime_ns, self._source

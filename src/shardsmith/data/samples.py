@@ -35,10 +35,7 @@ class StoredSamples:
         self._order, self._split, self._vocab = order, split, config.model.vocab
         self._sources = {source.prefix: (source, SourceReader(source)) for source in order.sources}
         self._starts = [[0, *accumulate(end - start for _, start, end in one.extents)] for one in order.streams]
-        last = order.phases[-1]
-        drawn = (stream for stream, weight in zip(order.streams, last.units, strict=False) if weight)
-        in_training = sum(stream.num_windows("train", last.seq_len) for stream in drawn)
-        self.epoch_size = in_training if split == "train" else order.held_out[split].size
+        self.epoch_size = order.training_samples if split == "train" else order.held_out[split].size
 
     def _runs(self, number: int) -> Iterator[tuple[str, int, int]]:
         """Of the sample's tokens in their sources. There are several where files that were neighbours no longer are."""

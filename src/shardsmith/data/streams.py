@@ -46,6 +46,7 @@ def split_ends(num_tokens: int, split: list[float]) -> list[int]:
 
 class Stream(BaseModel):
     label: str
+    name: str = ""  # of its source
     path: str = ""  # of its first file, to notice an edit
     parts: list[str]  # the digests of its files, by which a later start finds it
     extents: list[Extent]  # where those are now; empty if they are gone

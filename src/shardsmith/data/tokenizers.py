@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 
 from shardsmith.config.settings import Config, DataSettings
+from shardsmith.data.sentencepiece_tokenizer import SentencePieceTokenizer, model_file
 from shardsmith.errors import InputError, first_line
 
 _END_OF_TEXT = "<|endoftext|>"
@@ -31,6 +32,7 @@ class Tokenizer(Protocol):
     vocab: int  # with the added tokens
     eod_id: int | None
     bos_id: int | None
+    adds_space: bool  # before any text, even one that begins with a space
 
     @property
     def fingerprint(self) -> str:
@@ -64,7 +66,7 @@ def _save_definition(definition: Any, eod_id: int | None, bos_id: int | None, fo
 class ByteTokenizer:
     """UTF-8 bytes as they are, and one more id to end a document."""
 
-    vocab = 257
+    vocab, adds_space = 257, False
     eod_id: int | None = 256
     bos_id: int | None = None
     start_id: int | None = None
@@ -88,6 +90,8 @@ class ByteTokenizer:
 
 class HuggingFaceTokenizer:
     """`definition` is of the tokenizers library, and `wrapper` of transformers. Either may be None."""
+
+    adds_space = False
 
     def __init__(self, definition: Any, wrapper: Any) -> None:
         self._definition, self._wrapper = definition, wrapper
@@ -180,6 +184,8 @@ def load_tokenizer(choice: TokenizerChoice) -> Tokenizer:
     if choice.name == "bytes":
         return ByteTokenizer()
     try:
+        if path := model_file(choice.name):
+            return SentencePieceTokenizer(path)
         if definition := _from_files(choice):
             return HuggingFaceTokenizer(definition, None)
         from transformers import AutoTokenizer  # takes seconds
@@ -199,7 +205,8 @@ def load_tokenizer(choice: TokenizerChoice) -> Tokenizer:
             cause = "a vocab.json needs its merges.txt, in data.merge_file or --merge-file."
         raise InputError(
             f"The tokenizer {choice.name!r} cannot be loaded: {cause}\n"
-            "Give `bytes`, a Hugging Face name or folder, a tokenizer.json, or a vocab.json with its merge file."
+            "Give `bytes`, a Hugging Face name or folder, a tokenizer.json, a sentencepiece model, or a vocab.json "
+            "with its merge file."
         ) from None
 
 
@@ -207,6 +214,8 @@ def vocabulary_size(choice: TokenizerChoice) -> int:
     """From the tokenizer's definition alone, since transformers would import torch."""
     if choice.name == "bytes":
         return ByteTokenizer.vocab
+    if model_file(choice.name):
+        return load_tokenizer(choice).vocab
     from tokenizers import Tokenizer as Definition
 
     try:

@@ -75,7 +75,8 @@ def write_tokens(
     if (first := next(batches, None)) is None:
         raise InputError(f"There is no text in {files[0].path}{' or the other files' * (len(files) > 1)}.")
     batches, sizes, special_tokens = chain([first], batches), np.zeros(len(files), np.int64), 0
-    with IndexedWriter(prefix, recipe.dtype) as writer:
+    has_ids = [file.holds_ids(recipe.text_key) for file in files]
+    with IndexedWriter(prefix, np.dtype("<i4") if any(has_ids) else recipe.dtype) as writer:
         in_turn = (_encode(batch, recipe) for batch in batches)
         for encoded in _encode_in_parallel(batches, recipe, workers) if workers > 1 else in_turn:
             writer.add(encoded.tokens, encoded.lengths, encoded.ends_document)
@@ -85,7 +86,7 @@ def write_tokens(
     notes = Notes(
         digest=digest_of(tokens),
         tokenizer=recipe.tokenizer.name,
-        vocabulary=tokenizer.vocabulary_digest,
+        vocabulary="" if all(has_ids) else tokenizer.vocabulary_digest,
         bos_id=recipe.bos_id,
         special_tokens=0 if recipe.parses_specials else special_tokens,
         parts=[Part(digest_of(part), len(part)) for part in np.split(tokens, sizes.cumsum()[:-1])],
@@ -117,12 +118,18 @@ def _encode(batch: Batch, recipe: Recipe) -> Encoded:
     start, end = (np.array([] if one is None else [one], dtype) for one in (recipe.bos_id, recipe.eod_id))
     parts, rows, special_tokens = [], [], 0
     for number, (text, ends, begins) in batch:
+        if not isinstance(text, str):  # ids are taken as they are
+            parts.append(text.astype(np.int32))
+            rows.append((len(text), True, number))
+            continue
+        if not begins and tokenizer.adds_space:
+            text = text.removeprefix(" ")
         tokens, count = tokenizer.encode(text, recipe.parses_specials)
         parts += [*[start] * begins, tokens, *[end] * ends]
         rows.append((len(start) * begins + len(tokens) + len(end) * ends, ends, number))
         special_tokens += count
     lengths, ends_document, files = np.array(rows).T
-    return Encoded(np.concatenate(parts).astype(dtype), lengths, ends_document, files, special_tokens)
+    return Encoded(np.concatenate(parts), lengths, ends_document, files, special_tokens)
 
 
 def _become_worker() -> None:

@@ -9,6 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
@@ -82,6 +83,7 @@ class Past(NamedTuple):
     counter: str = "allocated"  # that gave the peak: a key of _PEAK_NOISE
     ran_out: bool = False
     kin: str | None = None  # whose traits it starts from, if that may be another trainer
+    is_here: bool = False  # it ran on this machine or cluster, and named no profile
 
     def owner(self, knob: Knob) -> str:
         return self.setting.profile.name if knob.of_cluster else self.trainer
@@ -97,6 +99,8 @@ class Lessons:
     doubts: dict[str, float]  # by trainer: the factor on its range
     error_before: float | None = None  # the median in time, over the runs that were learned from
     error_left_out: float | None = None  # the same, of each by a fit that left it out
+    timed_cards: frozenset[str] = frozenset()
+    sick: int = 0  # runs that taught next to nothing
 
     def _of(self, owner: str, of_cluster: bool) -> dict[str, float]:
         found = self.factors.items()
@@ -109,11 +113,9 @@ class Lessons:
         return usual.scaled(self.of_trainer(trainer))
 
     def profile(self, usual: Hardware) -> Hardware:
-        if not (factors := self._of(usual.name, True)):
-            return usual
-        earlier = usual.learned.get(CLUSTER, {})
-        factors = earlier | {key: factor * earlier.get(key, 1) for key, factor in factors.items()}
-        return usual.model_copy(update={"learned": usual.learned | {CLUSTER: factors}, "basis": "learned"})
+        earlier, basis = usual.learned.get(CLUSTER, {}), "learned" if usual.name in self.timed_cards else usual.basis
+        factors = earlier | {key: factor * earlier.get(key, 1) for key, factor in self._of(usual.name, True).items()}
+        return usual.model_copy(update={"learned": usual.learned | {CLUSTER: factors}, "basis": basis})
 
     def setting(self, past: Past) -> Setting:
         usual = past.setting
@@ -162,6 +164,7 @@ class _Fit:
         knobs: Sequence[Knob],
         observer: Callable[[Setting], Callable[[Past], tuple[float, ...]]],
         pull: Pull,
+        start: np.ndarray | None = None,
     ) -> None:
         self._pasts, self._observer, self._pull = pasts, observer, pull
         self._alike: dict[tuple[object, ...], list[int]] = defaultdict(list)
@@ -170,7 +173,7 @@ class _Fit:
             self._alike[past.trainer, id(past.setting.profile), *values].append(number)
         self._keys = list(dict.fromkeys((past.owner(knob), knob) for past in pasts for knob in knobs))
         self._precision = np.array([knob.deviation**-2 for _, knob in self._keys])
-        self.logs = np.zeros(len(self._keys))
+        self.logs = np.zeros(len(self._keys)) if start is None else start
         for _ in range(_ROUNDS):
             self._at, self._here = self.logs, self.observed(self.logs)
             nudged = [self.observed(self.logs + _NUDGE * unit) for unit in np.eye(len(self.logs))]
@@ -249,17 +252,27 @@ def _with(pasts: Sequence[Past], factors: Factors) -> list[Past]:
     ]
 
 
+def _loss(fit: _Fit, measured: np.ndarray) -> float:
+    return fit.surprise - float(
+        np.log(np.add(*_healthy_and_sick(fit.observed(fit.logs) - measured, _TIME_NOISE))).sum()
+    )
+
+
 def _fit_time(timed: Sequence[Past], measured: np.ndarray) -> _Fit:
-    return _Fit(timed, TIME_KNOBS, _time_observer, lambda logs: _time_pull(logs - measured))
+    """Where most runs pass for sick, the trainer may only be slow. So that is tried too."""
+    fit = partial(_Fit, timed, TIME_KNOBS, _time_observer)
+    wary = fit(lambda logs: _time_pull(logs - measured))
+    if np.median(abs(wary.observed(wary.logs) - measured)) < 3 * _TIME_NOISE:
+        return wary
+    trusting = fit(lambda logs: _students(logs - measured, _TIME_NOISE))
+    return min(wary, fit(lambda logs: _time_pull(logs - measured), trusting.logs), key=lambda one: _loss(one, measured))
 
 
 def _learn_habits(timed: Sequence[Past], measured: np.ndarray) -> Factors:
     """Those of a trainer that is not known are tried both ways, one after the other."""
 
     def loss(habits: Factors) -> float:
-        fit = _fit_time(_with(timed, habits), measured)
-        densities = np.add(*_healthy_and_sick(fit.observed(fit.logs) - measured, _TIME_NOISE))
-        return fit.surprise - float(np.log(densities).sum()) + _HABIT_EVIDENCE * len(habits)
+        return _loss(_fit_time(_with(timed, habits), measured), measured) + _HABIT_EVIDENCE * len(habits)
 
     usual = {past.trainer: past.setting.traits for past in timed}
     strangers = {trainer: traits for trainer, traits in usual.items() if not (traits.checked_by or traits.is_ours)}
@@ -286,11 +299,13 @@ def learn(pasts: Sequence[Past]) -> Lessons:
     for fold in set(folds):
         left_out[folds == fold] = (fit.observed(fit.solved(folds != fold)) - measured)[folds == fold, 0]
     factors |= fit.factors
-    lessons, doubts = Lessons(factors, {}), {}
+    lessons, doubts = Lessons(factors, {}, timed_cards=frozenset(past.setting.profile.name for past in timed)), {}
     for trainer in {past.trainer for past in timed}:
         own = [number for number, past in enumerate(timed) if past.trainer == trainer]
         assumed = np.mean([time_doubt(lessons.setting(timed[number])) for number in own])
         models = len({timed[number].setting.shape.hidden for number in own})
         seen = max(_LEAST_DOUBT + _ONE_MODELS_DOUBT / models, float(np.quantile(abs(left_out[own]), 0.8)))
         doubts[trainer] = float((len(own) * seen / assumed + _PRIOR_RUNS) / (len(own) + _PRIOR_RUNS))
-    return Lessons(lessons.factors, doubts, *(float(np.median(abs(np.expm1(one)))) for one in (before, left_out)))
+    was, now = (float(np.median(abs(np.expm1(one)))) for one in (before, left_out))
+    healthy, sick = _healthy_and_sick(fit.observed(fit.logs) - measured, _TIME_NOISE)
+    return replace(lessons, doubts=doubts, error_before=was, error_left_out=now, sick=int((sick > 4 * healthy).sum()))

@@ -1,5 +1,6 @@
 """Tables of past runs, a row each, as the planner's settings and layouts."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -110,7 +111,7 @@ class Run(BaseModel):
     @property
     def layout(self) -> Layout:
         keys = self.model_dump(include=set(KEYS) - {"schedule"})
-        keys["expert_tp"] = min(self.expert_tp, self.tp) if self.expert_tp and self.experts else None
+        keys["expert_tp"] = math.gcd(self.expert_tp, self.tp) if self.expert_tp and self.experts else None
         return Layout(**keys, zero=self.zero_stage, schedule=self.schedule.replace("none", "1f1b"))
 
     @property
@@ -174,7 +175,7 @@ class Run(BaseModel):
     def _cases(self, traits: Traits, hardware: Hardware) -> Iterator[Case]:
         """From the fastest to the thriftiest."""
         layout, devices = self.layout, self.layout.num_devices
-        if self.ep > 1 and not self.expert_tp and not traits.splits_experts:
+        if self.ep > 1 and not self.expert_tp and (not traits.splits_experts or self.dp * self.cp % self.ep):
             layout = layout._replace(expert_tp=1)
         per_node = min(self.gpus_per_node or hardware.devices_per_node, devices)
         work = Workload(self.shape, self.global_batch, devices, per_node)
@@ -203,11 +204,16 @@ def _card(name: str, memory_gib: float | None, network_gbps: float | None) -> Ha
     family, _, size = re.sub(r"[\s_]+", "-", name.lower()).removeprefix("nvidia-").removeprefix("amd-").partition("-")
     alike = [built_in(known) for known in built_in_names() if known.startswith(f"{family}-")]
     stated = re.fullmatch(r"(?:sxm\d?-)?(\d+)gb", size)
-    memory_gib = memory_gib or (stated and float(stated[1]))
-    if alike and (stated or not size) and (memory_gib or len(alike) == 1):
+    if reported := None if f"{family}-{size}" in built_in_names() else recognise(name):  # a GH200's has its host's size
+        hardware = reported
+    elif (
+        alike
+        and (stated or not size)
+        and ((memory_gib := memory_gib or (stated and float(stated[1]))) or len(alike) == 1)
+    ):
         hardware = min(alike, key=lambda one: abs(one.memory_gib - (memory_gib or 0)))
     else:
-        hardware = recognise(name) or load_hardware(name)
+        hardware = load_hardware(name)
     changes = {"network_gbps": network_gbps} if network_gbps else {}
     if memory_gib and not 0.9 < hardware.memory_gib / memory_gib < 1.01:  # another size of the same card
         changes["memory_gib"] = 0.99 * memory_gib
@@ -266,6 +272,8 @@ def parse_run(cells: dict[str, Any], card: Hardware | None = None) -> Run:
         card.fp8_flops(run.fp8)
     if str(cells.get("gpus", "")).isdecimal() and int(cells["gpus"]) != run.layout.num_devices:
         raise InputError(f"gpus = {cells['gpus']}, but dp x tp x pp x cp is {run.layout.num_devices}.")
+    if run.experts and (ranks := run.dp * run.cp * run.tp // (run.layout.expert_tp or 1)) % run.ep:
+        raise InputError(f"ep = {run.ep} does not divide the {ranks} ranks of a stage that could hold experts.")
     if run.pp * run.virtual_stages > MAX_LAYERS:
         raise InputError(f"pp x virtual_stages is past the limit of {MAX_LAYERS:,}.")
     return run

@@ -10,7 +10,7 @@ from shardsmith.errors import InputError
 from shardsmith.files import write_atomically, write_table
 from shardsmith.outputs import writing
 from shardsmith.report.comparison import comparison_page
-from shardsmith.report.curves import Curve, read_curve
+from shardsmith.report.curves import Curve, last_losses, read_curve
 
 _ROWS_AT_ONCE = 10_000
 
@@ -33,38 +33,71 @@ def _rows(curves: list[Curve]) -> Iterator[list[Any]]:
         yield from ([step, *(column.get(step) for column in columns)] for step in some.tolist())
 
 
-def _judge(name: str, differences: Curve, tolerance: float) -> tuple[dict[str, Any], str]:
+def _at(place: int, axis: str) -> str:
+    return f"step {place}" if axis == "step" else f"{place:,} tokens"
+
+
+def _judge(name: str, differences: Curve, tolerance: float, axis: str) -> tuple[dict[str, Any], str]:
     steps, sizes = differences
     worst, largest = int(steps[sizes.argmax()]), float(sizes.max()) if np.isfinite(sizes.max()) else None
     parts_at = next(map(int, steps[sizes > tolerance]), None)
-    outcome = "agrees" if parts_at is None else f"parts at step {parts_at}"
+    outcome = "agrees" if parts_at is None else f"parts at {_at(parts_at, axis)}"
     size = "is not finite" if largest is None else f"is {100 * largest:.3g}%"
     sentence = (
         f"{name} {outcome}. Over {len(steps):,} shared steps from {steps[0]} to {steps[-1]}, "
-        f"the largest difference {size}, at step {worst}."
+        f"the largest difference {size}, at {_at(worst, axis)}."
     )
     figures = {"shared_steps": len(steps), "largest_difference": largest, "largest_at": worst}
     return {"run": name, "agrees": parts_at is None, "parts_at": parts_at} | figures, sentence
 
 
-def compare(runs: Sequence[Path], metric: str, tolerance: float, prefix: Path, force: bool = False) -> dict[str, Any]:
-    """Holds each run against the first."""
+def _endings(runs: dict[str, Path]) -> tuple[dict[str, str], list[str]]:
+    """For each source that several runs were validated on, the run whose last loss on it is lowest."""
+    last = {name: found for name, path in runs.items() if (found := last_losses(path))}
+    best, sentences = {}, []
+    for source in dict.fromkeys(source for _, losses in last.values() for source in losses):
+        if (
+            len(
+                ranked := sorted(
+                    (losses[source], name, step) for name, (step, losses) in last.items() if source in losses
+                )
+            )
+            > 1
+        ):
+            best[source] = ranked[0][1]
+            others = "; ".join(f"{name} {loss:.4f} at step {step}" for loss, name, step in ranked)
+            sentences.append(f"Best on {source}: {others}.")
+    return best, sentences
+
+
+def compare(
+    runs: Sequence[Path], metric: str, tolerance: float, prefix: Path, force: bool = False, axis: str = "step"
+) -> dict[str, Any]:
+    """Holds each run against the first. `axis` is `step` or `tokens`."""
     if len(set(runs)) != len(runs) or len(runs) < 2:
         raise InputError("Give two or more different runs to compare.")
-    curves = {f"./{run}" if str(run) == "step" else str(run): read_curve(run, metric) for run in runs}
+    named = {f"./{run}" if str(run) == axis else str(run): run for run in runs}
+    curves = {name: read_curve(run, metric, axis) for name, run in named.items()}
     first, *others = curves
     differences = {name: _differences(curves[first], curves[name]) for name in others}
-    for name in [name for name in others if not len(differences[name].steps)]:
-        raise InputError(f"{first} and {name} have {metric!r} at no step in common.")
-    results, sentences = zip(*(_judge(name, differences[name], tolerance) for name in others), strict=True)
+    apart = [name for name in others if not len(differences[name].steps)]
+    if apart and axis == "step":
+        raise InputError(f"{first} and {apart[0]} have {metric!r} at no step in common.")
+    judged = [_judge(name, differences[name], tolerance, axis) for name in others if name not in apart]
+    results = [result for result, _ in judged]
     parts_at = min((result["parts_at"] for result in results if not result["agrees"]), default=None)
-    outcome = "agree" if parts_at is None else f"part at step {parts_at}"
-    verdict = [f"The runs {outcome}: {metric} may differ from {first} by {100 * tolerance:g}%.", *sentences]
+    outcome = "agree" if parts_at is None else f"part at {_at(parts_at, axis)}"
+    verdict = [f"The runs {outcome}: {metric} may differ from {first} by {100 * tolerance:g}%."] * bool(judged)
+    verdict += [
+        *(sentence for _, sentence in judged),
+        *(f"{name} shares no count of tokens with {first}." for name in apart),
+    ]
+    best, endings = _endings(named)
 
     stem = prefix / "compare" if prefix.is_dir() else str(prefix).removesuffix(".csv").removesuffix(".html")
-    table, page = Path(f"{stem}.csv"), Path(f"{stem}.html")
+    table, page, verdict = Path(f"{stem}.csv"), Path(f"{stem}.html"), verdict + endings
     with writing("compare", [table, page], force):
-        write_table(table, ["step", *curves], _rows(list(curves.values())))
-        write_atomically(page, comparison_page(metric, verdict, curves, differences, tolerance, parts_at))
-    files = {"csv": str(table), "page": str(page)}
-    return {"agree": parts_at is None, "parts_at": parts_at, "runs": list(results), "verdict": verdict} | files
+        write_table(table, [axis, *curves], _rows(list(curves.values())))
+        write_atomically(page, comparison_page(metric, verdict, curves, differences, tolerance, parts_at, axis))
+    found = {"agree": parts_at is None and not apart, "parts_at": parts_at, "runs": results, "best": best}
+    return found | {"verdict": verdict, "csv": str(table), "page": str(page)}

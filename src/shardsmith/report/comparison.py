@@ -20,12 +20,12 @@ def _thinned(curve: Curve) -> list[tuple[int, float]]:
     return [(int(steps[at]), float(values[at])) for at in sorted(ends)]
 
 
-def _chart(title: str, curves: Mapping[str, Curve], level: float | None = None) -> dict[str, Any] | None:
+def _chart(axis: str, title: str, curves: Mapping[str, Curve], level: float | None = None) -> dict[str, Any] | None:
     lines = {name: _thinned(curve) for name, curve in curves.items()}
     if not (points := [point for line in lines.values() for point in line]):
         return None
     steps, values = zip(*points, strict=True)
-    x, y = axes_for(("step", title), steps, values if level is None else [*values, 0, level])
+    x, y = axes_for((axis, title), steps, values if level is None else [*values, 0, level])
     placed = {name: [(x.place(step), y.place(value)) for step, value in line] for name, line in lines.items()}
     return {"x": x, "y": y, "lines": placed, "level": None if level is None else y.place(level)}
 
@@ -37,9 +37,10 @@ def comparison_page(
     differences: Mapping[str, Curve],
     tolerance: float,
     parts_at: int | None,
+    axis: str,
 ) -> str:
     percent = {name: Curve(curve.steps, 100 * curve.values) for name, curve in differences.items()}
-    charts = [_chart(metric, curves), _chart("difference from the first run, %", percent, 100 * tolerance)]
+    charts = [_chart(axis, metric, curves), _chart(axis, "difference from the first run, %", percent, 100 * tolerance)]
     return template("comparison.html.j2").render(
         metric=metric, verdict=verdict, names=list(curves), charts=list(filter(None, charts)), parts_at=parts_at
     )

@@ -10,7 +10,7 @@ from urllib.parse import quote
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from shardsmith.report.charts import Chart, Point, chart
-from shardsmith.report.plans import outlook, part_name, plan_figures, remarks
+from shardsmith.report.plans import outlook, part_name, plan_figures, remarks, total_of
 from shardsmith.report.tables import (
     figure,
     layout_cells,
@@ -136,7 +136,7 @@ def _group_skipped(skipped: list[Row]) -> list[tuple[str, int, Table]]:
     return groups
 
 
-def plan_page(subject: str, rows: list[Row], provenance: str) -> str:
+def plan_page(subject: str, rows: list[Row], provenance: str, stages: Sequence[Row] = ()) -> str:
     keys, chosen = layout_columns([row["layout"] for row in rows]), next(row for row in rows if row["is_pick"])
     figures = plan_figures(rows)
     table, points = Table(["rank", *keys.values(), *_headings(figures), "remark"], []), []
@@ -153,6 +153,15 @@ def plan_page(subject: str, rows: list[Row], provenance: str) -> str:
         f"Predicted {row['predicted_step_seconds'] / seconds:.2f} times as fast as yours, {layout_of(row['layout'])}."
         for row in rows
         if row["is_own"] and row["rank"] and not row["is_pick"]
+    ]
+    if stages:
+        verdict.append(
+            f"That is the first stage. All take {figure(total_of(list(stages))['predicted_days'], '.3g')} days."
+        )
+    verdict += [
+        f"Steps {row['first_step']:,} to {row['last_step']:,}, at sequence {row['seq_len']:,} and global batch "
+        f"{row['global_batch']:,}: {layout_of(row['layout'])}. {outlook(row)}"
+        for row in stages
     ]
     verdict.append("Nothing on this page was measured.")
     charts = [chart("Speed against memory", "Both are predicted.", ("peak GiB", "tokens/s"), points)]

@@ -7,6 +7,7 @@ from rich.table import Table
 from shardsmith.config.layout import Layout
 from shardsmith.config.rampup import Rampup
 from shardsmith.config.settings import Config
+from shardsmith.config.stages import stage_at
 from shardsmith.planner.predictor import Predictor
 from shardsmith.report.tables import figure, layout_cells, layout_columns, new_table, shown
 
@@ -46,7 +47,7 @@ def plan_figures(rows: list[dict[str, Any]]) -> dict[str, tuple[str, str]]:
 
 def job_in_words(config: Config) -> str:
     train, seq_len = config.train, config.data.seq_len
-    tokens = Rampup.of(train).samples_after(train.steps) * seq_len
+    tokens = stage_at(config, train.steps).tokens_after(train.steps)
     size, suffix = next((size, suffix) for size, suffix in _TOKEN_UNITS if tokens >= size)
     length = f"{train.steps:,} steps, {tokens / size:.4g}{suffix} tokens"
     return f"sequence {seq_len:,}, global batch {train.global_batch:,}, {length}"
@@ -107,6 +108,24 @@ def whole_steps(config: Config) -> float:
     """The run's work, in steps at the full batch."""
     samples = Rampup.of(config.train).samples_after(config.train.steps)
     return samples / config.train.global_batch * (1 + config.optimizer.extra_passes)
+
+
+def stages_table(stages: list[dict[str, Any]]) -> Table:
+    keys, forms = layout_columns([row["layout"] for row in stages]), plan_figures(stages)
+    table = new_table("steps", "sequence", "batch", *keys.values(), *(heading for heading, _ in forms.values()))
+    for row in stages:
+        sizes = f"{row['first_step']:,} to {row['last_step']:,}", f"{row['seq_len']:,}", f"{row['global_batch']:,}"
+        table.add_row(
+            *sizes, *layout_cells(row["layout"], keys), *(figure(row[key], form) for key, (_, form) in forms.items())
+        )
+    totals = [figure(total_of(stages).get(key), form) for key, (_, form) in forms.items()]
+    table.add_row("all", "", "", *[""] * len(keys), *totals)
+    return table
+
+
+def total_of(stages: list[dict[str, Any]]) -> dict[str, float | None]:
+    keys = "predicted_days", "predicted_device_hours", "predicted_cost"
+    return {key: sum(row[key] or 0 for row in stages) or None for key in keys}
 
 
 def describe_layout(layout: Layout, predictor: Predictor, config: Config) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What a terminal shows while training or tuning runs."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,7 +21,7 @@ from rich.text import Text
 
 from shardsmith.report.tables import trial_table
 
-_LIVE_ROWS = 12
+_LIVE_ROWS, _LOSSES_SHOWN = 12, 8
 
 
 def step_summary(line: dict[str, Any]) -> str:
@@ -28,6 +29,8 @@ def step_summary(line: dict[str, Any]) -> str:
     for key, name in (("val_loss", "validation"), ("test_loss", "test")):
         if line.get(key) is not None:
             parts.append(f"{name} {line[key]:.4f}")
+    if 1 < len(losses := line.get("val_losses") or {}) <= _LOSSES_SHOWN or (losses and line["val_loss"] is None):
+        parts.append(f"({', '.join(f'{name} {loss or math.nan:.4f}' for name, loss in losses.items())})")
     if line["tokens_per_second"] is not None:
         parts.append(f"{line['tokens_per_second']:,.0f} tokens/s")
     if line["mfu"] is not None:
@@ -49,7 +52,7 @@ def training_progress(console: Console, steps: int) -> Iterator[Callable[[dict[s
             nonlocal last_reason
             step, summary = line["step"], step_summary(line)
             bar.update(task, completed=step, description=summary)
-            is_notable = line["val_loss"] is not None or line["skip_reason"] != last_reason
+            is_notable = line["val_losses"] or line["skip_reason"] != last_reason
             if is_notable or step % every == 0 or step == steps:
                 console.print(f"step {step:>{len(str(steps))}}  {summary}", soft_wrap=True)
             last_reason = line["skip_reason"]

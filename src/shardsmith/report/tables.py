@@ -113,6 +113,14 @@ def standing(row: dict[str, Any]) -> str:
     return "winner" if row["is_winner"] else "to beat" if row["is_own"] and row["status"] == "ok" else row["status"]
 
 
+def loss_table(found: dict[str, Any]) -> Table:
+    forms = {"loss": ".4f", "perplexity": ".4g", "bits_per_byte": ".4f", "tokens": ",d"}
+    table = new_table("", *(key.replace("_", " ") for key in forms))
+    for name, row in [("all", found), *found["sources"].items()]:
+        table.add_row(name, *(figure(row[key], form) for key, form in forms.items()))
+    return table
+
+
 def stage_table(stages: list[dict[str, Any]]) -> Table:
     """Of a rehearsal."""
     counts = {"stage": "stage", "rank": "rank", "stands_for": "stands for", "layers": "layers"}

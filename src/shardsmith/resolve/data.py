@@ -6,7 +6,8 @@ from pathlib import Path
 from shardsmith.architecture.shape import Shape
 from shardsmith.config.model import ModelSettings
 from shardsmith.config.settings import Config, DataSettings
-from shardsmith.data.listing import match_paths
+from shardsmith.config.stages import all_stages
+from shardsmith.data.listing import match_held_out, match_paths
 from shardsmith.data.mixing import plain_order
 from shardsmith.data.samples import document_tokens
 from shardsmith.data.sources import Source
@@ -31,7 +32,10 @@ def starts_documents(data: DataSettings, continues_weights: bool) -> bool:
 def resolve_model(config: Config) -> Config:
     """Sets the vocabulary, the tokens around a document where they are needed, and the shape's derived defaults."""
     data, vocab, eod_id = config.data, config.model.vocab, config.data.eod_id
-    has_text = any(match.texts for match in match_paths(data))
+    stages = [stage.config.data for stage in all_stages(config)]
+    matches = [match for one in {tuple(one.paths): one for one in stages}.values() for match in match_paths(one)]
+    matches += [match for name, paths in data.validation_paths.items() for match in match_held_out(name, paths, data)]
+    has_text = any(not file.holds_ids(data.text_key) for match in matches for file in match.texts)
     if has_text:
         warn_of_unused_vocabulary(config)
     needs_eod = has_text or data.mask_documents or data.mask_eod_loss
@@ -48,6 +52,8 @@ def resolve_model(config: Config) -> Config:
         raise config.blame("model.vocab", f"{problem} Raise it, or set data.eod_id.")
     found = {"eod_id": eod_id, "bos": starts_documents(data, bool(config.model.pretrained) and has_text)}
     config = config.updated(model={"vocab": vocab}, data=found, run={"started_in": str(Path.cwd())})
+    if config.model.positions == "learned" and data.stages and not config.model.max_positions:
+        config = config.updated(model={"max_positions": max(one.seq_len for one in stages)})
     shape = {key: value for key, value in vars(Shape.of(config)).items() if key in ModelSettings.model_fields}
     if config.model.positions != "learned":
         del shape["max_positions"]

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardsmith.checkpoint import catalog, migration
-from shardsmith.checkpoint.identity import allow, identify, recipe_changes
+from shardsmith.checkpoint.identity import CONTEXT_KEYS, allow, check_model, identify, recipe_changes
 from shardsmith.config.learning_rate import Rewarm, rewarm_after
 from shardsmith.config.model import ModelSettings
 from shardsmith.config.settings import AnyConfig, Config, SomeConfig
-from shardsmith.config.stored import read_stored
+from shardsmith.config.stages import all_stages, stage_at
+from shardsmith.config.stored import read_stored, run_config
 from shardsmith.config.validation import default_of, with_shape
 from shardsmith.data.kinship import as_known
 from shardsmith.data.listing import some_of
@@ -20,13 +21,17 @@ from shardsmith.data.order import DataOrder
 from shardsmith.data.shuffling import derive_key
 from shardsmith.data.sources import Source, prepare_sources
 from shardsmith.errors import InputError
+from shardsmith.resolve.branching import as_branch, parent_of
 from shardsmith.resolve.data import resolve_model
-from shardsmith.run_folder import RunFolder
+from shardsmith.resolve.staging import through_stages
+from shardsmith.run_folder import Parent, RunFolder
 from shardsmith.trainers.registry import trainer_of
 from shardsmith.training.health import Health
 from shardsmith.training.job import Job
 
 log = logging.getLogger(__name__)
+
+_CHANGED = "Resuming with changed settings:", "Unlike its parent:"
 
 
 class Saved(NamedTuple):
@@ -38,13 +43,22 @@ class Saved(NamedTuple):
 
     @classmethod
     def of(cls, config: Config, wanted: int | None = None) -> "Saved | None":
-        run = RunFolder(Path(config.run.dir))
+        return cls.within(RunFolder(Path(config.run.dir)), config, wanted)
+
+    @classmethod
+    def within(cls, run: RunFolder, config: Config, wanted: int | None) -> "Saved | None":
         if not (step := catalog.chosen_step(run.checkpoints, wanted)):
             return None
         manifest = catalog.read_manifest(catalog.step_folder(run.checkpoints, step))
         return cls(
             run, step, migration.upgraded(manifest, run, config) if manifest["format_version"] == 1 else manifest
         )
+
+    @classmethod
+    def of_parent(cls, parent: Parent, config: Config) -> "Saved":
+        saved = cls.within(RunFolder(Path(parent.run)), config, parent.step)
+        assert saved
+        return saved
 
     @property
     def folder(self) -> Path:
@@ -73,7 +87,7 @@ class Saved(NamedTuple):
 
     def changes(self, config: Config) -> dict[str, str]:
         """Of the settings. Raises for those that cannot be allowed."""
-        changes = recipe_changes(self.manifest["identity"], identify(config), self.folder)
+        changes = recipe_changes(self.manifest["identity"], identify(stage_at(config, self.step).config), self.folder)
         if "data.split" in changes:
             changes["data.split"] += ", which holds only for data that is new to the run"
         return changes
@@ -83,19 +97,44 @@ class Saved(NamedTuple):
             raise config.blame("train.steps", f"is before {self.folder}. Raise it, or resume from another with --step.")
 
 
+def stored_at(folder: RunFolder, step: int | None) -> tuple[Saved, Config]:
+    """A checkpoint, and the run's config as it was at that step, to look at."""
+    if not catalog.chosen_step(folder.checkpoints, step):
+        raise InputError(
+            f"{folder.root} has no checkpoints folder with one in it. Give the run.dir, and --step to choose."
+        )
+    saved = Saved.within(folder, config := run_config(folder), step)
+    assert saved
+    had = saved.manifest["identity"]["model"] | saved.manifest["identity"]["recipe"]
+    values = (config := stage_at(config, saved.step).config).model_dump()
+    for key in had.keys() & {*CONTEXT_KEYS, "data.seq_len", "run.eval_batches"}:
+        section, _, name = key.partition(".")
+        values[section][name] = had[key]
+    return saved, Config.model_validate(values)
+
+
 def filled_in(config: SomeConfig, step: int | None = None) -> SomeConfig:
     """For before a config is written out, after which nothing in it counts as left out."""
     with suppress(InputError):  # which is for a resume to report
-        if isinstance(config, Config) and trainer_of(config).is_ours and (saved := Saved.of(config, step)):
-            return saved.fill_in(config)  # type: ignore[return-value]
+        if isinstance(config, Config) and trainer_of(config).is_ours:
+            parent = parent_of(config)
+            if saved := Saved.of(config, step) or (parent and Saved.of_parent(parent, config)):
+                return saved.fill_in(config)  # type: ignore[return-value]
     return config
 
 
 def check_can_resume(config: AnyConfig, step: int | None = None, allow_changes: bool = False) -> None:
     """For before a search or a queue, which would be spent in vain. The data is not opened, so it is not compared."""
-    if saved := Saved.of(config := with_shape(config), step):
+    if saved := Saved.of(config := as_branch(with_shape(config)), step):
         allow(saved.changes(resolve_model(saved.fill_in(config))), saved.folder, allow_changes)
         saved.check_length(config)
+    elif parent := parent_of(config):
+        check_parents_model(saved := Saved.of_parent(parent, config), resolve_model(saved.fill_in(config)), parent)
+
+
+def check_parents_model(saved: Saved, config: Config, parent: Parent) -> None:
+    ignored = ("model.from_hf", "model.init_std", "model.residual_init_std") if parent.weights_only else ()
+    check_model(saved.manifest["identity"], identify(config), saved.folder, ignored)
 
 
 def _data_changes(before: DataOrder, order: DataOrder, sources: list[Source]) -> dict[str, str]:
@@ -159,38 +198,61 @@ def new_job(config: Config, sources: list[Source]) -> Job:
     return Job(config=config, data=order, identity=identity, recipe=f"{derive_key(repr(identity), order.mix):016x}")
 
 
-def resumed_job(config: Config, sources: list[Source], saved: Saved, was_asked_for: bool, allow_changes: bool) -> Job:
-    (order, changes), identity = order_after(saved, config, sources), identify(config)
-    if lines := allow(changes, saved.folder, allow_changes):
-        log.warning("\n".join(["Resuming with changed settings:", *lines]))
+def resumed_job(
+    whole: Config, config: Config, sources: list[Source], saved: Saved, was_asked_for: bool, allow_changes: bool
+) -> Job:
+    """`config` is of the stage that comes next, and has these sources. What a stage changes needs no leave."""
+    then, is_branch = stage_at(whole, saved.step), saved.run.root != Path(config.run.dir)
+    begins_stage = then.last == saved.step < config.train.steps
+    before = (then.config, prepare_sources(then.config, is_quiet=True)) if begins_stage and not is_branch else None
+    (order, changes), identity = order_after(saved, *before or (config, sources)), identify(config)
+    if lines := allow(changes, saved.folder, allow_changes or is_branch):
+        log.log(logging.INFO if is_branch else logging.WARNING, "\n".join([_CHANGED[is_branch], *lines]))
+    if before:
+        order = continued(order, sources, config, saved.state["consumed_samples"])
+        if config.data.seq_len != then.config.data.seq_len:
+            order = with_held_out(order, config)
     saved.check_length(config)
     health, recipe = Health.of(saved.state), saved.state["guard"]["recipe"]
     if saved.step == config.train.steps:
         health.check_ending()
+    is_drawn_anew = (
+        changes.keys() & {"data.seq_len", "run.eval_batches"} or config.data.seq_len != then.config.data.seq_len
+    )
     return Job(
         config=config,
         data=order,
+        further_samples=None if is_drawn_anew else saved.state.get("further_samples"),
         identity=identity,
-        recipe=f"{derive_key(repr(identity), order.mix, recipe):016x}" if changes else recipe,
-        resume_step=saved.step,
-        milestones=_milestones(saved, config, was_asked_for),
+        recipe=f"{derive_key(repr(identity), order.mix, recipe):016x}" if changes or before else recipe,
+        resume_step=0 if is_branch else saved.step,
+        milestones=[] if is_branch else _milestones(saved, config, was_asked_for),
         first_loss=health.first_loss,
         rewarm=_rewarm(saved, config, changes),
     )
 
 
-def order_to_inspect(config: Config, is_of_the_run: bool) -> tuple[Config, DataOrder, bool]:
-    """That of the run in `run.dir`, going on with this config. If that has other data, a new run's, and False."""
-    folder, saved = RunFolder(Path(config.run.dir)), Saved.of(config)
-    config = resolve_model(saved.fill_in(config) if saved else config)
-    sources, first_sample = prepare_sources(config), saved.state["consumed_samples"] if saved else 0
+def _order_now(config: Config, saved: Saved | None, is_of_the_run: bool) -> tuple[DataOrder, bool]:
+    folder, sources = RunFolder(Path(config.run.dir)), prepare_sources(config)
     if folder.data_order.exists():
         before = DataOrder.model_validate_json(folder.data_order.read_bytes())
     else:
         before = saved.order(config) if saved else DataOrder()
     known = {digest for stream in before.streams for digest in stream.parts}
     if is_of_the_run and before.phases:  # whatever has been added to its folders since
-        return config, relocated(before, sources), True
+        return relocated(before, sources), True
     if saved and any(part.digest in known for source in as_known(sources, before) for part in source.parts):
-        return config, continued(before, sources, config, first_sample), True
-    return config, new_order(sources, config), False
+        return continued(before, sources, config, saved.state["consumed_samples"]), True
+    return new_order(sources, config), False
+
+
+def order_to_inspect(config: Config, is_of_the_run: bool) -> tuple[Config, DataOrder, bool]:
+    """That of the run in `run.dir`, going on with this config. If that has other data, a new run's, and False."""
+    saved = Saved.of(config)
+    if not saved and (parent := parent_of(config)) and not parent.weights_only:
+        saved = Saved.of_parent(parent, config)
+    config = resolve_model(saved.fill_in(config) if saved else config)
+    step, consumed = (saved.step, saved.state["consumed_samples"]) if saved else (0, 0)
+    stages = [stage for stage in all_stages(config) if stage.last >= step]
+    order, goes_on = _order_now(stages[0].config, saved, is_of_the_run)
+    return config, through_stages(order, stages, step, consumed)[0], goes_on

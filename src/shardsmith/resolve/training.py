@@ -2,47 +2,110 @@
 
 import logging
 import time
+from pathlib import Path
 
 from shardsmith.checkpoint.identity import allow
 from shardsmith.config.layout import KEYS, Layout
 from shardsmith.config.native import to_yaml
 from shardsmith.config.settings import Config
+from shardsmith.config.stages import Stage, as_whole, stages_of
 from shardsmith.data.listing import some_of
+from shardsmith.data.validation import further_sets, refuse_overlap
+from shardsmith.errors import InputError
 from shardsmith.huggingface.hub import fetch_weights
 from shardsmith.planner.choice import choose_layout, without_outdated_choices
 from shardsmith.planner.predictor import Predictor
+from shardsmith.resolve.branching import parent_of, record_parent
 from shardsmith.resolve.data import resolve_model
 from shardsmith.resolve.devices import AnyLauncher, peak_flops
 from shardsmith.resolve.pretrained import as_stored
-from shardsmith.resolve.resolving import resolve, with_layout
-from shardsmith.resolve.resuming import Saved, new_job, resumed_job
+from shardsmith.resolve.resolving import ResolvedModel, predictor_for, resolve, with_layout
+from shardsmith.resolve.resuming import Saved, check_parents_model, new_job, resumed_job
+from shardsmith.resolve.staging import (
+    epochs,
+    has_other_sizes,
+    layout_for_other_sizes,
+    through_stages,
+    warn_of_unreached,
+)
+from shardsmith.run_folder import RunFolder
 from shardsmith.training.job import Job
 
 log = logging.getLogger(__name__)
 
+_SOURCES_SHOWN = 30
 
-def training_job(launcher: AnyLauncher, config: Config, step: int | None, allow_changes: bool, leads: bool) -> Job:
-    began_at, saved = time.time(), Saved.of(config, step)
-    if saved:  # before any text is tokenized in vain
-        allow(saved.changes(config := resolve_model(saved.fill_in(config))), saved.folder, allow_changes)
-    config = (resolved := resolve(config, launcher)).config
+
+def training_job(
+    launcher: AnyLauncher, whole: Config, step: int | None, allow_changes: bool, leads: bool, is_first: bool = True
+) -> Job:
+    """For the stage that comes next. The first of a command also checks the later ones."""
+    began_at, own, parent = time.time(), Saved.of(whole, step), parent_of(whole)
+    saved = own or (Saved.of_parent(parent, whole) if parent else None)
+    if saved or whole.data.stages:
+        whole = resolve_model(saved.fill_in(whole) if saved else whole)
+    if own:  # before any text is tokenized in vain
+        allow(own.changes(whole), own.folder, allow_changes)
+    elif saved and parent:
+        check_parents_model(saved, whole, parent)
+        saved = None if parent.weights_only else saved
+    reached = saved.step if saved else 0
+    stages = [one for one in stages_of(whole) if one.last > reached] or stages_of(whole)[-1:]
+    config = (resolved := resolve(stages[0].config, launcher)).config
     if config.run.profile_steps and max(config.run.profile_ranks or [0]) >= config.num_devices:
         raise config.blame("run.profile_ranks", f"names a rank beyond the {config.num_devices} that there are.")
     if saved:
-        job = resumed_job(config, resolved.sources, saved, step is not None, allow_changes)
+        job = resumed_job(whole, config, resolved.sources, saved, step is not None, allow_changes)
     else:
-        if weights := fetch_weights(config.model.pretrained) if config.model.pretrained else None:
+        if weights := fetch_weights(config.model.pretrained) if config.model.pretrained and not parent else None:
             resolved = as_stored(resolved, weights, launcher)
         job = new_job(resolved.config, resolved.sources)
         job.pretrained = str(weights) if weights else None
-    job.config, chosen = _with_planned_layout(resolved.config, resolved.predictor)
-    job.config_text, job.began_at = to_yaml(job.config), began_at
-    if job.resume_step >= config.train.steps:
-        log.info("%s is complete at step %d. Raise train.steps to go on.", config.run.dir, job.resume_step)
+    job.parent, job.last_step, job.began_at = parent, stages[0].last if stages[1:] else None, began_at
+    job.earliest_step = max(stages[0].first - 1, parent.step if parent and not parent.weights_only else 0)
+    chosen: list[str] = []
+    if has_other_sizes(config, whole):
+        job.config = with_layout(resolved.config, layout_for_other_sizes(resolved.config, resolved.predictor))
+        job.config_text = to_yaml(as_whole(resolved.config, whole))
+    else:
+        job.config, chosen = _with_planned_layout(resolved.config, resolved.predictor)
+        job.config_text = to_yaml(as_whole(job.config, whole))
+    if reached >= config.train.steps:
+        log.info("%s is complete at step %d. Raise train.steps to go on.", config.run.dir, reached)
         return job
+    job.further_samples = job.further_samples or config.run.eval_batches * config.train.global_batch
+    job.further = further_sets(config, job.data, job.further_samples)
     job.peak_flops = peak_flops(job.config, resolved.device, launcher) if leads else None
-    _announce(job, str(resolved), chosen)
+    if is_first:
+        warn_of_unreached(whole)
+        _look_ahead(job, resolved, stages, reached, saved.state["consumed_samples"] if saved else 0)
+    if parent and not own and leads:
+        record_parent(RunFolder(Path(config.run.dir)), parent)
+    _announce(job, str(resolved), chosen, reached, stages[0] if whole.data.stages else None)
     return job
+
+
+def _look_ahead(job: Job, resolved: ResolvedModel, stages: list[Stage], step: int, consumed: int) -> None:
+    """A later stage's fault shows now, and not after weeks."""
+    for stage in {(one.config.data.seq_len, one.config.train.global_batch): one for one in stages[1:]}.values():
+        later = stage.config.model_copy(update={"cluster": resolved.config.cluster})
+        try:
+            predictor = predictor_for(later, resolved.device)
+            prediction = predictor.predict(layout_for_other_sizes(later, predictor))
+        except InputError as error:
+            raise InputError(f"The stage from step {stage.first:,} cannot run. {error}") from None
+        if not prediction.fits:
+            log.warning(
+                "The planner expects the stage from step %d to run out of memory: %s.", stage.first, prediction.need
+            )
+    if not job.config.data.synthetic:
+        order, consumed = through_stages(job.data, stages, step, consumed)
+        refuse_overlap(job.further, order.sources)
+        seen = sorted(epochs(order, consumed).items(), key=lambda item: -item[1])
+        more = f", and fewer of {len(seen) - _SOURCES_SHOWN:,} more" * (len(seen) > _SOURCES_SHOWN)
+        log.info(
+            "Epochs by the end: %s%s", ", ".join(f"{name} {count:.3g}" for name, count in seen[:_SOURCES_SHOWN]), more
+        )
 
 
 def _with_planned_layout(config: Config, predictor: Predictor) -> tuple[Config, list[str]]:
@@ -58,11 +121,16 @@ def _with_planned_layout(config: Config, predictor: Predictor) -> tuple[Config, 
     return with_layout(config, layout).updated(tune={"chosen": chosen}), notable
 
 
-def _announce(job: Job, subject: str, chosen: list[str]) -> None:
+def _announce(job: Job, subject: str, chosen: list[str], reached: int, stage: Stage | None) -> None:
     config = job.config
+    if job.parent and not job.resume_step:
+        log.info("Starting from %s%s", "the weights of " * job.parent.weights_only, config.run.init_from)
+    if stage:
+        sizes = f"sequence {config.data.seq_len:,}, global batch {config.train.global_batch:,}"
+        log.info("The stage of steps %d to %d: %s", stage.first, stage.last, sizes)
     log.info("Training %s%s", subject, f", resuming after step {job.resume_step}" if job.resume_step else "")
     log.info("Layout: %s%s", Layout.of(config), f" (the planner chose {', '.join(chosen)})" if chosen else "")
-    if config.run.eval_every and any(config.data.split[1:2]) and not job.resume_step:
+    if config.run.eval_every and any(config.data.split[1:2]) and not reached:
         streams = zip(job.data.streams, job.data.phases[-1].units, strict=True)
         if small := [one.label for one, n in streams if n and not one.num_windows("validation", config.data.seq_len)]:
             log.warning("No validation on %s: too little text to spare a sample.", some_of(small))

@@ -40,6 +40,7 @@ def _layout_of(resolved: Resolved) -> tuple[AnyConfig, Layout]:
 def _set_in_vain(config: AnyConfig, trainer: Trainer) -> list[str]:
     keys = ["guard.enabled", "run.on_event", "run.profile_steps", "run.max_restarts"]
     keys += ["model.from_hf"] * bool(isinstance(config, Config) and config.model.pretrained)
+    keys += ["data.validation_paths"] * isinstance(config, Config)
     keys += ["train.skip_steps", "run.kill_switch", "run.stop_after_minutes", "run.wandb_project", "run.stop_every"]
     theirs = [*trainer.honours, *(config._imported.values if config._imported else [])]
     return [key for key in keys if config.value(key) and key not in theirs]

@@ -142,6 +142,9 @@ class Loggers:
 
     def write(self, line: dict[str, Any]) -> None:
         figures = {key: value for key, value in line.items() if isinstance(value, int | float) and key != "step"}
+        figures |= {
+            f"val_losses/{name}": loss for name, loss in (line.get("val_losses") or {}).items() if loss is not None
+        }
         figures["skipped"] = float(line["skip_reason"] is not None)
         for logger in self._loggers:
             logger.send(lambda one: one.write(line["step"], figures))

@@ -63,6 +63,7 @@ class Supervisor:
 
     def run(self, job: Job, recovery: Recovery, train: Callable[[Watch], str | None]) -> str | None:
         """`train` runs the ranks, calling the function that it is given meanwhile, and returns why they stopped."""
+        self._resumes = bool(job.resume_step) and not self._has_trained  # a stage's start is no restart
         self._recovery, self._step, self._has_trained = recovery, job.resume_step, True
         with (
             on_stop_signals(self._folder.request_stop),
@@ -114,7 +115,7 @@ class Supervisor:
                 log.warning("%s", message)
                 announce(self._config.run, "rollback", self._step, message)
                 continue
-            if self._step or self._recovery.has_begun:
+            if self._resumes or self._recovery.has_begun:
                 announce(self._config.run, "restart", self._step, f"resumed after step {self._step}")
             self._recovery.note_start()
 

@@ -10,6 +10,7 @@ from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.files import last_lines
 from shardsmith.launch.joined import JoinedLauncher
 from shardsmith.launch.launcher import WORKER
+from shardsmith.resolve.branching import as_branch
 from shardsmith.resolve.devices import AnyLauncher
 from shardsmith.resolve.training import training_job
 from shardsmith.run_folder import RunFolder
@@ -30,7 +31,9 @@ class TrainResult:
 def train_with(
     launcher: AnyLauncher, config: Config, step: int | None, allow_changes: bool, on_step: StepCallback | None
 ) -> TrainResult:
-    folder = RunFolder(Path(config.run.dir))
+    """The ranks are started once for each stage."""
+    folder, config = RunFolder(Path(config.run.dir)), as_branch(config)
+    is_joined = isinstance(launcher, JoinedLauncher)
     leads = not isinstance(launcher, JoinedLauncher) or launcher.place.rank == 0
     supervisor = Supervisor(config, folder, on_step)
     with supervisor.in_charge() if leads else nullcontext():
@@ -40,14 +43,20 @@ def train_with(
         )
 
         def run_ranks(watch: Watch = lambda: None) -> str | None:
-            if job.resume_step >= config.train.steps:  # also after a fault that follows the last save
+            if job.resume_step >= job.end:  # also after a fault that follows the last save
                 return None
-            payload = job.model_dump(mode="json")
+            payload = job.model_dump(mode="json") | {"keeps_group": is_joined and bool(job.last_step)}
             return launcher.run(f"{WORKER}:train", payload, job.config.num_devices, folder.logs, watch)[0]
 
-        if not leads or job.resume_step >= config.train.steps:
-            return result_of(job.config, run_ranks(), leads)
-        return result_of(job.config, supervisor.run(job, Recovery(job, launcher, folder, restarts), run_ranks), leads)
+        while True:
+            if not leads or job.resume_step >= job.end:
+                stopped_by = run_ranks()
+            else:
+                stopped_by = supervisor.run(job, Recovery(job, launcher, folder, restarts), run_ranks)
+            if stopped_by or not job.last_step:
+                return result_of(job.config, stopped_by, leads)
+            began_at, job = job.began_at, training_job(launcher, config, None, False, leads, is_first=False)
+            job.began_at = began_at
 
 
 def result_of(config: Config, stopped_by: str | None, leads: bool) -> TrainResult:

@@ -76,6 +76,7 @@ def _comparable(config: AnyConfig) -> dict[str, Any]:
     values = flatten(config.model_dump(mode="json", include={"train", "optimizer", "layout", "data"}))
     if (layout := Layout.of(config)).expert_parts == layout.tp:
         values["layout.expert_tp"] = None
+    values["run.init_from"] = config.run.init_from
     values["guard.enabled"] = config.guard.enabled
     if isinstance(config, Config):
         values["model.from_hf"] = config.model.pretrained

@@ -62,7 +62,10 @@ class BatchLoader:
     ) -> Batch:
         """The global batch that starts at `first_sample`. Samples from `end` on only fill it up, and do not count."""
         data, mesh, layout = self._config.data, self._mesh, self._mesh.layout
-        share = (size := self.rampup.batch_at(first_sample)) // layout.dp
+        size, at_once = self.rampup.batch_at(first_sample), layout.dp * layout.micro_batch
+        if end is not None and layout.pp == 1:  # a pipeline's schedule is for whole batches
+            size = min(size, -(-(end - first_sample) // at_once) * at_once)
+        share = size // layout.dp
         numbers = first_sample + mesh.dp_rank * share + np.arange(share)
         rows = np.stack([self.samples[int(number)] for number in numbers])  # (share, seq + 1)
         tokens, index = rows[:, :-1], np.arange(data.seq_len)

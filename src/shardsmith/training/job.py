@@ -5,16 +5,23 @@ from pydantic import BaseModel
 from shardsmith.config.learning_rate import Rewarm
 from shardsmith.config.settings import Config
 from shardsmith.data.order import DataOrder
+from shardsmith.run_folder import Parent
 
 
 class Job(BaseModel):
     config: Config  # resolved: layout, vocabulary and device are all set
     config_text: str = ""  # as it is to be stored, without its secrets
     data: DataOrder = DataOrder()  # the default will do for synthetic data
+    further: dict[str, DataOrder] = {}  # the sets of `data.validation_paths`
+    further_samples: int | None = None  # the most of each
     identity: dict[str, dict[str, object]] = {}  # stored in checkpoints, to notice a changed run
     recipe: str = ""  # the same over all starts that changed nothing of that, nor of the data
     peak_flops: float | None = None  # per device and second, for MFU
     resume_step: int = 0  # the checkpoint to start from; 0 is none
+    parent: Parent | None = None  # where a run with no checkpoint of its own starts
+    earliest_step: int = 0  # that a rollback may go back to: the one before this stage or branch
+    last_step: int | None = None  # of a stage that another follows
+    keeps_group: bool = False  # its process goes on to that stage
     milestones: list[int] = []  # checkpoints that are to be kept for good from now on
     first_loss: float | None = None  # of a run that goes on
     rewarm: Rewarm | None = None
@@ -22,3 +29,7 @@ class Job(BaseModel):
     began_at: float = 0  # when the command did, in seconds since the epoch
     trial_updates: int | None = None  # for a trial: end after this many, with no validation and no checkpoint
     rehearsed_rank: int | None = None  # for a rehearsal: the rank that this process plays, with no peers
+
+    @property
+    def end(self) -> int:
+        return self.last_step or self.config.train.steps

@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from shardsmith.devices.accelerator import Accelerator, Memory
 from shardsmith.errors import InputError
@@ -10,6 +11,7 @@ from shardsmith.run_folder import STOP_REASONS, RunFolder
 from shardsmith.training.allowance import Allowance
 from shardsmith.training.job import Job
 from shardsmith.training.metrics import MetricsWriter, StepClock
+from shardsmith.training.outcome import StepOutcome
 from shardsmith.training.profiling import Profiler
 from shardsmith.training.progress import Progress
 from shardsmith.training.ranks import first_of_any, largest
@@ -19,7 +21,7 @@ from shardsmith.training.trainer import Trainer
 
 
 def train(job: Job, accelerator: Accelerator, stopping: Stopping, allowance: Allowance) -> str | None:
-    """Returns why it stopped, or None if it reached its last step."""
+    """Returns why it stopped, or None if it reached the last step of its stage."""
     config, folder = job.config, RunFolder(Path(job.config.run.dir))
     if reason := STOP_REASONS[largest([stopping.vote(None)], accelerator)[0]]:
         return reason
@@ -33,18 +35,23 @@ def train(job: Job, accelerator: Accelerator, stopping: Stopping, allowance: All
     steps, metrics = Steps(job, trainer, progress.guard, allowance), MetricsWriter(job, folder)
     steps.read_from(progress.order)
     metrics.tell("start", step=trainer.step)
+    if not trainer.step and (config.model.pretrained or job.parent) and steps.is_validation_due:
+        allowance.for_slow_work("validating the weights that it starts from")
+        losses = steps.held_out_losses()
+        if not largest([int(bool(steps.data_faults))], accelerator)[0]:
+            metrics.write(trainer, StepOutcome(None, None, None, {}), None, losses, accelerator.memory())
 
     profiler, is_counted, is_finished = Profiler(config.run, clock := StepClock()), False, False
     while not is_finished and not reason:
         with profiler.recording(trainer.step + 1), nullcontext() if is_counted else accelerator.counting_tensors():
             outcome = steps.take()
         is_counted |= outcome.loss is not None
-        held_out = {}
-        if due := steps.held_out_due():
+        held_out: dict[str, Any] = {}
+        if steps.is_validation_due:
             allowance.for_slow_work(f"validating after step {trainer.step}")
             write_without = partial(metrics.write, trainer, outcome, clock.so_far(), {}, accelerator.memory())
             with clock.paused(), progress.saving_if_it_fails(write_without):
-                held_out = {name: trainer.validate(loader) for name, loader in due.items()}
+                held_out = steps.held_out_losses()
         votes = [stopping.vote(trainer.step), int(bool(steps.data_faults)), *accelerator.memory()]
         vote, lacks_data, *memory = largest(votes, accelerator)
         metrics.write(trainer, outcome, clock.lap(), {} if lacks_data else held_out, Memory(*memory))
@@ -56,12 +63,13 @@ def train(job: Job, accelerator: Accelerator, stopping: Stopping, allowance: All
             metrics.tell("rollback", step=trainer.step, first=rollback.first, last=rollback.last)
             continue
         reason, wanted = STOP_REASONS[vote], job.trial_updates
-        is_finished = trainer.num_updates == wanted if wanted else trainer.step == config.train.steps
+        is_finished = trainer.num_updates == wanted if wanted else trainer.step == job.end
         with clock.paused():
             progress.save_if_due(is_last=is_finished or reason is not None or bool(lacks_data))
         if lacks_data:
             raise InputError(first_of_any(steps.data_faults) + f" Step {trainer.step} is saved." * (not wanted))
     if is_finished and not job.trial_updates:
         largest([0], accelerator)  # until the checkpoint is complete
-        progress.health.check_ending()
-    return None if is_finished else reason
+        if not job.last_step:
+            progress.health.check_ending()
+    return None if is_finished and not job.last_step else reason

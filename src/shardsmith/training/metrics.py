@@ -54,25 +54,33 @@ class MetricsWriter:
             append_line(self._folder.feed, {"event": event} | details)
 
     def write(
-        self, trainer: Trainer, outcome: StepOutcome, seconds: float, held_out: dict[str, float], worst: Memory
+        self, trainer: Trainer, outcome: StepOutcome, seconds: float | None, held_out: dict[str, Any], worst: Memory
     ) -> None:
         log.info(
             "step %d  loss %s  grad_norm %s  %.3f s  peak %.3f GiB",
-            *(trainer.step, outcome.loss, outcome.grad_norm, seconds, trainer.accelerator.memory().peak_bytes / 2**30),
+            *(
+                trainer.step,
+                outcome.loss,
+                outcome.grad_norm,
+                seconds or 0,
+                trainer.accelerator.memory().peak_bytes / 2**30,
+            ),
         )
-        rate = None if outcome.loss is None else trainer.batch_size / seconds  # samples per second
+        rate = trainer.batch_size / seconds if seconds and outcome.loss is not None else None  # samples per second
         line = {
             "step": trainer.step,
             "consumed_samples": trainer.consumed_samples,
+            "consumed_tokens": trainer.consumed_tokens,
             "loss": outcome.loss,
             "grad_norm": outcome.grad_norm,
-            "lr": learning_rate(self._config, trainer.step, self._rewarm),
+            "lr": learning_rate(self._config, trainer.step, self._rewarm) if trainer.step else None,
             "step_seconds": seconds,
             "tokens_per_second": rate and rate * self._config.data.seq_len,
             "mfu": rate and self._ideal_sample_seconds and rate * self._ideal_sample_seconds,
             "peak_gib": worst.peak_bytes / 2**30,
             "reserved_gib": worst.reserved_bytes / 2**30,
             "val_loss": None,
+            "val_losses": None,
             "skip_reason": outcome.skip_reason,
             **held_out,
             **outcome.further,

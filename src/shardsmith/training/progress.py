@@ -41,38 +41,42 @@ class Progress:
     def _go_to(self, step: int) -> None:
         job, trainer = self._job, self._trainer
         trainer.optimizer.reset()
-        state, phases = self._load(step) if step else (self._begin(), [])
+        state, phases = self._load(self._folder, step) if step else self._begin()
         trainer.restore_scalars(state)
         self.guard.restore(state.get("guard", {}))
-        self.health = Health.of(state, job.first_loss if step else None)
+        self.health = Health.of(state, job.first_loss if trainer.step else None)
         self.order = job.data
         if job.data.phases:  # a rollback may go to before this start, whose settings then hold from there
             self.order = job.data.going_on(job.data.phases[-1], trainer.consumed_samples, phases)
         if self._leads:  # only now that the checkpoint has proved whole
             catalog.set_aside_after(self._folder.checkpoints, step)
-            self._folder.discard_metrics_after(step)
+            self._folder.discard_metrics_after(step or -1)
             if self._saver:
                 write_atomically(self._folder.data_order, self.order.model_dump_json())
 
-    def _begin(self) -> dict[str, Any]:
+    def _begin(self) -> tuple[dict[str, Any], list[Phase] | None]:
         job, model = self._job, self._trainer.model
-        if name := job.config.model.pretrained:
+        if job.parent and not job.parent.weights_only:
+            return self._load(RunFolder(Path(job.parent.run)), job.parent.step)
+        if job.parent:
+            Checkpoint(RunFolder(Path(job.parent.run)).checkpoints, job.parent.step).fill(self._trainer.weights())
+        elif name := job.config.model.pretrained:
             load_pretrained(source := Path(job.pretrained or fetch_weights(name)), model.shape, model.weights())
             if self._leads:
                 keep_settings(source, self._folder.from_hf)
         else:
             model.initialize(job.config.train.seed)
-        return {"step": 0, "consumed_samples": 0, "updates": 0}
+        return {"step": 0, "consumed_samples": 0, "consumed_tokens": 0, "updates": 0}, []
 
-    def _load(self, step: int) -> tuple[dict[str, Any], list[Phase] | None]:
-        checkpoint, views = Checkpoint(self._folder.checkpoints, step), self._trainer.tensors()
-        manifest = checkpoint.manifest
+    def _load(self, folder: RunFolder, step: int) -> tuple[dict[str, Any], list[Phase] | None]:
+        manifest = (checkpoint := Checkpoint(folder.checkpoints, step)).manifest
         phases = list(map(Phase.model_validate, manifest["data"]["phases"])) if "data" in manifest else None
+        state = manifest["state"] | {"consumed_tokens": catalog.consumed_tokens(manifest)}
         if manifest["identity"]["recipe"]["optimizer.name"] == self._job.config.optimizer.name:
-            checkpoint.fill(views)
-            return manifest["state"], phases
-        checkpoint.fill([view for view in views if view.region.name.startswith("weights/")])
-        return manifest["state"] | {"updates": 0}, phases  # another optimizer starts afresh
+            checkpoint.fill(self._trainer.tensors())
+            return state, phases
+        checkpoint.fill(self._trainer.weights())
+        return state | {"updates": 0}, phases  # another optimizer starts afresh
 
     def observe(self, outcome: StepOutcome) -> Rollback | None:
         """Returns the rollback that is now due."""
@@ -85,20 +89,31 @@ class Progress:
         return rollback
 
     def roll_back(self, rollback: Rollback) -> None:
-        """To the newest checkpoint before the stretch, or else to the initial weights."""
+        """To the newest checkpoint before the stretch, or else to the beginning, but never out of this stage."""
         self._allowance.for_slow_work("going back to a checkpoint")
         if self._saver:
             self._saver.wait()
         saved = catalog.saved_steps(self._folder.checkpoints) if self._leads else []  # only it knows that a save ended
-        (chosen,) = largest([max((s for s in saved if s < rollback.first), default=0)], self._trainer.accelerator)
+        saved = [step for step in saved if step >= self._job.earliest_step]
+        earliest = 0 if self._can_begin_again else min(saved, default=0)
+        (chosen,) = largest(
+            [max((s for s in saved if s < rollback.first), default=earliest)], self._trainer.accelerator
+        )
         self._go_to(chosen)
         self.guard.record_rollback(rollback, chosen)
+
+    @property
+    def _can_begin_again(self) -> bool:
+        if not (parent := self._job.parent):
+            return not self._job.earliest_step
+        is_there = parent.step in catalog.saved_steps(RunFolder(Path(parent.run)).checkpoints)
+        return is_there and self._job.earliest_step == parent.step * (not parent.weights_only)
 
     def _contents(self) -> dict[str, Any]:
         job, trainer = self._job, self._trainer
         schedule = {"lr": learning_rate(job.config, trainer.step, job.rewarm), "steps": job.config.train.steps}
         state = trainer.scalars() | schedule | {"rewarm": job.rewarm, "guard": self.guard.state()}
-        state["health"] = self.health.model_dump()
+        state |= {"health": self.health.model_dump(), "further_samples": job.further_samples}
         return {"state": state, "identity": job.identity, "data": self._leads and self.order.model_dump(mode="json")}
 
     def save_if_due(self, is_last: bool) -> None:

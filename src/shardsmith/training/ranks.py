@@ -24,18 +24,22 @@ def _store(rank: int, world_size: int, timeout: timedelta) -> dist.Store | None:
 
 
 @contextmanager
-def joined(device_kind: str, timeout: timedelta = dist.default_pg_timeout) -> Iterator[Accelerator]:
-    """Takes torchrun's variables, which every launcher sets."""
+def joined(
+    device_kind: str, timeout: timedelta = dist.default_pg_timeout, stays: bool = False
+) -> Iterator[Accelerator]:
+    """Takes torchrun's variables, which every launcher sets. With `stays`, the next use finds the ranks joined."""
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     accelerator = claim(device_kind, int(os.environ.get("LOCAL_RANK", 0)), local_ranks)
-    store = _store(rank, world_size, timeout)
-    dist.init_process_group(accelerator.backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
+    if not dist.is_initialized():
+        store = _store(rank, world_size, timeout)
+        dist.init_process_group(accelerator.backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
     with accelerator.watched():
         yield accelerator
         # Not after a failure: closing the connections first would let the other ranks' errors overtake the real one.
         dist.barrier()
-    dist.destroy_process_group()
+    if not stays:
+        dist.destroy_process_group()
 
 
 def leads() -> bool:

@@ -1,16 +1,18 @@
 """One step of a run, with its data, and the losses on held-out data after it."""
 
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from shardsmith.config.learning_rate import learning_rate
 from shardsmith.data.order import DataOrder
 from shardsmith.data.samples import Samples, open_samples
-from shardsmith.data.streams import Split
+from shardsmith.data.validation import named_sets
 from shardsmith.errors import InputError
 from shardsmith.training.allowance import Allowance
 from shardsmith.training.batches import Batch, BatchLoader
+from shardsmith.training.evaluation import validate
 from shardsmith.training.guard import Guard
 from shardsmith.training.job import Job
 from shardsmith.training.outcome import LISTED, ROLLED_BACK, StepOutcome
@@ -44,13 +46,16 @@ class Steps:
         self.data_faults: list[str] = []
         self._ahead: dict[int, Batch] = {}  # by its first sample
 
-        def loader(split: Split, cached: int = 0) -> BatchLoader:
-            samples = _SamplesOrZeros(open_samples(order, config, split), config.data.seq_len, self.data_faults, cached)
-            return BatchLoader(samples, config, trainer.model.mesh, trainer.accelerator, ramps_up=split == "train")
-
         # An estimate of the Hessian takes a step's samples again, after those of the next have been read.
-        self._training = loader("train", 2 * config.train.global_batch // trainer.model.mesh.layout.dp)
-        self._validation, self._test = loader("validation"), loader("test")
+        cached = 2 * config.train.global_batch // trainer.model.mesh.layout.dp
+        self._training = self._loader(open_samples(order, config, "train"), cached)
+        self._test = self._loader(open_samples(order, config, "test"))
+        self._sets = named_sets(order, self._job.further, config) if config.run.eval_every else []
+
+    def _loader(self, samples: Samples, cached: int = 0) -> BatchLoader:
+        config, trainer = self._config, self._trainer
+        safe = _SamplesOrZeros(samples, config.data.seq_len, self.data_faults, cached)
+        return BatchLoader(safe, config, trainer.model.mesh, trainer.accelerator, ramps_up=bool(cached))
 
     def _reason_to_skip(self, step: int) -> str | None:
         if any(first <= step <= last for first, last in self._config.train.skip_steps):
@@ -59,7 +64,7 @@ class Steps:
 
     def _read_ahead(self) -> None:
         trainer = self._trainer
-        if trainer.step != self._config.train.steps and not self._reason_to_skip(trainer.step + 1):
+        if trainer.step != self._job.end and not self._reason_to_skip(trainer.step + 1):
             self._ahead = {trainer.consumed_samples: self._training.load(trainer.consumed_samples)}
 
     def take(self) -> StepOutcome:
@@ -89,10 +94,16 @@ class Steps:
             trainer.accelerator.synchronize()
         return outcome
 
-    def held_out_due(self) -> dict[str, BatchLoader]:
-        """After this step, by the names of their losses."""
+    @property
+    def _is_test_due(self) -> bool:
+        return self._trainer.step == self._config.train.steps and bool(self._test.samples.epoch_size)
+
+    @property
+    def is_validation_due(self) -> bool:
+        """After this step."""
         step, every = self._trainer.step, self._config.run.eval_every
-        if not every or (step % every and step != self._config.train.steps):
-            return {}
-        due = {"val_loss": self._validation} | ({"test_loss": self._test} if step == self._config.train.steps else {})
-        return {name: loader for name, loader in due.items() if loader.samples.epoch_size}
+        return bool(every and (step % every == 0 or step == self._job.end) and (self._sets or self._is_test_due))
+
+    def held_out_losses(self) -> dict[str, Any]:
+        losses = validate(self._trainer, self._sets, self._loader)
+        return losses | ({"test_loss": self._trainer.validate(self._test)} if self._is_test_due else {})

@@ -42,7 +42,7 @@ class Trainer:
         if config.layout.offload == "optimizer":
             accelerator.use_all_cores()
         self.loss_scale = LossScale(train, {})
-        self.step = self.consumed_samples = self.batch_size = self.num_updates = 0
+        self.step = self.consumed_samples = self.consumed_tokens = self.batch_size = self.num_updates = 0
         model = config.model
         layers = model.layers + model.prediction_layers
         self._routed = torch.zeros(layers if model.experts else 0, model.experts + 1, device=device)
@@ -104,6 +104,7 @@ class Trainer:
     def advance(self, batch_size: int) -> None:
         self.step, self.consumed_samples = self.step + 1, self.consumed_samples + batch_size
         self.batch_size = batch_size
+        self.consumed_tokens += batch_size * self.config.data.seq_len
 
     def read_outcome(self, totals: Tensor) -> StepOutcome:
         """Waits for the step to finish."""
@@ -139,15 +140,21 @@ class Trainer:
             "expert_imbalance": float(shares.max()) * shares.shape[1],
         }
 
-    def validate(self, loader: BatchLoader) -> float:
-        """The mean loss over a held-out set."""
+    def summed_loss(self, loader: BatchLoader) -> tuple[float, float]:
+        """Over a held-out set, and the tokens that count."""
         global_batch, end = self.config.train.global_batch, loader.samples.epoch_size
         totals = torch.zeros(2, device=self.accelerator.device)
         for first in range(0, end, global_batch):
             batch = loader.load(first, end, dropout=False)
             totals += torch.stack([self.model.forward_only(batch.micro_batches), batch.counted_tokens[0]])
         dist.all_reduce(totals)
-        return float(to_host(totals[0] / totals[1]))
+        loss, tokens = to_host(totals).tolist()
+        return loss, tokens
+
+    def validate(self, loader: BatchLoader) -> float:
+        """The mean."""
+        loss, tokens = self.summed_loss(loader)
+        return loss / tokens if tokens else math.nan
 
     def tensors(self) -> list[NamedView]:
         """This rank's part of what a checkpoint holds. The views share memory with the live state."""
@@ -158,11 +165,15 @@ class Trainer:
             for view in views
         ]
 
+    def weights(self) -> list[NamedView]:
+        return [view for view in self.tensors() if view.region.name.startswith("weights/")]
+
     def scalars(self) -> dict[str, Any]:
         state = {"step": self.step, "consumed_samples": self.consumed_samples, "updates": self.num_updates}
-        return state | self.loss_scale.state()
+        return state | {"consumed_tokens": self.consumed_tokens} | self.loss_scale.state()
 
     def restore_scalars(self, state: dict[str, Any]) -> None:
         self.step, self.consumed_samples, self.num_updates = state["step"], state["consumed_samples"], state["updates"]
+        self.consumed_tokens = state["consumed_tokens"]
         self.optimizer.set_count(self.num_updates)
         self.loss_scale = LossScale(self.config.train, state)

@@ -1,5 +1,6 @@
 """The functions that a launcher starts. Importing this does all the slow imports and touches no device."""
 
+import gc
 import logging
 import os
 from pathlib import Path
@@ -15,7 +16,7 @@ from shardsmith.config.settings import Config
 from shardsmith.devices.accelerator import DTYPES, claim, find_devices
 from shardsmith.planner.machine import this_cpu
 from shardsmith.signals import on_stop_signals
-from shardsmith.training import loop, peers, probes
+from shardsmith.training import evaluation, generating, loop, peers, probes
 from shardsmith.training.allowance import Allowance
 from shardsmith.training.job import Job
 from shardsmith.training.ranks import joined
@@ -28,12 +29,24 @@ log = logging.getLogger(__name__)
 
 def train(payload: dict[str, Any]) -> str | None:
     job = Job.model_validate(payload)
+    if job.earliest_step:  # this process may have held the stage before
+        gc.collect()
     (allowance := Allowance(job.config.run)).for_slow_work("starting")
     kind, played = job.config.cluster.device, job.rehearsed_rank
-    ranks = joined(kind, allowance.timeout) if played is None else rehearsing(job.config, played)
+    ranks = joined(kind, allowance.timeout, job.keeps_group) if played is None else rehearsing(job.config, played)
     with on_stop_signals((stopping := Stopping(job)).signals.add), ranks as accelerator:
         log.info("%s on %s, from step %d", accelerator.name, accelerator.device, job.resume_step + 1)
         return loop.train(job, accelerator, stopping, allowance)
+
+
+def evaluate(request: dict[str, Any]) -> dict[str, Any]:
+    job = Job.model_validate(request["job"])
+    with joined(job.config.cluster.device) as accelerator:
+        return evaluation.evaluate(job, accelerator, request["only_further"])
+
+
+def generate(request: dict[str, Any]) -> list[int]:
+    return generating.generate(request)
 
 
 def export(request: dict[str, Any]) -> None:

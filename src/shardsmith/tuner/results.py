@@ -115,7 +115,9 @@ class Results:
         lines = [f"The winner is {winner.layout}: {self._speed(winner.layout, result)}.", self._gain()]
         if standings.tied:
             others = " and ".join(str(trial.number) for trial in standings.tied)
-            why = ", and was chosen for the most memory to spare" * any(one.seconds < winner.seconds for one in standings.tied)
+            why = ", and was chosen for the most memory to spare" * any(
+                one.seconds < winner.seconds for one in standings.tied
+            )
             lines.append(f"It is within the spread of trial {others}{why}.")
         if not result.can_win(tuner.contest.room_gib):
             lines.append("It has almost no memory to spare, and may run out when it validates or saves.")

@@ -78,9 +78,10 @@ def pattern_step(backend: BackendSettings) -> Callable[[str], Step | None]:
 class Logs:
     """Follows a log per process. The steps are those of the first to show any, since several ranks may print each."""
 
-    def __init__(self, paths: list[Path], read_step: Callable[[str], Step | None], from_start: bool = False) -> None:
+    def __init__(self, paths: list[Path], read_step: Callable[[str], Step | None], offset: int | None = None) -> None:
         self.paths, self._read_step = paths, read_step
-        self._offsets = {path: path.stat().st_size if path.exists() and not from_start else 0 for path in paths}
+        self._offsets = {path: path.stat().st_size if path.exists() else 0 for path in paths}
+        self._offsets |= {} if offset is None else dict.fromkeys(paths, offset)
         self._has_overflowed, self._last_number = False, 0
         self._errors: dict[Path, str] = {}
         self._unfinished: set[Path] = set()  # whose last lines may still be those of an error

@@ -99,6 +99,9 @@ class Trainer(TrainerRules):
 
     def check_can_start(self, config: AnyConfig) -> None:
         self.check_settings(config)
+        for key in ("run.init_from", "optimizer.anneal_steps", "optimizer.decay_start", "data.stages"):
+            if hasattr(config, key.partition(".")[0]) and config.value(key):
+                raise config.blame(key, f"is for Shardsmith's trainer, and cannot be told to {self.name}.")
         backend = config.backend
         offer = " Or pass backend.kind=native, for Shardsmith's trainer." * isinstance(config, Config)
         if not backend.entrypoint:

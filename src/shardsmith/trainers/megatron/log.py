@@ -1,6 +1,7 @@
 """A Megatron log as a config: its table of arguments as flags, and the step time that it measured."""
 
 import math
+import mmap
 import re
 import statistics
 from collections.abc import Iterator
@@ -100,6 +101,12 @@ def is_log(path: Path) -> bool:
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
     return _START.encode() in head or bool(_STEP.search(head))
+
+
+def last_start(path: Path) -> int:
+    """The byte at which its last table begins."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return max(0, content.rfind(_START.encode()))
 
 
 def _value(text: str) -> Any:

@@ -90,7 +90,7 @@ def _read_file_list(keys: Keys, name: str) -> list[str]:
     path = Path(keys.get(text, name))
     if name == "data_args_path":
         return read_text(path).split()
-    return [word for prefix, weight in zip(*read_file_list(path), strict=True) for word in (str(weight), prefix)]
+    return [word for prefix, weight, _ in read_file_list(path) for word in (str(weight), prefix)]
 
 
 def _read_data(keys: Keys, reading: Reading, edition: Edition) -> None:

@@ -31,7 +31,9 @@ def for_trials(config: Config, learns: bool = True) -> Config:
     run = RunSettings(eval_every=0, hang_seconds=None, started_in=config.run.started_in)
     plain = {"optimizer": optimizer, "guard": GuardSettings(), "run": run}
     return config.model_copy(update=plain).updated(
-        model={"load_weights": False}, train={"rampup_batch": None, "skip_steps": []}
+        model={"load_weights": False},
+        data={"stages": [], "validation_paths": {}},
+        train={"rampup_batch": None, "skip_steps": []},
     )
 
 

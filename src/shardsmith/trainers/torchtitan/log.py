@@ -74,7 +74,7 @@ def read_log(path: Path) -> dict[str, Any]:
     peak = 0.0
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         for line in (_COLOUR.sub("", raw[:2000]) for raw in file):
-            if _START in line and rates:
+            if _START in line and ("batch" in facts or "oom" in facts):
                 facts, rates, peak = {}, {}, 0
             elif step := _STEP.search(line):
                 rates[int(step[1])], peak = int(step[3].replace(",", "")), max(peak, float(step[2]))
@@ -82,6 +82,8 @@ def read_log(path: Path) -> dict[str, Any]:
                 facts |= {name: found for name, pattern in _PATTERNS.items() if (found := pattern.search(line))}
     if not {"model", "batch"} <= facts.keys():
         raise InputError(f"{path} is a torchtitan log that lacks its first lines, which name the model and the batch.")
+    if not rates and "oom" not in facts:
+        raise InputError(f"{path} has no step, and did not run out of memory.")
     local_batch, global_batch, seq_len = map(int, facts["batch"].groups())
     cells = _model(facts["model"][1], facts["model"][2], path) | _layout(facts, local_batch)
     cells |= {name: facts[name][1] for name in ("recompute", "fp8") if name in facts}

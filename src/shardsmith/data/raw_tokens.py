@@ -1,0 +1,81 @@
+"""Token ids back to back, perhaps after a header: datatrove's .ds, .npy, and llm.c's or nanoGPT's .bin."""
+
+import struct
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from shardsmith.data.provenance import spread_blocks
+from shardsmith.errors import InputError
+
+SUFFIXES = (".ds", ".npy", ".bin")
+_LLM_C_DTYPES, _LLM_C_HEADER = {20240520: "<u2", 20240801: "<u4"}, 1024  # by its magic number; bytes
+_PROBED_TOKENS = 2**16
+_REMEDY = "Set data.token_dtype, and model.vocab to the size of the tokenizer that made it."
+
+
+class Packing(NamedTuple):
+    dtype: str
+    offset: int  # bytes before the first token
+    is_stated: bool = True  # by the file or the user, and not worked out
+
+
+def mapped(path: Path, dtype: str, offset: int = 0) -> np.ndarray:
+    return np.asarray(np.memmap(path, dtype, "r", offset)) if path.stat().st_size > offset else np.empty(0, dtype)
+
+
+def _npy_header(file: BinaryIO, path: Path) -> tuple[str, int, int]:
+    try:
+        read = np.lib.format.read_array_header_1_0 if np.lib.format.read_magic(file) == (1, 0) else None
+        shape, is_by_columns, dtype = (read or np.lib.format.read_array_header_2_0)(file)
+    except ValueError as error:
+        raise InputError(f"{path} has a damaged .npy header: {error}. Copy it again.") from None
+    if dtype.kind not in "iu" or (is_by_columns and len(shape) > 1):
+        raise InputError(f"{path} should hold integer token ids, row by row. It is a {shape} array of {dtype}.")
+    return dtype.str, file.tell(), int(np.prod(shape))
+
+
+def _stated(path: Path) -> tuple[str, int, int | None] | None:
+    """The type, the header's size and the number of tokens, as far as the file or its companion gives them."""
+    with path.open("rb") as file:
+        head = file.read(12)
+        file.seek(0)
+        if head.startswith(np.lib.format.MAGIC_PREFIX):
+            return _npy_header(file, path)
+    if path.suffix == ".bin" and len(head) == 12 and (fields := struct.unpack("<iiI", head))[0] in _LLM_C_DTYPES:
+        return _LLM_C_DTYPES[fields[0]], _LLM_C_HEADER, fields[2]
+    if path.suffix == ".ds" and (notes := Path(f"{path}.metadata")).is_file():
+        first, count, *_ = *notes.read_text(errors="replace").splitlines(), "", ""
+        if (width := first.rpartition("|")[2]) in ("2", "4") and "|" in first:
+            return f"<u{width}", 0, int(count) if count.isdecimal() else None
+    return None
+
+
+def _by_vocabulary(path: Path, size: int, vocab: int) -> str:
+    """Read too wide, ids are beyond the vocabulary. So the widest reading in which they are not is the right one."""
+    for width in (8, 4, 2):
+        if size % width == 0 and vocab <= 256**width:
+            blocks = spread_blocks(mapped(path, f"<u{width}"), _PROBED_TOKENS, _PROBED_TOKENS // 16)
+            if 0 < max(int(block.max()) for _, block in blocks) < vocab:
+                return f"<u{width}"
+    problem = f"{path} does not state the width of its integers, and in none are they ids of a vocabulary of {vocab:,}."
+    raise InputError(f"{problem} {_REMEDY}")
+
+
+def packing_of(path: Path, token_dtype: str | None, vocab: int) -> Packing:
+    try:
+        size, stated = path.stat().st_size, _stated(path)
+        is_stated = bool(stated or token_dtype or not size)
+        dtype, offset, count = stated or (
+            token_dtype or (_by_vocabulary(path, size, vocab) if size else "<u2"),
+            0,
+            None,
+        )
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    found, rest = divmod(size - offset, np.dtype(dtype).itemsize)
+    if rest or count not in (None, found):
+        promise = f"should have {count:,} tokens" if count is not None else f"are no whole number of {np.dtype(dtype)}"
+        raise InputError(f"{path} is truncated or of another kind: its {size:,} bytes {promise}. Copy it again.")
+    return Packing(np.dtype(dtype).str, offset, is_stated)

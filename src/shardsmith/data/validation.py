@@ -1,0 +1,114 @@
+"""The samples that a run is judged on, by the name of their source."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from shardsmith.config.settings import Config
+from shardsmith.data.listing import match_held_out
+from shardsmith.data.order import DataOrder, Draw
+from shardsmith.data.samples import Samples, StoredSamples, open_samples
+from shardsmith.data.sources import Source, checked_sources
+from shardsmith.data.streams import Extent, Stream
+from shardsmith.errors import InputError
+
+_LATECOMER_SHARE = 4  # a source that the validation set lacks gets a set this many times smaller
+
+
+class Subset:
+    def __init__(self, samples: Samples, numbers: Sequence[int]) -> None:
+        self._samples, self._numbers, self.epoch_size = samples, numbers, len(numbers)
+
+    def __getitem__(self, number: int) -> np.ndarray:
+        """Those past the end only fill up a batch."""
+        return self._samples[self._numbers[number % self.epoch_size]]
+
+
+class NamedSet(NamedTuple):
+    name: str
+    samples: Samples
+    is_in_val_loss: bool
+
+
+def _drawn_from(order: DataOrder, numbers: list[int], like: Draw, most: int) -> DataOrder:
+    """With a validation set of these streams alone, each by its size."""
+    sizes = {number: order.streams[number].num_windows("validation", like.seq_len) for number in numbers}
+    sizes = {number: size for number, size in sizes.items() if size}
+    changes = {"size": min(most, sum(sizes.values())), "streams": list(sizes), "units": list(sizes.values())}
+    return order.model_copy(update={"held_out": {"validation": Draw(**like.model_dump() | changes)}})
+
+
+def set_of_files(name: str, paths: list[str], config: Config, most: int) -> DataOrder:
+    """All of their tokens are held out."""
+    sources, seq_len = (
+        checked_sources(match_held_out(name, paths, config.data), config, is_held_out=True),
+        config.data.seq_len,
+    )
+    streams = [
+        Stream(
+            label=source.label,
+            parts=[part.digest for part in source.parts],
+            extents=[Extent(source.prefix, 0, source.num_tokens)],
+            key=number,
+            sections=1,
+            ends=[0, source.num_tokens, source.num_tokens],
+            block_windows=1,
+        )
+        for number, source in enumerate(sources)
+    ]
+    whole = DataOrder(sources=sources, streams=streams)
+    if (
+        not (order := _drawn_from(whole, list(range(len(streams))), Draw(seq_len=seq_len), most))
+        .held_out["validation"]
+        .size
+    ):
+        tokens = max(source.num_tokens for source in sources)
+        raise config.blame(
+            "data.seq_len", f"is too long for {name}, which has {tokens:,} tokens. Shorten it, or add text."
+        )
+    return order
+
+
+def further_sets(config: Config, order: DataOrder, most: int | None) -> dict[str, DataOrder]:
+    """Of `data.validation_paths`. `most` is the samples that each has had so far, if the run has begun."""
+    most = most or config.run.eval_batches * config.train.global_batch
+    sets = {name: set_of_files(name, paths, config, most) for name, paths in config.data.validation_paths.items()}
+    refuse_overlap(sets, order.sources)
+    if taken := sets.keys() & {stream.name for stream in order.streams}:
+        raise config.blame("data.validation_paths", f"uses the name of a source, {min(taken)!r}. Choose another.")
+    return sets
+
+
+def refuse_overlap(sets: dict[str, DataOrder], training: list[Source]) -> None:
+    trained = {part.digest: one.label for one in training if one.weight for part in one.parts if part.num_tokens}
+    for name, order in sets.items():
+        for digest in {digest for stream in order.streams for digest in stream.parts} & trained.keys():
+            raise InputError(
+                f"The validation set {name} has a copy of a file of {trained[digest]}. Remove it from one."
+            )
+
+
+def named_sets(order: DataOrder, further: dict[str, DataOrder], config: Config) -> list[NamedSet]:
+    """The validation set in parts, then the sources that it lacks, and then the further sets."""
+    whole = open_samples(order, config, "validation")
+    sets = [NamedSet("synthetic", whole, True)] * config.data.synthetic
+    if not config.data.synthetic:
+        draw, drawn, others = order.held_out["validation"], defaultdict(list), defaultdict(list)
+        for number in range(draw.size):
+            stream = order.streams[draw.streams[draw.blend.locate(number)[0]]]
+            drawn[stream.name or stream.label].append(number)
+        sets = [NamedSet(name, Subset(whole, numbers), True) for name, numbers in drawn.items()]
+        for number, stream in enumerate(order.streams):
+            if stream.extents and stream.name and stream.name not in drawn:
+                others[stream.name].append(number)
+        most = max(1, draw.size // _LATECOMER_SHARE)
+        further = {name: _drawn_from(order, numbers, draw, most) for name, numbers in others.items()} | further
+    sets += [NamedSet(name, StoredSamples(own, config, "validation"), False) for name, own in further.items()]
+    return [one for one in sets if one.samples.epoch_size]
+
+
+def sets_of_files(further: dict[str, DataOrder], config: Config) -> list[NamedSet]:
+    """For an evaluation on these alone, which then make up its loss."""
+    return [NamedSet(name, StoredSamples(order, config, "validation"), True) for name, order in further.items()]

@@ -1,0 +1,28 @@
+"""Sampling from an exported model, with transformers."""
+
+from typing import Any
+
+import torch
+
+from shardsmith.devices.accelerator import claim, find_devices
+
+
+def generate(request: dict[str, Any]) -> list[int]:
+    from transformers import AutoModelForCausalLM, GenerationConfig, logging
+
+    logging.disable_progress_bar()
+    device = claim(find_devices("auto")[0]).device
+    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+    model = AutoModelForCausalLM.from_pretrained(request["folder"], dtype=dtype).to(device)
+    sampling = {"do_sample": True, "temperature": request["temperature"], "top_p": request["top_p"], "top_k": 0}
+    padding = [one for one in range(request["vocab"], model.config.vocab_size) if one != request["end"]]
+    model.generation_config = GenerationConfig(  # in place of a published model's own
+        max_new_tokens=request["max_tokens"],
+        eos_token_id=request["end"],
+        pad_token_id=request["end"],
+        suppress_tokens=padding or None,
+        **(sampling if request["temperature"] else {"do_sample": False}),
+    )
+    torch.manual_seed(request["seed"])
+    ids = torch.tensor([request["ids"]], device=device)
+    return list(model.generate(ids, attention_mask=torch.ones_like(ids))[0, ids.shape[1] :].tolist())
