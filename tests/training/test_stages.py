@@ -244,7 +244,7 @@ def test_ranks_that_torchrun_started_go_through_the_stages(job, texts, run_train
         "--nproc_per_node=2",
     )
     subprocess.run(
-        [*torchrun, "-m", "shardsmith", "train", save_config(config, tmp_path / "c.yaml")], check=True, timeout=200
+        [*torchrun, "-m", "shardsmith", "train", save_config(config, tmp_path / "c.yaml")], check=True, timeout=120
     )
     expected = run_train(config.updated(run={"dir": str(tmp_path / "forked")}))
     assert column(read_metrics(tmp_path / "joined"), "loss") == pytest.approx(column(expected, "loss"), rel=1e-6)

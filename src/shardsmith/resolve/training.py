@@ -75,7 +75,7 @@ def training_job(
         return job
     job.further_samples = job.further_samples or config.run.eval_batches * config.train.global_batch
     job.further = further_sets(config, job.data, job.further_samples)
-    job.peak_flops = peak_flops(job.config, resolved.device, launcher) if leads else None
+    job.peak_flops = peak_flops(job.config, resolved.device, launcher) if leads and is_first else None
     if is_first:
         warn_of_unreached(whole)
         _look_ahead(job, resolved, stages, reached, saved.state["consumed_samples"] if saved else 0)

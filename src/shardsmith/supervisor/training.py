@@ -55,8 +55,8 @@ def train_with(
                 stopped_by = supervisor.run(job, Recovery(job, launcher, folder, restarts), run_ranks)
             if stopped_by or not job.last_step:
                 return result_of(job.config, stopped_by, leads)
-            began_at, job = job.began_at, training_job(launcher, config, None, False, leads, is_first=False)
-            job.began_at = began_at
+            before, job = job, training_job(launcher, config, None, False, leads, is_first=False)
+            job.began_at, job.peak_flops = before.began_at, before.peak_flops
 
 
 def result_of(config: Config, stopped_by: str | None, leads: bool) -> TrainResult:
