@@ -11,7 +11,7 @@ from support.configs import small_config
 from shardsmith import InputError
 from shardsmith.api.data import data_settings, prepare
 from shardsmith.data.indexed import IndexedDataset
-from shardsmith.data.mixing import new_order
+from shardsmith.data.mixing import continued, new_order, with_held_out
 from shardsmith.data.samples import StoredSamples
 from shardsmith.data.sources import prepare_sources
 from shardsmith.data.tokenizers import TokenizerChoice, load_tokenizer, vocabulary_size
@@ -157,6 +157,18 @@ def test_a_sentencepiece_model_gives_its_own_ids(kind, folder, tmp_path, monkeyp
     (exported / "config.json").write_text('{"model_type": "llama"}')
     load_tokenizer(TokenizerChoice(str(folder))).save(exported)
     assert AutoTokenizer.from_pretrained(exported).encode(TEXTS[3], add_special_tokens=False) == theirs.encode(TEXTS[3])
+
+
+def test_a_longer_context_still_has_held_out_samples_and_none_is_trained_on(folder):
+    np.arange(40000, dtype=np.uint16).tofile(folder / "a.bin")
+    sources, short = sources_of(folder, 40000, "data.split=[95,5]")
+    long = short.updated(data={"seq_len": 100})
+    order = with_held_out(continued(new_order(sources, short), sources, long, 8), long)
+    held_out, training = (StoredSamples(order, long, split) for split in ("validation", "train"))
+    assert order.streams[0].ends[1] - order.streams[0].ends[0] < 100 and held_out.epoch_size > 10
+    tokens = np.concatenate([held_out[number][1:] for number in range(held_out.epoch_size)])
+    assert len(set(tokens)) == len(tokens) == 100 * held_out.epoch_size
+    assert set(tokens).isdisjoint(np.concatenate([training[number] for number in range(8, 800)]))
 
 
 def test_more_shards_than_may_be_open_at_once(folder):

@@ -1,5 +1,6 @@
 """Token ids back to back, perhaps after a header: datatrove's .ds, .npy, and llm.c's or nanoGPT's .bin."""
 
+import mmap
 import struct
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -11,7 +12,7 @@ from shardsmith.errors import InputError
 
 SUFFIXES = (".ds", ".npy", ".bin")
 _LLM_C_DTYPES, _LLM_C_HEADER = {20240520: "<u2", 20240801: "<u4"}, 1024  # by its magic number; bytes
-_PROBED_TOKENS = 2**16
+_PROBED_TOKENS = 2**14
 _REMEDY = "Set data.token_dtype, and model.vocab to the size of the tokenizer that made it."
 
 
@@ -22,7 +23,9 @@ class Packing(NamedTuple):
 
 
 def mapped(path: Path, dtype: str, offset: int = 0) -> np.ndarray:
-    return np.asarray(np.memmap(path, dtype, "r", offset)) if path.stat().st_size > offset else np.empty(0, dtype)
+    with path.open("rb") as file:
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.seek(0, 2) else b""
+    return np.frombuffer(content, dtype, offset=offset)
 
 
 def _npy_header(file: BinaryIO, path: Path) -> tuple[str, int, int]:
@@ -54,10 +57,11 @@ def _stated(path: Path) -> tuple[str, int, int | None] | None:
 
 def _by_vocabulary(path: Path, size: int, vocab: int) -> str:
     """Read too wide, ids are beyond the vocabulary. So the widest reading in which they are not is the right one."""
+    content = mapped(path, "u1")
     for width in (8, 4, 2):
         if size % width == 0 and vocab <= 256**width:
-            blocks = spread_blocks(mapped(path, f"<u{width}"), _PROBED_TOKENS, _PROBED_TOKENS // 16)
-            if 0 < max(int(block.max()) for _, block in blocks) < vocab:
+            blocks = spread_blocks(content.view(f"<u{width}"), _PROBED_TOKENS, _PROBED_TOKENS // 16)
+            if 0 < np.concatenate([block for _, block in blocks]).max() < vocab:
                 return f"<u{width}"
     problem = f"{path} does not state the width of its integers, and in none are they ids of a vocabulary of {vocab:,}."
     raise InputError(f"{problem} {_REMEDY}")

@@ -39,14 +39,15 @@ class StoredSamples:
 
     def _runs(self, number: int) -> Iterator[tuple[str, int, int]]:
         """Of the sample's tokens in their sources. There are several where files that were neighbours no longer are."""
-        which, at, seq_len = self._order.locate(self._split, number)
-        stream, starts, end = self._order.streams[which], self._starts[which], at + seq_len + 1
+        which, first, seq_len = self._order.locate(self._split, number)
+        stream, starts = self._order.streams[which], self._starts[which]
         if not stream.extents:
             raise InputError(f"Sample {number:,} came from {stream.label}, whose tokens are no longer there.")
-        while at < end:
-            prefix, start, _ = stream.extents[index := bisect(starts, at) - 1]
-            yield prefix, start + at - starts[index], (length := min(end, starts[index + 1]) - at)
-            at += length
+        for at, end in stream.stretches(self._split, first, seq_len + 1):
+            while at < end:
+                prefix, start, _ = stream.extents[index := bisect(starts, at) - 1]
+                yield prefix, start + at - starts[index], (length := min(end, starts[index + 1]) - at)
+                at += length
 
     def locate(self, number: int) -> tuple[Source, int]:
         """The sample's source, and the position of its first token there."""

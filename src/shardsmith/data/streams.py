@@ -9,6 +9,7 @@ block is always one run of text, which a later sequence length can cut in its ow
 """
 
 import math
+from collections.abc import Iterator
 from typing import Literal, NamedTuple, get_args
 
 from pydantic import BaseModel
@@ -73,14 +74,28 @@ class Stream(BaseModel):
         return [0, *self.ends][index], self.ends[index]
 
     def num_windows(self, split: Split, seq_len: int) -> int:
-        """They have `seq_len + 1` tokens, and overlap by one."""
+        """They have `seq_len + 1` tokens, and overlap by one. Held-out parts that a later length outgrows are joined."""
         start, end = self._bounds(split)
+        if split != "train" and end - start <= seq_len:
+            return max(0, (self.sections * (end - start) - 1) // seq_len)
         return self.sections * max(0, (end - start - 1) // seq_len)
 
     def held_out_window(self, split: Split, index: int, seq_len: int) -> int:
         """Its first token."""
+        start, end = self._bounds(split)
+        if end - start <= seq_len:
+            section, offset = divmod(index * seq_len, end - start)
+            return section * self.ends[-1] + start + offset
         section, window = divmod(index, self.num_windows(split, seq_len) // self.sections)
-        return section * self.ends[-1] + self._bounds(split)[0] + window * seq_len
+        return section * self.ends[-1] + start + window * seq_len
+
+    def stretches(self, split: Split, at: int, count: int) -> Iterator[tuple[int, int]]:
+        """Where so many tokens of a split lie, from this one on: the start and end of each run of them."""
+        start, end = self._bounds(split)
+        while count:
+            section = at // self.ends[-1] * self.ends[-1]
+            yield at, at + (length := min(count, section + end - at))
+            at, count = section + self.ends[-1] + start, count - length
 
     def beginning(self, seq_len: int, seed: int) -> Position:
         return Position(seq_len, seed, self.block_windows * seq_len)

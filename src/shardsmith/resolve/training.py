@@ -130,7 +130,11 @@ def _announce(job: Job, subject: str, chosen: list[str], reached: int, stage: St
         log.info("The stage of steps %d to %d: %s", stage.first, stage.last, sizes)
     log.info("Training %s%s", subject, f", resuming after step {job.resume_step}" if job.resume_step else "")
     log.info("Layout: %s%s", Layout.of(config), f" (the planner chose {', '.join(chosen)})" if chosen else "")
-    if config.run.eval_every and any(config.data.split[1:2]) and not reached:
-        streams = zip(job.data.streams, job.data.phases[-1].units, strict=True)
+    if (
+        config.run.eval_every
+        and any(config.data.split[1:2])
+        and (not reached or not job.data.held_out["validation"].size)
+    ):
+        streams = zip(job.data.streams, job.data.phases[-1].units, strict=False)
         if small := [one.label for one, n in streams if n and not one.num_windows("validation", config.data.seq_len)]:
             log.warning("No validation on %s: too little text to spare a sample.", some_of(small))
