@@ -74,7 +74,7 @@ class Stream(BaseModel):
         return [0, *self.ends][index], self.ends[index]
 
     def num_windows(self, split: Split, seq_len: int) -> int:
-        """They have `seq_len + 1` tokens, and overlap by one. Held-out parts that a later length outgrows are joined."""
+        """They have `seq_len + 1` tokens, and overlap by one. Held-out parts shorter than that are joined."""
         start, end = self._bounds(split)
         if split != "train" and end - start <= seq_len:
             return max(0, (self.sections * (end - start) - 1) // seq_len)
