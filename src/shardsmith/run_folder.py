@@ -39,8 +39,10 @@ class Parent(NamedTuple):
     run: str  # its folder
     step: int
     weights_only: bool
-    tokens: int  # that it had had
-    lr: float
+    samples: int = 0  # that it had had
+    tokens: int = 0
+    lr: float = 0.0
+    outline: dict[str, Any] | None = None  # of its config then: see `config.stages.outline`
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,10 @@ class RunFolder:
         return self.root / "guard.jsonl"
 
     @property
+    def parent(self) -> Path:
+        return self.root / "parent.json"
+
+    @property
     def status(self) -> Path:
         return self.root / "status.json"
 
@@ -118,7 +124,7 @@ class RunFolder:
         return TuneFolder(self.root.absolute() / "tune")
 
     def read_parent(self) -> Parent | None:
-        if not (path := self.root / "parent.json").exists():
+        if not (path := self.parent).exists():
             return None
         try:
             return TypeAdapter(Parent).validate_json(path.read_bytes())
@@ -126,7 +132,7 @@ class RunFolder:
             raise InputError(f"{path} is damaged. Restore it, or delete it and remove run.init_from.") from None
 
     def write_parent(self, parent: Parent) -> None:
-        write_atomically(self.root / "parent.json", json.dumps(parent._asdict(), indent=1))
+        write_atomically(self.parent, json.dumps(parent._asdict(), indent=1))
 
     def request_stop(self, reason: str) -> None:
         write_atomically(self.stop_request, self.strongest_reason(reason))

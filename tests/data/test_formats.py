@@ -96,6 +96,12 @@ def test_each_format_gives_the_same_tokens(kind, vocab, width, folder, tmp_path)
         assert np.array_equal(samples[number], ids[start : start + 17])
 
 
+def test_a_vocabulary_that_fills_a_width_tells_nothing(folder):
+    ids_below(100277).astype("<u4").tofile(folder / "train.bin")
+    with pytest.raises(InputError, match=r"nearly any 16 bits.*data\.token_dtype"):
+        sources_of(folder, 65536)
+
+
 def test_a_width_in_doubt_is_asked_for(folder):
     (ids := ids_below(200)).astype(np.uint8).tofile(folder / "train.bin")
     with pytest.raises(InputError, match=r"does not state the width.*data\.token_dtype"):

@@ -95,6 +95,8 @@ def test_the_weights_alone_start_at_step_0_with_a_validation(job, parent, run_tr
     assert column(lines, "step") == [0, 1] and lines[1]["consumed_samples"] == 4
     assert lines[0]["val_losses"] == read_metrics(parent)[-1]["val_losses"]
     assert read_curve(tmp_path / "tensorboard", "val_losses/unseen").steps.tolist() == [0, 1]
+    assert load_config(tmp_path / "config.yaml").run.init_weights_only
+    assert not load_config(tmp_path / "config.yaml", f"run.init_from={tmp_path}", "run.dir=b").run.init_weights_only
 
 
 @pytest.mark.parametrize(
@@ -104,7 +106,7 @@ def test_the_weights_alone_start_at_step_0_with_a_validation(job, parent, run_tr
         (["model.hidden=24", "train.steps=9"], "a different model"),
         ([], "is at step 6. Raise it"),
         (["run.init_from={parent}/checkpoints/step-4"], "no checkpoint of step 4"),
-        (["run.init_from=null", "optimizer.anneal_steps=5"], "needs all of run.init_from"),
+        (["run.init_from=null", "optimizer.anneal_steps=5"], "needs run.init_from"),
     ],
 )
 def test_a_branch_that_cannot_be_is_refused(more, message, job, parent, run_train, tmp_path):
@@ -155,10 +157,78 @@ def test_stages_are_what_changing_the_run_by_hand_gives(job, texts, run_train, t
     assert len(set(predicted)) == len(predicted)
 
 
+@pytest.fixture(scope="module")
+def staged_parent(job, run_train, tmp_path_factory):
+    stages = [{"step": 2, "weights": [1, 1]}, {"tokens": 128, "seq_len": 24, "global_batch": 2}]
+    folder = tmp_path_factory.mktemp("staged")
+    run_train(job(folder, {"data": {"stages": stages}}, "layout.micro_batch=4"))
+    return folder
+
+
+def test_a_branch_of_a_later_stage_takes_its_next_steps_and_is_planned_by_them(staged_parent, run_train, tmp_path):
+    start = staged_parent / "config.yaml", f"run.init_from={staged_parent}/checkpoints/step-3", f"run.dir={tmp_path}"
+    assert "sequence 24, global batch 2, 3 steps, 144 tokens" in plan(load_config(*start)).subject
+    assert "2,000 steps" in plan(load_config(*start, "optimizer.anneal_steps=2000")).subject
+    foreseen = inspect_step(list(map(str, start)), 4, None, None, 0)
+    assert foreseen == inspect_step([str(staged_parent)], 4, None, None, 0)
+    run_train(load_config(*start, "run.stop_every=4"))
+    lines = run_train(load_config(tmp_path / "config.yaml", "run.stop_every=null"))
+    assert numbers(lines) == numbers(read_metrics(staged_parent)[3:])
+
+
+@pytest.mark.parametrize("is_edited", [False, True], ids=["override", "edited file"])
+def test_what_a_branch_is_given_holds_over_its_parents_stages(is_edited, staged_parent, run_train, tmp_path):
+    given = "data.weights=[0,1]", "data.seq_len=8", f"run.init_from={staged_parent}", f"run.dir={tmp_path}/run"
+    config = load_config(staged_parent / "config.yaml", *given, "train.steps=8")
+    if is_edited:
+        config = load_config(save_config(config, tmp_path / "edited.yaml"))
+    run_train(config.updated(run={"stop_every": 7}))
+    lines = run_train(config)
+    assert column(lines, "consumed_tokens") == [128 + 4 * 48 + 16, 128 + 4 * 48 + 32]
+    for step in 7, 8:
+        samples = inspect_step([str(tmp_path / "run")], step, None, None, 0)["samples"]
+        assert [(Path(one["source"]).stem, one["tokens"]) for one in samples] == [("prose", 9)] * 2
+
+
+def test_a_branch_counts_tokens_as_its_parent_had_them(parent, job, tmp_path):
+    stages = {"data": {"seq_len": 8, "stages": [{"tokens": 384 + 64, "global_batch": 2}]}}
+    values = job(tmp_path, stages, f"run.init_from={parent}").model_dump(mode="json", exclude={"train": {"steps"}})
+    found = plan(load_config(values, "train.tokens=512")).stages
+    assert [(one["first_step"], one["last_step"]) for one in found] == [(7, 8), (9, 12)]
+
+
+def test_a_change_that_a_stage_has_replaced_is_refused_on_a_resume(staged_parent, run_train, tmp_path):
+    copy = shutil.copytree(staged_parent, tmp_path / "run")
+    with pytest.raises(InputError, match=r"data\.weights.*would change nothing"):
+        run_train(load_config(copy / "config.yaml", "data.weights=[0,1]", "train.steps=8"), allow_changes=True)
+
+
+def test_a_path_keeps_its_name_and_weight_in_a_later_stage(job, texts, tmp_path):
+    code, prose = str(texts / "code.txt"), str(texts / "prose.txt")
+    stages = [{"step": 2, "paths": [prose, "new.txt"], "weights": [2, 5]}, {"step": 3, "paths": [prose, code]}]
+    _, second, third = stages_of(job(tmp_path, {"data": {"names": ["a", "b"], "stages": stages}}))
+    assert second.config.data.names == ["b", "new"]
+    assert (third.config.data.names, third.config.data.weights) == (["b", "a"], [2, 3])
+
+
+def test_a_fresh_run_does_not_adopt_the_parent_of_an_aborted_one(job, parent, run_train, tmp_path):
+    run_train(job(tmp_path, f"run.init_from={parent}", "train.steps=7"))
+    shutil.rmtree(tmp_path / "checkpoints")
+    run_train(job(tmp_path, "train.steps=2"))
+    assert column(run_train(job(tmp_path, "train.steps=3")), "step") == [1, 2, 3]
+    assert read_curve(tmp_path, "loss").steps.tolist() == [1, 2, 3]
+
+
 def test_a_later_stages_fault_shows_before_the_first_step(job, run_train, tmp_path):
     for stage, message in ({"paths": ["nowhere"]}, "no such file"), ({"seq_len": 99999}, "too little text"):
         with pytest.raises(InputError, match=message):
             run_train(job(tmp_path / "new", {"data": {"stages": [{"step": 4} | stage]}}))
+    (short := tmp_path / "short.txt").write_text("Twenty letters, or so.")
+    longer = {"data": {"stages": [{"step": 4, "seq_len": 32}], "validation_paths": {"tiny": str(short)}}}
+    with pytest.raises(InputError, match="too long for tiny"):
+        run_train(job(tmp_path / "new", longer))
+    with pytest.raises(InputError, match="needs weights"):
+        job(tmp_path, {"data": {"stages": [{"step": 4, "paths": ["one", "another"]}]}})
     with pytest.raises(InputError, match="out of order"):
         job(tmp_path, {"data": {"stages": [{"step": 4}, {"tokens": 10}]}})
     assert not (tmp_path / "new").exists()
@@ -210,6 +280,22 @@ def test_eval_agrees_with_the_runs_own_losses_in_any_layout(layout, parent, laun
     assert found["losses"] == pytest.approx(line["val_losses"], rel=1e-5)
     assert found["bits_per_byte"] == pytest.approx(found["loss"] / math.log(2), rel=0.02)  # but for a document's end
     assert files_of(parent) == before
+
+
+def test_eval_takes_the_layout_of_a_later_stage(staged_parent, launcher):
+    expected = read_metrics(staged_parent)[-1]["val_losses"]
+    assert evaluated(launcher, staged_parent)["losses"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_eval_reads_no_text_for_a_run_that_names_no_tokenizer(texts, run_train, launcher, tmp_path):
+    np.save(tokens := tmp_path / "tokens.npy", np.arange(4000) % 999)
+    data = {"data": {"paths": [str(tokens)]}}
+    run_train(
+        small_config(texts, tmp_path / "run", data, "model.vocab=999", "train.steps=1", "cluster.devices_per_node=1")
+    )
+    with pytest.raises(InputError, match="names no tokenizer"):
+        evaluated(launcher, tmp_path / "run", files=[str(texts / "code.txt")])
+    assert evaluated(launcher, tmp_path / "run", files=[str(tokens)])["bits_per_byte"] is None
 
 
 def test_eval_on_files_and_generate_agree_with_transformers(parent, launcher, tmp_path):

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from itertools import takewhile
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from shardsmith.data.tokenizing import Recipe, tell_of_special_tokens, write_tok
 from shardsmith.errors import InputError
 from shardsmith.files import LineFollower
 from shardsmith.outputs import not_ours
+from shardsmith.resolve.branching import parent_of
 from shardsmith.resolve.data import starts_documents
 from shardsmith.resolve.resuming import order_to_inspect
 from shardsmith.run_folder import RunFolder
@@ -165,7 +166,12 @@ def inspect_step(
         StoredSamples(order, config, "train"),
         load_tokenizer(choice or TokenizerChoice.of(config.data)),
     )
-    first, end = _sample_range(config, step, LineFollower(RunFolder(Path(config.run.dir)).metrics) if goes_on else [])
+    lines: Iterable[dict[str, Any]] = LineFollower(RunFolder(Path(config.run.dir)).metrics) if goes_on else []
+    if (parent := parent_of(config)) and not parent.weights_only:
+        if step <= parent.step:
+            raise InputError(f"This run begins after step {parent.step:,}. Inspect its parent, {parent.run}.")
+        lines = chain([{"step": parent.step, "consumed_samples": parent.samples}], lines)
+    first, end = _sample_range(config, step, lines)
     found = []
     for number in range(first, end)[:count]:
         source, position = samples.locate(number)

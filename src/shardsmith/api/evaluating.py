@@ -16,6 +16,7 @@ from shardsmith.config.layout import Layout
 from shardsmith.config.names import names_of
 from shardsmith.config.settings import Config
 from shardsmith.config.validation import with_shape
+from shardsmith.data.listing import match_held_out
 from shardsmith.data.mixing import lost_held_out, relocated, with_held_out
 from shardsmith.data.tokenizers import ByteTokenizer, Tokenizer, TokenizerChoice
 from shardsmith.data.validation import NamedSet, further_sets, named_sets, set_of_files, sets_of_files
@@ -45,9 +46,8 @@ def _config_for(stored: Config, overrides: Sequence[str], has_files: bool) -> Co
     for key in [key for key in keys if not f"{key}.".startswith(_FREE)]:
         raise InputError(f"eval takes no {key}. It takes {', '.join(one.rstrip('.') for one in _FREE)}.")
     values = stored.model_dump(mode="json", exclude={"backend"})
-    if stored.cluster.is_remote or any(
-        key.startswith(("layout", "cluster", "train.global", "data.seq")) for key in keys
-    ):
+    is_moved = any(key.startswith(("layout", "cluster", "train.global", "data.seq")) for key in keys)
+    if stored.cluster.is_remote or is_moved:
         values |= {
             "layout": {},
             "tune": {},
@@ -56,7 +56,9 @@ def _config_for(stored: Config, overrides: Sequence[str], has_files: bool) -> Co
     values["train"]["rampup_batch"] = None
     if has_files:  # the run's own data need not be there
         values["data"] |= {"synthetic": True, "validation_paths": {}}
-    return with_shape(placed(load_config(native.escaped(values), *overrides)))
+    config = with_shape(placed(load_config(native.escaped(values), *overrides)))
+    config._layout_yields = stored._layout_yields and not is_moved
+    return config
 
 
 def _tokens_and_bytes(named: NamedSet, config: Config, tokenizer: Tokenizer | None) -> tuple[int, int]:
@@ -98,8 +100,14 @@ def evaluate(
 def evaluate_with(launcher: Launcher, saved: Saved, config: Config, files: Sequence[str] = ()) -> dict[str, Any]:
     config = (resolved := resolve(config, launcher)).config
     job = Job(config=with_layout(config, choose_layout(config, resolved.predictor)))
-    job.parent = Parent(str(saved.run.root.resolve()), saved.step, True, 0, 0)
+    job.parent = Parent(str(saved.run.root.resolve()), saved.step, weights_only=True)
+    tokenizer = None if config.data.synthetic and not files else tokenizer_of(config, None, is_quiet=True)
     if files:
+        texts = [file for match in match_held_out("eval", list(files), config.data) for file in match.texts]
+        if not tokenizer and not all(file.holds_ids(config.data.text_key) for file in texts):
+            raise InputError(
+                f"{saved.run.root} names no tokenizer. To read text, pass the data.tokenizer= of its tokens."
+            )
         named = zip(names_of(list(dict.fromkeys(files))), dict.fromkeys(files), strict=True)
         job.further = {name: set_of_files(name, [entry], config, _ALL) for name, entry in named}
         sets = sets_of_files(job.further, config)
@@ -115,7 +123,6 @@ def evaluate_with(launcher: Launcher, saved: Saved, config: Config, files: Seque
     log.info("Evaluating step %d of %s, with %s", saved.step, saved.run.root, Layout.of(job.config))
     request = {"job": job.model_dump(mode="json"), "only_further": bool(files)}
     found = launcher.run(f"{WORKER}:evaluate", request, config.num_devices)[0]
-    tokenizer = None if config.data.synthetic and not files else tokenizer_of(config, None, is_quiet=True)
     sizes = {one.name: _tokens_and_bytes(one, config, tokenizer) for one in sets}
     by_name = {name: _figures(loss, *sizes[name]) for name, loss in found["val_losses"].items()}
     whole = [sizes[one.name] for one in sets if one.is_in_val_loss] or list(sizes.values())

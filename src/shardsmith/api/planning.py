@@ -8,17 +8,17 @@ from typing import Any
 from shardsmith.architecture.shape import Shape
 from shardsmith.config.layout import KEYS, Layout
 from shardsmith.config.settings import AnyConfig, Config
-from shardsmith.config.stages import Stage, stages_of
+from shardsmith.config.stages import Stage, has_other_sizes, stages_of
 from shardsmith.config.validation import with_shape
 from shardsmith.planner.advice import what_fp8_would_gain, what_would_fit, with_devices
-from shardsmith.planner.choice import own_layout, pick, search_space
+from shardsmith.planner.choice import choose_layout, own_layout, pick, search_space
 from shardsmith.planner.deadline import fewest_devices
 from shardsmith.planner.doubt import grounds
 from shardsmith.planner.predictor import Predictor
 from shardsmith.planner.survey import survey
 from shardsmith.report.plans import describe_layout, job_in_words, whole_steps
+from shardsmith.resolve.branching import as_branch, parent_of
 from shardsmith.resolve.resolving import ResolvedModel, resolve, with_layout
-from shardsmith.resolve.staging import has_other_sizes, layout_for_other_sizes
 from shardsmith.trainers.loading import tell_of_import
 from shardsmith.trainers.registry import traits_name
 
@@ -43,8 +43,8 @@ class Plan:
 def plan(config: AnyConfig, *, top: int = 10) -> Plan:
     """Ranks the layouts of `tune.space` by predicted step time."""
     given = with_shape(config)
-    first, *later = stages_of(whole := (resolved := _resolve(given)).config)
-    resolved = resolve(_alone(first)) if whole.data.stages else resolved
+    resolved, (first, *later) = _resolve(given)
+    whole, resolved = resolved.config, _of_first(resolved, first)
     config, predictor = resolved.config, resolved.predictor
     own = own_layout(config, predictor)
     found = search_space(config, predictor)
@@ -68,7 +68,7 @@ def plan(config: AnyConfig, *, top: int = 10) -> Plan:
     fastest = next((layout for layout, prediction in found.items() if prediction.fit != "no"), None)
     is_faster = fastest and fitting and found[fastest].step_seconds < _WORTH_A_TRIAL * found[fitting[0]].step_seconds
     doubtful = row(fastest, None) if fastest and is_faster else None
-    subject = f"{resolved.on(hardware.name)}; {job_in_words(whole)}"
+    subject = f"{resolved.on(hardware.name)}; {job_in_words([first, *later])}"
     stages = [_stage_row(stage, own or chosen, first) for stage in (first, *later)] if later and chosen else []
     return Plan(
         rows, best, own_row or None, advice, subject, grounds(predictor.setting), hint or None, doubtful, stages
@@ -79,10 +79,14 @@ def _alone(stage: Stage) -> Config:
     return stage.config.updated(train={"steps": stage.last - stage.first + 1})
 
 
+def _of_first(resolved: ResolvedModel, first: Stage) -> ResolvedModel:
+    return resolve(_alone(first)) if resolved.config.data.stages or first.first > 1 else resolved
+
+
 def _stage_row(stage: Stage, first_layout: Layout | None, first: Stage) -> dict[str, Any]:
     """With the layout that `train` would give it."""
     config, predictor = (resolved := resolve(_alone(stage))).config, resolved.predictor
-    layout = layout_for_other_sizes(config, predictor) if has_other_sizes(config, first.config) else first_layout
+    layout = choose_layout(config, predictor) if has_other_sizes(config, first.config) else first_layout
     assert layout
     sizes = {"seq_len": config.data.seq_len, "global_batch": config.train.global_batch}
     return {"first_step": stage.first, "last_step": stage.last, **sizes, **describe_layout(layout, predictor, config)}
@@ -90,8 +94,8 @@ def _stage_row(stage: Stage, first_layout: Layout | None, first: Stage) -> dict[
 
 def within_days(config: AnyConfig, days: float) -> Config:
     """The config on the fewest devices that are predicted to end the run by then. Its own layout is dropped."""
-    resolved, given = _resolve(config, is_quiet=True), with_shape(config)
-    stages = list(map(_alone, stages_of(resolved.config)))
+    (resolved, ahead), given = _resolve(config, is_quiet=True), with_shape(config)
+    stages = list(map(_alone, ahead))
     flops = [Shape.of(one).step_flops(one.train.global_batch) * whole_steps(one) for one in stages]
     heaviest = stages[flops.index(max(flops))]  # it decides, and has its share of the days
     step_seconds = days * 86400 * max(flops) / sum(flops) / whole_steps(heaviest)
@@ -119,9 +123,10 @@ def _logged_seconds(config: Config) -> float | None:
 
 def plan_device_counts(config: AnyConfig, counts: Iterable[int]) -> list[dict[str, Any]]:
     """The pick for each number of devices. Where nothing fits, `layout` is None and `reason` says why."""
-    if (resolved := _resolve(config)).config.data.stages:
+    resolved, (first, *later) = _resolve(config)
+    if later:
         log.info("This compares the first stage alone.")
-        resolved = resolve(_alone(stages_of(resolved.config)[0]))
+    resolved = _of_first(resolved, first)
     config, predictor, rows = resolved.config, resolved.predictor, []
     for count in counts:
         scaled = Predictor(with_devices(predictor.setting, count))
@@ -139,17 +144,20 @@ def plan_device_counts(config: AnyConfig, counts: Iterable[int]) -> list[dict[st
     return rows
 
 
-def _resolve(config: AnyConfig, is_quiet: bool = False) -> ResolvedModel:
+def _resolve(config: AnyConfig, is_quiet: bool = False) -> tuple[ResolvedModel, list[Stage]]:
+    """Also returns its stages: of a branch, only the steps after its parent's."""
     tell_of_import(config := with_shape(config), "Approximated")
-    config, predictor = (resolved := resolve(config)).config, resolved.predictor
+    parent = parent_of(config) if config.run.init_from else None
+    config, predictor = (resolved := resolve(as_branch(config) if parent else config)).config, resolved.predictor
+    stages = stages_of(config, parent.step if parent and not parent.weights_only else 0)
     if is_quiet:
-        return resolved
+        return resolved, stages
     size, trainer = predictor.setting.shape.num_parameters, traits_name(config)
     log.info(
         "%s, %s parameters, %s, %s, with the %s trainer's traits",
-        *(config.model.family, f"{size / 1e6:,.1f}M", config.train.numbers, job_in_words(config), trainer),
+        *(config.model.family, f"{size / 1e6:,.1f}M", config.train.numbers, job_in_words(stages), trainer),
     )
     log.info("%d x %s", config.num_devices, grounds(predictor.setting))
     if config.data.mask_documents and config.data.document_tokens is None and predictor.setting.traits.is_ours:
         log.info("Documents are taken to fill whole samples. Shorter ones save attention: set data.document_tokens.")
-    return resolved
+    return resolved, stages

@@ -281,6 +281,8 @@ class AnyConfig(Section):
     _origins: dict[str, str] = PrivateAttr(default_factory=dict)  # dotted key: the file that set it
     _references: References = PrivateAttr(default_factory=dict)
     _imported: Imported | None = PrivateAttr(None)
+    _tokens: int | None = PrivateAttr(None)  # `train.tokens`, once it has been turned into steps
+    _layout_yields: bool = PrivateAttr(False)  # it was given for another length or batch
 
     def __eq__(self, other: object) -> bool:
         """Where the values came from makes no difference."""

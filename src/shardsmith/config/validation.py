@@ -95,7 +95,7 @@ def _with_tokens_as_steps(config: AnyConfig) -> AnyConfig:
         raise config.blame("train.tokens", "cannot go with train.steps. Remove one.")
     if not isinstance(config, Config):
         raise config.blame("train.tokens", "needs data.seq_len, to count the steps. Set train.steps.")
-    steps = steps_reaching(config, tokens)
+    steps, config._tokens = steps_reaching(all_stages(config), tokens), tokens
     config._origins["train.steps"] = config._origins.get("train.tokens", "")
     return config.updated(train={"steps": steps, "tokens": None})
 
@@ -122,6 +122,9 @@ def _validate(draft: Draft) -> tuple[AnyConfig | None, list[str]]:
     if (writer := draft.origins.get("tune.chosen")) is not None:  # a key that is set over that file is the user's
         chosen = [key for key in config.tune.chosen if draft.origins.get(f"layout.{key}", writer) == writer]
         config = config.updated(tune={"chosen": chosen})
+        origins = [draft.origins.get(f"run.{key}") for key in ("init_weights_only", "init_from", "dir")]
+        if origins[0] == writer and writer not in origins[1:]:  # how that run began, and not how its branch does
+            config = config.updated(run={"init_weights_only": False})
     config._origins.update(draft.origins)
     if isinstance(config, Config) and config.data.stages:
         if config.train.rampup_batch:

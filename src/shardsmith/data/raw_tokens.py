@@ -13,6 +13,7 @@ from shardsmith.errors import InputError
 SUFFIXES = (".ds", ".npy", ".bin")
 _LLM_C_DTYPES, _LLM_C_HEADER = {20240520: "<u2", 20240801: "<u4"}, 1024  # by its magic number; bytes
 _PROBED_TOKENS = 2**14
+_TELLING_SHARE = 0.99  # a vocabulary that fills more of a width would let any file pass
 _REMEDY = "Set data.token_dtype, and model.vocab to the size of the tokenizer that made it."
 
 
@@ -62,6 +63,9 @@ def _by_vocabulary(path: Path, size: int, vocab: int) -> str:
         if size % width == 0 and vocab <= 256**width:
             blocks = spread_blocks(content.view(f"<u{width}"), _PROBED_TOKENS, _PROBED_TOKENS // 16)
             if 0 < np.concatenate([block for _, block in blocks]).max() < vocab:
+                if vocab > _TELLING_SHARE * 256**width:
+                    problem = f"{path} does not state the width of its integers, and nearly any {8 * width} bits"
+                    raise InputError(f"{problem} are an id of a vocabulary of {vocab:,}. Set data.token_dtype.")
                 return f"<u{width}"
     problem = f"{path} does not state the width of its integers, and in none are they ids of a vocabulary of {vocab:,}."
     raise InputError(f"{problem} {_REMEDY}")

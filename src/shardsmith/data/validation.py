@@ -75,13 +75,13 @@ def further_sets(config: Config, order: DataOrder, most: int | None) -> dict[str
     """Of `data.validation_paths`. `most` is the samples that each has had so far, if the run has begun."""
     most = most or config.run.eval_batches * config.train.global_batch
     sets = {name: set_of_files(name, paths, config, most) for name, paths in config.data.validation_paths.items()}
-    refuse_overlap(sets, order.sources)
+    _refuse_overlap(sets, order.sources)
     if taken := sets.keys() & {stream.name for stream in order.streams}:
         raise config.blame("data.validation_paths", f"uses the name of a source, {min(taken)!r}. Choose another.")
     return sets
 
 
-def refuse_overlap(sets: dict[str, DataOrder], training: list[Source]) -> None:
+def _refuse_overlap(sets: dict[str, DataOrder], training: list[Source]) -> None:
     trained = {part.digest: one.label for one in training if one.weight for part in one.parts if part.num_tokens}
     for name, order in sets.items():
         for digest in {digest for stream in order.streams for digest in stream.parts} & trained.keys():

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from shardsmith.architecture.rules import Violation, violations
@@ -16,6 +17,7 @@ log = logging.getLogger(__name__)
 
 _TIE = 1.02  # the planner cannot tell layouts this close apart
 _QUICK_EFFORT = 300
+_FIRST_TO_YIELD = ("micro_batch", "recompute", "recompute_method", "recompute_layers")
 _NULLABLE = {key for key in KEYS if Layout._field_defaults[key] is None}
 
 
@@ -49,6 +51,19 @@ def without_outdated_choices(config: SomeConfig) -> SomeConfig:
 
 
 def choose_layout(config: Config, predictor: Predictor) -> Layout:
+    """Keys that the user set for another length or batch hold for as long as a layout with them is valid and fits."""
+    if not config._layout_yields:
+        return _completed(config, predictor)
+    chosen = [key for key in config.tune.chosen if key in KEYS]
+    for dropped in (chosen, [*chosen, *_FIRST_TO_YIELD]):
+        with suppress(InputError):
+            layout = _completed(config.updated(layout=dict.fromkeys(dropped), tune={"chosen": []}), predictor)
+            if predictor.predict(layout).fits:
+                return layout
+    return _completed(config.updated(layout=dict.fromkeys(KEYS), tune={"chosen": []}), predictor)
+
+
+def _completed(config: Config, predictor: Predictor) -> Layout:
     config = without_outdated_choices(config)
     given = {
         key: Layout._field_defaults[key] for key in predictor.setting.work.trainer.fixed_keys(config)

@@ -7,7 +7,7 @@ from rich.table import Table
 from shardsmith.config.layout import Layout
 from shardsmith.config.rampup import Rampup
 from shardsmith.config.settings import Config
-from shardsmith.config.stages import stage_at
+from shardsmith.config.stages import Stage
 from shardsmith.planner.predictor import Predictor
 from shardsmith.report.tables import figure, layout_cells, layout_columns, new_table, shown
 
@@ -45,11 +45,11 @@ def plan_figures(rows: list[dict[str, Any]]) -> dict[str, tuple[str, str]]:
     return {key: form for key, form in PLAN_FIGURES.items() if any(row.get(key) is not None for row in rows)}
 
 
-def job_in_words(config: Config) -> str:
-    train, seq_len = config.train, config.data.seq_len
-    tokens = stage_at(config, train.steps).tokens_after(train.steps)
+def job_in_words(stages: list[Stage]) -> str:
+    first, last = stages[0], stages[-1]
+    train, seq_len, tokens = first.config.train, first.config.data.seq_len, last.tokens_after(last.last)
     size, suffix = next((size, suffix) for size, suffix in _TOKEN_UNITS if tokens >= size)
-    length = f"{train.steps:,} steps, {tokens / size:.4g}{suffix} tokens"
+    length = f"{last.last - first.first + 1:,} steps, {tokens / size:.4g}{suffix} tokens"
     return f"sequence {seq_len:,}, global batch {train.global_batch:,}, {length}"
 
 

@@ -5,9 +5,10 @@ import shutil
 from pathlib import Path
 
 from shardsmith.checkpoint import catalog
+from shardsmith.config.layout import KEYS
 from shardsmith.config.settings import Config
-from shardsmith.config.stages import stage_at
-from shardsmith.errors import InputError
+from shardsmith.config.stages import SECTIONS, all_stages, changed_in_vain, from_step, outline, steps_reaching
+from shardsmith.config.stored import read_stored
 from shardsmith.files import write_atomically
 from shardsmith.run_folder import Parent, RunFolder
 
@@ -49,16 +50,38 @@ def parent_of(config: Config) -> Parent | None:
     manifest = catalog.read_manifest(catalog.step_folder(RunFolder(run).checkpoints, step))
     state, line = manifest["state"], RunFolder(run).metrics_of(step) or {}
     lr = state.get("lr", line.get("lr", config.optimizer.lr))
-    return Parent(str(run), step, config.run.init_weights_only, catalog.consumed_tokens(manifest), lr)
+    tokens, stored = catalog.consumed_tokens(manifest), read_stored(RunFolder(run))
+    had = outline(stored, step, tokens) if stored else None
+    return Parent(str(run), step, config.run.init_weights_only, state["consumed_samples"], tokens, lr, had)
+
+
+def _going_on(config: Config, parent: Parent) -> Config:
+    """What is given along with `run.init_from`, or differs from the parent's config, holds over the stages so far."""
+    now, origins = outline(config, parent.step, parent.tokens), config._origins
+
+    def is_given(key: str) -> bool:
+        inherited = origins.get("data.stages") if now["stages"] else None
+        return origins.get(key) == origins.get("run.init_from") and origins.get(key) not in (None, inherited)
+
+    given = {key for key, section in SECTIONS.items() if is_given(f"{section}.{key}")}
+    before = parent.outline or now
+    branch = from_step(config, parent.step, parent.tokens, given | changed_in_vain(now, before))
+    is_resized = (branch.data.seq_len, branch.train.global_batch) != (before["seq_len"], before["global_batch"])
+    branch._layout_yields = is_resized and not any(is_given(f"layout.{key}") for key in KEYS)
+    if config._tokens and not config.train.rampup_batch:
+        steps = steps_reaching(all_stages(branch, parent.step, parent.tokens), config._tokens)
+        return branch.updated(train={"steps": steps})
+    return branch
 
 
 def as_branch(config: Config) -> Config:
-    """With its parent's step pinned, and `optimizer.anneal_steps` spelt out as a schedule."""
+    """With its parent's step pinned, the stages so far folded in, and `optimizer.anneal_steps` as a schedule."""
     parent, steps = parent_of(config), config.optimizer.anneal_steps
     if config.run.init_weights_only and not parent:
         raise config.blame("run.init_weights_only", "needs run.init_from.")
     if steps and (not parent or parent.weights_only):
-        raise config.blame("optimizer.anneal_steps", "counts from a parent's step, so it needs all of run.init_from.")
+        problem = "counts from a parent's step, so it needs run.init_from, without run.init_weights_only."
+        raise config.blame("optimizer.anneal_steps", problem)
     if not parent:
         return config
     config = config.updated(
@@ -66,16 +89,12 @@ def as_branch(config: Config) -> Config:
     )
     if parent.weights_only:
         return config
-    counts_tokens = "train.tokens" in config._origins or any(stage.tokens for stage in config.data.stages)
-    if counts_tokens and stage_at(config, parent.step).tokens_after(parent.step) != parent.tokens:
-        raise InputError(
-            f"{parent.run} had other batches or lengths than this config has up to step {parent.step:,}, so a count of "
-            "tokens could be meant from either. Give train.steps, and the stages by their steps."
-        )
+    config = _going_on(config, parent)
     if steps:
         schedule = {"schedule": "wsd", "decay_start": parent.step, "decay_steps": None, "warmup_steps": 0}
         rates = {"lr": parent.lr, "min_lr": min(parent.lr, config.optimizer.min_lr), "anneal_steps": None}
         config = config.updated(optimizer=schedule | rates, train={"steps": parent.step + steps})
+    config._tokens = None
     if config.train.steps <= parent.step:
         raise config.blame(
             "train.steps", f"counts from the parent's beginning, and that is at step {parent.step:,}. Raise it."
@@ -83,8 +102,17 @@ def as_branch(config: Config) -> Config:
     return config
 
 
-def record_parent(folder: RunFolder, parent: Parent) -> None:
-    """With the parent's guard's decisions, which also skip steps ahead, and the settings of a published model."""
+def record_parent(folder: RunFolder, parent: Parent | None) -> None:
+    """For a run with no checkpoint yet. What an earlier try took from another parent is removed.
+
+    It takes the parent's guard's decisions, which also skip steps ahead, and the settings of a published model.
+    """
+    if (recorded := folder.read_parent()) and recorded != parent:
+        folder.guard.unlink(missing_ok=True)
+        shutil.rmtree(folder.from_hf, ignore_errors=True)
+        folder.parent.unlink()
+    if not parent:
+        return
     source = RunFolder(Path(parent.run))
     if source.guard.exists() and not parent.weights_only:
         write_atomically(folder.guard, source.guard.read_text())

@@ -30,7 +30,9 @@ log = logging.getLogger(__name__)
 
 
 def with_layout(config: SomeConfig, layout: Layout) -> SomeConfig:
-    return config.updated(layout=layout.settings(), backend={"options": config.backend.options | layout.set_options})
+    config = config.updated(layout=layout.settings(), backend={"options": config.backend.options | layout.set_options})
+    config._layout_yields = False
+    return config
 
 
 def predictor_for(config: Config, device: Device) -> Predictor:

@@ -11,7 +11,7 @@ from shardsmith.checkpoint.identity import CONTEXT_KEYS, allow, check_model, ide
 from shardsmith.config.learning_rate import Rewarm, rewarm_after
 from shardsmith.config.model import ModelSettings
 from shardsmith.config.settings import AnyConfig, Config, SomeConfig
-from shardsmith.config.stages import all_stages, stage_at
+from shardsmith.config.stages import SECTIONS, all_stages, changed_in_vain, outline, stage_at
 from shardsmith.config.stored import read_stored, run_config
 from shardsmith.config.validation import default_of, with_shape
 from shardsmith.data.kinship import as_known
@@ -92,6 +92,14 @@ class Saved(NamedTuple):
             changes["data.split"] += ", which holds only for data that is new to the run"
         return changes
 
+    def check_changes_take_effect(self, config: Config, allow_changes: bool) -> None:
+        """Other paths count as a change only when changes are meant, since the first stage's data may have moved."""
+        if config.data.stages and (stored := read_stored(self.run)):
+            now, had = (outline(one, self.step, catalog.consumed_tokens(self.manifest)) for one in (config, stored))
+            for key in sorted(changed_in_vain(now, had) - (set() if allow_changes else {"paths"})):
+                problem = f"would change nothing, since a stage has replaced it by step {self.step + 1:,}."
+                raise config.blame(f"{SECTIONS[key]}.{key}", f"{problem} Add a stage that begins there, and sets it.")
+
     def check_length(self, config: Config) -> None:
         if self.step > config.train.steps:
             raise config.blame("train.steps", f"is before {self.folder}. Raise it, or resume from another with --step.")
@@ -110,7 +118,9 @@ def stored_at(folder: RunFolder, step: int | None) -> tuple[Saved, Config]:
     for key in had.keys() & {*CONTEXT_KEYS, "data.seq_len", "run.eval_batches"}:
         section, _, name = key.partition(".")
         values[section][name] = had[key]
-    return saved, Config.model_validate(values)
+    then = Config.model_validate(values)
+    then._layout_yields = config._layout_yields
+    return saved, then
 
 
 def filled_in(config: SomeConfig, step: int | None = None) -> SomeConfig:
@@ -119,14 +129,15 @@ def filled_in(config: SomeConfig, step: int | None = None) -> SomeConfig:
         if isinstance(config, Config) and trainer_of(config).is_ours:
             parent = parent_of(config)
             if saved := Saved.of(config, step) or (parent and Saved.of_parent(parent, config)):
-                return saved.fill_in(config)  # type: ignore[return-value]
+                return saved.fill_in(as_branch(config))  # type: ignore[return-value]
     return config
 
 
 def check_can_resume(config: AnyConfig, step: int | None = None, allow_changes: bool = False) -> None:
     """For before a search or a queue, which would be spent in vain. The data is not opened, so it is not compared."""
     if saved := Saved.of(config := as_branch(with_shape(config)), step):
-        allow(saved.changes(resolve_model(saved.fill_in(config))), saved.folder, allow_changes)
+        allow(saved.changes(config := resolve_model(saved.fill_in(config))), saved.folder, allow_changes)
+        saved.check_changes_take_effect(config, allow_changes)
         saved.check_length(config)
     elif parent := parent_of(config):
         check_parents_model(saved := Saved.of_parent(parent, config), resolve_model(saved.fill_in(config)), parent)
@@ -248,7 +259,7 @@ def _order_now(config: Config, saved: Saved | None, is_of_the_run: bool) -> tupl
 
 def order_to_inspect(config: Config, is_of_the_run: bool) -> tuple[Config, DataOrder, bool]:
     """That of the run in `run.dir`, going on with this config. If that has other data, a new run's, and False."""
-    saved = Saved.of(config)
+    saved = Saved.of(config := as_branch(config))
     if not saved and (parent := parent_of(config)) and not parent.weights_only:
         saved = Saved.of_parent(parent, config)
     config = resolve_model(saved.fill_in(config) if saved else config)

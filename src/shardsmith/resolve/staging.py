@@ -1,37 +1,15 @@
-"""What a run of several stages needs before it trains one: a layout, and the data of those that follow."""
+"""What a run of several stages needs before it trains one: the data of those that follow."""
 
 import logging
 from collections import defaultdict
-from contextlib import suppress
 
-from shardsmith.config.layout import KEYS, Layout
 from shardsmith.config.settings import Config
 from shardsmith.config.stages import Stage, all_stages
 from shardsmith.data.mixing import continued
 from shardsmith.data.order import DataOrder
 from shardsmith.data.sources import prepare_sources
-from shardsmith.errors import InputError
-from shardsmith.planner.choice import choose_layout
-from shardsmith.planner.predictor import Predictor
 
 log = logging.getLogger(__name__)
-
-_FIRST_TO_YIELD = ("micro_batch", "recompute", "recompute_method", "recompute_layers")
-
-
-def has_other_sizes(staged: Config, whole: Config) -> bool:
-    return (staged.data.seq_len, staged.train.global_batch) != (whole.data.seq_len, whole.train.global_batch)
-
-
-def layout_for_other_sizes(staged: Config, predictor: Predictor) -> Layout:
-    """The keys that the user set hold for as long as a layout with them is valid and fits."""
-    chosen = [key for key in staged.tune.chosen if key in KEYS]
-    for dropped in (chosen, [*chosen, *_FIRST_TO_YIELD]):
-        with suppress(InputError):
-            layout = choose_layout(staged.updated(layout=dict.fromkeys(dropped), tune={"chosen": []}), predictor)
-            if predictor.predict(layout).fits:
-                return layout
-    return choose_layout(staged.updated(layout=dict.fromkeys(KEYS), tune={"chosen": []}), predictor)
 
 
 def through_stages(order: DataOrder, stages: list[Stage], step: int, consumed: int) -> tuple[DataOrder, int]:

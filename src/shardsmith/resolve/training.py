@@ -8,9 +8,9 @@ from shardsmith.checkpoint.identity import allow
 from shardsmith.config.layout import KEYS, Layout
 from shardsmith.config.native import to_yaml
 from shardsmith.config.settings import Config
-from shardsmith.config.stages import Stage, as_whole, stages_of
+from shardsmith.config.stages import Stage, as_whole, has_other_sizes, stages_of
 from shardsmith.data.listing import some_of
-from shardsmith.data.validation import further_sets, refuse_overlap
+from shardsmith.data.validation import further_sets
 from shardsmith.errors import InputError
 from shardsmith.huggingface.hub import fetch_weights
 from shardsmith.planner.choice import choose_layout, without_outdated_choices
@@ -21,13 +21,7 @@ from shardsmith.resolve.devices import AnyLauncher, peak_flops
 from shardsmith.resolve.pretrained import as_stored
 from shardsmith.resolve.resolving import ResolvedModel, predictor_for, resolve, with_layout
 from shardsmith.resolve.resuming import Saved, check_parents_model, new_job, resumed_job
-from shardsmith.resolve.staging import (
-    epochs,
-    has_other_sizes,
-    layout_for_other_sizes,
-    through_stages,
-    warn_of_unreached,
-)
+from shardsmith.resolve.staging import epochs, through_stages, warn_of_unreached
 from shardsmith.run_folder import RunFolder
 from shardsmith.training.job import Job
 
@@ -46,6 +40,7 @@ def training_job(
         whole = resolve_model(saved.fill_in(whole) if saved else whole)
     if own:  # before any text is tokenized in vain
         allow(own.changes(whole), own.folder, allow_changes)
+        own.check_changes_take_effect(whole, allow_changes)
     elif saved and parent:
         check_parents_model(saved, whole, parent)
         saved = None if parent.weights_only else saved
@@ -65,7 +60,7 @@ def training_job(
     job.earliest_step = max(stages[0].first - 1, parent.step if parent and not parent.weights_only else 0)
     chosen: list[str] = []
     if has_other_sizes(config, whole):
-        job.config = with_layout(resolved.config, layout_for_other_sizes(resolved.config, resolved.predictor))
+        job.config = with_layout(resolved.config, choose_layout(resolved.config, resolved.predictor))
         job.config_text = to_yaml(as_whole(resolved.config, whole))
     else:
         job.config, chosen = _with_planned_layout(resolved.config, resolved.predictor)
@@ -79,7 +74,7 @@ def training_job(
     if is_first:
         warn_of_unreached(whole)
         _look_ahead(job, resolved, stages, reached, saved.state["consumed_samples"] if saved else 0)
-    if parent and not own and leads:
+    if not own and leads:
         record_parent(RunFolder(Path(config.run.dir)), parent)
     _announce(job, str(resolved), chosen, reached, stages[0] if whole.data.stages else None)
     return job
@@ -91,7 +86,7 @@ def _look_ahead(job: Job, resolved: ResolvedModel, stages: list[Stage], step: in
         later = stage.config.model_copy(update={"cluster": resolved.config.cluster})
         try:
             predictor = predictor_for(later, resolved.device)
-            prediction = predictor.predict(layout_for_other_sizes(later, predictor))
+            prediction = predictor.predict(choose_layout(later, predictor))
         except InputError as error:
             raise InputError(f"The stage from step {stage.first:,} cannot run. {error}") from None
         if not prediction.fits:
@@ -100,7 +95,8 @@ def _look_ahead(job: Job, resolved: ResolvedModel, stages: list[Stage], step: in
             )
     if not job.config.data.synthetic:
         order, consumed = through_stages(job.data, stages, step, consumed)
-        refuse_overlap(job.further, order.sources)
+        for stage in {one.config.data.seq_len: one for one in stages[1:]}.values():
+            further_sets(stage.config, order, None)
         seen = sorted(epochs(order, consumed).items(), key=lambda item: -item[1])
         more = f", and fewer of {len(seen) - _SOURCES_SHOWN:,} more" * (len(seen) > _SOURCES_SHOWN)
         log.info(
