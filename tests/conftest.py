@@ -1,4 +1,5 @@
 import os
+import signal
 from importlib.metadata import version
 from pathlib import Path
 
@@ -11,6 +12,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and idle threads spin
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts its background jobs with Ctrl-C ignored
 
 
 @pytest.fixture(scope="session", autouse=True)

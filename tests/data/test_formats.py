@@ -10,7 +10,9 @@ from support.configs import small_config
 
 from shardsmith import InputError
 from shardsmith.api.data import data_settings, prepare
+from shardsmith.config.settings import DataSettings
 from shardsmith.data.indexed import IndexedDataset
+from shardsmith.data.listing import match_held_out
 from shardsmith.data.mixing import continued, new_order, with_held_out
 from shardsmith.data.samples import StoredSamples
 from shardsmith.data.sources import prepare_sources
@@ -100,6 +102,36 @@ def test_a_vocabulary_that_fills_a_width_tells_nothing(folder):
     ids_below(100277).astype("<u4").tofile(folder / "train.bin")
     with pytest.raises(InputError, match=r"nearly any 16 bits.*data\.token_dtype"):
         sources_of(folder, 65536)
+
+
+def test_ascii_bytes_are_not_taken_for_wider_ids(folder):
+    (folder / "train.bin").write_bytes(b"Plain words, as bytes.\n " * 200)
+    with pytest.raises(InputError, match=r"ASCII bytes.*data\.token_dtype"):
+        sources_of(folder, 50257)
+
+
+def test_a_stated_width_that_is_too_narrow_is_refused(folder):
+    ids_below(50257).astype("<u4").tofile(folder / "train.bin")
+    with pytest.raises(InputError, match="holds uint32"):
+        sources_of(folder, 50257, "data.token_dtype=uint16")
+
+
+def test_a_dataset_saved_again_gives_what_its_library_loads(folder, tmp_path):
+    from datasets import Dataset, load_from_disk
+
+    rows = Dataset.from_dict({"input_ids": ids_below(999)[:1800].reshape(9, -1).tolist()})
+    rows.save_to_disk(folder, num_shards=3)
+    rows.select([1, 5]).save_to_disk(folder)
+    (source,), _ = sources_of(folder, 999, f"data.cache_dir={tmp_path / 'cache'}")
+    assert source.mapped().tolist() == np.ravel(list(load_from_disk(folder)["input_ids"])).tolist()
+
+
+def test_a_saved_dataset_as_a_validation_set_gives_its_held_out_split(folder):
+    from datasets import Dataset, DatasetDict
+
+    DatasetDict({name: Dataset.from_dict({"text": [name]}) for name in ("train", "validation")}).save_to_disk(folder)
+    (match,) = match_held_out("v", [str(folder)], DataSettings(paths=[str(folder)], seq_len=16))
+    assert [file.path.parent.name for file in match.files] == ["validation"]
 
 
 def test_a_width_in_doubt_is_asked_for(folder):

@@ -106,6 +106,7 @@ def test_the_weights_alone_start_at_step_0_with_a_validation(job, parent, run_tr
         (["model.hidden=24", "train.steps=9"], "a different model"),
         ([], "is at step 6. Raise it"),
         (["run.init_from={parent}/checkpoints/step-4"], "no checkpoint of step 4"),
+        (["optimizer.anneal_steps=5", "optimizer.lr=1e-5"], "lr = 1e-05 cannot go with optimizer.anneal_steps"),
         (["run.init_from=null", "optimizer.anneal_steps=5"], "needs run.init_from"),
     ],
 )
@@ -188,6 +189,11 @@ def test_what_a_branch_is_given_holds_over_its_parents_stages(is_edited, staged_
     for step in 7, 8:
         samples = inspect_step([str(tmp_path / "run")], step, None, None, 0)["samples"]
         assert [(Path(one["source"]).stem, one["tokens"]) for one in samples] == [("prose", 9)] * 2
+
+
+def test_compare_ranks_no_runs_that_ended_at_different_lengths(parent, staged_parent, tmp_path):
+    found = compare([parent, staged_parent], "loss", 0, tmp_path / "out")
+    assert not found["best"] and "samples of 24 tokens, not 16" in found["verdict"][-1]
 
 
 def test_a_branch_counts_tokens_as_its_parent_had_them(parent, job, tmp_path):

@@ -76,7 +76,7 @@ class DataSettings(Section):
     formats: dict[str, FileFormat] = {}
     """File name: `text`, `jsonl`, `parquet`, `arrow`, `indexed` or `tokens`. It is read so, and never left out."""
     token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None
-    """Of files of tokens that do not state theirs. Default: the only width that suits the vocabulary."""
+    """Of files of tokens that do not state theirs. Default: the widest that suits the vocabulary."""
     validation_paths: dict[Name, Annotated[list[str], Listed, Field(min_length=1)]] = {}
     """Name: files that are validated on and never trained on. A list gives each path its own name."""
     stages: Annotated[list[DataStage], Field(max_length=1000)] = []
@@ -296,7 +296,9 @@ class AnyConfig(Section):
 
     def blame(self, key: str, problem: str) -> InputError:
         """An error that names the key, its value and the file that set it."""
-        return InputError(describe_setting(key, self.value(key), self._origins, problem))
+        if isinstance(value := self.value(key), list):
+            value = [one.model_dump(exclude_none=True) if isinstance(one, Section) else one for one in value]
+        return InputError(describe_setting(key, value, self._origins, problem))
 
     def check_nodes_can_be_reached(self, or_else: str = "") -> None:
         if self.cluster.nodes > 1 and self.cluster.launcher == "local":

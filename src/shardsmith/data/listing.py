@@ -1,6 +1,7 @@
 """Which files an entry of `data.paths` stands for. A folder or a pattern gives its data, and not all that is in it."""
 
 import glob
+import json
 import logging
 import os
 import re
@@ -92,14 +93,30 @@ def _is_held_out(file: DataFile, root: Path, asked: set[str], has_training_split
     return bool({*names, *folders} & _HELD_OUT - asked) and "train" not in telling(file.path.name)
 
 
+def _saved_shards(folder: Path) -> set[str] | None:
+    """Of a `save_to_disk` folder. Saving there again leaves the earlier shards behind."""
+    if not (state := folder / "state.json").is_file() or not (folder / "dataset_info.json").is_file():
+        return None
+    try:
+        names = {one["filename"] for one in json.loads(state.read_bytes())["_data_files"]}
+    except (OSError, ValueError, LookupError, TypeError):
+        raise InputError(f"{state} does not list the dataset's shards. Save the dataset again.") from None
+    if missing := sorted(name for name in names if not (folder / name).is_file()):
+        raise InputError(f"{state} lists shards that are not there: {some_of(missing)}. Copy the dataset again.")
+    return names
+
+
 def _sorted_out(files: list[DataFile], root: Path, pattern: str, data: DataSettings) -> dict[Path, str]:
     """Those that are not to be trained on, each with the reason."""
     has_training_split = any("train" in _words(str(file.path.relative_to(root))) for file in files)
     asked, left = _words(pattern), {}
+    saved = {up: _saved_shards(up) for up in {file.path.parent for file in files if file.format == "arrow"}}
     for file in files:
         path = file.path
         if _NOT_DATA.fullmatch(path.name):
             left[path] = "notes and metadata"
+        elif file.format == "arrow" and path.name not in (saved[path.parent] or [path.name]):
+            left[path] = "shards of an earlier save"
         elif _is_held_out(file, root, asked, has_training_split):
             left[path] = _SPLITS
     rest = [file for file in files if file.path not in left]
@@ -187,7 +204,7 @@ def match_held_out(name: str, paths: list[str], data: DataSettings) -> list[Matc
     for entry in paths:
         match = list_entry(entry, data)
         splits = [Path(f"{one}.idx") if pair_at(one) else one for one, why in match.left if why == _SPLITS]
-        is_training = any("train" in _words(file.path.name + file.path.parent.name) for file in match.files)
+        is_training = any("train" in _words(f"{file.path.name} {file.path.parent.name}") for file in match.files)
         files = as_files([one for one in splits if not _NOT_DATA.fullmatch(one.name)], data.formats)
         if not (files := files if files and is_training else match.files + files):
             raise InputError(f"{entry}, of the validation set {name}, names no data (looked from {Path.cwd()}).")
@@ -228,7 +245,9 @@ def match_paths(data: DataSettings, ignores_datasets: bool = False) -> list[Matc
             raise InputError(f"{problem}, {lack} (looked from {Path.cwd()}).")
         if 0 < len(match.texts) < len(match.files):  # most likely the very text that the datasets were made from
             problem += f", which holds both files of tokens and other files, such as {match.texts[0].path.name}."
-            raise InputError(f"{problem} Choose one kind with a pattern, such as *.idx.")
+            tokens = next(file for file in match.files if file.format in READ_IN_PLACE)
+            suffix = ".idx" if tokens.format == "indexed" else tokens.path.suffix
+            raise InputError(f"{problem} Choose one kind with a pattern, such as *{suffix}.")
     return _each_once(matches)
 
 

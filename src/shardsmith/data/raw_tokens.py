@@ -56,30 +56,46 @@ def _stated(path: Path) -> tuple[str, int, int | None] | None:
     return None
 
 
-def _by_vocabulary(path: Path, size: int, vocab: int) -> str:
-    """Read too wide, ids are beyond the vocabulary. So the widest reading in which they are not is the right one."""
+def _widest_reading(path: Path, size: int, vocab: int) -> np.ndarray | None:
+    """A sample. Read too wide, ids are beyond the vocabulary, so the widest reading in which they are not is right."""
     content = mapped(path, "u1")
     for width in (8, 4, 2):
         if size % width == 0 and vocab <= 256**width:
             blocks = spread_blocks(content.view(f"<u{width}"), _PROBED_TOKENS, _PROBED_TOKENS // 16)
-            if 0 < np.concatenate([block for _, block in blocks]).max() < vocab:
-                if vocab > _TELLING_SHARE * 256**width:
-                    problem = f"{path} does not state the width of its integers, and nearly any {8 * width} bits"
-                    raise InputError(f"{problem} are an id of a vocabulary of {vocab:,}. Set data.token_dtype.")
-                return f"<u{width}"
-    problem = f"{path} does not state the width of its integers, and in none are they ids of a vocabulary of {vocab:,}."
-    raise InputError(f"{problem} {_REMEDY}")
+            if 0 < (sample := np.concatenate([block for _, block in blocks])).max() < vocab:
+                return sample
+    return None
+
+
+def _unstated(path: Path, size: int, token_dtype: str | None, vocab: int) -> str:
+    if not size:
+        return token_dtype or "<u2"
+    sample, problem = _widest_reading(path, size, vocab), f"{path} does not state the width of its integers"
+    if token_dtype:
+        if sample is not None and 1 < np.dtype(token_dtype).itemsize < sample.itemsize:
+            found = (
+                f"{path} holds {sample.dtype}: as data.token_dtype = {token_dtype}, every second id would be about 0."
+            )
+            raise InputError(f"{found} Correct that key, or remove it if the files differ.")
+        return token_dtype
+    if sample is None:
+        raise InputError(
+            f"{problem}, and at 16, 32 or 64 bits they are not ids of a vocabulary of {vocab:,}. {_REMEDY}"
+        )
+    if vocab > _TELLING_SHARE * 256**sample.itemsize:
+        doubt = f"nearly any {8 * sample.itemsize} bits are an id of a vocabulary of {vocab:,}"
+    elif sample.itemsize == 2 and sample.min() > 255 and sample.view("u1").max() < 128:
+        doubt = "it could be ASCII bytes as well as uint16"
+    else:
+        return sample.dtype.str
+    raise InputError(f"{problem}, and {doubt}. Set data.token_dtype.")
 
 
 def packing_of(path: Path, token_dtype: str | None, vocab: int) -> Packing:
     try:
         size, stated = path.stat().st_size, _stated(path)
         is_stated = bool(stated or token_dtype or not size)
-        dtype, offset, count = stated or (
-            token_dtype or (_by_vocabulary(path, size, vocab) if size else "<u2"),
-            0,
-            None,
-        )
+        dtype, offset, count = stated or (_unstated(path, size, token_dtype, vocab), 0, None)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     found, rest = divmod(size - offset, np.dtype(dtype).itemsize)

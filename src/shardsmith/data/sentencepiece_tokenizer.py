@@ -14,7 +14,7 @@ def model_file(name: str) -> Path | None:
     """A folder that also has a tokenizer.json is transformers' to read."""
     path = Path(name)
     if path.is_dir() and not (path / "tokenizer.json").exists():
-        path /= "tokenizer.model"
+        path /= "spiece.model" if (path / "spiece.model").exists() else "tokenizer.model"
     return path if path.suffix in (".model", ".spm") and path.is_file() else None
 
 

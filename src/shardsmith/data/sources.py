@@ -4,6 +4,7 @@ import hashlib
 import logging
 import math
 from collections import Counter
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -95,6 +96,11 @@ def checked_sources(matches: list[Match], config: Config, is_held_out: bool = Fa
     return sources
 
 
+@cache  # each stage opens them again
+def _tell_of_width(first_entry: str, count: int, dtype: str) -> None:
+    log.info("%d file(s) state no width, and by the vocabulary are %s.", count, np.dtype(dtype))
+
+
 def sources_of(matches: list[Match], config: Config, is_held_out: bool = False) -> list[Source]:
     groups = [matches] if matches[0].weight is None else [[match] for match in matches]
     sources: list[Source] = []
@@ -122,7 +128,7 @@ def sources_of(matches: list[Match], config: Config, is_held_out: bool = False) 
             source.weight = weight * source.num_tokens / max(total, 1)
         sources += members
     for dtype, count in worked_out.items():
-        log.info("%d file(s) state no width, and by the vocabulary can only be %s.", count, np.dtype(dtype))
+        _tell_of_width(matches[0].entry, count, dtype)
     for source in sources if sum(source.num_tokens for source in sources) <= SUMMED_TOKENS else []:
         source.checksum = checksum_of(source.mapped())
     return sources

@@ -1,5 +1,6 @@
 """`compare`."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from shardsmith.errors import InputError
 from shardsmith.files import write_atomically, write_table
 from shardsmith.outputs import writing
 from shardsmith.report.comparison import comparison_page
-from shardsmith.report.curves import Curve, last_losses, read_curve
+from shardsmith.report.curves import Curve, last_losses, length_at, read_curve
 
 _ROWS_AT_ONCE = 10_000
 
@@ -43,8 +44,9 @@ def _judge(name: str, differences: Curve, tolerance: float, axis: str) -> tuple[
     parts_at = next(map(int, steps[sizes > tolerance]), None)
     outcome = "agrees" if parts_at is None else f"parts at {_at(parts_at, axis)}"
     size = "is not finite" if largest is None else f"is {100 * largest:.3g}%"
+    span = f"{steps[0]} to {steps[-1]}" + " tokens" * (axis != "step")
     sentence = (
-        f"{name} {outcome}. Over {len(steps):,} shared steps from {steps[0]} to {steps[-1]}, "
+        f"{name} {outcome}. Over {len(steps):,} shared steps from {span}, "
         f"the largest difference {size}, at {_at(worst, axis)}."
     )
     figures = {"shared_steps": len(steps), "largest_difference": largest, "largest_at": worst}
@@ -54,16 +56,15 @@ def _judge(name: str, differences: Curve, tolerance: float, axis: str) -> tuple[
 def _endings(runs: dict[str, Path]) -> tuple[dict[str, str], list[str]]:
     """For each source that several runs were validated on, the run whose last loss on it is lowest."""
     last = {name: found for name, path in runs.items() if (found := last_losses(path))}
+    lengths = {name: length_at(runs[name], step) for name, (step, _) in last.items()}
     best, sentences = {}, []
+    for usual, _ in Counter(filter(None, lengths.values())).most_common(1):  # a longer context lowers the loss
+        for name in [name for name, length in lengths.items() if length not in (usual, None)]:
+            sentences.append(f"{name} is not ranked: it ended on samples of {lengths[name]:,} tokens, not {usual:,}.")
+            del last[name]
     for source in dict.fromkeys(source for _, losses in last.values() for source in losses):
-        if (
-            len(
-                ranked := sorted(
-                    (losses[source], name, step) for name, (step, losses) in last.items() if source in losses
-                )
-            )
-            > 1
-        ):
+        ranked = sorted((losses[source], name, step) for name, (step, losses) in last.items() if source in losses)
+        if len(ranked) > 1:
             best[source] = ranked[0][1]
             others = "; ".join(f"{name} {loss:.4f} at step {step}" for loss, name, step in ranked)
             sentences.append(f"Best on {source}: {others}.")

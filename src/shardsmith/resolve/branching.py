@@ -12,6 +12,8 @@ from shardsmith.config.stored import read_stored
 from shardsmith.files import write_atomically
 from shardsmith.run_folder import Parent, RunFolder
 
+_SET_BY_ANNEALING = ("optimizer.lr", "optimizer.schedule", "train.steps")
+
 
 def _named(config: Config) -> tuple[Path, int | None]:
     """The run's folder, and the step if it names one."""
@@ -44,14 +46,13 @@ def parent_of(config: Config) -> Parent | None:
             "run.init_from", f"is not where {folder.root} began, which has checkpoints. Choose a new run.dir."
         )
     if not (step := catalog.chosen_step(RunFolder(run).checkpoints, step)):
-        raise config.blame(
-            "run.init_from", "should be a run's folder that has a checkpoint, or one of its checkpoints/step-N."
-        )
+        problem = "should be a run's folder that has a checkpoint, or one of its checkpoints/step-N."
+        raise config.blame("run.init_from", f"{problem} A copied step-N goes in a folder named checkpoints.")
     manifest = catalog.read_manifest(catalog.step_folder(RunFolder(run).checkpoints, step))
     state, line = manifest["state"], RunFolder(run).metrics_of(step) or {}
     lr = state.get("lr", line.get("lr", config.optimizer.lr))
     tokens, stored = catalog.consumed_tokens(manifest), read_stored(RunFolder(run))
-    had = outline(stored, step, tokens) if stored else None
+    had = outline(stored, step, tokens) | {key: stored.value(key) for key in _SET_BY_ANNEALING} if stored else None
     return Parent(str(run), step, config.run.init_weights_only, state["consumed_samples"], tokens, lr, had)
 
 
@@ -74,6 +75,17 @@ def _going_on(config: Config, parent: Parent) -> Config:
     return branch
 
 
+def _refuse_overruled(given: Config, annealed: Config, parent: Parent) -> None:
+    """A key that comes along with `optimizer.anneal_steps`, and is not the parent's, would be lost."""
+    for key in _SET_BY_ANNEALING:
+        is_along = key in given._origins and given._origins[key] == given._origins.get("optimizer.anneal_steps")
+        if is_along and given.value(key) not in (
+            annealed.value(key),
+            (parent.outline or {}).get(key, given.value(key)),
+        ):
+            raise given.blame(key, f"cannot go with optimizer.anneal_steps, which makes it {annealed.value(key)}.")
+
+
 def as_branch(config: Config) -> Config:
     """With its parent's step pinned, the stages so far folded in, and `optimizer.anneal_steps` as a schedule."""
     parent, steps = parent_of(config), config.optimizer.anneal_steps
@@ -93,7 +105,8 @@ def as_branch(config: Config) -> Config:
     if steps:
         schedule = {"schedule": "wsd", "decay_start": parent.step, "decay_steps": None, "warmup_steps": 0}
         rates = {"lr": parent.lr, "min_lr": min(parent.lr, config.optimizer.min_lr), "anneal_steps": None}
-        config = config.updated(optimizer=schedule | rates, train={"steps": parent.step + steps})
+        given, config = config, config.updated(optimizer=schedule | rates, train={"steps": parent.step + steps})
+        _refuse_overruled(given, config, parent)
     config._tokens = None
     if config.train.steps <= parent.step:
         raise config.blame(

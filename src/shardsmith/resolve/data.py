@@ -20,7 +20,7 @@ def warn_of_unused_vocabulary(config: Config) -> None:
     """For a config whose data is text. A named model brings its vocabulary's size, but not its tokenizer."""
     if config.data.tokenizer == "bytes" and (config.model.vocab or 0) > 2 * ByteTokenizer.vocab:
         problem = f"Text is read as bytes, which use {ByteTokenizer.vocab} of the model's {config.model.vocab} ids."
-        log.warning("%s Set data.tokenizer, or remove model.vocab.", problem)
+        log.warning("%s Set data.tokenizer, or remove model.vocab. For a table's ids, set data.text_key.", problem)
 
 
 def starts_documents(data: DataSettings, continues_weights: bool) -> bool:
