@@ -18,7 +18,8 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 def test_a_named_model_is_its_example(name):
     written, example = load_config(init(name, None, [], None)), load_config(EXAMPLES / f"{name}.yaml")
     assert (written.model, written.data, written.optimizer) == (example.model, example.data, example.optimizer)
-    assert written.cluster.hardware is written.layout.tp is None
+    assert written.cluster.hardware is None
+    assert written.layout.tp == (1 if name == "demo" else None)  # the others' layouts are for their own clusters
 
 
 def test_a_named_cluster_can_be_planned():

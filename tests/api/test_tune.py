@@ -209,14 +209,14 @@ def test_a_changed_model_or_cluster_starts_afresh_and_keeps_the_old_results(laun
 
 @pytest.mark.integration
 def test_a_full_disk_is_named_and_blamed_on_no_layout(launcher, corpus, tmp_path):
-    """On a real file system of 32 KiB, which is then copied out for the resume."""
+    """On a real file system of 64 KiB, which is then copied out for the resume."""
     private = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
     if subprocess.run([*private, f"mount -t tmpfs none {tmp_path}"], capture_output=True).returncode:
         pytest.skip("this machine allows no private mount")
     small, kept = tmp_path / "small", tmp_path / "kept"
     small.mkdir()
     config = small_config(corpus, small, THREE_LAYOUTS)
-    script = f'mount -t tmpfs -o size=32k none {small}; "$@"; status=$?; cp -r {small} {kept}; exit $status'
+    script = f'mount -t tmpfs -o size=64k none {small}; "$@"; status=$?; cp -r {small} {kept}; exit $status'
     arguments = [*private, script, "sh", *command("tune", save_config(config, tmp_path / "c.yaml"))]
     done = subprocess.run(arguments, capture_output=True, text=True, env=os.environ | {"MARK": str(tmp_path)})
     assert done.returncode == 1 and "is full" in done.stderr and "Traceback" not in done.stderr, done.stderr

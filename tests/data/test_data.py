@@ -133,7 +133,7 @@ def test_a_hugging_face_tokenizer_gives_its_own_ids_for_text_read_in_pieces(tmp_
         ("a.txt", "café".encode("latin-1"), r"a.txt, line 1 is not UTF-8"),
         ("a.txt", "wide".encode("utf-16-le"), r"a.txt, line 1 is not UTF-8"),
         ("a.txt", b"", r"no text in .*a.txt"),
-        ("a.bin", b"\0\0", r"Cannot read .*a.idx"),
+        ("a.bin", b"\0\0", r"a.bin does not state the width of its integers.*data.token_dtype"),
     ],
 )
 def test_bad_files_are_named(tmp_path, name, content, message):

@@ -54,7 +54,7 @@ def test_a_gradient_that_is_not_finite_on_one_rank_reaches_no_weights(launcher, 
 
     clean, poisoned = run(1), run(2, poison=[2, 1])
     assert [rank["skips"] for rank in poisoned] == [[None, "non-finite gradient"]] * 2
-    assert poisoned[0]["scalars"] == {"step": 2, "consumed_samples": 24, "updates": 1}
+    assert poisoned[0]["scalars"] == {"step": 2, "consumed_samples": 24, "consumed_tokens": 384, "updates": 1}
     torch.testing.assert_close(assemble(poisoned, "weights"), assemble(clean, "weights"), atol=0, rtol=0)
 
 

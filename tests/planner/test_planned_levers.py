@@ -60,7 +60,9 @@ def test_a_7b_model_fits_one_card_only_by_offloading(tmp_path):
     assert row["predicted_host_gib"] == pytest.approx((8 + 12) * 6.738e9 / 2**30, rel=1e-3)  # with a save's copy
     assert on("h100-80gb", 1, "tune.space.offload=none").best is None
     (profile := tmp_path / "small-host.yaml").write_text("based_on: h100-80gb\nhost_memory_gib: 40")
-    assert "50.2 GiB of the host's memory per device, with room for 40" in on(str(profile), 1).advice[0]
+    assert "126 GiB of the host's memory per device, for layout.offload" in " ".join(on(str(profile), 1).advice)
+    profile.write_text("based_on: h100-80gb\nhost_memory_gib: 100")
+    assert "126 GiB of the host's memory per device, with room for 100" in on(str(profile), 1).advice[0]
 
 
 def test_plan_says_what_fp8_would_gain_and_never_picks_it():

@@ -58,7 +58,8 @@ def test_the_tuners_page(open_page, launcher, corpus, tmp_path):
     assert cells(page, "trial") == [row["trial"] for row in rows[:4]]
     assert cells(page, "remark")[3] == MARKUP and page.title().startswith("Tuning") and not page.locator("img").count()
     assert [chart.locator("circle").count() for chart in page.locator("figure").all()][:2] == [3, 3]
-    assert page.get_by_role("img", name="Best so far").is_visible() and page.get_by_text("matmuls").is_visible()
+    assert page.get_by_role("img", name="Best so far").is_visible()
+    assert page.get_by_role("cell", name="matmuls").is_visible()
     assert sum(int(count) for count in page.locator("summary b").all_text_contents()) == len(rows) - 4
 
     for is_descending in (False, True):
@@ -75,7 +76,7 @@ def test_the_planners_page(open_page, tmp_path):
     page = open_page(tmp_path / "plan.html")
     ranks = [str(row["rank"]) for row in json.loads(done.stdout)]
     assert cells(page, "rank") == ranks and page.get_by_text("Nothing on this page was measured.").is_visible()
-    assert page.get_by_text("predicted for h100-80gb, checked against published runs").is_visible()
+    assert page.get_by_text("predicted for h100-80gb, with rates fitted to published runs").is_visible()
     page.get_by_role("button", name="rank").dblclick()
     assert cells(page, "rank") == ranks[::-1]
     page.set_viewport_size({"width": 400, "height": 800})

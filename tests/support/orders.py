@@ -33,7 +33,7 @@ def tiny_config(*more):
 
 def train_and_record(request):
     """Appends each step's rows to `seen.jsonl`. With `fault`, the last rank fails in its first validation."""
-    compute, validate = trainer.Trainer.compute_gradients, trainer.Trainer.validate
+    compute, validate = trainer.Trainer.compute_gradients, trainer.Trainer.summed_loss
 
     def recording(self, batch, *more, **options):
         pairs = ((micro.tokens, micro.labels) for micro in batch.micro_batches)
@@ -46,7 +46,7 @@ def train_and_record(request):
         return 1 / 0 if dist.get_rank() + 1 == dist.get_world_size() else validate(self, loader)
 
     trainer.Trainer.compute_gradients = recording
-    trainer.Trainer.validate = failing if request["fault"] else validate
+    trainer.Trainer.summed_loss = failing if request["fault"] else validate
     return worker.train(request["job"])
 
 

@@ -63,6 +63,8 @@ def _nearest_key(key: str) -> str:
     leaf = key.rpartition(".")[2].replace("-", "_").lower()
     leaf = _USUAL_NAMES.get(leaf, leaf)
     namesakes = [known for known in keys if known.rpartition(".")[2] == leaf]
+    if not key.startswith("data.stages."):  # a stage's keys repeat other sections' names
+        namesakes = [known for known in namesakes if not known.startswith("data.stages.")]
     return nearest(key, namesakes or keys)
 
 

@@ -55,6 +55,10 @@ def what_would_fit(predictor: Predictor, allowed: Allowed, found: Mapping[Layout
         changes.append("a wider tune.space")
     if setting.memory_limit_gib and _fits(replace(setting, memory_limit_gib=None), allowed):
         changes.append("a higher cluster.memory_limit_gib")
+    if least.host_gib <= least.host_room_gib and (
+        hosted := [one.host_gib for one in found.values() if one.peak_gib <= one.room_gib]
+    ):
+        changes.append(f"{min(hosted):.3g} GiB of the host's memory per device, for layout.offload=optimizer")
     counts = [work.num_devices * 2**doublings for doublings in range(1, 16)]
     if count := next((n for n in counts if n <= MAX_DEVICES and _fits(with_devices(setting, n), allowed)), None):
         changes.append(f"{count} devices")

@@ -70,7 +70,6 @@ class MetricsWriter:
         line = {
             "step": trainer.step,
             "consumed_samples": trainer.consumed_samples,
-            "consumed_tokens": trainer.consumed_tokens,
             "loss": outcome.loss,
             "grad_norm": outcome.grad_norm,
             "lr": learning_rate(self._config, trainer.step, self._rewarm) if trainer.step else None,
@@ -80,8 +79,9 @@ class MetricsWriter:
             "peak_gib": worst.peak_bytes / 2**30,
             "reserved_gib": worst.reserved_bytes / 2**30,
             "val_loss": None,
-            "val_losses": None,
             "skip_reason": outcome.skip_reason,
+            "consumed_tokens": trainer.consumed_tokens,
+            "val_losses": None,
             **held_out,
             **outcome.further,
         }

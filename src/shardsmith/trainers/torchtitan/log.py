@@ -12,7 +12,8 @@ _HEAD_BYTES = 2**24
 _SIGN = "Trainer is initialized with"
 _START = "Starting job:"
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
-_STEP = re.compile(r"(?<!validate )step: +(\d+) +loss: .*memory: +([\d.]+)GiB.*\btps: ([\d,]+)")
+# Its memory is negative where the device keeps no count.
+_STEP = re.compile(r"(?<!validate )step: +(\d+) +loss: .*memory: +(-?[\d.]+)GiB.*\btps: ([\d,]+)")
 _FACTS = {
     "model": r"Building (\w+) ([\w.-]+?) ?with ",
     "card": r"capacity: (.+) with ([\d.]+)GiB memory",
