@@ -61,7 +61,7 @@ def test_our_own_trainer(installed, tmp_path):
     assert "32 x h100-80gb" in plan and "#SBATCH --nodes=4" in job
 
 
-@pytest.mark.integration
+@pytest.mark.sweep
 def test_other_trainers(installed, tmp_path):
     follow(OTHERS, tmp_path, installed)
     assert (tmp_path / "runs/aquila-small/auto_tuner/history.csv").is_file()

@@ -213,7 +213,7 @@ def test_reordered_sources_and_prepared_text_are_no_change(run_train):
     assert len(run_train(tiny_config(mix(code=0.75, prepared=0.25), "data.eod_id=256", "train.steps=2"))) == 2
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(2, 30))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(1, 30))])
 def test_any_history_repeats_no_sample_and_loses_no_milestone(launcher, run_train, monkeypatch, tmp_path, seed):
     recording(launcher, monkeypatch)
     generator, folder, steps, milestones = random.Random(seed), Path("runs/first").absolute(), 6, {3, 6}

@@ -176,7 +176,7 @@ print(json.dumps(found))
 """
 
 
-@pytest.mark.integration
+@pytest.mark.sweep
 def test_a_node_that_is_dead_when_the_step_starts_is_the_only_one_left_out(tmp_path):
     with slurm_cluster(tmp_path) as cluster:
         script = sys.executable, "-c", WITH_A_DEAD_NODE, tmp_path / "slurmd-node3.pid"

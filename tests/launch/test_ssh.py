@@ -142,6 +142,7 @@ def test_tuning_outlives_a_host_that_is_down_and_a_rank_that_is_killed(cluster, 
     assert [trial["status"] for trial in json.loads(output)["trials"]] == ["ok"]
 
 
+@pytest.mark.sweep
 def test_a_host_that_freezes_as_it_starts_is_named_and_cleared(cluster, corpus, tmp_path):
     config = small_config(corpus, tmp_path / "run", cluster.settings(tmp_path, "host2"), "run.hang_long_seconds=15")
     (tmp_path / "torch.py").write_text(

@@ -29,6 +29,7 @@ MODELS = {family: SIZES | {"family": family} | model for family, model in MODELS
 CASES = draw(MODELS, SEQ_LEN, [4, 8, 8, 16], 600)
 PROFILES = {"h100": "h100-80gb", "a100": "a100-80gb", "v100": "v100-32gb"}
 EXAMPLES = sorted(path for path in Path(__file__).parents[2].glob("examples/*.yaml") if path.stem != "demo")
+IN_CI = ("gpt2-124m", "llama3-70b", "qwen3-235b-a22b")
 
 
 class DryRun:
@@ -143,7 +144,7 @@ def test_a_compiled_step_of_todays_models(launcher, tmp_path, family, card, layo
     ("recipe", "family", "layout"),
     [
         ("tensorwise", "llama", Layout(dp=2, tp=2, sequence_parallel=True, zero=3)),
-        ("blockwise", "qwen3_moe", Layout(dp=2, ep=2, zero=1)),
+        pytest.param("blockwise", "qwen3_moe", Layout(dp=2, ep=2, zero=1), marks=pytest.mark.sweep),
         pytest.param("rowwise", "gpt2", Layout(pp=2, schedule="zero_bubble"), marks=pytest.mark.sweep),
         pytest.param("mxfp8", "mixtral", Layout(dp=2, zero=2, recompute="mlp"), marks=pytest.mark.sweep),
         pytest.param("tensorwise", "mixtral", Layout(dp=2, ep=2), marks=pytest.mark.sweep),
@@ -189,8 +190,13 @@ def test_a_planted_tensor_on_the_host_is_noticed(launcher, tmp_path):
         DryRun(launcher, tmp_path, "h100", Layout(), *overrides, fault="tensor_on_the_host")
 
 
-@pytest.mark.integration
-@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "example",
+    [
+        pytest.param(path, marks=pytest.mark.integration if path.stem in IN_CI else pytest.mark.sweep, id=path.stem)
+        for path in EXAMPLES
+    ],
+)
 def test_an_examples_pick_keeps_what_the_planner_says(launcher, tmp_path, example):
     """At full size, on the pipeline rank that holds the most."""
     config = load_config(example, f"run.dir={tmp_path}")
