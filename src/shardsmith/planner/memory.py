@@ -28,6 +28,7 @@ class _Layer(NamedTuple):
     kept: float  # for its backward pass
     attention_core: float  # the part of that which selective recomputation drops
     scratch: float  # the most that its backward pass adds
+    deferring_scratch: float  # the same under zero_bubble, where it frees nothing on the way
     deferred: float  # kept between its backward pass and its weight gradients, by zero_bubble
     results: ByOperator  # kept in place of `kept`
     selected: float  # the same, where the results of attention and of every other plain matmul are
@@ -101,7 +102,8 @@ class Memory:
 
         # A layer's activations are gone by the time its gradients are summed over ranks.
         reducing = layer * reduced if layout.zero >= 2 or count == 1 else 0
-        buffers = layer * element + max(sizes.layer.scratch, reducing - held.last_layer)
+        added = sizes.layer.deferring_scratch if layout.schedule == "zero_bubble" else sizes.layer.scratch
+        buffers = layer * element + max(added, reducing - held.last_layer)
         earlier_losses = losses * (1 - 1 / held.losses)
         in_backward = MemoryUse(weights, gradients, optimizer, held.total + held.rebuilt, earlier_losses, buffers)
         unit = max(layer, min(ends, parameters.table))  # the most that is gathered or summed at once
@@ -186,7 +188,9 @@ class Memory:
         tokens, stream = int(load.tokens), load.stream
         gathered = tokens * hidden * element
         layers = [self._layer(split, kind) for kind, _ in mix]
-        layer = mean(layers, mix)._replace(scratch=max(one.scratch for one in layers))
+        layer = mean(layers, mix)._replace(
+            scratch=max(one.scratch for one in layers), deferring_scratch=max(one.deferring_scratch for one in layers)
+        )
 
         embedding_kept = stream / element * bool(shape.dropout) * setting.traits.is_ours
         vocab = shape.vocab / split.tp
@@ -226,6 +230,7 @@ class Memory:
         return _Layer(
             size * (sum(kept) + core + scores),
             size * dropped,
+            size * max(*scratch, core_scratch - sum(kept[2:])),  # the MLP's activations are gone by attention's turn
             size * max(*scratch, core_scratch),
             size * sum(deferred),
             ByOperator(*(size * sum(level) for level in zip(*results, strict=True))),
