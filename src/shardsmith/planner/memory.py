@@ -168,16 +168,18 @@ class Memory:
             results = getattr(layer.results, layout.recompute)
             per_pass, rebuilt = rank.layers * results, layer.kept - layer.scores - results
         else:
-            repeated = recomputed_layers(layout, rank)
-            group = min(layout.recompute_layers, rank.chunk_layers) if layout.recompute_method == "uniform" else 1
-            per_pass = (rank.layers - repeated) * layer.kept + math.ceil(repeated / max(group, 1)) * sizes.stream
+            inputs = repeated = recomputed_layers(layout, rank)
+            group = min(layout.recompute_layers, max(rank.stage_sizes)) if layout.recompute_method == "uniform" else 1
+            if repeated and group > 1:  # a group ends with its stage
+                inputs = sum(math.ceil(size / group) for size in rank.stage_sizes)
+            per_pass = (rank.layers - repeated) * layer.kept + inputs * sizes.stream
             # With `block`, the layers that keep everything come last, and are gone before any is rebuilt.
             rebuilt = group * (layer.kept - sizes.stream) if repeated and repeated == rank.layers else 0
         last_layer = rebuilt + per_pass / max(rank.layers, 1)
         if layout.schedule == "zero_bubble":  # what recomputation has rebuilt stays until the weight gradients
             unfinished = min(rank.position + 1, count * chunks)
             rebuilt += unfinished * max(0, rank.layers * layer.deferred - per_pass) / chunks
-        per_pass += (chunks - rank.empty_stages) * sizes.shared + rank.is_first * sizes.embedding_kept
+        per_pass += (chunks - rank.stage_sizes.count(0)) * sizes.shared + rank.is_first * sizes.embedding_kept
         per_pass += (chunks - rank.is_last) * sizes.stream  # what its stages send on
         losses = count if layout.schedule == "gpipe" else 1
         return _InFlight(in_flight, in_flight * per_pass / chunks, rebuilt, last_layer, losses)

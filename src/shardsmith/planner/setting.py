@@ -67,10 +67,9 @@ def sharding_of(layout: Layout) -> Layout:
 class PipelineRank(NamedTuple):
     position: int
     layers: int  # over all of its stages
-    chunk_layers: int  # of its largest stage
+    stage_sizes: tuple[int, ...]  # in layers, sorted; one that holds only the embedding or the output layer has 0
     is_first: bool
     is_last: bool
-    empty_stages: int  # the first may hold only the embedding, and the last only the output layer
     mix: Mix  # its layers are costed as that many of their mean
     alike: int = 1  # the ranks that it stands for
     latest: int = 0  # the position of the last of those
@@ -207,17 +206,17 @@ class Setting:
         pp, stages, ranks = keys.pp, stage_layers(self.shape, keys, self.traits.balances_stages), []
         stages = (*stages[:-1], range(stages[-1].start, len(self._layer_kinds)))  # with multi-token prediction
         for rank in range(pp):
-            sizes = [len(layers) for layers in stages[rank::pp]]
+            sizes = tuple(sorted(len(layers) for layers in stages[rank::pp]))
             kinds = [self._layer_kinds[index] for layers in stages[rank::pp] for index in layers] or [0]
             mix = tuple((kind, count / len(kinds)) for kind, count in sorted(Counter(kinds).items()))
-            ranks.append(PipelineRank(rank, sum(sizes), max(sizes), rank == 0, rank == pp - 1, sizes.count(0), mix))
+            ranks.append(PipelineRank(rank, sum(sizes), sizes, rank == 0, rank == pp - 1, mix))
         return ranks
 
     def _distinct_ranks(self, keys: Stages) -> list[PipelineRank]:
         """Of ranks with the same work, the earliest, since it has the most activations in flight."""
-        alike: dict[tuple[int, bool, bool, Mix], list[PipelineRank]] = {}
+        alike: dict[tuple[tuple[int, ...], bool, bool, Mix], list[PipelineRank]] = {}
         for rank in self.pipeline_ranks(keys):
-            alike.setdefault((rank.layers, rank.is_first, rank.is_last, rank.mix), []).append(rank)
+            alike.setdefault((rank.stage_sizes, rank.is_first, rank.is_last, rank.mix), []).append(rank)
         return [ranks[0]._replace(alike=len(ranks), latest=ranks[-1].position) for ranks in alike.values()]
 
 
@@ -226,5 +225,5 @@ def recomputed_layers(layout: Layout, rank: PipelineRank) -> int:
     if layout.recompute != "full":
         return 0
     if layout.recompute_method == "block":
-        return min(rank.layers, layout.recompute_layers * layout.virtual_stages)
+        return sum(min(size, layout.recompute_layers) for size in rank.stage_sizes)
     return rank.layers
