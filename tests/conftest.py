@@ -29,7 +29,7 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def launcher():
     """One fork server for all tests, so that starting ranks costs no imports."""
-    helpers = ["on_ranks", "reference", "dry_step", "claiming", "orders", "toy"]
+    helpers = ["on_ranks", "reference", "claiming", "orders", "toy"]
     with Launcher([WORKER, *(f"support.{name}" for name in helpers)]) as shared:
         yield shared
 
@@ -38,6 +38,16 @@ def launcher():
 def devices(launcher):
     """The kind of device that the trainer would pick, and how many there are."""
     return launcher.run(f"{WORKER}:count_devices", "auto")[0]
+
+
+@pytest.fixture(scope="session")
+def card(devices):
+    """An accelerator for the test's own process."""
+    from shardsmith.devices.accelerator import claim
+
+    if devices[0] == "cpu":
+        pytest.skip("needs an accelerator")
+    return claim(devices[0]).device
 
 
 @pytest.fixture(scope="session")

@@ -5,11 +5,11 @@ from itertools import product
 
 import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
+from support.scaled_grouped import scaled_grouped_mm
 
 from shardsmith.devices.kernels import KERNELS, Kernels
 from shardsmith.model.kernels import fp8
-from shardsmith.model.kernels.grouped import grouped_linear
+from shardsmith.model.kernels.grouped import Runs, grouped_linear
 
 E4M3, E5M2 = (3, -6, 448), (2, -14, 57344)  # mantissa bits, the least normal exponent, and the largest value
 ALL = 10**6
@@ -72,20 +72,55 @@ def test_a_recipes_matmuls_round_as_its_definition_does(recipe, tokens, width_in
             list(map(assert_same, matmuls(*tensors, other), plain_matmuls(*tensors, recipe)))
 
 
-@recipes
-@pytest.mark.parametrize("counts", [[140, 0, 3, 37], [0, 0]], ids=str)
-def test_each_expert_gets_a_linear_layers_results(recipe, counts):
+def check_experts(recipe, counts, device="cpu", linear=grouped_linear, compare=assert_same):
     x, grad, weights = operands((sum(counts), 70), (sum(counts), 144), (len(counts), 144, 70), spread=0)
     x, grad = (one + one.sign() / 8 for one in (x, grad))  # none underflows, since some scales span all the experts
-    y = grouped_linear(x.requires_grad_(), weights.requires_grad_(), torch.tensor(counts), recipe)
-    y.backward(grad)
-    runs = zip(x.detach().split(counts), weights.detach(), grad.split(counts), strict=True)
-    found = zip(y.split(counts), x.grad.split(counts), weights.grad, strict=True)
+    inputs = [one.to(device).detach().requires_grad_() for one in (x, weights)]
+    y = linear(*inputs, Runs.of(torch.tensor(counts, device=device), torch.tensor(counts)), recipe)
+    grad_x, grad_weights = torch.autograd.grad(y, inputs, grad.to(device))
+    runs = zip(x.split(counts), weights, grad.split(counts), strict=True)
+    found = zip(y.cpu().split(counts), grad_x.cpu().split(counts), grad_weights.cpu(), strict=True)
     for run, results in zip(runs, found, strict=True):
         if len(run[0]):
-            list(map(assert_same, results, plain_matmuls(*run, recipe)))
+            list(map(compare, results, plain_matmuls(*run, recipe)))
         else:
             assert not results[2].any()
+
+
+each_count = pytest.mark.parametrize("counts", [[140, 0, 3, 37], [0, 256, 0], [0, 0]], ids=str)
+
+
+@recipes
+@each_count
+def test_each_expert_gets_a_linear_layers_results(recipe, counts):
+    check_experts(recipe, counts)
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "mxfp8"])
+@each_count
+def test_the_scaled_grouped_matmul_gets_its_operands_as_it_reads_them(recipe, counts, monkeypatch):
+    monkeypatch.setitem(KERNELS, "cpu", Kernels(grouped_fp8_recipes=(recipe,)))
+    monkeypatch.setattr(torch, "_scaled_grouped_mm", scaled_grouped_mm)
+    check_experts(recipe, counts)
+
+
+def assert_near(found, wanted):
+    """A card's tensor cores add FP8's products with about 14 bits, so a sum that cancels may be further off."""
+    assert found.shape == wanted.shape
+    assert (found - wanted).norm() <= wanted.norm() * 2**-8
+
+
+@recipes
+def test_a_cards_matmuls_round_as_the_definition_does(recipe, card):
+    if recipe not in KERNELS[card.type].fp8_recipes:
+        pytest.skip(f"this card has no {recipe}")
+    for tokens, width_in, width_out in [(512, 512, 1024), (150, 139, 45)]:
+        tensors = operands((tokens, width_in), (width_out, width_in), (tokens, width_out), spread=1)
+        found = matmuls(*(tensor.to(card) for tensor in tensors), recipe)
+        list(map(assert_near, (result.cpu() for result in found), plain_matmuls(*tensors, recipe)))
+    for counts in ([140, 0, 3, 37], [0, 256, 0], [0, 0]):
+        check_experts(recipe, counts, card, compare=assert_near)
+    check_experts(recipe, [140, 0, 3, 37], card, torch.compile(grouped_linear, dynamic=False), assert_near)
 
 
 @recipes
@@ -103,31 +138,6 @@ def test_pytorchs_kernel_reads_the_scales_as_they_are_meant(recipe, monkeypatch)
     tensors = operands((40, 48), (32, 48), (40, 32))
     monkeypatch.setitem(KERNELS, "cpu", Kernels())
     list(map(assert_same, matmuls(*tensors, recipe), plain_matmuls(*tensors, recipe)))
-
-
-@recipes
-@pytest.mark.parametrize("width", [512, 300])
-def test_pytorch_accepts_the_operands_for_cuda(recipe, width, monkeypatch):
-    def checked(*arguments, out, kernel=torch._scaled_mm, **options):
-        left, right, left_scales, right_scales = arguments
-        if recipe == "blockwise":  # what cuBLAS wants besides
-            is_square = right_scales.shape[1] < right.shape[1]
-            assert left_scales.stride() == (1, len(left))
-            assert right_scales.stride() == ((1, len(right_scales)) if is_square else (right.shape[1], 1))
-            assert len(right_scales) % 4 == 0 or not is_square
-        with FakeTensorMode():
-            on_cuda = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cuda") for x in arguments]
-            assert kernel(*on_cuda, **options).shape == out.shape
-        calls.append(out)
-        return out
-
-    calls = []
-    monkeypatch.setitem(KERNELS, "cpu", Kernels())
-    monkeypatch.setattr(torch, "_scaled_mm", checked)
-    x, weight, grad = operands((301, width), (width, width), (301, width))
-    matmuls(x, weight, grad, recipe)
-    grouped_linear(x.requires_grad_(), weight[None], torch.tensor([301]), recipe).backward(grad)
-    assert len(calls) == 6
 
 
 def test_mxfp8s_scales_lie_where_cublas_documents_them():

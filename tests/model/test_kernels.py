@@ -1,5 +1,6 @@
 """Each kernel against its textbook formula in fp64, outputs and gradients, over many shapes."""
 
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -11,23 +12,26 @@ from torch.nn.attention.flex_attention import create_block_mask, create_mask
 
 from shardsmith.devices.kernels import KERNELS, Kernels
 from shardsmith.devices.tensor_meter import TensorMeter
+from shardsmith.devices.vendors import nvidia_kernels
 from shardsmith.model.kernels.attention import attention
-from shardsmith.model.kernels.grouped import grouped_linear
+from shardsmith.model.kernels.grouped import Runs, grouped_linear
 from shardsmith.model.kernels.loss import output_loss
 from shardsmith.model.kernels.masks import Mask
 from shardsmith.model.kernels.matmul import linear
+from shardsmith.model.kernels.permuting import Fan, fan_in, fan_out
 from shardsmith.model.kernels.pointwise import dropout, rms_norm, swiglu
 
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 3e-2, torch.float16: 4e-3}  # a few roundings of each
 KINDS = ("", "full_")
 dtypes = st.sampled_from(list(TOLERANCES))
+value_dims = st.sampled_from([6, 4])  # beside keys of 6
 
 
-def check(kernel, formula, dtype, *shapes):
+def check(kernel, formula, dtype, *shapes, device="cpu"):
     torch.manual_seed(0)
     inputs = [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
     exact = [tensor.detach().double().requires_grad_() for tensor in inputs]
-    found, expected = kernel(*inputs), formula(*exact)
+    found, expected = kernel(*(tensor.to(device) for tensor in inputs)).cpu(), formula(*exact)
     upstream = torch.randn_like(found)
     found_all = [found, *torch.autograd.grad(found, inputs, upstream)]
     expected_all = [expected, *torch.autograd.grad(expected, exact, upstream.double())]
@@ -62,18 +66,30 @@ def runs(draw, chunk_lengths):
 
 
 @pytest.mark.parametrize("form", ["tiles", "square"])
-@given(run=runs([1, 8, 17, 65, 131]), kv_heads=st.integers(1, 2), group=st.integers(1, 3), dtype=dtypes)
-def test_masked_attention(form, run, kv_heads, group, dtype):
+@given(run=runs([1, 8, 17, 65, 131]), kv_heads=st.integers(1, 2), group=st.integers(1, 3), value_dim=value_dims, dtype=dtypes)
+def test_masked_attention(form, run, kv_heads, group, value_dim, dtype):
     visible, mask = visible_keys(*run), Mask(*run, form, dtype)
     batch, queries, keys = visible.shape
-    shapes = [(batch, queries, kv_heads * group, 6), *[(batch, keys, kv_heads, 6)] * 2]
+    shapes = (batch, queries, kv_heads * group, 6), (batch, keys, kv_heads, 6), (batch, keys, kv_heads, value_dim)
     check(lambda *x: attention(*x, mask, 0.0), lambda *x: textbook_attention(*x, visible), dtype, *shapes)
 
 
-@given(length=st.sampled_from([1, 5, 63, 64, 65, 130, 520]), kv_heads=st.integers(1, 2), dtype=dtypes)
-def test_causal_attention(length, kv_heads, dtype):
-    shapes = [(2, length, heads, 6) for heads in (4, kv_heads, kv_heads)]
+@given(length=st.sampled_from([1, 5, 63, 64, 65, 130, 520]), kv_heads=st.integers(1, 2), value_dim=value_dims, dtype=dtypes)
+def test_causal_attention(length, kv_heads, value_dim, dtype):
+    shapes = (2, length, 4, 6), (2, length, kv_heads, 6), (2, length, kv_heads, value_dim)
     check(lambda *x: attention(*x, None, 0.0), lambda *x: textbook_attention(*x, None), dtype, *shapes)
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_a_cards_attention_with_narrow_values(card, is_masked, monkeypatch):
+    """The widths are DeepSeek-V3's. Its default tiles show the same as tuned ones would, in a tenth of the time."""
+    monkeypatch.setitem(KERNELS, card.type, KERNELS[card.type]._replace(tunes_flex_attention=False))
+    first_keys, chunks = torch.arange(512)[None] // 200 * 200, [range(512)]
+    mask = Mask(first_keys.to(card), chunks, "blocks", torch.bfloat16) if is_masked else None
+    visible = visible_keys(first_keys, chunks) if is_masked else None
+    shapes = (1, 512, 4, 192), (1, 512, 4, 192), (1, 512, 4, 128)
+    kernel, formula = partial(attention, mask=mask, dropout=0.0), partial(textbook_attention, visible=visible)
+    check(kernel, formula, torch.bfloat16, *shapes, device=card)
 
 
 def listed_blocks(counts, columns):
@@ -108,15 +124,67 @@ def test_a_kernel_that_inductor_builds_from_the_block_lists_is_right():
     torch.testing.assert_close(found, textbook_attention(*inputs, visible_keys(*run)), atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("at_once", [False, True])
-@given(counts=st.lists(st.sampled_from([0, 0, 1, 7, 32]), min_size=1, max_size=4), dtype=dtypes)
-def test_grouped_linear(at_once, counts, dtype):
+def check_grouped_linear(counts, dtype, device="cpu"):
     def textbook(x, weights):
         return torch.cat([rows @ weight.T for rows, weight in zip(x.split(counts), weights, strict=True)])
 
+    runs = Runs.of(torch.tensor(counts, device=device), torch.tensor(counts))
+    shapes = (sum(counts), 8), (len(counts), 24, 8)
+    check(lambda *x: grouped_linear(*x, runs), textbook, dtype, *shapes, device=device)
+
+
+@pytest.mark.parametrize("at_once", [False, True])
+@given(counts=st.lists(st.sampled_from([0, 0, 1, 7, 32]), min_size=1, max_size=4), dtype=dtypes)
+def test_grouped_linear(at_once, counts, dtype):
     with mock.patch.dict(KERNELS, cpu=Kernels(grouped_matmul=dtype) if at_once else KERNELS["cpu"]):
-        shapes = (sum(counts), 8), (len(counts), 24, 8)
-        check(lambda *x: grouped_linear(*x, torch.tensor(counts)), textbook, dtype, *shapes)
+        check_grouped_linear(counts, dtype)
+
+
+def test_an_expert_with_no_rows_gets_no_gradient_from_a_kernel_that_leaves_it_unwritten(monkeypatch):
+    """Blackwell's does: see PyTorch's issue 172439."""
+    grouped_mm = torch.nn.functional.grouped_mm
+
+    def leaving_garbage(left, right, offs):
+        result = grouped_mm(left, right, offs=offs)
+        if result.ndim == 3:
+            result[offs.diff(prepend=offs.new_zeros(1)) == 0] = torch.nan
+        return result
+
+    monkeypatch.setattr(torch.nn.functional, "grouped_mm", leaving_garbage)
+    monkeypatch.setitem(KERNELS, "cpu", nvidia_kernels((10, 0), has_triton=True, visible_ranks=1))
+    check_grouped_linear([0, 7, 0, 32, 0], torch.bfloat16)
+
+
+@pytest.mark.parametrize("counts", [[0, 7, 0, 300, 0], [1], [0, 0]], ids=str)
+def test_a_cards_grouped_linear(card, counts):
+    for size in (2**10, 2**22):  # what a kernel leaves unwritten must not happen to be zero
+        torch.full((size,), torch.nan, device=card)
+    check_grouped_linear(counts, torch.bfloat16, card)
+
+
+@given(
+    tokens=st.sampled_from([0, 1, 40]),
+    num_keys=st.sampled_from([1, 3, 255, 256, 40000]),
+    has_empty_slots=st.booleans(),
+    dtype=dtypes,
+)
+def test_fanning_tokens_out_and_in(tokens, num_keys, has_empty_slots, dtype):
+    keys = torch.randint(num_keys, (tokens, 3), generator=torch.manual_seed(0))
+    if has_empty_slots:
+        keys[::2, 1:] = num_keys
+        fan = Fan.of_filled(keys, num_keys, rows=int((keys < num_keys).sum()))
+    else:
+        fan = Fan.sorted_by(keys, num_keys)
+    key_of_row = keys.flatten()[fan.slot_of_row]
+    assert key_of_row.tolist() == sorted(keys[keys < num_keys].tolist())
+
+    def kernel(x, weights):
+        return fan_in(fan_out(x, fan) * (key_of_row[:, None] % 5), fan, weights)
+
+    def formula(x, weights):
+        return x * (weights * (keys % 5) * (keys < num_keys)).sum(1, keepdim=True)
+
+    check(kernel, formula, dtype, (tokens, 8), (tokens, 3))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

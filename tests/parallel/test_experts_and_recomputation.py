@@ -25,6 +25,8 @@ CASES = [
     ("sinks", {"cp": 2, "tp": 2, **SP, "expert_tp": 1, "ep": 4, "zero": 2, "recompute": "matmuls"}),
     ("gpt2", {"tp": 2, **SP, "pp": 2, **ZB, "recompute": "mlp"}),
     ("llama", {"tp": 2, "recompute": "matmuls"}),
+    ("sinks", {"dp": 2, "cp": 2, "ep": 4, "ep_per_node": 2, "zero": 1, "recompute": "mlp"}),
+    ("mixtral", {"dp": 2, "tp": 2, **SP, "expert_tp": 1, "ep": 4, "ep_per_node": 2}),
 ]
 MORE = [
     ("shared", {"tp": 2, **SP, "expert_tp": 1, "ep": 2, "recompute": "matmuls"}),
@@ -33,6 +35,9 @@ MORE = [
     ("latent", {"dp": 2, "tp": 2, **SP, "expert_tp": 1, "zero": 1, "recompute": "matmuls"}),
     ("routed", {"dp": 2, "tp": 2, "ep": 2, "zero": 3, "recompute": "pointwise"}),
     ("routed", {"tp": 2, **SP, "expert_tp": 1, "ep": 2, "micro_batch": 2, "recompute": "full"}),
+    ("latent", {"dp": 2, "cp": 4, "ep": 4, "ep_per_node": 2, "zero": 3, "recompute": "full"}),
+    ("latent", {"dp": 2, "cp": 2, "ep": 4, "ep_per_node": 1, "recompute": "matmuls"}),
+    ("routed", {"dp": 2, "tp": 2, "ep": 2, "ep_per_node": 1, "recompute": "pointwise"}),
     ("gemma", {"cp": 2, "recompute": "pointwise"}),
     ("wide query", {"cp": 4, "tp": 2, "recompute": "matmuls"}),
 ]
@@ -79,9 +84,10 @@ def test_it_can_be_traced_for_compiling(launcher, corpus, tmp_path, model, layou
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("model", ["routed", "shared"])
-def test_it_can_be_compiled(launcher, corpus, tmp_path, model):
-    check(launcher, corpus, tmp_path, model, {"dp": 2, "ep": 2, "recompute": "mlp"}, "train.compile=true")
+@pytest.mark.parametrize(("model", "per_node"), [("routed", None), ("shared", None), ("routed", 1)])
+def test_it_can_be_compiled(launcher, corpus, tmp_path, model, per_node):
+    layout = {"dp": 2, "ep": 2, "ep_per_node": per_node, "recompute": "mlp"}
+    check(launcher, corpus, tmp_path, model, layout, "train.compile=true")
 
 
 @pytest.mark.parametrize("level", ["matmuls", pytest.param("pointwise", marks=pytest.mark.sweep)])

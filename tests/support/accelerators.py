@@ -30,9 +30,9 @@ def take_kernels_of(card, device_type, precision: Precision):
     flex_attention._validate_device = lambda *_: None  # its reference form has a backward pass on any device
 
 
-def compile_without_kernels(on_graph=lambda run: run):
+def compile_without_kernels():
     """From now on torch.compile traces, decomposes and chooses what to keep for the backward pass as Inductor does, and
-    then runs the graphs operation by operation. `on_graph` may wrap each graph of the forward pass.
+    then runs the graphs operation by operation.
     """
 
     def as_it_is(graph, _):
@@ -40,4 +40,5 @@ def compile_without_kernels(on_graph=lambda run: run):
 
     partition = partial(min_cut_rematerialization_partition, compiler="inductor")
     partitioned = aot_autograd(fw_compiler=as_it_is, partition_fn=partition, decompositions=select_decomp_table())
-    torch.compile = partial(torch.compile, backend=lambda graph, inputs: on_graph(partitioned(graph, inputs)))
+    compile_ = torch.compile
+    torch.compile = lambda function, dynamic, options=None: compile_(function, dynamic=dynamic, backend=partitioned)

@@ -25,6 +25,19 @@ def mask_form(on_cpu: bool, has_flex_attention: bool, head_dim: int, dropout: fl
     return "square" if dropout else "blocks" if has_flex_attention and head_dim >= 16 else "tiles"
 
 
+def pads_values(key_dim: int, value_dim: int, element_bytes: int, on_cpu: bool, has_cudnn: bool) -> bool:
+    """Tell whether plainly causal attention, in a fused kernel, pads narrower values to the keys' width.
+
+    Only flash attention needs that. It is PyTorch's kernel on the CPU, and in 16 bits wherever cuDNN's is not.
+    """
+    if value_dim == key_dim:
+        return False
+    if on_cpu:
+        return True
+    suits_cudnn = key_dim <= 128 or (key_dim, value_dim) == (192, 128)
+    return element_bytes == 2 and not (has_cudnn and suits_cudnn)
+
+
 def attention_tile(keys: int) -> int:
     """Query positions per matmul on the CPU; measured. Each tile passes over the keys, and half wastes a square."""
     return 64 if keys <= 512 else 128 if keys <= 2048 else 256

@@ -21,6 +21,7 @@ class TrainerRules:
     name = "this trainer"
     shares_out_tokens = False  # to experts that tp does not split, also without sequence parallelism
     takes_empty_stages = False  # between the first and the last
+    has_own_transfers = False  # so `ep_per_node` and `async_tp` can be told to it
 
     def mesh_violations(self, layout: Layout, work: "Workload") -> Iterator[Violation]:
         yield from ()
@@ -76,6 +77,7 @@ def violations(layout: Layout, work: Workload) -> Iterator[Violation]:
     yield from mesh_violations(layout, work)
     yield from _data_rules(layout, work)
     yield from _sequence_rules(layout, work)
+    yield from _transfer_rules(layout, work.trainer)
     yield from _schedule_rules(layout, work)
     if misfits := list(_stage_rules(layout, work)):
         yield from misfits
@@ -143,6 +145,19 @@ def _sequence_rules(layout: Layout, work: Workload) -> Iterator[Violation]:
             yield Violation("sequence_parallel", "sequence_parallel needs tp above 1")
         elif tokens % layout.tp:
             yield Violation("sequence_parallel", f"with it, tp must divide a micro batch's {tokens} tokens on a rank")
+
+
+def _transfer_rules(layout: Layout, trainer: TrainerRules) -> Iterator[Violation]:
+    if layout.ep_per_node is not None:
+        if not trainer.has_own_transfers:
+            yield Violation("ep_per_node", f"{trainer.name} has no ep_per_node")
+        elif layout.ep_per_node >= layout.ep or layout.ep % layout.ep_per_node:
+            yield Violation("ep_per_node", f"ep_per_node must divide ep = {layout.ep} into two nodes or more")
+    if not layout.async_tp:
+        if not trainer.has_own_transfers:
+            yield Violation("async_tp", f"async_tp cannot be told to {trainer.name}")
+        elif not layout.sequence_parallel:
+            yield Violation("async_tp", "async_tp applies only with sequence_parallel")
 
 
 def _schedule_rules(layout: Layout, work: Workload) -> Iterator[Violation]:

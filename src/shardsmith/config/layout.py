@@ -76,6 +76,14 @@ def _offloads(layout: "Layout", work: "Workload", allowed: Allowed) -> Sequence[
     return allowed.get("offload", ["none"] if work.on_cpu else ["none", "optimizer"])
 
 
+def _ep_per_node(layout: "Layout", work: "Workload", allowed: Allowed) -> Sequence[int | None]:
+    """Relaying can pay where the experts span several nodes, and a token chooses several of them."""
+    in_node = work.devices_per_node // layout.expert_parts
+    spans_nodes = 1 <= in_node < layout.ep and layout.ep % in_node == 0
+    may_pay = work.trainer.has_own_transfers and spans_nodes and work.shape.top_k > 1
+    return allowed.get("ep_per_node", [None, in_node] if may_pay else [None])
+
+
 class Stages(NamedTuple):
     """The layout keys that decide which rank has which layers."""
 
@@ -137,6 +145,16 @@ class Layout(NamedTuple):
     offload: Annotated[str, Key(
         kinds.Offload, "With `optimizer`, its state and the update are on the host.", _offloads,
     )] = "none"  # fmt: skip
+    ep_per_node: Annotated[int | None, Key(
+        kinds.Devices,
+        "Of the `ep` ranks, those in one node. A token is sent once to each such node, and fanned out inside it. "
+        "With null, it is sent once for each of its experts.",
+        _ep_per_node, applies=lambda layout: layout.ep > 1,
+    )] = None  # fmt: skip
+    async_tp: Annotated[bool, Key(
+        bool, "With `sequence_parallel`, use PyTorch's async tensor parallelism where the devices have it.",
+        [True], applies=lambda layout: layout.sequence_parallel, refines="sequence_parallel",
+    )] = True  # fmt: skip
     options: tuple[tuple[str, Any], ...] = ()  # of another trainer: `backend.options`, sorted
 
     @classmethod
@@ -185,6 +203,16 @@ class Layout(NamedTuple):
         """The same for a part of an expert. Its holders include the tensor ranks that do not split it."""
         shards = self.num_shards * (self.tp // self.expert_parts if self.num_shards > 1 else 1)
         return shards // math.gcd(shards, self.ep)
+
+    @property
+    def has_lone_experts(self) -> bool:
+        """Whether each expert's weights are on one rank alone, so that FSDP is not needed. ZeRO-3 always takes it."""
+        return self.zero < 3 and self.expert_ranks == self.ep
+
+    @property
+    def has_lone_weights(self) -> bool:
+        """Whether that holds for all the weights."""
+        return self.has_lone_experts and self.dp * self.cp == 1
 
     def num_micro_batches(self, global_batch: int) -> int:
         return global_batch // (self.dp * self.micro_batch)

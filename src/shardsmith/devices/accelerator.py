@@ -12,6 +12,7 @@ from shardsmith import heartbeat
 from shardsmith.devices import cpu
 from shardsmith.devices.kernels import KERNELS, Kernels
 from shardsmith.devices.tensor_meter import TensorMeter
+from shardsmith.devices.vendors import amd_kernels, nvidia_kernels
 from shardsmith.errors import InputError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -28,23 +29,6 @@ def _set_threads(share: int) -> None:
     """Of the host's cores. The user's variable may have been set after PyTorch read it, as `backend.env` is."""
     wanted = (os.environ.get("OMP_NUM_THREADS") or os.environ.get("MKL_NUM_THREADS", "")).partition(",")[0]
     torch.set_num_threads(max(1, int(wanted) if wanted.isdecimal() else share))
-
-
-def _nvidia_kernels(capability: tuple[int, int], has_triton: bool, linked_devices: int) -> Kernels:
-    generation, cuda = capability[0], tuple(map(int, (torch.version.cuda or "0").split(".")))
-    recipes = ("tensorwise", "rowwise") * (capability >= (8, 9)) + ("mxfp8",) * (generation >= 10)
-    recipes += ("blockwise",) * (generation == 9 and cuda >= (12, 9))
-    kernels = Kernels(flex_attention=has_triton and generation >= 8, fp8_recipes=recipes)  # Triton needs Ampere
-    if generation not in (9, 10):  # Hopper and Blackwell, as data centres have them
-        return kernels
-    return kernels._replace(grouped_matmul=torch.bfloat16, linked_devices=linked_devices)
-
-
-def _amd_kernels(architecture: str, has_triton: bool) -> Kernels:
-    has_fp8 = architecture.startswith(("gfx94", "gfx95"))
-    kernels = Kernels(flex_attention=has_triton, fp8_recipes=("tensorwise", "rowwise") * has_fp8)
-    own_types = torch.float8_e4m3fnuz, torch.float8_e5m2fnuz  # an MI300's have no negative zero, and another range
-    return kernels._replace(fp8_types=own_types) if architecture.startswith("gfx94") else kernels
 
 
 class Accelerator:
@@ -73,12 +57,10 @@ class Accelerator:
         if self.kind == "xpu":
             return Kernels(flex_attention=has_triton)
         if torch.version.hip is not None:
-            return _amd_kernels(self._module.get_device_properties(self.device).gcnArchName, has_triton)
-        index, others = self.device.index, set(range(local_ranks)) - {self.device.index}
+            return amd_kernels(self._module.get_device_properties(self.device).gcnArchName, has_triton)
         sees_all = self._module.device_count() >= local_ranks
-        is_linked = sees_all and all(self._module.can_device_access_peer(index, other) for other in others)
         capability = self._module.get_device_capability(self.device)
-        return _nvidia_kernels(capability, has_triton, local_ranks if is_linked else 1)
+        return nvidia_kernels(capability, has_triton, visible_ranks=local_ranks if sees_all else 1)
 
     def check_fp8(self, recipe: str | None) -> None:
         if recipe and recipe not in (has := KERNELS[self.device.type].fp8_recipes):
@@ -129,6 +111,10 @@ class Accelerator:
         """Wraps the set-up and the first step. An accelerator's allocator always counts, so it needs nothing."""
         return nullcontext()
 
+    def allocator_retries(self) -> int:
+        """Count the times that the allocator has had to wait for the device and empty its cache, to find room."""
+        return self._module.memory_stats().get("num_alloc_retries", 0)
+
     def memory(self) -> Memory:
         return Memory(self._module.max_memory_allocated(), self._module.max_memory_reserved())
 
@@ -163,6 +149,9 @@ class Cpu(Accelerator):
 
     def counting_tensors(self) -> AbstractContextManager[object]:
         return self._meter
+
+    def allocator_retries(self) -> int:
+        return 0
 
     def memory(self) -> Memory:
         return Memory(self._meter.peak_bytes, cpu.peak_resident_bytes())

@@ -12,10 +12,15 @@ from shardsmith.config.values import Fp8Recipe
 class Kernels(NamedTuple):
     is_cpu: bool = False  # it computes as it is called, and fastest on what fits its caches
     flex_attention: bool = False
+    tunes_flex_attention: bool = False  # its tiles are timed on the device, once for each shape
+    cudnn_attention: bool = False  # PyTorch's first choice, which takes values that are narrower than the keys
+    matmul_into_fp32: bool = False  # a 16-bit matmul can add its result to an fp32 sum
     grouped_matmul: torch.dtype | None = None  # the type in which it has one that reads the groups' sizes itself
+    zeroes_empty_groups: bool = False  # that kernel gives zeros for a sum over no rows; Blackwell's gives garbage
     fp8_recipes: tuple[str, ...] = ()
+    grouped_fp8_recipes: tuple[str, ...] = ()  # those of them that have a grouped matmul too
     fp8_types: tuple[torch.dtype, torch.dtype] = torch.float8_e4m3fn, torch.float8_e5m2
-    linked_devices: int = 1  # neighbouring ranks that reach each other's memory, as async tensor parallelism needs
+    linked_devices: int = 1  # neighbouring ranks that NVLink joins, as async tensor parallelism needs
     async_tp_rows: int = ASYNC_TP_ROWS
 
 

@@ -5,7 +5,6 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from shardsmith.architecture.attention import LATENT_NORM, AttentionSpec, LatentAttentionSpec
 from shardsmith.model.kernels.attention import attention
@@ -71,8 +70,8 @@ class LatentCore(AttentionCore):
         own_query, turning = query.split([own_dim, self.rotary_dim], -1)
         query = self.scaled(torch.cat([own_query, self._turned(turning, context.rotation)], -1))
         key = torch.cat([own_key, shared_key.expand(-1, -1, self.heads, -1)], -1)
-        value = functional.pad(value, (0, self.head_dim - self.value_dim))
-        return self.attend(query, key, value, context)[..., : self.value_dim].reshape(rows, -1)
+        # As a view, the values would keep the keys' own channels a second time.
+        return self.attend(query, key, value.contiguous(), context).reshape(rows, -1)
 
     def _turned(self, x: Tensor, rotation: Rotation) -> Tensor:
         if rotation is None:

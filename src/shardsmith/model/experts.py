@@ -10,70 +10,27 @@ from torch import Tensor, nn
 from shardsmith.architecture.parts import ExpertsSpec
 from shardsmith.config.values import Fp8Recipe
 from shardsmith.model.kernels.compiling import not_kept
-from shardsmith.model.kernels.grouped import grouped_linear, has_grouped_kernel, read_counts
+from shardsmith.model.kernels.grouped import Runs, grouped_linear, has_grouped_kernel, read_counts
 from shardsmith.model.kernels.keeping import ALWAYS, MATMUL, WIDE, kept
 from shardsmith.model.kernels.matmul import compiles_each_shape
+from shardsmith.model.kernels.permuting import Fan, count_choices, fan_in, fan_out
 from shardsmith.model.layers import Context, Linear, Mlp, Routing, activate
 from shardsmith.model.weights import Region, Regions, Weighted
 
 _ROW_MULTIPLE = 32
 _TINY = 1e-20  # all of a token's sigmoids may underflow
 
-Meanwhile = Sequence[
-    Callable[[], None]
-]  # other work: none, or a step for the tokens' way out and one for their way back
+# Other work: none, or a step for the tokens' way out and one for their way back.
+Meanwhile = Sequence[Callable[[], None]]
 
 
-def inverse_permutation(order: Tensor) -> Tensor:
-    return torch.empty_like(order).scatter_(0, order, torch.arange(order.shape[0], device=order.device))
-
-
-def sorting(keys: Tensor) -> tuple[Tensor, Tensor]:
-    """The permutation that sorts them, and its inverse."""
-    order = keys.flatten().argsort(stable=True)
-    return order, inverse_permutation(order)
-
-
-def count_choices(chosen: Tensor, experts: int) -> Tensor:
-    """(runs, ...) -> (runs, experts)."""
-    choices = chosen.flatten(1)
-    return choices.new_zeros(len(choices), experts).scatter_add_(1, choices, torch.ones_like(choices))
-
-
-def sum_copies(x: Tensor, copies: int) -> Tensor:
-    return x.unflatten(0, (-1, copies)).sum(1) if copies > 1 else x
-
-
-def weighted_sum(rows: Tensor, weights: Tensor) -> Tensor:
-    """(tokens x top_k, hidden) and (tokens, top_k) -> (tokens, hidden)."""
-    return (rows.view(*weights.shape, -1) * weights.to(rows.dtype)[..., None]).sum(1)
-
-
-class _Reorder(torch.autograd.Function):
-    """Its backward pass gathers too. Autograd's would add into zeros, which on an accelerator takes atomics."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
-        ctx.save_for_backward(inverse)
-        ctx.copies = copies
-        return x.index_select(0, order // copies if copies > 1 else order)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return sum_copies(grad.index_select(0, *ctx.saved_tensors), ctx.copies), None, None, None
-
-
-def reorder(x: Tensor, order: Tensor, inverse: Tensor, copies: int = 1) -> Tensor:
-    """`x.repeat_interleave(copies, 0)[order]`, for a permutation and its inverse."""
-    return _Reorder.apply(x, order, inverse, copies)
-
-
-def _biased(x: Tensor, biases: Tensor | None, counts: Tensor, share: float = 1.0) -> Tensor:
+def _biased(x: Tensor, biases: Tensor | None, runs: Runs, share: float = 1.0) -> Tensor:
     """Adds each row's expert's. They are looked up in fp32, since the backward pass adds up many rows in that type."""
     if biases is None:
         return x
-    experts = torch.searchsorted(counts.cumsum(0), torch.arange(x.shape[0], device=x.device), right=True)
-    return x + (biases.float() * share).view(len(counts), -1).index_select(0, experts).to(x.dtype)
+    rows = torch.arange(x.shape[0], dtype=torch.int32, device=x.device)
+    experts = torch.searchsorted(runs.ends, rows, right=True)
+    return x + (biases.float() * share).view(len(runs.ends), -1).index_select(0, experts).to(x.dtype)
 
 
 def _padded(counts: Tensor, rows: int) -> tuple[Tensor, Tensor, Any]:
@@ -105,37 +62,36 @@ class Experts(Weighted):
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, counts: Tensor, meanwhile: Meanwhile) -> Tensor:
         """x: (tokens, hidden); chosen, weights: (tokens, top_k); counts: (experts,), how often each was chosen."""
-        order, inverse = kept(ALWAYS, sorting, chosen)
-        done = self.multiply(reorder(x, order, inverse, chosen.shape[1]), counts)
-        mixed = weighted_sum(reorder(done, inverse, order), weights)
+        fan = kept(ALWAYS, Fan.sorted_by, chosen, len(counts))
+        runs = kept(ALWAYS, self._runs, x.detach(), counts)
+        mixed = fan_in(self.multiply(fan_out(x, fan), runs), fan, weights)
         for step in meanwhile:
             step()
         return mixed
 
-    def multiply(
-        self, x: Tensor, counts: Tensor, counts_on_host: Tensor | None = None, send: Callable[..., Any] | None = None
-    ) -> Any:
-        """x: (rows, hidden), in the order of their experts; counts: (experts,), the rows of each.
+    def _runs(self, x: Tensor, counts: Tensor) -> Runs:
+        widths = self.down.unflatten(0, (len(counts), -1)).shape[1:]
+        is_at_once = has_grouped_kernel(x, widths, self.fp8)
+        return Runs.of(counts, on_host=None if is_at_once else read_counts(counts))
 
-        A caller that has had to read the counts passes them on, so that the host does not wait twice. With `send`, the
-        result is that function's, and recomputation does not keep the rows that it was given.
+    def multiply(self, x: Tensor, runs: Runs, send: Callable[..., Any] | None = None) -> Any:
+        """Pass rows of (rows, hidden), in the order of their experts, through those experts.
+
+        With `send`, the result is that function's, and recomputation does not keep the rows that it was given.
         """
-        up, down = (weight.unflatten(0, (len(counts), -1)) for weight in (self.up, self.down))
-        on_device = counts
-        if self.fp8 or not has_grouped_kernel(x, *down.shape[1:]):
-            counts = kept(ALWAYS, read_counts, counts) if counts_on_host is None else counts_on_host
+        up, down = (weight.unflatten(0, (len(runs.counts), -1)) for weight in (self.up, self.down))
         places = None
         if compiles_each_shape(x):
-            counts, places, rows = kept(ALWAYS, _padded, counts, x.shape[0])
-            on_device = counts
+            counts, places, rows = kept(ALWAYS, _padded, runs.counts, x.shape[0])
+            runs = Runs.of(counts, on_host=counts)
             # The backward pass needs the same zeros, so the compiler would keep them.
             x = not_kept(lambda x, rows: x.new_zeros(rows, x.shape[1]), x, rows).index_put_((places,), x)
 
         def widen(x: Tensor) -> Tensor:
-            return _biased(grouped_linear(x, up, counts, self.fp8), self.up_bias, on_device)
+            return _biased(grouped_linear(x, up, runs, self.fp8), self.up_bias, runs)
 
         def narrow(x: Tensor) -> Any:
-            done = _biased(grouped_linear(x, down, counts, self.fp8), self.down_bias, on_device, self.share)
+            done = _biased(grouped_linear(x, down, runs, self.fp8), self.down_bias, runs, self.share)
             done = done if places is None else done.index_select(0, places)
             return done if send is None else send(done)
 

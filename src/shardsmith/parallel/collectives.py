@@ -152,13 +152,16 @@ class _Exchange(torch.autograd.Function):
 
 
 @opaque(like=lambda x, picks, rows, *_: x.new_empty(rows, *x.shape[1:]))
-def start_uneven_exchange(x: Tensor, picks: Tensor, rows: int, received: Tensor, sent: Tensor, group: str) -> Tensor:
-    """Sends `x[picks]`, and is `Pending`. `received` and `sent`, on the host, count the rows from and to each rank.
+def start_uneven_exchange(
+    x: Tensor, picks: Tensor | None, rows: int, received: Tensor, sent: Tensor, group: str
+) -> Tensor:
+    """Sends `x[picks]`, or all of x, and is `Pending`. `received` and `sent`, on the host, count each rank's rows.
 
     In a graph each count would be a symbol of its own, hundreds of them. This way only the sum of the former, `rows`,
-    is one. The rows are picked in here, since the compiler would reuse a buffer of its own while that still travels.
+    is one. The rows are copied in here, since the compiler would reuse a buffer of its own while that still travels.
     """
-    return _ops.all_to_all_single(x.index_select(0, picks), received.tolist(), sent.tolist(), group)
+    own = x.clone(memory_format=torch.contiguous_format) if picks is None else x.index_select(0, picks)
+    return _ops.all_to_all_single(own, received.tolist(), sent.tolist(), group)
 
 
 def enter(x: Tensor, group: Group, scattered: bool) -> Tensor:

@@ -35,26 +35,31 @@ def _ulysses(
     query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, dropout: float, sinks: Tensor | None, group: Group
 ) -> Tensor:
     """Trades (some positions, all heads) for (all positions, some heads), attends, and trades back."""
-    batch, local_seq, _, dim = query.shape
+    batch, local_seq = query.shape[:2]
     if (repeats := group.size // math.gcd(key.shape[2], group.size)) > 1:  # so that the KV heads divide too
         key, value = key.repeat_interleave(repeats, 2), value.repeat_interleave(repeats, 2)
-    # (rank, batch, local_seq, heads, dim): by the receiver of those heads, and then by the sender of those positions.
-    parts = [x.unflatten(2, (group.size, -1)).permute(2, 0, 1, 3, 4) for x in (query, key, value)]
-    received = exchange(torch.cat(parts, 3), group)
-    query, key, value = received.transpose(0, 1).flatten(1, 2).split([part.shape[3] for part in parts], 2)
+    # (rank, batch, local_seq, channels): by the receiver of those heads, and then by the sender of those positions.
+    parts = [x.flatten(2).unflatten(2, (group.size, -1)).permute(2, 0, 1, 3) for x in (query, key, value)]
+    received = exchange(torch.cat(parts, 3), group).transpose(0, 1).flatten(1, 2)
+    query, key, value = (
+        channels.unflatten(2, (-1, x.shape[3]))
+        for channels, x in zip(received.split([part.shape[3] for part in parts], 2), (query, key, value), strict=True)
+    )
     sinks = None if sinks is None else sinks.chunk(group.size)[group.rank]
     mixed = kept(ALWAYS, attention, query, key, value, mask, dropout, sinks)
     mixed = mixed.unflatten(1, (group.size, local_seq)).transpose(0, 1)
-    return exchange(mixed, group).permute(1, 2, 0, 3, 4).reshape(batch, local_seq, -1, dim)
+    return exchange(mixed, group).permute(1, 2, 0, 3, 4).reshape(batch, local_seq, -1, value.shape[3])
 
 
 def _gathered(
     query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, dropout: float, sinks: Tensor | None, group: Group
 ) -> Tensor:
     """Gathers all keys and values, and attends with this rank's two chunks of queries, which the mask places."""
-    by_rank = enter(torch.cat([key, value], 2)[None], group, scattered=True).unbind()
+    by_rank = enter(torch.cat([key.flatten(2), value.flatten(2)], 2)[None], group, scattered=True).unbind()
     early, late = zip(*(part.chunk(2, 1) for part in by_rank), strict=True)
-    key, value = torch.cat([*early, *late[::-1]], 1).chunk(2, 2)
+    kv_heads = key.shape[2]
+    gathered = torch.cat([*early, *late[::-1]], 1).split([kv_heads * key.shape[3], kv_heads * value.shape[3]], 2)
+    key, value = (x.unflatten(2, (kv_heads, -1)) for x in gathered)
     return kept(ALWAYS, attention, query, key, value, mask, dropout, sinks)
 
 

@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
+from shardsmith.config.layout import Layout
 from shardsmith.devices.kernels import KERNELS
 from shardsmith.model.transformer import Transformer
 from shardsmith.parallel import gloo
@@ -16,14 +17,28 @@ from shardsmith.parallel.expert import ExpertUnit
 from shardsmith.parallel.mesh import Mesh
 
 
+def lone_parts(model: nn.Module, layout: Layout) -> list[nn.Module]:
+    """Return the modules whose weights FSDP leaves to `parallel/lone.py`."""
+    if layout.has_lone_weights:
+        return [model]
+    if layout.has_lone_experts:
+        return [module for module in model.modules() if isinstance(module, ExpertUnit)]
+    return []
+
+
 def apply_data_parallel(model: Transformer, mesh: Mesh, dtype: torch.dtype, passes: int, cpu: gloo.Reductions) -> None:
     """`passes` is the most backward passes that a step has."""
+    if mesh.layout.has_lone_weights:
+        return
+    lone = {weight for part in lone_parts(model, mesh.layout) for weight in part.parameters()}
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     layout, reshard = mesh.layout, mesh.layout.zero == 3
     gradient_dtype = torch.float32 if layout.accumulates_before_reducing(passes) else dtype
 
     def shard(module: nn.Module, reshard_after_forward: bool, over: DeviceMesh = mesh.fsdp) -> None:
-        sharded = fully_shard(module, mesh=over, mp_policy=policy, reshard_after_forward=reshard_after_forward)
+        sharded = fully_shard(
+            module, mesh=over, mp_policy=policy, reshard_after_forward=reshard_after_forward, ignored_params=lone
+        )
         if over.size() > 1:  # the loss is already divided by the global count. Alone, FSDP would still divide by 1.
             sharded.set_gradient_divide_factor(1)
         sharded.set_force_sum_reduction_for_comms(True)
@@ -36,7 +51,7 @@ def apply_data_parallel(model: Transformer, mesh: Mesh, dtype: torch.dtype, pass
 
     layers: list[list[Any]] = [[model]]  # the units that each part of the forward pass needs
     for block in [*model.blocks, *model.prediction_blocks]:
-        experts = [module for module in block.modules() if isinstance(module, ExpertUnit)]
+        experts = [module for module in block.modules() if isinstance(module, ExpertUnit) and not lone]
         for unit in experts:
             shard(unit, reshard, mesh.expert_fsdp)
             block.forward = partial(unit, block.forward)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from shardsmith.config.values import Fp8Recipe
 from shardsmith.model.experts import Experts
@@ -50,6 +51,9 @@ def gather_in_fp8(model: nn.Module) -> None:
     no more than it would have, underflow apart. So one form serves every recipe, in both passes.
     """
     for weight in _rounded_weights(model):
-        shard, mesh = weight._local_tensor, weight.device_mesh
+        if not isinstance(weight, DTensor):  # a lone weight never travels
+            continue
+        shard: Any = weight._local_tensor
+        mesh = weight.device_mesh
         if mesh.size(1) > 1 and len(weight) % mesh.size(1) == 0 and shard.device.type == mesh.device_type:
             shard.fsdp_pre_all_gather, shard.fsdp_post_all_gather = partial(_packed, shard.detach()), _unpacked

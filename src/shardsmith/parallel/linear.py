@@ -20,6 +20,7 @@ class _Manner(NamedTuple):
     group: Group | None  # with one, the weight is some of the outputs' rows, or with `splits_inputs` of the inputs'
     splits_inputs: bool
     scattered: bool  # the ranks have their own tokens on the side that the weight does not split
+    may_fuse: bool  # `layout.async_tp`
     fp8: Fp8Recipe | None
 
 
@@ -28,12 +29,12 @@ def _weight_gradient(grad: Tensor, x: Tensor, recipe: Fp8Recipe | None) -> Tenso
 
 
 def _output(x: Tensor, weight: Tensor, bias: Tensor | None, manner: _Manner) -> Tensor:
-    group, splits_inputs, scattered, recipe = manner
+    group, splits_inputs, scattered, may_fuse, recipe = manner
     rounding = partial(fp8.output, weight=weight, name=recipe) if recipe else None
     if group and scattered and splits_inputs:
-        y = multiply_and_scatter(x, weight.T, group, rounding)
+        y = multiply_and_scatter(x, weight.T, group, rounding, may_fuse)
     elif group and scattered:
-        _, y = gather_and_multiply(x, weight.T, group, rounding)
+        _, y = gather_and_multiply(x, weight.T, group, rounding, may_fuse)
     elif group and splits_inputs:
         y = wait(all_reduce(rounding(x) if rounding else affine(x, weight, None), group))
     elif rounding:
@@ -67,13 +68,13 @@ class _SplitLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (group, splits_inputs, scattered, recipe) = ctx.saved_tensors, ctx.manner
+        (x, weight), (group, splits_inputs, scattered, may_fuse, recipe) = ctx.saved_tensors, ctx.manner
         rounding = partial(fp8.input_gradient, weight=weight, name=recipe) if recipe else None
         grad_bias, whole_x = grad.sum(0) if ctx.has_bias else None, x
         if group and scattered and splits_inputs:
-            grad, grad_x = gather_and_multiply(grad, weight, group, rounding)
+            grad, grad_x = gather_and_multiply(grad, weight, group, rounding, may_fuse)
         elif group and scattered and ctx.defers:
-            grad_x = multiply_and_scatter(grad, weight, group, rounding)
+            grad_x = multiply_and_scatter(grad, weight, group, rounding, may_fuse)
         elif group and not splits_inputs:
             gathering = all_gather(only_after(x, grad), group) if scattered else None
             summing = sum_parts(rounding(grad) if rounding else matmul(grad, weight), group, scattered)
@@ -91,9 +92,11 @@ class SplitLinear(Weighted):
     weight: nn.Parameter
     bias: nn.Parameter | None
 
-    def __init__(self, linear: Linear, group: Group | None = None, scattered: bool = False) -> None:
+    def __init__(
+        self, linear: Linear, group: Group | None = None, scattered: bool = False, may_fuse: bool = False
+    ) -> None:
         super().__init__()
-        self.group, self.scattered = group, scattered
+        self.group, self.scattered, self.may_fuse = group, scattered, may_fuse
         self.splits_inputs = group is not None and linear.regions["weight"][0].spec.split == 1
         self.fp8: Fp8Recipe | None = None
         self.taps: tuple[Tensor, ...] = ()  # see `parallel/deferring.py`
@@ -102,7 +105,7 @@ class SplitLinear(Weighted):
 
     def forward(self, x: Tensor) -> Tensor:
         weight, taps = (self.weight.detach(), self.taps) if self.taps else (self.weight, (None, None))
-        manner = _Manner(self.group, self.splits_inputs, self.scattered, self.fp8)
+        manner = _Manner(self.group, self.splits_inputs, self.scattered, self.may_fuse, self.fp8)
         return _SplitLinear.apply(x, weight, self.bias, manner, *taps)
 
     def operand_shapes(self, stream_rows: int) -> list[tuple[int, int]]:

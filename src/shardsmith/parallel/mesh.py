@@ -1,12 +1,20 @@
 """The ranks as a device mesh. Tensor parallel ranks are neighbours, as they talk most; pipeline ranks are farthest."""
 
 import math
+from typing import NamedTuple
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from shardsmith.config.layout import Layout
 from shardsmith.parallel.collectives import Group
+
+
+class Relay(NamedTuple):
+    """The ranks of an expert parallel group, by node."""
+
+    across: Group  # those in this rank's place, one in each node
+    within: Group  # those in this rank's node
 
 
 class Mesh:
@@ -31,6 +39,7 @@ class Mesh:
         if layout.cp > 1:
             self.cp = Group.of(self._view(dp=layout.dp, cp=layout.cp, tp=layout.tp).get_group("cp"))
         self.ep, self.expert_fsdp = None, self.fsdp
+        self.relay: Relay | None = None
         self.has_expert_units = layout.ep > 1 or layout.expert_parts < layout.tp  # other ranks hold them than the rest
         if self.has_expert_units:
             shards *= layout.tp // layout.expert_parts if shards > 1 else 1
@@ -39,6 +48,10 @@ class Mesh:
             sparse = self._view(replicate=replicas, shard=shards, ep=layout.ep, tp=layout.expert_parts)
             self.ep = Group.of(sparse.get_group("ep")) if layout.ep > 1 else None
             self.expert_fsdp = sparse["replicate", "shard"]
+        if per_node := layout.ep_per_node:
+            groups, nodes = layout.expert_ranks // layout.ep, layout.ep // per_node
+            by_node = self._view(ep_group=groups, across=nodes, within=per_node, tp=layout.expert_parts)
+            self.relay = Relay(Group.of(by_node.get_group("across")), Group.of(by_node.get_group("within")))
 
     def _view(self, **stage_axes: int) -> DeviceMesh:
         """The same ranks, with those of a stage arranged as `stage_axes`."""

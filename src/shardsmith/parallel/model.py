@@ -7,31 +7,35 @@ from shardsmith.architecture.shape import Shape
 from shardsmith.architecture.stages import stage_layers
 from shardsmith.config.layout import Layout
 from shardsmith.config.values import Fp8Recipe
-from shardsmith.model.transformer import Block, MicroBatch, Table, Transformer
+from shardsmith.model.experts import Moe
+from shardsmith.model.transformer import MicroBatch, Transformer
 from shardsmith.model.weights import declared_states, initialize
+from shardsmith.parallel.compiling import compile_blocks
 from shardsmith.parallel.context import apply_context_parallel
-from shardsmith.parallel.data import apply_data_parallel, prepare_backward, release_weights
+from shardsmith.parallel.data import apply_data_parallel, lone_parts, prepare_backward, release_weights
 from shardsmith.parallel.deferring import defer_weight_gradients
-from shardsmith.parallel.expert import apply_expert_parallel
+from shardsmith.parallel.expert import OwnExperts, RemoteExperts
 from shardsmith.parallel.fp8 import apply_fp8, gather_in_fp8
 from shardsmith.parallel.gloo import Reductions
+from shardsmith.parallel.lone import LoneWeights
 from shardsmith.parallel.mesh import Mesh
 from shardsmith.parallel.orthogonalizing import Orthogonalizer
 from shardsmith.parallel.pipeline import Pipeline, Stage
 from shardsmith.parallel.recompute import apply_recompute
+from shardsmith.parallel.relay import RelayedExperts
 from shardsmith.parallel.shards import Copies, NamedView, find_shards, named_views, reconcile_copies
 from shardsmith.parallel.tensor import apply_tensor_parallel
 
 
-def _compile(model: nn.Module) -> None:
-    # How many rows reach a rank's experts becomes a symbol in the graph. Past its limit of compilations, a block would
-    # silently run eagerly: validating, Sophia's extra pass and recomputing only some layers can each double them.
-    configured = torch._dynamo.config.patch(capture_scalar_outputs=True, recompile_limit=32)
-    for module in model.modules():
-        if isinstance(module, Block):
-            module.compute = configured(torch.compile(module.compute, dynamic=False))  # type: ignore[method-assign]
-        elif isinstance(module, Table):
-            module.compiled = True
+def _apply_expert_parallel(model: nn.Module, mesh: Mesh) -> None:
+    for moe in [module for module in model.modules() if isinstance(module, Moe)]:
+        if mesh.ep and mesh.relay:
+            experts: nn.Module = RelayedExperts(moe.experts, mesh.ep, mesh.relay.across, mesh.relay.within)
+        elif mesh.ep:
+            experts = RemoteExperts(moe.experts, mesh.ep)
+        else:
+            experts = OwnExperts(moe.experts)
+        moe.register_module("experts", experts)
 
 
 class ParallelModel:
@@ -48,6 +52,7 @@ class ParallelModel:
         self.shape, self.layout, self.mesh = shape, layout, Mesh(layout, device.type)
         self._device, self._dtype, self._fp8, self._compiled = device, dtype, fp8, compiled
         self._passes, self._reductions = layout.num_micro_batches(global_batch), Reductions()
+        self._lone = LoneWeights()
         self._copies: dict[str, Copies] = {}  # by the tensor's name
         # All ranks make these groups together, whichever layers they hold.
         limits = {tensor.max_parts for layer in shape.layer_kinds for tensor in layer.tensor_counts}
@@ -66,7 +71,7 @@ class ParallelModel:
             )
             stages = [stage for stage in self.stages if isinstance(stage, Stage)]
             self._pipeline = Pipeline(stages, self.mesh, self._passes, activation)
-        self.shards = find_shards(self.stages, self._copies)
+        self.shards = find_shards(self.stages, self._copies, self._lone)
         is_owner = self.mesh.dp_rank == self.mesh.cp_rank == self.mesh.tp_rank == 0
         self.states = [NamedView(region, tensor, is_owner) for region, tensor in declared_states(self.stages)]
 
@@ -77,21 +82,20 @@ class ParallelModel:
         layers = stage_layers(shape, layout.stages)[index]
         model = Transformer(shape, layers, first=index == 0, last=index == layout.num_stages - 1)
         if layout.tp > 1:
-            self._copies |= apply_tensor_parallel(
-                model, mesh.tp, self._neighbours, self._expert_group, layout.sequence_parallel
-            )
+            self._copies |= apply_tensor_parallel(model, layout, mesh.tp, self._neighbours, self._expert_group)
         if mesh.cp:
             apply_context_parallel(model, layout, mesh.cp)
         if mesh.has_expert_units:
-            apply_expert_parallel(model, mesh.ep)
+            _apply_expert_parallel(model, mesh)
         if self._fp8:
             apply_fp8(model, self._fp8)
         deferred = defer_weight_gradients(model) if layout.schedule == "zero_bubble" else None
         apply_recompute(model, layout)
         if self._compiled:
-            _compile(model)
+            compile_blocks(model)
         apply_data_parallel(model, mesh, self._dtype, self._passes, self._reductions)
         model.to_empty(device=self._device)
+        self._lone.adopt(model, lone_parts(model, layout), self._dtype)
         if self._fp8:
             gather_in_fp8(model)
         return Stage(index, model, deferred)
@@ -116,12 +120,13 @@ class ParallelModel:
         else:
             model, losses = self._whole_model, []
             for number, batch in enumerate(batches, 1):
-                if number in (1, len(batches)):  # it visits every module
+                if number in (1, len(batches)) and not self.layout.has_lone_weights:  # it visits every module
                     prepare_backward(model, self.layout.zero, is_last=number == len(batches))
                 loss = model(None, batch)
                 loss.backward()
                 losses.append(loss.detach())
         self._reductions.finish()
+        self._lone.finish_gradients()
         reconcile_copies(self.shards)
         return self._total(losses)
 
@@ -131,6 +136,7 @@ class ParallelModel:
 
     def drop_gradients(self) -> None:
         self.stages.zero_grad()
+        self._lone.drop_gradients()
 
     @torch.no_grad()
     def forward_only(self, batches: list[MicroBatch]) -> Tensor:
@@ -140,6 +146,7 @@ class ParallelModel:
         )
         self.stages.train()
         release_weights(self.stages)
+        self._lone.release()
         return self._total(losses)
 
     def _total(self, losses: list[Tensor]) -> Tensor:

@@ -24,9 +24,11 @@ def _is_fused(x: Tensor, rows: int, group: Group) -> bool:
     return kernels.linked_devices % group.size == 0 and rows >= kernels.async_tp_rows
 
 
-def gather_and_multiply(x: Tensor, right: Tensor, group: Group, whole: Multiply | None) -> tuple[Tensor, Tensor]:
+def gather_and_multiply(
+    x: Tensor, right: Tensor, group: Group, whole: Multiply | None, may_fuse: bool
+) -> tuple[Tensor, Tensor]:
     """All ranks' rows of x, and their matmul with `right`."""
-    if whole is None and _is_fused(x, x.shape[0], group):
+    if may_fuse and whole is None and _is_fused(x, x.shape[0], group):
         gathered, (result,) = torch.ops.symm_mem.fused_all_gather_matmul(x.contiguous(), [right], 0, group.name)
         return gathered, result
     pending = all_gather(x, group)
@@ -39,9 +41,9 @@ def gather_and_multiply(x: Tensor, right: Tensor, group: Group, whole: Multiply 
     return gathered, torch.cat(list(parts))
 
 
-def multiply_and_scatter(x: Tensor, right: Tensor, group: Group, whole: Multiply | None) -> Tensor:
+def multiply_and_scatter(x: Tensor, right: Tensor, group: Group, whole: Multiply | None, may_fuse: bool) -> Tensor:
     """This rank's rows of the sum, over ranks, of x's matmul with `right`."""
-    if whole is None and _is_fused(x, x.shape[0] // group.size, group):
+    if may_fuse and whole is None and _is_fused(x, x.shape[0] // group.size, group):
         return torch.ops.symm_mem.fused_matmul_reduce_scatter(x.contiguous(), right, "sum", 0, group.name)
     if whole or not _by_hand(x):
         return wait(reduce_scatter(whole(x) if whole else matmul(x, right), group))

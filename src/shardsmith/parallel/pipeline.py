@@ -49,7 +49,7 @@ class Pipeline:
         self.stages, self._mesh, self._device = stages, mesh, activation.device
         self._outbox = Outbox()
         self._activation = torch.empty_like(activation, device="meta", requires_grad=True)
-        for stage in stages:
+        for stage in [] if layout.has_lone_weights else stages:
             if layout.zero < 2:
                 leave_reduction_to_schedule(stage, mesh)
             else:

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from shardsmith.model.weights import Region, declared_parameters
 from shardsmith.parallel.collectives import Group, all_reduce_in_place, wait
+from shardsmith.parallel.lone import LoneWeight, LoneWeights
 
 
 class Copies(NamedTuple):
@@ -31,14 +32,15 @@ class Piece(NamedTuple):
 class Shard:
     """The rows of one parameter that this rank stores and updates."""
 
-    parameter: DTensor
-    weights: Tensor  # fp32, sharing the parameter's memory
+    holder: DTensor | LoneWeight  # FSDP's parameter, or the weight that FSDP does not manage
+    weights: Tensor  # fp32, sharing the holder's memory
     pieces: list[Piece]
 
     @property
     def gradient(self) -> Tensor:
-        assert isinstance(self.parameter.grad, DTensor), f"{self.pieces[0].region.name} got no gradient"
-        return self.parameter.grad._local_tensor
+        gradient = self.holder.gradient if isinstance(self.holder, LoneWeight) else self.holder.grad
+        assert gradient is not None, f"{self.pieces[0].region.name} got no gradient"
+        return gradient._local_tensor if isinstance(gradient, DTensor) else gradient
 
 
 class NamedView(NamedTuple):
@@ -67,19 +69,25 @@ def stored_regions(regions: list[Region], num_shards: int, shards: range) -> Ite
         top += region.size[0]
 
 
-def find_shards(model: nn.Module, copied: dict[str, Copies]) -> list[Shard]:
+def find_shards(model: nn.Module, copied: dict[str, Copies], lone: LoneWeights) -> list[Shard]:
     """For a sharded model whose parameters are allocated. A parameter with no rows here is left out."""
     shards = []
     for module, attribute, regions in declared_parameters(model):
-        parameter = getattr(module, attribute)
-        weights, fsdp = parameter.detach().to_local(), parameter.device_mesh
-        pieces, own = [], fsdp.get_local_rank(1)
-        for _, rows, region in stored_regions(regions, fsdp.size(1), range(own, own + 1)):
+        holder = getattr(module, attribute)
+        if isinstance(holder, DTensor):
+            weights, fsdp = holder.to_local().detach(), holder.device_mesh
+            replica, own, num_shards = fsdp.get_local_rank(0), fsdp.get_local_rank(1), fsdp.size(1)
+        else:
+            holder = lone.by_parameter[holder]
+            weights = holder.weights
+            replica, own, num_shards = 0, 0, 1
+        pieces = []
+        for _, rows, region in stored_regions(regions, num_shards, range(own, own + 1)):
             copies = copied.get(region.name)
-            owned = fsdp.get_local_rank(0) == 0 and (copies is None or copies.group.rank == 0)
+            owned = replica == 0 and (copies is None or copies.group.rank == 0)
             pieces.append(Piece(region, rows, owned, copies))
         if pieces:
-            shards.append(Shard(parameter, weights, pieces))
+            shards.append(Shard(holder, weights, pieces))
     return shards
 
 

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from shardsmith.config.layout import Layout
 from shardsmith.model.attention import AttentionCore, LatentAttention
 from shardsmith.model.experts import Experts, Meanwhile, Moe
 from shardsmith.model.kernels.keeping import MATMUL, kept
@@ -101,14 +102,14 @@ def _over_parts(counts: Tensor, batch: int, group: Group, copies: int) -> Tensor
 
 
 def apply_tensor_parallel(
-    model: Transformer, group: Group, neighbours: dict[int, Group], of_expert: Group | None, scattered: bool
+    model: Transformer, layout: Layout, group: Group, neighbours: dict[int, Group], of_expert: Group | None
 ) -> dict[str, Copies]:
     """Returns the named tensors that several of the group's ranks now hold copies of.
 
     `neighbours` are the ranks that hold the same part as this one, by the number of parts, where that is below tp.
     `of_expert` are those that split an expert with it, if any do.
     """
-    copies, expert_parts = {}, of_expert.size if of_expert else 1
+    copies, expert_parts, scattered = {}, layout.expert_parts, layout.sequence_parallel
     for owner, attribute, regions in list(declared_parameters(model)):
         if not (ranks := of_expert if isinstance(owner, Experts) else group):
             continue
@@ -121,7 +122,7 @@ def apply_tensor_parallel(
 
     for name, module in list(model.named_modules()):
         if isinstance(module, Linear) and module.regions["weight"][0].spec.split is not None:
-            model.set_submodule(name, SplitLinear(module, group, scattered))
+            model.set_submodule(name, SplitLinear(module, group, scattered, layout.async_tp))
         elif isinstance(module, Table) and module.regions["weight"][0].spec.split is not None:
             model.set_submodule(name, VocabularyPart(module, group, scattered))
         elif isinstance(module, Table) and scattered:

@@ -26,7 +26,7 @@ class Allowance:
         # Groups that are yet to come would not take it from the world's.
         distributed_c10d.default_pg_timeout = distributed_c10d.default_pg_nccl_timeout = self.timeout
         for group in distributed_c10d._world.pg_map:
-            distributed_c10d._set_pg_timeout(self.timeout, group)
+            group.set_timeout(self.timeout)
 
     def _expect(self, doing: str) -> None:
         if seconds := self._run.hang_seconds:

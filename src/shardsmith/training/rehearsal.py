@@ -11,14 +11,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import distributed_c10d, pipelining
+from torch.distributed import pipelining
 
 from shardsmith.config.settings import Config
 from shardsmith.devices.accelerator import Accelerator, claim
 from shardsmith.devices.cpu import keep_freed_memory
+from shardsmith.devices.kernels import KERNELS
 from shardsmith.model.experts import Moe
-from shardsmith.parallel import expert, orthogonalizing
-from shardsmith.parallel.collectives import Trade
+from shardsmith.model.kernels.compiling import opaque
+from shardsmith.parallel import dispatch, orthogonalizing, relay
+from shardsmith.parallel.collectives import Group, Trade
 from shardsmith.parallel.stage import FrugalStage
 from shardsmith.training.trainer import Trainer
 
@@ -28,16 +30,18 @@ def rehearsing(config: Config, rank: int) -> Iterator[Accelerator]:
     accelerator = claim(config.cluster.device, 0, config.cluster.devices_per_node or 1)
     if accelerator.kind == "cpu":  # a large model's freed tensors would add over half to its memory
         keep_freed_memory(largest_bytes=2**24)
-    play_rank(rank, config.num_devices)
+    # Async tensor parallelism would wait for its peers' memory. The plain collectives do the same work.
+    KERNELS[accelerator.kind] = KERNELS[accelerator.kind]._replace(linked_devices=1)
+    _play_rank(rank, config.num_devices)
     yield accelerator
 
 
-def play_rank(rank: int, world_size: int) -> None:
+def _play_rank(rank: int, world_size: int) -> None:
     """For the rest of this process's life."""
     from torch.testing._internal.distributed import fake_pg  # noqa: F401  (it registers the backend)
 
     dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=world_size)
-    distributed_c10d._set_pg_timeout = lambda timeout, group=None: None  # a fake group has none
+    dist.ProcessGroup.set_timeout = lambda group, timeout: None  # type: ignore[method-assign]  # a fake one has none
     # The stages' vote on whether all know their shapes, which they do, would be lost.
     FrugalStage._warmup_backward_result = lambda *_, **__: torch.ones(1)  # type: ignore[method-assign]
     _amend(FrugalStage, "get_fwd_recv_ops", partial(_fill, std=1))
@@ -45,8 +49,8 @@ def play_rank(rank: int, world_size: int) -> None:
     _amend(pipelining.schedules, "_batch_p2p", _InTransit)
     _amend(Trade, "__init__", _echo)
     _amend(Moe, "__init__", _route_evenly)
-    # The other ranks would all route as this one does.
-    _amend(expert, "exchange_counts", lambda _, outgoing, group: outgoing[group.rank].expand_as(outgoing))
+    _amend(dispatch, "exchange_counts", lambda _, outgoing, group: mirrored_counts(outgoing, group))
+    _amend(relay, "exchange_choices", _mirrored_choices)
     for transfer in ("exchange", "broadcast"):
         _amend(orthogonalizing, transfer, lambda received, *_: received.normal_(std=1e-3))
     _amend(Trainer, "sum_over_ranks", _never_skip)
@@ -76,13 +80,36 @@ def _echo(_: None, trade: Trade, sent: Sequence[Tensor], received: Sequence[Tens
     torch._foreach_copy_([x.view(-1) for x in received], [x.view(-1) for x in sent])
 
 
+def even_choices(tokens: int, top_k: int, experts: int, device: torch.device) -> Tensor:
+    """Return choices of (tokens, top_k) that load all experts alike. A token's lie far apart, as random ones do."""
+    spread = torch.arange(top_k, device=device) * experts // top_k
+    return (torch.arange(tokens, device=device)[:, None] + spread) % experts
+
+
 def _route_evenly(_: None, moe: Moe, *__: Any) -> None:
-    """The experts take the tokens in turn. The real choice is still made, for the time that it takes."""
+    """The real choice is still made, for the time that it takes."""
 
-    def in_turn(chosen: Tensor, probabilities: Tensor) -> Tensor:
-        return torch.arange(chosen.numel(), device=chosen.device).remainder_(probabilities.shape[-1]).view_as(chosen)
+    def evenly(chosen: Tensor, probabilities: Tensor) -> Tensor:
+        runs, tokens, top_k = chosen.shape
+        return even_choices(runs * tokens, top_k, probabilities.shape[-1], chosen.device).view_as(chosen)
 
-    _amend(moe, "choose", in_turn)
+    _amend(moe, "choose", evenly)
+
+
+def mirrored_counts(outgoing: Tensor, group: Group) -> Tensor:
+    """Return the counts that would arrive if the other ranks all routed as this one does."""
+    return outgoing[group.rank].expand_as(outgoing)
+
+
+@opaque(like=lambda arrived, *_: torch.empty_like(arrived))
+def _own_part_repeated(arrived: Tensor, outgoing: Tensor, sent: Tensor, rank: int) -> Tensor:
+    return outgoing.split(sent.tolist())[rank].repeat(len(sent), 1).to(arrived.dtype)
+
+
+def _mirrored_choices(arrived: Tensor, chosen: Tensor, way: dispatch.Way, across: Group) -> Tensor:
+    """Return the choices that go with `mirrored_counts`."""
+    assert way.picking is not None
+    return _own_part_repeated(arrived, chosen[way.picking.token_of_row], way.sizes.sent, across.rank)
 
 
 def _never_skip(totals: Tensor, trainer: Trainer, *_: Any) -> Tensor:

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
-from shardsmith.architecture.kernels import keeps_attention_probabilities
-from shardsmith.devices.kernels import on_cpu
+from shardsmith.architecture.kernels import keeps_attention_probabilities, pads_values
+from shardsmith.devices.kernels import KERNELS, kernels_for, on_cpu
 from shardsmith.model.kernels.compiling import not_kept
 from shardsmith.model.kernels.keeping import are_inputs_free
 from shardsmith.model.kernels.masks import Mask
@@ -20,10 +20,11 @@ from shardsmith.model.kernels.tiled_attention import tiled_attention
 def attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, dropout: float, sinks: Tensor | None = None
 ) -> Tensor:
-    """query: (batch, queries, heads, dim); key, value: (batch, keys, kv_heads, dim). The result is like `query`.
+    """query: (batch, queries, heads, dim); key: (batch, keys, kv_heads, dim); value: the same, or with fewer channels.
 
-    With no mask, the queries and the keys are the same positions, and each sees all up to its own. `sinks`, which need
-    a mask, are (heads,): a further score in each softmax, whose key has no value.
+    The result has the queries' positions and heads, and the values' channels. With no mask, the queries and the keys
+    are the same positions, and each sees all up to its own. `sinks`, which need a mask, are (heads,): a further score
+    in each softmax, whose key has no value.
     """
     keeps = on_cpu(key) and keeps_attention_probabilities(key.shape[1], key.element_size())
     if mask is None:  # the CPU's flash kernel wins only on long sequences in fp32; measured
@@ -37,7 +38,7 @@ def attention(
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
     if mask is None or mask.blocks is None:
         return _fused(query, key, value, None if mask is None else mask.bias, dropout).transpose(1, 2)
-    kernel: Any = flex_attention if torch.compiler.is_compiling() else _compiled_flex_attention()
+    kernel: Any = flex_attention if torch.compiler.is_compiling() else _compiled_flex_attention(query.device)
     if sinks is None:
         return kernel(query, key, value, block_mask=mask.blocks, enable_gqa=True).transpose(1, 2)
     mixed, found = kernel(query, key, value, block_mask=mask.blocks, enable_gqa=True, return_aux=AuxRequest(lse=True))
@@ -45,10 +46,21 @@ def attention(
     return (mixed * left_to_keys[..., None].to(mixed.dtype)).transpose(1, 2)
 
 
+def compiler_options(device: torch.device) -> dict[str, Any] | None:
+    """Return the options of torch.compile for a graph that has FlexAttention.
+
+    The compiler then times a few sizes of tile on the device, and keeps the winner in its cache. The matmuls are left
+    to the vendor's library, so that nothing else takes long to tune.
+    """
+    if not KERNELS[device.type].tunes_flex_attention:
+        return None
+    return {"max_autotune": True, "max_autotune_gemm_backends": "ATEN"}
+
+
 @cache
-def _compiled_flex_attention() -> Callable[..., Any]:
+def _compiled_flex_attention(device: torch.device) -> Callable[..., Any]:
     """Uncompiled, it would hold every score."""
-    return torch.compile(flex_attention, dynamic=False)
+    return torch.compile(flex_attention, dynamic=False, options=compiler_options(device))
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, dropout: float) -> Tensor:
@@ -61,7 +73,10 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, dropo
         # Only flash attention takes grouped heads, and only bf16 implies an accelerator that has it. Any other case
         # could fall back to the quadratic kernel.
         key, value = (not_kept(lambda x: x.repeat_interleave(group, 1), x) for x in (key, value))
-    return functional.scaled_dot_product_attention(
+    key_dim, value_dim = key.shape[3], value.shape[3]
+    if bias is None and pads_values(key_dim, value_dim, key.element_size(), on_cpu(key), kernels_for(key).cudnn_attention):
+        value = functional.pad(value, (0, key_dim - value_dim))
+    mixed = functional.scaled_dot_product_attention(
         query,
         key,
         value,
@@ -70,3 +85,4 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, dropo
         is_causal=bias is None,
         enable_gqa=key.shape[1] != query.shape[1],
     )
+    return mixed if mixed.shape[3] == value_dim else mixed[..., :value_dim]

@@ -16,6 +16,8 @@ from shardsmith.devices.kernels import kernels_for, on_cpu
 from shardsmith.model.kernels.compiling import opaque, read_after
 from shardsmith.model.kernels.matmul import matmul
 
+SWIZZLED_ROWS, SWIZZLED_COLUMNS = 128, 4  # of a tile of mxfp8's scales
+
 Tile = tuple[int, int]  # across the dimension that the matmul sums over, and along it; 0 is all of it
 
 
@@ -81,11 +83,16 @@ def padded(x: Tensor, multiple: int) -> Tensor:
 
 
 def swizzled(scales: Tensor) -> Tensor:
-    """As Blackwell reads MXFP8's exponents: in tiles of 128 rows by 4, whose rows 32 apart lie side by side."""
+    """Lay out mxfp8's scales as Blackwell reads them: in tiles, whose rows 32 apart lie side by side.
+
+    (..., rows, columns) -> (..., their product once both are padded to whole tiles).
+    """
     exponents = (scales.contiguous().view(torch.int32) >> 23).to(torch.uint8)
-    exponents = functional.pad(exponents, (0, -exponents.shape[1] % 4, 0, -exponents.shape[0] % 128))
-    tiles = exponents.view(-1, 4, 32, exponents.shape[1] // 4, 4)
-    return tiles.permute(0, 3, 2, 1, 4).flatten().view(torch.float8_e8m0fnu)
+    rows, columns = exponents.shape[-2:]
+    exponents = functional.pad(exponents, (0, -columns % SWIZZLED_COLUMNS, 0, -rows % SWIZZLED_ROWS))
+    # (..., tile's row, quarter of its rows, row of a quarter, tile's column, column of a tile)
+    tiles = exponents.unflatten(-1, (-1, SWIZZLED_COLUMNS)).unflatten(-3, (-1, 4, SWIZZLED_ROWS // 4))
+    return tiles.transpose(-4, -2).flatten(-5).view(torch.float8_e8m0fnu)
 
 
 def _packed(x: Tensor) -> Tensor:

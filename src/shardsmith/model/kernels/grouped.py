@@ -5,7 +5,7 @@ of the vendor's matmul, for which the host needs the lengths. It reads them once
 where PyTorch's own fallback would wait in each.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +15,21 @@ from shardsmith.config.values import Fp8Recipe
 from shardsmith.devices.host import to_host
 from shardsmith.devices.kernels import kernels_for
 from shardsmith.model.kernels.compiling import opaque
-from shardsmith.model.kernels.grouped_fp8 import GroupedFp8Linear
+from shardsmith.model.kernels.looped_fp8 import LoopedFp8Linear
 from shardsmith.model.kernels.matmul import matmul, matmul_dtype
+from shardsmith.model.kernels.scaled_grouped import ScaledGroupedLinear
+
+
+class Runs(NamedTuple):
+    """The rows of each expert, where rows are in the order of their experts."""
+
+    counts: Tensor
+    ends: Tensor  # int32: their running sum, which all of a layer's grouped matmuls share
+    on_host: Tensor | None  # the counts again. Without `has_grouped_kernel` they are needed
+
+    @classmethod
+    def of(cls, counts: Tensor, on_host: Tensor | None) -> "Runs":
+        return cls(counts, counts.cumsum(0, dtype=torch.int32), on_host)
 
 
 @opaque(like=lambda counts: torch.empty_like(counts, device="cpu"))
@@ -25,9 +38,13 @@ def read_counts(counts: Tensor) -> Tensor:
     return to_host(counts)
 
 
-def has_grouped_kernel(x: Tensor, *widths: int) -> bool:
-    """For matrices of these widths. Its rows must be multiples of 16 bytes."""
-    return kernels_for(x).grouped_matmul == x.dtype and all(width * x.element_size() % 16 == 0 for width in widths)
+def has_grouped_kernel(x: Tensor, widths: torch.Size, fp8: Fp8Recipe | None) -> bool:
+    """Tell whether x's device has one kernel for all the experts' matrices, which have these `widths`."""
+    kernels = kernels_for(x)
+    if fp8:
+        return fp8 in kernels.grouped_fp8_recipes
+    is_aligned = all(width * x.element_size() % 16 == 0 for width in widths)
+    return kernels.grouped_matmul == x.dtype and is_aligned
 
 
 def _matmul_into(result: Tensor, left: Tensor, right: Tensor) -> None:
@@ -38,26 +55,26 @@ def _matmul_into(result: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 @opaque(like=lambda x, matrices, *_: x.new_empty(x.shape[0], matrices.shape[2]))
-def _grouped_matmul(x: Tensor, matrices: Tensor, counts: Tensor, at_once: bool) -> Tensor:
-    """(rows, in) by (runs, in, out) -> (rows, out)."""
-    if at_once and len(x):
-        return functional.grouped_mm(x.contiguous(), matrices, offs=counts.cumsum(0, dtype=torch.int32))
-    result = x.new_empty(len(x), matrices.shape[2])
-    if len(x):
-        lengths = counts.tolist()
-        for target, rows, matrix in zip(result.split(lengths), x.split(lengths), matrices.unbind(), strict=True):
-            _matmul_into(target, rows, matrix)
+def _grouped_matmul(x: Tensor, matrices: Tensor, ends: Tensor, on_host: Tensor | None) -> Tensor:
+    """(rows, in) by (runs, in, out) -> (rows, out). With the counts `on_host`, it takes one run at a time."""
+    if not len(x):
+        return x.new_empty(0, matrices.shape[2])
+    if on_host is None:
+        return functional.grouped_mm(x.contiguous(), matrices, offs=ends)
+    result, lengths = x.new_empty(len(x), matrices.shape[2]), on_host.tolist()
+    for target, rows, matrix in zip(result.split(lengths), x.split(lengths), matrices.unbind(), strict=True):
+        _matmul_into(target, rows, matrix)
     return result
 
 
-@opaque(like=lambda grad, x, counts, _: x.new_empty(counts.shape[0], grad.shape[1], x.shape[1]))
-def _grouped_weight_gradient(grad: Tensor, x: Tensor, counts: Tensor, at_once: bool) -> Tensor:
+@opaque(like=lambda grad, x, ends, _: x.new_empty(ends.shape[0], grad.shape[1], x.shape[1]))
+def _grouped_weight_gradient(grad: Tensor, x: Tensor, ends: Tensor, on_host: Tensor | None) -> Tensor:
     """(rows, out) and (rows, in) -> (runs, out, in)."""
     if not len(x):
-        return x.new_zeros(len(counts), grad.shape[1], x.shape[1])
-    if at_once:
-        return functional.grouped_mm(grad.contiguous().T, x.contiguous(), offs=counts.cumsum(0, dtype=torch.int32))
-    result, lengths = x.new_empty(len(counts), grad.shape[1], x.shape[1]), counts.tolist()
+        return x.new_zeros(len(ends), grad.shape[1], x.shape[1])
+    if on_host is None:
+        return functional.grouped_mm(grad.contiguous().T, x.contiguous(), offs=ends)
+    result, lengths = x.new_empty(len(ends), grad.shape[1], x.shape[1]), on_host.tolist()
     for target, its_grad, rows in zip(result.unbind(), grad.split(lengths), x.split(lengths), strict=True):
         _matmul_into(target, its_grad.T, rows)
     return result
@@ -65,23 +82,26 @@ def _grouped_weight_gradient(grad: Tensor, x: Tensor, counts: Tensor, at_once: b
 
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weights: Tensor, counts: Tensor, at_once: bool) -> Tensor:
-        ctx.save_for_backward(x, weights, counts)
-        ctx.at_once = at_once
-        return _grouped_matmul(x, weights.mT, counts, at_once)
+    def forward(ctx: Any, x: Tensor, weights: Tensor, ends: Tensor, on_host: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weights, ends, on_host)
+        return _grouped_matmul(x, weights.mT, ends, on_host)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        x, weights, counts = ctx.saved_tensors
-        grad_x = _grouped_matmul(grad, weights, counts, ctx.at_once)
-        return grad_x, _grouped_weight_gradient(grad, x, counts, ctx.at_once), None, None
+        x, weights, ends, on_host = ctx.saved_tensors
+        grad_x = _grouped_matmul(grad, weights, ends, on_host)
+        grad_weights = _grouped_weight_gradient(grad, x, ends, on_host)
+        if on_host is None and not kernels_for(x).zeroes_empty_groups:
+            is_empty = ends == functional.pad(ends[:-1], (1, 0))
+            grad_weights = grad_weights.masked_fill_(is_empty[:, None, None], 0)
+        return grad_x, grad_weights, None, None
 
 
-def grouped_linear(x: Tensor, weights: Tensor, counts: Tensor, fp8: Fp8Recipe | None = None) -> Tensor:
-    """x: (rows, in), in runs of `counts` rows; weights: (runs, out, in).
-
-    `counts` is on the device where that `has_grouped_kernel` and there is no `fp8`, and otherwise on the host.
-    """
+def grouped_linear(x: Tensor, weights: Tensor, runs: Runs, fp8: Fp8Recipe | None = None) -> Tensor:
+    """Multiply each run of rows by its own matrix. x: (rows, in); weights: (runs, out, in)."""
+    is_at_once = has_grouped_kernel(x, weights.shape[1:], fp8)
+    if fp8 and is_at_once:
+        return ScaledGroupedLinear.apply(x, weights, runs.counts, fp8)
     if fp8:
-        return GroupedFp8Linear.apply(x, weights, counts, fp8)
-    return _GroupedLinear.apply(x, weights, counts, has_grouped_kernel(x, *weights.shape[1:]))
+        return LoopedFp8Linear.apply(x, weights, runs.counts, runs.on_host, fp8)
+    return _GroupedLinear.apply(x, weights, runs.ends, None if is_at_once else runs.on_host)

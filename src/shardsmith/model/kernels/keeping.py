@@ -37,7 +37,9 @@ class _Filled(Exception):
 
 def _each(function: Callable[[Tensor], Any], result: Any) -> Any:
     if isinstance(result, tuple):
-        return tuple(_each(function, part) for part in result)
+        parts = [_each(function, part) for part in result]
+        is_named = hasattr(result, "_fields")
+        return type(result)(*parts) if is_named else tuple(parts)
     return function(result) if isinstance(result, Tensor) else result
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardsmith.architecture.kernels import loss_chunk_tokens
-from shardsmith.devices.kernels import on_cpu
+from shardsmith.devices.kernels import kernels_for, on_cpu
 from shardsmith.model.kernels.matmul import matmul_dtype
 from shardsmith.model.kernels.pointwise import add_widened, scramble
 
@@ -80,6 +80,22 @@ def _compiled_cross_entropy() -> Callable[..., tuple[Tensor, Tensor]]:
     return torch.compile(_cross_entropy_to_compile, dynamic=False)
 
 
+def _add_weight_gradient(total: Tensor | None, grad_logits: Tensor, x: Tensor, is_only_chunk: bool) -> Tensor:
+    """Add one chunk's term to the table's gradient. A sum of several terms is in fp32."""
+    if is_only_chunk:
+        return grad_logits.T @ x
+    if x.dtype == torch.float32:
+        return grad_logits.T @ x if total is None else total.addmm_(grad_logits.T, x)
+    if kernels_for(x).matmul_into_fp32:
+        if total is None:
+            return torch.mm(grad_logits.T, x, out_dtype=torch.float32)
+        return torch.addmm(total, grad_logits.T, x, out_dtype=torch.float32, out=total)
+    if total is None:
+        return (grad_logits.T @ x).float()
+    add_widened(total, grad_logits.T @ x)
+    return total
+
+
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -113,12 +129,7 @@ class _ChunkedLoss(torch.autograd.Function):
             total += loss
             if training:
                 grad_hidden[rows] = grad_logits @ table
-                if grad_weight is None:
-                    grad_weight = (grad_logits.T @ x).to(torch.float32 if len(x) < len(hidden) else dtype)
-                elif dtype == torch.float32:
-                    grad_weight.addmm_(grad_logits.T, x)
-                else:
-                    add_widened(grad_weight, grad_logits.T @ x)
+                grad_weight = _add_weight_gradient(grad_weight, grad_logits, x, is_only_chunk=len(x) == len(hidden))
             del grad_logits
         if grad_weight is not None:
             ctx.gradients = grad_hidden, grad_weight[:vocab].to(weight.dtype)

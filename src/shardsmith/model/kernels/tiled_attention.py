@@ -37,6 +37,10 @@ def _copy(source: Tensor, target: Tensor, factor: float) -> Tensor:
     return target.copy_(source) if factor == 1 else torch.mul(source, factor, out=target)
 
 
+def _output(query: Tensor, value: Tensor) -> Tensor:
+    return query.new_empty(*query.shape[:3], value.shape[-1])
+
+
 @lru_cache(8)
 def _future(length: int, group: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.full((length, length), -torch.inf, dtype=dtype, device=device).triu_(1).repeat_interleave(group, 0)
@@ -65,7 +69,8 @@ class _Tiles:
 
     def __init__(self, query_shape: torch.Size, key: Tensor, value: Tensor, options: _Options, keeps: bool) -> None:
         """`key` and `value` are by KV head."""
-        batch, self._queries, heads, dim = query_shape
+        batch, self._queries, heads, _ = query_shape
+        dim = key.shape[2]
         self._options, self._keeps, self._kv_heads = options, keeps, len(key) // batch
         self._group, self._scale, self._dtype = heads // self._kv_heads, dim**-0.5, matmul_dtype(key)
         self._key, self._value = key.to(self._dtype), value.to(self._dtype)
@@ -114,7 +119,7 @@ class _Tiles:
 
     def forward(self, query: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor | None]]:
         """The output, and each tile's scaled queries and, if they are kept, its probabilities."""
-        output, scaled, kept = query.new_empty(query.shape), [], []
+        output, scaled, kept = _output(query, self._value), [], []
         for (queries, keys), q in zip(self._spans(), self.scaled_queries(query), strict=True):
             k, v = self._key[:, keys].contiguous(), self._value[:, keys].contiguous()  # a bmm would copy them anyway
             weights = self._probabilities(q, k, queries, keys)
@@ -126,7 +131,8 @@ class _Tiles:
         return output, scaled, kept
 
     def backward(self, grad: Tensor, scaled: Iterator[Tensor], kept: Iterator[Tensor | None]) -> list[Tensor]:
-        grad_query, num_keys = grad.new_empty(grad.shape), self._key.shape[1]
+        _, num_keys, key_dim = self._key.shape
+        grad_query = grad.new_empty(*grad.shape[:3], key_dim)
         grad_k = grad_v = None
         grad_sinks = grad.new_zeros(self._kv_heads, self._group, dtype=torch.float32)
         for (queries, keys), q in zip(self._spans(), scaled, strict=True):
@@ -146,8 +152,8 @@ class _Tiles:
             _put_by_position(grad_query[:, queries], torch.bmm(grad_scores, k), self._scale)
             grad_k = _accumulate(grad_k, torch.bmm(grad_scores.mT, q), keys, num_keys)
         assert grad_k is not None and grad_v is not None
-        key_shape = len(grad), num_keys, self._kv_heads, grad.shape[3]
-        grad_k, grad_v = (_put_by_position(grad.new_empty(key_shape), x) for x in (grad_k, grad_v))
+        by_position = len(grad), num_keys, self._kv_heads
+        grad_k, grad_v = (_put_by_position(grad.new_empty(*by_position, x.shape[2]), x) for x in (grad_k, grad_v))
         return [grad_query, grad_k, grad_v, grad_sinks.flatten().to(grad.dtype)]
 
 
@@ -175,7 +181,7 @@ def _fresh_tiles(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> _T
     return _Tiles(query.shape, key, value, _Options(*options), keeps=False)
 
 
-@opaque(like=lambda query, *_: query.new_empty(query.shape))
+@opaque(like=lambda query, key, value, *_: _output(query, value))
 def _tiled_forward(
     query: Tensor,
     key: Tensor,

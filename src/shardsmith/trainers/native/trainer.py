@@ -10,6 +10,7 @@ from shardsmith.trainers.common.trainer import Trainer
 class Native(Trainer):
     kind, name, traits = "native", "Shardsmith's trainer", "native"
     is_ours, takes_options = True, False
+    has_own_transfers = True
     offered, offered_settings = {}, {}
 
     def schedule_violations(self, layout: Layout, work: Workload) -> Iterator[Violation]:

@@ -1,0 +1,105 @@
+"""Lone weights: those that no other data parallel rank holds, so that there is nothing to gather or to reduce.
+
+FSDP would still copy them, and their gradients, into and out of its buffers. Here a weight is cast once a step, and its
+gradients are added up in fp32 where they arrive. That is all the weights of a model without data or context
+parallelism, and the experts of one whose `ep` takes all of those ranks.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from shardsmith.devices.kernels import on_cpu
+from shardsmith.model.kernels.pointwise import add_widened
+from shardsmith.model.weights import declared_parameters
+
+
+def _sum_in_fp32(first: Tensor, second: Tensor) -> Tensor:
+    """Add two 16-bit tensors without rounding their sum to 16 bits."""
+    if on_cpu(first):
+        total = first.float()
+        add_widened(total, second)
+        return total
+    # An fp32 operand makes the kernel compute in fp32, so this is one pass and `first.float() + second` two.
+    return torch.addcmul(first, second, first.new_ones(1, dtype=torch.float32))
+
+
+class LoneWeight:
+    """One parameter's fp32 weights, the copy of them that the model computes with, and the sum of its gradients."""
+
+    def __init__(self, allocated: nn.Parameter, dtype: torch.dtype) -> None:
+        self.weights = allocated.detach()
+        self.parameter = allocated
+        self.gradient: Tensor | None = None  # a step's first term stays in 16 bits until there is a second
+        self.is_cast = dtype != torch.float32
+        if self.is_cast:
+            self.parameter = nn.Parameter(torch.empty_like(allocated, dtype=dtype))
+            self.release()
+        self.parameter.register_post_accumulate_grad_hook(lambda _: self._take_gradient())
+
+    def _take_gradient(self) -> None:
+        term, self.parameter.grad = self.parameter.grad, None
+        if term is None:
+            return
+        if self.gradient is None:
+            self.gradient = term
+        elif self.gradient.dtype == torch.float32:
+            add_widened(self.gradient, term)
+        else:
+            self.gradient = _sum_in_fp32(self.gradient, term)
+
+    def finish_gradient(self) -> None:
+        self._take_gradient()  # the zero-bubble schedule sets it without autograd
+        if self.gradient is not None:
+            self.gradient = self.gradient.float()
+
+    @property
+    def is_released(self) -> bool:
+        return self.parameter.untyped_storage().nbytes() < self.parameter.nbytes
+
+    def release(self) -> None:
+        """Free the 16-bit copy. The parameter stays the same object, so compiled blocks need not compile again."""
+        if self.is_cast:
+            self.parameter.untyped_storage().resize_(0)
+
+
+class LoneWeights:
+    """All the lone weights of a rank."""
+
+    def __init__(self) -> None:
+        self.by_parameter: dict[Tensor, LoneWeight] = {}
+
+    def adopt(self, model: nn.Module, owners: list[nn.Module], dtype: torch.dtype) -> None:
+        """Take over the allocated parameters of `owners`, which are `model` or parts of it."""
+        adopted = []
+        for owner in owners:
+            for module, attribute, _ in declared_parameters(owner):
+                weight = LoneWeight(getattr(module, attribute), dtype)
+                module.register_parameter(attribute, weight.parameter)
+                adopted.append(weight)
+        self.by_parameter |= {weight.parameter: weight for weight in adopted}
+        if adopted:
+            model.register_forward_pre_hook(lambda *_: _cast(adopted))
+
+    def release(self) -> None:
+        """Free the 16-bit copies, which the update would leave out of date. The next forward pass casts them anew."""
+        for weight in self.by_parameter.values():
+            weight.release()
+
+    def finish_gradients(self) -> None:
+        """Leave every sum in fp32, after a step's last backward pass. The 16-bit weights first make room for that."""
+        self.release()
+        for weight in self.by_parameter.values():
+            weight.finish_gradient()
+
+    def drop_gradients(self) -> None:
+        for weight in self.by_parameter.values():
+            weight.gradient = None
+
+
+@torch.no_grad()
+def _cast(weights: list[LoneWeight]) -> None:
+    if not weights[0].is_released:  # an earlier pass of this step has cast them
+        return
+    for weight in weights:
+        weight.parameter.untyped_storage().resize_(weight.parameter.nbytes)
+    torch._foreach_copy_([weight.parameter for weight in weights], [weight.weights for weight in weights])
