@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # Modules are compiled on first use. With this set, PyTorch would be compiled again at every start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test integration sweep fuzz lint format bench gpu-check
+.PHONY: demo test integration null-gpu counts sweep fuzz lint format bench gpu-check
 
 demo: $(VENV)/.base
 	rm -rf runs/demo
@@ -18,8 +18,21 @@ test: $(VENV)/.dev $(VENV)/.megatron
 integration: $(VENV)/.dev $(VENV)/.megatron
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m 'integration and not sweep' $(ARGS)
 
+# PyTorch's CUDA build has an environment for each release, of 5.5 GB. `make null-gpu TORCH=2.11.0` takes the oldest.
+TORCH ?= 2.14.1
+CUDA_VENV := $(VENV)/cuda-$(TORCH)
+ON_NULL_GPU := PYTHONPATH=tests $(CUDA_VENV)/bin/python -m support.null_gpu $(CUDA_VENV)/bin/python
+
+null-gpu: $(CUDA_VENV)/.installed
+	$(ON_NULL_GPU) -m pytest --numprocesses 2 --dist worksteal tests/null_gpu $(ARGS)
+
+counts: $(CUDA_VENV)/.installed
+	$(ON_NULL_GPU) benchmarks/counts.py $(ARGS)
+
 sweep: $(VENV)/.dev $(VENV)/.megatron
 	$(BIN)/python -m pytest --numprocesses 2 -m sweep $(ARGS)
+	$(MAKE) null-gpu ARGS="-m sweep $(ARGS)"
+	$(MAKE) null-gpu TORCH=2.11.0
 
 fuzz: $(VENV)/.dev
 	SHARDSMITH_FUZZ_EXAMPLES=5000 $(BIN)/python -m pytest --numprocesses 2 tests/trainers/test_fuzz.py $(ARGS)
@@ -49,6 +62,11 @@ $(BIN)/python:
 
 $(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable .
+	touch $@
+
+$(CUDA_VENV)/.installed: pyproject.toml | $(BIN)/python
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/python -m pip install --quiet --no-compile torch==$(TORCH) pytest pytest-xdist hypothesis --editable .
 	touch $@
 
 # The release with Megatron's parser and training loop is only for Python 3.12, so it goes in a folder of its own.

@@ -23,7 +23,7 @@ def main():
         print(f"Recipes of FP8 here: {', '.join(recipes) or 'none'}", flush=True)
         if not recipes:
             return
-        plain = Side(OURS, {key: values[0] for key, values in choices(launcher, config, OURS).items()})
+        plain = Side(OURS, {key: values[0] for key, values in choices(config, OURS).items()})
         sides = [plain.changed("fp8", recipe) for recipe in [None, *recipes]]
         bf16, *others = results = take_turns(launcher, config, sides, args.rounds, args.seconds)
         report(launcher, config, sides, results)

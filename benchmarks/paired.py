@@ -35,11 +35,12 @@ CPU_SHAPES = ["benchmark-model", "gpt2-124m", "long-llama", "small-moe"]
 PEERS = ["deepspeed", "fsdp2", "torchtitan", "plain"]
 OURS = "shardsmith"
 PICKING_ROUNDS = 3
+LOGS = Path("runs/paired")
 
 
 class Result(NamedTuple):
     rates: list[float]  # tokens per second, in each round
-    tensors_mib: float
+    peak_mib: float | None  # None where it was not measured
     limits: list[float]  # in each round: one rank's FLOP/s in a large matmul, while the others run theirs
 
     @property
@@ -53,11 +54,12 @@ class Result(NamedTuple):
         return statistics.median(self.ratios(other))
 
     def against(self, other):
-        ratios, memory = self.ratios(other), self.tensors_mib / other.tensors_mib
+        ratios, memory = self.ratios(other), self.peak_mib / other.peak_mib
         return f"{self.over(other):.2f} (rounds: {min(ratios):.2f} to {max(ratios):.2f}), in {memory:.2f} of its memory"
 
     def __str__(self):
-        return f"{self.rate:9,.0f} tokens/s  tensors {self.tensors_mib:6,.0f} MiB"
+        memory = "" if self.peak_mib is None else f"  peak {self.peak_mib:6,.0f} MiB"
+        return f"{self.rate:9,.0f} tokens/s{memory}"
 
 
 class Side(NamedTuple):
@@ -68,71 +70,92 @@ class Side(NamedTuple):
         return self._replace(setting=self.setting | {key: value})
 
     def request(self, config):
-        layout = {key: self.setting[key] for key in ("zero", "micro_batch", "ep") if key in self.setting}
+        """`passes` in the setting are a step's micro batches, and `split` is the key that takes all the ranks."""
+        ranks, split = config.num_devices, self.setting.get("split", "dp")
+        dp = 1 if split == "tp" else ranks
+        layout = {
+            "dp": dp,
+            "tp": ranks // dp,
+            "ep": ranks if split == "ep" else 1,
+            "zero": self.setting["zero"],
+            "micro_batch": config.train.global_batch // dp // self.setting["passes"],
+        }
         train = {key: self.setting[key] for key in ("compile", "fp8") if key in self.setting}
-        config = config.updated(layout=layout | {"dp": config.num_devices}, train=train)
-        return self._asdict() | {"config": config.model_dump(mode="json")}
+        return self._asdict() | {"config": config.updated(layout=layout, train=train).model_dump(mode="json")}
 
     def __str__(self):
         return " ".join([self.trainer, *(f"{key}={value}" for key, value in self.setting.items())]).ljust(78)
 
 
-def choices(launcher, config, trainer):
+def choices(config, trainer):
     """Each key's values. The search starts from the first of each. A peer compiles last, since that takes longest."""
     share, on_cpu = config.train.global_batch // config.num_devices, config.cluster.device == "cpu"
-    found = {"micro_batch": [share // part for part in (1, 2, 4) if share % part == 0]}
+    found = {"passes": [passes for passes in (1, 2, 4) if share % passes == 0]}
     # Sharded weights only add traffic here. With one pass, FSDP's stages 1 and 2 are the same.
     found["zero"] = {"deepspeed": [1, 0, 2], "torchtitan": [2, 0]}.get(trainer, [1, 2] if share > 1 else [1])
     if trainer not in (OURS, "torchtitan"):
         found["attention"] = ["sdpa", "eager"]
     if config.model.experts and trainer != OURS:
         found["experts"] = ["grouped_mm", "eager"]
-    if config.model.experts and trainer in (OURS, "torchtitan"):
-        found["ep"] = sorted({1, config.num_devices})
+    if trainer in (OURS, "torchtitan") and config.num_devices > 1:
+        found["split"] = ["dp", "ep", "tp"] if config.model.experts else ["dp", "tp"]
     found["compile"] = [False, True] if on_cpu else [True]
-    if trainer == OURS and on_cpu and launcher.run("peers:is_emulated", config.train.precision)[0]:
-        found["compile"] = [False]  # our compiled blocks would emulate their matmuls
     if not on_cpu:  # each other value would compile again
-        found |= {key: values[:1] for key, values in found.items() if key != "micro_batch"}
+        found |= {key: values[:1] for key, values in found.items() if key != "passes"}
     if trainer == OURS:  # under a limit on memory, the micro batch shrinks only if the other keys do not save enough
-        found |= {key: found.pop(key) for key in ("micro_batch", "zero")}
-    given = {key: getattr(config.layout, key) for key in ("micro_batch", "zero", "ep")}
-    given["compile"] = config.train.compile
-    return found | {key: [value] for key, value in given.items() if value is not None and key in found}
+        found |= {key: found.pop(key) for key in ("passes", "zero")}
+    given = {"zero": config.layout.zero, "compile": config.train.compile}
+    given["passes"] = config.layout.micro_batch and share // config.layout.micro_batch
+    return found | {key: [value] for key, value in given.items() if value is not None}
 
 
-def take_turns(launcher, config, sides, rounds, seconds):
+_cpu_peaks = {}  # by a side's request, as text
+
+
+def cpu_peak_mib(launcher, config, side):
+    """Of the worst rank, in processes of its own."""
+    request = side.request(config)
+    if (key := json.dumps(request, sort_keys=True)) not in _cpu_peaks:
+        _cpu_peaks[key] = max(launcher.run("peers:cpu_peak_bytes", request, config.num_devices, LOGS))
+    return _cpu_peaks[key] / 2**20
+
+
+def take_turns(launcher, config, sides, rounds, seconds, with_memory=True):
     """On the CPU the sides share their processes, so that their turns are moments apart. An accelerator has room for
     only one, so there each turn has fresh processes."""
+    on_cpu = config.cluster.device == "cpu"
 
     def measure(sides, rounds):
         request = {"sides": [side.request(config) for side in sides], "rounds": rounds, "seconds": seconds}
-        ranks = launcher.run("peers:measure", request, config.num_devices, Path("runs/paired"))
-        tokens = config.train.global_batch * config.data.seq_len
-        return [
-            Result([tokens / step for step in first[0]], max(rank[1] for rank in [first, *others]) / 2**20, first[2])
-            for first, *others in zip(*ranks, strict=True)
-        ]
+        ranks = launcher.run("peers:measure", request, config.num_devices, LOGS)
+        tokens, results = config.train.global_batch * config.data.seq_len, []
+        for side, steps in zip(sides, ranks[0]["seconds"], strict=True):
+            peak_mib = max(rank["peak_bytes"] for rank in ranks) / 2**20
+            if on_cpu:
+                peak_mib = cpu_peak_mib(launcher, config, side) if with_memory else None
+            results.append(Result([tokens / step for step in steps], peak_mib, ranks[0]["limits"]))
+        return results
 
-    if config.cluster.device == "cpu":
+    if on_cpu:
         return measure(sides, rounds)
     results = [Result([], 0, []) for _ in sides]
     for number in range(rounds):
         for index in range(len(sides))[:: -1 if number % 2 else 1]:
             earlier, (latest,) = results[index], measure([sides[index]], 1)
-            results[index] = Result(earlier.rates + latest.rates, latest.tensors_mib, earlier.limits + latest.limits)
+            results[index] = Result(earlier.rates + latest.rates, latest.peak_mib, earlier.limits + latest.limits)
     return results
 
 
 def try_values(launcher, config, sides, seconds):
     """Those that run, with their results. After a failure, each is tried alone to find whose it was."""
+    with_memory = sides[0].trainer == OURS  # only our side picks under a limit
     try:
-        return list(zip(sides, take_turns(launcher, config, sides, PICKING_ROUNDS, seconds), strict=True))
+        return list(zip(sides, take_turns(launcher, config, sides, PICKING_ROUNDS, seconds, with_memory), strict=True))
     except RunError:
         running = []
         for side in sides:
             try:
-                take_turns(launcher, config, [side], 1, 0)
+                take_turns(launcher, config, [side], 1, 0, with_memory=False)
                 running.append(side)
             except RunError as error:
                 print(f"  {side} fails: {str(error).splitlines()[0]}", flush=True)
@@ -159,16 +182,16 @@ class Picks:
 
 def best_side(launcher, config, name, trainer, args, memory_mib=lambda: math.inf):
     """The fastest within `memory_mib`, which is asked only if there is something to pick."""
-    options, picked = choices(launcher, config, trainer), args.picks.of(name, trainer)
+    options, picked = choices(config, trainer), args.picks.of(name, trainer)
     options |= {key: [picked[key]] for key, values in options.items() if key in picked and len(values) > 1}
     best = Side(trainer, {key: values[0] for key, values in options.items()})
     for key in [key for key, values in options.items() if len(values) > 1]:
         limit = memory_mib()
         sides = [best.changed(key, value) for value in options[key]]
         if trainer == "torchtitan":  # it splits experts only under FSDP
-            sides = [side.changed("zero", 2) if side.setting.get("ep", 1) > 1 else side for side in sides]
+            sides = [side.changed("zero", 2) if side.setting.get("split") == "ep" else side for side in sides]
         tried = try_values(launcher, config, sides, args.seconds / 2)
-        ranks = [(-max(result.tensors_mib, limit), result.over(tried[0][1])) for _, result in tried]
+        ranks = [(-max(result.peak_mib or 0, limit), result.over(tried[0][1])) for _, result in tried]
         for (side, result), (_, ratio) in zip(tried, ranks, strict=True):
             print(f"  {side}{result}  {ratio:.2f}", flush=True)
         best, _ = tried[ranks.index(max(ranks))]
@@ -210,7 +233,7 @@ def compare(launcher, config, name, args):
         if not peers:
             return math.inf
         results = take_turns(launcher, config, peers, PICKING_ROUNDS, args.seconds / 2)
-        return results[fastest(results)].tensors_mib
+        return results[fastest(results)].peak_mib
 
     sides = [best_side(launcher, config, name, OURS, args, peer_mib), *peers]
     if not args.rounds:

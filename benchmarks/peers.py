@@ -1,7 +1,7 @@
 """The ranks of the paired benchmark: Shardsmith, torchtitan, and transformers under DeepSpeed, under FSDP2 or in a
 plain loop.
 
-All are timed alike (the slowest rank, data loading included) and have their tensors counted by the same meter. The
+All are timed alike (the slowest rank, data loading included) and have their memory measured alike. The
 allocator tuning that Shardsmith gives itself on the CPU goes to the peers too, through `claim`.
 """
 
@@ -10,10 +10,12 @@ import math
 import os
 import statistics
 import time
-from contextlib import nullcontext
+from collections import Counter
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
+from resident import growth_bytes, return_freed_memory_at_once
 from titan_peer import titan_trainer
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -56,8 +58,8 @@ def transformers_model(config, setting, compiles_parts=True):
 
 def token_batches(config, step, device, with_next=False):
     """This rank's micro batches, of the very samples that Shardsmith reads. transformers makes its own labels."""
-    samples, share = open_samples([], config, "train"), config.train.global_batch // dist.get_world_size()
-    first = step * config.train.global_batch + dist.get_rank() * share
+    samples, share = open_samples([], config, "train"), config.train.global_batch // config.layout.dp
+    first = step * config.train.global_batch + dist.get_rank() // config.layout.tp * share
     tokens = torch.stack([torch.from_numpy(samples[first + index]) for index in range(share)])
     return (tokens if with_next else tokens[:, :-1].contiguous()).to(device).split(config.layout.micro_batch)
 
@@ -165,6 +167,7 @@ STEPPERS = {
     "plain": plain_stepper,
 }
 WARMUP_STEPS = 2  # a peer's optimizer state exists only from the second
+PROFILED_STEPS = 5
 
 
 class Runner:
@@ -172,16 +175,13 @@ class Runner:
 
     def __init__(self, side, accelerator):
         self._accelerator, self._number = accelerator, 0
-        meter = TensorMeter() if accelerator.kind == "cpu" else None
-        with meter or nullcontext():
-            self._step = STEPPERS[side["trainer"]](Config.model_validate(side["config"]), accelerator, side["setting"])
-            for _ in range(WARMUP_STEPS):
-                self._timed_step()
-        self.peak_bytes = meter.peak_bytes if meter else accelerator.memory().peak_bytes
+        self._step = STEPPERS[side["trainer"]](Config.model_validate(side["config"]), accelerator, side["setting"])
+        for _ in range(WARMUP_STEPS):
+            self.timed_step()
         gc.collect()
         gc.freeze()  # or each side's collections would pay for the objects of the others
 
-    def _timed_step(self):
+    def timed_step(self):
         """The slowest rank's seconds."""
         dist.barrier()
         started = time.perf_counter()
@@ -194,9 +194,9 @@ class Runner:
         return seconds.item()
 
     def turn(self, seconds):
-        timings = [self._timed_step()]
+        timings = [self.timed_step()]
         while sum(timings) < seconds:
-            timings.append(self._timed_step())
+            timings.append(self.timed_step())
         return statistics.median(timings)
 
 
@@ -205,13 +205,9 @@ def fp8_recipes(kind):
     return KERNELS[kind].fp8_recipes
 
 
-def is_emulated(precision):
-    return not multiplies_natively(DTYPES[precision])
-
-
-def measure(request):
-    """For each side, its peak of tensors and its step's seconds in each round. Every other round goes backwards."""
-    config = Config.model_validate(request["sides"][0]["config"])
+@contextmanager
+def _joined_for(side):
+    config = Config.model_validate(side["config"])
     dtype = DTYPES[config.train.precision]
     os.environ.update(LOCAL_SIZE=os.environ["WORLD_SIZE"])
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(os.getppid() % 50000 + 10000))  # names its shared memory
@@ -220,9 +216,42 @@ def measure(request):
     with joined(config.cluster.device) as accelerator:
         if accelerator.kind == "cpu" and not multiplies_natively(dtype):
             widen_matmuls(dtype)
+        yield accelerator, dtype
+
+
+def measure(request):
+    """Return each side's seconds per step in each round, the matmul limit in each, and an accelerator's peak memory.
+
+    Every other round goes backwards.
+    """
+    with _joined_for(request["sides"][0]) as (accelerator, dtype):
         runners, limits = {Runner(side, accelerator): [] for side in request["sides"]}, []
+        peak_bytes = accelerator.memory().peak_bytes
         for number in range(request["rounds"]):
             for runner in list(runners)[:: -1 if number % 2 else 1]:
                 runners[runner].append(runner.turn(request["seconds"]))
             limits.append(matmul_flops(accelerator, dtype))
-        return [(seconds, runner.peak_bytes, limits) for runner, seconds in runners.items()]
+        return {"seconds": list(runners.values()), "limits": limits, "peak_bytes": peak_bytes}
+
+
+def cpu_peak_bytes(side):
+    """Return the tensors that a side holds between steps, plus all the memory that a step takes on top of them."""
+    with _joined_for(side) as (accelerator, _):
+        return_freed_memory_at_once()
+        with TensorMeter() as meter:
+            runner = Runner(side, accelerator)
+        return meter.live_bytes + growth_bytes(runner.timed_step)
+
+
+def profile(request):
+    """Return, for each side, its operators' own milliseconds in a step, and the step's. The sides take turns."""
+    with _joined_for(request["sides"][0]) as (accelerator, _):
+        runners = [Runner(side, accelerator) for side in request["sides"]]
+        operators, step_ms = [Counter() for _ in runners], [0.0 for _ in runners]
+        for _ in range(PROFILED_STEPS):
+            for number, runner in enumerate(runners):
+                with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+                    step_ms[number] += runner.timed_step() * 1e3 / PROFILED_STEPS
+                for event in profiler.key_averages():
+                    operators[number][event.key] += event.self_cpu_time_total / 1e3 / PROFILED_STEPS
+        return list(zip(operators, step_ms, strict=True))

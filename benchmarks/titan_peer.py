@@ -40,14 +40,16 @@ def _job(config, name, setting):
     job = JobConfig()
     job.job.dump_folder, job.model.name, job.model.flavor = tempfile.gettempdir(), name, "benchmark"
     job.training.seq_len, job.training.max_norm = config.data.seq_len, config.train.clip_grad
-    job.training.local_batch_size, job.training.global_batch_size = setting["micro_batch"], config.train.global_batch
+    job.training.local_batch_size = config.layout.micro_batch
+    job.training.global_batch_size = config.train.global_batch
     job.training.mixed_precision_param = {"bf16": "bfloat16", "fp32": "float32"}[config.train.precision]
     job.optimizer.lr, job.optimizer.implementation = config.optimizer.lr, "fused"
     job.activation_checkpoint.mode, job.compile.enable = "none", setting["compile"]
     job.parallelism.fsdp_reshard_after_forward = "always" if setting["zero"] == 3 else "never"
-    job.parallelism.expert_parallel_degree = setting.get("ep", 1)
+    job.parallelism.expert_parallel_degree = config.layout.ep
+    job.parallelism.tensor_parallel_degree = config.layout.tp
     if setting["zero"] == 0:
-        job.parallelism.data_parallel_replicate_degree = config.num_devices
+        job.parallelism.data_parallel_replicate_degree = config.layout.dp
     return job
 
 

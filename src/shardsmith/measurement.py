@@ -6,6 +6,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Status = Literal["ok", "oom", "failed", "timeout", "stopped", "mismatch", "pruned"]
+RETRYING = (
+    "the allocator ran short in every step, and had to wait for the device and empty its cache, which is slow; "
+    "a layout that needs less memory would avoid that"
+)
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,13 @@ def runs(draw, chunk_lengths):
 
 
 @pytest.mark.parametrize("form", ["tiles", "square"])
-@given(run=runs([1, 8, 17, 65, 131]), kv_heads=st.integers(1, 2), group=st.integers(1, 3), value_dim=value_dims, dtype=dtypes)
+@given(
+    run=runs([1, 8, 17, 65, 131]),
+    kv_heads=st.integers(1, 2),
+    group=st.integers(1, 3),
+    value_dim=value_dims,
+    dtype=dtypes,
+)
 def test_masked_attention(form, run, kv_heads, group, value_dim, dtype):
     visible, mask = visible_keys(*run), Mask(*run, form, dtype)
     batch, queries, keys = visible.shape
@@ -74,7 +80,9 @@ def test_masked_attention(form, run, kv_heads, group, value_dim, dtype):
     check(lambda *x: attention(*x, mask, 0.0), lambda *x: textbook_attention(*x, visible), dtype, *shapes)
 
 
-@given(length=st.sampled_from([1, 5, 63, 64, 65, 130, 520]), kv_heads=st.integers(1, 2), value_dim=value_dims, dtype=dtypes)
+@given(
+    length=st.sampled_from([1, 5, 63, 64, 65, 130, 520]), kv_heads=st.integers(1, 2), value_dim=value_dims, dtype=dtypes
+)
 def test_causal_attention(length, kv_heads, value_dim, dtype):
     shapes = (2, length, 4, 6), (2, length, kv_heads, 6), (2, length, kv_heads, value_dim)
     check(lambda *x: attention(*x, None, 0.0), lambda *x: textbook_attention(*x, None), dtype, *shapes)

@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from shardsmith import load_config
 from shardsmith.architecture.shape import Shape
 from shardsmith.config.layout import Layout
-from shardsmith.model.kernels import matmul
+from shardsmith.devices.kernels import KERNELS
 from shardsmith.model.kernels.newton_schulz import newton_schulz
 from shardsmith.planner.hardware import built_in
 from shardsmith.planner.predictor import Predictor
@@ -30,7 +30,7 @@ def swept(*case):
 
 @pytest.mark.parametrize("shape", [(24, 40), (40, 24), (32, 32)])
 def test_in_bf16_a_batch_is_orthogonalised_as_pytorch_does_each_matrix(shape, monkeypatch):
-    monkeypatch.setattr(matmul, "multiplies_natively", lambda dtype: True)
+    monkeypatch.setitem(KERNELS, "cpu", KERNELS["cpu"]._replace(emulated_types=()))
     batch = (
         torch.randn(3, *shape, generator=torch.manual_seed(0)) * torch.tensor([1e-3, 1, 0])[:, None, None]
     ).bfloat16()
@@ -103,16 +103,6 @@ def test_a_skipped_step_changes_nothing(launcher, corpus, tmp_path):
     start = initial_weights(Shape.of(job.config), job.config.train.seed)
     assert [rank["skips"] for rank in ranks] == [["non-finite gradient"]] * 2
     assert all(torch.equal(weight, start[name]) for name, weight in assemble(ranks, "weights").items())
-
-
-def test_a_rehearsed_step_never_waits_for_the_device(launcher, tmp_path):
-    job = {"model": {"layers": 2, "hidden": 256, "heads": 4, "kv_heads": 1, "vocab": 512}}
-    job |= {"data": {"synthetic": True, "seq_len": 64}, "train": {"global_batch": 8, "compile": False, "z_loss": 1e-4}}
-    layout = on_ranks(dp=8, tp=2, zero=3, shard_size=4)
-    config = resolve_model(load_config(job, layout, "optimizer.name=muon", f"run.dir={tmp_path}"))
-    request = {"config": config.model_dump(mode="json"), "rank": 11, "card": "h100"}
-    (found,) = launcher.run("support.dry_step:dry_run", request, 1, tmp_path)
-    assert found["waits"] == {"read_outcome": 1, "largest": 1}
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from shardsmith.devices import accelerator, cpu
+from shardsmith.devices import accelerator, cpu, vendors
 from shardsmith.devices.kernels import KERNELS
 from shardsmith.training import allowance, worker
 from shardsmith.training.job import Job
@@ -23,7 +23,7 @@ def claim_a_made_up_gpu(request):
     os.environ.update(request.get("env", {}))
     driver = SimpleNamespace(device_count=lambda: request.get("visible", 8))
     driver.get_device_capability = lambda _: tuple(request.get("capability", (9, 0)))
-    driver.can_device_access_peer = lambda *_: request.get("linked", True)
+    vendors._are_nvlinked = lambda _: request.get("linked", True)
     driver.get_device_properties = lambda _: SimpleNamespace(gcnArchName=request.get("architecture", "gfx942:xnack-"))
     driver.get_device_name, torch.version.cuda = lambda _: "made-up GPU", request.get("cuda", "13.0")
     torch.get_device_module, torch.accelerator.set_device_index = lambda _: driver, lambda _: None

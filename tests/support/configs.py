@@ -62,8 +62,8 @@ def command(*arguments):
     return [sys.executable, "-m", "shardsmith", *map(str, arguments)]
 
 
-def shardsmith(*arguments, **options):
-    return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=300, **options)
+def shardsmith(*arguments, timeout=300, **options):
+    return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=timeout, **options)
 
 
 def workload_of(config):

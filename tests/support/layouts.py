@@ -54,6 +54,8 @@ def random_layout(generator, work):
             stages = mesh.pp * keys["virtual_stages"]
             cuts = sorted(generator.choices(range(work.shape.layers + 1), k=stages - 1))
             keys["stage_split"] = pick([None, tuple(b - a for a, b in pairwise([0, *cuts, work.shape.layers]))])
+        if mesh.ep > 1:
+            keys["ep_per_node"] = pick([None, pick(divisors(mesh.ep))])
         keys["offload"] = pick(["none", "none", "none", "optimizer"])
         if recompute == "full":
             keys |= {"recompute_method": pick(["uniform", "block"]), "recompute_layers": pick([1, 2])}

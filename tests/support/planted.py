@@ -2,13 +2,13 @@
 
 import torch
 
-from shardsmith.model import experts, layers
-from shardsmith.model.kernels import masks
+from shardsmith.model import layers
+from shardsmith.model.kernels import attention, masks, permuting
 from shardsmith.parallel import data, linear
 
 
 def tensor_on_the_host():
-    experts.inverse_permutation = lambda order: torch.empty_like(order).scatter_(0, order, torch.arange(len(order)))
+    permuting.inverse_permutation = lambda order: torch.empty_like(order).scatter_(0, order, torch.arange(len(order)))
 
 
 def wait_in_a_layer():
@@ -27,6 +27,10 @@ def merged_gathers():
 def square_mask():
     blocks = masks._blocks
     masks._blocks = lambda *run: (masks._bias(*run, torch.float32), blocks(*run))[1]
+
+
+def padded_values():
+    attention.pads_values = lambda *_: True
 
 
 def no_prefetch_of_experts():

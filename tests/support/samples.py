@@ -33,6 +33,7 @@ def features_of(card, layout, shape, masked):
     alone |= {"ulysses" if shape.exchanges_heads(layout.tp, layout.cp) else "gathered keys"} if layout.cp > 1 else set()
     alone |= {"replicas"} if 1 < layout.num_shards < layout.dp * layout.cp else set()
     alone |= {"expert_tp"} if layout.expert_parts < layout.tp else set()
+    alone |= {"relay"} if layout.ep_nodes > 1 else set()
     alone |= {"offload"} if layout.offload != "none" else set()
     alone |= {"a stage with only the embedding"} if (layout.stage_split or [1])[0] == 0 else set()
     alone |= {"attention dropout"} if shape.attention_dropout else set()
@@ -49,7 +50,7 @@ FEATURES |= {"gpipe", "1f1b", "interleaved", "zero_bubble", "zero_bubble, sequen
 FEATURES |= {f"masked, {one}" for one in (*CARDS, "ulysses", "gathered keys")} | {"unmasked, gathered keys"}
 FEATURES |= {f"experts, {one}" for one in ("h100", "a100", "sequence_parallel", "zero_bubble")}
 FEATURES |= {f"ep, {one}" for one in ("h100", "a100", "zero 3", "recompute full")}
-FEATURES |= {"ep, expert_tp", "offload", "a stage with only the embedding"}
+FEATURES |= {"ep, expert_tp", "relay", "offload", "a stage with only the embedding"}
 FEATURES |= {"masked, attention dropout", "unmasked, attention dropout"}
 
 

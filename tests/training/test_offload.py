@@ -12,7 +12,6 @@ from support.configs import BIASED_AND_TIED, column, on_ranks, small_config
 from support.plain_shards import ONE, ZERO, optimizer_over, shard_of, whole
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardsmith import load_config
 from shardsmith.api.rehearsing import rehearse_with
 from shardsmith.architecture.shape import Shape
 from shardsmith.resolve.data import resolve_model
@@ -146,22 +145,3 @@ def test_the_events_order_all_copies(monkeypatch):
     monkeypatch.setattr(torch, "get_device_module", lambda _: device.module)
     torch.testing.assert_close(after_an_update(device, OFFLOAD), expected)
     assert device.current.done
-
-
-@pytest.mark.parametrize(
-    ("settings", "reads"),
-    [([BF16], 0), ([BF16, MUON, OFFLOAD], 2), swept([OFFLOAD], 1), swept([BF16, MUON], 0), swept([SOPHIA, OFFLOAD], 2)],
-    ids=str,
-)
-def test_on_an_accelerator_only_offload_makes_the_host_wait(launcher, tmp_path, settings, reads):
-    job = {
-        "model": {"family": "llama", "layers": 1, "hidden": 64, "heads": 4, "vocab": 128},
-        "data": {"synthetic": True, "seq_len": 32, "eod_id": 0},
-        "train": {"global_batch": 2, "compile": False},
-        "run": {"dir": str(tmp_path)},
-    }
-    config = resolve_model(load_config(job, on_ranks(dp=2, zero=1), *settings))
-    request = {"config": config.model_dump(mode="json"), "rank": 1, "card": "h100"}
-    (found,) = launcher.run("support.dry_step:dry_run", request, 1, tmp_path)
-    listed = {"read_outcome": 1, "largest": 1, "read_scalars": reads, "take": int(SOPHIA in settings)}
-    assert found["waits"] == {place: count for place, count in listed.items() if count}

@@ -63,18 +63,22 @@ def rehearse_with(launcher: Launcher, config: Config) -> dict[str, Any]:
         stages = backend.stages(layout, folder, limits)
     if (last := stages[-1].result).status != "ok":
         raise (OutOfMemoryError if last.status == "oom" else RunError)(last.reason or "", Path(last.log or folder))
+    for one in stages:
+        if one.result.reason:
+            log.warning("On rank %d, %s.", one.rank, one.result.reason)
     rows = [_stage_row(one) for one in stages]
     worst = {key: max(row[key] for row in rows) for key in ("peak_gib", "reserved_gib", "compute_seconds")}
     communication, idle = backend.waiting.seconds(layout, worst["compute_seconds"])
     step_seconds = worst["compute_seconds"] + communication + idle
+    room_gib = predictor.room_gib_for(layout)
     return {
         "layout": layout.settings(),
         "devices": layout.num_devices,
         "evidence": "rehearsed",
         "rehearsed_on": device.name,
         **worst,
-        "room_gib": predictor.room_gib,
-        "fit": Prediction(step_seconds, worst["peak_gib"], predictor.room_gib).fit,
+        "room_gib": room_gib,
+        "fit": Prediction(step_seconds, worst["peak_gib"], room_gib).fit,
         "predicted_peak_gib": predictor.peak_gib(layout),
         "predicted_communication_seconds": communication,
         "predicted_idle_seconds": idle,

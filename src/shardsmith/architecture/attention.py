@@ -81,8 +81,8 @@ class AttentionSpec(Part):
 
 @dataclass(frozen=True)
 class LatentAttentionSpec(AttentionSpec):
-    """The narrowing matmuls work on the stream, and tp does not split them. The kernels need values as wide as the
-    keys, so those are padded."""
+    """The narrowing matmuls work on the stream, and tp does not split them. Flash attention needs values as wide as
+    the keys, so for that kernel they are padded."""
 
     kv_lora_rank: int
     q_lora_rank: int | None
@@ -122,13 +122,14 @@ class LatentAttentionSpec(AttentionSpec):
             Matmul(tokens, heads * self.value_head_dim, self.hidden),
         )
         channel, narrow = tokens * heads * load.element, rows * self._narrow * load.element
-        padded = self.value_head_dim if load.by_module else self.head_dim
+        padded = self.head_dim if load.pads_values else self.value_head_dim
         qkv, values = (2 * self.head_dim + padded) * channel, self.value_head_dim * channel
         deferred = 2 * (load.stream + narrow) + (self.head_dim + self._per_key) * channel + values
         mixed = padded * channel
         projected = narrow + (self.head_dim + self._per_key) * channel * (not load.by_module)
         results = ByOperator(projected + mixed, projected + mixed, mixed)
-        return Cost(matmuls, 2 * (qkv + narrow), 2 * narrow + qkv + values, deferred=deferred, results=results)
+        kept = 2 * narrow + qkv + values
+        return Cost(matmuls, 2 * (qkv + narrow), kept, deferred=deferred, results=results)
 
     @property
     def core_flops(self) -> int:

@@ -6,6 +6,9 @@ from typing import Literal
 
 MASK_BLOCK = 128  # FlexAttention visits or skips squares of this many queries and keys
 ASYNC_TP_ROWS = 512  # a rank's least for async tensor parallelism; a guess at where its matmuls stop filling the device
+# Tokens go to their experts in this many chunks, where no shared experts fill the time that they travel. Each one more
+# is another pass over the experts' weights.
+EXPERT_CHUNKS = 2
 _NEWTON_SCHULZ_ELEMENTS = 2**25  # in a batch of matrices; a guess at what fills an accelerator
 
 # FlexAttention's lists of blocks; a (queries, keys) tensor for PyTorch's fused kernels; or none, for tiles of queries.

@@ -1,5 +1,6 @@
 """The MLP and the mixture of experts. Their fields mean what they do in `Shape`."""
 
+import math
 from dataclasses import dataclass
 
 from shardsmith.architecture.specs import (
@@ -15,6 +16,10 @@ from shardsmith.architecture.specs import (
 )
 
 GATED = ("swiglu", "geglu", "clamped_swiglu")
+# Reads and writes of the rows that go to experts, in the forward pass.
+_LOCAL_ROUTING_PASSES = 5  # into the experts' order and back, and weighting them
+_ALL_TO_ALL_PASSES = 4  # between the order of their senders and that of their experts, both ways
+_RELAY_PASSES = 6  # of the rows that go to nodes: picking, summing and sending them, and adding up what returns
 
 
 @dataclass(frozen=True)
@@ -90,20 +95,38 @@ class ExpertsSpec(MlpSpec):
         shared, is_routers = self.shared.cost(load), load.stream == 4 * load.tokens * self.hidden
         return self.cost(load), shared._replace(kept=shared.kept + load.stream * (1 - is_routers + self.shared_gate))
 
+    def nodes_per_token(self, nodes: int) -> float:
+        """Return how many of the nodes, on average, have one of a token's experts, if it picks them at random."""
+        elsewhere, top_k = self.experts - self.experts // nodes, max(self.top_k, 1)
+        reached = nodes * (1 - math.comb(elsewhere, top_k) / math.comb(self.experts, top_k))
+        nodes_of_its_groups = self.top_groups * math.ceil(nodes / self.expert_groups)
+        return min(reached, nodes_of_its_groups)
+
     def cost(self, load: Load) -> Cost:
         """With even routing."""
         tokens = load.tokens * load.expert_tp / load.tp
         rows = tokens * max(self.top_k, 1)
         mlp = self._cost(load, rows, self.ffn_hidden / load.expert_tp, groups=max(self.experts / load.ep, 1))
+        token_bytes = tokens * self.hidden * load.element
         routed = rows * self.hidden * load.element
-        sorting = routed * (9 if load.ep > 1 else 5)  # tokens by expert and back, and weighting them
+        relayed = token_bytes * self.nodes_per_token(load.ep_nodes) if load.ep_nodes > 1 else 0
+        passes = _LOCAL_ROUTING_PASSES + (_ALL_TO_ALL_PASSES if load.ep > 1 else 0)
+
         # Each row as it reaches its expert and as it comes back, and the router's fp32 input in place of the part's.
         kept = 2 * routed + tokens * (4 * self.hidden + 8 * self.experts) - load.stream
-        travelled = 2 * routed * (load.ep > 1)
-        gathered = tokens * self.hidden * load.element * (load.stream < tokens * self.hidden * load.element)
+        travelled = 2 * (routed + relayed) if load.ep > 1 else 0
+        gathered = token_bytes if load.stream < token_bytes else 0
         narrow = (travelled or routed) + gathered
         results, operands = ByOperator(mlp.results.pointwise + narrow, narrow, travelled), mlp.operands
         if load.by_module:  # it weights a row inside its expert, and so keeps none that comes back
             kept, results, operands = kept - routed, ByOperator(mlp.results.pointwise + routed), operands + routed
-        sizes = mlp.traffic + sorting, mlp.kept + kept, mlp.scratch + routed
-        return Cost(mlp.matmuls, *sizes, 0, routed, results, operands)
+        return Cost(
+            matmuls=mlp.matmuls,
+            traffic=mlp.traffic + passes * routed + _RELAY_PASSES * relayed,
+            kept=mlp.kept + kept,
+            scratch=mlp.scratch + routed + relayed,
+            routed=routed,
+            results=results,
+            operands=operands,
+            relayed=relayed,
+        )

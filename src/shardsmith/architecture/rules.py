@@ -151,8 +151,10 @@ def _transfer_rules(layout: Layout, trainer: TrainerRules) -> Iterator[Violation
     if layout.ep_per_node is not None:
         if not trainer.has_own_transfers:
             yield Violation("ep_per_node", f"{trainer.name} has no ep_per_node")
-        elif layout.ep_per_node >= layout.ep or layout.ep % layout.ep_per_node:
-            yield Violation("ep_per_node", f"ep_per_node must divide ep = {layout.ep} into two nodes or more")
+        elif layout.ep == 1:
+            yield Violation("ep_per_node", "ep_per_node needs ep above 1")
+        elif layout.ep % layout.ep_per_node:
+            yield Violation("ep_per_node", f"ep_per_node must divide ep = {layout.ep}")
     if not layout.async_tp:
         if not trainer.has_own_transfers:
             yield Violation("async_tp", f"async_tp cannot be told to {trainer.name}")

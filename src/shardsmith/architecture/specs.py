@@ -73,6 +73,8 @@ class Load(NamedTuple):
     fuses_gate: bool = False
     widens: bool = False  # 16-bit matmuls run on fp32 copies
     by_module: bool = False  # Transformer Engine's kernels, and its modules as the levels of recomputation
+    ep_nodes: int = 1  # that tokens are relayed to; with 1, they go straight to their experts
+    pads_values: bool = True  # of latent attention, to the width of its keys
 
     def stream_rows(self, hidden: int) -> float:
         """The tokens that a matmul sees which tp does not split."""
@@ -105,6 +107,7 @@ class Cost(NamedTuple):
     routed: float = 0  # sent to experts
     results: ByOperator = ByOperator()  # kept in place of all that, where the rest is computed again
     operands: float = 0  # of `kept`: pointwise results that only a weight's gradient reads, and FP8 rounds first
+    relayed: float = 0  # sent to the experts' nodes, where `routed` then travels inside them
 
 
 class Part(ABC):

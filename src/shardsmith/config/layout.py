@@ -148,7 +148,7 @@ class Layout(NamedTuple):
     ep_per_node: Annotated[int | None, Key(
         kinds.Devices,
         "Of the `ep` ranks, those in one node. A token is sent once to each such node, and fanned out inside it. "
-        "With null, it is sent once for each of its experts.",
+        "With null or all of `ep`, it is sent once for each of its experts.",
         _ep_per_node, applies=lambda layout: layout.ep > 1,
     )] = None  # fmt: skip
     async_tp: Annotated[bool, Key(
@@ -203,6 +203,11 @@ class Layout(NamedTuple):
         """The same for a part of an expert. Its holders include the tensor ranks that do not split it."""
         shards = self.num_shards * (self.tp // self.expert_parts if self.num_shards > 1 else 1)
         return shards // math.gcd(shards, self.ep)
+
+    @property
+    def ep_nodes(self) -> int:
+        """The nodes that a token may be relayed to. With 1, it goes straight to its experts."""
+        return self.ep // (self.ep_per_node or self.ep)
 
     @property
     def has_lone_experts(self) -> bool:

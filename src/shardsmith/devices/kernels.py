@@ -7,10 +7,12 @@ from torch import Tensor
 
 from shardsmith.architecture.kernels import ASYNC_TP_ROWS
 from shardsmith.config.values import Fp8Recipe
+from shardsmith.devices.cpu import multiplies_natively
 
 
 class Kernels(NamedTuple):
     is_cpu: bool = False  # it computes as it is called, and fastest on what fits its caches
+    emulated_types: tuple[torch.dtype, ...] = ()  # 16-bit types whose matmuls are faster on fp32 copies
     flex_attention: bool = False
     tunes_flex_attention: bool = False  # its tiles are timed on the device, once for each shape
     cudnn_attention: bool = False  # PyTorch's first choice, which takes values that are narrower than the keys
@@ -25,7 +27,13 @@ class Kernels(NamedTuple):
 
 
 # By the device's type. Claiming an accelerator enters its own.
-KERNELS: dict[str, Kernels] = {"cpu": Kernels(is_cpu=True, fp8_recipes=get_args(Fp8Recipe))}
+KERNELS: dict[str, Kernels] = {
+    "cpu": Kernels(
+        is_cpu=True,
+        emulated_types=tuple(dtype for dtype in (torch.bfloat16, torch.float16) if not multiplies_natively(dtype)),
+        fp8_recipes=get_args(Fp8Recipe),
+    )
+}
 
 
 def kernels_for(tensor: Tensor) -> Kernels:

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from shardsmith.errors import OutOfMemoryError
 
+_compiled_code: Any = torch._C._dynamo.guards
 _of_host: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
@@ -32,6 +33,7 @@ class TensorMeter(TorchDispatchMode):
         super().__init__()
         self.limit_bytes: int | None = None
         self.live_bytes = self.peak_bytes = 0
+        self._depth = 0  # how often it is entered
         self._sizes: dict[int, int] = {}  # by the id of the storage
 
     @classmethod
@@ -39,13 +41,23 @@ class TensorMeter(TorchDispatchMode):
         return True  # or torch.compile would leave every function to run eagerly
 
     def __enter__(self) -> Self:
-        resize = torch.UntypedStorage.resize_
+        resize, allocate = torch.UntypedStorage.resize_, _compiled_code._empty_strided_cpu
 
         def counted_resize(storage: torch.UntypedStorage, size: int) -> Any:
             resized = resize(storage, size)
             self.count(storage)
             return resized
 
+        def counted_allocate(*arguments: Any) -> torch.Tensor:
+            tensor = allocate(*arguments)
+            if self._depth:
+                self.count(tensor.untyped_storage())
+            return tensor
+
+        # Compiled code allocates without an operation, through a function that it looks up once, as it is loaded.
+        if not self._depth:
+            self._allocate, _compiled_code._empty_strided_cpu = allocate, counted_allocate
+        self._depth += 1
         # FSDP frees and restores whole weights by resizing their storage, which is not an operation.
         self._resize = resize
         torch.UntypedStorage.resize_ = counted_resize  # type: ignore[method-assign, assignment]
@@ -53,13 +65,15 @@ class TensorMeter(TorchDispatchMode):
 
     def __exit__(self, *failure: Any) -> None:
         torch.UntypedStorage.resize_ = self._resize  # type: ignore[method-assign]
+        self._depth -= 1
+        if not self._depth:
+            _compiled_code._empty_strided_cpu = self._allocate
         super().__exit__(*failure)
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(is_traceable_wrapper_subclass_type(kind) for kind in types):
             return NotImplemented  # a DTensor comes back as operations on its local tensor
         result = operation(*args, **(kwargs or {}))
-        # Compiled kernels allocate without an operation, so their results show only as the arguments of the next.
         for item in chain(args, result if isinstance(result, tuple | list) else (result,)):
             if type(item) is torch.Tensor and item.is_cpu and item.layout == torch.strided:
                 self.count(item.untyped_storage())

@@ -7,14 +7,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from shardsmith.architecture.kernels import EXPERT_CHUNKS
 from shardsmith.model.experts import Experts, Meanwhile
 from shardsmith.model.kernels.keeping import ALWAYS, kept
 from shardsmith.model.kernels.permuting import Fan, count_choices, fan_in, sorting
 from shardsmith.parallel import dispatch
 from shardsmith.parallel.collectives import Group
 from shardsmith.parallel.dispatch import Counts, Delivery, InFlight, delivery, read_tables, receive, send
-
-CHUNKS = 2  # of tokens, where no shared experts fill the time. Each one more is another pass over the weights
 
 
 class ExpertUnit(nn.Module):
@@ -54,11 +53,9 @@ class RemoteExperts(OwnExperts):
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, counts: Tensor, meanwhile: Meanwhile) -> Tensor:
         """As `Experts`, over all the group's experts."""
-        num_chunks = 1 if meanwhile else CHUNKS
+        num_chunks = 1 if meanwhile else EXPERT_CHUNKS
         plans = kept(ALWAYS, self._plan, chosen, len(counts), num_chunks)
-        going = [
-            kept(ALWAYS, send, plan.way, tokens) for plan, tokens in zip(plans, x.chunk(num_chunks), strict=True)
-        ]
+        going = [kept(ALWAYS, send, plan.way, tokens) for plan, tokens in zip(plans, x.chunk(num_chunks), strict=True)]
         for step in meanwhile[:1]:
             step()
         returning = [self._multiply(plan, going.pop(0)) for plan in plans]

@@ -48,9 +48,9 @@ class Mesh:
             sparse = self._view(replicate=replicas, shard=shards, ep=layout.ep, tp=layout.expert_parts)
             self.ep = Group.of(sparse.get_group("ep")) if layout.ep > 1 else None
             self.expert_fsdp = sparse["replicate", "shard"]
-        if per_node := layout.ep_per_node:
-            groups, nodes = layout.expert_ranks // layout.ep, layout.ep // per_node
-            by_node = self._view(ep_group=groups, across=nodes, within=per_node, tp=layout.expert_parts)
+        if layout.ep_nodes > 1:
+            groups, per_node = layout.expert_ranks // layout.ep, layout.ep // layout.ep_nodes
+            by_node = self._view(ep_group=groups, across=layout.ep_nodes, within=per_node, tp=layout.expert_parts)
             self.relay = Relay(Group.of(by_node.get_group("across")), Group.of(by_node.get_group("within")))
 
     def _view(self, **stage_axes: int) -> DeviceMesh:

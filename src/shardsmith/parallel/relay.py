@@ -1,7 +1,7 @@
 """Expert parallelism in which a token crosses the network once per node, and not once per expert.
 
-A token first goes to one rank of each node that has an expert for it: its relay, the rank that has the sender's place in
-that node. The relay sends it on to those experts over the node's fast links, adds up their weighted results, and returns
+A token first goes to one rank of each node that has an expert for it: its relay, which has the sender's place in that
+node. The relay sends it on to those experts over the node's fast links, adds up their weighted results, and returns
 that one row. Both hops are plain all-to-alls.
 """
 
@@ -10,10 +10,12 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from shardsmith.architecture.kernels import EXPERT_CHUNKS
 from shardsmith.model.experts import Experts, Meanwhile
+from shardsmith.model.kernels.compiling import copied
 from shardsmith.model.kernels.keeping import ALWAYS, kept
 from shardsmith.model.kernels.permuting import Fan, count_choices, fan_in
-from shardsmith.parallel import dispatch, expert
+from shardsmith.parallel import dispatch
 from shardsmith.parallel.collectives import Group, wait
 from shardsmith.parallel.dispatch import Counts, Delivery, Way, delivery, read_tables, receive, send
 from shardsmith.parallel.expert import RemoteExperts
@@ -39,7 +41,7 @@ class RelayedExperts(RemoteExperts):
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, counts: Tensor, meanwhile: Meanwhile) -> Tensor:
         """As `Experts`. Other work hides the hop across the network, and the hop inside a node is waited for."""
-        num_chunks = 1 if meanwhile else expert.CHUNKS
+        num_chunks = 1 if meanwhile else EXPERT_CHUNKS
         plans = kept(ALWAYS, self._plan, chosen, len(counts), num_chunks)
         loaded = torch.cat([x, weights.to(x.dtype)], 1)  # the relay weights the results
         going = [
@@ -55,17 +57,19 @@ class RelayedExperts(RemoteExperts):
             returning.append(kept(ALWAYS, send, plan.across.back(), summed))
         for step in meanwhile[1:]:
             step()
-        mixed = [fan_in(receive(plan.across.back(), returning.pop(0)), cast(Fan, plan.across.picking)) for plan in plans]
+        mixed = [
+            fan_in(receive(plan.across.back(), returning.pop(0)), cast(Fan, plan.across.picking)) for plan in plans
+        ]
         return torch.cat(mixed) if len(mixed) > 1 else mixed[0]
 
     def _relay(self, plan: Delivery, loaded: Tensor, hidden: int) -> Tensor:
         """Return, for each token that has arrived, the weighted sum of the results of this node's experts."""
-        tokens, weights = loaded[:, :hidden], loaded[:, hidden:].clone()  # saved as a view, they would keep the tokens
+        tokens, weights = loaded[:, :hidden], copied(loaded[:, hidden:])
         returning = self._multiply(plan, kept(ALWAYS, send, plan.way, tokens))
         return self._combine(plan, returning, weights)
 
     def _nodes_of(self, chosen: Tensor, experts: int) -> Tensor:
-        """Return each choice's node, as (tokens, top_k). A token's later choices in one node get the number of nodes."""
+        """Return each choice's node, as (tokens, top_k). A repeated node is replaced by the number of nodes."""
         nodes = chosen // (experts // self._across.size)
         is_same = nodes[:, :, None] == nodes[:, None, :]  # (tokens, choice, other choice)
         is_repeat = is_same.tril(-1).any(2)

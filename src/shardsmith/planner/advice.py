@@ -30,17 +30,19 @@ def _fits(setting: Setting, allowed: Allowed) -> bool:
 def what_fp8_would_gain(predictor: Predictor, layout: Layout, offered: list[str | None] | None) -> str | None:
     """The user chooses it, since it changes the numbers. `offered` is the trainer's recipes, unless it has all."""
     setting = predictor.setting
-    recipes = [recipe for recipe in setting.hardware.fp8_recipes if offered is None or recipe in offered]
-    if setting.fp8 or setting.precision != "bf16" or setting.on_cpu or not recipes:
+    if setting.fp8 or setting.precision != "bf16" or setting.on_cpu:
         return None
-    gain = (
-        predictor.predict(layout).step_seconds
-        / Predictor(replace(setting, fp8=recipes[0])).predict(layout).step_seconds
-    )
+    recipes = [recipe for recipe in setting.hardware.fp8_recipes if offered is None or recipe in offered]
+    in_fp8 = [replace(setting, fp8=recipe) for recipe in recipes]
+    # Where experts are launched one by one, the gain hangs on the host's speed, and is not promised.
+    chosen = next((one for one in in_fp8 if not one.loops_over_experts), None)
+    if chosen is None:
+        return None
+    gain = predictor.predict(layout).step_seconds / Predictor(chosen).predict(layout).step_seconds
     if gain < _WORTH_SAYING:
         return None
     return (
-        f"With train.fp8={recipes[0]}, which changes the numbers, the pick is predicted to be {gain:.2f} times as fast."
+        f"With train.fp8={chosen.fp8}, which changes the numbers, the pick is predicted to be {gain:.2f} times as fast."
     )
 
 
@@ -73,13 +75,15 @@ def what_would_fit(predictor: Predictor, allowed: Allowed, found: Mapping[Layout
     seq_len = work.shape.seq_len
     while (seq_len := seq_len // 2) >= _MIN_SEQUENCE:
         shorter = Predictor(replace(setting, work=work._replace(shape=replace(work.shape, seq_len=seq_len))))
-        if shorter.peak_gib(layout) <= shorter.room_gib:
+        if shorter.peak_gib(layout) <= shorter.room_gib_for(layout):
             changes.append(f"data.seq_len={seq_len}")
             break
     if not setting.on_cpu and not setting.memory_limit_gib:
         usable = [one for one in map(built_in, built_in_names()) if setting.precision in one.tflops]
         usable = [one for one in usable if setting.fp8 in (None, *one.fp8_recipes)]
-        larger = [one for one in usable if Predictor(replace(setting, profile=one)).room_gib >= least.peak_gib]
+        larger = [
+            one for one in usable if Predictor(replace(setting, profile=one)).room_gib_for(layout) >= least.peak_gib
+        ]
         changes += [f"cluster.hardware={min(larger, key=lambda one: one.memory_gib).name}"] if larger else []
     remedy = f"It would fit with any one of: {'; '.join(changes)}."
     return [*lines, remedy if changes else "No single change of devices, precision or sequence length is enough."]

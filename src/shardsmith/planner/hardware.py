@@ -50,6 +50,10 @@ class Hardware(Section):
     """Peak of dense matmuls, by precision. Default for `fp8`: twice that of `bf16`."""
     fp8_recipes: tuple[Fp8Recipe, ...] = get_args(Fp8Recipe)
     """Those that the device has."""
+    grouped_fp8_recipes: tuple[Fp8Recipe, ...] = ()
+    """Those of them in which PyTorch multiplies all of a layer's experts in one launch."""
+    cudnn_attention: bool = False
+    """Whether PyTorch takes cuDNN's attention here, which needs no padding of latent attention's values."""
     async_tensor_parallel: bool = False
     """Whether a node's devices have PyTorch's async tensor parallelism."""
     memory_gb_per_second: Positive

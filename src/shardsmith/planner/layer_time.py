@@ -10,6 +10,7 @@ from shardsmith.planner.rates import Rates, exposed
 from shardsmith.planner.setting import Setting, Split
 
 _TILE = 256  # a grouped matmul computes whole tiles of this width
+_RELAY_COLLECTIVES = 6  # of a second hop: the counts, the choices, and the rows both ways in both passes
 _SQUARE_MASK_SPEED = 0.5  # of the memory-efficient kernel, which skips nothing, relative to flash attention; a guess
 
 
@@ -55,12 +56,20 @@ def _matmul_seconds(setting: Setting, rates: Rates, cost: Cost, ep: int) -> list
     return seconds
 
 
-def _dispatch_seconds(setting: Setting, rates: Rates, split: Split, routed: float) -> float:
-    """To the experts and back."""
+def _dispatch_seconds(
+    setting: Setting, rates: Rates, split: Split, routed: float, relayed: float
+) -> tuple[float, float]:
+    """Return the seconds to the experts and back: those that other work may hide, and those that are waited for."""
     traits = setting.traits
-    copies = max(1, setting.shape.top_k) if traits.dispatches_once else 1
     speed = 1 if setting.on_cpu else traits.dispatch_speed
-    return 2 * rates.exchange(split.ep, split.expert_tp, copies).gather(routed / speed)
+    if relayed:
+        per_node = split.ep // split.ep_nodes
+        across = rates.exchange(split.ep_nodes, split.expert_tp * per_node)
+        within = rates.exchange(per_node, split.expert_tp)
+        # The counts and the tokens' choices cross the network before the tokens do.
+        return 2 * across.gather(relayed / speed), 2 * within.gather(routed / speed) + across.latency
+    copies = max(1, setting.shape.top_k) if traits.dispatches_once else 1
+    return 2 * rates.exchange(split.ep, split.expert_tp, copies).gather(routed / speed), 0
 
 
 def _context_seconds(setting: Setting, rates: Rates, split: Split, spec: AttentionSpec, core: float) -> float:
@@ -77,7 +86,7 @@ def _context_seconds(setting: Setting, rates: Rates, split: Split, spec: Attenti
 
 def layer_time(setting: Setting, rates: Rates, split: Split, kind: int) -> LayerTime:
     layer, costs, traits = setting.kinds[kind], setting.costs(split, kind), setting.traits
-    load, (_, tp, cp, ep, scattered, _) = setting.load(split), split
+    load, (_, tp, cp, ep, scattered, *_) = setting.load(split), split
     forward = matmul = deferred = traffic = tensor = expert = routed = wide = projections = experts_work = 0.0
     widening = 0.0  # of latent attention
     for number, cost in enumerate(costs):
@@ -105,9 +114,10 @@ def layer_time(setting: Setting, rates: Rates, split: Split, kind: int) -> Layer
         widening += sum(one[0] for one in seconds[1:-1])
     expert_backward = 0.0
     if routed:
-        expert = _dispatch_seconds(setting, rates, split, routed)
+        hideable, awaited = _dispatch_seconds(setting, rates, split, routed, sum(cost.relayed for cost in costs))
         behind = 0 if setting.on_cpu else traits.expert_overlap * experts_work
-        expert, expert_backward = exposed(expert, behind), exposed(expert, 2 * behind)
+        expert = awaited + exposed(hideable, behind)
+        expert_backward = awaited + exposed(hideable, 2 * behind)
     traffic *= traits.compiled_traffic if setting.is_fused else traits.traffic
     traffic *= 2 if setting.on_cpu else 1  # nothing is fused there
     pointwise = traffic / (rates.memory_rate * setting.hardware.pointwise_efficiency)
@@ -120,6 +130,8 @@ def layer_time(setting: Setting, rates: Rates, split: Split, kind: int) -> Layer
     # The pointwise backward pass moves half as many bytes again as the forward pass.
     parts = Parts(matmul, core + core_backward, 2.5 * pointwise, tensor, 2 * context, expert + expert_backward)
     collectives = (tp > 1) * (10 if scattered else 4) + (cp > 1) * 4 + (ep > 1 and routed > 0) * 5
+    if routed and split.ep_nodes > 1:
+        collectives += _RELAY_COLLECTIVES
     forward += core + pointwise + context + expert
     repeated = ByOperator(pointwise, pointwise + wide, pointwise + projections)
     if traits.by_module:  # the norms and the activation; then also the whole MLP, with its traffic
@@ -150,7 +162,8 @@ def _attention(setting: Setting, rates: Rates, split: Split, spec: AttentionSpec
         speed *= hardware.own_attention_speed(setting.precision)
     is_unfused = form == "tiles" and not setting.on_cpu  # the CPU's profile is measured on its tiles
     if setting.flash_attention and not is_unfused:  # skips the masked half, and computes the scores again backward
-        channels = spec.head_dim if setting.traits.is_ours else spec.core_flops // (4 * spec.span * spec.heads)
+        is_padded = setting.traits.is_ours and setting.pads_values(split)
+        channels = spec.head_dim if is_padded else spec.core_flops // (4 * spec.span * spec.heads)
         work = attention_work(rows, length, channels, hardware.attention_ramp, hardware.softmax_channels)
         forward = work / (rates.peak_flops * hardware.attention_efficiency * speed)
         return forward, 2.5 * forward

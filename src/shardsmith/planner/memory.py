@@ -22,6 +22,13 @@ class MemoryUse(NamedTuple):
     buffers: float = 0  # for communication, and kernels' temporary tensors
 
 
+class Peak(NamedTuple):
+    """Of one pipeline rank."""
+
+    use: MemoryUse  # at its fullest moment
+    idle: float  # what the allocator holds beside that, in pools that cannot serve the tensors of that moment
+
+
 class _Layer(NamedTuple):
     """Of one micro batch."""
 
@@ -61,28 +68,35 @@ class Memory:
         self._activations, self.fullest = cache(self._count_activations), cache(self._fullest)
         self._layer = cache(self._count_layer)
 
-    def _fullest(self, layout: Layout) -> MemoryUse:
+    def _fullest(self, layout: Layout) -> Peak:
         ranks = self._setting.distinct_ranks(layout.stages)
         if layout.schedule == "zero_bubble":  # a later rank defers more weight gradients
             ranks = ranks + [rank._replace(position=rank.latest) for rank in ranks if rank.alike > 1]
-        return max(self.uses(layout, ranks), key=sum)
+        peaks = self.peaks(layout, ranks)
+        fullest = max((peak.use for peak in peaks), key=sum)
+        most_reserved = max(sum(peak.use) + peak.idle for peak in peaks)
+        return Peak(fullest, idle=most_reserved - sum(fullest))
 
-    def uses(self, layout: Layout, ranks: list[PipelineRank]) -> list[MemoryUse]:
+    def peaks(self, layout: Layout, ranks: list[PipelineRank]) -> list[Peak]:
         count, split = max(1, layout.num_micro_batches(self._setting.work.global_batch)), Split.of(layout)
         reduced = self._reduction_buffers(layout, count)
-        return [self._use(layout, rank, self._activations(split, rank.mix), count, reduced) for rank in ranks]
+        return [self._peak(layout, rank, self._activations(split, rank.mix), count, reduced) for rank in ranks]
 
-    def _use(self, layout: Layout, rank: PipelineRank, sizes: _Activations, count: int, reduced: float) -> MemoryUse:
+    def _peak(self, layout: Layout, rank: PipelineRank, sizes: _Activations, count: int, reduced: float) -> Peak:
         setting, traits, element = self._setting, self._setting.traits, self._setting.element_bytes
         parameters = setting.parameters(layout, rank.mix)
         layer, ends = parameters.dense_layer + parameters.experts_layer, parameters.ends(rank)
         whole, sharded = rank.layers * layer + ends, parameters.sharded(rank, layout)
+        lone_parameters = setting.lone_parameters(layout, rank.mix)
+        lone, is_all_lone = lone_parameters.total(rank), lone_parameters == parameters
+        sent_layer = layer - lone_parameters.dense_layer - lone_parameters.experts_layer
+        unit = 0 if is_all_lone else max(sent_layer, min(ends, parameters.table))  # the most that FSDP sends at once
 
         master = 4 * sharded * traits.state_size if traits.uses_fsdp or element < 4 else 0
         if layout.zero == 3:  # the layer at work and the next are whole, and so are the tables
             gathered = element * (min(2, rank.layers) * layer + ends + (0 if traits.uses_fsdp else sharded))
-        else:
-            gathered = element * whole
+        else:  # in fp32, a lone weight needs no copy
+            gathered = element * (whole - lone if element == 4 else whole)
         muon = self._muon.on(rank, layout)
         optimizer = setting.moment_bytes * traits.state_size * (2 * sharded - muon.parameters)
         is_offloaded = layout.offload != "none"
@@ -96,19 +110,32 @@ class Memory:
         # FSDP's gradients come into being during the first backward pass. Where every forward pass comes before it,
         # they only ever replace activations.
         gradients = summed
-        if traits.uses_fsdp and held.passes == count * layout.virtual_stages:
+        finished_passes = count - held.passes / layout.virtual_stages  # backward, by the last forward pass
+        if traits.uses_fsdp and finished_passes == 0:
             gradients = max(0, summed - held.total / count) if count > 1 else 0
+        elif finished_passes <= 1 and layout.schedule != "zero_bubble":  # a lone gradient's first term is in 16 bits
+            gradients -= (setting.gradient_bytes - element) * lone
         at_loss = MemoryUse(weights, gradients, optimizer, held.total, losses + rank.is_last * sizes.output_scratch)
+        if traits.is_ours and layout.zero == 2 and count > 1 and not (is_all_lone or setting.on_cpu or layout.pp > 1):
+            # FSDP holds the input of the embedding's reduction until it begins the next.
+            at_loss = at_loss._replace(buffers=4 * parameters.table)
 
         # A layer's activations are gone by the time its gradients are summed over ranks.
-        reducing = layer * reduced if layout.zero >= 2 or count == 1 else 0
+        reducing = sent_layer * reduced if layout.zero >= 2 or count == 1 else 0
         added = sizes.layer.deferring_scratch if layout.schedule == "zero_bubble" else sizes.layer.scratch
         buffers = layer * element + max(added, reducing - held.last_layer)
         earlier_losses = losses * (1 - 1 / held.losses)
         in_backward = MemoryUse(weights, gradients, optimizer, held.total + held.rebuilt, earlier_losses, buffers)
-        unit = max(layer, min(ends, parameters.table))  # the most that is gathered or summed at once
         if traits.uses_fsdp:
-            at_end = MemoryUse(master + element * ends, 4 * sharded, optimizer, buffers=unit * reduced)
+            # Lone weights keep their 16-bit copies through the last backward pass. If that is also the first, their
+            # gradients are still in 16 bits, which makes up for it.
+            copies = element * lone if element < 4 and count > 1 else 0
+            if is_all_lone:
+                at_end = MemoryUse(
+                    master + copies, 4 * sharded, optimizer, buffers=self._last_terms(layout, rank, count)
+                )
+            else:
+                at_end = MemoryUse(master + copies + element * ends, 4 * sharded, optimizer, buffers=unit * reduced)
         else:
             at_end = MemoryUse(weights, summed, optimizer, buffers=traits.update_bytes * sharded)
         scratch = muon.scratch_bytes
@@ -117,7 +144,30 @@ class Memory:
         if scratch:  # FSDP has let all whole weights go by then
             in_update = at_end._replace(weights=master if traits.uses_fsdp else weights, buffers=scratch)
             at_end = max(at_end, in_update, key=sum)
-        return max(at_loss, in_backward, at_end, key=sum)
+        fullest = max(at_loss, in_backward, at_end, key=sum)
+        if not traits.is_ours or setting.on_cpu:
+            return Peak(fullest, idle=0)
+
+        # The allocator has a pool for each stream. FSDP's reduced gradients live in one, which is idle until they
+        # exist, and its buffers for gathering in another. In the main pool, lone gradients leave gaps as they widen.
+        shards = layout.num_shards
+        reducing_pool = 4 * unit / shards
+        gathering_pool = 2 * element * unit * (1 + 1 / shards) if shards > 1 else 0
+        gaps = 4 * (layer - sent_layer)
+        are_reduced_early = layout.zero >= 2 and count > 1
+        awaiting_gradients = 0 if are_reduced_early else 4 * (sharded - lone)
+        reserved = max(sum(at_loss) + awaiting_gradients, sum(in_backward) + awaiting_gradients, sum(at_end))
+        return Peak(fullest, idle=reserved - sum(fullest) + reducing_pool + gathering_pool + gaps)
+
+    def _last_terms(self, layout: Layout, rank: PipelineRank, count: int) -> float:
+        """Return the bytes of the terms that are being added to lone gradients, as the last backward pass ends."""
+        setting = self._setting
+        parameters = setting.parameters(layout, rank.mix)
+        if count == 1 and setting.element_bytes == 4:  # the terms are the gradients
+            return 0
+        table = min(parameters.ends(rank), parameters.table)
+        terms = 2 if count == 2 and setting.element_bytes < 4 else 1
+        return setting.element_bytes * max(terms * table, parameters.dense_layer + parameters.experts_layer)
 
     def on_host(self, layout: Layout) -> float:
         """The most bytes that one rank offloads. Our trainer copies its moments and weights to save them."""
@@ -214,7 +264,9 @@ class Memory:
 
     def _count_layer(self, split: Split, kind: int) -> _Layer:
         spec, load = self._setting.kinds[kind], self._setting.load(split)
-        _, _, kept, scratch, deferred, routed, results, operands = zip(*self._setting.costs(split, kind), strict=True)
+        _, _, kept, scratch, deferred, routed, results, operands, _ = zip(
+            *self._setting.costs(split, kind), strict=True
+        )
         core = dropped = core_scratch = scores = 0.0
         if isinstance(attention := spec.attention, AttentionSpec):
             mixed, keys_and_values = (load.tokens * width * load.element for width in attention.widths(load.tp))

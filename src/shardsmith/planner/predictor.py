@@ -18,7 +18,7 @@ Fit = Literal["safe", "narrow", "doubtful", "no"]
 class Prediction(NamedTuple):
     step_seconds: float
     peak_gib: float  # of tensors, on the worst rank
-    room_gib: float  # what tensors may take
+    room_gib: float  # what tensors may take, beside what the allocator holds idle in this layout
     host_gib: float = 0  # what that rank offloads
     host_room_gib: float = math.inf
     memory_doubt: float = 0
@@ -60,7 +60,16 @@ class Predictor:
 
     def predict(self, layout: Layout) -> Prediction:
         host = self._memory.on_host(layout) / GIB, self.setting.hardware.host_memory_gib
-        return Prediction(self._time.seconds(layout), self.peak_gib(layout), self.room_gib, *host, self._memory_doubt)
+        memory = self.peak_gib(layout), self.room_gib_for(layout)
+        return Prediction(self._time.seconds(layout), *memory, *host, self._memory_doubt)
+
+    def room_gib_for(self, layout: Layout) -> float:
+        """Return what this layout's tensors may take, if the allocator is never to run short and retry."""
+        idle_gib = self._memory.fullest(layout).idle / GIB
+        peak_gib = self.peak_gib(layout)
+        if idle_gib + peak_gib <= self.room_gib:
+            return self.room_gib - idle_gib
+        return self.room_gib * peak_gib / (peak_gib + idle_gib)  # its share, which never falls to nothing
 
     def time_range(self, step_seconds: float) -> tuple[float, float]:
         """That holds 80% of real runs."""
@@ -68,11 +77,11 @@ class Predictor:
         return step_seconds / factor, step_seconds * factor
 
     def peak_gib(self, layout: Layout) -> float:
-        return sum(self._memory.fullest(layout)) / GIB
+        return sum(self._memory.fullest(layout).use) / GIB
 
     def peak_use(self, layout: Layout) -> MemoryUse:
         """Bytes of each kind of tensor at the peak."""
-        return self._memory.fullest(layout)
+        return self._memory.fullest(layout).use
 
     def kept_for_backward(self, layout: Layout, position: int) -> float:
         """Bytes that one micro batch's forward pass leaves on that pipeline rank."""
@@ -86,10 +95,10 @@ class Predictor:
         """GiB on each pipeline rank. `peak` sums the tensors; the runtime's `reserve` comes on top."""
         hardware, rows = self.setting.hardware, []
         ranks = self.setting.pipeline_ranks(layout.stages)
-        for rank, use in zip(ranks, self._memory.uses(layout, ranks), strict=True):
+        for rank, (use, idle) in zip(ranks, self._memory.peaks(layout, ranks), strict=True):
             parts = {name: size / GIB for name, size in use._asdict().items()}
             peak = sum(parts.values())
-            reserve = hardware.runtime_gib + hardware.fragmentation * peak
+            reserve = hardware.runtime_gib + idle / GIB + hardware.fragmentation * (peak + idle / GIB)
             rows.append({"stage": rank.position, "layers": rank.layers, **parts, "peak": peak, "reserve": reserve})
         return rows
 

@@ -8,13 +8,14 @@ from functools import cache
 from operator import mul
 from typing import Any, NamedTuple
 
-from shardsmith.architecture.attention import AttentionSpec
+from shardsmith.architecture.attention import AttentionSpec, LatentAttentionSpec
 from shardsmith.architecture.kernels import (
     ASYNC_TP_ROWS,
     MaskForm,
     is_compiled,
     keeps_attention_probabilities,
     mask_form,
+    pads_values,
 )
 from shardsmith.architecture.rules import ANY_TRAINER, TrainerRules, Workload
 from shardsmith.architecture.shape import Shape
@@ -53,15 +54,27 @@ class Split(NamedTuple):
     ep: int
     sequence_parallel: bool
     expert_tp: int
+    ep_nodes: int
+    async_tp: bool
 
     @classmethod
     def of(cls, layout: Layout) -> "Split":
-        return cls(layout.micro_batch, layout.tp, layout.cp, layout.ep, layout.sequence_parallel, layout.expert_parts)
+        return cls(
+            micro_batch=layout.micro_batch,
+            tp=layout.tp,
+            cp=layout.cp,
+            ep=layout.ep,
+            sequence_parallel=layout.sequence_parallel,
+            expert_tp=layout.expert_parts,
+            ep_nodes=layout.ep_nodes,
+            async_tp=layout.async_tp,
+        )
 
 
 def sharding_of(layout: Layout) -> Layout:
     """With only the keys that decide where a layer's weights lie, so that thousands of layouts share an answer."""
-    return Layout(*layout[:5], zero=min(layout.zero, 1), shard_size=layout.shard_size, expert_tp=layout.expert_tp)
+    zero = 1 if layout.zero == 2 else layout.zero
+    return Layout(*layout[:5], zero=zero, shard_size=layout.shard_size, expert_tp=layout.expert_tp)
 
 
 class PipelineRank(NamedTuple):
@@ -162,13 +175,38 @@ class Setting:
         has_flex = self.hardware.device in ("cuda", "xpu") and "bf16" in self.hardware.tflops
         return mask_form(self.on_cpu, has_flex, spec.head_dim, spec.attention_dropout, spec.attention_sinks)
 
+    def pads_values(self, split: Split) -> bool:
+        """Whether latent attention's values are padded to the width of its keys."""
+        if not self.traits.is_ours:
+            return not self.traits.by_module
+        for spec in self.shape.attentions:
+            is_tiled = self.on_cpu and (self.element_bytes < 4 or self.keeps_probabilities)
+            if isinstance(spec, LatentAttentionSpec) and self.mask_form(split, spec) is None and not is_tiled:
+                widths = spec.head_dim, spec.value_head_dim
+                return pads_values(*widths, self.element_bytes, self.on_cpu, self.hardware.cudnn_attention)
+        return False
+
+    @property
+    def loops_over_experts(self) -> bool:
+        """Whether our trainer launches FP8's matmuls expert by expert, for want of a grouped kernel."""
+        is_grouped = self.fp8 in self.hardware.grouped_fp8_recipes
+        return bool(self.traits.is_ours and self.fp8 and self.shape.experts and not self.on_cpu and not is_grouped)
+
+    def lone_parameters(self, layout: Layout, mix: Mix) -> "Parameters":
+        """Return those of `parameters` that our trainer keeps without FSDP, since no other rank holds them."""
+        parameters = self.parameters(layout, mix)
+        if self.traits.is_ours and layout.has_lone_weights:
+            return parameters
+        experts = parameters.experts_layer if self.traits.is_ours and layout.has_lone_experts else 0
+        return Parameters(0, experts, table=0, positions=0, ties_tables=False, looks_ahead=False)
+
     def hides_scattered_traffic(self, split: Split) -> bool:
         """Whether sequence parallelism's gathers and scatters travel behind their own matmuls."""
         if not self.traits.is_ours:
             return self.traits.pipelines_tensor and split.sequence_parallel and not self.on_cpu
         is_linked = self.hardware.async_tensor_parallel and self.work.devices_per_node % split.tp == 0
         rows = split.micro_batch * self.shape.seq_len // split.cp // split.tp
-        return split.sequence_parallel and is_linked and rows >= ASYNC_TP_ROWS and not self.fp8
+        return split.sequence_parallel and split.async_tp and is_linked and rows >= ASYNC_TP_ROWS and not self.fp8
 
     @property
     def keeps_probabilities(self) -> bool:
@@ -179,11 +217,22 @@ class Setting:
         return self.kinds[kind].costs(self.load(split))
 
     def _load(self, split: Split) -> Load:
-        micro_batch, tp, cp, ep, scattered, expert_tp = split
-        tokens, element = micro_batch * self.shape.seq_len / cp, self.element_bytes
-        stream = tokens * self.shape.hidden * element / (tp if scattered else 1)
-        kernels = self.is_compiled, self.traits.fuses_gate or self.is_fused, self.widens, self.traits.by_module
-        return Load(tokens, stream, element, tp, ep, expert_tp, *kernels)
+        tokens = split.micro_batch * self.shape.seq_len / split.cp
+        stream_tokens = tokens / split.tp if split.sequence_parallel else tokens
+        return Load(
+            tokens=tokens,
+            stream=stream_tokens * self.shape.hidden * self.element_bytes,
+            element=self.element_bytes,
+            tp=split.tp,
+            ep=split.ep,
+            expert_tp=split.expert_tp,
+            is_compiled=self.is_compiled,
+            fuses_gate=self.traits.fuses_gate or self.is_fused,
+            widens=self.widens,
+            by_module=self.traits.by_module,
+            ep_nodes=split.ep_nodes,
+            pads_values=self.pads_values(split),
+        )
 
     def parameters(self, layout: Layout, mix: Mix) -> Parameters:
         return self._parameters(layout.tp, layout.ep, layout.expert_parts, mix)

@@ -4,6 +4,7 @@ import math
 from functools import cache, partial
 from typing import NamedTuple
 
+from shardsmith.architecture.kernels import EXPERT_CHUNKS
 from shardsmith.architecture.specs import ByOperator
 from shardsmith.config.layout import Layout
 from shardsmith.planner.layer_time import LayerTime, Parts, embedding_time, layer_time, output_time
@@ -13,6 +14,8 @@ from shardsmith.planner.setting import PipelineRank, Setting, Split, mean, recom
 
 _UPDATE_BYTES = 34  # per parameter: AdamW reads and writes the weight and two moments; the gradient is read twice
 _ROUNDING_BYTES = 100  # more, to widen two bf16 moments, and to draw random bits and round them again
+_LONE_HOST_SHARE = 0.2  # of FSDP's work on the host for a layer, what lone weights still need; a guess
+_LOOPED_EXPERT_HOST_MS = 0.3  # to launch one expert's six FP8 matmuls, with their slices and scales
 _RECOMPUTED_HOST_SHARE = 0.5  # of a layer's launches, those of its forward pass with the bookkeeping around it
 
 
@@ -23,6 +26,7 @@ class _Traffic(NamedTuple):
     scatter: float = 0  # of gradients, into the shards
     replicate: float = 0  # of gradients, between copies of a shard
     copying: float = 0  # on the device, into and out of the buffers that travel
+    casting: float = 0  # of lone weights and their gradients, once a step
     sharded: float = 0  # parameters that this rank updates
 
 
@@ -59,6 +63,8 @@ class StepTime:
         # A measured layer is a dense one, and routing takes as many launches again.
         self._routing_host = (hardware.layer_host_ms or traits.routing_host_ms) / 1e3
         self._experts_host = traits.expert_host_ms / 1e3 * setting.shape.experts * (2 if setting.fp8 else 1)
+        if setting.loops_over_experts:
+            self._experts_host = _LOOPED_EXPERT_HOST_MS / 1e3 * setting.shape.experts
         self._ungraphed = traits.graphed_host if traits.uses_graphs else 1
         self._collective_host = (hardware.collective_host_ms or traits.collective_host_ms) / 1e3
         self._sharding_host = (hardware.sharding_host_ms or traits.uses_fsdp * traits.layer_host_ms / 2) / 1e3
@@ -125,7 +131,7 @@ class StepTime:
             device += self._embedding(split).total
         if rank.is_last:
             device += self._output(split).total
-        routing = self._routing_host + self._experts_host / layout.ep
+        routing = self._routing_host + self._experts_host / layout.ep * self._expert_chunks(layout)
         launching = (self._layer_host + layer.routers * routing) * self._ungraphed
         layer_host = launching + layer.collectives * self._collective_host
         ends = layer_host if setting.on_cpu else self._layer_host * self._ungraphed  # of a stage: about a dense layer's
@@ -147,11 +153,12 @@ class StepTime:
             passes = 3 if layout.zero == 3 else 1
             wire = traffic.scatter + (passes - 1) * traffic.gather
             copying = passes * traffic.copying / 2
-            host += passes * (rank.layers + 1) * self._sharding_host / 2
-        elif not setting.traits.fuses_accumulation:
+            host += passes * (rank.layers + 1) * self._unit_host(layout) / 2
+        if not setting.traits.fuses_accumulation:
+            parameters = setting.lone_parameters if layout.zero >= 2 else setting.parameters
             moved = (setting.element_bytes + 2 * setting.gradient_bytes) * (count - 1) / count
             moved *= setting.traits.accumulation_traffic
-            accumulate = setting.parameters(layout, rank.mix).total(rank) * moved / rates.memory_rate
+            accumulate = parameters(layout, rank.mix).total(rank) * moved / rates.memory_rate
 
         computing = device + recompute + accumulate
         communicating = self._overlapped(computing + copying, wire) if wire else computing + copying
@@ -167,6 +174,16 @@ class StepTime:
         return _MicroBatch(
             total + transfers, recompute, accumulate, communicating - computing, total - communicating, transfers, rank
         )
+
+    def _expert_chunks(self, layout: Layout) -> int:
+        """Return how often a layer's pass goes through each of a rank's experts."""
+        is_chunked = self._setting.traits.is_ours and layout.ep > 1 and not self._setting.shape.shared_ffn_hidden
+        return EXPERT_CHUNKS if is_chunked else 1
+
+    def _unit_host(self, layout: Layout) -> float:
+        """Return the host's seconds to gather one layer's weights and to reduce its gradients."""
+        is_lone = self._setting.traits.is_ours and layout.has_lone_weights
+        return self._sharding_host * (_LONE_HOST_SHARE if is_lone else 1)
 
     def _idle(self, layout: Layout, split: Split, count: int, micros: list[_MicroBatch], busiest: _MicroBatch) -> float:
         """The busiest rank waits while one micro batch passes through the other ranks' stages."""
@@ -192,7 +209,7 @@ class StepTime:
             if setting.traits.overlaps_weights:
                 gather = max(gather - micro.total / 3, gather / layers)
         passes = (layout.zero < 2) + (layout.zero < 3)
-        copying = self._overlapped(traffic.copying, layers * self._sharding_host) * passes / 2
+        copying = self._overlapped(traffic.copying, layers * self._unit_host(layout)) * passes / 2 + traffic.casting
         tied = 0.0
         if layout.pp > 1 and (setting.shape.tied_embeddings or setting.shape.prediction_layers):
             table = setting.parameters(layout, micro.rank.mix).table * setting.gradient_bytes
@@ -202,9 +219,10 @@ class StepTime:
 
     def _rank_traffic(self, layout: Layout, rank: PipelineRank) -> _Traffic:
         setting, parameters = self._setting, self._setting.parameters(layout, rank.mix)
+        lone = setting.lone_parameters(layout, rank.mix)
         dense = rank.layers * parameters.dense_layer + parameters.ends(rank)
-        groups = [(dense, layout.num_shards, layout.dp * layout.cp, layout.tp)]
-        if parameters.experts_layer:
+        groups = [] if lone == parameters else [(dense, layout.num_shards, layout.dp * layout.cp, layout.tp)]
+        if parameters.experts_layer > lone.experts_layer:
             holders = layout.expert_shards, max(1, layout.expert_ranks // layout.ep)
             groups.append((rank.layers * parameters.experts_layer, *holders, layout.expert_parts * layout.ep))
         element, reduced = setting.element_bytes, max(setting.traits.reduced_bytes, setting.element_bytes)
@@ -212,16 +230,17 @@ class StepTime:
         messages = rank.layers + 1
         # FSDP packs each message into a buffer and out again; the others keep their gradients in one.
         copied = 8 + 4 * element + 2 * reduced if setting.traits.uses_fsdp else 2 * setting.gradient_bytes
-        parts = []
+        cast = 0 if element == 4 else 2 * (4 + element)  # a weight from fp32, and its gradient's first term to fp32
+        parts = [_Traffic(casting=lone.total(rank) * cast / self._rates.memory_rate, sharded=lone.total(rank))]
         for count, size, ranks, stride in groups:
             ring, copies = self._rates.ring(size, stride), self._rates.ring(ranks // size, stride * size)
             parts.append(
                 _Traffic(
-                    messages * ring.gather(count * travelling / messages),
-                    messages * ring.gather(count * reduced / messages),
-                    2 * messages * copies.gather(count * reduced / size / messages),
-                    count * copied / self._rates.memory_rate,
-                    count / size,
+                    gather=messages * ring.gather(count * travelling / messages),
+                    scatter=messages * ring.gather(count * reduced / messages),
+                    replicate=2 * messages * copies.gather(count * reduced / size / messages),
+                    copying=count * copied / self._rates.memory_rate,
+                    sharded=count / size,
                 )
             )
         return _Traffic(*map(sum, zip(*parts, strict=True)))

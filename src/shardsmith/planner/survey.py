@@ -109,7 +109,7 @@ class _Survey:
         changes = [more | also for more, also in product([{}, most_recomputed], [{}, most_sharded])]
         thriftier = [guess._replace(**keys) for keys in (*changes, changes[-1] | groups["offload"][-1])]
         for guess in self._valid(thriftier):
-            if self._predictor.peak_gib(guess) <= NARROW_SHARE * self._predictor.room_gib:
+            if self._predictor.peak_gib(guess) <= NARROW_SHARE * self._predictor.room_gib_for(guess):
                 break
         return guess
 

@@ -9,6 +9,7 @@ from rich.table import Table
 from shardsmith.config.layout import KEYS, OPTION_PREFIX, Layout
 
 _SHORT = {"micro_batch": "micro", "shard_size": "shard", "sequence_parallel": "sp", "expert_tp": "etp"}
+_SHORT |= {"ep_per_node": "ep/node", "async_tp": "async"}
 _MERGED = {"virtual_stages": "schedule", "recompute_method": "recompute", "recompute_layers": "recompute"}
 _DISPENSABLE = ("MFU", "tokens/s", "samples/s", "±")
 TRIAL_FIGURES = {

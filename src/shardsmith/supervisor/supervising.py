@@ -11,6 +11,7 @@ from shardsmith.errors import InputError, RunError
 from shardsmith.files import LineFollower, write_atomically
 from shardsmith.launch.places import given_place
 from shardsmith.locks import hold_folder
+from shardsmith.measurement import RETRYING
 from shardsmith.run_folder import RunFolder
 from shardsmith.signals import StopSignal, on_first_interrupt, on_stop_signals
 from shardsmith.supervisor.events import Event, announce
@@ -20,6 +21,8 @@ from shardsmith.supervisor.status import State, StatusWriter
 from shardsmith.training.job import Job
 
 log = logging.getLogger(__name__)
+
+_RETRYING_STEPS = 3  # the allocator settles in the first two
 
 StepCallback = Callable[[dict[str, Any]], object]
 Watch = Callable[[], None]
@@ -32,6 +35,7 @@ class Supervisor:
         self._config, self._folder, self._on_step = config, folder, on_step
         self._feed, self._step = LineFollower(folder.feed), 0
         self._stopped_by: str | None = None
+        self._retrying_steps = 0  # in a row
         self._has_trained = self._has_begun = False
         self._raised_once_saved: BaseException | None = None
 
@@ -104,6 +108,7 @@ class Supervisor:
             event, self._step = line.pop("event"), line["step"]
             if event == "step":
                 self._loggers.write(line)
+                self._watch_allocator(line)
                 self._call_back(line)
                 continue
             self._has_begun = True
@@ -118,6 +123,14 @@ class Supervisor:
             if self._resumes or self._recovery.has_begun:
                 announce(self._config.run, "restart", self._step, f"resumed after step {self._step}")
             self._recovery.note_start()
+
+    def _watch_allocator(self, line: dict[str, Any]) -> None:
+        """Warn, once, when the allocator has had to retry in several steps in a row."""
+        if self._retrying_steps == _RETRYING_STEPS:
+            return
+        self._retrying_steps = self._retrying_steps + 1 if line.get("allocator_retries") else 0
+        if self._retrying_steps == _RETRYING_STEPS:
+            log.warning("Since step %d, %s.", self._step - _RETRYING_STEPS + 1, RETRYING)
 
     def _call_back(self, line: dict[str, Any]) -> None:
         try:

@@ -43,8 +43,10 @@ def train(job: Job, accelerator: Accelerator, stopping: Stopping, allowance: All
 
     profiler, is_counted, is_finished = Profiler(config.run, clock := StepClock()), False, False
     while not is_finished and not reason:
+        retries_before = accelerator.allocator_retries()
         with profiler.recording(trainer.step + 1), nullcontext() if is_counted else accelerator.counting_tensors():
             outcome = steps.take()
+        retries = accelerator.allocator_retries() - retries_before
         is_counted |= outcome.loss is not None
         held_out: dict[str, Any] = {}
         if steps.is_validation_due:
@@ -52,9 +54,9 @@ def train(job: Job, accelerator: Accelerator, stopping: Stopping, allowance: All
             write_without = partial(metrics.write, trainer, outcome, clock.so_far(), {}, accelerator.memory())
             with clock.paused(), progress.saving_if_it_fails(write_without):
                 held_out = steps.held_out_losses()
-        votes = [stopping.vote(trainer.step), int(bool(steps.data_faults)), *accelerator.memory()]
-        vote, lacks_data, *memory = largest(votes, accelerator)
-        metrics.write(trainer, outcome, clock.lap(), {} if lacks_data else held_out, Memory(*memory))
+        votes = [stopping.vote(trainer.step), int(bool(steps.data_faults)), retries, *accelerator.memory()]
+        vote, lacks_data, retries, *memory = largest(votes, accelerator)
+        metrics.write(trainer, outcome, clock.lap(), {} if lacks_data else held_out, Memory(*memory), retries)
 
         if rollback := progress.observe(outcome):
             with clock.paused():

@@ -54,7 +54,13 @@ class MetricsWriter:
             append_line(self._folder.feed, {"event": event} | details)
 
     def write(
-        self, trainer: Trainer, outcome: StepOutcome, seconds: float | None, held_out: dict[str, Any], worst: Memory
+        self,
+        trainer: Trainer,
+        outcome: StepOutcome,
+        seconds: float | None,
+        held_out: dict[str, Any],
+        worst: Memory,
+        allocator_retries: int = 0,
     ) -> None:
         log.info(
             "step %d  loss %s  grad_norm %s  %.3f s  peak %.3f GiB",
@@ -85,6 +91,8 @@ class MetricsWriter:
             **held_out,
             **outcome.further,
         }
+        if allocator_retries:
+            line["allocator_retries"] = allocator_retries
         if leads():
             append_line(self._folder.metrics, line)
         self.tell("step", **line)

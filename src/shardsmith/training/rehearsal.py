@@ -32,11 +32,11 @@ def rehearsing(config: Config, rank: int) -> Iterator[Accelerator]:
         keep_freed_memory(largest_bytes=2**24)
     # Async tensor parallelism would wait for its peers' memory. The plain collectives do the same work.
     KERNELS[accelerator.kind] = KERNELS[accelerator.kind]._replace(linked_devices=1)
-    _play_rank(rank, config.num_devices)
+    _play_rank(rank, config.num_devices, accelerator.device)
     yield accelerator
 
 
-def _play_rank(rank: int, world_size: int) -> None:
+def _play_rank(rank: int, world_size: int, device: torch.device) -> None:
     """For the rest of this process's life."""
     from torch.testing._internal.distributed import fake_pg  # noqa: F401  (it registers the backend)
 
@@ -48,7 +48,7 @@ def _play_rank(rank: int, world_size: int) -> None:
     _amend(FrugalStage, "get_bwd_recv_ops", partial(_fill, std=1e-3))
     _amend(pipelining.schedules, "_batch_p2p", _InTransit)
     _amend(Trade, "__init__", _echo)
-    _amend(Moe, "__init__", _route_evenly)
+    _amend(Moe, "__init__", partial(_route_evenly, device=device))
     _amend(dispatch, "exchange_counts", lambda _, outgoing, group: mirrored_counts(outgoing, group))
     _amend(relay, "exchange_choices", _mirrored_choices)
     for transfer in ("exchange", "broadcast"):
@@ -80,20 +80,24 @@ def _echo(_: None, trade: Trade, sent: Sequence[Tensor], received: Sequence[Tens
     torch._foreach_copy_([x.view(-1) for x in received], [x.view(-1) for x in sent])
 
 
-def even_choices(tokens: int, top_k: int, experts: int, device: torch.device) -> Tensor:
-    """Return choices of (tokens, top_k) that load all experts alike. A token's lie far apart, as random ones do."""
-    spread = torch.arange(top_k, device=device) * experts // top_k
-    return (torch.arange(tokens, device=device)[:, None] + spread) % experts
+class EvenRouting:
+    """Choices that load all experts alike, and are otherwise random: one shuffle of the experts after another."""
+
+    _SHUFFLES = 256  # after which they repeat
+
+    def __init__(self, experts: int, device: torch.device) -> None:
+        draws = torch.rand(self._SHUFFLES, experts, generator=torch.Generator().manual_seed(0))
+        self._choices = draws.argsort(1).flatten().to(device)
+
+    def like(self, chosen: Tensor) -> Tensor:
+        numbers = torch.arange(chosen.numel(), device=chosen.device)
+        return self._choices[numbers % len(self._choices)].view_as(chosen)
 
 
-def _route_evenly(_: None, moe: Moe, *__: Any) -> None:
+def _route_evenly(_: None, moe: Moe, *__: Any, device: torch.device) -> None:
     """The real choice is still made, for the time that it takes."""
-
-    def evenly(chosen: Tensor, probabilities: Tensor) -> Tensor:
-        runs, tokens, top_k = chosen.shape
-        return even_choices(runs * tokens, top_k, probabilities.shape[-1], chosen.device).view_as(chosen)
-
-    _amend(moe, "choose", evenly)
+    routing = EvenRouting(moe.shape.experts, device)
+    _amend(moe, "choose", lambda chosen, _: routing.like(chosen))
 
 
 def mirrored_counts(outgoing: Tensor, group: Group) -> Tensor:

@@ -139,9 +139,13 @@ class Standings:
         return sorted(self.trials.values(), key=place)
 
     def remark(self, trial: Trial) -> str | None:
-        """Why it stands where it does, unless its step time says so."""
-        if trial.result.status != "ok":
-            return trial.result.reason
+        """What the trial said of itself, and why it stands where it does, unless its step time says so."""
+        remarks = [trial.result.reason]
+        if trial.result.status == "ok":
+            remarks.append(self._why_placed(trial))
+        return "; ".join(filter(None, remarks)) or None
+
+    def _why_placed(self, trial: Trial) -> str | None:
         if trial.layout in self._contest.barred:
             return "outside tune.space, so it cannot win"
         if not trial.result.can_win(self._contest.room_gib):

@@ -10,6 +10,7 @@ from pathlib import Path
 import shardsmith
 from support.null_gpu import LIBRARY_VARIABLE
 
+FLEX_REFERENCE = "FlexAttention's reference form"  # which runs where no kernel is built, and waits
 _PACKAGE = Path(shardsmith.__file__).parent
 _Listener = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
 
@@ -29,6 +30,8 @@ class Events:
 def _waiting_function():
     """Return the name of the product's innermost function that does more than pass a copy on."""
     for frame in reversed(traceback.extract_stack()):
+        if frame.filename.endswith("_higher_order_ops/flex_attention.py"):
+            return FLEX_REFERENCE
         if Path(frame.filename).is_relative_to(_PACKAGE) and frame.name != "to_host":
             return frame.name
     return "outside the product"

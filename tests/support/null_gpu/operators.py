@@ -82,5 +82,5 @@ class Operators(TorchDispatchMode):
             self._under_way[result.untyped_storage()] = self.matmuls
         elif name == "wait_tensor" and args[0].untyped_storage() in self._under_way:
             self.exchanges_hidden_by.append(self.matmuls - self._under_way.pop(args[0].untyped_storage()))
-        if operation.namespace in ("aten", "fsdp") and not operation.is_view and name not in _MOVE_NOTHING:
+        if operation.namespace in ("aten", "fsdp", "symm_mem") and not operation.is_view and name not in _MOVE_NOTHING:
             self.moved_bytes[name] += _moved_bytes(name, args, kwargs, result)

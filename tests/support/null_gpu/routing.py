@@ -7,14 +7,14 @@ import torch
 from shardsmith.config.layout import Layout
 from shardsmith.model.kernels import grouped
 from shardsmith.parallel import dispatch, expert
-from shardsmith.training.rehearsal import even_choices, mirrored_counts
+from shardsmith.training.rehearsal import EvenRouting, mirrored_counts
 
 
 def route_evenly(config):
     """From now on the host reads the counts of a rehearsal, in which every rank spreads its tokens evenly."""
     layout, model = Layout.of(config), config.model
     tokens = layout.micro_batch * config.data.seq_len // layout.cp // (layout.tp // layout.expert_parts)
-    chosen = even_choices(tokens, model.top_k, model.experts, torch.device("cpu"))
+    chosen = EvenRouting(model.experts, torch.device("cpu")).like(torch.empty(tokens, model.top_k))
     remote, construct = [], expert.RemoteExperts.__init__
 
     def noted_construct(module, *arguments):

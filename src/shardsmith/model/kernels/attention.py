@@ -46,21 +46,21 @@ def attention(
     return (mixed * left_to_keys[..., None].to(mixed.dtype)).transpose(1, 2)
 
 
-def compiler_options(device: torch.device) -> dict[str, Any] | None:
+def flex_compiler_options(device: torch.device) -> dict[str, Any]:
     """Return the options of torch.compile for a graph that has FlexAttention.
 
     The compiler then times a few sizes of tile on the device, and keeps the winner in its cache. The matmuls are left
     to the vendor's library, so that nothing else takes long to tune.
     """
     if not KERNELS[device.type].tunes_flex_attention:
-        return None
+        return {}
     return {"max_autotune": True, "max_autotune_gemm_backends": "ATEN"}
 
 
 @cache
 def _compiled_flex_attention(device: torch.device) -> Callable[..., Any]:
     """Uncompiled, it would hold every score."""
-    return torch.compile(flex_attention, dynamic=False, options=compiler_options(device))
+    return torch.compile(flex_attention, dynamic=False, options=flex_compiler_options(device))
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, dropout: float) -> Tensor:
@@ -74,7 +74,9 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, dropo
         # could fall back to the quadratic kernel.
         key, value = (not_kept(lambda x: x.repeat_interleave(group, 1), x) for x in (key, value))
     key_dim, value_dim = key.shape[3], value.shape[3]
-    if bias is None and pads_values(key_dim, value_dim, key.element_size(), on_cpu(key), kernels_for(key).cudnn_attention):
+    if bias is None and pads_values(
+        key_dim, value_dim, key.element_size(), on_cpu(key), kernels_for(key).cudnn_attention
+    ):
         value = functional.pad(value, (0, key_dim - value_dim))
     mixed = functional.scaled_dot_product_attention(
         query,

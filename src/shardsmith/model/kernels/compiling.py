@@ -47,6 +47,21 @@ def only_after(x: Tensor, other: Tensor) -> Tensor:
     return _copy_after(x, other) if torch.compiler.is_compiling() else x
 
 
+class _Copy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return _copy_after(x, x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+def copied(x: Tensor) -> Tensor:
+    """Copy a view, so that saving it does not keep all that it is a view of. The compiler would drop a plain copy."""
+    return _Copy.apply(x)
+
+
 @opaque(like=lambda other: other.new_empty(()))
 def _one_after(other: Tensor) -> Tensor:
     return other.new_ones(())

@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardsmith.devices.cpu import multiplies_natively
-from shardsmith.devices.kernels import on_cpu
+from shardsmith.devices.kernels import kernels_for, on_cpu
 
 
 def matmul_dtype(tensor: Tensor) -> torch.dtype:
     """A CPU without 16-bit instructions gets fp32: the same sums as its emulation gives, three times sooner."""
-    widen = on_cpu(tensor) and not torch.compiler.is_compiling() and not multiplies_natively(tensor.dtype)
+    widen = tensor.dtype in kernels_for(tensor).emulated_types
     return torch.float32 if widen else tensor.dtype
 
 

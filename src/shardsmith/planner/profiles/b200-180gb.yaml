@@ -1,6 +1,8 @@
 reported_as: '\bB200'
 memory_gib: 178.3
 tflops: {bf16: 2250, fp16: 2250, fp32: 75, fp8: 4500}
+grouped_fp8_recipes: [mxfp8]
+cudnn_attention: true
 async_tensor_parallel: true
 host_memory_gib: 230
 host_link_gb_per_second: 45

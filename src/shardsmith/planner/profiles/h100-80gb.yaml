@@ -2,6 +2,8 @@ reported_as: 'H100 80GB HBM3'
 memory_gib: 79.1
 tflops: {bf16: 989, fp16: 989, fp32: 67, fp8: 1979}
 fp8_recipes: [tensorwise, rowwise, blockwise]
+grouped_fp8_recipes: [rowwise]
+cudnn_attention: true
 async_tensor_parallel: true
 host_memory_gib: 230
 host_link_gb_per_second: 45

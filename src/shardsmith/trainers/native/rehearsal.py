@@ -55,4 +55,5 @@ class RehearsalBackend:
         waits = sum(self.waiting.seconds(layout, compute))
         peak = max(result.peak_gib or 0 for result in results) if results[-1].status == "ok" else None
         timings = [seconds + waits for seconds in busiest.timings]
-        return Measurement(results[-1].status, timings, peak, results[-1].reason, busiest.log, compute_seconds=compute)
+        reason = results[-1].reason or next((result.reason for result in results if result.reason), None)
+        return Measurement(results[-1].status, timings, peak, reason, busiest.log, compute_seconds=compute)

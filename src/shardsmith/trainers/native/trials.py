@@ -11,7 +11,7 @@ from shardsmith.config.settings import Config, OptimizerSettings
 from shardsmith.errors import HostError, OutOfMemoryError, RunError, first_line
 from shardsmith.files import LineFollower
 from shardsmith.launch.launcher import WORKER, Launcher
-from shardsmith.measurement import Measurement, Status
+from shardsmith.measurement import RETRYING, Measurement, Status
 from shardsmith.run_folder import RunFolder, rank_log
 from shardsmith.trainers.common.pace import Pace, TrialEnded
 from shardsmith.trainers.common.trials import Limits
@@ -90,5 +90,7 @@ class NativeBackend:
             reason, path = first_line(error), error.log
         if status not in ("ok", "stopped"):
             return Measurement(status, reason=reason, log=str(path))
+        if reason is None and all(line.get("allocator_retries") for line in lines[self._warmup_steps :]):
+            reason = RETRYING
         losses, norms = ([line[key] for line in lines] for key in ("loss", "grad_norm"))
         return Measurement(status, pace.timings, lines[-1]["peak_gib"], reason, str(path), losses, norms)

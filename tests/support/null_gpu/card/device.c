@@ -15,7 +15,7 @@ static const Card CARDS[] = {
     {"h100", "NVIDIA H100 80GB HBM3", 9, 0, 132, 232448, 81079},
     {"b200", "NVIDIA B200", 10, 0, 148, 232448, 182632},
     {"a100", "NVIDIA A100-SXM4-80GB", 8, 0, 108, 166912, 81152},
-    {"v100", "Tesla V100-SXM2-32GB", 7, 0, 80, 98304, 32494},
+    {"v100", "Tesla V100-SXM2-32GB", 7, 5, 80, 98304, 32494},  // it says 7.5, since CUDA 13 builds nothing for 7.0
 };
 
 const Card *card(void) {

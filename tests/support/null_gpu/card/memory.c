@@ -115,13 +115,26 @@ int cuPointerGetAttribute(void **answer, int attribute, void *address) {
   return SUCCESS;
 }
 
-// With NULL_GPU_COPIES=1 the bytes really move. Otherwise the host reads zeros, whatever it asks for.
+// The last small upload. The ranks agree on their votes and their memory by a reduction in place over one of those.
+static struct {
+  void *address;
+  size_t bytes;
+  char contents[256];
+} upload;
+
+// With NULL_GPU_COPIES=1 the bytes really move. Otherwise the host reads zeros, unless it reads that upload back.
 int cudaMemcpyAsync(void *target, void *source, size_t bytes, enum cudaMemcpyKind direction) {
   report("copy", "memcpy");
   if (setting("NULL_GPU_COPIES", 0)) {
     memmove(target, source, bytes);
+  } else if (direction == cudaMemcpyHostToDevice && bytes <= sizeof upload.contents) {
+    upload.address = target;
+    upload.bytes = bytes;
+    memcpy(upload.contents, source, bytes);
   } else if (direction == cudaMemcpyDeviceToHost) {
     memset(target, 0, bytes);
+    if (source == upload.address && bytes == upload.bytes) memcpy(target, upload.contents, bytes);
+    upload.address = NULL;
   }
   return SUCCESS;
 }
