@@ -32,7 +32,7 @@ counts: $(CUDA_VENV)/.installed
 sweep: $(VENV)/.dev $(VENV)/.megatron
 	$(BIN)/python -m pytest --numprocesses 2 -m sweep $(ARGS)
 	$(MAKE) null-gpu ARGS="-m sweep $(ARGS)"
-	$(MAKE) null-gpu TORCH=2.11.0
+	$(MAKE) null-gpu TORCH=2.11.0 ARGS="-k 'not test_any_layout' -m '' $(ARGS)"
 
 fuzz: $(VENV)/.dev
 	SHARDSMITH_FUZZ_EXAMPLES=5000 $(BIN)/python -m pytest --numprocesses 2 tests/trainers/test_fuzz.py $(ARGS)
@@ -66,7 +66,7 @@ $(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python
 
 $(CUDA_VENV)/.installed: pyproject.toml | $(BIN)/python
 	$(PYTHON) -m venv $(CUDA_VENV)
-	$(CUDA_VENV)/bin/python -m pip install --quiet --no-compile torch==$(TORCH) pytest pytest-xdist hypothesis --editable .
+	$(CUDA_VENV)/bin/python -m pip install --quiet --no-compile torch==$(TORCH) --editable '.[null-gpu]'
 	touch $@
 
 # The release with Megatron's parser and training loop is only for Python 3.12, so it goes in a folder of its own.

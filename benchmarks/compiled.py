@@ -28,6 +28,10 @@ def run(folder, *arguments):
     return [line["loss"] for line in lines], figures
 
 
+def relative_difference(loss, wanted):
+    return 0 if loss == wanted else abs(loss / wanted - 1)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sources", nargs="+")
@@ -38,7 +42,7 @@ def main():
     with tempfile.TemporaryDirectory(dir="runs") as scratch:
         losses, compiled = run(Path(scratch, "compiled"), "tune", "--train", *sources, "train.compile=true")
         expected, uncompiled = run(Path(scratch, "uncompiled"), "train", *sources, "train.compile=false")
-    difference = max(abs(loss / wanted - 1) for loss, wanted in zip(losses, expected, strict=True))
+    difference = max(relative_difference(*pair) for pair in zip(losses, expected, strict=True))
     print(f"\nCompiled: {compiled}\nUncompiled: {uncompiled}")
     print(f"Loss {losses[0]:.3f} to {losses[-1]:.3f} in {len(losses)} steps, within {difference:.3%} of the uncompiled")
     sys.exit(difference > args.tolerance)

@@ -3,8 +3,8 @@
     python benchmarks/gpu_check.py [--only PART ...] [--minutes 9] [key=value ...]
 
 The overrides go to every job, so `cluster.nodes=4` in a Slurm allocation, or `cluster.hostfile=hosts`, spreads `masks`
-and `experts` over a cluster. With `cluster.device=cpu`, a small model and a `cluster.memory_limit_gib`, this rehearses
-itself on the CPU.
+and `experts` over a cluster. `tests/null_gpu/test_gpu_check.py` rehearses every part on the null GPU, where the
+report leaves out all figures.
 """
 
 import argparse
@@ -74,9 +74,10 @@ class Check(NamedTuple):
 
 
 def tests(check):
-    """Every kind of layout that this node's devices allow, against a plain loop."""
-    names = ["tests/training/test_accelerator.py", "tests/trainers/test_real_megatron.py::test_a_trial_on_a_gpu"]
-    return check.python(*PYTEST, *names, "-k", "not keeps_what and not main_job")
+    """The card's kernels against their formulas, and every layout that this node allows against a plain loop."""
+    files = ["tests/model", "tests/training/test_accelerator.py", "tests/trainers/test_real_megatron.py"]
+    chosen = "test_a_cards or test_a_trial_on_a_gpu or (test_accelerator and not keeps_what and not main_job)"
+    return check.python(*PYTEST, *files, "-k", chosen)
 
 
 def memory(check):
@@ -154,7 +155,10 @@ def main():
     packages = [name for name in ("torch", "transformers", "torchtitan") if find_spec(name)]
     cluster, versions = config.cluster, ", ".join(f"{name} {version(name)}" for name in packages)
     report = [f"gpu-check: {cluster.nodes} node(s) of {cluster.devices_per_node} x {device.name}; {versions}"]
-    print(report[0])
+    is_rehearsal = "NULL_GPU_LIBRARY" in os.environ
+    if is_rehearsal:
+        report.append("This is the null GPU. No kernel runs, so no figure means anything.")
+    print(*report, sep="\n")
 
     all_passed = True
     for part in [part for part in PARTS if not args.only or part.__name__ in args.only]:
@@ -162,7 +166,9 @@ def main():
         check, started = Check(args.overrides, config.num_devices, args.minutes * 60, []), time.monotonic()
         passed, seconds = part(check), time.monotonic() - started
         verdict = "completed" if passed else "ran out of time" if seconds >= check.seconds else "FAILED"
-        report += [f"{part.__name__}: {verdict}, {seconds:.0f} s", *(f"  {figure}" for figure in check.figures)]
+        report.append(f"{part.__name__}: {verdict}, {seconds:.0f} s")
+        if not is_rehearsal:
+            report += [f"  {figure}" for figure in check.figures]
         all_passed &= passed
     print("", "-" * 40, *report, sep="\n")
     sys.exit(not all_passed)

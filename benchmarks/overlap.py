@@ -4,24 +4,21 @@ python benchmarks/overlap.py [--rate 400mbit] [--turns 8] [case ...]
 """
 
 import argparse
-import json
-import os
 import statistics
-import sys
-import tempfile
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
 
+from throttled import TimedSteps, add_link_options, run_again_on_login_node
+
 from shardsmith import load_config
 from shardsmith.config.layout import Layout
+from shardsmith.config.settings import Config
 from shardsmith.launch.clusters import open_launcher
 from shardsmith.resolve.data import resolve_model
 
-HERE = Path(__file__).resolve().parent
 BASE = {
     "model": {"layers": 2, "hidden": 512, "heads": 8, "vocab": 512},
     "data": {"synthetic": True, "seq_len": 256},
@@ -31,12 +28,12 @@ BASE = {
 
 
 def exchanges_waited_for():
-    from shardsmith.parallel import expert
+    from shardsmith.parallel import dispatch, expert
 
-    start = expert.start_uneven_exchange
+    start = dispatch.start_uneven_exchange
     return [
-        patch.object(expert, "CHUNKS", 1),
-        patch.object(expert, "start_uneven_exchange", lambda *arguments: expert.wait(start(*arguments))),
+        patch.object(expert, "EXPERT_CHUNKS", 1),
+        patch.object(dispatch, "start_uneven_exchange", lambda *arguments: dispatch.wait(start(*arguments))),
     ]
 
 
@@ -63,27 +60,17 @@ CASES = {
 
 def on_ranks(request):
     """Each step's seconds, with the overlap and without."""
-    import torch.distributed as dist
-
-    from shardsmith.config.settings import Config
-    from shardsmith.data.samples import open_samples
-    from shardsmith.training.batches import BatchLoader
     from shardsmith.training.ranks import joined
-    from shardsmith.training.trainer import Trainer
 
     config, seconds = Config.model_validate(request["config"]), {"with": [], "without": []}
     with joined("cpu") as accelerator:
-        (trainer := Trainer(config, accelerator)).model.initialize(0)
-        batch = BatchLoader(open_samples([], config, "train"), config, trainer.model.mesh, accelerator).load(0)
+        steps = TimedSteps(config, accelerator)
         for turn in range(request["turns"] + 1):
             for side in sorted(seconds, reverse=turn % 2 == 1):
                 with ExitStack() as stack:
                     for change in CASES[request["case"]].switch_off() if side == "without" else []:
                         stack.enter_context(change)
-                    dist.barrier()
-                    started = time.perf_counter()
-                    trainer.read_outcome(trainer.update(trainer.compute_gradients(batch), 0))
-                    seconds[side].append(time.perf_counter() - started)
+                    seconds[side].append(steps.take())
     return {side: steps[1:] for side, steps in seconds.items()}  # the first turn warms up
 
 
@@ -104,26 +91,14 @@ def measure(hosts, names, turns):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)}; default: all")
-    parser.add_argument("--rate", default="400mbit", help="of the link, each way, as tc spells it")
-    parser.add_argument("--turns", type=int, default=8)
-    parser.add_argument("--hosts", type=json.loads, help=argparse.SUPPRESS)
+    add_link_options(parser)
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
     if options.hosts:
         measure(options.hosts, options.cases or list(CASES), options.turns)
-        return
-
-    sys.path.append(str(HERE.parent / "tests"))
-    from support.clusters import ssh_cluster
-
-    paths = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
-    env = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
-    with tempfile.TemporaryDirectory() as folder, ssh_cluster(Path(folder)) as cluster:
-        hosts = json.dumps(cluster.settings(Path(folder), "host1", "host2"))
-        with cluster.throttled("host2", options.rate):
-            again = sys.executable, HERE / "overlap.py", *sys.argv[1:], "--hosts", hosts
-            print(cluster.run(*again, cwd=folder, env=env), end="")
+    else:
+        run_again_on_login_node(options.rate, ranks_per_host=1)
 
 
 if __name__ == "__main__":

@@ -52,6 +52,8 @@ def transformers_model(config, setting, compiles_parts=True):
     if setting["compile"] and compiles_parts:  # as torchtitan does, so that sharding's hooks stay outside
         for block in blocks_of(model):
             block.compile()
+            if setting.get("experts") == "eager":  # a loop whose sizes follow the data would compile at every step
+                block.mlp.experts.forward = torch.compiler.disable(block.mlp.experts.forward)
         model.loss_function = torch.compile(model.loss_function)
     return model
 

@@ -6,15 +6,15 @@ import re
 from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
-_PAGE_BYTES = 4096
+_LEAST_MAPPED_BYTES = 2**15
 _RESET_PEAK = "5"  # as /proc/self/clear_refs takes it
 
 
 def return_freed_memory_at_once():
     """Give each tensor pages of its own, so that resident memory follows the tensors. That is too slow to time."""
     libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_THRESHOLD, _PAGE_BYTES)
-    libc.mallopt(_M_TRIM_THRESHOLD, _PAGE_BYTES)
+    libc.mallopt(_M_MMAP_THRESHOLD, _LEAST_MAPPED_BYTES)
+    libc.mallopt(_M_TRIM_THRESHOLD, _LEAST_MAPPED_BYTES)
 
 
 def _status_bytes(field):

@@ -27,6 +27,7 @@ EXPERTS = {"family": "mixtral", "experts": 4, "ffn_hidden": 64}
         ({}, {"pp": 2, "virtual_stages": 2, "schedule": "interleaved", "recompute": "full"}),
         ({"family": "gpt2"}, {"tp": 2, "pp": 2, "sequence_parallel": True, "micro_batch": 2}),
         (EXPERTS, {"dp": 2, "cp": 2, "ep": 2, "zero": 3, "shard_size": 2}),
+        (EXPERTS, {"dp": 4, "ep": 4, "ep_per_node": 2, "zero": 1}),
     ],
 )
 def test_the_rehearsed_peak_is_the_real_one(launcher, run_train, tmp_path, model, layout):

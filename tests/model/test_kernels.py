@@ -91,7 +91,7 @@ def test_causal_attention(length, kv_heads, value_dim, dtype):
 @pytest.mark.parametrize("is_masked", [False, True])
 def test_a_cards_attention_with_narrow_values(card, is_masked, monkeypatch):
     """The widths are DeepSeek-V3's. Its default tiles show the same as tuned ones would, in a tenth of the time."""
-    monkeypatch.setitem(KERNELS, card.type, KERNELS[card.type]._replace(tunes_flex_attention=False))
+    monkeypatch.setenv("TORCHINDUCTOR_MAX_AUTOTUNE", "0")
     first_keys, chunks = torch.arange(512)[None] // 200 * 200, [range(512)]
     mask = Mask(first_keys.to(card), chunks, "blocks", torch.bfloat16) if is_masked else None
     visible = visible_keys(first_keys, chunks) if is_masked else None

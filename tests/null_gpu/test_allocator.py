@@ -53,5 +53,5 @@ def test_a_run_and_a_trial_say_that_the_allocator_retries(observe, tmp_path):
     assert RETRYING in (tmp_path / "tuned/tune/results.csv").read_text(), tuned.stderr
 
     trained = shardsmith("train", *job, "train.steps=5", f"run.dir={tmp_path / 'trained'}")
-    assert trained.stderr.count("the allocator ran short") == 1, trained.stderr
+    assert trained.stdout.count("the allocator ran short") == 1, trained.stdout + trained.stderr
     assert all(column(read_metrics(tmp_path / "trained")[1:], "allocator_retries"))

@@ -32,7 +32,6 @@ CASES = [
     case("context", Layout(cp=2, micro_batch=2, recompute="selective"), *job_of("qwen3", MASKS)),
     case("zero bubble", Layout(pp=2, schedule="zero_bubble"), *job_of("llama"), position=1),
     case("dropout", Layout(micro_batch=2), *job_of("gpt2", MASKS)),
-    case("tuned tiles", Layout(), *job_of("llama", MASKS), tunes_tiles=True),
     case("a100", Layout(), *job_of("mixtral", MASKS), card="a100"),
     case("b200", Layout(dp=8, ep=8, zero=1), *job_of("qwen3_moe", MASKS, "train.global_batch=24"), card="b200"),
     case("tensorwise", Layout(dp=2, zero=3), *job_of("llama", "train.fp8=tensorwise")),
@@ -46,6 +45,15 @@ CASES = [
 def test_a_compiled_step(observe, make_job):
     job = make_job()
     check_step(job, observe(job))
+
+
+@pytest.mark.sweep
+def test_flex_attentions_tiles_are_tuned_once(observe, tmp_path):
+    cache = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "kernels")}
+    job = NullJob(Layout(), job_of("llama", MASKS), tunes_tiles=True, env=cache)
+    first, second = observe(job), observe(job)
+    check_step(job, first)
+    assert (first.tuned_kernels, second.tuned_kernels) == (2, 0)  # the forward pass's, and the backward pass's
 
 
 @pytest.mark.parametrize("card", ["h100", "a100"])

@@ -20,14 +20,15 @@ SEARCH = [
     "job",
     [
         pytest.param([SHAPES / "llama-32k.yaml"], id="dense"),
-        pytest.param([SHAPES / "moe-2b.yaml"], id="experts", marks=pytest.mark.sweep),
+        pytest.param([SHAPES / "moe-2b.yaml"], id="experts"),
+        pytest.param([SHAPES / "llama-32k.yaml", "train.fp8=tensorwise"], id="FP8"),
         pytest.param([SHAPES / "moe-2b.yaml", "train.fp8=rowwise"], id="experts in FP8", marks=pytest.mark.sweep),
     ],
 )
 def test_the_main_job_is_tuned_and_trained(job, tmp_path):
     """It is compiled, and masks its documents. The same jobs learn real text in `test_accelerator.py`."""
     masks = "data.mask_documents=true"
-    done = shardsmith("tune", "--train", *job, *SMALL, *SEARCH, masks, "run.dir=run", cwd=tmp_path, timeout=1500)
+    done = shardsmith("tune", "--train", *job, *SMALL, *SEARCH, masks, "run.dir=run", cwd=tmp_path, timeout=900)
     assert done.returncode == 0, done.stderr
     assert "H100" in (tmp_path / "run/logs/rank-0.log").read_text()
     assert column(read_metrics(tmp_path / "run"), "step") == [1, 2, 3]

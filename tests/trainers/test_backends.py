@@ -196,7 +196,7 @@ def test_a_sample_scaled_down_tunes_and_trains_with_ours(starts, test_data, corp
         "train": {"global_batch": 8, "steps": 12},
         "optimizer": {"lr": 0.01, "warmup_steps": 1},
         "cluster": {"device": "cpu", "nodes": 1, "devices_per_node": 2},
-        "tune": {"max_trials": 2, "trial_steps": 2},
+        "tune": {"max_trials": 2, "trial_steps": 2, "space": {"pp": [1], "cp": [1]}},  # which both dialects have
     }
     best = tune_with(
         launcher, load_config(test_data / "configs" / name, small, "backend.kind=native", "run.dir=run")

@@ -1,5 +1,6 @@
 """The paths that an accelerator takes. With none here they run on the CPU, compiled, so that they cannot rot."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -75,13 +76,24 @@ def test_a_compiled_step_keeps_what_the_planner_says(launcher, corpus, tmp_path,
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("shape", ["llama-32k", "moe-2b"])
-def test_the_main_job_learns_what_it_does_uncompiled(tmp_path, shape):
+@pytest.mark.parametrize(
+    ("shape", "numbers"),
+    [
+        ("llama-32k", ["train.precision=fp32", "--tolerance=0.001"]),
+        ("moe-2b", ["train.precision=fp32", "--tolerance=0.001"]),
+        ("llama-32k", ["train.fp8=tensorwise"]),
+    ],
+    ids=["dense", "experts", "FP8"],
+)
+def test_the_main_job_learns_what_it_does_uncompiled(tmp_path, shape, numbers):
     """`tune --train` on real text."""
     small = ["model.layers=2", "model.hidden=64", "model.heads=4", "model.ffn_hidden=64", "data.seq_len=256"]
-    small += ["train.global_batch=8", "train.precision=fp32", "tune.max_trials=1", "--tolerance=0.001"]
+    small += ["train.global_batch=8", "tune.max_trials=1", *numbers]
     command = [sys.executable, BENCHMARKS / "compiled.py", BENCHMARKS / f"shapes/{shape}.yaml", *small]
-    assert subprocess.run(command, cwd=tmp_path).returncode == 0
+    done = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=True)
+    print(done.stdout)
+    first, last = map(float, re.search(r"Loss (\S+) to (\S+) in", done.stdout).groups())
+    assert last < first - 0.1
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

@@ -14,7 +14,6 @@ class Kernels(NamedTuple):
     is_cpu: bool = False  # it computes as it is called, and fastest on what fits its caches
     emulated_types: tuple[torch.dtype, ...] = ()  # 16-bit types whose matmuls are faster on fp32 copies
     flex_attention: bool = False
-    tunes_flex_attention: bool = False  # its tiles are timed on the device, once for each shape
     cudnn_attention: bool = False  # PyTorch's first choice, which takes values that are narrower than the keys
     matmul_into_fp32: bool = False  # a 16-bit matmul can add its result to an fp32 sum
     grouped_matmul: torch.dtype | None = None  # the type in which it has one that reads the groups' sizes itself

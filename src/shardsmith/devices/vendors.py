@@ -22,10 +22,8 @@ def nvidia_kernels(capability: tuple[int, int], has_triton: bool, visible_ranks:
     if generation >= _BLACKWELL:
         recipes.append("mxfp8")
 
-    has_flex_attention = has_triton and generation >= _AMPERE
     kernels = Kernels(
-        flex_attention=has_flex_attention,
-        tunes_flex_attention=has_flex_attention,
+        flex_attention=has_triton and generation >= _AMPERE,
         matmul_into_fp32=generation >= _AMPERE,
         fp8_recipes=tuple(recipes),
     )
@@ -48,7 +46,7 @@ def _are_nvlinked(count: int) -> bool:
 
 
 def amd_kernels(architecture: str, has_triton: bool) -> Kernels:
-    kernels = Kernels(flex_attention=has_triton, tunes_flex_attention=has_triton)
+    kernels = Kernels(flex_attention=has_triton)
     if architecture.startswith(("gfx94", "gfx95")):
         kernels = kernels._replace(fp8_recipes=("tensorwise", "rowwise"))
     if architecture.startswith("gfx94"):  # an MI300's types have no negative zero, and another range

@@ -153,7 +153,7 @@ class Memory:
         shards = layout.num_shards
         reducing_pool = 4 * unit / shards
         gathering_pool = 2 * element * unit * (1 + 1 / shards) if shards > 1 else 0
-        gaps = 4 * (layer - sent_layer)
+        gaps = (4 + element) * (layer - sent_layer)
         are_reduced_early = layout.zero >= 2 and count > 1
         awaiting_gradients = 0 if are_reduced_early else 4 * (sharded - lone)
         reserved = max(sum(at_loss) + awaiting_gradients, sum(in_backward) + awaiting_gradients, sum(at_end))

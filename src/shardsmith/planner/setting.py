@@ -153,7 +153,7 @@ class Setting:
         self.is_compiled = self.traits.is_ours and is_compiled(self.compile, self.on_cpu)
         self.is_fused = self.is_compiled if self.traits.is_ours else bool(self.compile)
         self.logit_bytes = self.traits.logit_bytes * (_FUSED_LOGITS if self.is_fused else 1)
-        self.widens = self.hardware.widens_16_bit and self.precision != "fp32" and not self.is_compiled
+        self.widens = self.hardware.widens_16_bit and self.precision != "fp32"
         self.gradient_bytes = max(self.traits.gradient_bytes, self.element_bytes)
         self.kinds = list(self.shape.layer_kinds)
         self._layer_kinds = [self.kinds.index(layer) for layer in self.shape.all_specs]

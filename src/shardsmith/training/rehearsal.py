@@ -41,7 +41,7 @@ def _play_rank(rank: int, world_size: int, device: torch.device) -> None:
     from torch.testing._internal.distributed import fake_pg  # noqa: F401  (it registers the backend)
 
     dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=world_size)
-    dist.ProcessGroup.set_timeout = lambda group, timeout: None  # type: ignore[method-assign]  # a fake one has none
+    dist.ProcessGroup.set_timeout = lambda self, timeout: None  # type: ignore[method-assign]  # a fake one has none
     # The stages' vote on whether all know their shapes, which they do, would be lost.
     FrugalStage._warmup_backward_result = lambda *_, **__: torch.ones(1)  # type: ignore[method-assign]
     _amend(FrugalStage, "get_fwd_recv_ops", partial(_fill, std=1))

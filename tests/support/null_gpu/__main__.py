@@ -25,6 +25,7 @@ def environment(folder):
         "XDG_CACHE_HOME": str(folder / "cache"),
         "TORCHINDUCTOR_CACHE_DIR": str(Path(sys.prefix, "null-gpu-kernels")),
         "TRITON_CACHE_DIR": str(Path(sys.prefix, "null-gpu-kernels", "triton")),
+        "TORCHINDUCTOR_MAX_AUTOTUNE": "0",  # tuning FlexAttention's tiles builds twenty kernels in place of two
         "TORCHINDUCTOR_COMPILE_THREADS": "1",  # the tests run side by side, and a pool of workers starts slowly
     }
 

@@ -18,7 +18,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from shardsmith import load_config
 from shardsmith.architecture.shape import Shape
 from shardsmith.devices.accelerator import claim
-from shardsmith.devices.kernels import KERNELS
 from shardsmith.model.transformer import MicroBatch, Transformer
 from shardsmith.parallel.compiling import compile_blocks
 from shardsmith.resolve.data import resolve_model
@@ -122,11 +121,11 @@ def compare_with_the_cpu(request):
     shape = Shape.of(resolve_model(load_config(request)))
     expected = _loss_and_gradients(shape, "cpu")
     claim("cuda")
-    KERNELS["cuda"] = KERNELS["cuda"]._replace(tunes_flex_attention=False)
     torch._inductor.config.triton.autotune_pointwise = False
     _give_the_interpreter_libdevice()
-    with _HostComputes(), listening() as events:
-        found = _loss_and_gradients(shape, "cuda")
-    # Around compiling, Dynamo fills two integers, which hold the state of the card's generator.
+    with _HostComputes():
+        _loss_and_gradients(shape, "cuda")  # the compiler launches some kernels of its own
+        with listening() as events:
+            found = _loss_and_gradients(shape, "cuda")
     errors = {name: float((found[name] - wanted).norm() / wanted.norm()) for name, wanted in expected.items()}
-    return errors, [name for name in events.launches if not name.startswith("copy") and "FillFunctorIl" not in name]
+    return errors, [name for name in events.launches if not name.startswith("copy")]

@@ -13,7 +13,6 @@ from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
 from shardsmith.config.settings import Config
 from shardsmith.devices.accelerator import claim
-from shardsmith.devices.kernels import KERNELS
 from shardsmith.model import transformer
 from shardsmith.parallel.stage import FrugalStage
 from shardsmith.training import loop
@@ -62,8 +61,8 @@ def _become_rank(request):
         compile_without_kernels()
     torch._inductor.config.triton.autotune_pointwise = False  # there is nothing to time
     accelerator = claim("cuda", request["rank"] % cards, cards)
-    if not request["tunes_tiles"]:  # which builds twenty kernels in place of two
-        KERNELS["cuda"] = KERNELS["cuda"]._replace(tunes_flex_attention=False)
+    if request["tunes_tiles"]:
+        del os.environ["TORCHINDUCTOR_MAX_AUTOTUNE"]
 
     _become_rank.store = _StoreOfAbsentPeers()  # PyTorch does not keep the Python object alive
     dist.init_process_group("nccl", store=_become_rank.store, rank=request["rank"], world_size=config.num_devices)
@@ -153,6 +152,7 @@ def observe_steps(request):
 
     counters = torch._dynamo.utils.counters
     compiled = {"graphs": counters["stats"]["unique_graphs"], "graph_breaks": list(counters["graph_break"])}
+    compiled["tuned_kernels"] = counters["inductor"]["select_algorithm_autotune"]
     kept = kept_bytes(observer.trainer, torch.cuda.memory_allocated)
     return observer.found | compiled | {"kept_bytes": kept}
 

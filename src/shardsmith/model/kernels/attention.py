@@ -1,5 +1,6 @@
 """Causal attention with grouped heads, by the fastest method for the device, the shape and the mask."""
 
+import os
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -50,9 +51,9 @@ def flex_compiler_options(device: torch.device) -> dict[str, Any]:
     """Return the options of torch.compile for a graph that has FlexAttention.
 
     The compiler then times a few sizes of tile on the device, and keeps the winner in its cache. The matmuls are left
-    to the vendor's library, so that nothing else takes long to tune.
+    to the vendor's library, so that nothing else takes long to tune. A user who sets PyTorch's variable has chosen.
     """
-    if not KERNELS[device.type].tunes_flex_attention:
+    if KERNELS[device.type].is_cpu or "TORCHINDUCTOR_MAX_AUTOTUNE" in os.environ:
         return {}
     return {"max_autotune": True, "max_autotune_gemm_backends": "ATEN"}
 
