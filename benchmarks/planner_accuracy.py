@@ -89,7 +89,8 @@ def main():
     with Launcher() as launcher, tempfile.TemporaryDirectory() as scratch:
         if args.calibrate:
             cluster = load_config(args.shape, *overrides).cluster if args.shape else ClusterSettings()
-            overrides = [*overrides, f"cluster.hardware={calibrate(cluster, Path(scratch, 'profile.yaml')).path}"]
+            profile = calibrate(cluster, Path(scratch, "profile.yaml")).path
+            overrides = [f"cluster.hardware={profile}", *overrides]
         for sources, count in [([args.shape], args.layouts)] if args.shape else cases:
             found += errors(launcher, load_config(*sources, *overrides), count, generator)
     for what, of_kind in zip(["step time", "tensor memory"], zip(*found, strict=True), strict=True):

@@ -38,14 +38,16 @@ def _functions_to_replace(headers):
 
 def build(folder):
     """Build the library in `folder`, and return its path."""
-    headers = _folder_of("triton") / "backends/nvidia/include"
+    # The structures must be those of PyTorch's own CUDA. Its wheel lacks the compiler's headers, which Triton has.
+    headers = _folder_of("torch").parent / "nvidia/cu13/include"
+    includes = [f"-I{headers}", f"-I{_folder_of('triton') / 'backends/nvidia/include'}"]
     folder.mkdir(parents=True, exist_ok=True)
     stubs = folder / "stubs.c"
     definitions = [f"__attribute__((weak)) int {name}() {{ return 0; }}\n" for name in _functions_to_replace(headers)]
     stubs.write_text("".join(definitions))
 
     library = folder / _LIBRARY
-    options = ["-O1", "-Wall", "-Werror", "-shared", "-fPIC", f"-I{headers}", f"-Wl,-soname,{_LIBRARY},-Bsymbolic"]
+    options = ["-O1", "-Wall", "-Werror", "-shared", "-fPIC", *includes, f"-Wl,-soname,{_LIBRARY},-Bsymbolic"]
     subprocess.run(["gcc", *options, "-o", library, *_SOURCES, stubs], check=True)
     for name in _OTHER_NAMES:
         (folder / name).symlink_to(_LIBRARY)
