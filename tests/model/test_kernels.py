@@ -170,6 +170,18 @@ def test_a_cards_grouped_linear(card, counts):
     check_grouped_linear(counts, torch.bfloat16, card)
 
 
+def test_a_cards_loss_in_several_chunks(card):
+    labels, weights = torch.arange(9000) % 101, torch.full((9000,), 0.01)
+
+    def formula(hidden, table):
+        return (torch.nn.functional.cross_entropy(hidden @ table.T, labels, reduction="none") * weights).sum()
+
+    def kernel(hidden, table):
+        return output_loss(hidden, table, labels.to(card), weights.to(card))
+
+    check(kernel, formula, torch.bfloat16, (9000, 16), (101, 16), device=card)
+
+
 @given(
     tokens=st.sampled_from([0, 1, 40]),
     num_keys=st.sampled_from([1, 3, 255, 256, 40000]),

@@ -1,6 +1,6 @@
 """PyTorch's scaled grouped matmul, which only NVIDIA's cards have, written out from what its kernels read.
 
-It refuses what those kernels assert against. An H100 runs the same tests on the real `rowwise` kernel.
+It refuses what those kernels assert against. On a card, `make gpu-check` runs the same tests on the real kernel.
 """
 
 from itertools import pairwise
@@ -39,10 +39,10 @@ def scaled_grouped_mm(left, right, left_scales, right_scales, offs, out_dtype, u
     assert left.is_contiguous() and right.mT.is_contiguous()
     assert left.shape[1] % 16 == 0 and right.shape[-1] % 16 == 0
     runs = [slice(*ends) for ends in pairwise([0, *offs.tolist()])]
+    assert all(run.stop > run.start and run.stop % 16 == 0 for run in runs)
     if right.ndim == 3:
         lefts, rights, join = [left[run] for run in runs], right.mT.unbind(), torch.cat
     else:
-        assert all(run.stop > run.start and run.stop % 16 == 0 for run in runs)
         lefts, rights, join = [left[:, run] for run in runs], [right[run].T for run in runs], torch.stack
     pairs = zip(_widened(lefts, left_scales), _widened(rights, right_scales), strict=True)
     return join([one @ other.T for one, other in pairs]).to(out_dtype)

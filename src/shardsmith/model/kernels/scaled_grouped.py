@@ -24,7 +24,8 @@ from shardsmith.model.kernels.fp8 import (
 )
 from shardsmith.model.kernels.fp8_blocks import Blocks
 
-# Rows to a block. Under mxfp8, each run then has whole tiles of swizzled scales, whichever side its rows are on.
+# Each run is padded to a multiple of this many rows, which the kernels' loads need. Under mxfp8, it then has whole
+# tiles of swizzled scales, whichever side its rows are on.
 _BLOCK_ROWS = {"rowwise": 16, "mxfp8": SWIZZLED_ROWS}
 
 
@@ -39,8 +40,6 @@ def _scaled_grouped_matmul(
     left: Tensor, left_scales: Tensor, right: Tensor, right_scales: Tensor, ends: Tensor, is_fast: bool
 ) -> Tensor:
     """(rows, in) by (runs, out, in) -> (rows, out); or (out, rows) by (in, rows) -> (runs, out, in)."""
-    if not len(left):
-        return _result(left, right, ends)
     return torch._scaled_grouped_mm(
         left.contiguous(),
         right.contiguous().mT,
@@ -71,15 +70,15 @@ def _swizzled_by_run(scales: Tensor, ends: Tensor) -> Tensor:
 def _by_matrices(x: Tensor, matrices: Rounded, counts: Tensor, name: Fp8Recipe, is_forward: bool) -> Tensor:
     """Multiply each run of x's rows by its own matrix: (rows, in) by (runs, out, in) -> (rows, out)."""
     recipe = RECIPES[name]
-    if name == "rowwise":
-        rows = rounded(functional.pad(x, (0, -x.shape[1] % recipe.multiple)), recipe.tile, type_for(x))
-        operands = rows.values, rows.scales[:, 0], matrices.values, matrices.scales[..., 0]
-        return _scaled_grouped_matmul(*operands, counts.cumsum(0, dtype=torch.int32), is_forward)
     blocks = Blocks(counts, x.shape[0], _BLOCK_ROWS[name], least=1)
     rows = rounded(blocks.filled(x, recipe), recipe.tile, type_for(x))
-    row_scales = swizzled(rows.scales).view(rows.values.shape[0], -1)
-    operands = rows.values, row_scales, matrices.values, swizzled(matrices.scales)
-    return _scaled_grouped_matmul(*operands, blocks.ends, False).index_select(0, blocks.places)
+    if name == "rowwise":
+        row_scales, matrix_scales = rows.scales[:, 0], matrices.scales[..., 0]
+    else:
+        row_scales, matrix_scales = swizzled(rows.scales).view(rows.values.shape[0], -1), swizzled(matrices.scales)
+    is_fast = is_forward and name == "rowwise"  # gradients are sums over many more terms
+    in_blocks = _scaled_grouped_matmul(rows.values, row_scales, matrices.values, matrix_scales, blocks.ends, is_fast)
+    return in_blocks.index_select(0, blocks.places)
 
 
 def _weight_gradient(grad: Tensor, x: Tensor, counts: Tensor, name: Fp8Recipe) -> Tensor:
