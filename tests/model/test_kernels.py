@@ -88,6 +88,13 @@ def test_causal_attention(length, kv_heads, value_dim, dtype):
     check(lambda *x: attention(*x, None, 0.0), lambda *x: textbook_attention(*x, None), dtype, *shapes)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_long_causal_attention_on_a_cpu_without_16_bit_instructions(dtype, monkeypatch):
+    monkeypatch.setitem(KERNELS, "cpu", KERNELS["cpu"]._replace(emulated_types=(dtype,)))
+    shapes = [(2, 1030, heads, 6) for heads in (4, 2, 2)]
+    check(lambda *x: attention(*x, None, 0.0), lambda *x: textbook_attention(*x, None), dtype, *shapes)
+
+
 @pytest.mark.parametrize("is_masked", [False, True])
 def test_a_cards_attention_with_narrow_values(card, is_masked, monkeypatch):
     """The widths are DeepSeek-V3's. Its default tiles show the same as tuned ones would, in a tenth of the time."""

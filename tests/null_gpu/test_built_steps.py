@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from support.null_gpu.checks import check_step, check_waits
+from support.null_gpu.checks import check_peak, check_step, check_waits
 from support.null_gpu.jobs import NullJob
 from support.null_gpu.models import job_of
 
@@ -54,6 +54,13 @@ def test_flex_attentions_tiles_are_tuned_once(observe, tmp_path):
     first, second = observe(job), observe(job)
     check_step(job, first)
     assert (first.tuned_kernels, second.tuned_kernels) == (2, 0)  # the forward pass's, and the backward pass's
+
+
+def test_deferred_weight_gradients_are_held_once(observe):
+    """The weights are most of this model's memory, and the last stage defers the most."""
+    layout = Layout(pp=2, schedule="zero_bubble")
+    job = NullJob(layout, [LLAMA_1B, "data.seq_len=256", "model.vocab=4096", EAGER], position=1)
+    check_peak(job, observe(job))
 
 
 @pytest.mark.parametrize("card", ["h100", "a100"])

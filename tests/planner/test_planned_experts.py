@@ -33,9 +33,10 @@ def test_the_nodes_that_a_token_reaches_are_those_of_random_choices(nodes):
     assert spec.nodes_per_token(nodes) == pytest.approx(sum(reached) / len(reached), rel=0.01)
 
 
-def test_experts_that_span_nodes_are_relayed_unless_the_user_says_otherwise():
-    found = planned(2, "tune.space.ep=16", "layout.ep=16", "layout.ep_per_node=16")
-    assert relays_of(found) >= {None, 8} and found.best.layout.ep_per_node == 8
+def test_experts_that_span_nodes_are_relayed_unless_the_user_states_ep_alone():
+    found = planned(2, "tune.space.ep=16", "layout.ep=16")
+    assert relays_of(found) == {None, 8} and found.best.layout.ep_per_node == 8
+    assert found.own["layout"]["ep_per_node"] is None
     assert found.layouts[0]["predicted_step_seconds"] < 0.9 * found.own["predicted_step_seconds"]
 
 
@@ -50,12 +51,17 @@ def test_relaying_is_not_offered_where_it_cannot_pay_or_run(more):
         ("layout.ep=16 layout.ep_per_node=3", "ep_per_node must divide ep = 16"),
         ("layout.ep=1 layout.ep_per_node=1", "ep_per_node needs ep above 1"),
         ("layout.ep=16 layout.ep_per_node=8 backend.kind=megatron", "has no ep_per_node"),
-        ("layout.tp=1 layout.async_tp=false", "async_tp applies only with sequence_parallel"),
+        ("layout.async_tp=false backend.kind=megatron", "async_tp cannot be told to"),
     ],
 )
 def test_a_misfit_is_refused_with_its_rule(keys, rule):
     with pytest.raises(InputError, match=rule):
         planned(2, *keys.split())
+
+
+def test_async_tensor_parallelism_that_is_switched_off_stays_off_in_a_search():
+    found = planned(1, "tune.space.tp=[1,2]", "layout.async_tp=false")
+    assert {row["layout"]["async_tp"] for row in found.layouts} == {False}
 
 
 def test_fp8_is_promised_to_experts_only_in_a_recipe_with_a_grouped_matmul(tmp_path):

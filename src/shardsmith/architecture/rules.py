@@ -46,6 +46,8 @@ class TrainerRules:
         for key, values in fixed.items():
             if space.get(key, values) != values:
                 raise config.blame(f"tune.space.{key}", f"cannot be told to {self.name}. {self.how_to_free(key)}")
+        if not own.async_tp:  # whoever switches it off may have seen it hang, so no trial takes it
+            space.setdefault("async_tp", [False])
         return space | fixed
 
 
@@ -148,18 +150,16 @@ def _sequence_rules(layout: Layout, work: Workload) -> Iterator[Violation]:
 
 
 def _transfer_rules(layout: Layout, trainer: TrainerRules) -> Iterator[Violation]:
-    if layout.ep_per_node is not None:
-        if not trainer.has_own_transfers:
-            yield Violation("ep_per_node", f"{trainer.name} has no ep_per_node")
-        elif layout.ep == 1:
-            yield Violation("ep_per_node", "ep_per_node needs ep above 1")
-        elif layout.ep % layout.ep_per_node:
-            yield Violation("ep_per_node", f"ep_per_node must divide ep = {layout.ep}")
+    if layout.ep_per_node is not None and layout.ep == 1:
+        yield Violation("ep_per_node", "ep_per_node needs ep above 1")
+    elif layout.ep_per_node is not None and layout.ep % layout.ep_per_node:
+        yield Violation("ep_per_node", f"ep_per_node must divide ep = {layout.ep}")
+    if trainer.has_own_transfers:
+        return
+    if layout.ep_nodes > 1:
+        yield Violation("ep_per_node", f"{trainer.name} has no ep_per_node, so it must be null")
     if not layout.async_tp:
-        if not trainer.has_own_transfers:
-            yield Violation("async_tp", f"async_tp cannot be told to {trainer.name}")
-        elif not layout.sequence_parallel:
-            yield Violation("async_tp", "async_tp applies only with sequence_parallel")
+        yield Violation("async_tp", f"async_tp cannot be told to {trainer.name}, so it must be null")
 
 
 def _schedule_rules(layout: Layout, work: Workload) -> Iterator[Violation]:

@@ -81,7 +81,8 @@ def _ep_per_node(layout: "Layout", work: "Workload", allowed: Allowed) -> Sequen
     in_node = work.devices_per_node // layout.expert_parts
     spans_nodes = 1 <= in_node < layout.ep and layout.ep % in_node == 0
     may_pay = work.trainer.has_own_transfers and spans_nodes and work.shape.top_k > 1
-    return allowed.get("ep_per_node", [None, in_node] if may_pay else [None])
+    sizes = allowed.get("ep_per_node", [None, in_node] if may_pay else [None])
+    return [size for size in sizes if size is None or layout.ep % size == 0]
 
 
 class Stages(NamedTuple):
@@ -148,12 +149,12 @@ class Layout(NamedTuple):
     ep_per_node: Annotated[int | None, Key(
         kinds.Devices,
         "Of the `ep` ranks, those in one node. A token is sent once to each such node, and fanned out inside it. "
-        "With null or all of `ep`, it is sent once for each of its experts.",
+        "Default: with a stated `ep`, it is sent once for each of its experts.",
         _ep_per_node, applies=lambda layout: layout.ep > 1,
     )] = None  # fmt: skip
     async_tp: Annotated[bool, Key(
         bool, "With `sequence_parallel`, use PyTorch's async tensor parallelism where the devices have it.",
-        [True], applies=lambda layout: layout.sequence_parallel, refines="sequence_parallel",
+        [True],
     )] = True  # fmt: skip
     options: tuple[tuple[str, Any], ...] = ()  # of another trainer: `backend.options`, sorted
 

@@ -34,12 +34,17 @@ class LoneWeight:
         if self.is_cast:
             self.parameter = nn.Parameter(torch.empty_like(allocated, dtype=dtype))
             self.release()
-        self.parameter.register_post_accumulate_grad_hook(lambda _: self._take_gradient())
+        self.parameter.register_post_accumulate_grad_hook(lambda _: self._take_16_bit_term())
 
-    def _take_gradient(self) -> None:
-        term, self.parameter.grad = self.parameter.grad, None
-        if term is None:
+    def _take_16_bit_term(self) -> None:
+        """Add the gradient that autograd has just left to the sum.
+
+        One in fp32 stays where it is until the step ends, since autograd or the zero-bubble schedule adds to it there.
+        """
+        term = self.parameter.grad
+        if term is None or term.dtype == torch.float32:
             return
+        self.parameter.grad = None
         if self.gradient is None:
             self.gradient = term
         elif self.gradient.dtype == torch.float32:
@@ -48,8 +53,9 @@ class LoneWeight:
             self.gradient = _sum_in_fp32(self.gradient, term)
 
     def finish_gradient(self) -> None:
-        self._take_gradient()  # the zero-bubble schedule sets it without autograd
-        if self.gradient is not None:
+        if self.parameter.grad is not None:
+            self.gradient, self.parameter.grad = self.parameter.grad, None
+        elif self.gradient is not None:
             self.gradient = self.gradient.float()
 
     @property

@@ -69,7 +69,8 @@ def _completed(config: Config, predictor: Predictor) -> Layout:
         key: Layout._field_defaults[key] for key in predictor.setting.work.trainer.fixed_keys(config)
     } | config.layout.model_dump(exclude_none=True)
     # For some keys null is a value. It stands where it was chosen, and where it gives a stated `ep` its meaning.
-    given = dict.fromkeys({*config.tune.chosen} & _NULLABLE | {"expert_tp"} if "ep" in given else ()) | given
+    if "ep" in given:
+        given = dict.fromkeys({*config.tune.chosen} & _NULLABLE | {"expert_tp", "ep_per_node"}) | given
     if not (predictions := _agreeing(predictor, given, DEFAULT_EFFORT)):
         raise explain_refusal(config, predictor)
     return pick(predictions)

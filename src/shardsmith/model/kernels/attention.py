@@ -16,6 +16,7 @@ from shardsmith.model.kernels.compiling import not_kept
 from shardsmith.model.kernels.keeping import are_inputs_free
 from shardsmith.model.kernels.masks import Mask
 from shardsmith.model.kernels.tiled_attention import tiled_attention
+from shardsmith.model.kernels.widened_attention import widened_flash_attention
 
 
 def attention(
@@ -28,14 +29,18 @@ def attention(
     in each softmax, whose key has no value.
     """
     keeps = on_cpu(key) and keeps_attention_probabilities(key.shape[1], key.element_size())
-    if mask is None:  # the CPU's flash kernel wins only on long sequences in fp32; measured
-        is_tiled = on_cpu(key) and (keeps or dropout > 0 or key.dtype != torch.float32)
+    if mask is None:  # the CPU's flash kernel wins only on long sequences that it multiplies in fp32; measured
+        is_widened = key.dtype in kernels_for(key).emulated_types and value.shape == key.shape
+        is_tiled = on_cpu(key) and (keeps or dropout > 0 or not (key.dtype == torch.float32 or is_widened))
     else:
+        is_widened = False
         is_tiled = mask.blocks is None and mask.bias is None
     if is_tiled:
         return tiled_attention(query, key, value, mask, dropout, keeps, sinks)
     if query.is_contiguous() and not are_inputs_free():  # the last view of the fused projection's output
         value = value.contiguous()
+    if is_widened:
+        return widened_flash_attention(query, key, value)
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
     if mask is None or mask.blocks is None:
         return _fused(query, key, value, None if mask is None else mask.bias, dropout).transpose(1, 2)
