@@ -20,4 +20,4 @@ def test_the_generated_kernels_give_the_cpus_gradients(model, tmp_path, monkeypa
     with Launcher([MODULE]) as launcher:
         ((errors, never_run),) = launcher.run(f"{MODULE}:compare_with_the_cpu", job, 1, tmp_path / "logs")
     assert never_run == []
-    assert all(error < 1e-4 for error in errors.values()), errors
+    assert {name: error for name, error in errors.items() if not error < 1e-4} == {}

@@ -131,9 +131,8 @@ class Memory:
             # gradients are still in 16 bits, which makes up for it.
             copies = element * lone if element < 4 and count > 1 else 0
             if is_all_lone:
-                at_end = MemoryUse(
-                    master + copies, 4 * sharded, optimizer, buffers=self._last_terms(layout, rank, count)
-                )
+                terms = self._last_terms(layout, rank, count)
+                at_end = MemoryUse(master + copies, 4 * sharded, optimizer, buffers=terms)
             else:
                 at_end = MemoryUse(master + copies + element * ends, 4 * sharded, optimizer, buffers=unit * reduced)
         else:
@@ -148,16 +147,23 @@ class Memory:
         if not traits.is_ours or setting.on_cpu:
             return Peak(fullest, idle=0)
 
-        # The allocator has a pool for each stream. FSDP's reduced gradients live in one, which is idle until they
-        # exist, and its buffers for gathering in another. In the main pool, lone gradients leave gaps as they widen.
-        shards = layout.num_shards
-        reducing_pool = 4 * unit / shards
-        gathering_pool = 2 * element * unit * (1 + 1 / shards) if shards > 1 else 0
-        gaps = (4 + element) * (layer - sent_layer)
+        # The allocator has a pool for each stream. That of FSDP's reduced gradients is idle until they exist.
         are_reduced_early = layout.zero >= 2 and count > 1
         awaiting_gradients = 0 if are_reduced_early else 4 * (sharded - lone)
         reserved = max(sum(at_loss) + awaiting_gradients, sum(in_backward) + awaiting_gradients, sum(at_end))
-        return Peak(fullest, idle=reserved - sum(fullest) + reducing_pool + gathering_pool + gaps)
+        reserved += self._spare_buffers(layout, unit, lone_layer=layer - sent_layer)
+        return Peak(fullest, idle=reserved - sum(fullest))
+
+    def _spare_buffers(self, layout: Layout, unit: float, lone_layer: float) -> float:
+        """Return the bytes that an accelerator's allocator keeps for tensors that come and go with each layer.
+
+        `unit` counts the parameters that FSDP sends at once, and `lone_layer` those of a layer that it never sends.
+        """
+        element, shards = self._setting.element_bytes, layout.num_shards
+        for_reducing = 4 * unit / shards
+        for_gathering = 2 * element * unit * (1 + 1 / shards) if shards > 1 else 0  # one in use, and the next
+        gaps = (4 + element) * lone_layer  # which lone gradients leave as they widen to fp32
+        return for_reducing + for_gathering + gaps
 
     def _last_terms(self, layout: Layout, rank: PipelineRank, count: int) -> float:
         """Return the bytes of the terms that are being added to lone gradients, as the last backward pass ends."""

@@ -7,6 +7,7 @@ NULL_GPU_COPIES=1. The interpreter's 16-bit matmul is wrong, so everything is in
 
 import ctypes
 
+import numpy as np
 import torch
 import torch._inductor.config
 import triton.language as tl
@@ -14,6 +15,7 @@ from torch._inductor.runtime import triton_helpers
 from torch._library.custom_ops import OPDEFS
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from shardsmith import load_config
 from shardsmith.architecture.shape import Shape
@@ -31,6 +33,17 @@ def _give_the_interpreter_libdevice():
     for name in ("exp", "exp2", "log", "log2", "rsqrt", "sqrt"):
         setattr(triton_helpers.libdevice, name, lambda x, name=name: getattr(tl.math, name)(x))
     triton_helpers.libdevice.isinf = lambda x: tl.abs(x) == float("inf")
+
+
+def _mend_the_interpreters_atomics():
+    """Its atomic operations read a broadcast mask or value as if it were contiguous. Triton's compiler does not."""
+    atomic = InterpreterBuilder.create_atomic_rmw
+
+    def on_contiguous_operands(builder, operation, pointers, values, mask, *rest):
+        operands = (TensorHandle(np.ascontiguousarray(one.data), one.dtype) for one in (pointers, values, mask))
+        return atomic(builder, operation, *operands, *rest)
+
+    InterpreterBuilder.create_atomic_rmw = on_contiguous_operands
 
 
 def _as_host_tensor(x):
@@ -123,6 +136,7 @@ def compare_with_the_cpu(request):
     claim("cuda")
     torch._inductor.config.triton.autotune_pointwise = False
     _give_the_interpreter_libdevice()
+    _mend_the_interpreters_atomics()
     with _HostComputes():
         _loss_and_gradients(shape, "cuda")  # the compiler launches some kernels of its own
         with listening() as events:
