@@ -115,7 +115,7 @@ def offload(check):
 
 def tune(check):
     """The first trial needs over 250 GiB. The search must see it run out of memory, and go on to a winner."""
-    too_large = ["train.global_batch=64", "layout.micro_batch=64", "layout.recompute=none"]
+    too_large = ["train.global_batch=64", "layout.micro_batch=64", "layout.recompute=none", "layout.offload=none"]
     with tempfile.TemporaryDirectory() as run:
         limits = [f"run.dir={run}", "tune.max_trials=2", "tune.trial_steps=1"]
         if not check.python("-m", "shardsmith", "tune", LLAMA, *too_large, *limits, *check.overrides, *ONE_DEVICE):

@@ -20,7 +20,7 @@ PARTS = {
     "speed": [],
     "fp8": ["model.ffn_hidden=4096"],
     "offload": NARROW,
-    "tune": ["cluster.memory_limit_gib=5"],
+    "tune": ["cluster.memory_limit_gib=10"],
     "planner": ["cluster.hardware=h100-80gb"],  # it still calibrates, but no profile can hold such rates
 }
 
