@@ -53,7 +53,12 @@ def test_flex_attentions_tiles_are_tuned_once(observe, tmp_path):
     job = NullJob(Layout(), job_of("llama", MASKS), tunes_tiles=True, env=cache)
     first, second = observe(job), observe(job)
     check_step(job, first)
-    assert (first.tuned_kernels, second.tuned_kernels) == (2, 0)  # the forward pass's, and the backward pass's
+    cold, warm, usual = (
+        sum(count for name, count in launches.items() if "flex_attention" in name or "triton_tem" in name)
+        for launches in (first.first_launches, second.first_launches, second.launches)
+    )
+    assert cold > warm + 20  # the candidates, as they are timed
+    assert warm == usual
 
 
 def test_deferred_weight_gradients_are_held_once(observe):

@@ -16,7 +16,7 @@ _CARDS_PER_NODE = 8
 
 
 class Findings(NamedTuple):
-    """All but the compiler's counts are of one step that has nothing left to compile."""
+    """All but the graphs and the first launches are of one step that has nothing left to compile."""
 
     launches: dict[str, int]  # by "kind name"
     waits: dict[str, int]  # by the product's function in which the host waited
@@ -28,7 +28,7 @@ class Findings(NamedTuple):
     late_gathers_of_experts: int  # during which nothing was computed
     graphs: int  # that were compiled
     graph_breaks: list[str]
-    tuned_kernels: int  # for which the compiler timed several candidates
+    first_launches: dict[str, int]  # of the step that compiles, with those that the compiler times
     peak_bytes: int
     reserved_bytes: int
     allocator_retries: int

@@ -94,7 +94,7 @@ class _Observer:
         self._counts = Counter()
         self._operators = Operators()
         self._gathers = {}  # by FSDP's unit, while under way: the matmuls that had run when it began
-        self._observations = [self._as_it_is, self._watch_operators, self._hear_launches]
+        self._observations = [self._hear_compiling, self._watch_operators, self._hear_launches]
 
         take = Steps.take
         Steps.take = lambda steps: self._take(steps._trainer, partial(take, steps))
@@ -117,8 +117,11 @@ class _Observer:
         self._counts.clear()
         return self._observations.pop(0)(step)
 
-    def _as_it_is(self, step):
-        return step()
+    def _hear_compiling(self, step):
+        with listening() as events:
+            outcome = step()
+        self.found["first_launches"] = events.launches
+        return outcome
 
     def _watch_operators(self, step):
         with self._operators as operators:
@@ -152,7 +155,6 @@ def observe_steps(request):
 
     counters = torch._dynamo.utils.counters
     compiled = {"graphs": counters["stats"]["unique_graphs"], "graph_breaks": list(counters["graph_break"])}
-    compiled["tuned_kernels"] = counters["inductor"]["select_algorithm_autotune"]
     kept = kept_bytes(observer.trainer, torch.cuda.memory_allocated)
     return observer.found | compiled | {"kept_bytes": kept}
 
