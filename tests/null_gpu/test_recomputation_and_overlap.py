@@ -86,8 +86,12 @@ def test_the_experts_rows_travel_behind_matmuls(observe, model, keys, mode, hidd
 
 @pytest.mark.parametrize(("card", "recipe"), [("h100", "rowwise"), ("b200", "mxfp8")])
 def test_fp8_takes_no_more_launches_for_more_experts(observe, card, recipe):
-    """Uncompiled, since a compiled block can only have fewer."""
-    jobs = [job_for(ROUTED | {"experts": count}, "eager", f"train.fp8={recipe}", card=card) for count in (8, 16)]
-    few, many = (observe(job) for job in jobs)
-    assert few.waits == many.waits == {"read_outcome": 1}
-    assert many.count_launches() - few.count_launches() < 8 * LAYERS  # AdamW and the norm take more for more weights
+    """It is held against bf16, since the update and the gradient's norm take more launches for more weights."""
+
+    def added_launches(*settings):
+        jobs = [job_for(ROUTED | {"experts": count}, "eager", *settings, card=card) for count in (8, 16)]
+        few, many = (observe(job) for job in jobs)
+        assert few.waits == many.waits == {"read_outcome": 1}
+        return many.count_launches() - few.count_launches()
+
+    assert added_launches(f"train.fp8={recipe}") == added_launches()

@@ -96,7 +96,7 @@ def test_fp8(observe, recipe, family, layout):
         ("merged_gathers", "llama", checks.check_kept, []),
         ("square_mask", "llama", checks.check_masks, ["data.mask_documents=true"]),
         ("no_prefetch_of_experts", "mixtral", checks.check_prefetch, ["train.compile=false"]),
-        ("padded_values", "deepseek_v3", checks.check_attention_kernels, ["train.compile=false"]),
+        ("lost_cudnn_attention", "deepseek_v3", checks.check_attention_kernels, ["train.compile=false"]),
     ],
 )
 def test_a_planted_fault_is_noticed(observe, fault, family, check, more):

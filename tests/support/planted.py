@@ -3,7 +3,7 @@
 import torch
 
 from shardsmith.model import layers
-from shardsmith.model.kernels import attention, masks, permuting
+from shardsmith.model.kernels import masks, permuting
 from shardsmith.parallel import data, linear
 
 
@@ -29,8 +29,8 @@ def square_mask():
     masks._blocks = lambda *run: (masks._bias(*run, torch.float32), blocks(*run))[1]
 
 
-def padded_values():
-    attention.pads_values = lambda *_: True
+def lost_cudnn_attention():
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def no_prefetch_of_experts():

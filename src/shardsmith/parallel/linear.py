@@ -36,8 +36,8 @@ def _output(x: Tensor, weight: Tensor, bias: Tensor | None, manner: _Manner) -> 
     elif group and scattered:
         _, y = gather_and_multiply(x, weight.T, group, rounding, may_fuse)
     elif group and splits_inputs:
-        y = wait(all_reduce(rounding(x) if rounding else affine(x, weight, None), group))
-    elif rounding:
+        y = wait(all_reduce(rounding(x) if rounding is not None else affine(x, weight, None), group))
+    elif rounding is not None:
         y = rounding(x)
     else:
         return affine(x, weight, bias)
@@ -77,10 +77,10 @@ class _SplitLinear(torch.autograd.Function):
             grad_x = multiply_and_scatter(grad, weight, group, rounding, may_fuse)
         elif group and not splits_inputs:
             gathering = all_gather(only_after(x, grad), group) if scattered else None
-            summing = sum_parts(rounding(grad) if rounding else matmul(grad, weight), group, scattered)
+            summing = sum_parts(rounding(grad) if rounding is not None else matmul(grad, weight), group, scattered)
             whole_x, grad_x = x if gathering is None else wait(gathering), None
         else:
-            grad_x = rounding(grad) if rounding else matmul(grad, weight)
+            grad_x = rounding(grad) if rounding is not None else matmul(grad, weight)
         grad_weight = None if ctx.defers else _weight_gradient(grad, whole_x, recipe)
         operands = (x.view_as(x), grad) if ctx.defers else (None, None)
         return wait(summing) if grad_x is None else grad_x, grad_weight, grad_bias, None, *operands

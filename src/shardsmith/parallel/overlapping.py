@@ -32,9 +32,9 @@ def gather_and_multiply(
         gathered, (result,) = torch.ops.symm_mem.fused_all_gather_matmul(x.contiguous(), [right], 0, group.name)
         return gathered, result
     pending = all_gather(x, group)
-    if whole or not _by_hand(x):
+    if whole is not None or not _by_hand(x):
         gathered = wait(pending)
-        return gathered, whole(gathered) if whole else matmul(gathered, right)
+        return gathered, whole(gathered) if whole is not None else matmul(gathered, right)
     own = matmul(x, right)
     gathered = wait(pending)
     parts = (own if rank == group.rank else matmul(rows, right) for rank, rows in enumerate(gathered.chunk(group.size)))
@@ -45,8 +45,8 @@ def multiply_and_scatter(x: Tensor, right: Tensor, group: Group, whole: Multiply
     """This rank's rows of the sum, over ranks, of x's matmul with `right`."""
     if may_fuse and whole is None and _is_fused(x, x.shape[0] // group.size, group):
         return torch.ops.symm_mem.fused_matmul_reduce_scatter(x.contiguous(), right, "sum", 0, group.name)
-    if whole or not _by_hand(x):
-        return wait(reduce_scatter(whole(x) if whole else matmul(x, right), group))
+    if whole is not None or not _by_hand(x):
+        return wait(reduce_scatter(whole(x) if whole is not None else matmul(x, right), group))
     parts = x.chunk(group.size)
     others = [matmul(rows, right) for rows in parts[group.rank + 1 :] + parts[: group.rank]]
     terms = [torch.empty_like(term) for term in others]
