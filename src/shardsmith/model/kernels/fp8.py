@@ -51,7 +51,8 @@ class Rounded(NamedTuple):
 
 def type_for(x: Tensor, recipe: Recipe | None = None) -> torch.dtype:
     """With a recipe, for its gradients."""
-    return kernels_for(x).fp8_types[recipe is not None and recipe.has_wide_gradients]
+    precise, wide = kernels_for(x).fp8_types
+    return wide if recipe is not None and recipe.has_wide_gradients else precise
 
 
 def round_tiles(x: Tensor, dims: tuple[int, ...], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
