@@ -250,6 +250,11 @@ def load_shape(launcher, name, overrides):
     return resolve_devices(resolve_model(config), launcher)
 
 
+def prepare_for_deepspeed():
+    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # DeepSpeed looks for ninja
+    os.environ["DS_ACCELERATOR"] = "cpu"  # so that importing it looks for no device
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sources", nargs="*")
@@ -258,8 +263,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=7, help="with 0, it only picks")
     parser.add_argument("--seconds", type=float, default=2, help="of timed steps per turn, at least")
     args = parser.parse_args()
-    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # DeepSpeed looks for ninja
-    os.environ["DS_ACCELERATOR"] = "cpu"  # so that importing it looks for no device
+    prepare_for_deepspeed()
     overrides = [source for source in args.sources if "=" in source]
     with Launcher(["peers", *(["deepspeed"] if "deepspeed" in args.peers else [])]) as launcher:
         for name in [source for source in args.sources if source not in overrides] or CPU_SHAPES:

@@ -6,13 +6,11 @@ The rows add up to the step, on rank 0, with the profiler running.
 """
 
 import argparse
-import os
 import re
-import sys
 from collections import Counter
 from pathlib import Path
 
-from paired import LOGS, OURS, PEERS, Picks, Side, choices, load_shape
+from paired import LOGS, OURS, PEERS, Picks, Side, choices, load_shape, prepare_for_deepspeed
 
 from shardsmith.launch.launcher import Launcher
 
@@ -46,8 +44,7 @@ def main():
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=["deepspeed"])
     parser.add_argument("--operators", action="store_true", help="also list each side's largest")
     args = parser.parse_intermixed_args()
-    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # DeepSpeed looks for ninja
-    os.environ["DS_ACCELERATOR"] = "cpu"
+    prepare_for_deepspeed()
     with Launcher(["peers"]) as launcher:
         config, sides = load_shape(launcher, args.shape, args.overrides), []
         for trainer in [OURS, *args.peers]:

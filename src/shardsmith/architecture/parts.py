@@ -97,7 +97,8 @@ class ExpertsSpec(MlpSpec):
 
     def nodes_per_token(self, nodes: int) -> float:
         """Return how many of the nodes, on average, have one of a token's experts, if it picks them at random."""
-        elsewhere, top_k = self.experts - self.experts // nodes, max(self.top_k, 1)
+        elsewhere = self.experts - self.experts // nodes  # the experts outside any one node
+        top_k = max(self.top_k, 1)
         reached = nodes * (1 - math.comb(elsewhere, top_k) / math.comb(self.experts, top_k))
         nodes_of_its_groups = self.top_groups * math.ceil(nodes / self.expert_groups)
         return min(reached, nodes_of_its_groups)

@@ -49,11 +49,12 @@ class Pipeline:
         self.stages, self._mesh, self._device = stages, mesh, activation.device
         self._outbox = Outbox()
         self._activation = torch.empty_like(activation, device="meta", requires_grad=True)
-        for stage in [] if layout.has_lone_weights else stages:
-            if layout.zero < 2:
-                leave_reduction_to_schedule(stage, mesh)
-            else:
-                reduce_after_every_backward(stage.model, layout.zero)
+        if not layout.has_lone_weights:  # which are never reduced
+            for stage in stages:
+                if layout.zero < 2:
+                    leave_reduction_to_schedule(stage, mesh)
+                else:
+                    reduce_after_every_backward(stage.model, layout.zero)
         self._build_schedule(num_micro_batches)
 
     def _build_schedule(self, num_micro_batches: int) -> None:

@@ -109,7 +109,9 @@ def apply_tensor_parallel(
     `neighbours` are the ranks that hold the same part as this one, by the number of parts, where that is below tp.
     `of_expert` are those that split an expert with it, if any do.
     """
-    copies, expert_parts, scattered = {}, layout.expert_parts, layout.sequence_parallel
+    copies = {}
+    expert_parts = layout.expert_parts
+    scattered = layout.sequence_parallel
     for owner, attribute, regions in list(declared_parameters(model)):
         if not (ranks := of_expert if isinstance(owner, Experts) else group):
             continue

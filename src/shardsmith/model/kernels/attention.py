@@ -79,10 +79,10 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, dropo
         # Only flash attention takes grouped heads, and only bf16 implies an accelerator that has it. Any other case
         # could fall back to the quadratic kernel.
         key, value = (not_kept(lambda x: x.repeat_interleave(group, 1), x) for x in (key, value))
-    key_dim, value_dim = key.shape[3], value.shape[3]
-    if bias is None and pads_values(
-        key_dim, value_dim, key.element_size(), on_cpu(key), kernels_for(key).cudnn_attention
-    ):
+    key_dim = key.shape[3]
+    value_dim = value.shape[3]
+    has_cudnn = kernels_for(key).cudnn_attention
+    if bias is None and pads_values(key_dim, value_dim, key.element_size(), on_cpu(key), has_cudnn):
         value = functional.pad(value, (0, key_dim - value_dim))
     mixed = functional.scaled_dot_product_attention(
         query,

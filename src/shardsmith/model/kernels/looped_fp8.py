@@ -43,7 +43,8 @@ def _looped_scaled_weight_gradient(
 ) -> Tensor:
     """(out, places) by (in, places) -> (runs, out, in), where the places are those of `Blocks`."""
     result, first = _gradients(grad, x, counts), 0
-    size, has_scale_per_block = RECIPES[recipe].multiple, RECIPES[recipe].tile[1] > 0
+    size = RECIPES[recipe].multiple
+    has_scale_per_block = RECIPES[recipe].tile[1] > 0
 
     def part(values: Tensor, its_scales: Tensor, blocks: slice) -> Rounded:
         own_scales = its_scales[:, blocks] if has_scale_per_block else its_scales
@@ -60,7 +61,7 @@ def _looped_scaled_weight_gradient(
 
 
 class LoopedFp8Linear(torch.autograd.Function):
-    """As `grouped_linear`, with the runs' `counts` on the device, and again `on_host`."""
+    """Multiplies each run of rows by its own matrix in FP8, one run at a time. It needs the counts `on_host` too."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weights: Tensor, counts: Tensor, on_host: Tensor, name: Fp8Recipe) -> Tensor:

@@ -48,7 +48,7 @@ class Fan(NamedTuple):
 
     @classmethod
     def of_filled(cls, keys: Tensor, num_keys: int, rows: int) -> "Fan":
-        """As `sorted_by`, where the key `num_keys` marks an empty slot. `rows` counts the others."""
+        """Make the `rows` of the filled slots, in the order of their keys. The key `num_keys` marks an empty slot."""
         order, inverse = sorting(keys, num_keys + 1)
         is_filled = keys < num_keys
         return cls(

@@ -53,16 +53,19 @@ def _scaled_grouped_matmul(
 
 def _swizzled_by_run(scales: Tensor, ends: Tensor) -> Tensor:
     """Swizzle each run's columns of (rows, tiles along the sum) as a matrix of its own, and put those end to end."""
-    tile_rows, tile_columns = -(-scales.shape[0] // SWIZZLED_ROWS), scales.shape[1] // SWIZZLED_COLUMNS
+    tile_rows = -(-scales.shape[0] // SWIZZLED_ROWS)
+    tile_columns = scales.shape[1] // SWIZZLED_COLUMNS
     tiles = swizzled(scales).view(torch.uint8).view(tile_rows * tile_columns, SWIZZLED_ROWS * SWIZZLED_COLUMNS)
     last_columns = ends.long() // _BLOCK_ROWS["mxfp8"]
     first_columns = functional.pad(last_columns[:-1], (1, 0))
 
     wanted = torch.arange(tile_rows * tile_columns, device=scales.device)
     runs = torch.searchsorted(last_columns * tile_rows, wanted, right=True)
-    first, width = first_columns[runs], (last_columns - first_columns)[runs]
+    first = first_columns[runs]
+    width = (last_columns - first_columns)[runs]
     inside_run = wanted - first * tile_rows
-    row, column = inside_run // width, first + inside_run % width
+    row = inside_run // width
+    column = first + inside_run % width
     in_order = tiles.index_select(0, row * tile_columns + column)
     return in_order.view(tile_rows * SWIZZLED_ROWS, -1).view(torch.float8_e8m0fnu)
 
@@ -73,9 +76,11 @@ def _by_matrices(x: Tensor, matrices: Rounded, counts: Tensor, name: Fp8Recipe, 
     blocks = Blocks(counts, x.shape[0], _BLOCK_ROWS[name], least=1)
     rows = rounded(blocks.filled(x, recipe), recipe.tile, type_for(x))
     if name == "rowwise":
-        row_scales, matrix_scales = rows.scales[:, 0], matrices.scales[..., 0]
+        row_scales = rows.scales[:, 0]
+        matrix_scales = matrices.scales[..., 0]
     else:
-        row_scales, matrix_scales = swizzled(rows.scales).view(rows.values.shape[0], -1), swizzled(matrices.scales)
+        row_scales = swizzled(rows.scales).view(rows.values.shape[0], -1)
+        matrix_scales = swizzled(matrices.scales)
     is_fast = is_forward and name == "rowwise"  # gradients are sums over many more terms
     in_blocks = _scaled_grouped_matmul(rows.values, row_scales, matrices.values, matrix_scales, blocks.ends, is_fast)
     return in_blocks.index_select(0, blocks.places)
@@ -95,7 +100,7 @@ def _weight_gradient(grad: Tensor, x: Tensor, counts: Tensor, name: Fp8Recipe) -
 
 
 class ScaledGroupedLinear(torch.autograd.Function):
-    """As `grouped_linear`, with `counts` on the device."""
+    """Multiplies each run of rows by its own matrix in FP8, all at once. The runs' `counts` stay on the device."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weights: Tensor, counts: Tensor, name: Fp8Recipe) -> Tensor:

@@ -54,5 +54,5 @@ class _WidenedFlash(torch.autograd.Function):
 
 
 def widened_flash_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """As `attention`, with no mask or dropout, and with values as wide as the keys."""
+    """Attend causally over (batch, seq, heads, dim), with no mask or dropout, and values as wide as the keys."""
     return _WidenedFlash.apply(query, key, value)
