@@ -12,7 +12,7 @@ demo: $(VENV)/.base
 	rm -rf runs/demo
 	$(BIN)/shardsmith tune examples/demo.yaml --train
 
-test: $(VENV)/.dev $(VENV)/.megatron
+test: $(VENV)/.dev $(VENV)/.megatron $(VENV)/.transformers4
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 integration: $(VENV)/.dev $(VENV)/.megatron
@@ -73,6 +73,12 @@ $(CUDA_VENV)/.installed: pyproject.toml | $(BIN)/python
 $(VENV)/.megatron: Makefile | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --no-deps --upgrade --python-version 3.12 --ignore-requires-python \
 		--only-binary :all: --target $(VENV)/megatron megatron-core==0.21.0
+	touch $@
+
+# Exports must load in transformers 4 too. It needs older releases of two libraries, so they share a folder of their own.
+$(VENV)/.transformers4: Makefile | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --upgrade --target $(VENV)/transformers4 \
+		transformers==4.57.6 tokenizers==0.22.2 huggingface-hub==0.36.2
 	touch $@
 
 $(VENV)/.dev $(VENV)/.bench: pyproject.toml constraints.txt | $(BIN)/python

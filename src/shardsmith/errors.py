@@ -55,3 +55,9 @@ def first_line(error: BaseException) -> str:
 def describe_os_error(error: OSError) -> str:
     cause = f"the disk is full ({error.strerror})" if error.errno in (errno.ENOSPC, errno.EDQUOT) else error.strerror
     return f"{error.filename}: {cause}" if error.filename and cause else cause or str(error)
+
+
+def some_of(names: list[str], shown: int = 3) -> str:
+    """List the first few names for a message, and count the rest."""
+    listed = ", ".join(names[:shown])
+    return f"{listed} and {len(names) - shown:,} more" if len(names) > shown else listed

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import TypeAdapter
+from pydantic import BaseModel, TypeAdapter
 
 from shardsmith.errors import InputError
 from shardsmith.files import LineFollower, append_line, write_atomically
@@ -29,7 +29,7 @@ STOP_REASONS = (
 _OWN_NAMES = {
     *("config.yaml", "config.given.yaml", "metrics.jsonl", "metrics.discarded.jsonl", "guard.jsonl", "status.json"),
     *("data-order.json", "started-from", "logs", "checkpoints", "tensorboard", "wandb", "profiles", "slurm", "tune"),
-    *("parent.json", "rehearse", "dryrun", "auto_tuner"),
+    *("parent.json", "parent-checkpoint", "last-start.json", "rehearse", "dryrun", "auto_tuner"),
 }
 
 
@@ -43,6 +43,18 @@ class Parent(NamedTuple):
     tokens: int = 0
     lr: float = 0.0
     outline: dict[str, Any] | None = None  # of its config then: see `config.stages.outline`
+    # By these the parent is known again when it has moved.
+    digest: str | None = None  # of the checkpoint's files
+    loss: float | None = None  # at that step
+
+
+class LastStart(BaseModel):
+    """What the ranks ran from their last start on. In a later stage, `config.yaml` has other values."""
+
+    first_step: int
+    seq_len: int
+    global_batch: int
+    layout: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -101,6 +113,22 @@ class RunFolder:
     @property
     def parent(self) -> Path:
         return self.root / "parent.json"
+
+    @property
+    def parent_checkpoint(self) -> Path:
+        """The folder with a branch's own copy of its parent's `step-N`, for as long as the branch may need that."""
+        return self.root / "parent-checkpoint"
+
+    def checkpoints_of(self, parent: Parent) -> Path:
+        """Return the folder in which a branch finds its parent's `step-N`."""
+        if self.parent_checkpoint.exists() and self.read_parent() == parent:
+            return self.parent_checkpoint
+        return RunFolder(Path(parent.run)).checkpoints
+
+    @property
+    def last_start(self) -> Path:
+        """The file with the `LastStart` of the run's ranks."""
+        return self.root / "last-start.json"
 
     @property
     def status(self) -> Path:

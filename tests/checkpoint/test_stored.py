@@ -1,4 +1,4 @@
-"""What release 139b5f9 wrote, by `stored/write.py`, and what that release then went on to do."""
+"""What release 139b5f9 wrote, by `stored/write_139b5f9.py`, and what that release then went on to do."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from support.configs import column
-from support.orders import recording, seen
+from support.orders import held_out_tokens, recording, seen
 
 from shardsmith import InputError, load_config
 from shardsmith.api.data import inspect_step
@@ -121,3 +121,12 @@ def test_a_journal_holds_for_its_own_job_alone(launcher, change, holds):
     assert (json.loads(journal.read_text().splitlines()[1]) == trial) == holds
     assert set(column(result.trials, "status")) <= {"ok", "stopped"}  # its losses agree with those of a new trial
     assert "another-one" not in journal.read_text()
+
+
+def test_its_weights_alone_come_with_its_held_out_tokens_even_for_some_of_its_files(run_train):
+    start = "run.init_from=runs/blend", "run.init_weights_only=true", "run.dir=runs/new", "train.steps=1"
+    run_train(load_config("run.yaml", *start, "data.paths=[web/test.jsonl,web/pages.jsonl,code]", "data.weights=null"))
+    run_train(load_config("run.yaml", "run.stop_every=21"))
+    validation = held_out_tokens("runs/new")
+    assert set() < validation <= held_out_tokens("runs/blend")
+    assert held_out_tokens("runs/new", "train") < held_out_tokens("runs/blend", "train")

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from shardsmith import load_config
 from shardsmith.data.indexed import IndexedWriter, dtype_for
+from shardsmith.data.order import DataOrder
 from shardsmith.training import trainer, worker
 
 VOCAB, SEQ_LEN = 4000, 4
@@ -64,3 +65,19 @@ def recording(launcher, monkeypatch, fault=False):
 def seen(run_dir):
     """Step: rows. Of a step that was taken again, the later."""
     return dict(map(json.loads, Path(run_dir, "seen.jsonl").read_text().splitlines()))
+
+
+def held_out_tokens(run_dir, split="validation"):
+    """Every token of a split, as the digest of its file and its position there."""
+    order = DataOrder.model_validate_json(Path(run_dir, "data-order.json").read_bytes())
+    places = {}
+    for source in order.sources:
+        places[source.prefix] = [(part.digest, at) for part in source.parts for at in range(part.num_tokens)]
+    found = set()
+    for stream in order.streams:
+        tokens = [place for prefix, start, end in stream.extents for place in places[prefix][start:end]]
+        train, validation, size = stream.ends
+        start, end = {"train": (0, train), "validation": (train, validation)}[split]
+        for section in range(stream.sections):
+            found.update(tokens[section * size + start : section * size + end])
+    return found

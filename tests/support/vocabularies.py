@@ -1,3 +1,7 @@
+import json
+import random
+from pathlib import Path
+
 import tokenizers
 import transformers
 
@@ -16,3 +20,33 @@ def tokenizer_folder(kind, folder=None):
     wrapper = transformers.PreTrainedTokenizerFast(tokenizer_object=definition, bos_token="<s>", eos_token="</s>")
     wrapper.save_pretrained(folder or kind)
     return wrapper
+
+
+WORDS = "the old mill stood by a river and our two horses drank there in 1999 or 2023 before floods came".split()
+
+
+def sentences(count, seed=0):
+    generator = random.Random(seed)
+    return [" ".join(generator.choices(WORDS, k=12)) for _ in range(count)]
+
+
+def write_documents(path, texts):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return str(path)
+
+
+def own_tokenizer(folder, settings, model_type=None):
+    """A BPE that marks the starts of words, which is not how the classes of Qwen and GPT-2 split text."""
+    definition = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>"))
+    definition.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    definition.decoder = tokenizers.decoders.Metaspace()
+    specials = ["<unk>", "<|endoftext|>", "<|turn|>"]
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=70, special_tokens=specials, show_progress=False)
+    definition.train_from_iterator(sentences(50), trainer)
+    Path(folder).mkdir(parents=True)
+    definition.save(f"{folder}/tokenizer.json")
+    Path(folder, "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|endoftext|>"} | settings))
+    if model_type:
+        Path(folder, "config.json").write_text(json.dumps({"model_type": model_type}))
+    return definition

@@ -20,7 +20,7 @@ from shardsmith.api.model_export import export_with
 from shardsmith.config.stages import stages_of
 from shardsmith.report.comparing import compare
 from shardsmith.report.curves import read_curve
-from shardsmith.resolve.resuming import stored_at
+from shardsmith.resolve.saved import stored_at
 from shardsmith.run_folder import RunFolder
 
 SMALL = "model.layers=2", "train.global_batch=4", "train.steps=6", "run.save_every=3", "run.eval_every=3"

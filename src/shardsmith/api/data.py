@@ -20,6 +20,8 @@ from shardsmith.config.validation import complete, with_shape
 from shardsmith.data.documents import format_of
 from shardsmith.data.indexed import IndexedDataset
 from shardsmith.data.listing import match_paths, pair_at, tell_of
+from shardsmith.data.loss_masks import masked_tables
+from shardsmith.data.objections import raise_first
 from shardsmith.data.provenance import Notes, digest_of
 from shardsmith.data.samples import StoredSamples
 from shardsmith.data.tokenizers import Tokenizer, TokenizerChoice, load_tokenizer
@@ -27,8 +29,8 @@ from shardsmith.data.tokenizing import Recipe, tell_of_special_tokens, write_tok
 from shardsmith.errors import InputError
 from shardsmith.files import LineFollower
 from shardsmith.outputs import not_ours
-from shardsmith.resolve.branching import parent_of
 from shardsmith.resolve.data import starts_documents
+from shardsmith.resolve.parents import parent_of
 from shardsmith.resolve.resuming import order_to_inspect
 from shardsmith.run_folder import RunFolder
 from shardsmith.trainers.loading import read_draft
@@ -88,6 +90,7 @@ def prepare(
         _refuse_to_replace(prefix)
     matches = match_paths(data.model_copy(update={"synthetic": False}), ignores_datasets=True)
     files, recipe = [file for match in matches for file in match.files], Recipe.of(data)
+    raise_first(masked_tables(files), data)
     tokenizer, eod_id = load_tokenizer(recipe.tokenizer), recipe.eod_id
     if append_eod and eod_id is None and not all(file.holds_ids(data.text_key) for file in files):
         raise InputError(f"{data.tokenizer} has no token that ends a document. Pass --eod-id, or --no-append-eod.")
@@ -175,6 +178,11 @@ def inspect_step(
     found = []
     for number in range(first, end)[:count]:
         source, position = samples.locate(number)
-        place = {"sample": number, "source": source.label, "position": position}
+        if source.origins:
+            file, position = source.file_at(position)
+        else:  # its files are not on record
+            window = order.locate("train", number)
+            file, position = order.streams[window.stream].label, window.start
+        place = {"sample": number, "source": file, "position": position}
         found.append(place | _shown(samples[number], tokenizer, max_tokens))
     return {"step": step, "first_sample": first, "batch": end - first, "samples": found}

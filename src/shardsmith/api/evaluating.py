@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from shardsmith.api.configs import load_config
-from shardsmith.api.model_export import export_with, tokenizer_of
+from shardsmith.api.model_export import tokenizer_of, write_model
 from shardsmith.config import native
 from shardsmith.config.layout import Layout
 from shardsmith.config.names import names_of
@@ -27,7 +27,7 @@ from shardsmith.launch.launcher import WORKER, Launcher
 from shardsmith.planner.choice import choose_layout
 from shardsmith.resolve.devices import placed
 from shardsmith.resolve.resolving import resolve, with_layout
-from shardsmith.resolve.resuming import Saved, stored_at
+from shardsmith.resolve.saved import Saved, stored_at
 from shardsmith.run_folder import Parent, RunFolder
 from shardsmith.training.job import Job
 
@@ -54,10 +54,11 @@ def _config_for(stored: Config, overrides: Sequence[str], has_files: bool) -> Co
             "cluster": {} if stored.cluster.is_remote else {"device": stored.cluster.device},
         }
     values["train"]["rampup_batch"] = None
+    values["run"]["token_budget"] = None
     if has_files:  # the run's own data need not be there
         values["data"] |= {"synthetic": True, "validation_paths": {}}
     config = with_shape(placed(load_config(native.escaped(values), *overrides)))
-    config._layout_yields = stored._layout_yields and not is_moved
+    config.data._unchecked = stored.data._unchecked
     return config
 
 
@@ -163,9 +164,9 @@ def generate_with(
         raise InputError(f"The prompt's {len(ids):,} tokens fill the model's {config.model.max_positions:,} positions.")
     (scratch := cache_folder()).mkdir(parents=True, exist_ok=True)  # /tmp is often too small for weights
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        export_with(launcher, run_dir, Path(folder, "model"), saved.step, "fp32", choice)
+        write_model(launcher, saved, config, Path(folder), "fp32", special_ids={"eos_token_id": end})
         sampling = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
-        request = {"folder": f"{folder}/model", "ids": ids, "end": end, "vocab": tokenizer.vocab} | sampling
+        request = {"folder": folder, "ids": ids, "end": end, "vocab": tokenizer.vocab} | sampling
         new = launcher.run(f"{WORKER}:generate", request)[0]
     new = [one for one in new if one != end]
     before, whole = tokenizer.decode(given), tokenizer.decode(given + new)  # together, for the space between them

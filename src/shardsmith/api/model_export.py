@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from shardsmith.api.tokenizer_export import check_ids, start_token_of, write_tokenizer
 from shardsmith.config.families.common import Json
 from shardsmith.config.settings import Config
 from shardsmith.config.values import Precision
@@ -16,7 +17,7 @@ from shardsmith.huggingface.generation import also_ending_at, carry_over, token_
 from shardsmith.huggingface.hub import SETTINGS_FILES, download
 from shardsmith.huggingface.writing import config_json
 from shardsmith.launch.launcher import WORKER, Launcher
-from shardsmith.resolve.resuming import stored_at
+from shardsmith.resolve.saved import Saved, stored_at
 from shardsmith.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,8 @@ def tokenizer_of(config: Config, choice: TokenizerChoice | None, is_quiet: bool 
             log.warning("The run names no tokenizer, so the folder has none. Pass --tokenizer to add the data's.")
         return None
     try:
-        tokenizer = load_tokenizer(choice or TokenizerChoice.of(config.data))
+        own = TokenizerChoice.of(config.data)
+        tokenizer = load_tokenizer(choice._replace(rebuild_tokenizer=own.rebuild_tokenizer) if choice else own)
     except InputError as error:
         raise InputError(f"{error}\nPass --tokenizer if it has moved.") from None
     if tokenizer.vocab > (config.model.vocab or 0):
@@ -79,24 +81,46 @@ def export_with(
     precision: Precision = "fp32",
     choice: TokenizerChoice | None = None,
 ) -> dict[str, Any]:
-    folder, output = RunFolder(run_dir), output.resolve()
+    folder = RunFolder(run_dir)
+    output = output.resolve()
     saved, config = stored_at(folder, step)
-    step = saved.step
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"{output} is there already. Remove it, or choose another folder.")
-    source, tokenizer = _source_of(config, folder), tokenizer_of(config, choice)
-    theirs = config_json(config) | {"torch_dtype": _DTYPE_NAMES[precision]} | _token_ids(config, tokenizer, source)
+    source = _source_of(config, folder)
+    tokenizer = tokenizer_of(config, choice)
+    special_ids = _token_ids(config, tokenizer, source)
 
-    (partial := output.with_name(f".{output.name}.{os.getpid()}.partial")).mkdir(parents=True)
+    partial = output.with_name(f".{output.name}.{os.getpid()}.partial")
+    partial.mkdir(parents=True)
     try:
-        request = {"checkpoints": str(folder.checkpoints), "step": step, "folder": str(partial), "precision": precision}
-        launcher.run(f"{WORKER}:export", request | {"config": config.model_dump(), "model_type": theirs["model_type"]})
-        (partial / "config.json").write_text(json.dumps(theirs, indent=2, sort_keys=True))
+        architecture = write_model(launcher, saved, config, partial, precision, special_ids)
         if tokenizer:
-            tokenizer.save(partial)
+            write_tokenizer(tokenizer, start_token_of(config, tokenizer, saved.sources), partial)
         if source:
             carry_over(source, partial, config.data.eod_id)
+        trusts_code = (choice or config.data).trust_remote_code
+        instead = check_ids(tokenizer, partial, trusts_code) if tokenizer else None
         partial.rename(output)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    return {"folder": str(output), "step": step, "architecture": theirs["architectures"][0]}
+    if instead:
+        log.warning("AutoTokenizer gives other ids for %s than the run trained on. Load %s instead.", output, instead)
+    return {"folder": str(output), "step": saved.step, "architecture": architecture}
+
+
+def write_model(
+    launcher: Launcher, saved: Saved, config: Config, output: Path, precision: Precision, special_ids: Json
+) -> str:
+    """Write a checkpoint's weights and config.json into a folder, and return the name of their architecture."""
+    theirs = config_json(config) | {"torch_dtype": _DTYPE_NAMES[precision]} | special_ids
+    request = {
+        "checkpoints": str(saved.folder.parent),
+        "step": saved.step,
+        "folder": str(output),
+        "precision": precision,
+        "config": config.model_dump(),
+        "model_type": theirs["model_type"],
+    }
+    launcher.run(f"{WORKER}:export", request)
+    (output / "config.json").write_text(json.dumps(theirs, indent=2, sort_keys=True))
+    return str(theirs["architectures"][0])

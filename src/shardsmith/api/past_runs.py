@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from shardsmith.api.configs import load_config
-from shardsmith.config.layout import Layout
+from shardsmith.config.layout import Layout, LayoutSettings
 from shardsmith.config.settings import Config
+from shardsmith.config.stages import stage_at
 from shardsmith.config.stored import run_config
 from shardsmith.config.validation import with_shape
 from shardsmith.errors import InputError
@@ -20,7 +21,7 @@ from shardsmith.planner.learning import Past
 from shardsmith.planner.machine import hardware_of
 from shardsmith.planner.runs import Case, Run, parse_run, read_runs
 from shardsmith.planner.tables import column_name
-from shardsmith.run_folder import RunFolder, TuneFolder
+from shardsmith.run_folder import LastStart, RunFolder, TuneFolder
 from shardsmith.trainers.common.logs import Logs, megatron_step
 from shardsmith.trainers.megatron import log as megatron_log
 from shardsmith.trainers.registry import setting_of, trainer_of, traits_name
@@ -30,7 +31,7 @@ from shardsmith.tuner.journal import read_journal
 
 log = logging.getLogger(__name__)
 
-_LAST_STEPS = 20  # of a run: earlier ones may be of another layout
+_LAST_STEPS = 20  # of a run, whose speed may have drifted since the earlier ones
 _FINISHED, _RAN_OUT = ("", "ok", "success", "finished", "completed", "done"), ("oom", "outofmemory")
 _MEASURED = ("step_time_s", "peak_memory_gib", "tokens_per_s_per_gpu")
 _NAME_A_CARD = "does not say which card it ran on. Pass cluster.hardware, as in cluster.hardware=h100-80gb."
@@ -94,8 +95,31 @@ def _of_config(config: Config, card: Hardware | None, layout: Layout, **measured
     return Past(traits_name(config), setting, layout._replace(options=()), is_here=is_unnamed and not card, **measured)
 
 
+def _with_sizes(config: Config, seq_len: int, global_batch: int) -> Config:
+    return config.updated(data={"seq_len": seq_len, "stages": []}, train={"global_batch": global_batch})
+
+
+def _as_last_started(folder: RunFolder, last_step: int) -> tuple[Config, int]:
+    """Return a run's config with the sizes and the layout that its ranks last had, and the first step with those."""
+    config = run_config(folder)
+    if folder.last_start.exists():
+        try:
+            start = LastStart.model_validate_json(folder.last_start.read_bytes())
+            layout = LayoutSettings(**start.layout)
+        except ValueError:
+            raise InputError(f"{folder.last_start} is damaged.") from None
+        config = _with_sizes(config, start.seq_len, start.global_batch)
+        return config.model_copy(update={"layout": layout}), start.first_step
+    stage = stage_at(config, last_step)
+    if stage.config.layout_yields:
+        raise InputError(f"the layout of its stage from step {stage.first:,} is not on record.")
+    return stage.config, stage.first
+
+
 def _of_run(folder: RunFolder, card: Hardware | None) -> Iterator[Past]:
-    config, lines = run_config(folder), last_lines(folder.metrics)[-_LAST_STEPS:]
+    lines = last_lines(folder.metrics)[-_LAST_STEPS:]
+    config, first_step = _as_last_started(folder, lines[-1]["step"] if lines else 0)
+    lines = [line for line in lines if line["step"] >= first_step]
     whole = [
         line
         for before, line in pairwise(lines)
@@ -115,6 +139,8 @@ def _of_search(folder: TuneFolder, card: Hardware | None) -> Iterator[Past]:
     if not (written := [*folder.root.glob("best.yaml"), *sorted(folder.trials.glob("*/config.yaml"))]):
         raise InputError("it has no config of its trials, and no winner.")
     config = run_config(RunFolder(folder.root.parent), written[0])
+    if config.data.stages:  # the winner's config has them all, and the search was of one
+        config = _with_sizes(config, identity["data.seq_len"], identity["train.global_batch"])
     if config.backend.step_pattern and config.backend.step_unit not in ("s", "ms"):
         raise InputError("its trials measured a metric, and no time.")
     card = recognise(str(identity.get("the device"))) or card

@@ -8,7 +8,7 @@ from typing import Any
 from shardsmith.architecture.shape import Shape
 from shardsmith.config.layout import KEYS, Layout
 from shardsmith.config.settings import AnyConfig, Config
-from shardsmith.config.stages import Stage, has_other_sizes, stages_of
+from shardsmith.config.stages import Stage, stages_of
 from shardsmith.config.validation import with_shape
 from shardsmith.planner.advice import what_fp8_would_gain, what_would_fit, with_devices
 from shardsmith.planner.choice import choose_layout, own_layout, pick, search_space
@@ -17,7 +17,8 @@ from shardsmith.planner.doubt import grounds
 from shardsmith.planner.predictor import Predictor
 from shardsmith.planner.survey import survey
 from shardsmith.report.plans import describe_layout, job_in_words, whole_steps
-from shardsmith.resolve.branching import as_branch, parent_of
+from shardsmith.resolve.branching import as_branch
+from shardsmith.resolve.parents import parent_of
 from shardsmith.resolve.resolving import ResolvedModel, resolve, with_layout
 from shardsmith.trainers.loading import tell_of_import
 from shardsmith.trainers.registry import traits_name
@@ -69,7 +70,7 @@ def plan(config: AnyConfig, *, top: int = 10) -> Plan:
     is_faster = fastest and fitting and found[fastest].step_seconds < _WORTH_A_TRIAL * found[fitting[0]].step_seconds
     doubtful = row(fastest, None) if fastest and is_faster else None
     subject = f"{resolved.on(hardware.name)}; {job_in_words([first, *later])}"
-    stages = [_stage_row(stage, own or chosen, first) for stage in (first, *later)] if later and chosen else []
+    stages = _stage_rows([first, *later], own or chosen) if later and chosen else []
     return Plan(
         rows, best, own_row or None, advice, subject, grounds(predictor.setting), hint or None, doubtful, stages
     )
@@ -83,13 +84,22 @@ def _of_first(resolved: ResolvedModel, first: Stage) -> ResolvedModel:
     return resolve(_alone(first)) if resolved.config.data.stages or first.first > 1 else resolved
 
 
-def _stage_row(stage: Stage, first_layout: Layout | None, first: Stage) -> dict[str, Any]:
-    """With the layout that `train` would give it."""
-    config, predictor = (resolved := resolve(_alone(stage))).config, resolved.predictor
-    layout = choose_layout(config, predictor) if has_other_sizes(config, first.config) else first_layout
-    assert layout
-    sizes = {"seq_len": config.data.seq_len, "global_batch": config.train.global_batch}
-    return {"first_step": stage.first, "last_step": stage.last, **sizes, **describe_layout(layout, predictor, config)}
+def _stage_rows(stages: list[Stage], first_layout: Layout) -> list[dict[str, Any]]:
+    """Describe each stage in the layout that `train` would give it. Stages of the same sizes are planned once."""
+    planned: dict[tuple[int, int], tuple[ResolvedModel, Layout]] = {}
+    rows = []
+    for stage in stages:
+        seq_len, global_batch = sizes = stage.config.sizes
+        if sizes not in planned:
+            resolved = resolve(stage.config)
+            is_like_first = sizes == stages[0].config.sizes
+            layout = first_layout if is_like_first else choose_layout(resolved.config, resolved.predictor)
+            planned[sizes] = resolved, layout
+        resolved, layout = planned[sizes]
+        config = resolved.config.updated(train={"steps": stage.last - stage.first + 1})
+        row = {"first_step": stage.first, "last_step": stage.last, "seq_len": seq_len, "global_batch": global_batch}
+        rows.append(row | describe_layout(layout, resolved.predictor, config))
+    return rows
 
 
 def within_days(config: AnyConfig, days: float) -> Config:

@@ -1,5 +1,6 @@
 """`tune`."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -7,6 +8,7 @@ from pathlib import Path
 
 from shardsmith.api.rehearsing import ours_alone, set_stage
 from shardsmith.config.settings import AnyConfig, Config
+from shardsmith.config.stages import stages_of
 from shardsmith.config.validation import with_shape
 from shardsmith.data.mixing import plain_order
 from shardsmith.data.sources import fingerprint
@@ -14,10 +16,12 @@ from shardsmith.launch.clusters import open_launcher, refuse_joining
 from shardsmith.launch.launcher import Launcher
 from shardsmith.launch.programs import PROGRAM_RANK
 from shardsmith.locks import hold_folder
+from shardsmith.resolve.data import resolve_model
 from shardsmith.resolve.devices import datasheet_flops, peak_flops, placed
 from shardsmith.resolve.pretrained import as_stored
 from shardsmith.resolve.resolving import resolve
-from shardsmith.resolve.resuming import Saved, filled_in
+from shardsmith.resolve.saved import Saved, filled_in
+from shardsmith.resolve.staging import stage_to_tune
 from shardsmith.run_folder import RunFolder, TuneFolder
 from shardsmith.supervisor.requeueing import requeued_if_cut_short
 from shardsmith.trainers.external import ExternalBackend
@@ -26,7 +30,10 @@ from shardsmith.trainers.native.trials import NativeBackend
 from shardsmith.trainers.registry import trainer_of
 from shardsmith.training.job import Job
 from shardsmith.tuner.identity import trial_identity
+from shardsmith.tuner.journal import read_journal
 from shardsmith.tuner.running import ProgressCallback, Subject, TuneResult, search
+
+log = logging.getLogger(__name__)
 
 
 def tune(config: AnyConfig, *, rehearse: bool = False, on_progress: ProgressCallback | None = None) -> TuneResult:
@@ -62,23 +69,39 @@ def _holding(config: AnyConfig) -> Iterator[TuneFolder]:
         yield folder
 
 
+def _whole_and_tuned(config: Config, folder: TuneFolder) -> tuple[Config, Config]:
+    """Return a run's config with all its stages, and that of the stage whose layouts are to be measured."""
+    if not config.data.stages:
+        return config, config
+    whole = resolve_model(config)
+    if folder.journal.exists():
+        identity, entries = read_journal(folder)
+        if entries and "train.z_loss" not in identity:  # the journals that lack this key are all of the first stage
+            log.info("Going on with the search for the first stage. Remove %s to tune for the longest.", folder.root)
+            return whole, stages_of(whole)[0].config
+    return whole, stage_to_tune(whole).config
+
+
 def rehearse_layouts(launcher: Launcher, config: Config, on_progress: ProgressCallback | None = None) -> TuneResult:
     with _holding(config) as folder:
+        whole, config = _whole_and_tuned(filled_in(config), folder.rehearsal)
         resolved, backend = set_stage(config, launcher)
         device, hardware = resolved.device, resolved.predictor.setting.hardware
         identity = trial_identity(resolved.config.updated(cluster={"device": device.kind}), device, is_rehearsal=True)
         identity["the predicted links"] = f"{hardware.link_gb_per_second:g} GB/s and {hardware.network_gbps:g} Gbit/s"
-        return search(Subject(resolved, backend, None, identity, is_rehearsal=True), folder, on_progress)
+        return search(Subject(resolved, backend, None, identity, is_rehearsal=True, whole=whole), folder, on_progress)
 
 
 def tune_with(launcher: Launcher, config: Config, on_progress: ProgressCallback | None = None) -> TuneResult:
     tell_of_import(config, "Measured without")
     with _holding(config) as folder:
-        resolved = resolve(filled_in(config), launcher)
+        whole, config = _whole_and_tuned(filled_in(config), folder)
+        resolved = resolve(config, launcher)
         if config.model.pretrained and Path(config.model.pretrained).is_dir() and not Saved.of(config):
             resolved = as_stored(resolved, Path(config.model.pretrained), launcher)
         config, device, sources = resolved.config, resolved.device, resolved.sources
         job = Job(config=config, data=plain_order(sources, config), peak_flops=peak_flops(config, device, launcher))
         data = {"the data's fingerprint": fingerprint(sources) if sources else "synthetic", "PyTorch": version("torch")}
-        subject = Subject(resolved, NativeBackend(job, launcher), job.peak_flops, trial_identity(config, device) | data)
+        identity = trial_identity(config, device) | data
+        subject = Subject(resolved, NativeBackend(job, launcher), job.peak_flops, identity, whole=whole)
         return search(subject, folder, on_progress)

@@ -22,7 +22,8 @@ _SOFT_SHAPE_KEYS += CONTEXT_KEYS
 _NOT_COMPARED = {
     # What these come to is the tokens, which are compared.
     "data": {"paths", "weights", "formats", "file_list", "synthetic", "text_key", "merge_file"}
-    | {"trust_remote_code", "cache_dir", "document_tokens", "names", "token_dtype", "validation_paths", "stages"},
+    | {"trust_remote_code", "cache_dir", "document_tokens", "names", "token_dtype", "validation_paths", "stages"}
+    | {"rebuild_tokenizer"},
     "train": {"steps", "tokens", "precision", "fp8", "compile", "loss_scale", "loss_scale_window", "skip_steps"},
     "optimizer": {"state_precision", "anneal_steps"},
 }
@@ -59,7 +60,16 @@ def identify(config: Config) -> Identity:
         recipe |= {f"{section}.{key}": value for key, value in getattr(config, section) if key not in free}
     recipe |= {"data.tokenizer": known_by_content(config.data.tokenizer, TOKENIZER_FILES)}
     recipe |= {"data.bos": bool(config.data.bos), "run.eval_batches": config.run.eval_batches}
-    return json.loads(json.dumps({"model": model, "recipe": recipe, "kept": {"data.formats": config.data.formats}}))
+    kept = {
+        "data.formats": config.data.formats,
+        "data.rebuild_tokenizer": bool(config.data.rebuild_tokenizer),
+        "unchecked": sorted(config.data._unchecked),
+    }
+    return json.loads(json.dumps({"model": model, "recipe": recipe, "kept": kept}))
+
+
+def has_same_tokenizer(saved: Identity, config: Config) -> bool:
+    return _is_same(saved["recipe"]["data.tokenizer"], known_by_content(config.data.tokenizer, TOKENIZER_FILES))
 
 
 def _is_named(value: Any) -> bool:

@@ -14,6 +14,7 @@ import yaml
 from shardsmith.checkpoint import catalog
 from shardsmith.checkpoint.identity import TOKENIZER_FILES, WEIGHT_FILES, known_by_content
 from shardsmith.config.learning_rate import learning_rate
+from shardsmith.config.names import folder_and_name
 from shardsmith.config.native import read_file
 from shardsmith.config.secrets import without_commands
 from shardsmith.config.settings import Config, DataSettings
@@ -92,11 +93,23 @@ def _formats(then: DataSettings, now: DataSettings) -> dict[str, FileFormat]:
         for match in matches:
             today = set()
             with suppress(InputError):
-                today = set(list_entry(match.entry, data.model_copy(update={"formats": {}})).files)
+                plain = data.model_copy(update={"formats": {}})
+                plain._unchecked = frozenset(folder_and_name(file.path) for file in match.files)
+                today = set(list_entry(match.entry, plain).files)
             others = (file for file in match.files if file not in today)
             formats |= {path.name + ".idx" * (kind == "indexed"): kind for path, kind in others}
         break
     return formats
+
+
+def _reading_in_1(then: DataSettings, now: DataSettings) -> dict[str, Any]:
+    """Version 1 checked none of its files, and let transformers rebuild the tokenizer of its text."""
+    _, matches = next(_listings(then, now), (then, []))
+    files = [file for match in matches for file in match.files]
+    return {
+        "data.rebuild_tokenizer": any(file.format != "indexed" for file in files) or not files,
+        "unchecked": [folder_and_name(file.path) for file in files],
+    }
 
 
 def upgraded(manifest: dict[str, Any], folder: RunFolder, config: Config) -> dict[str, Any]:
@@ -111,7 +124,7 @@ def upgraded(manifest: dict[str, Any], folder: RunFolder, config: Config) -> dic
     identity = {
         "model": model | start,
         "recipe": recipe | reading | {"run.eval_batches": then.run.eval_batches},
-        "kept": {"data.formats": _formats(then.data, config.data)},
+        "kept": {"data.formats": _formats(then.data, config.data)} | _reading_in_1(then.data, config.data),
     }
     first_loss = next((line["loss"] for line in LineFollower(folder.metrics) if line["loss"] is not None), None)
     line = folder.metrics_of(state["step"])  # since people extend a run by editing its config
@@ -126,6 +139,7 @@ def data_order(manifest: dict[str, Any], folder: RunFolder, checkpoint: Path, co
         return DataOrder()
     fixed = {key: recipe[f"data.{key}"] for key in ("seq_len", "split", "eod_id", "special_tokens", "bos")}
     fixed |= {"formats": formats, "cache_dir": config.data.cache_dir, "synthetic": False}
+    fixed["rebuild_tokenizer"] = manifest["identity"]["kept"]["data.rebuild_tokenizer"]
     train = {key: recipe[f"train.{key}"] for key in ("seed", "global_batch")}
     stored, made_at = _its_config(folder, config), (checkpoint / catalog.MANIFEST).stat().st_mtime
     listings = list(_listings(stored.data, config.data))

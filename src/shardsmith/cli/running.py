@@ -40,11 +40,10 @@ def queue(config: "AnyConfig", output: Output, words: list[str], sources: list[s
 
 def show_training(config: "AnyConfig", output: Output, **options: Any) -> dict[str, Any]:
     from shardsmith.api.training import train
-    from shardsmith.config.settings import Config
     from shardsmith.report.progress import training_progress
-    from shardsmith.resolve.branching import as_branch
+    from shardsmith.resolve.saved import filled_in
 
-    steps = as_branch(config).train.steps if isinstance(config, Config) and config.run.init_from else config.train.steps
+    steps = filled_in(config, options.get("step")).train.steps
     with training_progress(output.console, steps) as show:
         try:
             result = train(config, on_step=show, **options)
@@ -62,12 +61,14 @@ def show_tuning(config: "AnyConfig", output: Output, then_train: bool, rehearses
     from shardsmith.config.validation import refuse_to_learn_something_else
     from shardsmith.report.progress import tuning_progress
     from shardsmith.report.tables import trial_table
+    from shardsmith.resolve.parents import owning_its_start_early
     from shardsmith.resolve.resuming import check_can_resume
     from shardsmith.trainers.registry import trainer_of
 
     if then_train and trainer_of(config).is_ours:
         refuse_to_learn_something_else(config)  # now, and not after the search
-        check_can_resume(config)
+        with owning_its_start_early(config):
+            check_can_resume(config)
     with tuning_progress(output.console) as show:
         try:
             result = tune(config, rehearse=rehearses, on_progress=show)

@@ -25,22 +25,25 @@ class Rampup(NamedTuple):
             return self.global_batch
         return self.start + consumed * self._num_stages // self.samples * self.increment
 
-    def _stages(self) -> Iterator[tuple[int, int]]:
-        """Each batch size below the full one, with its number of steps."""
-        consumed = 0
+    def _stages(self, consumed: int) -> Iterator[tuple[int, int]]:
+        """Yield each batch size below the full one that is still to come, with its number of steps."""
         while (batch := self.batch_at(consumed)) < self.global_batch:
             end = -(-((batch - self.start) // self.increment + 1) * self.samples // self._num_stages)
             yield batch, (steps := -(-(end - consumed) // batch))
             consumed += batch * steps
 
-    def samples_after(self, steps: int) -> int:
-        samples = 0
-        for batch, length in self._stages():
-            samples, steps = samples + batch * min(steps, length), max(0, steps - length)
+    def samples_after(self, steps: int, consumed: int = 0) -> int:
+        """Count the samples of a run that has `consumed` some, and then takes so many more steps."""
+        samples = consumed
+        for batch, length in self._stages(consumed):
+            samples += batch * min(steps, length)
+            steps = max(0, steps - length)
         return samples + steps * self.global_batch
 
-    def steps_within(self, samples: int) -> int:
+    def steps_within(self, samples: int, consumed: int = 0) -> int:
+        """Count the whole steps that so many more samples are enough for."""
         steps = 0
-        for batch, length in self._stages():
-            steps, samples = steps + min(length, samples // batch), max(0, samples - batch * length)
+        for batch, length in self._stages(consumed):
+            steps += min(length, samples // batch)
+            samples = max(0, samples - batch * length)
         return steps + samples // self.global_batch

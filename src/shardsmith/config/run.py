@@ -18,6 +18,8 @@ class RunSettings(Section):
     """Takes only its weights, and starts at step 0 with a fresh optimizer and the data's beginning."""
     started_in: str | None = None
     """Written by Shardsmith: the working directory, by which a run's own config finds its data from anywhere."""
+    token_budget: tuple[Count, Count] | None = None
+    """Written by Shardsmith: `train.tokens`, and the steps that it came to. It holds until `train.steps` is changed."""
     save_every: Natural = 1000
     """Steps between checkpoints; 0 is none. The last step is always saved."""
     keep_last: Count | None = 3

@@ -1,14 +1,16 @@
 """The settings, with their types, defaults and meanings. Some sections have a file of their own."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from shardsmith.config.cluster import ClusterSettings
+from shardsmith.config.consumed import History
 from shardsmith.config.imported import Imported
 from shardsmith.config.layout import LayoutSettings
 from shardsmith.config.model import ModelSettings, RotaryScaling
-from shardsmith.config.names import names_of
+from shardsmith.config.names import folder_and_name, names_of
 from shardsmith.config.run import GuardSettings, RunSettings
 from shardsmith.config.secrets import References
 from shardsmith.config.tuning import BackendSettings, TuneSettings
@@ -74,7 +76,8 @@ class DataSettings(Section):
     weights: Annotated[list[NonNegative] | None, Listed] = None
     """One relative weight per path. Default: each in proportion to its size."""
     formats: dict[str, FileFormat] = {}
-    """File name: `text`, `jsonl`, `parquet`, `arrow`, `indexed` or `tokens`. It is read so, and never left out."""
+    """A file's `name` or `folder/name`: `text`, `jsonl`, `parquet`, `arrow`, `indexed` or `tokens`. It is read so, and
+    never left out."""
     token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None
     """Of files of tokens that do not state theirs. Default: the widest that suits the vocabulary."""
     validation_paths: dict[Name, Annotated[list[str], Listed, Field(min_length=1)]] = {}
@@ -91,6 +94,9 @@ class DataSettings(Section):
     """GPT-2's merges.txt, which goes with its vocab.json."""
     trust_remote_code: bool = False
     """Lets a tokenizer's own Python code run."""
+    rebuild_tokenizer: bool | None = None
+    """transformers rebuilds a folder's tokenizer.json by the model's type, which may change the ids. Default: only for
+    a run or for prepared data that began so."""
     text_key: str = "text"
     """The field or column that holds a document. A table without `text` is read by its `input_ids`."""
     cache_dir: Folder | None = None
@@ -111,6 +117,19 @@ class DataSettings(Section):
     """For predictions with that mask: a typical token's document's length. `train` and `tune` measure it by default."""
     mask_eod_loss: bool = False
     """No loss on predicting a document's first token."""
+
+    # Files that a run was already training on before they would have been refused or left out, each as `folder/name`.
+    _unchecked: frozenset[str] = PrivateAttr(frozenset())
+
+    def is_unchecked(self, path: Path) -> bool:
+        """Say whether the run goes on with this file whatever it turns out to be, because it has always read it."""
+        return bool(self._unchecked) and folder_and_name(path) in self._unchecked
+
+    def stated_format(self, path: Path) -> FileFormat | None:
+        """Return what `formats` says of a file, by its name or by its folder and name."""
+        if not self.formats:
+            return None
+        return self.formats.get(folder_and_name(path)) or self.formats.get(path.name)
 
     @field_validator("validation_paths", mode="before")
     @classmethod
@@ -281,8 +300,7 @@ class AnyConfig(Section):
     _origins: dict[str, str] = PrivateAttr(default_factory=dict)  # dotted key: the file that set it
     _references: References = PrivateAttr(default_factory=dict)
     _imported: Imported | None = PrivateAttr(None)
-    _tokens: int | None = PrivateAttr(None)  # `train.tokens`, once it has been turned into steps
-    _layout_yields: bool = PrivateAttr(False)  # it was given for another length or batch
+    _history: History = PrivateAttr(History())
 
     def __eq__(self, other: object) -> bool:
         """Where the values came from makes no difference."""
@@ -323,6 +341,16 @@ class _ModelAndData(Section):
 
 class Config(AnyConfig, _ModelAndData):
     """The last base's sections come first, in files and in messages."""
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """The sequence length and the global batch, which decide what layouts are valid."""
+        return self.data.seq_len, self.train.global_batch
+
+    @property
+    def layout_yields(self) -> bool:
+        """Whether `layout` was given or measured for other sizes, so that it holds only as far as it works."""
+        return self.tune.layout_sizes not in (None, self.sizes)
 
 
 SomeConfig = TypeVar("SomeConfig", bound=AnyConfig)

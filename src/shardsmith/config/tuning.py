@@ -80,3 +80,6 @@ class TuneSettings(Section):
     """A trial is ended after this long. Default: when it hangs, or the budget ends."""
     chosen: list[str] = []
     """Written by Shardsmith: the layout keys that it chose. They are planned anew for another number of devices."""
+    layout_sizes: tuple[Count, Count] | None = None
+    """Written by Shardsmith: the sequence length and global batch that `layout` is for. At other sizes its keys hold
+    while they are valid and predicted to fit."""

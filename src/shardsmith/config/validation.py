@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
@@ -10,12 +11,14 @@ from shardsmith.config.families import FAMILIES
 from shardsmith.config.imported import Imported
 from shardsmith.config.secrets import References, without_secrets
 from shardsmith.config.settings import AnyConfig, Config, describe_setting
-from shardsmith.config.stages import all_stages, steps_reaching
+from shardsmith.config.stages import all_stages, with_token_budget
 from shardsmith.config.values import SettingError, nearest
 from shardsmith.errors import InputError
+from shardsmith.run_folder import RunFolder
 
 _MAX_ERRORS_SHOWN = 5
 _SHAPE_KEYS = ["model.layers", "model.hidden", "model.heads", "data.seq_len"]
+_DECIDING_TOKENS = ("train.global_batch", "train.rampup_batch", "data.seq_len", "data.stages")
 # What other tools call a key, where that looks more like another of ours.
 _USUAL_NAMES = {"learning_rate": "lr", "batch_size": "global_batch", "max_steps": "steps", "num_heads": "heads"}
 
@@ -90,16 +93,40 @@ def _explain(error: Any, draft: Draft) -> str:
     return describe_setting(key, value, draft.origins, problem)
 
 
+def _is_set_over(config: AnyConfig, written: str, *prefixes: str) -> bool:
+    """Say whether a key with one of these prefixes comes from elsewhere than a key that Shardsmith has `written`."""
+    writer = config._origins.get(written)
+    return any(key.startswith(prefixes) and origin != writer for key, origin in config._origins.items())
+
+
 def _with_tokens_as_steps(config: AnyConfig) -> AnyConfig:
     if (tokens := config.train.tokens) is None:
-        return config
+        return _with_stored_budget(config) if isinstance(config, Config) else config
     if "steps" in config.train.model_fields_set:
         raise config.blame("train.tokens", "cannot go with train.steps. Remove one.")
     if not isinstance(config, Config):
         raise config.blame("train.tokens", "needs data.seq_len, to count the steps. Set train.steps.")
-    steps, config._tokens = steps_reaching(all_stages(config), tokens), tokens
     config._origins["train.steps"] = config._origins.get("train.tokens", "")
-    return config.updated(train={"steps": steps, "tokens": None})
+    return with_token_budget(config, tokens)
+
+
+def _with_stored_budget(config: Config) -> Config:
+    """A stored config has its budget of tokens as steps. Other steps replace the budget, and other sizes keep it."""
+    if not config.run.token_budget:
+        return config
+    tokens, steps = config.run.token_budget
+    if steps != config.train.steps or _is_set_over(config, "run.token_budget", "train.steps"):
+        return config.updated(run={"token_budget": None})
+    if _is_set_over(config, "run.token_budget", *_DECIDING_TOKENS):
+        return with_token_budget(config, tokens)
+    return config
+
+
+def _check_stages(config: Config) -> None:
+    if config.train.rampup_batch:
+        raise config.blame("train.rampup_batch", "cannot go with data.stages. Give the ramp as stages.")
+    goes_on = config.run.init_from or RunFolder(Path(config.run.dir)).checkpoints.exists()
+    all_stages(config, refuses_disorder=not goes_on)  # otherwise the order follows from the checkpoint's counts
 
 
 def _validate(draft: Draft) -> tuple[AnyConfig | None, list[str]]:
@@ -129,9 +156,9 @@ def _validate(draft: Draft) -> tuple[AnyConfig | None, list[str]]:
             config = config.updated(run={"init_weights_only": False})
     config._origins.update(draft.origins)
     if isinstance(config, Config) and config.data.stages:
-        if config.train.rampup_batch:
-            raise config.blame("train.rampup_batch", "cannot go with data.stages. Give the ramp as stages.")
-        all_stages(config)
+        _check_stages(config)
+    elif _is_set_over(config, "tune.layout_sizes", "layout."):  # a layout that the user gives is for the job as it is
+        config = config.updated(tune={"layout_sizes": None})
     config = _with_tokens_as_steps(config)
     config._imported, config._references = draft.imported, draft.references
     return config, []

@@ -31,11 +31,19 @@ class DataFile(NamedTuple):
     path: Path
     format: FileFormat
 
+    @property
+    def content(self) -> Path:
+        """The file that holds the data. An indexed dataset's `path` is only its prefix."""
+        return Path(f"{self.path}.bin") if self.format == "indexed" else self.path
+
+    @property
+    def is_table(self) -> bool:
+        return self.format in ("parquet", "arrow")
+
     def holds_ids(self, text_key: str) -> bool:
-        is_table = self.format in ("parquet", "arrow")
-        return self.format in READ_IN_PLACE or (
-            is_table and holds_ids(self.path, text_key, self.path.stat().st_mtime_ns)
-        )
+        if self.is_table:
+            return holds_ids(self.path, text_key, self.path.stat().st_mtime_ns)
+        return self.format in READ_IN_PLACE
 
 
 class Piece(NamedTuple):
@@ -95,7 +103,7 @@ def format_of(path: Path) -> FileFormat:
 
 
 def _pieces(file: BinaryIO, data: DataFile, text_key: str) -> Iterator[Piece]:
-    if data.format in ("parquet", "arrow"):
+    if data.is_table:
         yield from map(Piece, read_rows(file, data.path, text_key))
         return
     # Bytes that are not UTF-8 become lone surrogates, so that their line can be named.

@@ -6,8 +6,8 @@ import numpy as np
 
 from shardsmith.data.order import DataOrder
 from shardsmith.data.provenance import Part, digest_of
-from shardsmith.data.reading import SourceReader
-from shardsmith.data.sources import Origin, Source
+from shardsmith.data.reading import reader_of
+from shardsmith.data.source import Origin, Source
 from shardsmith.data.streams import Extent
 
 _MOST_PAIRS = 2500  # of a missing file and a new one, that are compared
@@ -55,7 +55,10 @@ def as_known(sources: list[Source], order: DataOrder) -> list[Source]:
 def shares_text(source: Source, old: Extent, successor: Source, new: Extent) -> bool:
     """Whether a quarter of some short runs of the old tokens, of that source, are among the new."""
     starts = np.linspace(old.start, max(old.start, old.end - _PROBE_TOKENS), _PROBES, dtype=np.int64).tolist()
-    reader, dtype = SourceReader(source), np.dtype(successor.dtype)
+    if successor.stores:  # a file's tokens all lie in one
+        new = next(successor.stored_as(new.start, new.end))
+        successor = successor.stores[new.prefix]
+    reader, dtype = reader_of(source), np.dtype(successor.dtype)
     probes = [reader[start : start + _PROBE_TOKENS].astype(dtype).tobytes() for start in starts]
     start, end = ((successor.offset or 0) + place * dtype.itemsize for place in new[1:])
     with successor.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:

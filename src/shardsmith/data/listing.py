@@ -1,10 +1,8 @@
 """Which files an entry of `data.paths` stands for. A folder or a pattern gives its data, and not all that is in it."""
 
 import glob
-import json
 import logging
 import os
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,28 +10,16 @@ from typing import NamedTuple
 
 from shardsmith.config.names import names_of
 from shardsmith.config.settings import DataSettings
-from shardsmith.config.values import FileFormat
-from shardsmith.data.documents import FORMAT_NAMES, READ_IN_PLACE, DataFile, format_of, holds_json_lines, kind_of
+from shardsmith.data.arrays import look_at
+from shardsmith.data.documents import FORMAT_NAMES, READ_IN_PLACE, DataFile, format_of
 from shardsmith.data.file_list import read_file_list
+from shardsmith.data.leaving_out import NOT_DATA, SPLITS, files_to_leave_out, words_of
+from shardsmith.data.objections import Objection
 from shardsmith.data.provenance import NOTES_SUFFIX
-from shardsmith.errors import InputError
+from shardsmith.errors import InputError, some_of
 from shardsmith.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
-
-_NOT_DATA = re.compile(
-    r"""(readme|licen[cs]e|copying|notice|changelog|citation|dataset_?card)(\.(md|txt|rst|cff)|[-_].*\.md)?
-    | (dataset_infos?|dataset_dict|state|meta(data)?|manifest|stats|index)\.jsonl? | _success | (md5|sha\d+)sums(\.txt)?
-    | .*\.(md5|sha256|crc|lock|ds\.(index|metadata|loss)) | cache-[0-9a-f]{16}\w*\.arrow""",
-    re.VERBOSE | re.IGNORECASE,
-)
-_SETTINGS_AND_TABLES = {".yaml", ".yml", ".toml", ".ini", ".cfg", ".csv", ".tsv", ".log"}
-_PROSE = {"", ".txt", ".text", ".raw", ".tokens"}
-_HELD_OUT = {"test", "valid", "validation", "val", "dev", "eval", "heldout"}
-_FILLERS = {"of", "text", "document", "part", "split", "set", "data", "shard", "chunk", "gz", "zst", "bz", "xz"}
-_SPLITS = "test or validation splits"
-_SMALL_BYTES = 2**20
-_NAMES_SHOWN = 3
 
 
 class Match(NamedTuple):
@@ -44,6 +30,7 @@ class Match(NamedTuple):
     weight: float | None = None
     left: tuple[tuple[Path, str], ...] = ()  # with the reason
     name: str = ""
+    is_named: bool = False  # by the user, and not after its path
 
     @property
     def texts(self) -> list[DataFile]:
@@ -72,68 +59,8 @@ def _glob(pattern: str) -> list[str]:
     return [name for folder in folders for name in _glob(f"{glob.escape(folder)}/{'/'.join(below) or '*'}")]
 
 
-def _words(name: str) -> set[str]:
-    return set(re.findall("[a-z]+", name.lower()))
-
-
-def _is_held_out(file: DataFile, root: Path, asked: set[str], has_training_split: bool) -> bool:
-    """`asked` are the words of a pattern. Source code has tests too, and a title may have any word."""
-    if file.format == "text" and kind_of(file.path) not in _PROSE:
-        return False
-
-    def telling(name: str) -> list[str]:
-        words = (re.sub("(?<=.)(set|data|split)$", "", word) for word in re.findall("[a-z]+", name.lower()))
-        return [word for word in words if word not in _FILLERS and f".{word}" != kind_of(file.path)]
-
-    names = telling(file.path.name)
-    if not has_training_split and len(names) > 1:  # only where a split's name is usually put
-        is_title = file.format == "text" and len(names) > 2
-        names = [] if is_title else [names[-1], *{names[0]} - {"dev", "eval"}]
-    folders = [words[0] for words in map(telling, file.path.relative_to(root).parent.parts) if len(words) == 1]
-    return bool({*names, *folders} & _HELD_OUT - asked) and "train" not in telling(file.path.name)
-
-
-def _saved_shards(folder: Path) -> set[str] | None:
-    """Of a `save_to_disk` folder. Saving there again leaves the earlier shards behind."""
-    if not (state := folder / "state.json").is_file() or not (folder / "dataset_info.json").is_file():
-        return None
-    try:
-        names = {one["filename"] for one in json.loads(state.read_bytes())["_data_files"]}
-    except (OSError, ValueError, LookupError, TypeError):
-        raise InputError(f"{state} does not list the dataset's shards. Save the dataset again.") from None
-    if missing := sorted(name for name in names if not (folder / name).is_file()):
-        raise InputError(f"{state} lists shards that are not there: {some_of(missing)}. Copy the dataset again.")
-    return names
-
-
-def _sorted_out(files: list[DataFile], root: Path, pattern: str, data: DataSettings) -> dict[Path, str]:
-    """Those that are not to be trained on, each with the reason."""
-    has_training_split = any("train" in _words(str(file.path.relative_to(root))) for file in files)
-    asked, left = _words(pattern), {}
-    saved = {up: _saved_shards(up) for up in {file.path.parent for file in files if file.format == "arrow"}}
-    for file in files:
-        path = file.path
-        if _NOT_DATA.fullmatch(path.name):
-            left[path] = "notes and metadata"
-        elif file.format == "arrow" and path.name not in (saved[path.parent] or [path.name]):
-            left[path] = "shards of an earlier save"
-        elif _is_held_out(file, root, asked, has_training_split):
-            left[path] = _SPLITS
-    rest = [file for file in files if file.path not in left]
-
-    def is_data(file: DataFile) -> bool:
-        if kind_of(file.path) == ".json" and file.path.stat().st_size < _SMALL_BYTES:
-            return holds_json_lines(file.path, data.text_key)
-        return file.format != "text" or kind_of(file.path) in _PROSE
-
-    others = [file for file in rest if not is_data(file)]
-    if not any(file.format != "text" for file in set(rest) - set(others)):  # then code and Markdown are text too
-        others = [file for file in others if file.format != "text" or kind_of(file.path) in _SETTINGS_AND_TABLES]
-    return left | ({file.path: "not of the data's kind" for file in others} if len(others) < len(rest) else {})
-
-
-def as_files(paths: list[Path], formats: dict[str, FileFormat]) -> list[DataFile]:
-    found = (DataFile(path, formats.get(path.name) or format_of(path)) for path in paths)
+def as_files(paths: list[Path], data: DataSettings) -> list[DataFile]:
+    found = (DataFile(path, data.stated_format(path) or format_of(path)) for path in paths)
     return list(dict.fromkeys(f._replace(path=f.path.with_suffix("")) if f.format == "indexed" else f for f in found))
 
 
@@ -141,16 +68,21 @@ def pair_at(path: Path) -> list[Path]:
     return [file for suffix in (".idx", ".bin") if (file := Path(f"{path}{suffix}")).is_file()]
 
 
+def _is_megatrons_cache(path: Path) -> bool:
+    """Megatron keeps a dataset's index maps in `PREFIX/cache/`, and so makes a folder of the dataset's name."""
+    return path.is_dir() and (path / "cache").is_dir() and len(list(path.iterdir())) == 1
+
+
 def list_entry(entry: str, data: DataSettings, ignores_datasets: bool = False) -> Match:
     path = Path(entry).expanduser()
     if (pair := pair_at(path)) and not ignores_datasets:
-        if not path.exists() or pair[0].name in data.formats:
+        if not path.exists() or data.stated_format(pair[0]) or _is_megatrons_cache(path):
             return Match(entry, [DataFile(path, "indexed")])
         if not entry.endswith("/"):
             other = f"{entry}/" if path.is_dir() else f"a pattern that matches {path.name} alone"
             raise InputError(f"{entry} is both a dataset's prefix and a name of its own. Write {pair[0]}, or {other}.")
     if path.is_file() and not (ignores_datasets and format_of(path) in READ_IN_PLACE):
-        return Match(entry, as_files([path], data.formats))
+        return Match(entry, as_files([path], data))
     pattern = f"{glob.escape(str(path))}/**" if path.is_dir() else str(path)
     root = path if path.is_dir() else next(one for one in [*path.parents, Path()] if not glob.has_magic(str(one)))
     paths = [Path(name) for name in sorted(set(_glob(pattern) or _glob(f"{pattern}.idx"))) if Path(name).is_file()]
@@ -158,16 +90,19 @@ def list_entry(entry: str, data: DataSettings, ignores_datasets: bool = False) -
     folders = {up for one in {path.parent for path in paths} for up in (one, *one.parents) if up.is_relative_to(root)}
     runs = [run for run in map(RunFolder, folders) if run.has_been_used]
     left = {one: "a run's own files" for one in paths if any(run.owns(one) for run in runs)}
-    files = as_files([one for one in paths if one not in left], data.formats)
+    files = as_files([one for one in paths if one not in left], data)
     files = [file for file in files if file.format not in READ_IN_PLACE or not ignores_datasets]
-    left |= _sorted_out(files, root, "" if path.is_dir() else str(path.relative_to(root)), data)
-    left = {one: why for one, why in left.items() if not {one.name, f"{one.name}.idx"} & data.formats.keys()}
+    left |= files_to_leave_out(files, root, "" if path.is_dir() else str(path.relative_to(root)), data)
+    for stated in [one for one in left if data.stated_format(one) or data.stated_format(Path(f"{one}.idx"))]:
+        del left[stated]
     return Match(entry, [file for file in files if file.path not in left], left=tuple(left.items()))
 
 
 def _inode(file: DataFile) -> object:
-    path = Path(f"{file.path}.bin") if file.format == "indexed" else file.path
-    return ((stat := path.stat()).st_dev, stat.st_ino) if path.exists() else path
+    if not file.content.exists():
+        return file.content
+    stat = file.content.stat()
+    return stat.st_dev, stat.st_ino
 
 
 def _each_once(matches: list[Match]) -> list[Match]:
@@ -203,9 +138,9 @@ def match_held_out(name: str, paths: list[str], data: DataSettings) -> list[Matc
     matches = []
     for entry in paths:
         match = list_entry(entry, data)
-        splits = [Path(f"{one}.idx") if pair_at(one) else one for one, why in match.left if why == _SPLITS]
-        is_training = any("train" in _words(f"{file.path.name} {file.path.parent.name}") for file in match.files)
-        files = as_files([one for one in splits if not _NOT_DATA.fullmatch(one.name)], data.formats)
+        splits = [Path(f"{one}.idx") if pair_at(one) else one for one, why in match.left if why == SPLITS]
+        is_training = any("train" in words_of(f"{file.path.name} {file.path.parent.name}") for file in match.files)
+        files = as_files([one for one in splits if not NOT_DATA.fullmatch(one.name)], data)
         if not (files := files if files and is_training else match.files + files):
             raise InputError(f"{entry}, of the validation set {name}, names no data (looked from {Path.cwd()}).")
         matches.append(Match(entry, files, name=name))
@@ -229,8 +164,9 @@ def match_paths(data: DataSettings, ignores_datasets: bool = False) -> list[Matc
     if data.synthetic:
         return []
     key = "data.file_list" if data.file_list else "data.paths"
+    is_named = bool(data.names or data.file_list)
     matches = [
-        list_entry(entry, data, ignores_datasets)._replace(weight=weight, name=name)
+        list_entry(entry, data, ignores_datasets)._replace(weight=weight, name=name, is_named=is_named)
         for entry, weight, name in entries(data)
     ]
     matches = _without_held_out(matches, data)
@@ -258,8 +194,18 @@ def _left(*matches: Match) -> str:
     return "; ".join(f"{reason} ({some_of(names)})" for reason, names in by_reason.items())
 
 
-def some_of(names: list[str]) -> str:
-    return ", ".join(names[:_NAMES_SHOWN]) + f" and {len(names) - _NAMES_SHOWN:,} more" * (len(names) > _NAMES_SHOWN)
+def unlike_arrays(matches: list[Match], data: DataSettings) -> Iterator[Objection]:
+    """Find the entries that hold arrays of several kinds, of which some cannot be the dataset's tokens."""
+    for match in matches:
+        files = [file for file in match.files if file.format in READ_IN_PLACE and not data.stated_format(file.path)]
+        by_kind = defaultdict(list)
+        for file in files if len(files) > 1 else []:
+            if kind := look_at(file).kind:
+                by_kind[kind].append(file.content.name)
+        if len(by_kind) > 1:
+            kinds = "; ".join(f"{kind} ({some_of(names)})" for kind, names in by_kind.items())
+            remedy = "Name the files of tokens with a pattern, or with one for each kind if all are tokens."
+            yield Objection([file.path for file in files], f"{match.entry} holds unlike arrays: {kinds}.", remedy)
 
 
 def tell_of(matches: list[Match]) -> None:

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from shardsmith.config.settings import Config
 from shardsmith.data.kinship import as_known, shares_text
-from shardsmith.data.listing import some_of
+from shardsmith.data.naming import with_distinct_names
 from shardsmith.data.order import DataOrder, Draw, Phase
 from shardsmith.data.reading import is_unchanged
 from shardsmith.data.shuffling import Blend, in_units
-from shardsmith.data.sources import Origin, Source, mix_digest, too_little_text
-from shardsmith.data.streams import Extent, Split, Stream, split_ends
-from shardsmith.errors import InputError
+from shardsmith.data.source import Origin, Source
+from shardsmith.data.sources import mix_digest, too_little_text
+from shardsmith.data.streams import Extent, Split, Stream, joined, split_ends
+from shardsmith.errors import InputError, some_of
 
 log = logging.getLogger(__name__)
 
@@ -42,14 +43,6 @@ def _files(source: Source) -> Iterator[_File]:
         start += part.num_tokens
 
 
-def _joined(files: list[_File]) -> list[Extent]:
-    extents: list[Extent] = []
-    for prefix, start, end in (file.extent for file in files):
-        follows = extents and (extents[-1].prefix, extents[-1].end) == (prefix, start)
-        extents.append(Extent(prefix, extents.pop().start if follows else start, end))
-    return extents
-
-
 def _name(files: list[_File]) -> str:
     return "+".join(dict.fromkeys(file.origin.name for file in files))
 
@@ -74,6 +67,7 @@ class _Roster:
     """The run's streams, with those of today's sources that are new to it."""
 
     def __init__(self, order: DataOrder, sources: list[Source]) -> None:
+        sources = with_distinct_names(sources, order)
         self.streams: list[Stream] = []
         self.groups: dict[int, set[int]] = {}  # of each stream that is among today's sources
         self._sources, self._files, self._claimed = sources, defaultdict(list), set[Extent]()
@@ -82,19 +76,19 @@ class _Roster:
         self._earlier = {source.prefix: source for source in order.sources}
         today, known = {source.prefix: source for source in sources}, {one for s in order.streams for one in s.parts}
         new = {file.origin.path: file for digest in self._files.keys() - known for file in self._files[digest] if known}
-        self._edited: dict[int, str] = {}  # streams whose text is now in a new file at their path
+        self.edited: dict[int, str] = {}  # streams whose text is now in a new file at their path
         for stream in order.streams:
             if all(digest in self._files for digest in stream.parts):
                 self._add(stream, [self._claim(digest) for digest in stream.parts])
                 continue
             needed = {prefix for prefix, _, _ in stream.extents}
-            is_there = needed.isdisjoint(today) and all(is_unchanged(self._earlier[prefix]) for prefix in needed)
+            is_there = today.keys().isdisjoint(needed) and all(is_unchanged(self._earlier[prefix]) for prefix in needed)
             if successor := stream.extents and new.get(stream.path):
                 old = stream.extents[0]
                 if not is_there or shares_text(
                     self._earlier[old.prefix], old, today[successor.extent.prefix], successor.extent
                 ):
-                    self._edited[len(self.streams)] = successor.origin.file
+                    self.edited[len(self.streams)] = successor.origin.file
             self.streams.append(stream if is_there and not successor else stream.model_copy(update={"extents": []}))
 
     def _claim(self, digest: str) -> _File:
@@ -105,13 +99,14 @@ class _Roster:
 
     def _add(self, stream: Stream, files: list[_File]) -> None:
         self.groups[len(self.streams)] = {file.group for file in files}
-        found = {"extents": _joined(files), "path": files[0].origin.path, "name": _name(files)}
+        extents = stream.arranged(joined(file.extent for file in files))
+        found = {"extents": extents, "path": files[0].origin.path, "name": _name(files)}
         self.streams.append(stream.model_copy(update=found))
 
     def refuse_to_repeat(self, number: int, seq_len: int) -> None:
         """For a stream that has been trained on. Its position means nothing for a part of it."""
         stream = self.streams[number]
-        if name := self._edited.get(number):
+        if name := self.edited.get(number):
             raise InputError(
                 f"{name} has been edited, or is read in another way, so its samples would repeat. Put it back, and add "
                 "new documents at its end or in another file. To start it anew, give it another name."
@@ -189,6 +184,11 @@ def relocated(order: DataOrder, sources: list[Source]) -> DataOrder:
     """The same order, with its streams where these sources have them."""
     roster = _Roster(order, as_known(sources, order))
     return order.model_copy(update={"sources": roster.sources(), "streams": roster.streams})
+
+
+def edited_files(order: DataOrder, sources: list[Source]) -> list[str]:
+    """Return the files among these sources that hold text of the order's, but no longer as the same tokens."""
+    return list(_Roster(order, as_known(sources, order)).edited.values())
 
 
 def continued(order: DataOrder, sources: list[Source], config: Config, first_sample: int = 0) -> DataOrder:

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 from pydantic import BaseModel
 
 from shardsmith.data.shuffling import Blend, derive_key, permute
-from shardsmith.data.sources import Source
+from shardsmith.data.source import Source
 from shardsmith.data.streams import Position, Split, Stream
 from shardsmith.errors import InputError
 
@@ -52,6 +52,12 @@ class DataOrder(BaseModel):
     streams: list[Stream] = []  # all that the run has ever had
     phases: list[Phase] = []
     held_out: dict[Split, Draw] = {}
+    further: dict[str, list[str]] = {}  # the digests of the files of each set of `data.validation_paths`
+
+    @property
+    def digests(self) -> list[str]:
+        """Those of all its streams' files, in an order that does not depend on the files' names."""
+        return sorted(digest for stream in self.streams for digest in stream.parts)
 
     @property
     def training_samples(self) -> int:

@@ -29,6 +29,11 @@ def spread_blocks(tokens: Tokens, amount: int, block_tokens: int) -> Iterator[tu
         yield start, tokens[start : start + block_tokens]
 
 
+def sample_of(tokens: Tokens, amount: int) -> np.ndarray:
+    """Return about `amount` tokens, in 16 evenly spread runs. There must be at least one."""
+    return np.concatenate([block for _, block in spread_blocks(tokens, amount, amount // 16)])
+
+
 def digest_of(tokens: Tokens) -> str:
     """Of their number and of some blocks, so it takes as long for any size. Checkpoints store it."""
     digest = hashlib.blake2b(str(len(tokens)).encode(), digest_size=8)
@@ -61,14 +66,22 @@ class Notes(BaseModel):
     bos_id: int | None
     special_tokens: int  # the times that a document spells one out, which stayed text
     parts: list[Part]  # one for each file
+    rebuild_tokenizer: bool = True  # as in `DataSettings`. Notes that do not say were all made so
+
+    @property
+    def is_of_rebuilt_tokenizer(self) -> bool:
+        """Say whether transformers chose how the text was split. It has no say in a tokenizer that is one file."""
+        is_one_file = self.tokenizer == "bytes" or self.tokenizer.endswith((".json", ".model", ".spm"))
+        return self.rebuild_tokenizer and bool(self.vocabulary) and not is_one_file
 
     def write(self, prefix: Path) -> None:
         write_atomically(Path(f"{prefix}{NOTES_SUFFIX}"), self.model_dump_json())
 
     @classmethod
-    def read(cls, prefix: Path, digest: str) -> "Notes | None":
+    def read(cls, prefix: Path, digest: str | None = None) -> "Notes | None":
+        """Read the notes beside a dataset. With a `digest`, only if they are about the tokens that have it."""
         try:
             notes = cls.model_validate_json(Path(f"{prefix}{NOTES_SUFFIX}").read_bytes())
         except (FileNotFoundError, ValidationError):
             return None
-        return notes if notes.digest == digest else None
+        return notes if digest in (None, notes.digest) else None

@@ -7,11 +7,12 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from shardsmith.data.provenance import spread_blocks
+from shardsmith.data.provenance import sample_of
 from shardsmith.errors import InputError
 
 SUFFIXES = (".ds", ".npy", ".bin")
 _LLM_C_DTYPES, _LLM_C_HEADER = {20240520: "<u2", 20240801: "<u4"}, 1024  # by its magic number; bytes
+_NO_TOKENIZER = "Unknown Tokenizer"  # in datatrove's metadata
 _PROBED_TOKENS = 2**14
 _TELLING_SHARE = 0.99  # a vocabulary that fills more of a width would let any file pass
 _REMEDY = "Set data.token_dtype, and model.vocab to the size of the tokenizer that made it."
@@ -21,6 +22,27 @@ class Packing(NamedTuple):
     dtype: str
     offset: int  # bytes before the first token
     is_stated: bool = True  # by the file or the user, and not worked out
+
+
+class DatatroveMetadata(NamedTuple):
+    tokenizer: str | None
+    width: int | None  # in bytes
+    num_tokens: int | None
+
+
+def datatrove_metadata(path: Path) -> DatatroveMetadata | None:
+    """Read the file that datatrove writes beside a shard: `tokenizer|width` on one line, and the count on the next."""
+    if path.suffix != ".ds" or not (notes := Path(f"{path}.metadata")).is_file():
+        return None
+    first, count, *_ = *notes.read_text(encoding="utf-8-sig", errors="replace").splitlines(), "", ""
+    tokenizer, bar, width = first.strip().rpartition("|")
+    if not bar or width not in ("2", "4"):
+        tokenizer, width = first.strip(), ""
+    return DatatroveMetadata(
+        tokenizer=tokenizer if tokenizer and not tokenizer.startswith(_NO_TOKENIZER) else None,
+        width=int(width) if width else None,
+        num_tokens=int(count) if count.isdecimal() else None,
+    )
 
 
 def mapped(path: Path, dtype: str, offset: int = 0) -> np.ndarray:
@@ -40,8 +62,8 @@ def _npy_header(file: BinaryIO, path: Path) -> tuple[str, int, int]:
     return dtype.str, file.tell(), int(np.prod(shape))
 
 
-def _stated(path: Path) -> tuple[str, int, int | None] | None:
-    """The type, the header's size and the number of tokens, as far as the file or its companion gives them."""
+def stated_packing(path: Path) -> tuple[str, int, int | None] | None:
+    """Return the type, the header's size and the number of tokens, as far as the file or its companion states them."""
     with path.open("rb") as file:
         head = file.read(12)
         file.seek(0)
@@ -49,10 +71,8 @@ def _stated(path: Path) -> tuple[str, int, int | None] | None:
             return _npy_header(file, path)
     if path.suffix == ".bin" and len(head) == 12 and (fields := struct.unpack("<iiI", head))[0] in _LLM_C_DTYPES:
         return _LLM_C_DTYPES[fields[0]], _LLM_C_HEADER, fields[2]
-    if path.suffix == ".ds" and (notes := Path(f"{path}.metadata")).is_file():
-        first, count, *_ = *notes.read_text(errors="replace").splitlines(), "", ""
-        if (width := first.rpartition("|")[2]) in ("2", "4") and "|" in first:
-            return f"<u{width}", 0, int(count) if count.isdecimal() else None
+    if (metadata := datatrove_metadata(path)) and metadata.width:
+        return f"<u{metadata.width}", 0, metadata.num_tokens
     return None
 
 
@@ -61,8 +81,8 @@ def _widest_reading(path: Path, size: int, vocab: int) -> np.ndarray | None:
     content = mapped(path, "u1")
     for width in (8, 4, 2):
         if size % width == 0 and vocab <= 256**width:
-            blocks = spread_blocks(content.view(f"<u{width}"), _PROBED_TOKENS, _PROBED_TOKENS // 16)
-            if 0 < (sample := np.concatenate([block for _, block in blocks])).max() < vocab:
+            sample = sample_of(content.view(f"<u{width}"), _PROBED_TOKENS)
+            if 0 < sample.max() < vocab:
                 return sample
     return None
 
@@ -93,7 +113,7 @@ def _unstated(path: Path, size: int, token_dtype: str | None, vocab: int) -> str
 
 def packing_of(path: Path, token_dtype: str | None, vocab: int) -> Packing:
     try:
-        size, stated = path.stat().st_size, _stated(path)
+        size, stated = path.stat().st_size, stated_packing(path)
         is_stated = bool(stated or token_dtype or not size)
         dtype, offset, count = stated or (_unstated(path, size, token_dtype, vocab), 0, None)
     except OSError as error:

@@ -4,14 +4,19 @@ import os
 
 import numpy as np
 
-from shardsmith.data.provenance import checksum_of, digest_of
-from shardsmith.data.sources import Source
+from shardsmith.data.provenance import Tokens, checksum_of, digest_of
+from shardsmith.data.source import JoinedTokens, Source
 from shardsmith.errors import InputError
 
 
-class SourceReader:
-    """Raises `InputError` once the file no longer holds the source's tokens."""
+def reader_of(source: Source) -> Tokens:
+    """Open a source for reading. The reader raises `InputError` once the files no longer hold its tokens."""
+    if source.stores:
+        return JoinedTokens(source, {prefix: _FileReader(one) for prefix, one in source.stores.items()}.__getitem__)
+    return _FileReader(source)
 
+
+class _FileReader:
     def __init__(self, source: Source) -> None:
         self._source, self._path, self._dtype = source, source.path, np.dtype(source.dtype)
         self._modified_ns = source.modified_ns
@@ -44,7 +49,8 @@ class SourceReader:
 
 def is_unchanged(source: Source) -> bool:
     try:
-        SourceReader(source)[:1]
+        for store in source.datasets:
+            _FileReader(store)[:1]
     except InputError:
         return False
     return True

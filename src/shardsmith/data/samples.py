@@ -1,6 +1,5 @@
 """A sample is `seq_len + 1` tokens, and a pure function of the run's data order and its number."""
 
-from bisect import bisect
 from collections.abc import Iterator
 from itertools import accumulate
 from typing import Protocol
@@ -10,10 +9,11 @@ import numpy as np
 from shardsmith.config.settings import Config
 from shardsmith.data.mixing import new_order
 from shardsmith.data.order import DataOrder
-from shardsmith.data.reading import SourceReader
+from shardsmith.data.reading import reader_of
 from shardsmith.data.shuffling import derive_key
-from shardsmith.data.sources import Source, check_token_range
-from shardsmith.data.streams import Split
+from shardsmith.data.source import Source
+from shardsmith.data.sources import check_token_range
+from shardsmith.data.streams import Extent, Split, within
 from shardsmith.errors import InputError
 
 _SURVEYED_SAMPLES = 64
@@ -33,21 +33,18 @@ class StoredSamples:
         assert config.model.vocab is not None
         order = data if isinstance(data, DataOrder) else new_order(data, config)
         self._order, self._split, self._vocab = order, split, config.model.vocab
-        self._sources = {source.prefix: (source, SourceReader(source)) for source in order.sources}
+        self._sources = {source.prefix: (source, reader_of(source)) for source in order.sources}
         self._starts = [[0, *accumulate(end - start for _, start, end in one.extents)] for one in order.streams]
         self.epoch_size = order.training_samples if split == "train" else order.held_out[split].size
 
-    def _runs(self, number: int) -> Iterator[tuple[str, int, int]]:
-        """Of the sample's tokens in their sources. There are several where files that were neighbours no longer are."""
+    def _runs(self, number: int) -> Iterator[Extent]:
+        """Find a sample's tokens. There are several runs of them where files that were neighbours no longer are."""
         which, first, seq_len = self._order.locate(self._split, number)
-        stream, starts = self._order.streams[which], self._starts[which]
+        stream = self._order.streams[which]
         if not stream.extents:
             raise InputError(f"Sample {number:,} came from {stream.label}, whose tokens are no longer there.")
-        for at, end in stream.stretches(self._split, first, seq_len + 1):
-            while at < end:
-                prefix, start, _ = stream.extents[index := bisect(starts, at) - 1]
-                yield prefix, start + at - starts[index], (length := min(end, starts[index + 1]) - at)
-                at += length
+        for start, end in stream.stretches(self._split, first, seq_len + 1):
+            yield from within(stream.extents, self._starts[which], start, end)
 
     def locate(self, number: int) -> tuple[Source, int]:
         """The sample's source, and the position of its first token there."""
@@ -56,9 +53,9 @@ class StoredSamples:
 
     def __getitem__(self, number: int) -> np.ndarray:
         runs = []
-        for prefix, start, length in self._runs(number):
+        for prefix, start, end in self._runs(number):
             source, reader = self._sources[prefix]
-            runs.append(reader[start : start + length])
+            runs.append(reader[start:end])
             check_token_range(runs[-1], self._vocab, source.label, start)
         return np.concatenate(runs).astype(np.int64)
 

@@ -3,11 +3,14 @@
 import hashlib
 import json
 import re
+import tempfile
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 
 import numpy as np
+
+from shardsmith.data.tokenizer_files import write_definition
 
 
 def model_file(name: str) -> Path | None:
@@ -58,10 +61,11 @@ class SentencePieceTokenizer:
         )
 
     def save(self, folder: Path) -> None:
+        """Write the model, and its conversion to a tokenizer.json, which is what both versions of transformers load."""
+        from transformers import PreTrainedTokenizerFast
+
         (folder / "tokenizer.model").write_bytes(self._content)
-        numbers = {"eos_token": self.eod_id, "bos_token": self.bos_id, "unk_token": self._model.unk_id()}
-        settings: dict[str, object] = {
-            key: None if one is None else self._model.id_to_piece(one) for key, one in numbers.items()
-        }
-        settings |= {"tokenizer_class": "SentencePieceBackend", "clean_up_tokenization_spaces": False}
-        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+        with tempfile.TemporaryDirectory() as alone:
+            Path(alone, "tokenizer.model").write_bytes(self._content)
+            converted = PreTrainedTokenizerFast.from_pretrained(alone)
+        write_definition(folder, converted.backend_tokenizer, self.eod_id, self.bos_id, converted)

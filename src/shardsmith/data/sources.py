@@ -5,21 +5,23 @@ import logging
 import math
 from collections import Counter
 from functools import cache
+from itertools import accumulate, chain
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-from pydantic import BaseModel, Field
 
-from shardsmith.config.settings import Config
+from shardsmith.config.settings import Config, DataSettings
 from shardsmith.data.documents import READ_IN_PLACE
 from shardsmith.data.indexed import IndexedDataset
-from shardsmith.data.listing import Match, match_paths, tell_of
+from shardsmith.data.listing import Match, match_paths, tell_of, unlike_arrays
+from shardsmith.data.loss_masks import masked_tables, masks_beside
+from shardsmith.data.makers import check_notes, shards_of_other_tokenizers, too_narrow
+from shardsmith.data.objections import raise_first
 from shardsmith.data.provenance import Notes, Part, checksum_of, digest_of, spread_blocks
 from shardsmith.data.raw_tokens import Packing, mapped, packing_of
-from shardsmith.data.token_cache import tokenized
-from shardsmith.data.tokenizers import TokenizerChoice, load_tokenizer
-from shardsmith.data.tokenizing import tell_of_special_tokens
+from shardsmith.data.source import Origin, Source
+from shardsmith.data.streams import Extent, joined
+from shardsmith.data.token_cache import Place, TokenCache
 from shardsmith.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -29,41 +31,7 @@ log = logging.getLogger(__name__)
 SCANNED_TOKENS = 2**26
 SUMMED_TOKENS = 2**28  # up to this many, a change to any one of them is noticed
 _BLOCK_TOKENS = 2**20
-
-
-class Origin(NamedTuple):
-    entry: str
-    file: str
-    name: str = ""
-
-    @property
-    def path(self) -> str:
-        return str(Path(self.file).resolve())
-
-
-class Source(BaseModel):
-    """One file of tokens and its share of the samples."""
-
-    prefix: str  # of a .bin/.idx pair, or the whole name of another file
-    offset: int | None = None  # in such a file, of its first token
-    label: str  # what the user called it
-    weight: float
-    group: int  # sources of one group share one of `data.weights`
-    num_tokens: int
-    dtype: str
-    modified_ns: int
-    digest: str
-    checksum: int | None
-    parts: list[Part]
-    origins: list[Origin] = Field([], exclude=True)  # of each part
-
-    @property
-    def path(self) -> Path:
-        return Path(f"{self.prefix}.bin" if self.offset is None else self.prefix)
-
-    def mapped(self) -> np.ndarray:
-        """It holds a file open for as long as it is referred to."""
-        return mapped(self.path, self.dtype, self.offset or 0)
+_FIRST_ROWS = 1000  # of a table, that are searched for a mask at each start. All are when it is first read
 
 
 def check_token_range(tokens: np.ndarray, vocab: int, label: str, start: int) -> None:
@@ -77,17 +45,29 @@ def check_token_range(tokens: np.ndarray, vocab: int, label: str, start: int) ->
 
 
 def prepare_sources(config: Config, is_quiet: bool = False) -> list[Source]:
-    """Tokenizes what needs it. The config's vocabulary and end-of-document id must be resolved."""
+    """List, tokenize and check the training data. The config's vocabulary and end-of-document id must be resolved."""
     if not (matches := match_paths(config.data)):
         return []
     if not is_quiet:
         tell_of(matches)
-    return checked_sources(matches, config)
+    return checked_sources(matches, config, is_quiet=is_quiet)
 
 
-def checked_sources(matches: list[Match], config: Config, is_held_out: bool = False) -> list[Source]:
+def check_files(matches: list[Match], data: DataSettings, is_quiet: bool = False) -> None:
+    """Refuse what a quick look at the files shows to be more than plain tokens or text."""
+    files = [file for match in matches for file in match.files]
+    objections = chain(masks_beside(files), masked_tables(files, _FIRST_ROWS), unlike_arrays(matches, data))
+    raise_first(objections, data, is_quiet)
+
+
+def checked_sources(
+    matches: list[Match], config: Config, is_held_out: bool = False, is_quiet: bool = False
+) -> list[Source]:
+    data = config.data
+    check_files(matches, data, is_quiet)
     sources = sources_of(matches, config, is_held_out)
-    _check_what_made_them(sources, config)
+    check_notes(sources, data)
+    raise_first(chain(shards_of_other_tokenizers(sources, data), too_narrow(sources, config)), data, is_quiet)
     assert config.model.vocab is not None
     share = min(1.0, SCANNED_TOKENS / max(1, sum(source.num_tokens for source in sources)))
     for source in sources:
@@ -102,55 +82,102 @@ def _tell_of_width(first_entry: str, count: int, dtype: str) -> None:
 
 
 def sources_of(matches: list[Match], config: Config, is_held_out: bool = False) -> list[Source]:
+    """Open the matches' files. The text that shares one of `data.weights` becomes one source."""
     groups = [matches] if matches[0].weight is None else [[match] for match in matches]
+    token_cache = TokenCache(config.data) if any(match.texts for match in matches) else None
+    stores: dict[Path, Source] = {}
     sources: list[Source] = []
     worked_out: Counter[str] = Counter()
     for number, group in enumerate(groups):
         members = []
-        if texts := [(match, file) for match in group for file in match.texts]:
-            label = ", ".join(match.entry for match in group if match.texts)
-            origins = [Origin(match.entry, str(file.path), match.name) for match, file in texts]
-            members.append(_open(tokenized([file for _, file in texts], config.data), label, number, origins))
-        for match, (path, kind) in ((m, file) for m in group for file in m.files if file.format in READ_IN_PLACE):
-            packing = packing_of(path, config.data.token_dtype, config.model.vocab or 0) if kind == "tokens" else None
-            worked_out.update([packing.dtype] if packing and not packing.is_stated else [])
-            members.append(
-                _open(path.absolute(), str(path), number, [Origin(match.entry, str(path), match.name)], packing)
-            )
-            if packing and Path(f"{path}.loss").exists():
-                raise InputError(
-                    f"{path} has a mask for its loss, which is not read. Move {path}.loss away to train without."
-                )
+        if token_cache and any(match.texts for match in group):
+            members.append(_of_text(group, token_cache, stores))
+        for match in group:
+            for path, kind in [file for file in match.files if file.format in READ_IN_PLACE]:
+                packing = None
+                if kind == "tokens":
+                    packing = packing_of(path, config.data.token_dtype, config.model.vocab or 0)
+                    if not packing.is_stated:
+                        worked_out[packing.dtype] += 1
+                source = _open(path.absolute(), str(path), packing)
+                source.origins = [_origin(match, path)] * len(source.parts)
+                members.append(source)
         if not is_held_out:  # a shard that is too short is left out, unless all are
             _check_length(max(members, key=lambda one: one.num_tokens), config)
-        weight, total = 1 if group[0].weight is None else group[0].weight, sum(one.num_tokens for one in members)
+        weight = 1 if group[0].weight is None else group[0].weight
+        total = sum(one.num_tokens for one in members)
         for source in members:
+            source.group = number
             source.weight = weight * source.num_tokens / max(total, 1)
         sources += members
     for dtype, count in worked_out.items():
         _tell_of_width(matches[0].entry, count, dtype)
-    for source in sources if sum(source.num_tokens for source in sources) <= SUMMED_TOKENS else []:
-        source.checksum = checksum_of(source.mapped())
+    if sum(source.num_tokens for source in sources) <= SUMMED_TOKENS:
+        for source in sources:
+            source.checksum = checksum_of(source.mapped())
     return sources
 
 
-def _open(prefix: Path, label: str, group: int, origins: list[Origin], packing: Packing | None = None) -> Source:
+def _origin(match: Match, path: Path) -> Origin:
+    return Origin(entry=match.entry, file=str(path), name=match.name, is_named=match.is_named)
+
+
+def _of_text(group: list[Match], token_cache: TokenCache, stores: dict[Path, Source]) -> Source:
+    """Tokenize the text of these matches as one source. `stores` are the cache's datasets that are open so far."""
+    label = ", ".join(match.entry for match in group if match.texts)
+    prefix, places = token_cache.tokenize([file for match in group for file in match.texts])
+    if all(place.prefix == prefix for place in places):
+        source = _open(prefix, label)
+    else:
+        for other in {place.prefix for place in places} - stores.keys():
+            stores[other] = _open(other, label)
+        source = _out_of_stores(prefix, label, places, stores)
+    origins = [_origin(match, file.path) for match in group for file in match.texts]
+    source.origins = origins if len(origins) == len(source.parts) else origins[:1] * len(source.parts)
+    return source
+
+
+def _out_of_stores(prefix: Path, label: str, places: list[Place], stores: dict[Path, Source]) -> Source:
+    """Make the source that a dataset of these files would be, out of the datasets that have their tokens."""
+    used = {place.prefix: stores[place.prefix] for place in places}
+    starts = {at: [0, *accumulate(part.num_tokens for part in store.parts)] for at, store in used.items()}
+    extents = [Extent(str(at), starts[at][part], starts[at][part + 1]) for at, part in places]
+    parts = [used[at].parts[part] for at, part in places]
+    source = Source(
+        prefix=str(prefix),
+        label=label,
+        weight=0,
+        group=0,
+        num_tokens=sum(part.num_tokens for part in parts),
+        dtype=np.result_type(*{store.dtype for store in used.values()}).str,
+        modified_ns=0,
+        digest="",
+        checksum=None,
+        parts=parts,
+        stores={store.prefix: store.model_copy(update={"parts": []}) for store in used.values()},
+        extents=joined(extents),
+    )
+    source.digest = digest_of(source.mapped())
+    return source
+
+
+def _open(prefix: Path, label: str, packing: Packing | None = None) -> Source:
+    """Open a dataset, or with `packing` a file of raw tokens, as a source that has no weight yet."""
     tokens = mapped(prefix, packing.dtype, packing.offset) if packing else IndexedDataset(prefix).tokens
-    notes = Notes.read(prefix, digest := digest_of(tokens))
-    parts = notes.parts if notes else [Part(digest, len(tokens))]
+    digest = digest_of(tokens)
+    notes = Notes.read(prefix, digest)
     return Source(
         prefix=str(prefix),
         offset=packing.offset if packing else None,
         label=label,
         weight=0,
-        group=group,
+        group=0,
         num_tokens=len(tokens),
         dtype=tokens.dtype.str,
         modified_ns=(prefix if packing else Path(f"{prefix}.bin")).stat().st_mtime_ns,
         digest=digest,
         checksum=None,
-        parts=parts,
-        origins=origins if len(origins) == len(parts) else origins[:1] * len(parts),
+        parts=notes.parts if notes else [Part(digest, len(tokens))],
     )
 
 
@@ -163,23 +190,6 @@ def _check_length(source: Source, config: Config) -> None:
 def too_little_text(config: Config, detail: str) -> InputError:
     problem = f"needs {config.data.seq_len + 1} tokens for one sample, and there is too little text: {detail}."
     return config.blame("data.seq_len", f"{problem} Add text or shorten the sequence.")
-
-
-def _check_what_made_them(sources: list[Source], config: Config) -> None:
-    """As far as there are notes."""
-    data = config.data
-    known = [(one.label, notes) for one in sources if (notes := Notes.read(Path(one.prefix), one.digest))]
-    known = [(label, notes) for label, notes in known if notes.vocabulary]
-    makers = {notes.vocabulary: f"{label} was tokenized with {notes.tokenizer}" for label, notes in known}
-    if data.tokenizer != "bytes" and any(notes.tokenizer != data.tokenizer for _, notes in known):
-        vocabulary = load_tokenizer(TokenizerChoice.of(data)).vocabulary_digest
-        makers.setdefault(vocabulary, f"data.tokenizer is {data.tokenizer}")
-    if len(makers) > 1:
-        conflict = ", and ".join(list(makers.values())[:2])
-        raise InputError(f"{conflict}, whose ids mean other things. Prepare all data with the model's tokenizer.")
-    for label in [label for label, notes in known if data.bos and notes.bos_id is None]:
-        log.warning("data.bos is not honoured in %s, which was prepared without --bos.", label)
-    tell_of_special_tokens(sum(notes.special_tokens for _, notes in known))
 
 
 def mix_digest(sources: list[Source]) -> str:

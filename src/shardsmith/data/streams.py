@@ -9,7 +9,9 @@ block is always one run of text, which a later sequence length can cut in its ow
 """
 
 import math
-from collections.abc import Iterator
+from bisect import bisect
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from typing import Literal, NamedTuple, get_args
 
 from pydantic import BaseModel
@@ -26,6 +28,26 @@ class Extent(NamedTuple):
     prefix: str  # of a source
     start: int
     end: int
+
+
+def joined(extents: Iterable[Extent]) -> list[Extent]:
+    """Make one extent of each run of them that follow one another in a source."""
+    result: list[Extent] = []
+    for prefix, start, end in extents:
+        if result and (result[-1].prefix, result[-1].end) == (prefix, start):
+            start = result.pop().start
+        result.append(Extent(prefix, start, end))
+    return result
+
+
+def within(extents: list[Extent], starts: list[int], start: int, end: int) -> Iterator[Extent]:
+    """Find a range of tokens in extents that are laid end to end. `starts` are their bounds, from 0 on."""
+    while start < end:
+        index = bisect(starts, start) - 1
+        first = extents[index].start + start - starts[index]
+        length = min(end, starts[index + 1]) - start
+        yield Extent(extents[index].prefix, first, first + length)
+        start += length
 
 
 class Position(NamedTuple):
@@ -55,6 +77,8 @@ class Stream(BaseModel):
     sections: int
     ends: list[int]  # within a section
     block_windows: int
+    # Ranges of its files' tokens, in the order in which the stream has them. Empty means all, in the files' own order.
+    arrangement: list[tuple[int, int]] = []
 
     @staticmethod
     def cut(num_tokens: int, split: list[float], seq_len: int) -> dict[str, int | list[int]]:
@@ -68,6 +92,23 @@ class Stream(BaseModel):
         windows = (ends[0] - 1) // seq_len
         block_windows = max(1, min(_MOST_BLOCK_WINDOWS, windows, math.isqrt(max(0, sections * windows))))
         return {"sections": sections, "ends": ends, "block_windows": block_windows}
+
+    def arranged(self, extents: list[Extent]) -> list[Extent]:
+        """Put the extents of the stream's files into its `arrangement`."""
+        if not self.arrangement:
+            return extents
+        starts = [0, *accumulate(one.end - one.start for one in extents)]
+        return [piece for start, end in self.arrangement for piece in within(extents, starts, start, end)]
+
+    def ranges(self, split: Split) -> list[tuple[int, int]]:
+        """Return where a split lies among the tokens of the stream's files, taken in their own order."""
+        start, end = self._bounds(split)
+        ranges = [(section * self.ends[-1] + start, section * self.ends[-1] + end) for section in range(self.sections)]
+        if not self.arrangement:
+            return ranges
+        pieces = [Extent("", *one) for one in self.arrangement]
+        starts = [0, *accumulate(one.end - one.start for one in pieces)]
+        return [(piece.start, piece.end) for one in ranges for piece in within(pieces, starts, *one)]
 
     def _bounds(self, split: Split) -> tuple[int, int]:
         index = get_args(Split).index(split)

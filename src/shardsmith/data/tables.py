@@ -11,11 +11,12 @@ from shardsmith.errors import InputError
 
 KEY_REMEDY = "Set data.text_key, or --text-key."
 _ROWS = 256
-_IDS, _MASK = "input_ids", "attention_mask"
+_IDS = "input_ids"
+ATTENTION_MASK = "attention_mask"
 
 
-def _open(file: BinaryIO) -> tuple[Any, Any]:
-    """The schema, and a function from some columns to their batches."""
+def open_table(file: BinaryIO) -> tuple[Any, Any]:
+    """Return a table's schema, and a function from some columns to their batches."""
     from pyarrow import ipc, parquet
 
     magic = file.read(6)
@@ -42,7 +43,7 @@ def _column(schema: Any, text_key: str) -> tuple[str, bool]:
 def holds_ids(path: Path, text_key: str, modified_ns: int) -> bool:
     try:
         with path.open("rb") as file:
-            return _column(_open(file)[0], text_key)[1]
+            return _column(open_table(file)[0], text_key)[1]
     except Exception:  # which reading it will meet again, and explain
         return False
 
@@ -59,13 +60,13 @@ def _ids(row: Any, mask: Any, where: str) -> np.ndarray:
 
 
 def read_rows(file: BinaryIO, path: Path, text_key: str) -> Iterator[str | np.ndarray]:
-    schema, batches = _open(file)
+    schema, batches = open_table(file)
     name, is_ids = _column(schema, text_key)
     if name not in schema.names:
         raise InputError(f"{path} has no column {name!r}: it has {schema.names[:10]}. {KEY_REMEDY}")
-    has_mask, number = is_ids and _MASK in schema.names, 0
-    for batch in batches([name, *[_MASK] * has_mask]):
-        masks = batch.column(_MASK) if has_mask else [None] * len(batch)
+    has_mask, number = is_ids and ATTENTION_MASK in schema.names, 0
+    for batch in batches([name, *[ATTENTION_MASK] * has_mask]):
+        masks = batch.column(ATTENTION_MASK) if has_mask else [None] * len(batch)
         for row, mask in zip(batch.column(name), masks, strict=True):
             where = f"{path}, row {(number := number + 1)}"
             if is_ids:

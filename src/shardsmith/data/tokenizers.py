@@ -1,19 +1,31 @@
-"""Text to token ids, and back."""
+"""Text to token ids, and back: what a tokenizer offers, and which one a name stands for."""
 
-import hashlib
-import json
-import re
-from functools import cache, cached_property
+from collections.abc import Callable, Iterable
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from shardsmith.config.settings import Config, DataSettings
+from shardsmith.data.huggingface_tokenizer import END_OF_TEXT, HuggingFaceTokenizer, byte_level
 from shardsmith.data.sentencepiece_tokenizer import SentencePieceTokenizer, model_file
+from shardsmith.data.tokenizer_files import DEFINITION_FILE, SETTINGS_FILE, write_definition
 from shardsmith.errors import InputError, first_line
+from shardsmith.huggingface.hub import download
 
-_END_OF_TEXT = "<|endoftext|>"
+# What ways of splitting text disagree about: spaces, digits, case, punctuation, accents and other scripts.
+_SAMPLE_TEXTS = (
+    "the old mill stood by the river in 2023, and 1234567 sacks of it weighed 3.14159 tons",
+    "Don't SHOUT: it's CamelCase, snake_case and $9.99!!! (Isn't it?)",
+    " a space first,  two spaces,   three\n\nand a blank line \n",
+    "def double(x):\n\tif x:\n        return x*2  # twice\r\n",
+    "caf\u00e9 cafe\u0301 \ufb01n \u041c\u0438\u0440 \u4e16\u754c \U0001f600",
+)
+_HUB_FILES = [
+    *(DEFINITION_FILE, SETTINGS_FILE, "config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "additional_chat_templates/*"),
+]
 
 
 class TokenizerChoice(NamedTuple):
@@ -22,10 +34,16 @@ class TokenizerChoice(NamedTuple):
     name: str = "bytes"
     merge_file: str | None = None
     trust_remote_code: bool = False
+    rebuild_tokenizer: bool = False
 
     @classmethod
     def of(cls, data: DataSettings) -> Self:
-        return cls(data.tokenizer, data.merge_file, data.trust_remote_code)
+        return cls(
+            name=data.tokenizer,
+            merge_file=data.merge_file,
+            trust_remote_code=data.trust_remote_code,
+            rebuild_tokenizer=bool(data.rebuild_tokenizer),
+        )
 
 
 class Tokenizer(Protocol):
@@ -52,15 +70,7 @@ class Tokenizer(Protocol):
     def decode(self, ids: list[int]) -> str: ...
 
     def save(self, folder: Path) -> None:
-        """For `AutoTokenizer`."""
-
-
-def _save_definition(definition: Any, eod_id: int | None, bos_id: int | None, folder: Path) -> None:
-    definition.save(str(folder / "tokenizer.json"))
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
-    for name, number in (("eos_token", eod_id), ("bos_token", bos_id)):
-        settings[name] = None if number is None else definition.id_to_token(number)
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+        """Write it into a folder, for the `AutoTokenizer` of transformers 4 and 5."""
 
 
 class ByteTokenizer:
@@ -76,7 +86,7 @@ class ByteTokenizer:
         return np.frombuffer(text.encode(), np.uint8), 0
 
     def decode(self, ids: list[int]) -> str:
-        return b"".join(bytes([one]) if one < 256 else _END_OF_TEXT.encode() for one in ids).decode(errors="replace")
+        return b"".join(bytes([one]) if one < 256 else END_OF_TEXT.encode() for one in ids).decode(errors="replace")
 
     def save(self, folder: Path) -> None:
         import tokenizers
@@ -85,98 +95,57 @@ class ByteTokenizer:
         letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
         foreign = (letter for letter in letters if ord(letter) > 255)
         vocabulary = {chr(byte) if chr(byte) in letters else next(foreign): byte for byte in range(256)}
-        _save_definition(_byte_level(tokenizers.models.BPE(vocabulary | {_END_OF_TEXT: 256}, [])), 256, None, folder)
+        model = tokenizers.models.BPE(vocabulary | {END_OF_TEXT: 256}, [])
+        write_definition(folder, byte_level(model), self.eod_id, self.bos_id, wrapper=None)
 
 
-class HuggingFaceTokenizer:
-    """`definition` is of the tokenizers library, and `wrapper` of transformers. Either may be None."""
-
-    adds_space = False
-
-    def __init__(self, definition: Any, wrapper: Any) -> None:
-        self._definition, self._wrapper = definition, wrapper
-        self._ids: dict[str, int] = (definition if wrapper is None else wrapper).get_vocab()
-        self.vocab = max(self._ids.values()) + 1
-        self.eod_id = self._ids.get(_END_OF_TEXT) if wrapper is None else wrapper.eos_token_id
-        if definition:
-            definition.no_truncation()
-            definition.no_padding()
-        self.bos_id = self.start_id if wrapper is None else wrapper.bos_token_id
-        added = definition.get_added_tokens_decoder() if definition else wrapper.added_tokens_decoder
-        self._added = set(added)
-        self._specials = {number: token.content for number, token in added.items() if token.special}
-        self._is_special = np.zeros(self.vocab, bool)
-        self._is_special[list(self._specials)] = True
-
-    @cached_property
-    def fingerprint(self) -> str:
-        described = self._definition.to_str() if self._definition else json.dumps(self._ids, sort_keys=True)
-        return hashlib.sha256(described.encode()).hexdigest()
-
-    @cached_property
-    def vocabulary_digest(self) -> str:
-        tokens = sorted((number, token) for token, number in self._ids.items() if number not in self._added)
-        tokens = [one for one in tokens if one[1] != _END_OF_TEXT]  # which GPT-2's vocab.json has as a plain one
-        return hashlib.sha256(json.dumps(tokens).encode()).hexdigest()[:16]
-
-    @cached_property
-    def start_id(self) -> int | None:
-        framed = self._definition.encode("a").ids if self._wrapper is None else self._wrapper.encode("a")
-        return framed[0] if framed and framed[:1] != self._encode("a", True)[:1].tolist() else None
-
-    def _encode(self, text: str, parses_specials: bool) -> np.ndarray:
-        if self._definition:
-            self._definition.encode_special_tokens = not parses_specials
-            ids = self._definition.encode_batch_fast([text], add_special_tokens=False)[0].ids  # works out no offsets
-        else:
-            options = {"add_special_tokens": False, "split_special_tokens": not parses_specials, "verbose": False}
-            ids = self._wrapper.encode(text, **options)
-        return np.array(ids, np.int32)
-
-    def _spelt_out(self, ids: np.ndarray, text: str) -> list[str]:
-        """Of the special tokens among the ids. The one for an unknown letter is not."""
-        found = (self._specials[number] for number in set(ids[self._is_special[ids]].tolist()))
-        return [token for token in found if token in text]
-
-    def encode(self, text: str, parses_specials: bool = False) -> tuple[np.ndarray, int]:
-        literals = self._spelt_out(ids := self._encode(text, True), text)
-        if literals and not parses_specials and (still := self._spelt_out(ids := self._encode(text, False), text)):
-            # A unigram or word model also has them in its own vocabulary, so it must not see one whole.
-            cuts = "|".join(f"(?<={re.escape(token[0])})(?={re.escape(token[1:])})" for token in still)
-            ids = np.concatenate([self._encode(piece, False) for piece in re.split(cuts, text)])
-        return ids, sum(map(text.count, literals))
-
-    def decode(self, ids: list[int]) -> str:
-        return (self._definition or self._wrapper).decode(ids, skip_special_tokens=False)
-
-    def save(self, folder: Path) -> None:
-        if self._wrapper is None:
-            _save_definition(self._definition, self.eod_id, self.bos_id, folder)
-        else:
-            self._wrapper.save_pretrained(folder)
-
-
-def _byte_level(model: Any) -> Any:
-    import tokenizers
-
-    definition = tokenizers.Tokenizer(model)
-    definition.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    definition.decoder = tokenizers.decoders.ByteLevel()
-    return definition
-
-
-def _from_files(choice: TokenizerChoice) -> Any:
-    """None for a name or a folder that is transformers' to read."""
+def _bare_definition(choice: TokenizerChoice) -> Any:
+    """Load a tokenizer that has no settings for transformers. Return None for one that has, or for a hub's name."""
     import tokenizers
 
     path = Path(choice.name)
     if choice.merge_file:
-        return _byte_level(tokenizers.models.BPE.from_file(choice.name, choice.merge_file))
-    if path.is_dir() and not any((path / name).exists() for name in ("config.json", "tokenizer_config.json")):
-        if not (path / "tokenizer.json").exists():
-            return _from_files(TokenizerChoice(str(path / "vocab.json"), str(path / "merges.txt")))
-        path /= "tokenizer.json"
+        return byte_level(tokenizers.models.BPE.from_file(choice.name, choice.merge_file))
+    if path.is_dir() and not any((path / name).exists() for name in ("config.json", SETTINGS_FILE)):
+        if not (path / DEFINITION_FILE).exists():
+            return _bare_definition(TokenizerChoice(str(path / "vocab.json"), str(path / "merges.txt")))
+        path /= DEFINITION_FILE
     return tokenizers.Tokenizer.from_file(str(path)) if path.is_file() or path.suffix == ".json" else None
+
+
+def _folder_of(name: str) -> Path:
+    return Path(name) if Path(name).is_dir() else download(name, _HUB_FILES)
+
+
+def _by_model_type(choice: TokenizerChoice) -> Any:
+    """Load the tokenizer class that transformers has for the model. It may split text in a way of its own."""
+    from transformers import AutoTokenizer  # takes seconds
+
+    name, revision = choice.name, ""
+    if not Path(name).exists():
+        name, _, revision = name.partition("@")
+    wrapper = AutoTokenizer.from_pretrained(name, revision=revision or None, trust_remote_code=choice.trust_remote_code)
+    if len(wrapper) <= len(wrapper.added_tokens_decoder):  # what it makes of a model's folder with no tokenizer
+        raise ValueError("it has no vocabulary.")
+    return wrapper
+
+
+def _wrapper(choice: TokenizerChoice) -> Any:
+    """Load a tokenizer of transformers. Where there is a tokenizer.json, that decides the ids."""
+    from transformers import PreTrainedTokenizerFast  # takes seconds
+
+    if choice.rebuild_tokenizer:
+        return _by_model_type(choice)
+    folder = _folder_of(choice.name)
+    if not (folder / DEFINITION_FILE).is_file():
+        return _by_model_type(choice)
+    wrapper = PreTrainedTokenizerFast.from_pretrained(folder)
+    if wrapper.eos_token is None:  # GPT-2's files leave the names of its special tokens to its class
+        vocabulary = wrapper.get_vocab()
+        named = _by_model_type(choice).special_tokens_map
+        known = {name: token for name, token in named.items() if token in vocabulary}
+        wrapper.add_special_tokens(known)
+    return wrapper
 
 
 @cache
@@ -186,13 +155,9 @@ def load_tokenizer(choice: TokenizerChoice) -> Tokenizer:
     try:
         if path := model_file(choice.name):
             return SentencePieceTokenizer(path)
-        if definition := _from_files(choice):
+        if definition := _bare_definition(choice):
             return HuggingFaceTokenizer(definition, None)
-        from transformers import AutoTokenizer  # takes seconds
-
-        wrapper = AutoTokenizer.from_pretrained(choice.name, trust_remote_code=choice.trust_remote_code)
-        if len(wrapper) <= len(wrapper.added_tokens_decoder):  # what it makes of a model's folder with no tokenizer
-            raise ValueError("it has no vocabulary.")
+        wrapper = _wrapper(choice)
         return HuggingFaceTokenizer(getattr(wrapper, "backend_tokenizer", None), wrapper)
     except Exception as error:  # the libraries raise no narrower class
         if "trust_remote_code" in str(error):
@@ -210,8 +175,29 @@ def load_tokenizer(choice: TokenizerChoice) -> Tokenizer:
         ) from None
 
 
+def sample_ids(encode: Callable[[str], Iterable[int]]) -> list[list[int] | None]:
+    """Encode texts by which two tokenizers can be told apart. A text that cannot be encoded gives None."""
+    found: list[list[int] | None] = []
+    for text in _SAMPLE_TEXTS:
+        try:
+            found.append([int(one) for one in encode(text)])
+        except Exception:  # which the libraries raise for a letter that a vocabulary lacks
+            found.append(None)
+    return found
+
+
+def is_changed_by_rebuilding(choice: TokenizerChoice) -> bool:
+    """Say whether `data.rebuild_tokenizer` changes the ids that this tokenizer gives to the sample texts."""
+    try:
+        as_written = load_tokenizer(choice._replace(rebuild_tokenizer=False))
+        rebuilt = load_tokenizer(choice._replace(rebuild_tokenizer=True))
+    except InputError:  # a run on tokens needs no tokenizer, and one on text reports it
+        return False
+    return sample_ids(lambda text: as_written.encode(text)[0]) != sample_ids(lambda text: rebuilt.encode(text)[0])
+
+
 def vocabulary_size(choice: TokenizerChoice) -> int:
-    """From the tokenizer's definition alone, since transformers would import torch."""
+    """Read the vocabulary's size from the tokenizer's definition alone, since transformers would import torch."""
     if choice.name == "bytes":
         return ByteTokenizer.vocab
     if model_file(choice.name):
@@ -219,12 +205,7 @@ def vocabulary_size(choice: TokenizerChoice) -> int:
     from tokenizers import Tokenizer as Definition
 
     try:
-        folder = Path(choice.name)
-        definition = _from_files(choice) or (
-            Definition.from_file(str(folder / "tokenizer.json"))
-            if folder.is_dir()
-            else Definition.from_pretrained(choice.name)
-        )
+        definition = _bare_definition(choice) or Definition.from_file(str(_folder_of(choice.name) / DEFINITION_FILE))
     except Exception as error:
         raise InputError(
             f"The vocabulary of data.tokenizer = {choice.name!r} cannot be read: {first_line(error)}\nSet model.vocab."

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -66,15 +66,17 @@ def write_tokens(
     prefix: Path,
     workers: int | None = None,
     advance: Callable[[int], object] = lambda _: None,
+    may_be_empty: bool = False,
 ) -> Notes:
     """The result is the same for any number of workers. `advance` hears of the input's bytes as they are read."""
     tokenizer = load_tokenizer(recipe.tokenizer)  # which the workers then inherit
     most_batches = 1 + sum(file.path.stat().st_size for file in files) // _BATCH_CHARACTERS
     workers = min(workers or len(os.sched_getaffinity(0)), most_batches)
     batches = _batches((n, one) for n, file in enumerate(files) for one in read_pieces(file, recipe.text_key, advance))
-    if (first := next(batches, None)) is None:
+    first = list(islice(batches, 1))
+    if not first and not may_be_empty:
         raise InputError(f"There is no text in {files[0].path}{' or the other files' * (len(files) > 1)}.")
-    batches, sizes, special_tokens = chain([first], batches), np.zeros(len(files), np.int64), 0
+    batches, sizes, special_tokens = chain(first, batches), np.zeros(len(files), np.int64), 0
     has_ids = [file.holds_ids(recipe.text_key) for file in files]
     with IndexedWriter(prefix, np.dtype("<i4") if any(has_ids) else recipe.dtype) as writer:
         in_turn = (_encode(batch, recipe) for batch in batches)
@@ -87,6 +89,7 @@ def write_tokens(
         digest=digest_of(tokens),
         tokenizer=recipe.tokenizer.name,
         vocabulary="" if all(has_ids) else tokenizer.vocabulary_digest,
+        rebuild_tokenizer=recipe.tokenizer.rebuild_tokenizer,
         bos_id=recipe.bos_id,
         special_tokens=0 if recipe.parses_specials else special_tokens,
         parts=[Part(digest_of(part), len(part)) for part in np.split(tokens, sizes.cumsum()[:-1])],

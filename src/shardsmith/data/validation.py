@@ -1,7 +1,7 @@
 """The samples that a run is judged on, by the name of their source."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,8 @@ from shardsmith.config.settings import Config
 from shardsmith.data.listing import match_held_out
 from shardsmith.data.order import DataOrder, Draw
 from shardsmith.data.samples import Samples, StoredSamples, open_samples
-from shardsmith.data.sources import Source, checked_sources
+from shardsmith.data.source import Source
+from shardsmith.data.sources import checked_sources
 from shardsmith.data.streams import Extent, Stream
 from shardsmith.errors import InputError
 
@@ -32,20 +33,24 @@ class NamedSet(NamedTuple):
     is_in_val_loss: bool
 
 
-def _drawn_from(order: DataOrder, numbers: list[int], like: Draw, most: int) -> DataOrder:
-    """With a validation set of these streams alone, each by its size."""
-    sizes = {number: order.streams[number].num_windows("validation", like.seq_len) for number in numbers}
+def _drawn_from(streams: list[Stream], sources: Mapping[str, Source], like: Draw, most: int) -> DataOrder:
+    """Make an order with a validation set of these streams alone, each by its size. `sources` are by their prefixes."""
+    sizes = {number: stream.num_windows("validation", like.seq_len) for number, stream in enumerate(streams)}
     sizes = {number: size for number, size in sizes.items() if size}
-    changes = {"size": min(most, sum(sizes.values())), "streams": list(sizes), "units": list(sizes.values())}
-    return order.model_copy(update={"held_out": {"validation": Draw(**like.model_dump() | changes)}})
+    draw = Draw(
+        size=min(most, sum(sizes.values())),
+        seq_len=like.seq_len,
+        seed=like.seed,
+        streams=list(sizes),
+        units=list(sizes.values()),
+    )
+    prefixes = dict.fromkeys(extent.prefix for stream in streams for extent in stream.extents)
+    return DataOrder(sources=[sources[prefix] for prefix in prefixes], streams=streams, held_out={"validation": draw})
 
 
 def set_of_files(name: str, paths: list[str], config: Config, most: int) -> DataOrder:
     """All of their tokens are held out."""
-    sources, seq_len = (
-        checked_sources(match_held_out(name, paths, config.data), config, is_held_out=True),
-        config.data.seq_len,
-    )
+    sources = checked_sources(match_held_out(name, paths, config.data), config, is_held_out=True)
     streams = [
         Stream(
             label=source.label,
@@ -58,12 +63,8 @@ def set_of_files(name: str, paths: list[str], config: Config, most: int) -> Data
         )
         for number, source in enumerate(sources)
     ]
-    whole = DataOrder(sources=sources, streams=streams)
-    if (
-        not (order := _drawn_from(whole, list(range(len(streams))), Draw(seq_len=seq_len), most))
-        .held_out["validation"]
-        .size
-    ):
+    order = _drawn_from(streams, {one.prefix: one for one in sources}, Draw(seq_len=config.data.seq_len), most)
+    if not order.held_out["validation"].size:
         tokens = max(source.num_tokens for source in sources)
         raise config.blame(
             "data.seq_len", f"is too long for {name}, which has {tokens:,} tokens. Shorten it, or add text."
@@ -100,11 +101,12 @@ def named_sets(order: DataOrder, further: dict[str, DataOrder], config: Config) 
             stream = order.streams[draw.streams[draw.blend.locate(number)[0]]]
             drawn[stream.name or stream.label].append(number)
         sets = [NamedSet(name, Subset(whole, numbers), True) for name, numbers in drawn.items()]
-        for number, stream in enumerate(order.streams):
+        for stream in order.streams:
             if stream.extents and stream.name and stream.name not in drawn:
-                others[stream.name].append(number)
+                others[stream.name].append(stream)
+        sources = {source.prefix: source for source in order.sources}
         most = max(1, draw.size // _LATECOMER_SHARE)
-        further = {name: _drawn_from(order, numbers, draw, most) for name, numbers in others.items()} | further
+        further = {name: _drawn_from(streams, sources, draw, most) for name, streams in others.items()} | further
     sets += [NamedSet(name, StoredSamples(own, config, "validation"), False) for name, own in further.items()]
     return [one for one in sets if one.samples.epoch_size]
 

@@ -51,16 +51,26 @@ def without_outdated_choices(config: SomeConfig) -> SomeConfig:
 
 
 def choose_layout(config: Config, predictor: Predictor) -> Layout:
-    """Keys that the user set for another length or batch hold for as long as a layout with them is valid and fits."""
-    if not config._layout_yields:
+    """Complete the config's layout. Keys for other sizes hold while a layout with them is valid and fits."""
+    if not config.layout_yields:
         return _completed(config, predictor)
-    chosen = [key for key in config.tune.chosen if key in KEYS]
-    for dropped in (chosen, [*chosen, *_FIRST_TO_YIELD]):
-        with suppress(InputError):
-            layout = _completed(config.updated(layout=dict.fromkeys(dropped), tune={"chosen": []}), predictor)
-            if predictor.predict(layout).fits:
-                return layout
+    config = without_outdated_choices(config)
+    with suppress(InputError):
+        layout = _completed(config, predictor)
+        if predictor.predict(layout).fits or _needs_no_more_than_measured(config, layout):
+            return layout
+    with suppress(InputError):
+        layout = _completed(config.updated(layout=dict.fromkeys(_FIRST_TO_YIELD), tune={"chosen": []}), predictor)
+        if predictor.predict(layout).fits:
+            return layout
     return _completed(config.updated(layout=dict.fromkeys(KEYS), tune={"chosen": []}), predictor)
+
+
+def _needs_no_more_than_measured(config: Config, layout: Layout) -> bool:
+    """A winner has run at its own sizes. Without a pipeline, only a longer sequence takes more memory."""
+    is_winner = set(config.tune.chosen) >= set(KEYS)
+    measured_seq_len, _ = config.tune.layout_sizes or config.sizes
+    return is_winner and layout.pp == 1 and config.data.seq_len <= measured_seq_len
 
 
 def _completed(config: Config, predictor: Predictor) -> Layout:

@@ -1,6 +1,5 @@
 """`compare`."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,8 @@ from shardsmith.errors import InputError
 from shardsmith.files import write_atomically, write_table
 from shardsmith.outputs import writing
 from shardsmith.report.comparison import comparison_page
-from shardsmith.report.curves import Curve, last_losses, length_at, read_curve
+from shardsmith.report.curves import Curve, read_curve
+from shardsmith.report.ranking import rank_endings
 
 _ROWS_AT_ONCE = 10_000
 
@@ -53,24 +53,6 @@ def _judge(name: str, differences: Curve, tolerance: float, axis: str) -> tuple[
     return {"run": name, "agrees": parts_at is None, "parts_at": parts_at} | figures, sentence
 
 
-def _endings(runs: dict[str, Path]) -> tuple[dict[str, str], list[str]]:
-    """For each source that several runs were validated on, the run whose last loss on it is lowest."""
-    last = {name: found for name, path in runs.items() if (found := last_losses(path))}
-    lengths = {name: length_at(runs[name], step) for name, (step, _) in last.items()}
-    best, sentences = {}, []
-    for usual, _ in Counter(filter(None, lengths.values())).most_common(1):  # a longer context lowers the loss
-        for name in [name for name, length in lengths.items() if length not in (usual, None)]:
-            sentences.append(f"{name} is not ranked: it ended on samples of {lengths[name]:,} tokens, not {usual:,}.")
-            del last[name]
-    for source in dict.fromkeys(source for _, losses in last.values() for source in losses):
-        ranked = sorted((losses[source], name, step) for name, (step, losses) in last.items() if source in losses)
-        if len(ranked) > 1:
-            best[source] = ranked[0][1]
-            others = "; ".join(f"{name} {loss:.4f} at step {step}" for loss, name, step in ranked)
-            sentences.append(f"Best on {source}: {others}.")
-    return best, sentences
-
-
 def compare(
     runs: Sequence[Path], metric: str, tolerance: float, prefix: Path, force: bool = False, axis: str = "step"
 ) -> dict[str, Any]:
@@ -93,7 +75,7 @@ def compare(
         *(sentence for _, sentence in judged),
         *(f"{name} shares no count of tokens with {first}." for name in apart),
     ]
-    best, endings = _endings(named)
+    best, endings = rank_endings(named)
 
     stem = prefix / "compare" if prefix.is_dir() else str(prefix).removesuffix(".csv").removesuffix(".html")
     table, page, verdict = Path(f"{stem}.csv"), Path(f"{stem}.html"), verdict + endings

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardsmith.config.stages import stage_at
 from shardsmith.config.stored import read_stored
 from shardsmith.errors import InputError
 from shardsmith.files import LineFollower, last_lines
@@ -94,12 +93,6 @@ def last_losses(path: Path) -> tuple[int, dict[str, float]] | None:
         if found:
             break
     return found
-
-
-def length_at(path: Path, step: int) -> int | None:
-    """Of the samples of one of our runs, if its config is there."""
-    config = read_stored(RunFolder(path.parent if path.suffix == ".jsonl" else path))
-    return stage_at(config, step).config.data.seq_len if config else None
 
 
 def _from_events(path: Path, metric: str) -> tuple[Curve, set[str]]:

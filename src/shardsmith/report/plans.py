@@ -47,7 +47,8 @@ def plan_figures(rows: list[dict[str, Any]]) -> dict[str, tuple[str, str]]:
 
 def job_in_words(stages: list[Stage]) -> str:
     first, last = stages[0], stages[-1]
-    train, seq_len, tokens = first.config.train, first.config.data.seq_len, last.tokens_after(last.last)
+    train, seq_len = first.config.train, first.config.data.seq_len
+    tokens = last.tokens_after(last.last) - first.tokens_after(first.first - 1)
     size, suffix = next((size, suffix) for size, suffix in _TOKEN_UNITS if tokens >= size)
     length = f"{last.last - first.first + 1:,} steps, {tokens / size:.4g}{suffix} tokens"
     return f"sequence {seq_len:,}, global batch {train.global_batch:,}, {length}"

@@ -7,11 +7,12 @@ from shardsmith.architecture.shape import Shape
 from shardsmith.config.model import ModelSettings
 from shardsmith.config.settings import Config, DataSettings
 from shardsmith.config.stages import all_stages
-from shardsmith.data.listing import match_held_out, match_paths
+from shardsmith.data.listing import Match, match_held_out, match_paths
 from shardsmith.data.mixing import plain_order
+from shardsmith.data.provenance import Notes
 from shardsmith.data.samples import document_tokens
-from shardsmith.data.sources import Source
-from shardsmith.data.tokenizers import ByteTokenizer, TokenizerChoice, load_tokenizer
+from shardsmith.data.source import Source
+from shardsmith.data.tokenizers import ByteTokenizer, TokenizerChoice, is_changed_by_rebuilding, load_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,22 @@ def starts_documents(data: DataSettings, continues_weights: bool) -> bool:
     return continues_weights and load_tokenizer(TokenizerChoice.of(data)).start_id is not None
 
 
+def _with_rebuilding(data: DataSettings, matches: list[Match], has_text: bool) -> DataSettings:
+    """Settle `data.rebuild_tokenizer`. A run on datasets that were prepared with it needs the same ids throughout."""
+    is_adopted = False
+    if data.rebuild_tokenizer is None:
+        datasets = [file.path for match in matches for file in match.files if file.format == "indexed"]
+        is_adopted = any(notes and notes.is_of_rebuilt_tokenizer for notes in map(Notes.read, datasets))
+        data = data.model_copy(update={"rebuild_tokenizer": is_adopted})
+    if data.rebuild_tokenizer and (is_adopted or has_text) and is_changed_by_rebuilding(TokenizerChoice.of(data)):
+        log.warning(
+            "This run keeps the ids that its data had from transformers, which are not those of the tokenizer.json of "
+            "%s. For those, tokenize the text again for a new run, without data.rebuild_tokenizer.",
+            data.tokenizer,
+        )
+    return data
+
+
 def resolve_model(config: Config) -> Config:
     """Sets the vocabulary, the tokens around a document where they are needed, and the shape's derived defaults."""
     data, vocab, eod_id = config.data, config.model.vocab, config.data.eod_id
@@ -36,6 +53,7 @@ def resolve_model(config: Config) -> Config:
     matches = [match for one in {tuple(one.paths): one for one in stages}.values() for match in match_paths(one)]
     matches += [match for name, paths in data.validation_paths.items() for match in match_held_out(name, paths, data)]
     has_text = any(not file.holds_ids(data.text_key) for match in matches for file in match.texts)
+    data = _with_rebuilding(data, matches, has_text)
     if has_text:
         warn_of_unused_vocabulary(config)
     needs_eod = has_text or data.mask_documents or data.mask_eod_loss
@@ -50,7 +68,11 @@ def resolve_model(config: Config) -> Config:
     if eod_id is not None and eod_id >= vocab:
         problem = f"is too small: the token id that ends a document, {eod_id}, is beyond the vocabulary."
         raise config.blame("model.vocab", f"{problem} Raise it, or set data.eod_id.")
-    found = {"eod_id": eod_id, "bos": starts_documents(data, bool(config.model.pretrained) and has_text)}
+    found = {
+        "eod_id": eod_id,
+        "bos": starts_documents(data, bool(config.model.pretrained) and has_text),
+        "rebuild_tokenizer": data.rebuild_tokenizer,
+    }
     config = config.updated(model={"vocab": vocab}, data=found, run={"started_in": str(Path.cwd())})
     if config.model.positions == "learned" and data.stages and not config.model.max_positions:
         config = config.updated(model={"max_positions": max(one.seq_len for one in stages)})

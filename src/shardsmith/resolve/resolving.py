@@ -24,14 +24,15 @@ from shardsmith.trainers.common.trainer import Trainer
 from shardsmith.trainers.registry import setting_of, trainer_of
 
 if TYPE_CHECKING:
-    from shardsmith.data.sources import Source
+    from shardsmith.data.source import Source
 
 log = logging.getLogger(__name__)
 
 
 def with_layout(config: SomeConfig, layout: Layout) -> SomeConfig:
     config = config.updated(layout=layout.settings(), backend={"options": config.backend.options | layout.set_options})
-    config._layout_yields = False
+    if isinstance(config, Config) and config.layout_yields:
+        return config.updated(tune={"layout_sizes": None})
     return config
 
 

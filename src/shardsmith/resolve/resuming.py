@@ -2,135 +2,35 @@
 
 import logging
 import shutil
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from shardsmith.checkpoint import catalog, migration
-from shardsmith.checkpoint.identity import CONTEXT_KEYS, allow, check_model, identify, recipe_changes
+from shardsmith.checkpoint import catalog
+from shardsmith.checkpoint.identity import allow, check_model, identify
 from shardsmith.config.learning_rate import Rewarm, rewarm_after
-from shardsmith.config.model import ModelSettings
-from shardsmith.config.settings import AnyConfig, Config, SomeConfig
-from shardsmith.config.stages import SECTIONS, all_stages, changed_in_vain, outline, stage_at
-from shardsmith.config.stored import read_stored, run_config
+from shardsmith.config.settings import AnyConfig, Config
+from shardsmith.config.stages import all_stages, stage_at, stages_of
+from shardsmith.config.stored import read_stored
 from shardsmith.config.validation import default_of, with_shape
+from shardsmith.data.inheriting import inherited_order
 from shardsmith.data.kinship import as_known
-from shardsmith.data.listing import some_of
 from shardsmith.data.mixing import continued, lost_held_out, new_order, relocated, with_held_out
 from shardsmith.data.order import DataOrder
 from shardsmith.data.shuffling import derive_key
-from shardsmith.data.sources import Source, prepare_sources
-from shardsmith.errors import InputError
-from shardsmith.resolve.branching import as_branch, parent_of
+from shardsmith.data.source import Source
+from shardsmith.data.sources import prepare_sources
+from shardsmith.errors import InputError, some_of
+from shardsmith.resolve.branching import as_branch
 from shardsmith.resolve.data import resolve_model
+from shardsmith.resolve.parents import parent_of
+from shardsmith.resolve.saved import Saved
 from shardsmith.resolve.staging import through_stages
 from shardsmith.run_folder import Parent, RunFolder
-from shardsmith.trainers.registry import trainer_of
 from shardsmith.training.health import Health
 from shardsmith.training.job import Job
 
 log = logging.getLogger(__name__)
 
 _CHANGED = "Resuming with changed settings:", "Unlike its parent:"
-
-
-class Saved(NamedTuple):
-    """A checkpoint, as today's format has it."""
-
-    run: RunFolder
-    step: int
-    manifest: dict[str, Any]
-
-    @classmethod
-    def of(cls, config: Config, wanted: int | None = None) -> "Saved | None":
-        return cls.within(RunFolder(Path(config.run.dir)), config, wanted)
-
-    @classmethod
-    def within(cls, run: RunFolder, config: Config, wanted: int | None) -> "Saved | None":
-        if not (step := catalog.chosen_step(run.checkpoints, wanted)):
-            return None
-        manifest = catalog.read_manifest(catalog.step_folder(run.checkpoints, step))
-        return cls(
-            run, step, migration.upgraded(manifest, run, config) if manifest["format_version"] == 1 else manifest
-        )
-
-    @classmethod
-    def of_parent(cls, parent: Parent, config: Config) -> "Saved":
-        saved = cls.within(RunFolder(Path(parent.run)), config, parent.step)
-        assert saved
-        return saved
-
-    @property
-    def folder(self) -> Path:
-        return catalog.step_folder(self.run.checkpoints, self.step)
-
-    @property
-    def state(self) -> dict[str, Any]:
-        return dict(self.manifest["state"])
-
-    def order(self, config: Config) -> DataOrder:
-        if self.manifest["format_version"] == 1:
-            return migration.data_order(self.manifest, self.run, self.folder, config)
-        return DataOrder.model_validate(self.manifest["data"])
-
-    def fill_in(self, config: Config) -> Config:
-        """How text is read stays as the run had it, unless the config says otherwise. So does an untied head."""
-        identity, data = self.manifest["identity"], config.data
-        had = identity["recipe"] | identity["kept"]
-        kept = {"formats": had["data.formats"] | data.formats, "bos": had["data.bos"] if data.bos is None else data.bos}
-        if "special_tokens" not in data.model_fields_set:
-            kept["special_tokens"] = had["data.special_tokens"]
-        # Published weights may have turned out to have an output layer of their own, or no layers that look ahead.
-        lacked = [key for key in ("tied_embeddings", "prediction_layers") if not identity["model"].get(f"model.{key}")]
-        stored = {key: ModelSettings.model_fields[key].default for key in lacked if config.model.pretrained}
-        return config.updated(data=kept, model=stored)
-
-    def changes(self, config: Config) -> dict[str, str]:
-        """Of the settings. Raises for those that cannot be allowed."""
-        changes = recipe_changes(self.manifest["identity"], identify(stage_at(config, self.step).config), self.folder)
-        if "data.split" in changes:
-            changes["data.split"] += ", which holds only for data that is new to the run"
-        return changes
-
-    def check_changes_take_effect(self, config: Config, allow_changes: bool) -> None:
-        """Other paths count as a change only when changes are meant, since the first stage's data may have moved."""
-        if config.data.stages and (stored := read_stored(self.run)):
-            now, had = (outline(one, self.step, catalog.consumed_tokens(self.manifest)) for one in (config, stored))
-            for key in sorted(changed_in_vain(now, had) - (set() if allow_changes else {"paths"})):
-                problem = f"would change nothing, since a stage has replaced it by step {self.step + 1:,}."
-                raise config.blame(f"{SECTIONS[key]}.{key}", f"{problem} Add a stage that begins there, and sets it.")
-
-    def check_length(self, config: Config) -> None:
-        if self.step > config.train.steps:
-            raise config.blame("train.steps", f"is before {self.folder}. Raise it, or resume from another with --step.")
-
-
-def stored_at(folder: RunFolder, step: int | None) -> tuple[Saved, Config]:
-    """A checkpoint, and the run's config as it was at that step, to look at."""
-    if not catalog.chosen_step(folder.checkpoints, step):
-        raise InputError(
-            f"{folder.root} has no checkpoints folder with one in it. Give the run.dir, and --step to choose."
-        )
-    saved = Saved.within(folder, config := run_config(folder), step)
-    assert saved
-    had = saved.manifest["identity"]["model"] | saved.manifest["identity"]["recipe"]
-    values = (config := stage_at(config, saved.step).config).model_dump()
-    for key in had.keys() & {*CONTEXT_KEYS, "data.seq_len", "run.eval_batches"}:
-        section, _, name = key.partition(".")
-        values[section][name] = had[key]
-    then = Config.model_validate(values)
-    then._layout_yields = config._layout_yields
-    return saved, then
-
-
-def filled_in(config: SomeConfig, step: int | None = None) -> SomeConfig:
-    """For before a config is written out, after which nothing in it counts as left out."""
-    with suppress(InputError):  # which is for a resume to report
-        if isinstance(config, Config) and trainer_of(config).is_ours:
-            parent = parent_of(config)
-            if saved := Saved.of(config, step) or (parent and Saved.of_parent(parent, config)):
-                return saved.fill_in(as_branch(config))  # type: ignore[return-value]
-    return config
 
 
 def check_can_resume(config: AnyConfig, step: int | None = None, allow_changes: bool = False) -> None:
@@ -187,7 +87,9 @@ def _milestones(saved: Saved, config: Config, was_asked_for: bool) -> list[int]:
     keeps_all = runs[0].keep_last == usual and (runs[-1].keep_last is None or runs[-1].keep_last > usual)
     steps = catalog.saved_steps(saved.run.checkpoints)
     kept = [step for step in steps if keeps_all or any(catalog.is_milestone(step, run) for run in runs)]
-    return kept + [saved.step] * was_asked_for
+    stage_ends = [stage.last for stage in stages_of(config)[:-1] if stage.last <= saved.step]
+    asked_for = [saved.step] if was_asked_for else []
+    return kept + stage_ends + asked_for
 
 
 def _rewarm(saved: Saved, config: Config, changes: dict[str, str]) -> Rewarm | None:
@@ -201,8 +103,23 @@ def _rewarm(saved: Saved, config: Config, changes: dict[str, str]) -> Rewarm | N
     return rewarm
 
 
-def new_job(config: Config, sources: list[Source]) -> Job:
-    folder, order = RunFolder(Path(config.run.dir)), new_order(sources, config)
+def _first_order(config: Config, sources: list[Source], parent: Saved | None) -> DataOrder:
+    """Begin the data order of a run, which may have the weights of a `parent`."""
+    if parent is None or not sources:
+        return new_order(sources, config)
+    try:
+        before = parent.order(config)
+    except InputError:  # format version 1 has no order of its own
+        raise InputError(
+            f"The data of {parent.run.root} has changed, so the tokens that it held out are not known. Put that data "
+            "back. If this run has other data, move the parent's to another path."
+        ) from None
+    return inherited_order(before, sources, config)
+
+
+def new_job(config: Config, sources: list[Source], parent: Saved | None) -> Job:
+    """Make the job of a run that begins at step 0. A `parent` gives it only its weights."""
+    folder, order = RunFolder(Path(config.run.dir)), _first_order(config, sources, parent)
     if folder.config.is_file() and not folder.config.with_suffix(".given.yaml").exists() and not read_stored(folder):
         shutil.copy(folder.config, folder.config.with_suffix(".given.yaml"))  # the user's own, about to be replaced
     identity = identify(config)
@@ -213,7 +130,7 @@ def resumed_job(
     whole: Config, config: Config, sources: list[Source], saved: Saved, was_asked_for: bool, allow_changes: bool
 ) -> Job:
     """`config` is of the stage that comes next, and has these sources. What a stage changes needs no leave."""
-    then, is_branch = stage_at(whole, saved.step), saved.run.root != Path(config.run.dir)
+    then, is_branch = stage_at(whole, saved.step), saved.parent is not None
     begins_stage = then.last == saved.step < config.train.steps
     before = (then.config, prepare_sources(then.config, is_quiet=True)) if begins_stage and not is_branch else None
     (order, changes), identity = order_after(saved, *before or (config, sources)), identify(config)
@@ -237,7 +154,7 @@ def resumed_job(
         identity=identity,
         recipe=f"{derive_key(repr(identity), order.mix, recipe):016x}" if changes or before else recipe,
         resume_step=0 if is_branch else saved.step,
-        milestones=[] if is_branch else _milestones(saved, config, was_asked_for),
+        milestones=[] if is_branch else _milestones(saved, whole, was_asked_for),
         first_loss=health.first_loss,
         rewarm=_rewarm(saved, config, changes),
     )
@@ -245,6 +162,8 @@ def resumed_job(
 
 def _order_now(config: Config, saved: Saved | None, is_of_the_run: bool) -> tuple[DataOrder, bool]:
     folder, sources = RunFolder(Path(config.run.dir)), prepare_sources(config)
+    parent = saved if saved and saved.gives_only_weights else None
+    saved = None if parent else saved
     if folder.data_order.exists():
         before = DataOrder.model_validate_json(folder.data_order.read_bytes())
     else:
@@ -254,16 +173,14 @@ def _order_now(config: Config, saved: Saved | None, is_of_the_run: bool) -> tupl
         return relocated(before, sources), True
     if saved and any(part.digest in known for source in as_known(sources, before) for part in source.parts):
         return continued(before, sources, config, saved.state["consumed_samples"]), True
-    return new_order(sources, config), False
+    return _first_order(config, sources, parent), False
 
 
 def order_to_inspect(config: Config, is_of_the_run: bool) -> tuple[Config, DataOrder, bool]:
     """That of the run in `run.dir`, going on with this config. If that has other data, a new run's, and False."""
-    saved = Saved.of(config := as_branch(config))
-    if not saved and (parent := parent_of(config)) and not parent.weights_only:
-        saved = Saved.of_parent(parent, config)
+    saved = Saved.to_start_from(config := as_branch(config))
     config = resolve_model(saved.fill_in(config) if saved else config)
-    step, consumed = (saved.step, saved.state["consumed_samples"]) if saved else (0, 0)
+    step, consumed, _ = config._history.consumed
     stages = [stage for stage in all_stages(config) if stage.last >= step]
     order, goes_on = _order_now(stages[0].config, saved, is_of_the_run)
     return config, through_stages(order, stages, step, consumed)[0], goes_on

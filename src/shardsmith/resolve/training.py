@@ -2,27 +2,26 @@
 
 import logging
 import time
-from pathlib import Path
+from contextlib import nullcontext
 
 from shardsmith.checkpoint.identity import allow
 from shardsmith.config.layout import KEYS, Layout
 from shardsmith.config.native import to_yaml
 from shardsmith.config.settings import Config
-from shardsmith.config.stages import Stage, as_whole, has_other_sizes, stages_of
-from shardsmith.data.listing import some_of
+from shardsmith.config.stages import Stage, as_whole, counted_from, stage_steps, stages_of
 from shardsmith.data.validation import further_sets
-from shardsmith.errors import InputError
+from shardsmith.errors import InputError, some_of
 from shardsmith.huggingface.hub import fetch_weights
 from shardsmith.planner.choice import choose_layout, without_outdated_choices
 from shardsmith.planner.predictor import Predictor
-from shardsmith.resolve.branching import parent_of, record_parent
 from shardsmith.resolve.data import resolve_model
 from shardsmith.resolve.devices import AnyLauncher, peak_flops
+from shardsmith.resolve.parents import owning_its_start, parent_of
 from shardsmith.resolve.pretrained import as_stored
 from shardsmith.resolve.resolving import ResolvedModel, predictor_for, resolve, with_layout
-from shardsmith.resolve.resuming import Saved, check_parents_model, new_job, resumed_job
+from shardsmith.resolve.resuming import check_parents_model, new_job, resumed_job
+from shardsmith.resolve.saved import Saved
 from shardsmith.resolve.staging import epochs, through_stages, warn_of_unreached
-from shardsmith.run_folder import RunFolder
 from shardsmith.training.job import Job
 
 log = logging.getLogger(__name__)
@@ -33,17 +32,27 @@ _SOURCES_SHOWN = 30
 def training_job(
     launcher: AnyLauncher, whole: Config, step: int | None, allow_changes: bool, leads: bool, is_first: bool = True
 ) -> Job:
-    """For the stage that comes next. The first of a command also checks the later ones."""
-    began_at, own, parent = time.time(), Saved.of(whole, step), parent_of(whole)
-    saved = own or (Saved.of_parent(parent, whole) if parent else None)
-    if saved or whole.data.stages:
-        whole = resolve_model(saved.fill_in(whole) if saved else whole)
-    if own:  # before any text is tokenized in vain
-        allow(own.changes(whole), own.folder, allow_changes)
-        own.check_changes_take_effect(whole, allow_changes)
-    elif saved and parent:
-        check_parents_model(saved, whole, parent)
-        saved = None if parent.weights_only else saved
+    """Make the job of the stage that comes next. The first of a command also checks the later stages."""
+    with owning_its_start(whole) if leads else nullcontext():
+        return _job(launcher, whole, step, allow_changes, leads, is_first)
+
+
+def _job(
+    launcher: AnyLauncher, whole: Config, step: int | None, allow_changes: bool, leads: bool, is_first: bool
+) -> Job:
+    began_at = time.time()
+    parent = parent_of(whole)
+    start = Saved.to_start_from(whole, step)
+    whole = start.fill_in(whole) if start else whole
+    whole = counted_from(whole, whole._history)
+    if start or whole.data.stages:
+        whole = resolve_model(whole)
+    if start and start.parent:
+        check_parents_model(start, whole, start.parent)
+    elif start:  # before any text is tokenized in vain
+        allow(start.changes(whole), start.folder, allow_changes)
+        start.check_changes_take_effect(whole, allow_changes)
+    saved = None if start and start.gives_only_weights else start
     reached = saved.step if saved else 0
     stages = [one for one in stages_of(whole) if one.last > reached] or stages_of(whole)[-1:]
     config = (resolved := resolve(stages[0].config, launcher)).config
@@ -54,14 +63,16 @@ def training_job(
     else:
         if weights := fetch_weights(config.model.pretrained) if config.model.pretrained and not parent else None:
             resolved = as_stored(resolved, weights, launcher)
-        job = new_job(resolved.config, resolved.sources)
+        job = new_job(resolved.config, resolved.sources, parent=start)
         job.pretrained = str(weights) if weights else None
     job.parent, job.last_step, job.began_at = parent, stages[0].last if stages[1:] else None, began_at
     job.earliest_step = max(stages[0].first - 1, parent.step if parent and not parent.weights_only else 0)
     chosen: list[str] = []
-    if has_other_sizes(config, whole):
+    job.stage_steps = stage_steps(whole, stages[0].last)
+    if whole.data.stages and (config.sizes != whole.sizes or config.layout_yields):
         job.config = with_layout(resolved.config, choose_layout(resolved.config, resolved.predictor))
-        job.config_text = to_yaml(as_whole(resolved.config, whole))
+        with_its_layout = resolved.config.model_copy(update={"layout": whole.layout, "tune": whole.tune})
+        job.config_text = to_yaml(as_whole(with_its_layout, whole))
     else:
         job.config, chosen = _with_planned_layout(resolved.config, resolved.predictor)
         job.config_text = to_yaml(as_whole(job.config, whole))
@@ -70,19 +81,18 @@ def training_job(
         return job
     job.further_samples = job.further_samples or config.run.eval_batches * config.train.global_batch
     job.further = further_sets(config, job.data, job.further_samples)
+    job.data.further = {name: order.digests for name, order in job.further.items()}
     job.peak_flops = peak_flops(job.config, resolved.device, launcher) if leads and is_first else None
     if is_first:
         warn_of_unreached(whole)
         _look_ahead(job, resolved, stages, reached, saved.state["consumed_samples"] if saved else 0)
-    if not own and leads:
-        record_parent(RunFolder(Path(config.run.dir)), parent)
     _announce(job, str(resolved), chosen, reached, stages[0] if whole.data.stages else None)
     return job
 
 
 def _look_ahead(job: Job, resolved: ResolvedModel, stages: list[Stage], step: int, consumed: int) -> None:
     """A later stage's fault shows now, and not after weeks."""
-    for stage in {(one.config.data.seq_len, one.config.train.global_batch): one for one in stages[1:]}.values():
+    for stage in {one.config.sizes: one for one in stages[1:]}.values():
         later = stage.config.model_copy(update={"cluster": resolved.config.cluster})
         try:
             predictor = predictor_for(later, resolved.device)

@@ -5,6 +5,7 @@ import logging
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from shardsmith.config.native import to_yaml
 from shardsmith.config.secrets import References, as_shell, find_secrets, marked, typed_secrets, without_secrets
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.data.listing import match_paths
+from shardsmith.data.sources import check_files
 from shardsmith.errors import InputError, RunError
 from shardsmith.files import write_atomically
 from shardsmith.launch import sbatch, slurm
@@ -22,7 +24,9 @@ from shardsmith.planner.choice import choose_layout
 from shardsmith.planner.hardware import built_in, load_hardware
 from shardsmith.planner.predictor import Predictor
 from shardsmith.resolve.data import warn_of_unused_vocabulary
-from shardsmith.resolve.resuming import check_can_resume, filled_in
+from shardsmith.resolve.parents import owning_its_start_early
+from shardsmith.resolve.resuming import check_can_resume
+from shardsmith.resolve.saved import filled_in
 from shardsmith.run_folder import RunFolder, SlurmFolder
 from shardsmith.trainers.registry import setting_of, trainer_of
 
@@ -65,7 +69,8 @@ def submit(
     )
     exported = {name: value for value, name in secrets.items()}  # which the copy leaves out
     cluster = _for_a_script(config.cluster, config._references, secrets)
-    return _submit(cluster, folder, words, to_yaml(config), dry_run, exported, config.train.steps)
+    owning = owning_its_start_early(config) if {"train", "--train"} & {command, *flags} else None
+    return _submit(cluster, folder, words, to_yaml(config), dry_run, exported, config.train.steps, owning)
 
 
 def _step_in(words: Sequence[str]) -> int | None:
@@ -84,8 +89,11 @@ def _check_before_queueing(config: AnyConfig, words: Sequence[str]) -> None:
     if not (trainer := trainer_of(config)).is_ours and config.backend.entrypoint:
         trainer.check_can_start(config)
     elif isinstance(config, Config):
-        if any(match.texts for match in match_paths(config.data)):
+        matches = match_paths(config.data)
+        if any(match.texts for match in matches):
             warn_of_unused_vocabulary(config)
+        if trainer.is_ours:
+            check_files(matches, config.data)
         if trainer.is_ours and {"train", "--train"} & {*words}:
             check_can_resume(config, _step_in(words), "--allow-changes" in words)
         if config.cluster.devices_per_node and config.model.vocab and config.layout.model_dump(exclude_none=True):
@@ -110,7 +118,9 @@ def _submit(
     dry_run: bool,
     env: dict[str, str],
     steps: int = 1,
+    owning: AbstractContextManager[None] | None = None,
 ) -> Submission:
+    """`owning` is entered for the submission itself, once it is clear that the run has no other job."""
     kind = load_hardware(cluster.hardware).device if cluster.device == "auto" and cluster.hardware else cluster.device
     script = sbatch.script_text(cluster, folder, kind == "cuda", [sys.executable, "-m", "shardsmith", *words])
     if kind != "cpu" and not re.search(r"^#SBATCH (--gres|--gpus|-G)", script, re.MULTILINE):
@@ -123,10 +133,15 @@ def _submit(
             raise InputError(f"Job {job['id']} of this run is still in the queue ({job['state']}). {remedy}")
         write_atomically(folder.config, config_text)
         write_atomically(folder.script, script)
-        try:
-            job_id = slurm.submit(folder.script, env)
-        except RunError as refusal:
-            excluding = f" It excludes the nodes of {folder.faulty_nodes}." * bool(sbatch.faulty_nodes(folder))
-            raise InputError(f"{refusal}\nThe script is {folder.script}.{excluding}") from None
+        with owning or nullcontext():
+            job_id = _sbatch(folder, env)
         write_atomically(folder.job, json.dumps({"id": job_id, "steps": steps}))
     return Submission(script, job_id, str(folder.log(job_id)))
+
+
+def _sbatch(folder: SlurmFolder, env: dict[str, str]) -> str:
+    try:
+        return slurm.submit(folder.script, env)
+    except RunError as refusal:
+        excluding = f" It excludes the nodes of {folder.faulty_nodes}." if sbatch.faulty_nodes(folder) else ""
+        raise InputError(f"{refusal}\nThe script is {folder.script}.{excluding}") from None

@@ -12,6 +12,7 @@ from shardsmith.launch.joined import JoinedLauncher
 from shardsmith.launch.launcher import WORKER
 from shardsmith.resolve.branching import as_branch
 from shardsmith.resolve.devices import AnyLauncher
+from shardsmith.resolve.saved import filled_in
 from shardsmith.resolve.training import training_job
 from shardsmith.run_folder import RunFolder
 from shardsmith.supervisor.recovering import Recovery
@@ -35,7 +36,7 @@ def train_with(
     folder, config = RunFolder(Path(config.run.dir)), as_branch(config)
     is_joined = isinstance(launcher, JoinedLauncher)
     leads = not isinstance(launcher, JoinedLauncher) or launcher.place.rank == 0
-    supervisor = Supervisor(config, folder, on_step)
+    supervisor = Supervisor(filled_in(config, step), folder, on_step)
     with supervisor.in_charge() if leads else nullcontext():
         restarts = Restarts(config, folder)
         job = training_job(

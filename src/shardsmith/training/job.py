@@ -21,6 +21,7 @@ class Job(BaseModel):
     parent: Parent | None = None  # where a run with no checkpoint of its own starts
     earliest_step: int = 0  # that a rollback may go back to: the one before this stage or branch
     last_step: int | None = None  # of a stage that another follows
+    stage_steps: tuple[tuple[int, int], ...] = ()  # as in `History`, for the checkpoints of this stage
     keeps_group: bool = False  # its process goes on to that stage
     milestones: list[int] = []  # checkpoints that are to be kept for good from now on
     first_loss: float | None = None  # of a run that goes on

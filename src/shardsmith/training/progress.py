@@ -1,5 +1,6 @@
 """A run's state through time: where it starts, its checkpoints, and going back to one."""
 
+import shutil
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -13,7 +14,7 @@ from shardsmith.config.learning_rate import learning_rate
 from shardsmith.data.order import Phase
 from shardsmith.files import write_atomically
 from shardsmith.huggingface.hub import fetch_weights, keep_settings
-from shardsmith.run_folder import RunFolder
+from shardsmith.run_folder import LastStart, RunFolder
 from shardsmith.training.allowance import Allowance
 from shardsmith.training.guard import Guard, Rollback
 from shardsmith.training.health import Health, diverged
@@ -31,17 +32,28 @@ class Progress:
         folder = RunFolder(Path(config.run.dir))
         self._job, self._trainer, self._folder = job, trainer, folder
         self.guard = Guard(config.guard, folder.guard, job.recipe, self._leads)
-        self._saver = None if job.trial_updates else Saver(folder.checkpoints, config.run)
+        run = config.run
+        if job.last_step:  # a stage's last checkpoint is a milestone
+            run = run.model_copy(update={"keep_steps": [*run.keep_steps, job.last_step]})
+        self._saver = None if job.trial_updates else Saver(folder.checkpoints, run)
         self._go_to(job.resume_step)
         if self._leads:  # what the earlier config said must be safe before it is replaced
             catalog.keep_for_good(folder.checkpoints, job.milestones)
             migration.keep_config(folder)
             write_atomically(folder.config, job.config_text)
+        if self._leads and self._saver:
+            start = LastStart(
+                first_step=trainer.step + 1,
+                seq_len=config.data.seq_len,
+                global_batch=config.train.global_batch,
+                layout=config.layout.model_dump(),
+            )
+            write_atomically(folder.last_start, start.model_dump_json(indent=1))
 
     def _go_to(self, step: int) -> None:
         job, trainer = self._job, self._trainer
         trainer.optimizer.reset()
-        state, phases = self._load(self._folder, step) if step else self._begin()
+        state, phases = self._load(self._folder.checkpoints, step) if step else self._begin()
         trainer.restore_scalars(state)
         self.guard.restore(state.get("guard", {}))
         self.health = Health.of(state, job.first_loss if trainer.step else None)
@@ -57,9 +69,9 @@ class Progress:
     def _begin(self) -> tuple[dict[str, Any], list[Phase] | None]:
         job, model = self._job, self._trainer.model
         if job.parent and not job.parent.weights_only:
-            return self._load(RunFolder(Path(job.parent.run)), job.parent.step)
+            return self._load(self._folder.checkpoints_of(job.parent), job.parent.step)
         if job.parent:
-            Checkpoint(RunFolder(Path(job.parent.run)).checkpoints, job.parent.step).fill(self._trainer.weights())
+            Checkpoint(self._folder.checkpoints_of(job.parent), job.parent.step).fill(self._trainer.weights())
         elif name := job.config.model.pretrained:
             load_pretrained(source := Path(job.pretrained or fetch_weights(name)), model.shape, model.weights())
             if self._leads:
@@ -68,8 +80,8 @@ class Progress:
             model.initialize(job.config.train.seed)
         return {"step": 0, "consumed_samples": 0, "consumed_tokens": 0, "updates": 0}, []
 
-    def _load(self, folder: RunFolder, step: int) -> tuple[dict[str, Any], list[Phase] | None]:
-        manifest = (checkpoint := Checkpoint(folder.checkpoints, step)).manifest
+    def _load(self, checkpoints: Path, step: int) -> tuple[dict[str, Any], list[Phase] | None]:
+        manifest = (checkpoint := Checkpoint(checkpoints, step)).manifest
         phases = list(map(Phase.model_validate, manifest["data"]["phases"])) if "data" in manifest else None
         state = manifest["state"] | {"consumed_tokens": catalog.consumed_tokens(manifest)}
         if manifest["identity"]["recipe"]["optimizer.name"] == self._job.config.optimizer.name:
@@ -106,7 +118,7 @@ class Progress:
     def _can_begin_again(self) -> bool:
         if not (parent := self._job.parent):
             return not self._job.earliest_step
-        is_there = parent.step in catalog.saved_steps(RunFolder(Path(parent.run)).checkpoints)
+        is_there = parent.step in catalog.saved_steps(self._folder.checkpoints_of(parent))
         return is_there and self._job.earliest_step == parent.step * (not parent.weights_only)
 
     def _contents(self) -> dict[str, Any]:
@@ -114,6 +126,7 @@ class Progress:
         schedule = {"lr": learning_rate(job.config, trainer.step, job.rewarm), "steps": job.config.train.steps}
         state = trainer.scalars() | schedule | {"rewarm": job.rewarm, "guard": self.guard.state()}
         state |= {"health": self.health.model_dump(), "further_samples": job.further_samples}
+        state["stage_steps"] = job.stage_steps
         return {"state": state, "identity": job.identity, "data": self._leads and self.order.model_dump(mode="json")}
 
     def save_if_due(self, is_last: bool) -> None:
@@ -121,13 +134,25 @@ class Progress:
             return
         self._saver.raise_if_failed()
         trainer, guard = self._trainer, self.guard
-        if is_last or (catalog.is_due(trainer.step, trainer.config.run) and not guard.would_spoil_checkpoints):
+        is_due = is_last or (catalog.is_due(trainer.step, trainer.config.run) and not guard.would_spoil_checkpoints)
+        if is_due:
             self._allowance.for_slow_work(f"saving step {trainer.step}")
             self._saver.save(trainer.tensors(), self._contents())
         if is_last:
             self._saver.retain(guard.safe_step, self.health.healthy_step)
             if name := self._saver.wait():
                 raise diverged(f"{name} is not finite after step {trainer.step}, which was not saved")
+        if is_due and self._leads:
+            self._let_go_of_parent()
+
+    def _let_go_of_parent(self) -> None:
+        """Delete a branch's copy of its parent's checkpoint, once neither a restart nor a rollback can need it."""
+        copy = self._folder.parent_checkpoint
+        if not copy.exists() or not (saved := catalog.saved_steps(self._folder.checkpoints)):
+            return
+        safe_step = self.guard.safe_step
+        if safe_step is None or saved[0] <= safe_step or saved[-1] == self._job.config.train.steps:
+            shutil.rmtree(copy.rename(catalog.partial_folder(self._folder.checkpoints, 0)))
 
     def saving_if_it_fails(self, before: Callable[[], object]) -> AbstractContextManager[None]:
         """For work between steps. `before` is called first if it does."""

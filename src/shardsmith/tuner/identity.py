@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +13,23 @@ from shardsmith.architecture.shape import Shape
 from shardsmith.config import native
 from shardsmith.config.cluster import ClusterSettings
 from shardsmith.config.secrets import find_secrets, is_secret, redact, redact_shell, typed_secrets
-from shardsmith.config.settings import AnyConfig, Config
+from shardsmith.config.settings import AnyConfig, Config, TrainSettings
 from shardsmith.config.validation import default_of
+from shardsmith.config.values import flatten
+from shardsmith.errors import InputError
 from shardsmith.planner.machine import Device
 from shardsmith.trainers.common.flags import grouped
 from shardsmith.trainers.common.launch import script_of
 from shardsmith.trainers.registry import trainer_of
 
+# A trial has its own values of these. Every other key of `train` is compared, so that a new one cannot be forgotten.
+_NOT_OF_TRIALS = ("steps", "tokens", "rampup_batch", "skip_steps")
 _KEYS = (
-    *("train.global_batch", "train.precision", "train.seed", "train.compile", "train.clip_grad", "train.loss_scale"),
-    *("train.loss_scale_window", "data.split", "data.mask_documents", "data.mask_eod_loss", "optimizer.name"),
-    *("train.fp8", "optimizer.state_precision"),
+    *(f"train.{key}" for key in TrainSettings.model_fields if key not in _NOT_OF_TRIALS),
+    *("data.split", "data.mask_documents", "data.mask_eod_loss", "optimizer.name", "optimizer.state_precision"),
     *("backend.kind", "cluster.device", "cluster.nodes", "cluster.devices_per_node", "cluster.memory_limit_gib"),
 )
+_LATER_KEYS = ("train.fp8", "train.z_loss", "optimizer.state_precision")  # which some journals lack
 _OF_THE_QUEUE = re.compile(
     r"--(qos|account|mail-|job-name|comment|reservation|dependency|nice|begin|exclude|output|error|hold)|-[qAJdxoeH]"
 )
@@ -83,10 +88,19 @@ def trial_identity(config: AnyConfig, device: Device, is_rehearsal: bool = False
     return identity | surroundings(config, is_rehearsal)
 
 
-def identity_defaults() -> dict[str, Any]:
-    """A key that came after a journal was written had this value then."""
+def unrecorded_identity(folder: Path) -> dict[str, Any]:
+    """Return the values that held for a journal which lacks their keys: those of its trials' configs, or defaults."""
     model = {f"model.{key}": value for key, value in Shape.defaults().items()}
-    return model | {key: default_of(key) for key in ("train.fp8", "optimizer.state_precision")}
+    later = {key: default_of(key) for key in _LATER_KEYS}
+    for path in _configs_written(folder)[:1]:
+        with suppress(InputError):
+            written = flatten(native.read_file(path))
+            later |= {key: written[key] for key in _LATER_KEYS if key in written}
+    return model | later
+
+
+def _configs_written(folder: Path) -> list[Path]:
+    return [*sorted(folder.glob("trials/**/config.yaml")), *folder.glob("best.yaml")]
 
 
 # What version 1 took for a secret, and so left out of its digest and its configs.
@@ -113,8 +127,7 @@ def upgraded(saved: Mapping[str, Any], folder: Path, config: AnyConfig) -> dict[
     digest = hashlib.sha256(json.dumps({"backend": backend}).encode()).hexdigest()[:12]
     if (had := saved.pop("the digest of backend", digest)) != digest:
         saved["the digest of the backend section"] = had
-    written = [*sorted(folder.glob("trials/**/config.yaml")), *folder.glob("best.yaml")]
-    for path in written[:1]:
+    for path in _configs_written(folder)[:1]:
         values = native.merge([("", native.read_file(path))], {}).values
         dropped = {name: value for name, value in config.backend.env.items() if name not in backend["env"]}
         then = config.updated(backend={"env": dropped | values["backend"]["env"]})

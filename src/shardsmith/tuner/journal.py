@@ -15,7 +15,7 @@ from shardsmith.errors import InputError
 from shardsmith.files import LineFollower, check_format_version, write_atomically
 from shardsmith.measurement import Measurement
 from shardsmith.run_folder import TuneFolder
-from shardsmith.tuner.identity import identity_defaults
+from shardsmith.tuner.identity import unrecorded_identity
 
 FORMAT_VERSION = 2
 _MAX_FIGURE = 1e30
@@ -87,7 +87,7 @@ class Journal:
         saved, self.entries = _parsed(folder, header, lines)
         now, is_old = self._identity, header["format_version"] == 1
         saved = upgrade(saved, folder.root) if is_old else saved
-        then = {key: value for key, value in identity_defaults().items() if key in now} | saved
+        then = {key: value for key, value in unrecorded_identity(folder.root).items() if key in now} | saved
         self.changes = [change for key, old in then.items() for change in _changes(key, old, now.get(key, old))]
         if lines and is_old and not self.changes:
             write_atomically(folder.journal, "".join(json.dumps(one) + "\n" for one in (self._header(saved), *lines)))

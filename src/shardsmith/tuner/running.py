@@ -12,6 +12,7 @@ from shardsmith.architecture.shape import Shape
 from shardsmith.config.layout import KEYS, Layout
 from shardsmith.config.native import to_yaml
 from shardsmith.config.settings import AnyConfig, Config
+from shardsmith.config.stages import as_whole
 from shardsmith.errors import RunError, WrongBatchError
 from shardsmith.files import write_atomically, write_csv
 from shardsmith.measurement import Measurement
@@ -52,6 +53,7 @@ class Subject(NamedTuple):
     peak_flops: float | None
     identity: dict[str, Any]  # what a trial's time, memory or numbers depend on, besides its layout
     is_rehearsal: bool = False
+    whole: Config | None = None  # of our trainer's run, of which `resolved` may be one stage
 
     @property
     def config(self) -> AnyConfig:
@@ -159,6 +161,8 @@ def _write(results: Results, tuner: Tuner, subject: Subject, folder: TuneFolder)
         stale.unlink()
     if winner:
         best = with_layout(config, winner.layout).updated(tune={"chosen": list(KEYS)})
+        if subject.whole and isinstance(best, Config):
+            best = as_whole(best.updated(tune={"layout_sizes": best.sizes}), subject.whole)
         write_atomically(folder.best, to_yaml(best))
         write_winner(best, winner.layout, verdict, measured, folder)
         if subject.predictor and isinstance(config, Config):

@@ -1,0 +1,95 @@
+"""The tokenizer of an export, which must give the ids that the run trained on."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from shardsmith.config.settings import Config
+from shardsmith.data.reading import reader_of
+from shardsmith.data.source import Source
+from shardsmith.data.tokenizer_files import DEFINITION_FILE, SETTINGS_FILE
+from shardsmith.data.tokenizers import Tokenizer, sample_ids
+from shardsmith.errors import InputError
+from shardsmith.huggingface.hub import read_json
+
+log = logging.getLogger(__name__)
+
+_SEARCHED_TOKENS = 2**16  # at the beginning of each source, for a start token
+_MODULE = "tokenization_as_trained"
+_MODULE_TEXT = '''"""Naming this class keeps transformers from rebuilding tokenizer.json by the model's type."""
+
+from transformers import PreTrainedTokenizerFast
+
+
+class TokenizerAsTrained(PreTrainedTokenizerFast):
+    pass
+'''
+
+
+def start_token_of(config: Config, tokenizer: Tokenizer, sources: list[Source]) -> int | None:
+    """Return the id that the model expects before a text. It is None if the run's documents had none."""
+    start_id = tokenizer.start_id
+    if config.data.bos:
+        return tokenizer.bos_id if start_id is None else start_id
+    if start_id is None or config.model.pretrained or not sources:
+        return start_id
+    try:  # data that was prepared ahead may have the token, whatever data.bos says
+        is_in_data = any(start_id in reader_of(source)[:_SEARCHED_TOKENS] for source in sources)
+    except InputError:
+        return start_id
+    return start_id if is_in_data else None
+
+
+def write_tokenizer(tokenizer: Tokenizer, start_id: int | None, folder: Path) -> None:
+    """Write the tokenizer into an export's folder, so that it puts `start_id` before a text, and nothing after it."""
+    tokenizer.save(folder)
+    if not (folder / DEFINITION_FILE).is_file():
+        return
+    from tokenizers import Tokenizer as Definition
+    from tokenizers.processors import TemplateProcessing
+
+    definition = Definition.from_file(str(folder / DEFINITION_FILE))
+    start = [] if start_id is None else [start_id]
+    if definition.encode("").ids == start:
+        return
+    first = ["start"] if start else []
+    definition.post_processor = TemplateProcessing(
+        single=[*first, "$A"],
+        pair=[*first, "$A", *first, "$B"],
+        special_tokens=[{"id": "start", "ids": [one], "tokens": [definition.id_to_token(one)]} for one in start],
+    )
+    definition.save(str(folder / DEFINITION_FILE))
+
+
+def check_ids(tokenizer: Tokenizer, folder: Path, trusts_code: bool) -> str | None:
+    """See that `AutoTokenizer` gives the run's ids for a whole export. If it cannot be made to, return what does."""
+    if _gives_the_same_ids(tokenizer, folder, trusts_code):
+        return None
+    if not (folder / DEFINITION_FILE).is_file():
+        return "the run's own data.tokenizer"
+    # For some model types, such as qwen2, transformers 5 heeds the folder only if that names a class of its own.
+    settings = read_json(folder / SETTINGS_FILE)
+    own_class = {"auto_map": {"AutoTokenizer": [None, f"{_MODULE}.TokenizerAsTrained"]}}
+    (folder / SETTINGS_FILE).write_text(json.dumps(settings | own_class, indent=2))
+    if _gives_the_same_ids(tokenizer, folder, trusts_code=False):
+        (folder / f"{_MODULE}.py").write_text(_MODULE_TEXT)  # which is run only with trust_remote_code
+        return None
+    (folder / SETTINGS_FILE).write_text(json.dumps(settings, indent=2))
+    if (folder / "tokenizer.model").is_file():
+        return "its tokenizer.model with sentencepiece.SentencePieceProcessor"
+    return "its tokenizer.json with tokenizers.Tokenizer.from_file"
+
+
+def _gives_the_same_ids(tokenizer: Tokenizer, folder: Path, trusts_code: bool) -> bool:
+    from transformers import AutoTokenizer
+
+    try:
+        theirs: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusts_code)
+    except Exception as error:  # a class that rebuilds a foreign vocabulary can fail in any way
+        log.debug("AutoTokenizer cannot load %s: %s", folder, error)
+        return False
+    if max(theirs.get_vocab().values()) + 1 != tokenizer.vocab:
+        return False
+    their_ids = sample_ids(lambda text: theirs.encode(text, add_special_tokens=False))
+    return their_ids == sample_ids(lambda text: tokenizer.encode(text)[0])

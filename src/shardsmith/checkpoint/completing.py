@@ -1,0 +1,58 @@
+"""Manifests that lack some of today's fields get them here, from the rules that held when they were written."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from shardsmith.config.names import folder_and_name
+from shardsmith.config.settings import Config
+from shardsmith.config.stages import stage_steps
+from shardsmith.config.stored import read_stored
+from shardsmith.data.provenance import Notes
+from shardsmith.run_folder import RunFolder
+
+_IN_THE_CACHE = re.compile("[0-9a-f]{24}")  # the name of a dataset of tokenized text
+_UNLISTED_FILES = re.compile(r" and [\d,]+ more$")  # at the end of a stream's label
+
+
+def completed(manifest: dict[str, Any], folder: RunFolder, config: Config) -> dict[str, Any]:
+    """Add to a version 2 manifest how its data was read, and at which steps its stages began."""
+    identity, state = manifest["identity"], manifest["state"]
+    if "unchecked" not in identity["kept"]:
+        order = manifest["data"]
+        reading = {"data.rebuild_tokenizer": _was_rebuilt(order), "unchecked": _files_read(order)}
+        identity = identity | {"kept": identity["kept"] | reading}
+    if "stage_steps" not in state:
+        state = state | {"stage_steps": _stage_steps(folder, config, state["step"])}
+    return manifest | {"identity": identity, "state": state}
+
+
+def _was_rebuilt(order: dict[str, Any]) -> bool:
+    """transformers rebuilt the tokenizer of all text that Shardsmith tokenized, for the cache or ahead."""
+    for source in order["sources"]:
+        prefix = Path(source["prefix"])
+        if _IN_THE_CACHE.fullmatch(prefix.name) or ((notes := Notes.read(prefix)) and notes.is_of_rebuilt_tokenizer):
+            return True
+    return False
+
+
+def _files_read(order: dict[str, Any]) -> list[str]:
+    """A stream of many small files names only its first few. The others are taken to be their neighbours."""
+    files = {Path(source["prefix"]) for source in order["sources"]}
+    for stream in order["streams"]:
+        named = [Path(name) for name in _UNLISTED_FILES.sub("", stream["label"]).split(", ")]
+        files |= {Path(stream["path"]), *named}
+        if _UNLISTED_FILES.search(stream["label"]):
+            folders = {Path(stream["path"]).parent, *(path.parent for path in named)}
+            files |= {path for folder in folders for path in folder.glob("*")}
+    return sorted(set(map(folder_and_name, files)))
+
+
+def _stage_steps(folder: RunFolder, config: Config, step: int) -> tuple[tuple[int, int], ...]:
+    """Tokens were counted as if every step had had the sizes of the config that the run last had."""
+    if not any(stage.tokens for stage in config.data.stages):
+        return ()
+    stored = read_stored(folder)
+    if stored and any(stage.tokens for stage in stored.data.stages):  # a branch's has steps in their place
+        config = stored
+    return stage_steps(config, step)
