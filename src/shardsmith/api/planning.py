@@ -14,6 +14,7 @@ from shardsmith.planner.advice import what_fp8_would_gain, what_would_fit, with_
 from shardsmith.planner.choice import choose_layout, own_layout, pick, search_space
 from shardsmith.planner.deadline import fewest_devices
 from shardsmith.planner.doubt import grounds
+from shardsmith.planner.holds import explain_holds
 from shardsmith.planner.predictor import Predictor
 from shardsmith.planner.survey import survey
 from shardsmith.report.plans import describe_layout, job_in_words, whole_steps
@@ -38,6 +39,7 @@ class Plan:
     hint: str | None = None  # what a setting that only the user may choose would gain
     doubtful: dict[str, Any] | None = None  # the fastest that is a little too large, if it would beat them all
     stages: list[dict[str, Any]] = field(default_factory=list)  # of a run that has several. The rest is of the first
+    notes: list[str] = field(default_factory=list)  # the keys that another trainer's job holds, and how to free them
 
 
 def plan(config: AnyConfig, *, top: int = 10) -> Plan:
@@ -70,8 +72,10 @@ def plan(config: AnyConfig, *, top: int = 10) -> Plan:
     doubtful = row(fastest, None) if fastest and is_faster else None
     subject = f"{resolved.on(hardware.name)}; {job_in_words([first, *later])}"
     stages = [_stage_row(stage, own or chosen, first) for stage in (first, *later)] if later and chosen else []
+    notes = explain_holds(config, resolved.trainer, predictor)
+    notes += resolved.trainer.later_change(config, chosen) if chosen else []
     return Plan(
-        rows, best, own_row or None, advice, subject, grounds(predictor.setting), hint or None, doubtful, stages
+        rows, best, own_row or None, advice, subject, grounds(predictor.setting), hint or None, doubtful, stages, notes
     )
 
 
@@ -108,7 +112,8 @@ def within_days(config: AnyConfig, days: float) -> Config:
         log.info("The config's layout is for its own devices, and is left out. To hold a key, set it in tune.space.")
     if given.cluster.hardware is None and work.num_devices > work.devices_per_node:
         raise given.blame("cluster.hardware", "is needed, since that takes several machines. Name their profile.")
-    return given.updated(cluster=cluster, layout=dict.fromkeys(KEYS), tune={"chosen": []})
+    held = {key for hold in resolved.trainer.holds(heaviest) for key in hold.values}
+    return given.updated(cluster=cluster, layout={key: None for key in KEYS if key not in held}, tune={"chosen": []})
 
 
 def _logged_seconds(config: Config) -> float | None:
@@ -128,6 +133,8 @@ def plan_device_counts(config: AnyConfig, counts: Iterable[int]) -> list[dict[st
         log.info("This compares the first stage alone.")
     resolved = _of_first(resolved, first)
     config, predictor, rows = resolved.config, resolved.predictor, []
+    for hold in resolved.trainer.holds(config):
+        log.info("%s", hold)
     for count in counts:
         scaled = Predictor(with_devices(predictor.setting, count))
         found = survey(scaled, resolved.trainer.allowed_values(config))

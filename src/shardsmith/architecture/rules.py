@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from shardsmith.architecture.holds import Hold, Values, within
 from shardsmith.architecture.shape import Shape
 from shardsmith.architecture.stages import stage_layers
 from shardsmith.config.layout import Layout
@@ -39,8 +40,20 @@ class TrainerRules:
     def how_to_free(self, key: str) -> str:
         return "Remove it."
 
-    def allowed_values(self, config: AnyConfig) -> dict[str, list[Any]]:
-        """`tune.space`, within what can be changed."""
+    def holds(self, config: AnyConfig) -> list[Hold]:
+        """The keys that a search must leave alone, for the sake of what the job learns or of its checkpoint."""
+        return []
+
+    def freed_holds(self, config: AnyConfig) -> list[str]:
+        """A sentence for each hold on what is learned that the user has lifted in `tune.space`."""
+        return []
+
+    def allowed_values(self, config: AnyConfig) -> Values:
+        """The values that a search may give each key. A key that is left out may take any."""
+        return within(self.space_values(config), self.holds(config))
+
+    def space_values(self, config: AnyConfig) -> Values:
+        """`tune.space`, within what the trainer can be told."""
         space, own = config.tune.space.model_dump(exclude_none=True), Layout.of(config)
         fixed = {key: [getattr(own, key)] for key in self.fixed_keys(config)}
         for key, values in fixed.items():

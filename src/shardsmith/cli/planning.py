@@ -65,7 +65,7 @@ def plan(
     whole = {"stages": result.stages, "total": total_of(result.stages)} if result.stages else {}
     output.result([row | whole if row["is_pick"] else row for row in result.layouts])
     if result.best is None:
-        raise RunError("\n".join(result.advice))
+        raise RunError("\n".join([*result.advice, *result.notes]))
     _show(result, explain, output)
     with writing("plan", [write, html], force):
         if write:
@@ -100,6 +100,8 @@ def _show(result: "Plan", explain: int | None, output: Output) -> None:
         output.say("A doubtful fit is too large by less than the planner's error. `tune` tries such layouts.")
     if result.hint:
         output.say(result.hint)
+    for note in result.notes:
+        output.say(note)
     if own and (measured := own.get("measured_step_seconds")):
         output.say(
             f"Its log measured {measured:.3g} s a step; the prediction is {own['predicted_step_seconds']:.3g} s."

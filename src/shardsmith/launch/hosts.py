@@ -89,9 +89,10 @@ class SlurmHost(Host):
         ]
         whole_node = ["--overlap", "--whole", "--cpu-bind=none"]
         if per_task := os.environ.get("SLURM_GPUS_PER_TASK"):  # a step inherits that from its job, unless it asks anew
-            kind, colon, count = per_task.rpartition(":")
             tasks_each = min(expand_counts(os.environ["SLURM_TASKS_PER_NODE"]))
-            whole_node.append(f"--gpus-per-node={kind}{colon}{int(count) * tasks_each}")
+            requests = (request.rpartition(":") for request in per_task.split(","))
+            per_node = ",".join(f"{kind}{colon}{int(count) * tasks_each}" for kind, colon, count in requests)
+            whole_node.append(f"--gpus-per-node={per_node}")
         lasting = ["--no-kill", "--kill-on-bad-exit=0", "--wait=0"]
         plain = ["--export=ALL", "--mpi=none", "--input=all", "--label", "--job-name=shardsmith"]
         return ["srun", *tasks, *whole_node, *lasting, *plain, *words]

@@ -9,6 +9,8 @@ from shardsmith.config.cluster import ClusterSettings
 from shardsmith.errors import InputError
 from shardsmith.run_folder import SlurmFolder
 
+_ASKS_FOR_GPUS = re.compile(r"(^| )(--gres[= ](\S*[,/])?gpu|--gpus|-G)")
+
 
 def faulty_nodes(folder: SlurmFolder) -> list[str]:
     """A line has a name, and then the reason."""
@@ -18,8 +20,13 @@ def faulty_nodes(folder: SlurmFolder) -> list[str]:
 
 def _options(cluster: ClusterSettings, folder: SlurmFolder, has_gpus: bool, excluded: Collection[str]) -> list[str]:
     slurm, per_node = cluster.slurm, cluster.devices_per_node
+    if any(re.match(r"--arr(ay?)?(=|$)|-a", word) for word in slurm.options):
+        raise InputError(
+            "--array in cluster.slurm.options would start several jobs on one run.dir. Remove it, and call "
+            "Shardsmith from an array script of your own, with a run.dir for each task."
+        )
     sets_memory = any(word.startswith("--mem") for word in slurm.options)
-    has_gpus &= not any(word.startswith(("--gres=gpu", "--gpus", "-G")) for word in slurm.options)
+    has_gpus &= not _ASKS_FOR_GPUS.search(" ".join(slurm.options))
     # We start one task on a node, but with this option it is the tasks that ask for its devices.
     per_task = re.search(r"--gpus-per-task[= ](?:\S+:)?([1-9]\d*)", " ".join(slurm.options))
     if per_task and not per_node:

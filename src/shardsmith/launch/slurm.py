@@ -73,15 +73,23 @@ def cancel(job: str) -> None:
 class Job(NamedTuple):
     """As the controller sees it now."""
 
-    id: str
+    id: str  # names this job alone: for a task of an array, it is ARRAY_TASK
     fields: dict[str, str]
 
     @classmethod
     def own(cls) -> "Job":
+        """One task of an array has the array's id as its own, and Slurm takes that id to mean all of the tasks."""
         job = own_job()
         assert job
-        pairs = re.findall(r"(?:^|\s)(\w+)=(\S*)", _ask("scontrol", "show", "job", job))
-        return cls(job, dict(reversed(pairs)))  # of two, the later is in a comment or a path
+        for record in re.split(r"^(?=JobId=)", _ask("scontrol", "show", "job", job), flags=re.MULTILINE):
+            pairs = re.findall(r"(?:^|\s)(\w+)=(\S*)", record)
+            fields = dict(reversed(pairs))  # of two, the later is in a comment or a path
+            if fields.get("JobId") != job:
+                continue
+            if "ArrayTaskId" in fields:
+                return cls(f"{fields['ArrayJobId']}_{fields['ArrayTaskId']}", fields)
+            return cls(job, fields)
+        raise RunError(f"scontrol does not show job {job}, which SLURM_JOB_ID names.")
 
     @property
     def is_running(self) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from shardsmith.architecture.holds import Values, refusal, within
 from shardsmith.architecture.rules import Violation, violations
 from shardsmith.config.layout import KEYS, Layout, LayoutSettings, divisors, spelled
 from shardsmith.config.settings import Config, SomeConfig
@@ -34,8 +35,11 @@ def pick(predictions: Mapping[Layout, Prediction]) -> Layout:
     return min(tied, key=lambda layout: (_oddness(layout), safe[layout]))
 
 
-def _agreeing(predictor: Predictor, given: dict[str, Any], effort: int) -> dict[Layout, Prediction]:
-    found = survey(predictor, {key: [value] for key, value in given.items()}, effort)
+def _agreeing(
+    predictor: Predictor, given: dict[str, Any], effort: int, held: Values | None = None
+) -> dict[Layout, Prediction]:
+    """The layouts with the `given` keys. `held` limits the others."""
+    found = survey(predictor, (held or {}) | {key: [value] for key, value in given.items()}, effort)
     return {layout: one for layout, one in found.items() if all(getattr(layout, key) == given[key] for key in given)}
 
 
@@ -64,6 +68,7 @@ def choose_layout(config: Config, predictor: Predictor) -> Layout:
 
 
 def _completed(config: Config, predictor: Predictor) -> Layout:
+    holds = predictor.setting.work.trainer.holds(config)  # they outlast a change of devices
     config = without_outdated_choices(config)
     given = {
         key: Layout._field_defaults[key] for key in predictor.setting.work.trainer.fixed_keys(config)
@@ -71,7 +76,9 @@ def _completed(config: Config, predictor: Predictor) -> Layout:
     # For some keys null is a value. It stands where it was chosen, and where it gives a stated `ep` its meaning.
     if "ep" in given:
         given = dict.fromkeys({*config.tune.chosen} & _NULLABLE | {"expert_tp", "ep_per_node"}) | given
-    if not (predictions := _agreeing(predictor, given, DEFAULT_EFFORT)):
+    if not (predictions := _agreeing(predictor, given, DEFAULT_EFFORT, within({}, holds))):
+        if holds and _agreeing(predictor, given, _QUICK_EFFORT):
+            raise refusal(f"No such layout on {config.num_devices} device(s) has the keys that must stay.", holds)
         raise explain_refusal(config, predictor)
     return pick(predictions)
 
@@ -80,10 +87,10 @@ def own_layout(config: Config, predictor: Predictor) -> Layout | None:
     """The one to beat, if the config sets any key. A foreign file's need not suit the cluster that it is tried on."""
     try:
         return choose_layout(config, predictor) if config.layout.model_dump(exclude_none=True) else None
-    except InputError as refusal:
+    except InputError as error:
         if config._imported is None:
             raise
-        log.warning("Its own layout cannot run here, and is left out. %s", first_line(refusal))
+        log.warning("Its own layout cannot run here, and is left out. %s", first_line(error))
         return None
 
 
@@ -118,10 +125,16 @@ def explain_refusal(config: Config, predictor: Predictor) -> InputError:
 
 def search_space(config: Config, predictor: Predictor, effort: int = DEFAULT_EFFORT) -> dict[Layout, Prediction]:
     """The layouts of `tune.space`, fastest first. A listed value that no valid layout has is named."""
-    allowed = predictor.setting.work.trainer.allowed_values(config)
+    trainer = predictor.setting.work.trainer
+    allowed = trainer.allowed_values(config)
     listed = {key: values for key, values in allowed.items() if key in KEYS}
     if not (found := survey(predictor, allowed, effort)):
-        if not allowed:
+        space = trainer.space_values(config)
+        if space != allowed and survey(predictor, space, _QUICK_EFFORT):
+            problem = f"No layout of tune.space on {config.num_devices} device(s) has the keys that must stay."
+            raise refusal(problem, trainer.holds(config))
+        listed = {key: values for key, values in space.items() if key in KEYS}
+        if not space:
             raise explain_refusal(config.model_copy(update={"layout": LayoutSettings()}), predictor)
         rule = _first_violation(predictor, {key: values[0] for key, values in listed.items() if values}).rule
         raise InputError(f"tune.space holds no valid layout: {rule}. Widen it.")

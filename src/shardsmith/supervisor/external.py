@@ -8,7 +8,7 @@ from pathlib import Path
 from shardsmith.config.layout import Layout, SpaceSettings
 from shardsmith.config.native import to_yaml
 from shardsmith.config.settings import AnyConfig, Config
-from shardsmith.config.validation import refuse_to_learn_something_else, with_shape
+from shardsmith.config.validation import refuse_to_learn_something_else
 from shardsmith.files import write_atomically
 from shardsmith.launch.clusters import open_launcher, refuse_joining
 from shardsmith.launch.programs import PROGRAM_RANK
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 def _layout_of(resolved: Resolved) -> tuple[AnyConfig, Layout]:
     config = without_outdated_choices(resolved.config)
     if isinstance(resolved, ResolvedModel):
-        return config, choose_layout(with_shape(config), resolved.predictor)
+        return config, choose_layout(resolved.config, resolved.predictor)
     given = {key: [value] for key, value in config.layout.model_dump(exclude_none=True).items()}
     only_own = config.updated(tune={"space": SpaceSettings(**given)})
     return config, shapeless.own_layout(config, shapeless.search_space(only_own))

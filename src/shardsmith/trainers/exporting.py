@@ -125,8 +125,9 @@ def checkpoint_warning(config: AnyConfig, layout: Layout) -> str | None:
     if not (imported := config._imported) or not imported.dialect:
         return None
     trainer = TRAINERS[imported.values["backend.kind"]].variant(config)
-    keys, remedy = trainer.checkpoint_keys(layout, imported.args)
-    pairs = {key: (imported.values.get(f"layout.{key}"), getattr(layout, key)) for key in keys}
-    if changed := ", ".join(f"{key} {old} to {new}" for key, (old, new) in pairs.items() if old not in (None, new)):
-        return f"This changes {changed}, so {trainer.name} cannot resume from its existing checkpoints {remedy}."
-    return None
+    checkpoint = trainer.find_checkpoint(config) or trainer.checkpoint_of(config, trainer.own_layout(config))
+    if not checkpoint or not (keys := checkpoint.as_hold().broken_keys(layout)):
+        return None
+    changed = ", ".join(f"{key} {checkpoint.values[key][0]} to {getattr(layout, key)}" for key in keys)
+    what = f"its checkpoint in {checkpoint.folder}" if checkpoint.folder else "what it saves in the job's own layout"
+    return f"This changes {changed}, so {trainer.name} cannot resume from {what}. {checkpoint.conversion}"

@@ -10,7 +10,7 @@ from pathlib import Path
 from shardsmith.config.layout import Layout
 from shardsmith.config.secrets import find_secrets
 from shardsmith.config.settings import AnyConfig
-from shardsmith.errors import RunError
+from shardsmith.errors import InputError, RunError
 from shardsmith.files import write_atomically
 from shardsmith.launch.failures import describe_exit
 from shardsmith.launch.launcher import Launcher
@@ -18,10 +18,11 @@ from shardsmith.launch.programs import Programs
 from shardsmith.measurement import Measurement, Status
 from shardsmith.run_folder import RunFolder, rank_log
 from shardsmith.trainers.common.batch_check import check_batch
-from shardsmith.trainers.common.launch import Launch
+from shardsmith.trainers.common.launch import DATA_INDICES, Launch
 from shardsmith.trainers.common.logs import Logs, pattern_step
 from shardsmith.trainers.common.pace import Pace, TrialEnded
 from shardsmith.trainers.common.trials import Limits
+from shardsmith.trainers.deepspeed.ties import EXPERTS
 from shardsmith.trainers.registry import trainer_of
 
 _WARMUP_STEPS = 2
@@ -31,7 +32,8 @@ _GRACE_SECONDS = 30  # for a real run to save when it is interrupted
 
 def launch_of(config: AnyConfig, layout: Layout, folder: Path, is_trial: bool = False) -> Launch:
     """Writes the files that it needs into `folder`."""
-    return trainer_of(config).launch(config, layout, folder.absolute(), is_trial)
+    launch = trainer_of(config).launch(config, layout, folder.absolute(), is_trial)
+    return launch.without_uploads(folder.absolute()) if is_trial else launch
 
 
 class ExternalBackend(ExitStack):
@@ -43,6 +45,32 @@ class ExternalBackend(ExitStack):
         self._config, self._trainer, backend = config, trainer_of(config), config.backend
         self._secrets = find_secrets(backend.env, backend.setup, config._references)
         self._read_step = pattern_step(backend) if backend.step_pattern else self._trainer.read_step
+        self._indices: Path | None = None  # the data's, in the last trial's folder
+        self._are_indices_whole = False
+        self.callback(self._delete_indices)
+
+    def _delete_indices(self) -> None:
+        if self._indices:
+            shutil.rmtree(self._indices, ignore_errors=True)
+        self._indices = None
+
+    def _hand_on_indices(self, folder: Path) -> None:
+        """Indexing a large dataset takes minutes, so each trial takes over what the one before it built."""
+        if self._indices and self._indices.is_dir():
+            folder.mkdir(parents=True, exist_ok=True)
+            self._indices.rename(folder / DATA_INDICES)
+        else:
+            self._are_indices_whole = False
+        self._indices = folder / DATA_INDICES
+
+    def _refuse_unheld_experts(self, layout: Layout) -> None:
+        """For a script whose experts only its running shows. The first trial is of the job's own layout."""
+        config = self._config
+        if config.tune.space.micro_batch is None and "micro_batch" not in self._trainer.allowed_values(config):
+            raise InputError(
+                f"{EXPERTS}, so another micro batch would alter what this job learns. Pass "
+                f"'tune.space.micro_batch=[{layout.micro_batch}]' to keep it, or list the sizes to search anyway."
+            )
 
     def _prepare(self, layout: Layout, folder: Path, is_trial: bool) -> tuple[Programs, Logs]:
         launch = launch_of(self._config, layout, folder, is_trial)
@@ -57,6 +85,7 @@ class ExternalBackend(ExitStack):
         return programs, Logs(paths, self._read_step)
 
     def measure(self, layout: Layout, folder: Path, limits: Limits) -> Measurement:
+        self._hand_on_indices(folder)
         programs, logs = self._prepare(layout, folder, is_trial=True)
         wanted, is_time = self._config.tune.trial_steps, self._config.backend.step_unit in ("s", "ms")
         pace = Pace(limits if is_time else Limits(limits.max_seconds), _START_SECONDS, _WARMUP_STEPS, wanted)
@@ -90,6 +119,11 @@ class ExternalBackend(ExitStack):
         finally:
             for scratch in self._scratch:
                 shutil.rmtree(scratch, ignore_errors=True)
+        self._are_indices_whole |= bool(logs.main)  # a trial that took no step may have been ended while writing them
+        if not self._are_indices_whole:
+            self._delete_indices()
+        if logs.batch.get("has_experts"):
+            self._refuse_unheld_experts(layout)
         check_batch(logs.batch, layout, self._config.train.global_batch, folder, self._trainer.batch_remedy)
         if status not in ("ok", "stopped"):
             return Measurement(status, reason=reason, log=str(log))

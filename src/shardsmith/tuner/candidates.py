@@ -55,7 +55,8 @@ def candidates_of(
     least_gib = 0 if config.tune.grid_order == "memory" else room_gib or math.inf
     order = sorted(forecasts.items(), key=lambda item: (max(item[1].peak_gib, least_gib), item[1].step_seconds))
     barred = {layout for layout in others if not may_win(layout)} | overfull
-    return dict(order), Contest(own, barred, room_gib, tolerance, starts_slowly=not trainer.is_ours)
+    contest = Contest(own, barred, room_gib, tolerance, starts_slowly=not trainer.is_ours, holds=trainer.holds(config))
+    return dict(order), contest
 
 
 def _count_option_sets(config: AnyConfig) -> int:

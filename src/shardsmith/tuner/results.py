@@ -1,5 +1,6 @@
 """The outcome of a search, as rows of results.csv and in words."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -27,8 +28,10 @@ class Basis(NamedTuple):
 
 
 class Results:
-    def __init__(self, tuner: Tuner, basis: Basis) -> None:
+    def __init__(self, tuner: Tuner, basis: Basis, notes: Callable[[Layout], list[str]] = lambda _: []) -> None:
+        """`notes` gives what more there is to say of a winner."""
         self._tuner, self._basis = tuner, basis
+        self._notes = notes
 
     def _row(self, number: int | None, layout: Layout, result: Measurement, reason: str | None) -> Row:
         basis, forecast, figure = self._basis, self._tuner.forecasts[layout], result.step_seconds
@@ -131,7 +134,7 @@ class Results:
             lines.append("With dropout or another trainer, trials cannot be compared: only a finite loss was required.")
             if not result.losses:
                 lines[-1] = "This trainer's output shows no loss, so the trials' numbers were not checked."
-        return [*lines, effort]
+        return [*lines, *self._notes(winner.layout), effort]
 
     def _gain(self) -> str:
         standings, name = self._tuner.standings, self._basis.own_name
@@ -147,7 +150,8 @@ class Results:
             winner, own = standings.searched[winner.layout], standings.searched[own.layout]
         is_close = abs(own.seconds - winner.seconds) <= (winner.result.spread_seconds or 0)
         notes = ", which is within the spread" * is_close
-        notes += "; that one is outside tune.space" * (own.layout in self._tuner.contest.barred)
+        if own.layout in self._tuner.contest.barred:
+            notes += f"; that one {self._tuner.contest.why_barred(own.layout)}"
         quality = "fast" if self._basis.is_time else "good"
         verb = "is predicted to be" if self._basis.is_rehearsal else "is"
         return f"It {verb} {own.seconds / winner.seconds:.2f} times as {quality} as {name}, {own.layout}{notes}."

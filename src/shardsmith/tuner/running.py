@@ -17,6 +17,7 @@ from shardsmith.files import write_atomically, write_csv
 from shardsmith.measurement import Measurement
 from shardsmith.planner.advice import what_would_fit
 from shardsmith.planner.doubt import grounds
+from shardsmith.planner.holds import explain_holds
 from shardsmith.planner.predictor import Predictor
 from shardsmith.report.page import tuning_page
 from shardsmith.report.plans import describe_layout
@@ -113,7 +114,12 @@ def search(subject: Subject, folder: TuneFolder, on_progress: ProgressCallback |
     tuner = Tuner(forecasts, contest, config.tune, subject.backend, journal, own_folder, rehearsed)
     resuming = f", {len(tuner.standings.trials)} of them already measured" if journal.entries else ""
     log.info("Tuning %s: %s layouts%s", subject, f"{len(forecasts):,}", resuming)
-    results = Results(tuner, basis := _basis(subject, contest.own))
+    trainer = subject.resolved.trainer
+    held = explain_holds(config, trainer, predictor)
+    for line in held:
+        log.info("%s", line)
+    basis = _basis(subject, contest.own)
+    results = Results(tuner, basis, lambda winner: held + trainer.later_change(config, winner))
 
     def announce(turn: Turn, result: Measurement | None) -> None:
         name = f"trial {turn.trial}{' again' * bool(turn.repeat)}, {turn.layout}"
@@ -143,7 +149,7 @@ def search(subject: Subject, folder: TuneFolder, on_progress: ProgressCallback |
     if predictor and contest.room_gib:
         predictions = {layout: predictor.predict(layout) for layout in forecasts if layout not in contest.barred}
         if not any(prediction.fits for prediction in predictions.values()):
-            lines += what_would_fit(predictor, subject.resolved.trainer.allowed_values(config), predictions)
+            lines += what_would_fit(predictor, trainer.allowed_values(config), predictions)
     raise RunError("\n".join(lines), folder.report)
 
 

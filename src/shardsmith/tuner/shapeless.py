@@ -4,6 +4,7 @@ import math
 from itertools import product
 from typing import Any
 
+from shardsmith.architecture.holds import refusal
 from shardsmith.config.layout import KEYS, Layout, divisors
 from shardsmith.config.settings import AnyConfig
 from shardsmith.errors import InputError
@@ -33,7 +34,7 @@ def search_space(config: AnyConfig) -> list[Layout]:
     valid = (one for one in layouts if one and not any(trainer.key_violations(one)))
     if not (found := [one for one in valid if one.dp in allowed.get("dp", [one.dp])]):
         rule = f"dp x micro_batch must divide train.global_batch = {batch}, on {config.num_devices} device(s)"
-        raise InputError(f"tune.space holds no valid layout: {rule}.")
+        raise refusal(f"tune.space holds no valid layout: {rule}.", trainer.holds(config))
     return sorted(dict.fromkeys(found), key=forecast)
 
 

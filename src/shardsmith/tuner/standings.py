@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from shardsmith.architecture.holds import Hold
 from shardsmith.config.layout import Layout
 from shardsmith.measurement import Measurement
 from shardsmith.tuner.agreement import Tolerance, mismatches
@@ -22,10 +23,16 @@ _OWN_REACH = 1.3  # times the best; a gain of twice that drift is not worth slow
 @dataclass(frozen=True)
 class Contest:
     own: Layout  # the one to beat
-    barred: Collection[Layout]  # outside tune.space
+    barred: Collection[Layout]  # outside tune.space, or against a hold
     room_gib: float | None  # less the margin
     tolerance: Tolerance | None
     starts_slowly: bool = False  # another trainer, whose start costs more than its steps; its finals are shorter
+    holds: Sequence[Hold] = ()
+
+    def why_barred(self, layout: Layout) -> str:
+        """The end of a sentence about a barred layout."""
+        broken = (hold.consequence for hold in self.holds if hold.broken_keys(layout))
+        return next(broken, "is outside tune.space")
 
 
 class Trial(NamedTuple):
@@ -147,7 +154,7 @@ class Standings:
 
     def _why_placed(self, trial: Trial) -> str | None:
         if trial.layout in self._contest.barred:
-            return "outside tune.space, so it cannot win"
+            return f"{self._contest.why_barred(trial.layout)}, so it cannot win".removeprefix("is ")
         if not trial.result.can_win(self._contest.room_gib):
             return f"leaves less than {MEMORY_MARGIN:.0%} of the memory free"
         if trial is self.winner:

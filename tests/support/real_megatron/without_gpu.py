@@ -43,7 +43,10 @@ class _Stream(nullcontext):
     def __init__(self, *_, **__):
         super().__init__()
 
-    wait_stream = wait_event = wait = synchronize = record_event = _nothing
+    wait_stream = wait_event = wait = synchronize = _nothing
+
+    def record_event(self):
+        return self
 
     def record(self, *_):
         self.at = time.perf_counter()

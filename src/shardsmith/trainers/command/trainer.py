@@ -6,12 +6,16 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from shardsmith.architecture.holds import Values
 from shardsmith.config.layout import KEYS, Layout
 from shardsmith.config.settings import AnyConfig
 from shardsmith.config.values import nearest
 from shardsmith.launch.network import free_port
+from shardsmith.trainers.common.holding import Checkpoint
 from shardsmith.trainers.common.launch import Launch, python_of, script_of, trial_length
+from shardsmith.trainers.common.script_flags import kept_to_the_trial
 from shardsmith.trainers.common.trainer import FEW_LEVERS, FULL_PRECISION, Dialect, Trainer, without
+from shardsmith.trainers.deepspeed.checkpoints import find_scripts_checkpoint
 
 
 def _values(config: AnyConfig, layout: Layout, folder: Path, is_trial: bool) -> dict[str, Any]:
@@ -58,13 +62,29 @@ class AnyCommand(Trainer):
         )
         return narrowed
 
-    def allowed_values(self, config: AnyConfig) -> dict[str, list[Any]]:
+    def space_values(self, config: AnyConfig) -> Values:
         """The user's own split is for their own layout."""
-        return ({"stage_split": [None]} if config.layout.stage_split else {}) | super().allowed_values(config)
+        return ({"stage_split": [None]} if config.layout.stage_split else {}) | super().space_values(config)
 
     def fixed_keys(self, config: AnyConfig) -> list[str]:
         names = {"dp", *(name.replace("accumulation", "micro_batch") for name in _names(config))}
         return [key for key in KEYS if key not in names]
+
+    def find_checkpoint(self, config: AnyConfig) -> Checkpoint | None:
+        """Only DeepSpeed's can be recognised. It holds the keys that the template could change."""
+        if (checkpoint := find_scripts_checkpoint(config)) is None:
+            return None
+        free = set(KEYS) - {*self.fixed_keys(config), "dp"}
+        return checkpoint._replace(values={key: values for key, values in checkpoint.values.items() if key in free})
+
+    def later_change(self, config: AnyConfig, layout: Layout) -> list[str]:
+        sharding = [f"{{{key}}}" for key in ("tp", "pp", "ep", "zero") if key in _names(config)]
+        if not sharding or self.find_checkpoint(config):
+            return []
+        return [
+            f"Your command's checkpoints cannot be read here, and may depend on {', '.join(sharding)}. If it has one "
+            "to resume, keep those at its values with tune.space."
+        ]
 
     def how_to_free(self, key: str) -> str:
         return f"Put {{{key}}} in backend.args."
@@ -98,15 +118,16 @@ class AnyCommand(Trainer):
                 raise config.blame("backend.options", f"has no {found[1]}, which backend.args needs. Set it.")
             return str(one).lower() if isinstance(one := values[found[1]], bool) else str(one)
 
+        args, scratch = kept_to_the_trial(config, folder) if is_trial else (config.backend.args, [])
         start = [str(script_of(config))] if script_of(config).is_file() else [program]
         words = [
             *[python_of(config)] * program.endswith(".py"),
             *start,
-            *(_PLACEHOLDER.sub(value, w) for w in config.backend.args),
+            *(_PLACEHOLDER.sub(value, w) for w in args),
         ]
         filled = {
             name: _PLACEHOLDER.sub(value, text)
             for name, text in config.backend.env.items()
             if _PLACEHOLDER.search(text)
         }
-        return Launch(words, filled, is_on_each_host=config.cluster.launcher != "local")
+        return Launch(words, filled, scratch=tuple(scratch), is_on_each_host=config.cluster.launcher != "local")

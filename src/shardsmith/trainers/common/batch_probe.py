@@ -28,6 +28,7 @@ def _watch(module: Any) -> None:
     def watched(engine: Any, *inputs: Any, **named: Any) -> Any:
         if not seen and engine.training and engine.optimizer is not None:  # a frozen teacher has none
             seen.append({"global_batch": engine.train_batch_size(), "shape": [*_shapes([inputs, named]), []][0]})
+            seen[0]["has_experts"] = bool(getattr(engine, "has_moe_layers", False))
             print(MARK + json.dumps(seen[0]), flush=True)
         return forward(engine, *inputs, **named)
 

@@ -15,6 +15,7 @@ from shardsmith.errors import InputError
 from shardsmith.trainers.common import launch_line
 from shardsmith.trainers.common.flags import grouped, respelled
 from shardsmith.trainers.common.launch_line import SETTING, inner_shell, program
+from shardsmith.trainers.common.launch_places import PLACE_VARIABLES, with_open_places
 from shardsmith.trainers.common.launch_sizes import read_launch_sizes
 from shardsmith.trainers.common.reading import Reading
 from shardsmith.trainers.common.shell import Script, Started, read_inner_shell, read_script
@@ -124,7 +125,14 @@ def command_of(words: list[str], origin: str) -> Command:
     env |= {name: value for name, value in command.env.items() if os.environ.get(name) != value}
     python = launch_line.python_in(command.launcher, env)
     slurm = {name: value for name, value in os.environ.items() if name.startswith("SLURM_")}
-    return command._replace(env=env, slurm=slurm, python=None if python == sys.executable else python)
+    launcher, expressions = with_open_places(command.launcher, slurm)
+    return command._replace(
+        launcher=launcher,
+        env={name: value for name, value in env.items() if not PLACE_VARIABLES.fullmatch(name)},
+        unresolved=command.unresolved | expressions,
+        slurm=slurm,
+        python=None if python == sys.executable else python,
+    )
 
 
 def _leading_settings(words: list[str]) -> tuple[dict[str, str], list[str]]:

@@ -13,6 +13,21 @@ from shardsmith.launch.programs import Program, rank_environments
 _SPARE_STEPS = 60  # that a trial may use up on warm-up and on finding its loss scale
 _WITH_LOCAL_RANK = 'exec "$0" "$1" "--local_rank=$LOCAL_RANK" "${@:2}"'  # as DeepSpeed's launcher passes it
 TRIAL_SCALE_POWER = 12  # from upstream's 2^32, a trial would spend its first twenty steps on overflows
+DATA_INDICES = "data-indices"  # in a trial's folder: those that the trainer builds for its data
+# What stops the usual services' own libraries from uploading, however a script has set them up.
+NO_UPLOADS = {
+    "WANDB_MODE": "disabled",
+    "SWANLAB_MODE": "disabled",
+    "NEPTUNE_MODE": "debug",
+    "COMET_MODE": "disabled",
+    "COMET_START_ONLINE": "0",
+    "CLEARML_OFFLINE_MODE": "1",
+    "OTEL_SDK_DISABLED": "true",
+    "MEGATRON_OTEL_ENABLED": "0",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+# Where those that cannot be switched off keep their records.
+_RECORDS = ("MLFLOW_TRACKING_URI", "COMET_OFFLINE_DIRECTORY", "CLEARML_CACHE_DIR", "WANDB_DIR")
 
 
 def trial_length(config: AnyConfig) -> int:
@@ -41,6 +56,12 @@ class Launch(NamedTuple):
     scratch: tuple[Path, ...] = ()  # folders to delete after it
     is_on_each_host: bool = False  # without a starter; or else it runs once, and reaches the others itself
 
+    def without_uploads(self, folder: Path) -> "Launch":
+        """With the environment of a trial in `folder`."""
+        records = dict.fromkeys(_RECORDS, str(folder))
+        records["MLFLOW_TRACKING_URI"] = (folder / "mlruns").as_uri()
+        return self._replace(env=self.env | NO_UPLOADS | records)
+
     def environment(self, config: AnyConfig) -> dict[str, str]:
         """Our Python's folder holds the tools that came with it, such as torchrun and ninja."""
         tools = str(Path(python_of(config)).parent) if os.sep in python_of(config) else str(Path(sys.executable).parent)
@@ -50,6 +71,8 @@ class Launch(NamedTuple):
     def programs(self, config: AnyConfig) -> list[Program]:
         """On one host, one for each rank. On several, torchrun on each."""
         env, shell = {"PYTHONUNBUFFERED": "1"} | self.environment(config), _after(config.backend.setup)
+        if shell:  # the user's setup may have switched a service on again
+            shell += ["env", *(f"{name}={self.env[name]}" for name in (*NO_UPLOADS, *_RECORDS) if name in self.env)]
         python, cluster, own = python_of(config), config.cluster, [*map(str, filter(None, [self.wrapper])), *self.words]
         if self.starter is None:
             return [Program([*shell, *self.words], env)] * (cluster.nodes if self.is_on_each_host else 1)

@@ -14,9 +14,11 @@ SETTING = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 ENVIRONMENTS = re.compile(
     r"docker|podman(-hpc)?|apptainer|singularity|enroot|shifter|conda|(micro)?mamba|uv|poetry|pixi"
 )
-_WATCHERS = re.compile(r"numactl|taskset|timeout|nsys|ncu|rocprof\w*|py-spy|sudo|ssh|.*\.sh")
+_WATCHERS = re.compile(r"numactl|taskset|timeout|nsys|ncu|rocprof\w*|py-spy|sudo|ssh|ft_launcher|.*\.sh")
 _PYTHON = re.compile(r"python[\d.]*")
-PROCESS_STARTERS = re.compile(r"torchrun|deepspeed|ds|accelerate|torch\.distributed\.\w+|deepspeed\.launcher\.\w+")
+PROCESS_STARTERS = re.compile(
+    r"torchrun|ft_launcher|deepspeed|ds|accelerate|torch\.distributed\.\w+|deepspeed\.launcher\.\w+"
+)
 _SHELL = re.compile(r"(ba|z|da)?sh")
 
 

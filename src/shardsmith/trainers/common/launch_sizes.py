@@ -35,6 +35,20 @@ def _count(text: str | None) -> int | None:
     return int(found[1]) or None if found else None
 
 
+def _count_gpus(request: str | None) -> int | None:
+    """Adds up a request of Slurm's for GPUs, such as `8` or `a100:2,h100:2`. A kind with no count stands for one."""
+    total = 0
+    for part in filter(None, (request or "").split(",")):
+        last = part.rpartition(":")[2]
+        if re.fullmatch(r"\d{1,6}", last):
+            total += int(last)
+        elif re.fullmatch(r"[\w.-]+", last):
+            total += 1
+        else:  # only a shell could work it out
+            return None
+    return total or None
+
+
 def _own_words(launcher: Sequence[str], pattern: re.Pattern[str]) -> list[str]:
     """From that program up to the next launcher."""
     words: list[str] = []
@@ -46,16 +60,31 @@ def _own_words(launcher: Sequence[str], pattern: re.Pattern[str]) -> list[str]:
     return words
 
 
+def _inner_and_outer(launcher: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Returns the words of the launcher that starts a process per device, and of the one that starts it on each node.
+
+    An inner launcher of an unknown name is recognised by torchrun's options for the sizes.
+    """
+    inner = _own_words(launcher, PROCESS_STARTERS)
+    outer = _own_words(launcher, _TASK_STARTERS)
+    if outer and not inner:
+        for place, word in enumerate(launcher):
+            if _option([word], *NODES, *PER_NODE) is not None:
+                return list(launcher[place:]), _own_words(launcher[:place], _TASK_STARTERS)
+    return inner, outer
+
+
 def slurm_variables(options: Sequence[str]) -> dict[str, str]:
     """Those that follow from the options of sbatch or srun."""
     nodes, tasks = _count(_option(options, "nodes", "N")), _count(_option(options, "ntasks", "n"))
     each = _count(_option(options, "ntasks_per_node", "tasks_per_node"))
     nodes = nodes or (-(-tasks // each) if tasks and each else None)
-    gres = [one for one in (_option(options, "gres") or "").split(",") if one.startswith("gpu:")]
-    gpus = _count(_option(options, "gpus_per_node")) or _count("".join(gres[:1]))
-    if not gpus and nodes and (total := _count(_option(options, "gpus", "G"))):
+    resources = (_option(options, "gres") or "").split(",")
+    gres = ",".join(one for one in resources if re.match(r"(gres[:/])?gpu(:|$)", one))
+    gpus = _count_gpus(_option(options, "gpus_per_node")) or _count_gpus(gres.replace("/", ":"))
+    if not gpus and nodes and (total := _count_gpus(_option(options, "gpus", "G"))):
         gpus = total // nodes
-    if not gpus and each and (per_task := _count(_option(options, "gpus_per_task"))):
+    if not gpus and each and (per_task := _count_gpus(_option(options, "gpus_per_task"))):
         gpus = each * per_task
     tasks = tasks or (nodes and each and nodes * each)
     values = {
@@ -116,7 +145,7 @@ def read_launch_sizes(
     reading: Reading, where: str, launcher: Sequence[str], slurm: Mapping[str, str], env: Mapping[str, str]
 ) -> None:
     """The innermost launcher that tells a size wins. `slurm` has the variables of the allocation."""
-    inner, outer = _own_words(launcher, PROCESS_STARTERS), _own_words(launcher, _TASK_STARTERS)
+    inner, outer = _inner_and_outer(launcher)
     is_srun = bool(outer) and program(outer[0]) == "srun"
     own = inner or [word for word in launcher if not outer]  # a launcher that we do not know
     typed = {"cluster.nodes": _option(own, *NODES), "cluster.devices_per_node": _option(own, *PER_NODE)}

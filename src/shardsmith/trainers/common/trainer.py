@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from shardsmith.architecture.holds import Hold, Values, listed
 from shardsmith.architecture.rules import TrainerRules, Violation, Workload
 from shardsmith.config.documents import Document
 from shardsmith.config.hostfile import Hosts
@@ -14,6 +15,7 @@ from shardsmith.config.native import Override
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.planner.traits import Traits
 from shardsmith.trainers.common.command import Command
+from shardsmith.trainers.common.holding import Checkpoint, freed_sentence, layout_in_files, unless_listed
 from shardsmith.trainers.common.launch import Launch, python_of, script_of
 from shardsmith.trainers.common.logs import Step, megatron_step
 from shardsmith.trainers.common.offloading import Offloads, implied_offload
@@ -60,8 +62,44 @@ class Trainer(TrainerRules):
         """
         return implied_offload(stated) if self.takes_options else {}
 
-    def allowed_values(self, config: AnyConfig) -> dict[str, list[Any]]:
-        return super().allowed_values(config) | (self.offloads.allowed if self.offloads else {})
+    def space_values(self, config: AnyConfig) -> Values:
+        return super().space_values(config) | (self.offloads.allowed if self.offloads else {})
+
+    def ties(self, config: AnyConfig) -> Iterable[Hold]:
+        """The layout keys on which the job's loss, routing or optimizer depends, each at the job's own value."""
+        return []
+
+    def find_checkpoint(self, config: AnyConfig) -> Checkpoint | None:
+        """The checkpoint that the job would load if it started now."""
+        return None
+
+    def checkpoint_of(self, config: AnyConfig, layout: Layout) -> Checkpoint | None:
+        """What the job would save in that layout. It is None where there is nothing to say of that."""
+        return None
+
+    def own_layout(self, config: AnyConfig) -> Layout:
+        """The layout in which the job's own files run it."""
+        return Layout(**layout_in_files(config))
+
+    def holds(self, config: AnyConfig) -> list[Hold]:
+        holds = [hold for tie in self.ties(config) if (hold := unless_listed(tie, config))]
+        checkpoint = self.find_checkpoint(config)
+        if checkpoint and checkpoint.values:
+            holds.append(checkpoint.as_hold())
+        return holds
+
+    def freed_holds(self, config: AnyConfig) -> list[str]:
+        return [sentence for tie in self.ties(config) if (sentence := freed_sentence(tie, config))]
+
+    def later_change(self, config: AnyConfig, layout: Layout) -> list[str]:
+        """For a job with no checkpoint yet, says what it would take to leave that layout once it has saved in it."""
+        checkpoint = self.checkpoint_of(config, layout)
+        if not checkpoint or not checkpoint.values or self.find_checkpoint(config):
+            return []
+        return [
+            f"No checkpoint of the job was found. One that it saves in this layout will load only with the same "
+            f"{listed(checkpoint.values)}. {checkpoint.conversion}"
+        ]
 
     def as_set_up(self, usual: Traits) -> Traits:
         """With the choices that the user's own flags make."""
@@ -132,10 +170,6 @@ class Trainer(TrainerRules):
     def write_optimal(self, best: AnyConfig, layout: Layout, folder: Path) -> Launch | None:
         """What DeepSpeed's tuner would leave, if this trainer's users expect it. Returns the winner's start."""
         return None
-
-    def checkpoint_keys(self, layout: Layout, args: list[str]) -> tuple[list[str], str]:
-        """The layout keys that its checkpoints depend on, and the way around that."""
-        return ["tp", "pp", "ep", "zero", *["dp"] * (layout.zero > 0)], "unless they are made universal first"
 
 
 @dataclass

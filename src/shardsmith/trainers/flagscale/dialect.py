@@ -1,5 +1,6 @@
 """FlagScale's tree of files, which drives Megatron or Shardsmith's trainer."""
 
+import math
 import shutil
 from datetime import datetime
 from pathlib import Path
@@ -64,7 +65,8 @@ class FlagScaleTree(MegatronScript):
 
     def write_history(self, config: AnyConfig, verdict: list[str], trials: list[tuple[dict[str, Any], Any]]) -> None:
         folder = Path(config.run.dir, "auto_tuner")
-        write_csv(folder / "history.csv", [_history_row(with_shape(config), row, entry) for row, entry in trials])
+        history = [_history_row(with_shape(config), row, entry) for row, entry in _by_performance(config, trials)]
+        write_csv(folder / "history.csv", history)
         lines = [f"task_{row['trial']}: {layout_of(row)}: {row['status']}" for row, _ in trials]
         write_atomically(folder / "tuner.log", "\n".join([*lines, *verdict, ""]))
         for row, entry in trials:
@@ -72,16 +74,38 @@ class FlagScaleTree(MegatronScript):
                 shutil.copytree(logs, folder / f"task_{row['trial']}" / "logs", dirs_exist_ok=True)
 
 
+def _performance(row: dict[str, Any]) -> float | None:
+    """A trial's figure in history.csv: the user's metric, or else milliseconds per step. A failed trial has none."""
+    if row["status"] not in ("ok", "stopped"):
+        return None
+    return round(row["metric"] or 1000 * row["step_seconds"], 3)
+
+
+def _by_performance(config: AnyConfig, trials: list[tuple[dict[str, Any], Any]]) -> list[tuple[dict[str, Any], Any]]:
+    """The winner, then the other trials from the best figure to the worst, and then those without one."""
+
+    def place(trial: tuple[dict[str, Any], Any]) -> tuple[bool, float]:
+        row, _ = trial
+        figure = _performance(row)
+        if figure is None:
+            figure = math.inf
+        elif row["metric"] and config.backend.step_unit == "higher":
+            figure = -figure
+        return not row["is_winner"], figure
+
+    return sorted(trials, key=place)
+
+
 def _history_row(config: Config, row: dict[str, Any], entry: Any) -> dict[str, Any]:
-    figure = row["metric"] or (row["step_seconds"] and 1000 * row["step_seconds"])
-    has_score = row["status"] in ("ok", "stopped")
+    performance = _performance(row)
+    has_score = performance is not None
     history = {
         "idx": row["trial"],
         **flagscale.history_columns(config, entry.layout),
         "elapsed_time": round(entry.seconds, 2),
         "start_time": f"{datetime.fromtimestamp(entry.started_at):%Y-%m-%d %H:%M:%S}",
         "max_mem": "OOM" if row["status"] == "oom" else row["peak_gib"] and round(1024 * row["peak_gib"], 2),
-        "performance": round(figure, 3) if has_score else None,
+        "performance": performance,
         "error": None if has_score else row["reason"],
         "stopped_by_tuner": row["status"] in ("stopped", "timeout") or None,
         "status": row["status"],

@@ -31,6 +31,9 @@ class Edition(NamedTuple):
     has_offload: bool = True  # `--optimizer-cpu-offload`
     has_narrow_moments: bool = True  # `--exp-avg-dtype`
     has_fp8_recipes: bool = True
+    has_distributed_checkpoints: bool = True  # `--ckpt-format torch_dist` is the default
+    has_one_logger: bool = True  # which uploads, unless it is given `--no-one-logger`
+    has_blockwise_muon: bool = False  # as the default of `--muon-tp-mode`, which it was until August 2026
 
 
 # What its source holds, if it has each.
@@ -45,6 +48,9 @@ _MARKS = {
     "has_offload": "optimizer_cpu_offload",
     "has_narrow_moments": "exp_avg_sq_dtype",
     "has_fp8_recipes": "fp8_recipe",
+    "has_distributed_checkpoints": "args.ckpt_format",
+    "has_one_logger": "no_one_logger",
+    "has_blockwise_muon": "muon_tp_mode', type=str, default='blockwise'",
 }
 MEGATRON_LM = Edition()
 MEGATRON_DEEPSPEED = Edition(True, 1, **{name: name == "has_context_parallel" for name in _MARKS})

@@ -68,6 +68,12 @@ def _own_sizes(keys: Keys) -> tuple[int, int]:
     return (int(layers), int(pp)) if re.fullmatch(r"\d{1,9} \d{1,9}", f"{layers} {pp}") else (1, 1)
 
 
+def own_split(given: Mapping[str, Any]) -> Split | None:
+    """The layers that a job's flags give each of its stages. Without a pipeline, it is None."""
+    keys = Keys(given, "backend.args", as_flags=True)
+    return _split(keys, *_own_sizes(keys))
+
+
 def read_schedule_of_stages(keys: Keys, reading: Reading) -> None:
     pp, layers = (reading.final(key) or 1 for key in ("layout.pp", "model.layers"))
     stages, is_zero_bubble = _virtual_stages(keys, layers, pp), keys.is_on("enable_zbh1_pipeline")

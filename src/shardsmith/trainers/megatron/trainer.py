@@ -3,9 +3,11 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from shardsmith.architecture.holds import Hold
 from shardsmith.architecture.rules import Violation, Workload
 from shardsmith.architecture.shape import Shape
 from shardsmith.config.layout import Layout
@@ -16,15 +18,17 @@ from shardsmith.files import write_atomically
 from shardsmith.planner.traits import Traits
 from shardsmith.trainers.common.fidelity import check_model, with_any_vocabulary
 from shardsmith.trainers.common.flags import as_words, parse_flags, value_of, with_flags
+from shardsmith.trainers.common.holding import Checkpoint
 from shardsmith.trainers.common.keys import Keys
-from shardsmith.trainers.common.launch import TRIAL_SCALE_POWER, Launch, script_of, trial_length
+from shardsmith.trainers.common.launch import DATA_INDICES, TRIAL_SCALE_POWER, Launch, script_of, trial_length
 from shardsmith.trainers.common.offloading import Offloads, implied_offload
 from shardsmith.trainers.common.reading import Reading
 from shardsmith.trainers.common.rules import ON_DEEPSPEED, MegatronLike, width_violations
 from shardsmith.trainers.common.trainer import Dialect, Trainer, without
 from shardsmith.trainers.common.writing import json_text
-from shardsmith.trainers.deepspeed.trainer import for_trials
-from shardsmith.trainers.megatron import tables
+from shardsmith.trainers.deepspeed.ties import engine_ties
+from shardsmith.trainers.deepspeed.trainer import for_trials, swap_folders
+from shardsmith.trainers.megatron import checkpoints, tables
 from shardsmith.trainers.megatron.constraints import fsdp_stage, needs_of
 from shardsmith.trainers.megatron.dialect import MEGATRON_SCRIPT, MegatronScript, with_precision
 from shardsmith.trainers.megatron.editions import BUNDLED, MEGATRON_LM, Edition, edition_of
@@ -34,20 +38,29 @@ from shardsmith.trainers.megatron.precision import OFFLOAD, offered_settings
 from shardsmith.trainers.megatron.reading import read_levers
 from shardsmith.trainers.megatron.recomputation import BY_MODULE, level_of, modules_for, own_level
 from shardsmith.trainers.megatron.stages import Placer
+from shardsmith.trainers.megatron.ties import ties_of
 from shardsmith.trainers.megatron.traits import with_flags_choices
 from shardsmith.trainers.megatron.writing import no_lengths
 
+# Flags with which it would resume, stop early, upload, or write outside the trial's folder.
 _NOT_IN_TRIALS = re.compile(
-    r"""save.* | load | finetune | pretrained_checkpoint | .*(tensorboard|wandb).* | exit_.* | kill_switch_file
-    | non_persistent_.* | async_save | profile.* | step_batch_size_schedule | lr_wsd_.* | .*_to_skip | log_progress
-    | moe_use_upcycling""",
+    r"""save.* | load | finetune | pretrained_checkpoint | ckpt_step | ckpt_(convert|pg_tensors_cache)_.*
+    | non_persistent_.* | async_save | moe_use_upcycling | universal_checkpoint
+    | step_batch_size_schedule | lr_wsd_.* | .*_to_skip | exit_.* | kill_switch_file
+    | .*(tensorboard|wandb|mlflow|comet).* | (enable_)?one_logger.* | otel_.* | run_workload_inspector_server
+    | enable_ft_package | calc_ft_timeouts | ft_.* | inprocess_.* | adlr_autoresume.*
+    | (rl_)?profile.* | (use_)?pytorch_profiler.* | record_memory_history | memory_snapshot_path | trace_dir
+    | log_progress | .*_log_dir | config_logger_dir | logits_save_.* | moe_routing_trace_.* | rl_rollout_bank_.*
+    | dump_param_to_param_group_map | result_rejected_tracker_filename
+    | dataloader_(fast_cache_load|defer_npy_index_mmap)""",
     re.VERBOSE,
 )
+_MOVED_INTO_TRIALS = ("flight_recorder_dump_path", "triton_autotune_record_path")
 # With these, the checkpoint says what the model is, so a trial has to load its weights.
 _FOR_CHECKPOINT_ARGS = ("load", "pretrained_checkpoint")
 
 
-def _trial_flags(config: Config, given: dict[str, Any], edition: Edition) -> dict[str, Any]:
+def _trial_flags(config: Config, given: dict[str, Any], edition: Edition, folder: Path) -> dict[str, Any]:
     steps = trial_length(config)
     flags = no_lengths() | {name: None for name in given if _NOT_IN_TRIALS.fullmatch(name)}
     flags |= {
@@ -58,6 +71,12 @@ def _trial_flags(config: Config, given: dict[str, Any], edition: Edition) -> dic
         "eval_iters": 0,
         "eval_interval": steps,
     }
+    flags |= {name: folder / name for name in _MOVED_INTO_TRIALS if name in given}
+    flags["data_cache_path"] = folder / DATA_INDICES  # a trial's length is in their names, so it needs its own
+    if "object_storage_cache_path" in given:
+        flags["object_storage_cache_path"] = folder / DATA_INDICES / "objects"
+    if edition.has_one_logger:
+        flags["no_one_logger"] = True
     if "use_checkpoint_args" in given:
         flags |= {name: given.get(name) for name in _FOR_CHECKPOINT_ARGS} | {"finetune": True}
     if config.train.precision == "fp16":
@@ -131,18 +150,19 @@ class Megatron(MegatronLike):
         config = with_shape(config)
         flags, engine = MEGATRON_SCRIPT.changes(config, layout)
         if engine is not None:
-            write_atomically(folder / "ds_config.json", json_text(for_trials(engine) if is_trial else engine))
+            write_atomically(folder / "ds_config.json", json_text(for_trials(engine, folder) if is_trial else engine))
             flags["deepspeed_config"] = str(folder / "ds_config.json")
         args = with_flags(config.backend.args, flags)
         if is_trial:
-            args = with_flags(args, _trial_flags(config, parse_flags(args), self.edition))
+            args = with_flags(args, _trial_flags(config, parse_flags(args), self.edition, folder))
         env = MEGATRON_SCRIPT.environment(config, layout, {**os.environ, **config.backend.env})
         root = Path(config.backend.workdir).absolute()
         if (root / "flagscale").is_dir():
             inherited = config.backend.env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
             folders = [str(root / name) for name in BUNDLED if (root / name / "megatron").is_dir()]
             env["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, str(root), inherited]))
-        return Launch([str(script_of(config)), *args], env, "torchrun")
+        scratch = swap_folders(config, engine, folder) if engine and is_trial else ()
+        return Launch([str(script_of(config)), *args], env, "torchrun", scratch=scratch)
 
     def mesh_violations(self, layout: Layout, work: Workload) -> Iterator[Violation]:
         shape = work.shape
@@ -181,15 +201,29 @@ class Megatron(MegatronLike):
         if layout.offload != "none" and not layout.zero and not self.offloads:
             yield Violation("offload", f"in {self.name}, offload needs zero above 0")
 
-    def checkpoint_keys(self, layout: Layout, args: list[str]) -> tuple[list[str], str]:
-        keys = [] if value_of(args, "ckpt_format") == "torch_dist" else ["tp", "pp", "ep", "virtual_stages", "zero"]
-        return keys, "unless their format is torch_dist"
+    def ties(self, config: AnyConfig) -> Iterator[Hold]:
+        config = with_any_vocabulary(with_shape(config))
+        args = config.backend.args
+        with suppress(InputError):  # a model that it cannot be told can still be planned
+            args = with_flags(args, MEGATRON_SCRIPT.changes(config, None)[0])
+        own = self.own_layout(config)._replace(**config.layout.model_dump(exclude_none=True))
+        yield from ties_of(parse_flags(args), own, Shape.of(config), self.edition)
+        yield from engine_ties(config, own, splits_tensors=True)
+
+    def own_layout(self, config: AnyConfig) -> Layout:
+        return checkpoints.own_layout(config, self.given, self.edition)
+
+    def find_checkpoint(self, config: AnyConfig) -> Checkpoint | None:
+        has_experts = bool(with_shape(config).model.experts)
+        return checkpoints.find_checkpoint(config, self.given, self.own_layout(config), has_experts, self.edition)
+
+    def checkpoint_of(self, config: AnyConfig, layout: Layout) -> Checkpoint:
+        return checkpoints.checkpoint_of(self.given, layout, bool(with_shape(config).model.experts), self.edition)
 
 
 class MegatronDeepSpeed(Megatron):
     name, traits = "Megatron-DeepSpeed", "deepspeed"
     has_mock_data, takes_options, shares_out_tokens = False, True, True
-    checkpoint_keys = Trainer.checkpoint_keys
 
     def __init__(self, args: Sequence[str], edition: Edition, config: AnyConfig) -> None:
         super().__init__(args, edition, config)

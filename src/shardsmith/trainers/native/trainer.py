@@ -24,6 +24,3 @@ class Native(Trainer):
         elif has_rounds and count % (count // pp):
             rounds = f"{count // pp} equal rounds"
             yield Violation("micro_batch", f"{schedule} needs its {count} micro batches to fall into {rounds}")
-
-    def checkpoint_keys(self, layout: Layout, args: list[str]) -> tuple[list[str], str]:
-        return [], ""

@@ -1,5 +1,6 @@
 """GPT-NeoX. Its own launcher, deepy.py, turns the file into what the ranks read."""
 
+import hashlib
 import os
 import re
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from shardsmith.architecture.holds import Hold
 from shardsmith.architecture.rules import Violation, Workload
 from shardsmith.config.layout import Layout
 from shardsmith.config.settings import AnyConfig
@@ -15,13 +17,15 @@ from shardsmith.files import write_atomically
 from shardsmith.launch import slurm
 from shardsmith.launch.network import free_port
 from shardsmith.trainers.common.fidelity import check_model, with_any_vocabulary
-from shardsmith.trainers.common.launch import Launch, python_of, script_of, trial_length
+from shardsmith.trainers.common.holding import Checkpoint, job_path
+from shardsmith.trainers.common.launch import DATA_INDICES, Launch, python_of, script_of, trial_length
 from shardsmith.trainers.common.offloading import Offloads
 from shardsmith.trainers.common.rules import ON_DEEPSPEED, MegatronLike
 from shardsmith.trainers.common.trainer import Dialect, Trainer, without
 from shardsmith.trainers.common.writing import json_text, yaml_text
 from shardsmith.trainers.deepspeed.dialect import DEEPSPEED_JSON
-from shardsmith.trainers.deepspeed.trainer import OPTIMAL_JSON, for_trials
+from shardsmith.trainers.deepspeed.trainer import OPTIMAL_JSON, for_trials, swap_folders
+from shardsmith.trainers.neox import holding
 from shardsmith.trainers.neox.dialect import NEOX_FILES
 from shardsmith.trainers.neox.reading import keys_of, read_model
 
@@ -33,6 +37,32 @@ _NOT_IN_TRIALS = re.compile(
     | hostfile | launcher | deepspeed_(slurm|mpi) | include | exclude | num_nodes | global_num_gpus | master_addr""",
     re.VERBOSE,
 )
+_DATA_PREFIXES = re.compile(r"data_path|(pos_)?(train|valid|test)_data_paths")
+
+
+def _with_linked_data(config: AnyConfig, settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """NeoX writes its index maps beside a dataset, so a trial reads each through links in `folder`."""
+    is_on_each_node = settings.get("use_shared_fs") is False  # so it may not be on this one
+    endings = [".bin", ".idx"]
+    if model := settings.get("precompute_model_name"):
+        endings += [f"_{model}.bin", f"_{model}.idx"]
+
+    def linked(prefix: str) -> str:
+        source = job_path(config, prefix).absolute()
+        if not is_on_each_node and not Path(f"{source}.idx").exists():
+            return prefix  # for NeoX's error to name
+        link = folder / hashlib.sha256(bytes(source)).hexdigest()[:12]
+        folder.mkdir(parents=True, exist_ok=True)
+        for ending in endings:
+            Path(f"{link}{ending}").unlink(missing_ok=True)
+            Path(f"{link}{ending}").symlink_to(f"{source}{ending}")
+        return str(link)
+
+    changes: dict[str, Any] = {"use_shared_fs": True} if is_on_each_node else {}
+    for name, value in settings.items():
+        if value and _DATA_PREFIXES.fullmatch(name):
+            changes[name] = linked(value) if isinstance(value, str) else [linked(prefix) for prefix in value]
+    return settings | changes
 
 
 def deepy_of(config: AnyConfig) -> Path:
@@ -67,6 +97,15 @@ class NeoX(MegatronLike):
         if work.shape.experts and layout.zero >= 2:
             yield Violation("zero", f"{self.name}'s experts need zero 0 or 1")
 
+    def ties(self, config: AnyConfig) -> Iterator[Hold]:
+        return holding.ties_of(with_shape(config), NEOX_FILES.given(config)[1])
+
+    def find_checkpoint(self, config: AnyConfig) -> Checkpoint | None:
+        return holding.find_checkpoint(config, NEOX_FILES.given(config)[1])
+
+    def checkpoint_of(self, config: AnyConfig, layout: Layout) -> Checkpoint:
+        return holding.checkpoint_of(layout.settings())
+
     def check_can_start(self, config: AnyConfig) -> None:
         super().check_can_start(config)
         if not deepy_of(config).is_file():
@@ -79,14 +118,19 @@ class NeoX(MegatronLike):
 
     def launch(self, config: AnyConfig, layout: Layout, folder: Path, is_trial: bool) -> Launch:
         settings = NEOX_FILES.settings(config, layout)
+        scratch = swap_folders(config, settings, folder) if is_trial else ()
         if is_trial:
             steps = trial_length(config)
-            settings = {name: v for name, v in for_trials(settings).items() if not _NOT_IN_TRIALS.fullmatch(name)}
+            settings = _with_linked_data(config, for_trials(settings, folder), folder / DATA_INDICES)
+            settings = {name: value for name, value in settings.items() if not _NOT_IN_TRIALS.fullmatch(name)}
             settings |= {"train_iters": steps, "log_interval": 1, "eval_interval": steps + 1}
             settings["use_wandb"] = False  # left out, it means yes wherever there is a key
             settings |= {"num_gpus": config.cluster.devices_per_node, "master_port": free_port()}
         if config.cluster.nodes > 1 and config.cluster.launcher != "local":
             settings |= _on_several_nodes(config, folder)
+        return self._start(config, settings, folder)._replace(scratch=scratch)
+
+    def _start(self, config: AnyConfig, settings: dict[str, Any], folder: Path) -> Launch:
         write_atomically(path := folder / "neox.yml", yaml_text(settings))
         script = script_of(config).with_name("train.py") if script_of(config) == deepy_of(config) else script_of(config)
         return Launch([python_of(config), str(deepy_of(config)), str(script), str(path), *config.backend.args], {})
@@ -95,4 +139,6 @@ class NeoX(MegatronLike):
         if not best._imported or not best._imported.results_dir:  # which its `autotuning` block gives
             return None
         write_atomically(folder / OPTIMAL_JSON, json_text(DEEPSPEED_JSON.settings(best, layout)))
+        if best.cluster.launcher == "slurm":  # a later allocation has other hosts, so the job's own keys name them
+            return self._start(best, NEOX_FILES.settings(best, layout), folder)
         return self.launch(best, layout, folder, is_trial=False)

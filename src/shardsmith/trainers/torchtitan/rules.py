@@ -1,21 +1,12 @@
 """The layouts that torchtitan runs, given the rest of a job."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from shardsmith.architecture.rules import Violation, Workload
 from shardsmith.config.layout import Layout
 from shardsmith.trainers.torchtitan import tables
 from shardsmith.trainers.torchtitan.job import TitanJob
 from shardsmith.trainers.torchtitan.layouts import layers_per_stage, recompute_period
-
-
-def unasked_violations(unasked: Collection[str], layout: Layout) -> Iterator[Violation]:
-    """Measured on 0.2.2: a pipeline's gradient is not divided by the tokens, and DDP's is divided by dp as well."""
-    reason = "torchtitan 0.2.2 scales the gradient otherwise, which changes what is clipped"
-    if "pp" in unasked and layout.pp > 1:
-        yield Violation("pp", f"with a pipeline, {reason}; to try one, list it in tune.space.pp")
-    if "zero" in unasked and layout.zero == 0 and layout.dp == layout.num_devices > 1:
-        yield Violation("zero", f"with DDP, {reason}; to try it, list 0 in tune.space.zero")
 
 
 def mesh_violations(job: TitanJob, layout: Layout, work: Workload) -> Iterator[Violation]:

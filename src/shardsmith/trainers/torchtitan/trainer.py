@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
@@ -11,6 +11,7 @@ from typing import Any
 
 import tomlkit
 
+from shardsmith.architecture.holds import Hold
 from shardsmith.architecture.rules import Violation, Workload
 from shardsmith.config.documents import nest
 from shardsmith.config.layout import Layout
@@ -20,12 +21,13 @@ from shardsmith.errors import InputError
 from shardsmith.files import write_atomically
 from shardsmith.trainers.common.fidelity import check_model
 from shardsmith.trainers.common.flags import as_words
+from shardsmith.trainers.common.holding import Checkpoint
 from shardsmith.trainers.common.keys import Keys
 from shardsmith.trainers.common.launch import Launch, script_of, trial_length
 from shardsmith.trainers.common.logs import Step
 from shardsmith.trainers.common.reading import Reading
 from shardsmith.trainers.common.trainer import FEW_LEVERS, Dialect, Trainer, without
-from shardsmith.trainers.torchtitan import arguments, precision, rules, tables, writing
+from shardsmith.trainers.torchtitan import arguments, holding, precision, rules, tables, writing
 from shardsmith.trainers.torchtitan.dialect import TORCHTITAN_JOB
 from shardsmith.trainers.torchtitan.job import TitanJob
 from shardsmith.trainers.torchtitan.reading import read, read_model
@@ -57,11 +59,8 @@ class Torchtitan(Trainer):
     traits, has_mock_data, takes_options, reports_reserved = "fsdp", False, False, True
     offered = without(FEW_LEVERS, "expert_tp", "stage_split")
 
-    def __init__(
-        self, job: TitanJob | None = None, tokens_per_device: float = 0, unasked: Collection[str] = ()
-    ) -> None:
+    def __init__(self, job: TitanJob | None = None, tokens_per_device: float = 0) -> None:
         self._job, self._tokens_per_device = job or TitanJob({}, []), tokens_per_device
-        self._unasked = unasked  # layout keys with values that change what is learned, and that the user has not chosen
         self.offered_settings = precision.offered_settings(self._job)
         self.shares_out_tokens = self._job.is_function
 
@@ -74,9 +73,7 @@ class Torchtitan(Trainer):
         with suppress(InputError):  # a model that it has no name for can still be planned
             job = job.with_flags(writing.model_keys(config, job))
         job = precision.with_recipe(config, job)
-        is_plain = {"pp": config.layout.pp == 1, "zero": bool(config.layout.zero)} if not job.is_function else {}
-        unasked = [key for key, holds in is_plain.items() if holds and getattr(config.tune.space, key) is None]
-        return Torchtitan(job, config.train.global_batch * config.data.seq_len / config.num_devices, unasked)
+        return Torchtitan(job, config.train.global_batch * config.data.seq_len / config.num_devices)
 
     def implied(self, stated: Mapping[str, Any]) -> dict[str, Any]:
         start = "backend.settings."
@@ -98,7 +95,6 @@ class Torchtitan(Trainer):
     def violations(self, layout: Layout, work: Workload) -> Iterator[Violation]:
         yield from self.key_violations(layout)
         yield from rules.violations(self._job, layout, work)
-        yield from rules.unasked_violations(self._unasked, layout)
 
     def has_program(self, config: AnyConfig) -> bool:
         if _is_script(config):
@@ -149,5 +145,11 @@ class Torchtitan(Trainer):
         seconds = self._tokens_per_device / max(0.5, int(found[3].replace(",", "")))
         return Step(seconds, loss=float(found[2]), number=int(found[1]))
 
-    def checkpoint_keys(self, layout: Layout, args: list[str]) -> tuple[list[str], str]:
-        return ["dp"], "unless checkpoint.exclude_from_loading has dataloader, which then starts its data afresh"
+    def ties(self, config: AnyConfig) -> Iterator[Hold]:
+        return holding.ties_of(config, self._job)
+
+    def find_checkpoint(self, config: AnyConfig) -> Checkpoint | None:
+        return holding.find_checkpoint(config, self._job)
+
+    def checkpoint_of(self, config: AnyConfig, layout: Layout) -> Checkpoint:
+        return holding.checkpoint_of(self._job, layout.dp)

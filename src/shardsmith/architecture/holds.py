@@ -1,0 +1,61 @@
+"""Layout keys that a search must leave alone, because what the job learns or can resume depends on them."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from shardsmith.config.layout import DECLARED, Layout, spelled
+from shardsmith.errors import InputError
+
+Values = dict[str, list[Any]]  # layout key: the only values that it may take
+
+
+def as_they_are(layout: Layout, *keys: str) -> Values:
+    """Holds each of those keys at its value in the layout."""
+    return {key: [getattr(layout, key)] for key in keys}
+
+
+def listed(words: Iterable[str]) -> str:
+    """Joins words as in `tp, pp and zero`."""
+    *others, last = words
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+class Hold(NamedTuple):
+    """Some layout keys with the values that they must keep, and the reason."""
+
+    values: Values
+    cause: str  # the end of a sentence
+    remedy: str = ""  # whole sentences, on how to free the keys
+    is_for_checkpoint: bool = False  # or else it keeps what the job learns
+
+    def __str__(self) -> str:
+        stays = (f"{key} stays {' or '.join(map(spelled, values))}" for key, values in self.values.items())
+        return f"{listed(stays)}: {self.cause}. {self.remedy}"
+
+    @property
+    def consequence(self) -> str:
+        """What is wrong with a layout that breaks it."""
+        return "cannot load the job's checkpoint" if self.is_for_checkpoint else "would change what the job learns"
+
+    def broken_keys(self, layout: Layout) -> list[str]:
+        applying = [key for key in self.values if DECLARED[key].applies(layout)]
+        return [key for key in applying if getattr(layout, key) not in self.values[key]]
+
+
+def refusal(problem: str, holds: Iterable[Hold]) -> InputError:
+    """An error for a job whose held keys leave it no layout."""
+    return InputError("\n".join([problem, *map(str, holds)]))
+
+
+def within(space: Values, holds: list[Hold]) -> Values:
+    """The part of a search space that keeps every hold."""
+    narrowed = dict(space)
+    for hold in holds:
+        for key, values in hold.values.items():
+            narrowed[key] = [value for value in narrowed.get(key, values) if value in values]
+            if not narrowed[key]:
+                holding = [one for one in holds if key in one.values]
+                raise refusal(f"tune.space.{key} has no value that this job may take.", holding)
+        if "virtual_stages" in hold.values:
+            narrowed.pop("stage_layers", None)  # which would replace it
+    return narrowed

@@ -1,0 +1,62 @@
+"""What all other trainers share in holding layout keys: how the user frees one, and what a checkpoint asks."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardsmith.architecture.holds import Hold, Values, listed
+from shardsmith.config.layout import KEYS
+from shardsmith.config.settings import AnyConfig
+
+MASKED_MEAN = "the loss is a mean over each micro batch's unmasked tokens, whose number varies"
+
+
+class Checkpoint(NamedTuple):
+    """What it takes to load a job's checkpoint."""
+
+    values: Values  # that a layout must have
+    conversion: str  # whole sentences, on how to load it in another layout
+    folder: Path | None = None  # None for one that is not saved yet
+
+    def as_hold(self) -> Hold:
+        where = f"the job's checkpoint in {self.folder}" if self.folder else "the job's checkpoints"
+        return Hold(self.values, f"no other layout can load {where}", self.conversion, is_for_checkpoint=True)
+
+
+def unless_listed(tie: Hold, config: AnyConfig) -> Hold | None:
+    """The hold on those keys of a tie that the user has not listed in `tune.space`, if any are left."""
+    values = {key: own for key, own in tie.values.items() if getattr(config.tune.space, key) is None}
+    if not values:
+        return None
+    settings = listed(f"tune.space.{key}" for key in values)
+    return Hold(
+        values=values,
+        cause=f"{tie.cause}, so a change would alter what the job learns",
+        remedy=f"To search other values anyway, list them in {settings}. {tie.remedy}".strip(),
+    )
+
+
+def freed_sentence(tie: Hold, config: AnyConfig) -> str | None:
+    """Says that the user's `tune.space` lets the search change what is learned, if it does."""
+    freed = [key for key, own in tie.values.items() if set(getattr(config.tune.space, key) or []) - set(own)]
+    if not freed:
+        return None
+    return f"As tune.space asks, {listed(freed)} may change, and with that what the job learns: {tie.cause}."
+
+
+def layout_in_files(config: AnyConfig) -> dict[str, Any]:
+    """The layout keys that the job's own files state, whatever has been set over them."""
+    imported = config._imported
+    if imported and imported.dialect:
+        values = {key: imported.values.get(f"layout.{key}") for key in KEYS}
+    else:
+        values = config.layout.model_dump()
+    stated = {key: value for key, value in values.items() if value is not None}
+    if "dp" not in stated and config.cluster.devices_per_node:
+        ranks_per_copy = stated.get("tp", 1) * stated.get("pp", 1) * stated.get("cp", 1)
+        stated["dp"] = max(1, config.num_devices // ranks_per_copy)
+    return stated
+
+
+def job_path(config: AnyConfig, path: object) -> Path:
+    """Where a path in the job's own settings leads from the folder that it runs in."""
+    return Path(config.backend.workdir, Path(str(path)).expanduser())

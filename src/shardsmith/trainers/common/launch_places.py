@@ -1,0 +1,46 @@
+"""Takes this node's rank and this allocation's address out of a launch line that a shell has already expanded.
+
+What is written back must start on every node, and in another allocation, so it asks the shell for them again.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from shardsmith.trainers.common.flags import value_of, with_value
+
+# The variables that say where one start of a job runs. Each start gets its own from whatever launches it.
+PLACE_VARIABLES = re.compile(r"(PET_)?(NODE_RANK|MASTER_ADDR)")
+_RANK_OPTIONS = ("node_rank", "machine_rank")
+_ADDRESS_OPTIONS = ("master_addr", "main_process_ip", "rdzv_endpoint")
+_NODE_OPTIONS = ("nnodes", "num_nodes", "num_machines")
+_ADDRESS = re.compile(r"(?P<host>[\w.-]+|\[[\da-fA-F:]+\])(?P<port>:\d+)?")
+_LOOPBACK = re.compile(r"localhost|127\.[\d.]+|\[::1\]")
+_FIRST_SLURM_HOST = "$(scontrol show hostnames | head -n 1)"  # given no list, it takes the job's own
+
+
+def with_open_places(launcher: Sequence[str], slurm: Mapping[str, str]) -> tuple[list[str], set[str]]:
+    """Returns the launcher's words with shell expressions for its place, and those expressions.
+
+    `slurm` holds the variables of the allocation that the line was expanded in, if there was one.
+    """
+    words = list(launcher)
+    expressions = set()
+    job_id = slurm.get("SLURM_JOB_ID")
+
+    def leave_open(option: str, expression: str, suffix: str = "") -> None:
+        words[:] = with_value(words, option, expression + suffix)
+        expressions.add(expression)
+
+    has_several_nodes = any(value_of(words, option) not in (None, "1") for option in _NODE_OPTIONS)
+    for option in _RANK_OPTIONS:
+        rank = value_of(words, option)
+        if has_several_nodes and rank and rank.isdecimal():
+            leave_open(option, "${NODE_RANK:-${SLURM_NODEID:-" + rank + "}}")
+    for option in _ADDRESS_OPTIONS:
+        address = _ADDRESS.fullmatch(value_of(words, option) or "")
+        if address and not _LOOPBACK.fullmatch(address["host"]):
+            fallback = _FIRST_SLURM_HOST if job_id else address["host"]
+            leave_open(option, "${MASTER_ADDR:-" + fallback + "}", address["port"] or "")
+    if job_id and value_of(words, "rdzv_id") == job_id:
+        leave_open("rdzv_id", "${SLURM_JOB_ID}")
+    return words, expressions

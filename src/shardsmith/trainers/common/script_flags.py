@@ -1,0 +1,80 @@
+"""The flags of a script that we do not know: which of them save, resume or upload, going by their usual names."""
+
+import re
+import shutil
+from pathlib import Path
+
+from shardsmith.config.settings import AnyConfig
+from shardsmith.trainers.common.flags import parse_flags, value_of, with_flags, with_value
+from shardsmith.trainers.common.holding import job_path
+
+_WRITES_THERE = re.compile(
+    r"""out(put)?(_?file)? | save(_?(to|model))? | ckpt | checkpoints? | logs? | (log|metrics|results?)_?file
+    | tensorboard
+    | (\w+_)?(out(put)?s?|save(_\w+)?|ckpts?|checkpoints?|log(s|ging)?|tensorboard|tb|results?|exp(eriment)?|work|run
+      |wandb|profil(e|er|ing)|trace|snapshot|metrics)
+      _?(dir|path|folder|root)""",
+    re.VERBOSE,
+)
+_READS_THERE = re.compile(r"(^|_)(load|init|initial|pretrained|from|base|ref|teacher|input|source|data|restore)_")
+_MAY_DO_BOTH = re.compile(r"model_?(dir|folder|root)")
+_RESUMES_THERE = re.compile(r"resume.*|(load|restore)(_(dir|path|from|ckpt|checkpoint)\w*)?")
+_IS_NO_PATH = re.compile(r"[-+]?[\d.]*\d(e-?\d+)?|true|false|none", re.IGNORECASE)
+_SWITCHED_OFF = re.compile(
+    r"""resume.* | push_to_hub | with_tracking | load_best_model_at_end | overwrite_cache
+    | (use|enable|with|log_to)_(wandb|comet|mlflow|neptune|clearml|swanlab)""",
+    re.VERBOSE,
+)
+_SAVING_PERIOD = re.compile(r"(save|checkpoint(ing)?|ckpt)_(steps|interval|every\w*|freq(uency)?)")
+_NEVER = 10**9  # steps. The flag stays, since the script may require it, or save often by default
+_SILENT_VALUES = {"report_to": "none", "save_strategy": "no"}  # of transformers' Trainer
+
+
+def _path_of(args: list[str], flag: str) -> str | None:
+    """The flag's value, if that may be a path outside a trial's folder, which a template calls `{dir}`."""
+    value = value_of(args, flag)
+    if not value or _IS_NO_PATH.fullmatch(value) or "{dir}" in value:
+        return None
+    return value
+
+
+def _is_written(flag: str) -> bool:
+    return bool(_WRITES_THERE.fullmatch(flag)) and not _READS_THERE.search(flag)
+
+
+def checkpoint_paths(args: list[str]) -> list[str]:
+    """The paths in which the script may keep a checkpoint to go on from. Those that it resumes from come first."""
+    flags = list(parse_flags(args))
+    resuming = [flag for flag in flags if _RESUMES_THERE.fullmatch(flag)]
+    saving = [flag for flag in flags if _is_written(flag) or _MAY_DO_BOTH.fullmatch(flag)]
+    paths = (_path_of(args, flag) for flag in [*resuming, *saving])
+    return [path for path in paths if path]
+
+
+def _copied(source: Path, copy: Path) -> Path:
+    """Without the run's folder, which may lie inside it."""
+    if source.is_dir():
+        inside = {str(one) for one in copy.resolve().parents}
+        shutil.copytree(source.resolve(), copy, ignore=lambda at, names: [n for n in names if f"{at}/{n}" in inside])
+    return copy
+
+
+def kept_to_the_trial(config: AnyConfig, folder: Path) -> tuple[list[str], list[Path]]:
+    """The script's arguments, changed to upload nothing and write into `folder`, and the copies made there."""
+    args = config.backend.args
+    copies = []
+    for flag in parse_flags(args):
+        path = _path_of(args, flag)
+        if _SWITCHED_OFF.fullmatch(flag):
+            while flag in parse_flags(args):  # it may be repeated
+                args = with_value(args, flag, None)
+        elif flag in _SILENT_VALUES:
+            args = with_flags(args, {flag: _SILENT_VALUES[flag]})
+        elif _SAVING_PERIOD.fullmatch(flag) and value_of(args, flag):
+            args = with_value(args, flag, _NEVER)
+        elif path and _MAY_DO_BOTH.fullmatch(flag):
+            copies.append(_copied(job_path(config, path), folder / flag))
+            args = with_value(args, flag, copies[-1])
+        elif path and _is_written(flag):
+            args = with_value(args, flag, folder / flag)
+    return args, copies

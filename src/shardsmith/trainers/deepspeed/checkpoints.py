@@ -1,0 +1,94 @@
+"""The layouts that can load a checkpoint of DeepSpeed's engine, which NeoX and Megatron-DeepSpeed save too."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardsmith.config.settings import AnyConfig
+from shardsmith.config.values import flatten
+from shardsmith.trainers.common.holding import Checkpoint, job_path, layout_in_files
+from shardsmith.trainers.common.pickles import fields_of, read_pickle
+from shardsmith.trainers.common.script_flags import checkpoint_paths
+from shardsmith.trainers.deepspeed.autotuning import STAGE
+
+_UNIVERSAL = "To convert a checkpoint, run DeepSpeed's ds_to_universal.py on it, and load that with {switch}."
+LOAD_UNIVERSAL = "checkpoint.load_universal"
+
+
+class Saved(NamedTuple):
+    """What the files of a checkpoint say of the job that saved it. Where they cannot be read, that is nothing."""
+
+    layout: dict[str, Any]  # of dp and zero
+    model_ranks: int  # tp x pp, or 0
+    args: dict[str, Any]  # the trainer's own settings
+
+
+def is_saved(folder: Path) -> bool:
+    return (folder / "latest").is_file()
+
+
+def is_universal(folder: Path) -> bool:
+    """Whether it has been converted, and so loads in any layout."""
+    return (folder / "latest_universal").is_file()
+
+
+def read_saved(folder: Path) -> Saved:
+    """Reads the newest checkpoint in a folder for which `is_saved` holds."""
+    tag = (folder / "latest").read_text(errors="replace").strip()
+    files = sorted((folder / tag).glob("*mp_rank_*_model_states.pt"))
+    files = [file for file in files if "expert" not in file.name]
+    state = fields_of(read_pickle(files[0])) if files else {}
+    layout = {}
+    if isinstance(state.get("dp_world_size"), int):
+        layout["dp"] = state["dp_world_size"]
+    if settings := fields_of(state.get("ds_config")):
+        layout["zero"] = flatten(settings).get(STAGE, 0)
+    model_ranks = {re.sub(r".*mp_rank_", "", file.name) for file in files}
+    return Saved(layout=layout, model_ranks=len(model_ranks), args=fields_of(state.get("args")))
+
+
+def engine_checkpoint(
+    layout: Mapping[str, Any], keys: Iterable[str], switch: str = LOAD_UNIVERSAL, has_optimizer: bool = True
+) -> Checkpoint:
+    """What a job in that layout saves. `keys` are those that split its model, and `switch` loads a universal one."""
+    held = [*keys, "zero"]
+    if has_optimizer and layout.get("zero") != 0:
+        held.append("dp")
+    values = {key: [layout[key]] for key in held if key in layout}
+    return Checkpoint(values, _UNIVERSAL.format(switch=switch))
+
+
+def find_scripts_checkpoint(config: AnyConfig) -> Checkpoint | None:
+    """Looks for one in the folders that a script's flags name."""
+    for path in checkpoint_paths(config.backend.args):
+        root = job_path(config, path)
+        for folder in [*_numbered_folders(root)[-1:], root]:
+            if is_universal(folder) and flatten(config.backend.settings).get(LOAD_UNIVERSAL):
+                return Checkpoint({}, "", folder)
+            if is_saved(folder):
+                return _scripts_checkpoint(config, folder)
+    return None
+
+
+def _numbered_folders(root: Path) -> list[Path]:
+    """The checkpoints that transformers' Trainer keeps in its output folder, oldest first."""
+    folders = [folder for folder in root.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", folder.name)]
+    return sorted(filter(is_saved, folders), key=lambda folder: int(folder.name.removeprefix("checkpoint-")))
+
+
+def _scripts_checkpoint(config: AnyConfig, folder: Path) -> Checkpoint:
+    saved = read_saved(folder)
+    layout = layout_in_files(config) | saved.layout
+    if saved.model_ranks > 1:  # the script splits its model, so its dp is not the one that we count
+        layout.pop("dp", None)
+    checkpoint = engine_checkpoint(layout, [])._replace(folder=folder)
+    trainer_state = folder / "trainer_state.json"
+    batch = trainer_state.is_file() and re.search(rb'"train_batch_size": (\d+)', trainer_state.read_bytes())
+    if not batch:
+        return checkpoint
+    # transformers 4 resumes with the micro batch in that file, whatever its flags say.
+    return checkpoint._replace(
+        values=checkpoint.values | {"micro_batch": [int(batch[1])]},
+        conversion=f"{checkpoint.conversion} For another micro_batch, set train_batch_size in {trainer_state} to null.",
+    )

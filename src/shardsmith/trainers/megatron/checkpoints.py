@@ -1,0 +1,170 @@
+"""The layouts that can load a checkpoint of Megatron's."""
+
+from pathlib import Path
+from typing import Any
+
+from shardsmith.architecture.holds import as_they_are
+from shardsmith.architecture.stages import split_by_count
+from shardsmith.config.layout import Layout
+from shardsmith.config.settings import AnyConfig
+from shardsmith.trainers.common.holding import Checkpoint, job_path, layout_in_files
+from shardsmith.trainers.common.keys import Keys, natural
+from shardsmith.trainers.common.pickles import distributed_entries, fields_of, read_pickle
+from shardsmith.trainers.deepspeed import checkpoints as deepspeed
+from shardsmith.trainers.megatron import tables
+from shardsmith.trainers.megatron.constraints import Flags, fsdp_stage
+from shardsmith.trainers.megatron.editions import Edition
+from shardsmith.trainers.megatron.experts import EXPERT_TP
+from shardsmith.trainers.megatron.precision import OFFLOAD
+from shardsmith.trainers.megatron.stages import own_split
+
+_TRACKER = "latest_checkpointed_iteration.txt"
+_RESHARDABLE = "dist_ckpt_optim_fully_reshardable"
+_NO_OPTIMIZER = "--no-load-optim loads the weights alone in any layout, and starts the optimizer afresh."
+_UNIVERSAL_SWITCH = "--universal-checkpoint"
+
+
+def layout_in(flags: Flags, edition: Edition) -> Layout:
+    """The keys of the layout that Megatron's flags give, as far as its learning and its checkpoints depend on them."""
+    keys = Keys(flags, "backend.args", as_flags=True)
+
+    def size(key: str) -> int:
+        return keys.get(natural, *tables.SIZES[f"layout.{key}"].names.split(), default=1) or 1
+
+    tp = size("tp")
+    pp = size("pp")
+    is_whole = edition.is_deepspeeds and "enable_expert_tensor_parallelism" not in flags
+    expert_parts = keys.get(natural, EXPERT_TP, default=1 if is_whole else tp) or tp
+    split = own_split(flags)
+    virtual_stages = len(split) // pp if split else 1
+    if split and split == split_by_count(sum(split), len(split)):
+        split = None
+    zero = fsdp_stage(flags)
+    return Layout(
+        tp=tp,
+        pp=pp,
+        cp=size("cp"),
+        ep=size("ep"),
+        micro_batch=size("micro_batch"),
+        zero=int("use_distributed_optimizer" in flags) if zero is None else zero,
+        sequence_parallel="sequence_parallel" in flags and tp > 1,
+        schedule="interleaved" if virtual_stages > 1 else "1f1b",
+        virtual_stages=virtual_stages,
+        expert_tp=expert_parts if expert_parts < tp and tp % expert_parts == 0 else None,
+        stage_split=split,
+        offload="optimizer" if OFFLOAD in flags else "none",
+    )
+
+
+def _model_keys(layout: Layout, has_experts: bool) -> list[str]:
+    """The layout keys that decide which rank has which weights."""
+    keys = ["tp", "pp"]
+    if has_experts:
+        keys += ["ep", "expert_tp"]
+    if layout.pp > 1:
+        keys += ["virtual_stages", "stage_split"]
+    if layout.virtual_stages > 1:
+        keys.append("schedule")
+    return keys
+
+
+def checkpoint_of(
+    flags: Flags, layout: Layout, has_experts: bool, edition: Edition, has_optimizer: bool = True
+) -> Checkpoint:
+    """What a job with those flags saves in that layout. Without `has_optimizer`, only its weights are to be loaded."""
+    model_keys = _model_keys(layout, has_experts)
+    if "deepspeed" in flags:
+        return deepspeed.engine_checkpoint(layout.settings(), [*model_keys, "cp"], _UNIVERSAL_SWITCH, has_optimizer)
+    has_optimizer = has_optimizer and "no_save_optim" not in flags
+    keys = ["zero", "offload"] if has_optimizer else []
+    is_sharded = has_optimizer and (layout.zero > 0 or flags.get("optimizer") == "dist_muon")
+    kind = flags.get("ckpt_format", "torch_dist" if edition.has_distributed_checkpoints else "torch")
+    if kind == "torch":
+        keys = [*model_keys, *keys]
+        if edition.has_distributed_checkpoints:
+            conversion = "To convert a checkpoint, run the job once with --ckpt-convert-format torch_dist and "
+            conversion += f"--ckpt-convert-save FOLDER. From that, {_NO_OPTIMIZER}"
+        else:
+            conversion = "To convert a checkpoint's weights, use the converter in Megatron's tools folder."
+    elif kind == "torch_dist" and is_sharded and fsdp_stage(flags) is None and _RESHARDABLE not in flags:
+        keys = [*model_keys, *keys]
+        conversion = "To convert a checkpoint, resume the job in its own layout with "
+        conversion += "--dist-ckpt-optim-fully-reshardable, and let it save once. That frees all but zero and offload. "
+        conversion += _NO_OPTIMIZER
+    else:
+        conversion = f"The optimizer's state cannot be converted. {_NO_OPTIMIZER}"
+    if has_optimizer and flags.get("dataloader_type") == "cyclic" and "no_data_sharding" not in flags:
+        keys.append("dp")
+        conversion += " With another dp, --dataloader-type cyclic would repeat some samples and skip others."
+    return Checkpoint(as_they_are(layout, *keys), conversion)
+
+
+def find_checkpoint(
+    config: AnyConfig, flags: Flags, own: Layout, has_experts: bool, edition: Edition
+) -> Checkpoint | None:
+    """The one that the job would load. Where its files do not say how it was saved, `flags` and `own` are taken to."""
+    resumes = not flags.keys() & {"finetune", "no_load_optim"}
+    for name, has_optimizer in (("load", resumes), ("pretrained_checkpoint", False)):
+        if not isinstance(flags.get(name), str):
+            continue
+        folder = job_path(config, flags[name])
+        if "universal_checkpoint" in flags and deepspeed.is_universal(folder):
+            return Checkpoint({}, "", folder)
+        if "deepspeed" in flags and deepspeed.is_saved(folder):
+            layout = _saved_by_deepspeed(folder, own, edition) if has_optimizer else own
+            return checkpoint_of(flags, layout, has_experts, edition, has_optimizer)._replace(folder=folder)
+        if (folder / _TRACKER).is_file():
+            step_folder = _step_folder(folder, flags)
+            has_optimizer = has_optimizer and step_folder.name != "release"
+            args = _saved_args(step_folder)
+            saved_flags = _as_flags(args) if args else dict(flags)
+            if any(step_folder.glob("mp_rank_*")):
+                saved_flags["ckpt_format"] = "torch"
+            layout = _saved_layout(args, edition) if args else own
+            return checkpoint_of(saved_flags, layout, has_experts, edition, has_optimizer)._replace(folder=folder)
+    return None
+
+
+def own_layout(config: AnyConfig, flags: Flags, edition: Edition) -> Layout:
+    """The layout in which the job's own files run it."""
+    stated = layout_in_files(config)
+    if config._imported and config._imported.dialect:  # its stages are read for the layout that is set over them
+        stated = {key: value for key, value in stated.items() if key in ("dp", "zero")}
+    return layout_in(flags, edition)._replace(**stated)
+
+
+def _step_folder(folder: Path, flags: Flags) -> Path:
+    step = str(flags.get("ckpt_step") or (folder / _TRACKER).read_text(errors="replace").strip())
+    return folder / (f"iter_{int(step):07}" if step.isdecimal() else "release")
+
+
+def _saved_args(step_folder: Path) -> dict[str, Any]:
+    """The arguments of the job that saved a checkpoint, from wherever its format keeps them."""
+    files = [*step_folder.glob("common.pt"), *sorted(step_folder.glob("mp_rank_*/model_optim_rng.pt"))]
+    state = None
+    if files:
+        state = read_pickle(files[0])
+    elif place := distributed_entries(step_folder).get("common_state/shard_0_1"):
+        shards = read_pickle(step_folder / place["relative_path"], place["offset"], place["length"])
+        state = shards[0] if isinstance(shards, list) and shards else None
+    return fields_of(fields_of(state).get("args"))
+
+
+def _as_flags(args: dict[str, Any]) -> dict[str, Any]:
+    flags = {name: value for name, value in args.items() if value is not False and isinstance(value, str | int)}
+    if args.get("data_sharding") is False:
+        flags["no_data_sharding"] = True
+    if _RESHARDABLE not in args and args.get("ckpt_fully_parallel_save"):  # as it was before that flag
+        flags[_RESHARDABLE] = True
+    return flags
+
+
+def _saved_layout(args: dict[str, Any], edition: Edition) -> Layout:
+    return layout_in(_as_flags(args), edition)._replace(dp=args.get("data_parallel_size", 1))
+
+
+def _saved_by_deepspeed(folder: Path, own: Layout, edition: Edition) -> Layout:
+    saved = deepspeed.read_saved(folder)
+    if not saved.args:
+        return own._replace(**saved.layout)
+    return _saved_layout(saved.args, edition)._replace(zero=saved.layout.get("zero", own.zero))
