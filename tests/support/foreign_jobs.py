@@ -2,14 +2,21 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from itertools import pairwise
 from pathlib import Path
 
+from shardsmith import load_config, tune
 from shardsmith.architecture.rules import Workload, violations
+from shardsmith.config.layout import KEYS
+from shardsmith.config.settings import Config
+from shardsmith.planner.choice import search_space
 from shardsmith.planner.space import meshes, options
+from shardsmith.resolve.resolving import resolve
 from shardsmith.trainers.registry import trainer_of
+from shardsmith.tuner import shapeless
 
 REAL_MEGATRON = Path(__file__).with_name("real_megatron")
 MEGATRON_WHEEL = Path(sys.prefix, "megatron")  # where the Makefile unpacks it
@@ -101,3 +108,47 @@ class Parser:
     def __call__(self, job):
         print(json.dumps(job), file=self.process.stdin, flush=True)
         return json.loads(self.process.stdout.readline())
+
+
+SMALL_MEGATRON = """pretrain.py --num-layers 8 --hidden-size 1024 --num-attention-heads 8 --seq-length 512
+--max-position-embeddings 512 --micro-batch-size 1 --global-batch-size 32 --train-iters 100 --lr 1e-4 --bf16
+--disable-bias-linear --tokenizer-type NullTokenizer --vocab-size 32000"""
+
+
+def megatron_job(flags, *settings, devices=4):
+    """A launch line with those further flags, on one node of H100s."""
+    line = f"torchrun --nproc_per_node {devices} {SMALL_MEGATRON} {flags}"
+    return load_config("cluster.hardware=h100-80gb", *settings, "--", *line.split())
+
+
+def neox_job(folder, keys, *settings):
+    sizes = {"num_layers": 4, "hidden_size": 64, "num_attention_heads": 4, "seq_length": 32, "num_gpus": 4}
+    batch = {"train_micro_batch_size_per_gpu": 2, "train_batch_size": 32, "zero_optimization": {"stage": 1}}
+    (folder / "job.yml").write_text(json.dumps(sizes | batch | {"train_iters": 9} | keys))
+    where = {"cluster": {"hardware": "h100-80gb"}, "backend": {"entrypoint": "train.py", "workdir": str(folder)}}
+    return load_config(folder / "job.yml", where, *settings)
+
+
+def deepspeed_job(folder, args, keys=None, *settings):
+    batch = {"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2, "zero_optimization": {"stage": 1}}
+    (folder / "ds.json").write_text(json.dumps(batch | (keys or {})))
+    backend = {"entrypoint": "train.py", "args": f"--deepspeed ds.json {args}", "workdir": str(folder)}
+    return load_config(folder / "ds.json", {"backend": backend}, "cluster.devices_per_node=2", *settings)
+
+
+def searched_values(config):
+    """For each layout key, the values that it has among the candidates of a search."""
+    if isinstance(config, Config):
+        layouts = list(search_space(config, resolve(config).predictor, effort=300))
+    else:
+        layouts = shapeless.search_space(config)
+    return {key: {getattr(layout, key) for layout in layouts} for key in KEYS}
+
+
+def tune_mock(folder, flags, *settings):
+    """Tunes `mock_trainer.py`, whose fastest micro batch is 4, as a Megatron job on two CPU ranks."""
+    shutil.copy(Path(__file__).with_name("mock_trainer.py"), folder / "pretrain.py")
+    space = {"tp": [1], "pp": [1], "cp": [1], "ep": [1], "recompute": ["none"]}
+    where = {"run": {"dir": str(folder / "run")}, "backend": {"workdir": str(folder)}}
+    here = {"cluster": {"device": "cpu", "hardware": None}, "tune": {"space": space, "trial_steps": 2}}
+    return tune(megatron_job(flags, where, here, *settings, devices=2))

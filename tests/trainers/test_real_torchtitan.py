@@ -29,6 +29,7 @@ from shardsmith.planner.space import combinations, meshes, options
 from shardsmith.resolve.resolving import with_layout
 from shardsmith.trainers.exporting import export_config
 from shardsmith.trainers.external import launch_of
+from shardsmith.trainers.registry import trainer_of
 from shardsmith.trainers.torchtitan import tables
 from shardsmith.trainers.torchtitan.flavours import FLAVOURS
 
@@ -173,6 +174,8 @@ def test_it_is_tuned_and_trains_with_the_winner(tmp_path):
     losses = [float(loss) for loss in re.findall(r"loss: +([\d.]+)", log)]
     assert "local batch size 4, global batch size 8" in log and len(losses) == 4 and losses[-1] < losses[0]
     assert (tmp_path / tomllib.loads(winner.read_text())["job"]["dump_folder"] / "checkpoint/step-4").is_dir()
+    grown = load_config(job, *here, "cluster.devices_per_node=4")  # only the checkpoint says that dp was 2
+    assert trainer_of(grown).allowed_values(grown)["dp"] == [2]
 
     *trials, logged = read_past([tmp_path / "run/tune", tmp_path / "run/logs/rank-0.log"], built_in("cpu"))
     assert {one.layout.micro_batch: one.seconds for one in trials}.keys() == {1, 4}

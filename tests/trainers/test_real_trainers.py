@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 from support.configs import shardsmith
 
+from shardsmith import load_config
+from shardsmith.trainers.registry import trainer_of
+
 pytestmark = pytest.mark.integration
 
 ROOT = Path(__file__).parents[2]
@@ -31,6 +34,12 @@ def test_an_unmodified_deepspeed_script_is_tuned_and_its_winning_command_trains(
     trained = subprocess.run(["bash", results / "cmd_optimal.txt"], capture_output=True, text=True, timeout=300)
     assert "trained 10 steps of 32 samples" in trained.stdout, trained.stderr
     assert (folder / "saved/latest").exists()
+
+    backend = {"entrypoint": str(script[0]), "args": script[1:], "workdir": str(folder)}
+    (folder / "ds.json").write_text(json.dumps(settings | {"zero_optimization": {"stage": [1, 2, 3]}}))
+    later = load_config(folder / "ds.json", {"backend": backend}, "cluster.devices_per_node=4")
+    allowed = trainer_of(later).allowed_values(later)
+    assert (allowed["zero"], allowed["dp"]) == ([2], [2])  # which only the checkpoint says
 
 
 @pytest.mark.sweep

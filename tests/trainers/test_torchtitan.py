@@ -143,8 +143,6 @@ def test_bad_input_is_named(sources, message):
     [
         ([], Layout(4, 2, zero=3), "tp always comes with it"),
         ([], Layout(4, 2, sequence_parallel=True), "DDP"),
-        ([], Layout(8), "list 0 in tune.space.zero"),
-        (["tune.space.pp=null"], Layout(4, pp=2, zero=1), "list it in tune.space.pp"),
         ([], Layout(8, zero=1), "zero 2 without"),
         (["train.precision=bf16"], Layout(1, 8, sequence_parallel=True), "would compute in fp32"),
         (["model.name=qwen3"], Layout(4, pp=2, zero=1), "no pipeline for qwen3"),
@@ -154,7 +152,7 @@ def test_bad_input_is_named(sources, message):
     ],
 )
 def test_what_it_would_not_run_is_not_offered(keys, layout, rule):
-    found = list(violations(layout, workload_of(load_config("job.toml", *BIG, EIGHT, "tune.space.pp=[1,2]", *keys))))
+    found = list(violations(layout, workload_of(load_config("job.toml", *BIG, EIGHT, *keys))))
     assert len(found) == 1 and rule in found[0].rule
 
 

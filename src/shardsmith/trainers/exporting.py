@@ -6,7 +6,7 @@ from typing import Any
 
 from shardsmith.architecture.rules import Workload, violations
 from shardsmith.architecture.shape import Shape
-from shardsmith.config.layout import Layout
+from shardsmith.config.layout import Layout, spelled
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.validation import complete
 from shardsmith.config.values import flatten
@@ -128,6 +128,7 @@ def checkpoint_warning(config: AnyConfig, layout: Layout) -> str | None:
     checkpoint = trainer.find_checkpoint(config) or trainer.checkpoint_of(config, trainer.own_layout(config))
     if not checkpoint or not (keys := checkpoint.as_hold().broken_keys(layout)):
         return None
-    changed = ", ".join(f"{key} {checkpoint.values[key][0]} to {getattr(layout, key)}" for key in keys)
+    before = {key: " or ".join(map(spelled, values)) for key, values in checkpoint.values.items()}
+    changed = ", ".join(f"{key} {before[key]} to {spelled(getattr(layout, key))}" for key in keys)
     what = f"its checkpoint in {checkpoint.folder}" if checkpoint.folder else "what it saves in the job's own layout"
     return f"This changes {changed}, so {trainer.name} cannot resume from {what}. {checkpoint.conversion}"

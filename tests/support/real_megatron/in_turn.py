@@ -1,4 +1,4 @@
-"""Trains each list of flags on stdin's JSON on two CPU ranks, and prints whether it ended well.
+"""Trains on two CPU ranks with each list of flags in the JSON on stdin, and prints whether each run ended well.
 
 The ranks are forks, since importing Megatron takes far longer than these runs. The output of run N is in `run-N.log`.
 """

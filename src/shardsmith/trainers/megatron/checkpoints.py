@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from shardsmith.architecture.holds import as_they_are
+from shardsmith.architecture.holds import Values, as_they_are
 from shardsmith.architecture.stages import split_by_count
-from shardsmith.config.layout import Layout
+from shardsmith.config.layout import Layout, divisors
 from shardsmith.config.settings import AnyConfig
 from shardsmith.trainers.common.holding import Checkpoint, job_path, layout_in_files
 from shardsmith.trainers.common.keys import Keys, natural
@@ -21,6 +21,15 @@ from shardsmith.trainers.megatron.stages import own_split
 _TRACKER = "latest_checkpointed_iteration.txt"
 _RESHARDABLE = "dist_ckpt_optim_fully_reshardable"
 _NO_OPTIMIZER = "--no-load-optim loads the weights alone in any layout, and starts the optimizer afresh."
+_TO_RESHARDABLE = (
+    "To convert a checkpoint for another tp or pp, resume the job in its own layout with "
+    f"--dist-ckpt-optim-fully-reshardable, and let it save once. {_NO_OPTIMIZER}"
+)
+_TO_DISTRIBUTED = (
+    "To convert a checkpoint, run the job once with --ckpt-convert-format torch_dist and --ckpt-convert-save FOLDER. "
+    f"From that, {_NO_OPTIMIZER}"
+)
+_BY_ITS_TOOLS = "To convert a checkpoint's weights, use the converter in Megatron's tools folder."
 _UNIVERSAL_SWITCH = "--universal-checkpoint"
 
 
@@ -56,10 +65,10 @@ def layout_in(flags: Flags, edition: Edition) -> Layout:
     )
 
 
-def _model_keys(layout: Layout, has_experts: bool) -> list[str]:
+def _model_keys(layout: Layout, experts: int) -> list[str]:
     """The layout keys that decide which rank has which weights."""
     keys = ["tp", "pp"]
-    if has_experts:
+    if experts:
         keys += ["ep", "expert_tp"]
     if layout.pp > 1:
         keys += ["virtual_stages", "stage_split"]
@@ -69,39 +78,45 @@ def _model_keys(layout: Layout, has_experts: bool) -> list[str]:
 
 
 def checkpoint_of(
-    flags: Flags, layout: Layout, has_experts: bool, edition: Edition, has_optimizer: bool = True
+    flags: Flags, layout: Layout, experts: int, edition: Edition, has_optimizer: bool = True
 ) -> Checkpoint:
     """What a job with those flags saves in that layout. Without `has_optimizer`, only its weights are to be loaded."""
-    model_keys = _model_keys(layout, has_experts)
+    model_keys = _model_keys(layout, experts)
     if "deepspeed" in flags:
         return deepspeed.engine_checkpoint(layout.settings(), [*model_keys, "cp"], _UNIVERSAL_SWITCH, has_optimizer)
     has_optimizer = has_optimizer and "no_save_optim" not in flags
-    keys = ["zero", "offload"] if has_optimizer else []
-    is_sharded = has_optimizer and (layout.zero > 0 or flags.get("optimizer") == "dist_muon")
+    is_sharded = layout.zero > 0 or flags.get("optimizer") == "dist_muon"
+    is_in_buckets = has_optimizer and is_sharded and fsdp_stage(flags) is None and _RESHARDABLE not in flags
     kind = flags.get("ckpt_format", "torch_dist" if edition.has_distributed_checkpoints else "torch")
     if kind == "torch":
-        keys = [*model_keys, *keys]
-        if edition.has_distributed_checkpoints:
-            conversion = "To convert a checkpoint, run the job once with --ckpt-convert-format torch_dist and "
-            conversion += f"--ckpt-convert-save FOLDER. From that, {_NO_OPTIMIZER}"
-        else:
-            conversion = "To convert a checkpoint's weights, use the converter in Megatron's tools folder."
-    elif kind == "torch_dist" and is_sharded and fsdp_stage(flags) is None and _RESHARDABLE not in flags:
-        keys = [*model_keys, *keys]
-        conversion = "To convert a checkpoint, resume the job in its own layout with "
-        conversion += "--dist-ckpt-optim-fully-reshardable, and let it save once. That frees all but zero and offload. "
-        conversion += _NO_OPTIMIZER
+        values = as_they_are(layout, *model_keys)
+        conversion = _TO_DISTRIBUTED if edition.has_distributed_checkpoints else _BY_ITS_TOOLS
+    elif kind == "torch_dist" and is_in_buckets:
+        values = as_they_are(layout, *model_keys)
+        conversion = _TO_RESHARDABLE
     else:
-        conversion = f"The optimizer's state cannot be converted. {_NO_OPTIMIZER}"
+        values = _same_optimizers(layout, experts) if has_optimizer else {}
+        conversion = _NO_OPTIMIZER
+    if has_optimizer:
+        values |= as_they_are(layout, "zero", "offload")
     if has_optimizer and flags.get("dataloader_type") == "cyclic" and "no_data_sharding" not in flags:
-        keys.append("dp")
+        values |= as_they_are(layout, "dp")
         conversion += " With another dp, --dataloader-type cyclic would repeat some samples and skip others."
-    return Checkpoint(as_they_are(layout, *keys), conversion)
+    return Checkpoint(values, conversion)
 
 
-def find_checkpoint(
-    config: AnyConfig, flags: Flags, own: Layout, has_experts: bool, edition: Edition
-) -> Checkpoint | None:
+def _same_optimizers(layout: Layout, experts: int) -> Values:
+    """Experts that are spread otherwise than the rest have an optimizer of their own, which cannot come or go."""
+    if not experts:
+        return {}
+    if layout.ep > 1:
+        return {"ep": divisors(experts)[1:]}
+    if layout.expert_parts < layout.tp:
+        return as_they_are(layout, "tp", "ep", "expert_tp")
+    return {"ep": [1], "expert_tp": [None]}
+
+
+def find_checkpoint(config: AnyConfig, flags: Flags, own: Layout, experts: int, edition: Edition) -> Checkpoint | None:
     """The one that the job would load. Where its files do not say how it was saved, `flags` and `own` are taken to."""
     resumes = not flags.keys() & {"finetune", "no_load_optim"}
     for name, has_optimizer in (("load", resumes), ("pretrained_checkpoint", False)):
@@ -112,7 +127,7 @@ def find_checkpoint(
             return Checkpoint({}, "", folder)
         if "deepspeed" in flags and deepspeed.is_saved(folder):
             layout = _saved_by_deepspeed(folder, own, edition) if has_optimizer else own
-            return checkpoint_of(flags, layout, has_experts, edition, has_optimizer)._replace(folder=folder)
+            return checkpoint_of(flags, layout, experts, edition, has_optimizer)._replace(folder=folder)
         if (folder / _TRACKER).is_file():
             step_folder = _step_folder(folder, flags)
             has_optimizer = has_optimizer and step_folder.name != "release"
@@ -121,7 +136,7 @@ def find_checkpoint(
             if any(step_folder.glob("mp_rank_*")):
                 saved_flags["ckpt_format"] = "torch"
             layout = _saved_layout(args, edition) if args else own
-            return checkpoint_of(saved_flags, layout, has_experts, edition, has_optimizer)._replace(folder=folder)
+            return checkpoint_of(saved_flags, layout, experts, edition, has_optimizer)._replace(folder=folder)
     return None
 
 

@@ -44,15 +44,15 @@ from shardsmith.trainers.megatron.writing import no_lengths
 
 # Flags with which it would resume, stop early, upload, or write outside the trial's folder.
 _NOT_IN_TRIALS = re.compile(
-    r"""save.* | load | finetune | pretrained_checkpoint | ckpt_step | ckpt_(convert|pg_tensors_cache)_.*
-    | non_persistent_.* | async_save | moe_use_upcycling | universal_checkpoint
+    r"""save.* | load | finetune | pretrained_checkpoint | ckpt_(convert|pg_tensors_cache)_.*
+    | non_persistent_.* | async_save | moe_use_upcycling
     | step_batch_size_schedule | lr_wsd_.* | .*_to_skip | exit_.* | kill_switch_file
     | .*(tensorboard|wandb|mlflow|comet).* | (enable_)?one_logger.* | otel_.* | run_workload_inspector_server
     | enable_ft_package | calc_ft_timeouts | ft_.* | inprocess_.* | adlr_autoresume.*
     | (rl_)?profile.* | (use_)?pytorch_profiler.* | record_memory_history | memory_snapshot_path | trace_dir
     | log_progress | .*_log_dir | config_logger_dir | logits_save_.* | moe_routing_trace_.* | rl_rollout_bank_.*
     | dump_param_to_param_group_map | result_rejected_tracker_filename
-    | dataloader_(fast_cache_load|defer_npy_index_mmap)""",
+    | dataloader_(fast_cache_load|defer_npy_index_mmap) | no_shared_fs""",
     re.VERBOSE,
 )
 _MOVED_INTO_TRIALS = ("flight_recorder_dump_path", "triton_autotune_record_path")
@@ -214,11 +214,11 @@ class Megatron(MegatronLike):
         return checkpoints.own_layout(config, self.given, self.edition)
 
     def find_checkpoint(self, config: AnyConfig) -> Checkpoint | None:
-        has_experts = bool(with_shape(config).model.experts)
-        return checkpoints.find_checkpoint(config, self.given, self.own_layout(config), has_experts, self.edition)
+        experts = with_shape(config).model.experts or 0
+        return checkpoints.find_checkpoint(config, self.given, self.own_layout(config), experts, self.edition)
 
     def checkpoint_of(self, config: AnyConfig, layout: Layout) -> Checkpoint:
-        return checkpoints.checkpoint_of(self.given, layout, bool(with_shape(config).model.experts), self.edition)
+        return checkpoints.checkpoint_of(self.given, layout, with_shape(config).model.experts or 0, self.edition)
 
 
 class MegatronDeepSpeed(Megatron):

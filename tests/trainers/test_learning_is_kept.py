@@ -1,0 +1,120 @@
+"""A search keeps the layout keys on which what another trainer's job learns depends."""
+
+import json
+
+import pytest
+from support.foreign_jobs import deepspeed_job, megatron_job, neox_job, searched_values, tune_mock
+from support.titan import write_job
+
+from shardsmith import InputError, load_config, plan, tune
+from shardsmith.api.planning import within_days
+from shardsmith.planner.choice import choose_layout
+from shardsmith.resolve.resolving import resolve
+
+EXPERTS = "--num-experts 4"
+AUX_LOSS = f"{EXPERTS} --moe-aux-loss-coeff 0.01"
+KIND = "--moe-router-load-balancing-type"
+
+
+def unvaried(config, keys=("dp", "tp", "cp", "ep", "micro_batch")):
+    values = searched_values(config)
+    return {key for key in keys if len(values[key]) == 1}
+
+
+@pytest.mark.parametrize(
+    ("flags", "held"),
+    [
+        (EXPERTS, ""),
+        (AUX_LOSS, "micro_batch"),
+        (f"{AUX_LOSS} {KIND} seq_aux_loss", ""),
+        (f"{EXPERTS} {KIND} seq_aux_loss aux_loss --moe-aux-loss-coeff 0.1 0", ""),
+        (f"{AUX_LOSS} {KIND} global_aux_loss", "micro_batch dp tp cp"),
+        (f"{EXPERTS} {KIND} sinkhorn", "micro_batch tp cp"),
+        (f"{EXPERTS} {KIND} quantile_balancing", "micro_batch"),
+        (f"{EXPERTS} --moe-expert-capacity-factor 1.0", "micro_batch tp cp"),
+        (f"{EXPERTS} --moe-expert-rank-capacity-factor 1.5", "micro_batch tp cp ep"),
+        (f"{EXPERTS} --eod-mask-loss", "micro_batch cp"),
+        (f"{EXPERTS} --eod-mask-loss --calculate-per-token-loss", ""),
+        (f"{EXPERTS} --optimizer muon --muon-tp-mode blockwise", "tp"),
+        (f"{EXPERTS} --optimizer muon", ""),
+    ],
+)
+def test_megatrons_flags_hold_just_the_keys_that_they_depend_on(flags, held):
+    assert unvaried(megatron_job(flags)) == set(held.split())
+
+
+def test_muon_keeps_whole_query_groups_and_follows_an_older_default(tmp_path):
+    assert searched_values(megatron_job("--optimizer muon --group-query-attention --num-query-groups 2"))["tp"] == {
+        1,
+        2,
+    }
+    (tmp_path / "megatron/training").mkdir(parents=True)
+    (tmp_path / "megatron/training/arguments.py").write_text("('--muon-tp-mode', type=str, default='blockwise',")
+    assert searched_values(megatron_job("--optimizer muon", f"backend.workdir={tmp_path}"))["tp"] == {1}
+
+
+def test_the_plan_says_what_holds_a_key_and_listing_it_frees_it():
+    held = plan(megatron_job(f"{AUX_LOSS} --micro-batch-size 2"))
+    assert {row["layout"]["micro_batch"] for row in held.layouts} == {2}
+    assert all(words in held.notes[0] for words in ("micro_batch stays 2", "aux_loss", "tune.space.micro_batch"))
+
+    freed = plan(megatron_job(AUX_LOSS, "tune.space.micro_batch=[1,8]"))
+    assert freed.best.layout.micro_batch == 8
+    assert "micro_batch may change, and with that what the job learns" in freed.notes[0]
+
+
+def test_a_held_key_outlasts_a_change_of_devices():
+    config = megatron_job(f"{AUX_LOSS} --micro-batch-size 2")
+    assert plan(within_days(config, 1)).best.layout.micro_batch == 2
+    winner = plan(config).best.updated(tune={"chosen": ["dp", "micro_batch"]}, cluster={"devices_per_node": 2})
+    layout = choose_layout(winner, resolve(winner).predictor)
+    assert (layout.num_devices, layout.micro_batch) == (2, 2)
+
+
+def test_a_journal_whose_fastest_trial_learns_otherwise_hands_back_the_jobs_own_micro_batch(tmp_path):
+    earlier = tune_mock(tmp_path, AUX_LOSS, "tune.space.zero=[0]", "tune.space.micro_batch=[1,4]")
+    assert earlier.best.layout.micro_batch == 4
+    starts = (tmp_path / "starts.jsonl").read_text()
+
+    resumed = tune_mock(tmp_path, AUX_LOSS, "tune.space.zero=[0]")
+    assert (tmp_path / "starts.jsonl").read_text() == starts
+    assert "--micro-batch-size 1 " in (resumed.folder / "best.megatron.sh").read_text()
+    assert resumed.trials[1]["reason"] == "would change what the job learns, so it cannot win"
+    assert any("micro_batch stays 1" in line for line in resumed.verdict)
+
+
+def test_the_trainers_on_deepspeeds_engine(tmp_path):
+    keys = ("tp", "micro_batch", "zero")
+    assert unvaried(neox_job(tmp_path, {}), keys) == set()
+    assert unvaried(neox_job(tmp_path, {"moe_num_experts": 4}), keys) == {"micro_batch"}
+    assert unvaried(neox_job(tmp_path, {"eod_mask_loss": True}), keys) == {"micro_batch"}
+    assert unvaried(neox_job(tmp_path, {"optimizer": {"type": "sm3"}}), keys) == {"tp", "zero"}
+    assert unvaried(megatron_job(f"--deepspeed {EXPERTS}"), keys) == {"micro_batch"}
+
+    assert unvaried(deepspeed_job(tmp_path, ""), keys[1:]) == set()
+    assert unvaried(deepspeed_job(tmp_path, "", {"optimizer": {"type": "Lamb"}}), keys[1:]) == {"zero"}
+    (tmp_path / "train.py").write_text("from deepspeed.moe.layer import MoE")
+    assert searched_values(deepspeed_job(tmp_path, ""))["micro_batch"] == {2}
+
+
+def test_experts_that_only_a_trial_shows_end_the_search_before_another_micro_batch(tmp_path):
+    seen = json.dumps({"global_batch": 8, "shape": [], "has_experts": True})
+    steps = "for _ in range(9): print('steps: 3 loss: 2.5 iter time (s): 0.5 samples/sec: 8')"
+    (tmp_path / "train.py").write_text(f"print('shardsmith saw the batch {seen}')\n{steps}")
+    here = ("cluster.device=cpu", f"run.dir={tmp_path / 'run'}", "tune.max_trials=1")
+    with pytest.raises(InputError, match=r"MoE layers.*tune\.space\.micro_batch=\[2\]"):
+        tune(deepspeed_job(tmp_path, "", None, *here))
+    assert tune(deepspeed_job(tmp_path, "", None, *here, "tune.space.micro_batch=[2]")).best.layout.micro_batch == 2
+
+
+def test_torchtitan_neither_takes_up_nor_leaves_a_pipeline_or_ddp(tmp_path):
+    def values(*settings):
+        cluster = ("cluster.devices_per_node=4", "cluster.hardware=h100-80gb", f"backend.workdir={tmp_path}")
+        return searched_values(load_config(job, *cluster, *settings))
+
+    job = write_job(tmp_path)
+    plain = values()
+    assert plain["pp"] == {1} and 0 not in plain["zero"]
+    assert values("parallelism.pipeline_parallel_degree=2", "training.local_batch_size=4")["pp"] == {2}
+    assert values("parallelism.data_parallel_replicate_degree=4")["zero"] == {0}
+    assert values("tune.space.pp=[1,2]")["pp"] == {1, 2}
