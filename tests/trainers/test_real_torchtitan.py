@@ -168,7 +168,7 @@ def test_it_is_tuned_and_trains_with_the_winner(tmp_path):
 
     winner = tmp_path / "run/tune/best.torchtitan.toml"
     assert winner.read_text() == job.read_text().replace("local_batch_size = 1", "local_batch_size = 4")
-    done = shardsmith("train", winner, *here)
+    done = shardsmith("train", winner, *here, "checkpoint.last_save_model_only=false")
     assert done.returncode == 0, done.stderr
     log = (tmp_path / "run/logs/rank-0.log").read_text()
     losses = [float(loss) for loss in re.findall(r"loss: +([\d.]+)", log)]

@@ -98,12 +98,14 @@ def _is_wanted(words: list[str]) -> bool:
 
 
 def find_command(text: str, origin: str) -> Command:
-    if (command := _best(read_script(text, origin, _is_wanted))) is None:
+    script = read_script(text, origin, _is_wanted)
+    if (command := _best(script)) is None:
         raise InputError(
             f"{origin} is no config that Shardsmith knows: not YAML, JSON or a hostfile, and no script in which a "
             f"trainer's flags can be found.{f' {REMEDY}' * bool(re.search('[$]|^#!', text))}"
         )
-    return command
+    takes_its_place_from_outside = any(map(PLACE_VARIABLES.fullmatch, script.memory.taken_as_unset))
+    return _for_any_node(command) if takes_its_place_from_outside else command
 
 
 def command_of(words: list[str], origin: str) -> Command:
@@ -125,13 +127,16 @@ def command_of(words: list[str], origin: str) -> Command:
     env |= {name: value for name, value in command.env.items() if os.environ.get(name) != value}
     python = launch_line.python_in(command.launcher, env)
     slurm = {name: value for name, value in os.environ.items() if name.startswith("SLURM_")}
-    launcher, expressions = with_open_places(command.launcher, slurm)
+    return _for_any_node(command._replace(env=env, slurm=slurm, python=None if python == sys.executable else python))
+
+
+def _for_any_node(command: Command) -> Command:
+    """Leaves the node's rank and the first node's address to the shell that will start the command."""
+    launcher, expressions = with_open_places(command.launcher, command.slurm)
     return command._replace(
         launcher=launcher,
-        env={name: value for name, value in env.items() if not PLACE_VARIABLES.fullmatch(name)},
+        env={name: value for name, value in command.env.items() if not PLACE_VARIABLES.fullmatch(name)},
         unresolved=command.unresolved | expressions,
-        slurm=slurm,
-        python=None if python == sys.executable else python,
     )
 
 

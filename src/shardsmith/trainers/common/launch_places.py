@@ -1,4 +1,4 @@
-"""Takes this node's rank and this allocation's address out of a launch line that a shell has already expanded.
+"""Takes this node's rank and this allocation's address out of a launch line whose variables have been filled in.
 
 What is written back must start on every node, and in another allocation, so it asks the shell for them again.
 """
@@ -38,7 +38,7 @@ def with_open_places(launcher: Sequence[str], slurm: Mapping[str, str]) -> tuple
             leave_open(option, "${NODE_RANK:-${SLURM_NODEID:-" + rank + "}}")
     for option in _ADDRESS_OPTIONS:
         address = _ADDRESS.fullmatch(value_of(words, option) or "")
-        if address and not _LOOPBACK.fullmatch(address["host"]):
+        if address and (has_several_nodes or not _LOOPBACK.fullmatch(address["host"])):
             fallback = _FIRST_SLURM_HOST if job_id else address["host"]
             leave_open(option, "${MASTER_ADDR:-" + fallback + "}", address["port"] or "")
     if job_id and value_of(words, "rdzv_id") == job_id:
