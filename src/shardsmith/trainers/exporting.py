@@ -6,7 +6,7 @@ from typing import Any
 
 from shardsmith.architecture.rules import Workload, violations
 from shardsmith.architecture.shape import Shape
-from shardsmith.config.layout import Layout
+from shardsmith.config.layout import Layout, spelled
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.validation import complete
 from shardsmith.config.values import flatten
@@ -125,8 +125,10 @@ def checkpoint_warning(config: AnyConfig, layout: Layout) -> str | None:
     if not (imported := config._imported) or not imported.dialect:
         return None
     trainer = TRAINERS[imported.values["backend.kind"]].variant(config)
-    keys, remedy = trainer.checkpoint_keys(layout, imported.args)
-    pairs = {key: (imported.values.get(f"layout.{key}"), getattr(layout, key)) for key in keys}
-    if changed := ", ".join(f"{key} {old} to {new}" for key, (old, new) in pairs.items() if old not in (None, new)):
-        return f"This changes {changed}, so {trainer.name} cannot resume from its existing checkpoints {remedy}."
-    return None
+    checkpoint = trainer.find_checkpoint(config) or trainer.checkpoint_of(config, trainer.own_layout(config))
+    if not checkpoint or not (keys := checkpoint.as_hold().broken_keys(layout)):
+        return None
+    before = {key: " or ".join(map(spelled, values)) for key, values in checkpoint.values.items()}
+    changed = ", ".join(f"{key} {before[key]} to {spelled(getattr(layout, key))}" for key in keys)
+    what = f"its checkpoint in {checkpoint.folder}" if checkpoint.folder else "what it saves in the job's own layout"
+    return f"This changes {changed}, so {trainer.name} cannot resume from {what}. {checkpoint.conversion}"

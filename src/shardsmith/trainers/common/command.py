@@ -15,6 +15,7 @@ from shardsmith.errors import InputError
 from shardsmith.trainers.common import launch_line
 from shardsmith.trainers.common.flags import grouped, respelled
 from shardsmith.trainers.common.launch_line import SETTING, inner_shell, program
+from shardsmith.trainers.common.launch_places import PLACE_VARIABLES, with_open_places
 from shardsmith.trainers.common.launch_sizes import read_launch_sizes
 from shardsmith.trainers.common.reading import Reading
 from shardsmith.trainers.common.shell import Script, Started, read_inner_shell, read_script
@@ -97,12 +98,14 @@ def _is_wanted(words: list[str]) -> bool:
 
 
 def find_command(text: str, origin: str) -> Command:
-    if (command := _best(read_script(text, origin, _is_wanted))) is None:
+    script = read_script(text, origin, _is_wanted)
+    if (command := _best(script)) is None:
         raise InputError(
             f"{origin} is no config that Shardsmith knows: not YAML, JSON or a hostfile, and no script in which a "
             f"trainer's flags can be found.{f' {REMEDY}' * bool(re.search('[$]|^#!', text))}"
         )
-    return command
+    takes_its_place_from_outside = any(map(PLACE_VARIABLES.fullmatch, script.memory.taken_as_unset))
+    return _for_any_node(command) if takes_its_place_from_outside else command
 
 
 def command_of(words: list[str], origin: str) -> Command:
@@ -124,7 +127,17 @@ def command_of(words: list[str], origin: str) -> Command:
     env |= {name: value for name, value in command.env.items() if os.environ.get(name) != value}
     python = launch_line.python_in(command.launcher, env)
     slurm = {name: value for name, value in os.environ.items() if name.startswith("SLURM_")}
-    return command._replace(env=env, slurm=slurm, python=None if python == sys.executable else python)
+    return _for_any_node(command._replace(env=env, slurm=slurm, python=None if python == sys.executable else python))
+
+
+def _for_any_node(command: Command) -> Command:
+    """Leaves the node's rank and the first node's address to the shell that will start the command."""
+    launcher, expressions = with_open_places(command.launcher, command.slurm)
+    return command._replace(
+        launcher=launcher,
+        env={name: value for name, value in command.env.items() if not PLACE_VARIABLES.fullmatch(name)},
+        unresolved=command.unresolved | expressions,
+    )
 
 
 def _leading_settings(words: list[str]) -> tuple[dict[str, str], list[str]]:
