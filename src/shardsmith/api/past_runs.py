@@ -18,8 +18,8 @@ from shardsmith.files import last_lines
 from shardsmith.planner.hardware import Hardware, recognise
 from shardsmith.planner.learning import Past
 from shardsmith.planner.machine import hardware_of
-from shardsmith.planner.runs import Case, Run, parse_run, read_runs
-from shardsmith.planner.tables import column_name
+from shardsmith.planner.runs import MEASURED, Case, Run, parse_run, read_runs
+from shardsmith.planner.tables import column_name, plain_number
 from shardsmith.run_folder import RunFolder, TuneFolder
 from shardsmith.trainers.common.logs import Logs, megatron_step
 from shardsmith.trainers.megatron import log as megatron_log
@@ -32,7 +32,6 @@ log = logging.getLogger(__name__)
 
 _LAST_STEPS = 20  # of a run: earlier ones may be of another layout
 _FINISHED, _RAN_OUT = ("", "ok", "success", "finished", "completed", "done"), ("oom", "outofmemory")
-_MEASURED = ("step_time_s", "peak_memory_gib", "tokens_per_s_per_gpu")
 _NAME_A_CARD = "does not say which card it ran on. Pass cluster.hardware, as in cluster.hardware=h100-80gb."
 
 
@@ -41,11 +40,12 @@ def trainer_name(run: Run) -> str:
     return kin if (kin := kin_of(run.framework)) != "default" else run.framework.lower() or kin
 
 
-def _figure(cells: Mapping[str, Any], name: str) -> float | None:
+def _figure(cells: Mapping[str, Any], name: str, decimal_mark: str | None) -> float | None:
     if not (cell := str(cells.get(column_name(name), "")).strip()):
         return None
-    try:  # 12,5 has a decimal comma, and 12,500 may not
-        value = float(cell if len(cell.rpartition(",")[2]) == 3 else cell.replace(",", "."))
+    number = plain_number(name, cell, has_decimals=True, mark=decimal_mark)
+    try:
+        value = float(number)
     except ValueError:
         value = math.nan
     if not 0 < value < 1e12:
@@ -53,14 +53,14 @@ def _figure(cells: Mapping[str, Any], name: str) -> float | None:
     return value
 
 
-def past_of_row(run: Run, given: Mapping[str, Any], case: Case) -> Past:
+def past_of_row(run: Run, given: Mapping[str, Any], case: Case, decimal_mark: str | None = ".") -> Past:
     cells = {column_name(heading): cell for heading, cell in given.items()}
     if (status := column_name(str(cells.get("status", "")))) not in (*_FINISHED, *_RAN_OUT):
         raise InputError(f"status = {cells['status']!r} is neither ok nor oom.")
     if ran_out := status in _RAN_OUT:  # whatever its other cells say
         cells = {}
-    seconds, peak = _figure(cells, "step_time_s"), _figure(cells, "peak_memory_gib")
-    if not seconds and (rate := _figure(cells, "tokens_per_s_per_gpu")):
+    seconds, peak = _figure(cells, "step_time_s", decimal_mark), _figure(cells, "peak_memory_gib", decimal_mark)
+    if not seconds and (rate := _figure(cells, "tokens_per_s_per_gpu", decimal_mark)):
         seconds = run.global_batch * run.seq_len / run.layout.num_devices / rate
     if not (seconds or peak or status):
         raise InputError("it has no step_time_s, tokens_per_s_per_gpu, peak_memory_gib or status.")
@@ -73,14 +73,14 @@ def _of_table(path: Path) -> Iterator[Past]:
     for heading in rows[0].cells if rows else ():
         present, name = set(map(column_name, rows[0].cells)), column_name(heading)
         for meant in [
-            one for one in _MEASURED if column_name(one) not in present and name.startswith(column_name(one)[:8])
+            one for one in MEASURED if column_name(one) not in present and name.startswith(column_name(one)[:8])
         ]:
             raise InputError(f"its column {heading!r} is not one that is read. If it is {meant}, name it so.")
     for row in rows:
         try:
             if row.run is None:
                 raise InputError(row.reason)
-            yield past_of_row(row.run, row.cells, row.run.case(traits_of_run(row.run)))
+            yield past_of_row(row.run, row.cells, row.run.case(traits_of_run(row.run)), row.decimal_mark)
         except InputError as error:
             failures.append(f"{row.where}: {error}")
     if failures:
@@ -127,7 +127,7 @@ def _of_search(folder: TuneFolder, card: Hardware | None) -> Iterator[Past]:
 
 
 def _followed(path: Path, offset: int = 0) -> Logs:
-    for _ in (logs := Logs([path], megatron_step, offset)).new_lines():
+    for _ in (logs := Logs([path], megatron_step, offset)).new_lines(is_finished=True):
         pass
     return logs
 

@@ -31,7 +31,7 @@ from shardsmith.errors import InputError
 from shardsmith.planner.hardware import Hardware, built_in, built_in_names, load_hardware, recognise
 from shardsmith.planner.predictor import Predictor
 from shardsmith.planner.setting import Setting
-from shardsmith.planner.tables import column_name, read_table
+from shardsmith.planner.tables import column_name, decimal_mark, plain_number, read_table, usual_decimal_mark
 from shardsmith.planner.traits import Traits
 
 _Lower = BeforeValidator(str.lower)
@@ -39,6 +39,8 @@ _ZeroIsNone = BeforeValidator(lambda cell: None if re.fullmatch(r"0\.?0*", str(c
 _Optional = Annotated[Width | None, _ZeroIsNone]
 _AS_IN_SHAPE = {*"layers hidden heads vocab seq_len tied_embeddings experts top_k q_lora_rank kv_lora_rank".split()}  # noqa: SIM905
 _NARROWINGS = [("fp32", None), ("bf16", None), ("bf16", "bf16")]  # the types of the moments and of the gradients
+MEASURED = ("step_time_s", "peak_memory_gib", "tokens_per_s_per_gpu")
+_WITH_DECIMALS = ("gpu_memory_gib", "inter_node_gbps", *MEASURED)
 _ANSWERS = ("step_time_s", "peak_memory_gib", "fits", "step_time_low_s", "step_time_high_s", "fit", "failure")
 
 
@@ -225,6 +227,7 @@ class Row(NamedTuple):
     where: str
     run: Run | None
     reason: str = ""  # why it has no run
+    decimal_mark: str | None = "."  # of its table. None if that does not show which it has
 
     def answered(self, case: Case | None) -> dict[str, Any]:
         answer: list[Any] = [None] * 6 + [self.reason]
@@ -238,22 +241,23 @@ class Row(NamedTuple):
 def read_runs(path: Path) -> Iterator[Row]:
     known = {column_name(name): name for name in [*Run.model_fields, "gpus"]}
     required = [name for name, field in Run.model_fields.items() if field.is_required()]
-    for where, cells in read_table(path, known.values(), required):
+    table = list(read_table(path, known.values(), required))
+    numbers = {key: name for key, name in known.items() if name not in ("framework", "gpu")}
+    numbers |= {column_name(name): name for name in MEASURED}
+    mark = decimal_mark(
+        (cell.strip(), numbers[key] in _WITH_DECIMALS)
+        for _, cells in table
+        for heading, cell in cells.items()
+        if (key := column_name(heading)) in numbers
+    )
+    mark = mark or usual_decimal_mark(path, required)
+    for where, cells in table:
         given = {known[key]: cell.strip() for heading, cell in cells.items() if (key := column_name(heading)) in known}
         try:
-            yield Row(cells, where, parse_run({name: _ungrouped(name, cell) for name, cell in given.items() if cell}))
+            plain = {name: plain_number(name, cell, name in _WITH_DECIMALS, mark) for name, cell in given.items()}
+            yield Row(cells, where, parse_run({name: cell for name, cell in plain.items() if cell}), decimal_mark=mark)
         except InputError as error:
             yield Row(cells, where, None, " ".join(str(error).splitlines()))
-
-
-def _ungrouped(column: str, cell: str) -> str:
-    """14,336 and 14.336 can only be one whole number. 32.000 could be two, and so could 1,600 where decimals may be."""
-    if not (found := re.fullmatch(r"[1-9]\d{0,2}([,.' \xa0\u202f])\d{3}(\1\d{3})*", cell)):
-        return cell
-    has_decimals = column in ("gpu_memory_gib", "inter_node_gbps")
-    if not found[2] and (found[1] == "," if has_decimals else cell.endswith(".000")):
-        raise InputError(f"{column} = {cell} can be read in two ways. Write it without the {found[1]!r}.")
-    return cell if has_decimals and found[1] == "." else cell.replace(found[1], "")
 
 
 def parse_run(cells: dict[str, Any], card: Hardware | None = None) -> Run:

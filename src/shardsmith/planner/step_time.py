@@ -46,7 +46,7 @@ class _Step(NamedTuple):
     total: float
     busiest: _MicroBatch
     idle: float
-    data_parallel: float
+    data_parallel: float  # what is done to weights and gradients once a step, which `breakdown` tells apart
     optimizer: float
 
 
@@ -88,11 +88,25 @@ class StepTime:
             name: count * sum(n * getattr(time.parts, name) for n, time in pieces) for name in Parts._fields
         }
         parts["memory_bound"] += count * micro.accumulate
+
+        first_rank = self._setting.distinct_ranks(layout.stages)[0]
+        traffic = self._traffic(sharding_of(layout), first_rank)
+        tied = self._tied_seconds(layout, first_rank)
+        data_parallel = count * micro.data_parallel + step.data_parallel - tied - traffic.casting
+        launch = count * micro.launch
+        parts["memory_bound"] += traffic.casting
+        has_peers = layout.dp * layout.cp > 1 or traffic.gather + traffic.scatter + traffic.replicate > 0
+        if not has_peers:  # nothing travels, so what is left is copying on the device, or else the host's work
+            if traffic.copying:
+                parts["memory_bound"] += data_parallel
+            else:
+                launch += data_parallel
+            data_parallel = 0.0
         return parts | {
             "recompute": count * micro.recompute,
-            "launch": count * micro.launch,
-            "data_parallel": count * micro.data_parallel + step.data_parallel,
-            "pipeline_transfers": count * micro.transfers,
+            "launch": launch,
+            "data_parallel": max(0.0, data_parallel),
+            "pipeline_transfers": count * micro.transfers + tied,
             "pipeline_idle": step.idle,
             "optimizer": step.optimizer,
         }
@@ -210,12 +224,16 @@ class StepTime:
                 gather = max(gather - micro.total / 3, gather / layers)
         passes = (layout.zero < 2) + (layout.zero < 3)
         copying = self._overlapped(traffic.copying, layers * self._unit_host(layout)) * passes / 2 + traffic.casting
-        tied = 0.0
-        if layout.pp > 1 and (setting.shape.tied_embeddings or setting.shape.prediction_layers):
-            table = setting.parameters(layout, micro.rank.mix).table * setting.gradient_bytes
-            shards = layout.num_shards if setting.traits.uses_fsdp else 1
-            tied = self._rates.send(table / shards, layout.num_devices)
-        return reduce + gather + copying + tied
+        return reduce + gather + copying + self._tied_seconds(layout, micro.rank)
+
+    def _tied_seconds(self, layout: Layout, rank: PipelineRank) -> float:
+        """Return the time to sum the gradients of an embedding that the first and the last stage both hold."""
+        setting = self._setting
+        if layout.pp == 1 or not (setting.shape.tied_embeddings or setting.shape.prediction_layers):
+            return 0.0
+        table = setting.parameters(layout, rank.mix).table * setting.gradient_bytes
+        shards = layout.num_shards if setting.traits.uses_fsdp else 1
+        return self._rates.send(table / shards, layout.num_devices)
 
     def _rank_traffic(self, layout: Layout, rank: PipelineRank) -> _Traffic:
         setting, parameters = self._setting, self._setting.parameters(layout, rank.mix)

@@ -90,14 +90,16 @@ class Logs:
         self.peak_gib: float | None = None
         self.out_of_memory: tuple[Path, str] | None = None
 
-    def new_lines(self) -> Iterator[tuple[Path, str]]:
+    def new_lines(self, is_finished: bool = False) -> Iterator[tuple[Path, str]]:
+        """Yield the lines not yet read, which end in LF, CR or both. Until the logs are finished, the last may grow."""
         for path in filter(Path.exists, self._offsets):
-            with path.open("rb") as file:
+            # Latin-1 has a character for each byte, so that a line's length is its size in the file.
+            with path.open(encoding="latin-1", newline="") as file:
                 file.seek(self._offsets[path])
                 for raw in file:
-                    if raw.endswith(b"\n"):
+                    if is_finished or raw.endswith(("\n", "\r")):
                         self._offsets[path] += len(raw)
-                        yield path, self._noted(path, raw.decode(errors="replace").rstrip())
+                        yield path, self._noted(path, raw.encode("latin-1").decode(errors="replace").rstrip())
 
     def _noted(self, path: Path, line: str) -> str:
         line = re.sub(r"\x1b\[[\d;]*m", "", line)
