@@ -54,8 +54,9 @@ class RotaryScaling(Section):
     def _check(self) -> Self:
         if self.type != "linear" and self.original_positions is None:
             raise SettingError("original_positions", f"is needed for {self.type}. Set it.")
-        if self.band[0] >= self.band[1]:
-            raise SettingError("slow_turns", f"should be below fast_turns = {self.band[1]}.")
+        slow, fast = self.band
+        if slow > fast or (slow == fast and self.type != "yarn"):  # yarn's ramp is then a step
+            raise SettingError("slow_turns", f"should be below fast_turns = {fast}.")
         return self
 
 
@@ -206,7 +207,7 @@ class ModelSettings(Section):
     residual_init_std: Positive | None = None
     """Of the layers that write to the residual stream. Default: `init_std` / sqrt(2 x `layers`), as in GPT-2."""
     from_hf: Folder | None = None
-    """A Hugging Face name or folder, which gives the keys above, the tokenizer and the initial weights."""
+    """A Hugging Face folder, `org/name` or `org/name@revision`. It gives the keys above, tokenizer and weights."""
     load_weights: bool = True
     """False takes only the shape and the tokenizer from `from_hf`."""
 

@@ -330,6 +330,7 @@ SomeConfig = TypeVar("SomeConfig", bound=AnyConfig)
 
 def describe_setting(key: str, value: Any, origins: dict[str, str], problem: str) -> str:
     origin = next((origin for name, origin in origins.items() if f"{name}.".startswith(f"{key}.")), None)
+    origin = origin or origins.get(key.rpartition(".")[0])  # a config.json gives its rotary scaling as a whole
     shown = "null" if value is None else str(value).lower() if isinstance(value, bool) else repr(value)
     shown = shown if len(shown) <= 80 else shown[:77] + "..."
     return f"{origin + ': ' if origin else ''}{key} = {shown} {problem}"

@@ -1,6 +1,7 @@
-"""A model's files, from the hub or a folder."""
+"""A model's files, from a folder or from the hub, where a name is `org/name` or `org/name@revision`."""
 
 import json
+from functools import cache
 from pathlib import Path
 
 from shardsmith.config.families.common import Json
@@ -8,19 +9,59 @@ from shardsmith.errors import InputError, first_line
 from shardsmith.files import write_atomically
 
 SETTINGS_FILES = ["config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja"]
+_TOKENIZER_FILES = [
+    "config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+]
 _CONVERTED = ("fp8", "mxfp4")
 
 
 def download(name: str, patterns: list[str]) -> Path:
+    """Fetch the files that match the patterns into the hub's cache, and return their folder.
+
+    A revision after an `@` is a branch, a tag or a commit.
+    """
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
 
+    repository, at, revision = name.partition("@")
+    if at and not revision:
+        raise InputError(f"{name!r} names no revision after its @. Add a branch, a tag or a commit, or remove the @.")
     (disable_progress_bars if patterns == ["config.json"] else enable_progress_bars)()
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        return Path(snapshot_download(repository, revision=revision or None, allow_patterns=patterns))
     except Exception as error:  # the hub's client and its HTTP library have many
-        reason = first_line(error)
-        raise InputError(f"model.from_hf = {name!r} is not a folder here, and cannot be fetched: {reason}") from None
+        reason = _why_not(error, repository, revision)
+        raise InputError(f"{name!r} is not a folder here, and cannot be fetched: {reason}") from None
+
+
+def _why_not(error: Exception, repository: str, revision: str) -> str:
+    """Say why the hub gave no files, and what to do about it."""
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+
+    log_in = "log in with `hf auth login`, or set HF_TOKEN"
+    for cause in (error, error.__cause__):  # the client wraps it when it has looked in its cache too
+        if isinstance(cause, GatedRepoError):
+            return f"it is gated. Ask for access at https://huggingface.co/{repository}, and then {log_in}."
+        if isinstance(cause, RevisionNotFoundError):
+            return f"{repository} has no branch, tag or commit {revision!r}."
+        if isinstance(cause, RepositoryNotFoundError):
+            return f"the hub has no such model. Check the name. If it is private, {log_in}."
+    return first_line(error)
+
+
+@cache
+def tokenizer_for_others(name: str) -> str:
+    """Return a tokenizer's name for another trainer. None of them reads a revision, so that is fetched to a folder."""
+    repository, at, _ = name.partition("@")
+    is_hub_name = repository.count("/") <= 1 and not repository.startswith(("/", "."))
+    if not at or not is_hub_name or Path(name).exists():
+        return name
+    return str(download(name, _TOKENIZER_FILES))
 
 
 def fetch_weights(name: str) -> Path:

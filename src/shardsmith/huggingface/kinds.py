@@ -1,5 +1,6 @@
 """What the config.json of every family has in common."""
 
+from shardsmith.config.families import FAMILIES
 from shardsmith.config.families.common import Json
 
 _TANH = ["gelu_new", "gelu_fast", "gelu_pytorch_tanh"]
@@ -25,5 +26,15 @@ FREE_TO_CHANGE = {
 
 
 def text_model(theirs: Json) -> Json:
-    """Gemma 3's larger models wrap theirs, beside one for images."""
-    return theirs["text_config"] | {"model_type": "gemma3_text"} if theirs.get("model_type") == "gemma3" else theirs
+    """Return the config of the language model, under a `model_type` that transformers and we know.
+
+    Gemma 3's larger models wrap theirs, beside one for images. Kimi K2 gives DeepSeek-V3's class a type of its own.
+    """
+    if theirs.get("model_type") == "gemma3":
+        return dict(theirs["text_config"], model_type="gemma3_text")
+    kinds = [kind for family in FAMILIES.values() for kind in family.model_types]
+    if all(kind.name != theirs.get("model_type") for kind in kinds):
+        for kind in kinds:
+            if theirs.get("architectures") == [kind.architecture]:
+                return theirs | {"model_type": kind.name}
+    return theirs

@@ -30,6 +30,25 @@ def _at_depth(chosen: list[int], layers: int, depth: int) -> list[int]:
     return [index for index in range(depth) if (index % period if period else index) in chosen]
 
 
+def published_model(name: str, is_scaled: bool = True) -> Json:
+    """Return the `model` section for a Hugging Face name or folder. `is_scaled` says if its rotary scaling stays."""
+    folder = Path(name).expanduser()
+    if folder.is_file():
+        raise InputError(f"model.from_hf = {name!r} is a file. Name its folder.")
+    try:
+        path = (folder if folder.is_dir() else download(name, ["config.json"])) / "config.json"
+    except InputError as error:
+        raise InputError(f"model.from_hf = {error}") from None
+    try:
+        found = model_of(theirs := read_json(path))
+        if not is_scaled:  # DeepSeek's also scales the scores
+            unscaled = theirs | dict.fromkeys(["rope_scaling", "rope_parameters"])
+            found["attention_scale"] = model_of(unscaled)["attention_scale"]
+    except (ValueError, TypeError, KeyError, AttributeError, IndexError, ZeroDivisionError) as error:
+        raise InputError(f"model.from_hf = {name!r} cannot be used: {error} ({path}).") from None
+    return found
+
+
 def with_pretrained_shape(draft: Draft) -> Draft:
     """Puts the settings of `model.from_hf` under the user's own. A run's resolved config has all, and needs no hub."""
     given = draft.values.get("model")
@@ -38,17 +57,7 @@ def with_pretrained_shape(draft: Draft) -> Draft:
     if given.keys() >= _IN_EVERY_RESOLVED:
         return draft
     data = draft.values.setdefault("data", {})
-    folder = Path(name).expanduser()
-    if folder.is_file():
-        raise InputError(f"model.from_hf = {name!r} is a file. Name its folder.")
-    path = (folder if folder.is_dir() else download(name, ["config.json"])) / "config.json"
-    try:
-        found = model_of(theirs := read_json(path))
-        if given.get("rotary_scaling", True) is None:  # DeepSeek's also scales the scores
-            unscaled = theirs | dict.fromkeys(["rope_scaling", "rope_parameters"])
-            found["attention_scale"] = model_of(unscaled)["attention_scale"]
-    except (ValueError, TypeError, KeyError, AttributeError, IndexError, ZeroDivisionError) as error:
-        raise InputError(f"model.from_hf = {name!r} cannot be used: {error} ({path}).") from None
+    found = published_model(name, is_scaled=given.get("rotary_scaling", True) is not None)
     given = {key: value for key, value in given.items() if value is not None or key in _OFF_WHEN_NULL}
     for key in sorted(found.keys() & given.keys() - FREE_TO_CHANGE) if given.get("load_weights", True) else []:
         if given[key] != found[key] and (given[key], found[key]) != (None, []):

@@ -14,6 +14,8 @@ from shardsmith.checkpoint.loading import Checkpoint
 from shardsmith.checkpoint.pretrained import has_own_head, prediction_layers_in
 from shardsmith.config.settings import Config
 from shardsmith.devices.accelerator import DTYPES, claim, find_devices
+from shardsmith.huggingface.hub import read_json
+from shardsmith.huggingface.kinds import text_model
 from shardsmith.planner.machine import this_cpu
 from shardsmith.signals import on_stop_signals
 from shardsmith.training import evaluation, generating, loop, peers, probes
@@ -61,9 +63,8 @@ def look_at_pretrained(request: dict[str, Any]) -> dict[str, Any]:
     if request["has_scaling"]:
         from transformers import AutoConfig  # takes seconds
 
-        (
-            theirs := AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
-        ).standardize_rope_params()
+        theirs = AutoConfig.for_model(**text_model(read_json(folder / "config.json")))
+        theirs.standardize_rope_params()
         rope = theirs.rope_parameters
     found = {"has_own_head": request["is_tied"] and has_own_head(folder), "rope_parameters": rope}
     return found | {"prediction_layers": request["prediction_layers"] and prediction_layers_in(folder)}
