@@ -20,8 +20,7 @@ _DEEPSEEK = _ROUTED | {"family": "deepseek_v3", "expert_groups": 8, "top_groups"
 # Those of today's models that Megatron can be told.
 MODELS = {
     "deepseek_v3": _DEEPSEEK | {"prediction_layers": 1, "balance_bias_rate": 0.002},
-    "deepseek_v3, long": _DEEPSEEK
-    | {"q_lora_rank": None, "rotary_scaling": _YARN | {"attention_factor": 1.0}, "attention_scale": 0.135},
+    "deepseek_v3, long": _DEEPSEEK | {"rotary_scaling": _YARN | {"attention_factor": 1.0}, "attention_scale": 0.135},
     "glm4_moe": _ROUTED | {"family": "glm4_moe", "kv_heads": 4, "prediction_layers": 2},
     "gpt_oss": {"family": "gpt_oss", "experts": 16, "kv_heads": 4, "rotary_scaling": _YARN | {"truncate": False}},
     "qwen2_moe": {"family": "qwen2_moe", "experts": 16},

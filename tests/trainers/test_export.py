@@ -105,7 +105,8 @@ def test_only_the_layout_changes_in_flagscale(tmp_path):
 def test_a_script_comes_back_as_a_command(tmp_path):
     done = shardsmith("config", "export", SCRIPT, "--to", "megatron")
     (path := tmp_path / "again.sh").write_text(done.stdout)
-    assert load_config(path) == load_config(SCRIPT)
+    assert load_config(path, "backend.env.WANDB_API_KEY=0123-secret-4567") == load_config(SCRIPT)
+    assert "0123-secret" not in done.stdout
 
 
 def test_megatron_deepspeed_gets_flags_and_json_that_agree(tmp_path):

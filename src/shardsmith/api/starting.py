@@ -13,6 +13,7 @@ from shardsmith.architecture.shape import Shape
 from shardsmith.config import hostfile, native
 from shardsmith.config.commented import to_commented_yaml
 from shardsmith.config.documents import nest
+from shardsmith.config.secrets import without_secrets
 from shardsmith.config.validation import with_shape
 from shardsmith.config.values import flatten, nearest
 from shardsmith.errors import InputError
@@ -123,7 +124,7 @@ def init(model: str, cluster: str | None, overrides: Sequence[str], output: Path
     else:
         warn_of_unused_vocabulary(with_shape(config))
     offered = _OFFERED + _OFFERED_FOR_SLURM * (config.cluster.launcher == "slurm")
-    write_atomically(output, to_commented_yaml(heading, values, offered))
+    write_atomically(output, to_commented_yaml(heading, without_secrets(values, {}), offered))
     return output
 
 

@@ -21,6 +21,8 @@ def _on_one_line(value: Any) -> str:
         return "{" + ", ".join(f"{_on_one_line(key)}: {_on_one_line(item)}" for key, item in value.items()) + "}"
     if isinstance(value, str) and re.fullmatch(r"[A-Za-z][\w./-]*", value) and parse_value(value, "") == value:
         return value
+    if isinstance(value, str):
+        value = str(value)  # YAML takes no subclass, such as a `Reference`
     quotes = '"' if isinstance(value, str) else None
     text = yaml.safe_dump([value], default_flow_style=True, default_style=quotes, width=2**30, allow_unicode=True)
     return text.strip()[1:-1]

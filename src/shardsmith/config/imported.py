@@ -27,6 +27,7 @@ class Imported:
     warnings: list[str] = field(default_factory=list)
     hints: dict[str, str] = field(default_factory=dict)  # native key: why the files do not give it
     references: dict[tuple[str, str], str] = field(default_factory=dict)  # as in `config.secrets`
+    secrets: dict[str, str] = field(default_factory=dict)  # of a script's variables and its launcher, likewise
     measured_seconds: float | None = None  # per step, if they are a log
     overridden: list[str] = field(default_factory=list)  # the native keys that were set over them
     is_told: bool = False  # the user has seen the above

@@ -39,13 +39,29 @@ def learning_rate(config: Config, step: int, rewarm: Rewarm | None = None) -> fl
     return min(curve, rewarm.lr + (curve - rewarm.lr) * max(0, step - rewarm.step) / rewarm.steps)
 
 
+def decay_end(config: Config) -> float:
+    """Return the step at which the decay ends. With a batch ramp-up, a step is one full batch of samples."""
+    rampup = Rampup.of(config.train)
+    return config.optimizer.decay_steps or rampup.samples_after(config.train.steps) / rampup.global_batch
+
+
+def plateau_end(config: Config) -> float:
+    """Return the step after which a `wsd` schedule falls, in the same unit as `decay_end`."""
+    settings = config.optimizer
+    stable: float = round(decay_end(config) * (1 - settings.wsd_decay_fraction))
+    if settings.decay_start is not None:
+        rampup = Rampup.of(config.train)
+        stable = rampup.samples_after(settings.decay_start) / rampup.global_batch
+    return max(settings.warmup_steps, stable)
+
+
 def _on_the_curve(config: Config, step: int) -> float:
     """Steps count from 1. The warm-up ends at the peak, and the decay reaches `min_lr` after its last step."""
     settings, rampup = config.optimizer, Rampup.of(config.train)
     # In full batches, which without a ramp-up are steps.
-    before, after, total = (rampup.samples_after(n) / rampup.global_batch for n in (step - 1, step, config.train.steps))
+    before, after = (rampup.samples_after(n) / rampup.global_batch for n in (step - 1, step))
     start: float
-    start, end, style = settings.warmup_steps, settings.decay_steps or total, str(settings.schedule)
+    start, end, style = settings.warmup_steps, decay_end(config), str(settings.schedule)
     if after <= start:
         is_log = settings.warmup_style == "log" and start > 1
         share = math.log(max(1, after)) / math.log(start) if is_log else after / start
@@ -55,9 +71,7 @@ def _on_the_curve(config: Config, step: int) -> float:
     if style == "inverse_sqrt":
         return max(settings.min_lr, settings.lr * math.sqrt(max(start, 1) / max(before, start, 1)))
     if style == "wsd":
-        stable: float = round(end * (1 - settings.wsd_decay_fraction))
-        if settings.decay_start is not None:
-            stable = rampup.samples_after(settings.decay_start) / rampup.global_batch
-        start, style = max(start, stable), settings.wsd_decay_style
+        start = plateau_end(config)
+        style = settings.wsd_decay_style
     progress = min(1.0, max(0, before - start) / max(1, end - start))
     return settings.min_lr + (settings.lr - settings.min_lr) * _REMAINING[style](progress)

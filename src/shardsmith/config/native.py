@@ -144,6 +144,7 @@ def escaped(value: Any) -> Any:
 
 def to_yaml(values: AnyConfig | dict[str, Any]) -> str:
     if isinstance(values, BaseModel):
-        values = without_secrets(values.model_dump(mode="json"), values._references)
+        of_script = values._imported.secrets if values._imported else None
+        values = without_secrets(values.model_dump(mode="json"), values._references, of_script)
         values["tune"]["space"] = {key: v for key, v in values["tune"]["space"].items() if v is not None}
     return OmegaConf.to_yaml(escaped(values))

@@ -25,6 +25,12 @@ class Rampup(NamedTuple):
             return self.global_batch
         return self.start + consumed * self._num_stages // self.samples * self.increment
 
+    def thresholds(self) -> dict[int, int]:
+        """Map each number of consumed samples at which the batch changes, starting with 0, to the batch from there."""
+        stages = range(1, self._num_stages + 1)
+        firsts = [-(-stage * self.samples // self._num_stages) for stage in stages]
+        return {consumed: self.batch_at(consumed) for consumed in [0, *firsts]}
+
     def _stages(self) -> Iterator[tuple[int, int]]:
         """Each batch size below the full one, with its number of steps."""
         consumed = 0

@@ -157,13 +157,14 @@ def with_shape(config: AnyConfig) -> Config:
 
 def review(draft: Draft) -> Review:
     config, missing = _validate(draft)
-    values = without_secrets(config.model_dump(mode="json") if config else draft.values, draft.references)
+    imported = draft.imported or Imported()
+    values = config.model_dump(mode="json") if config else draft.values
+    values = without_secrets(values, draft.references, imported.secrets)
     data = values.get("data", {})
     if "model" not in values and not any(key.startswith("model.") for key in missing):
         missing = _SHAPE_KEYS + missing  # but only to plan
     if not any(map(data.get, ("paths", "file_list", "synthetic"))):
         missing.append("data.paths")
-    imported = draft.imported or Imported()
     return Review(values, missing, [item._asdict() for item in imported.unhonoured], imported.measured_seconds)
 
 

@@ -10,7 +10,7 @@ import threading
 from pathlib import Path
 from typing import IO, Any
 
-from shardsmith.config.secrets import redact
+from shardsmith.config.secrets import redact_output
 from shardsmith.launch.descendants import adopt_orphans, end_descendants
 from shardsmith.signals import STOP_SIGNALS
 
@@ -19,7 +19,7 @@ _INHERITED = dict(os.environ)  # the server's, without what tells our own ranks 
 
 def _copy(output: IO[str], secrets: dict[str, str]) -> None:
     for line in output:
-        os.write(1, redact(line.rstrip("\n"), secrets).encode() + b"\n")
+        os.write(1, redact_output(line.rstrip("\n"), secrets).encode() + b"\n")
 
 
 def _place_among_hosts() -> dict[str, str]:

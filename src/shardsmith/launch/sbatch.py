@@ -6,6 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from shardsmith.config.cluster import ClusterSettings
+from shardsmith.config.secrets import as_line
 from shardsmith.errors import InputError
 from shardsmith.run_folder import SlurmFolder
 
@@ -69,6 +70,6 @@ def script_text(cluster: ClusterSettings, folder: SlurmFolder, has_gpus: bool, w
         *cluster.setup,
         "",
         "# It starts the ranks with srun, and requeues this job when it is cut short.",
-        f"exec {shlex.join(words)}",
+        f"exec {as_line(words)}",
     ]
     return "\n".join([*lines, ""])

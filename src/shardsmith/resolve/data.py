@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from shardsmith.architecture.shape import Shape
-from shardsmith.config.model import ModelSettings
+from shardsmith.config.model import LAYER_LISTS, ModelSettings
 from shardsmith.config.settings import Config, DataSettings
 from shardsmith.config.stages import all_stages
 from shardsmith.data.listing import match_held_out, match_paths
@@ -55,6 +55,8 @@ def resolve_model(config: Config) -> Config:
     if config.model.positions == "learned" and data.stages and not config.model.max_positions:
         config = config.updated(model={"max_positions": max(one.seq_len for one in stages)})
     shape = {key: value for key, value in vars(Shape.of(config)).items() if key in ModelSettings.model_fields}
+    # A slice of layers stays one, so that it follows a later override of the depth.
+    shape |= {key: chosen for key in LAYER_LISTS if isinstance(chosen := getattr(config.model, key), str)}
     if config.model.positions != "learned":
         del shape["max_positions"]
     return config.updated(model=shape)

@@ -9,11 +9,20 @@ from pathlib import Path
 from typing import Literal
 
 from shardsmith.config.run import RunSettings
+from shardsmith.config.secrets import all_secrets, redact_output
 
 log = logging.getLogger(__name__)
 
 Event = Literal["failure", "rollback", "restart", "end"]
 _MAX_SECONDS = 60
+
+
+def _hide_secrets_in(output: Path, run: RunSettings) -> None:
+    """The command writes straight to its log, since what it leaves running may outlast us."""
+    text = output.read_text(errors="replace")
+    hidden = redact_output(text, all_secrets({"run": {"on_event": run.on_event}}, {}))
+    if hidden != text:
+        output.write_text(hidden)
 
 
 def announce(run: RunSettings, event: Event, step: int, message: str) -> None:
@@ -30,6 +39,7 @@ def announce(run: RunSettings, event: Event, step: int, message: str) -> None:
             process = subprocess.Popen(run.on_event, shell=True, env=env, start_new_session=True, **streams)  # type: ignore[call-overload]
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(_MAX_SECONDS)
+        _hide_secrets_in(output, run)
     except OSError as error:
         log.warning("run.on_event could not be run: %s.", error.strerror)
         return

@@ -18,7 +18,7 @@ from shardsmith.resolve.devices import find_device
 from shardsmith.resolve.resolving import Resolved, ResolvedModel, resolve, with_layout
 from shardsmith.trainers.common.launch import script_of
 from shardsmith.trainers.common.trainer import Trainer
-from shardsmith.trainers.exporting import layout_for
+from shardsmith.trainers.exporting import layout_for, refuse_to_train_otherwise
 from shardsmith.trainers.external import ExternalBackend, launch_of
 from shardsmith.trainers.loading import tell_of_import
 from shardsmith.trainers.megatron.dialect import MEGATRON_SCRIPT
@@ -54,6 +54,7 @@ def train_external(config: AnyConfig) -> AnyConfig:
     with open_launcher(config.cluster, [PROGRAM_RANK], config.run) as launcher:
         config, layout = _layout_of(resolve(config, launcher))
         config = with_layout(config, layout)
+        refuse_to_train_otherwise(config, layout)
         log.info("Training with %s: %s", trainer.name, layout)
         if ours_alone := _set_in_vain(config, trainer):
             log.warning("Only Shardsmith's own trainer honours %s.", ", ".join(ours_alone))

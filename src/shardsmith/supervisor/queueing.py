@@ -11,7 +11,21 @@ from typing import Any
 
 from shardsmith.config.cluster import ClusterSettings
 from shardsmith.config.native import to_yaml
-from shardsmith.config.secrets import References, as_shell, find_secrets, marked, typed_secrets, without_secrets
+from shardsmith.config.secrets import (
+    References,
+    Secrets,
+    all_secrets,
+    as_shell,
+    find_secrets,
+    marked,
+    refuse_secrets_in,
+    sbatch_option,
+    secrets_of,
+    typed_secrets,
+    with_marks,
+    without_secrets,
+    words_with_marks,
+)
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.data.listing import match_paths
 from shardsmith.errors import InputError, RunError
@@ -56,15 +70,15 @@ def submit(
         config.run.obey_kill_switch()
         _check_before_queueing(config, [command, *flags])
     secrets = find_secrets(config.backend.env, config.backend.setup) | typed_secrets(config.model_dump())
-    if any(secret in word for secret in secrets for word in sources or []):
-        raise InputError("A secret on the command line would be written into the script. Export it instead.")
     words = (
         [command, *flags, *sources]
         if sources and "--" in sources
         else [command, *(sources or [str(folder.config)]), *flags]
     )
-    exported = {name: value for value, name in secrets.items()}  # which the copy leaves out
-    cluster = _for_a_script(config.cluster, config._references, secrets)
+    hidden = secrets_of(config)
+    exported = {name: value for value, name in [*hidden.items(), *secrets.items()]}  # which the files leave out
+    words = words_with_marks(words, hidden)
+    cluster = _for_a_script(config.cluster, config._references, secrets, hidden)
     return _submit(cluster, folder, words, to_yaml(config), dry_run, exported, config.train.steps)
 
 
@@ -73,10 +87,12 @@ def _step_in(words: Sequence[str]) -> int | None:
     return int(found[1]) if found else None
 
 
-def _for_a_script(cluster: ClusterSettings, references: References, secrets: dict[str, str]) -> ClusterSettings:
-    """The job inherits our environment, so the script can refer to it."""
-    setup = [as_shell(marked("cluster.setup", line, references, secrets)) for line in cluster.setup]
-    return cluster.model_copy(update={"setup": setup})
+def _for_a_script(cluster: ClusterSettings, references: References, typed: Secrets, hidden: Secrets) -> ClusterSettings:
+    """The job inherits our environment, so the script can refer to it. `hidden` are all known secrets."""
+    setup = [as_shell(with_marks(marked("cluster.setup", line, references, typed), hidden)) for line in cluster.setup]
+    options = [sbatch_option(f" {option}", hidden)[1:] for option in cluster.slurm.options]
+    refuse_secrets_in(" ".join(options), hidden, "cluster.slurm.options, in the job's script,")
+    return cluster.model_copy(update={"setup": setup, "slurm": cluster.slurm.model_copy(update={"options": options})})
 
 
 def _check_before_queueing(config: AnyConfig, words: Sequence[str]) -> None:
@@ -97,9 +113,11 @@ def submit_calibration(cluster: ClusterSettings, references: References, flags: 
         raise InputError("Only Slurm has a script for --dry-run to print. Pass cluster.launcher=slurm.")
     folder = RunFolder(Path("runs/calibrate")).slurm
     secrets = typed_secrets(values := {"cluster": cluster.model_dump(mode="json")})
-    text, exported = to_yaml(without_secrets(values, references)), {name: value for value, name in secrets.items()}
+    hidden = all_secrets(values, references)
+    exported = {name: value for value, name in [*hidden.items(), *secrets.items()]}
+    text = to_yaml(without_secrets(values, references))
     words = ["calibrate", str(folder.config), *flags]
-    return _submit(_for_a_script(cluster, references, secrets), folder, words, text, dry_run, exported)
+    return _submit(_for_a_script(cluster, references, secrets, hidden), folder, words, text, dry_run, exported)
 
 
 def _submit(

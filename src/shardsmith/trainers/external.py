@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from shardsmith.config.layout import Layout
-from shardsmith.config.secrets import find_secrets
+from shardsmith.config.secrets import secrets_of
 from shardsmith.config.settings import AnyConfig
 from shardsmith.errors import RunError
 from shardsmith.files import write_atomically
@@ -41,7 +41,7 @@ class ExternalBackend(ExitStack):
         super().__init__()
         self._launcher, self._is_warm = launcher, False
         self._config, self._trainer, backend = config, trainer_of(config), config.backend
-        self._secrets = find_secrets(backend.env, backend.setup, config._references)
+        self._secrets = secrets_of(config)
         self._read_step = pattern_step(backend) if backend.step_pattern else self._trainer.read_step
 
     def _prepare(self, layout: Layout, folder: Path, is_trial: bool) -> tuple[Programs, Logs]:

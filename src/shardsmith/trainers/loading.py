@@ -1,6 +1,8 @@
 """From a command's arguments to one draft of a config."""
 
+import difflib
 import logging
+import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -19,21 +21,24 @@ from shardsmith.config.documents import (
 )
 from shardsmith.config.hostfile import with_hostfile
 from shardsmith.config.native import COMMAND_LINE, Override
-from shardsmith.config.secrets import find_secrets
+from shardsmith.config.secrets import all_secrets
 from shardsmith.config.settings import AnyConfig, Config, describe_setting
-from shardsmith.config.stored import as_layer, doubt_about
-from shardsmith.config.validation import Draft
+from shardsmith.config.stored import as_layer, doubt_about, is_written_out
+from shardsmith.config.validation import Draft, known_keys
 from shardsmith.config.values import flatten
 from shardsmith.errors import InputError
 from shardsmith.huggingface.reading import with_pretrained_shape
 from shardsmith.trainers.common.command import Command, command_of, find_command
 from shardsmith.trainers.common.flags import as_words, deepspeed_flag, parse_flags, respelled, value_of, with_flags
 from shardsmith.trainers.common.hosts import read_hosts
+from shardsmith.trainers.common.other_tools import refuse_tool_in, refuse_tools_file, unknown_command, unknown_file
 from shardsmith.trainers.common.reading import Reading
+from shardsmith.trainers.common.shell_values import REMEDY
 from shardsmith.trainers.common.trainer import Dialect, Files
 from shardsmith.trainers.deepspeed.dialect import DEEPSPEED_JSON
 from shardsmith.trainers.megatron.log import is_log, read_log
 from shardsmith.trainers.native.trainer import Native
+from shardsmith.trainers.overriding import follow_overrides
 from shardsmith.trainers.registry import DIALECTS, TRAINERS
 
 log = logging.getLogger(__name__)
@@ -44,6 +49,7 @@ COMMAND_MARK = "--"  # the sources after it are the words of a launch line
 GIVEN_COMMAND = "the command after --"
 _STARTS_AS_YAML = re.compile(r"(\s|#[^\n]*+)*+(---|[\w\"'-]+:(\s|\Z))")
 _FOREIGN_INSIDE_NATIVE = ("train.system.", "train.model.", "train.data.", "optimizer.params.", "optimizer.type.")
+_FEWEST_STRANGERS = 3  # fewer unknown keys are each named, with the key that may be meant
 _ONLY_FOR_THEIRS = ("entrypoint", "python", "args", "settings", "setup", "step_pattern", "step_unit", "flash_attention")
 
 
@@ -65,6 +71,9 @@ def read_draft(sources: Iterable[ConfigSource], may_run_code: bool = False) -> D
     draft = draft_of(files, overrides)
     if doubt := files.doubts.get(draft.origins.get("run.dir", "")):
         raise InputError(doubt)
+    for origin, values in files.layers:
+        if origin and is_written_out(values):
+            follow_overrides(draft, values, origin)
     return with_pretrained_shape(with_hostfile(draft))
 
 
@@ -77,11 +86,14 @@ def add_file(files: Files, text: str, origin: str) -> None:
         files.dialects[dialect] = origin
     elif Path(origin).suffix in (".yaml", ".yml", ".json") or is_json(text) or _STARTS_AS_YAML.match(text):
         document = parse(text, origin)
+        refuse_tools_file(document.values, origin)
         if dialect := next((one for one in DIALECTS.values() if one.claims(document.values)), None):
             files.documents.append(document)
             files.dialects[dialect] = origin
         else:
             values = native.sections(parse(text, origin, keeps_zeros=True))
+            if _is_far_from_native(values):
+                raise unknown_file(origin)
             files.doubts[origin] = doubt_about(values, origin)
             files.layers.append((origin, as_layer(values, origin)))
     elif not re.search(r"^\s*[^\s#]", text, re.MULTILINE):
@@ -92,9 +104,25 @@ def add_file(files: Files, text: str, origin: str) -> None:
         add_command(files, find_command(text, origin))
 
 
+def _is_far_from_native(values: dict[str, Any]) -> bool:
+    """Tell whether most of a file's top-level keys are neither ours nor a slip for one of our sections."""
+    settings = {key.rpartition(".")[2] for key in known_keys()}
+    strangers = [
+        name for name in values if name not in settings and not difflib.get_close_matches(name, Config.model_fields)
+    ]
+    return len(strangers) >= _FEWEST_STRANGERS and 2 * len(strangers) >= len(values)
+
+
 def add_command(files: Files, command: Command) -> None:
+    words = [*command.launcher, command.entrypoint or "", *command.flags]
+    refuse_tool_in([" ".join(words)], command.origin)
+    if not (dialect := next((one for one in DIALECTS.values() if one.claims_command(command)), None)):
+        error = unknown_command(command.origin, command.entrypoint or "a program")
+        if command.unread or command.causes:  # which may have hidden the flags that would tell
+            raise InputError(f"{error}\nNothing in the file is run. {REMEDY}")
+        raise error
     files.commands.append(command)
-    files.dialects.setdefault(next(one for one in DIALECTS.values() if one.claims_command(command)), command.origin)
+    files.dialects.setdefault(dialect, command.origin)
 
 
 def _dialect(files: Files) -> Dialect | None:
@@ -179,8 +207,9 @@ def _finished(reading: Reading) -> dict[str, Any]:
         values["backend.args"] = imported.args
     if imported.settings:
         values["backend.settings"] = imported.settings
-    if secrets := find_secrets(values.get("backend.env", {}), values.get("backend.setup")):
-        names = ", ".join(sorted(set(secrets.values())))
+    backend = nest({key: value for key, value in values.items() if key.startswith("backend.")})
+    secrets = all_secrets(backend, {}, imported.secrets)
+    if names := ", ".join(sorted({name for secret, name in secrets.items() if os.environ.get(name) != secret})):
         reading.remark(f"The files that Shardsmith writes leave out {names}. Export them before you run one.")
     if lacking := {item.key: item.reason for item in imported.unhonoured if item.changes_learning}:
         values["backend.lacking"] = lacking

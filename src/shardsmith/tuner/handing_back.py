@@ -21,7 +21,7 @@ def write_winner(best: AnyConfig, layout: Layout, verdict: list[str], trials: li
     if dialect := dialect_of(best):
         path = folder.root / f"best.{dialect.name}{dialect.suffix_for(best)}"
         try:
-            for file, text in export_config(best, dialect.name, path, keeps_secrets=False).items():
+            for file, text in export_config(best, dialect.name, path, is_winner=True).items():
                 write_atomically(file, text)
             log.info("The winner, in the form that it came in: %s", path)
         except InputError as refusal:  # our trainer has layouts that theirs lacks

@@ -11,7 +11,15 @@ from typing import Any
 from shardsmith.architecture.shape import Shape
 from shardsmith.config import native
 from shardsmith.config.cluster import ClusterSettings
-from shardsmith.config.secrets import find_secrets, is_secret, redact, redact_shell, typed_secrets
+from shardsmith.config.secrets import (
+    find_secrets,
+    is_secret,
+    redact,
+    redact_shell,
+    secrets_of,
+    typed_secrets,
+    with_marks,
+)
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.validation import default_of
 from shardsmith.planner.machine import Device
@@ -46,6 +54,8 @@ def surroundings(config: AnyConfig, is_rehearsal: bool = False) -> dict[str, Any
     backend, cluster = config.backend, ClusterSettings() if is_rehearsal else config.cluster
     secrets = find_secrets({}, None, config._references) | typed_secrets(config.model_dump())
     env = {name: value for name, value in backend.env.items() if not is_secret(name, value) and value not in secrets}
+    hidden = secrets_of(config)
+    env = {name: value for name, value in env.items() if with_marks(value, hidden) == value}
     referred = {
         name: _digest(value) for name, value in env.items() if (f"backend.env.{name}", value) in config._references
     }

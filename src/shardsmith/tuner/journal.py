@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from pydantic import ConfigDict, TypeAdapter
 
 from shardsmith.config.layout import Layout, LayoutSettings
+from shardsmith.config.secrets import secret_variables, with_marks
 from shardsmith.errors import InputError
 from shardsmith.files import LineFollower, check_format_version, write_atomically
 from shardsmith.measurement import Measurement
@@ -43,6 +44,8 @@ Upgrade = Callable[[dict[str, Any], Path], dict[str, Any]]
 def _changes(key: str, old: Any, new: Any) -> list[str]:
     if isinstance(old, dict) and isinstance(new, dict):
         return [one for name in old | new for one in _changes(f"{name} in {key}", old.get(name), new.get(name))]
+    if new is None and isinstance(old, str) and with_marks(old, secret_variables(os.environ)) != old:
+        return []  # a secret under a harmless name, which earlier journals kept
     return [f"{key} was {old}, and is {new}"] * (old != new)
 
 

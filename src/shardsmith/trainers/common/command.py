@@ -10,15 +10,17 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from shardsmith.config.imported import Unhonoured
-from shardsmith.config.secrets import MARK, as_word
+from shardsmith.config.secrets import Secrets, secret_variables, secrets_in_words
 from shardsmith.errors import InputError
 from shardsmith.trainers.common import launch_line
-from shardsmith.trainers.common.flags import grouped, respelled
+from shardsmith.trainers.common.command_text import command_text
+from shardsmith.trainers.common.flags import respelled
 from shardsmith.trainers.common.launch_line import SETTING, inner_shell, program
 from shardsmith.trainers.common.launch_sizes import read_launch_sizes
+from shardsmith.trainers.common.other_tools import refuse_tool_in
 from shardsmith.trainers.common.reading import Reading
-from shardsmith.trainers.common.shell import Script, Started, read_inner_shell, read_script
-from shardsmith.trainers.common.shell_values import REMEDY, UNKNOWN, Memory, quote
+from shardsmith.trainers.common.shell import Move, Script, Started, read_inner_shell, read_script
+from shardsmith.trainers.common.shell_values import REMEDY, UNKNOWN, Memory
 
 _TELLING = re.compile(
     r"--(num.layers|hidden.size|seq.length|(micro.|global.)?batch.size|.*parallel.size|lr|data.path)\b"
@@ -43,6 +45,10 @@ class Command(NamedTuple):
     python: str | None = None
     warnings: tuple[str, ...] = ()
     remarks: tuple[str, ...] = ()
+    causes: Mapping[str, str] = MappingProxyType({})  # by flag as typed: why its value was left to a shell
+    sbatch_lines: tuple[str, ...] = ()
+    moves: tuple[Move, ...] = ()  # to the folder in which it starts
+    secrets: Mapping[str, str] = MappingProxyType({})  # that the script's variables hold, with their names
 
     def read_launcher(self, reading: Reading) -> None:
         for flags, cause in self.unread:
@@ -58,6 +64,8 @@ class Command(NamedTuple):
         reading.plain_words.update(plain, (word.partition("=")[2] for word in plain))
         reading.imported.warnings += self.warnings
         reading.imported.remarks += self.remarks
+        options = " ".join(self.sbatch_lines).split()
+        reading.imported.secrets |= secrets_in_words([*self.launcher, *options]) | dict(self.secrets)
         read_launch_sizes(reading, self.origin, self.launcher, self.slurm, self.env)
         if "backend.setup" not in reading.later:
             reading.assume("backend.python", self.python)
@@ -69,19 +77,9 @@ class Command(NamedTuple):
         if names := ", ".join(launch_line.watchers_in(self.launcher)):
             reading.remark(f"{self.origin}: trials and runs do not go through {names}.")
 
-    def text(self) -> str:
-        settings = [f"{name}={as_word(value) if MARK in value else quote(value)}" for name, value in self.env.items()]
-        start, *lines = grouped(self.flags)
-        first = [*self.launcher, *([self.entrypoint, *start] if self.entrypoint else [])]
-        return " ".join([*settings, self._lines(first, lines)]) + "\n"
-
-    def _lines(self, first: list[str], rest: list[list[str]]) -> str:
-        if (at := inner_shell(first)) is not None:
-            return f"{self._quoted(first[:at])} {shlex.quote(self._lines(first[at:], rest))}"
-        return " \\\n    ".join(self._quoted(line) for line in [first, *rest] if line)
-
-    def _quoted(self, words: list[str]) -> str:
-        return " ".join(quote(word, self.unresolved) for word in words)
+    def text(self, secrets: Secrets | None = None) -> str:
+        """Return it as a script for bash, which takes these secrets from its environment."""
+        return command_text(self, secrets or {})
 
 
 def _score(words: list[str]) -> int:
@@ -98,6 +96,7 @@ def _is_wanted(words: list[str]) -> bool:
 
 def find_command(text: str, origin: str) -> Command:
     if (command := _best(read_script(text, origin, _is_wanted))) is None:
+        refuse_tool_in(text.splitlines(), origin)
         raise InputError(
             f"{origin} is no config that Shardsmith knows: not YAML, JSON or a hostfile, and no script in which a "
             f"trainer's flags can be found.{f' {REMEDY}' * bool(re.search('[$]|^#!', text))}"
@@ -116,6 +115,7 @@ def command_of(words: list[str], origin: str) -> Command:
     elif _is_wanted(words):
         command = _split(words, env, origin)
     if command is None:
+        refuse_tool_in([" ".join(words)], origin)
         raise InputError(
             f"{origin}, `{shlex.join(words)[:60]}`, starts no trainer whose flags Shardsmith knows. If it runs a "
             "script of yours, put `shardsmith plan --` in front of the launch line inside that. To tune any other "
@@ -223,6 +223,10 @@ def _spelled_out(started: Started, script: Script) -> Command:
         own = [word for word in value.split() if word.startswith("--")]
         return bool(own) and on_the_line.issuperset(own)
 
+    def is_used(secret: str) -> bool:
+        return not UNKNOWN.search(secret) and any(secret in word for word in [*words, *started.env.values()])
+
+    of_moves = [word for move in started.moves for word in move.words]
     warnings, remarks = list(dict.fromkeys(script.warnings))[:_MAX_NAMED], []
     if causes:
         named = _some([f"{flag} ({cause})" for flag, cause in causes.items()])
@@ -236,9 +240,13 @@ def _spelled_out(started: Started, script: Script) -> Command:
         entrypoint=command.entrypoint and memory.spelled(command.entrypoint),
         flags=list(map(memory.spelled, flags)),
         env={name: value for name, value in command.env.items() if not UNKNOWN.search(value) and not is_spent(value)},
-        unresolved={one.text for one in memory.unknowns_in("".join(words))},
+        unresolved={one.text for one in memory.unknowns_in("".join([*words, *of_moves]))},
+        sbatch_lines=tuple(script.sbatch_lines),
+        moves=tuple(move._replace(words=list(map(memory.spelled, move.words))) for move in started.moves),
+        secrets={secret: name for secret, name in secret_variables(started.variables).items() if is_used(secret)},
         files={memory.spelled(name): memory.spelled(text) for name, text in script.files.items()},
         unread=list(unread.items()),
+        causes=causes,
         slurm=script.slurm,
         warnings=tuple(warnings),
         remarks=tuple(remarks),

@@ -127,6 +127,7 @@ class Keys:
         self._origins, self._as_flags = origins, as_flags
         self._asked: set[str] = set()
         self._patterns: list[str] = []
+        self.causes: dict[str, str] = {}  # by flag: why its value was left to a shell
         self.left_open = [name for name, value in values.items() if value is None]
 
     def __contains__(self, name: str) -> bool:
@@ -145,6 +146,11 @@ class Keys:
         return f"{self.origin(name)} ({self.spelling(name)})"
 
     def blame(self, name: str, problem: str) -> InputError:
+        """Return an error that names the key. A value that was left to a shell is at fault for that reason."""
+        if self._as_flags and re.search("[$`]", str(self.values[name])):
+            if name in self.causes:
+                problem = f"could be worked out only by a shell: {self.causes[name]}."
+            problem = f"{problem} Nothing in the file is run. {REMEDY}"
         return InputError(f"{self.origin(name)}: {self.spelling(name)} = {repr(self.values[name])[:80]} {problem}")
 
     def find(self, *names: str) -> str | None:
@@ -160,8 +166,7 @@ class Keys:
         try:
             return kind(value)
         except ValueError as wanted:
-            remedy = f" Nothing in the file is run. {REMEDY}" * bool(self._as_flags and re.search("[$`]", str(value)))
-            raise self.blame(name, f"should be {wanted}.{remedy}") from None
+            raise self.blame(name, f"should be {wanted}.") from None
 
     def is_on(self, *names: str, default: bool = False) -> bool:
         return bool(self.get(switch, *names, default=default))

@@ -6,7 +6,19 @@ import sys
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from shardsmith.config.secrets import as_shell, as_word, find_secrets, is_secret, redact, redact_shell
+from shardsmith.config.secrets import (
+    MARK,
+    as_line,
+    as_shell,
+    as_word,
+    is_secret,
+    redact_shell,
+    secret_settings,
+    secrets_of,
+    variable_for,
+    with_marks,
+    words_with_marks,
+)
 from shardsmith.config.settings import AnyConfig
 from shardsmith.launch.programs import Program, rank_environments
 
@@ -45,7 +57,9 @@ class Launch(NamedTuple):
         """Our Python's folder holds the tools that came with it, such as torchrun and ninja."""
         tools = str(Path(python_of(config)).parent) if os.sep in python_of(config) else str(Path(sys.executable).parent)
         folders = dict.fromkeys([tools, *os.get_exec_path()])
-        return {"PATH": os.pathsep.join(folders)} | config.backend.env | self.env
+        # The files that we write for a trainer leave these out.
+        moved = {variable_for(key): value for key, value in secret_settings(config.backend.settings).items()}
+        return {"PATH": os.pathsep.join(folders)} | moved | config.backend.env | self.env
 
     def programs(self, config: AnyConfig) -> list[Program]:
         """On one host, one for each rank. On several, torchrun on each."""
@@ -82,10 +96,22 @@ class Launch(NamedTuple):
         start = [python_of(config), "-m", *starters[self.starter]] if self.starter else []
         references, setup = config._references, backend.setup or ""
         env = self.environment(config) if self.env.get("DS_ACCELERATOR") else backend.env | self.env
-        referred = {name: mark for name, one in env.items() if (mark := references.get((f"backend.env.{name}", one)))}
-        settings = [f"{name}={one}" for name, one in env.items() if name not in referred and not is_secret(name, one)]
-        lines = [f"export {name}={as_word(mark)}" for name, mark in referred.items()]
-        lines += [as_shell(redact_shell(references.get(("backend.setup", setup), setup), backend.env))] * bool(setup)
-        words = [redact(word, find_secrets({}, None, references)) for word in self.words]
+        secrets = secrets_of(config)
+        settings, lines = [], []
+        for name, value in env.items():
+            marked = references.get((f"backend.env.{name}", value))
+            if marked is None and is_secret(name, value):
+                continue
+            marked = with_marks(marked or value, secrets)
+            if MARK in marked:
+                lines.append(f"export {name}={as_word(marked)}")
+            else:
+                settings.append(f"{name}={value}")
+        if setup:
+            shell = redact_shell(references.get(("backend.setup", setup), setup), backend.env)
+            lines.append(as_shell(with_marks(shell, secrets)))
+        words = [*start, *words_with_marks(self.words, secrets)]
+        if any(MARK in word for word in words):
+            words = ["bash", "-c", f"exec {as_line(words)}"]
         folder = str(Path(backend.workdir).absolute())
-        return shlex.join(["env", "-C", folder, *settings, *_after("\n".join(lines)), *start, *words])
+        return shlex.join(["env", "-C", folder, *settings, *_after("\n".join(lines)), *words])

@@ -70,15 +70,23 @@ def slurm_variables(options: Sequence[str]) -> dict[str, str]:
     return {f"SLURM_{name}": str(value) for name, value in values.items() if value}
 
 
-def sbatch_variables(script: str) -> dict[str, str]:
-    """As sbatch does, this reads no further than the first command."""
-    options: list[str] = []
+def sbatch_lines(script: str) -> list[str]:
+    """Return a script's #SBATCH lines. As sbatch does, this reads no further than the first command."""
+    lines = []
     for line in script.splitlines():
         if line.strip() and not line.lstrip().startswith("#"):
             break
         if line.startswith("#SBATCH"):
-            with suppress(ValueError):
-                options += shlex.split(line[:4096].removeprefix("#SBATCH"), comments=True)
+            lines.append(line)
+    return lines
+
+
+def sbatch_variables(script: str) -> dict[str, str]:
+    """Return the variables that Slurm would set for the job that a script's #SBATCH lines ask for."""
+    options: list[str] = []
+    for line in sbatch_lines(script):
+        with suppress(ValueError):
+            options += shlex.split(line[:4096].removeprefix("#SBATCH"), comments=True)
     return slurm_variables(options)
 
 

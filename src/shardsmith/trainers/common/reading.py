@@ -39,6 +39,19 @@ class Plain(NamedTuple):
         return self.names.split()[0]
 
 
+class Untold(NamedTuple):
+    """Stands in a group of keys for a setting that the trainer cannot be told. Writing that group is refused."""
+
+    key: str  # the native one
+    value: Any
+    problem: str  # completes the sentence that begins with the key and its value
+
+
+def untold(key: str, value: Any, problem: str) -> dict[str, Any]:
+    """Return a group that is refused with this problem, unless the user's own files already have this value."""
+    return {key: Untold(key, value, problem)}
+
+
 def plain_values(config: Config, shape: Shape, table: Mapping[str, Plain]) -> dict[str, Any]:
     """To write under a table's keys, with the model's defaults worked out."""
     values = {key: getattr(shape, key[6:]) if key.startswith("model.") else config.value(key) for key in table}
@@ -194,10 +207,21 @@ class Reading:
             self.assume("layout.dp", self._data_ranks(self._finals, self._finals))
 
     def schedule_as(self, schedule: str, virtual_stages: int) -> None:
-        if not self.later.keys() & {"layout.schedule", "layout.virtual_stages"}:
-            is_pipelined = self.final("layout.pp") != 1
-            self.assume("layout.schedule", schedule if is_pipelined else "1f1b")
-            self.assume("layout.virtual_stages", virtual_stages if is_pipelined else 1)
+        """Take the files' pipeline schedule and stages. Where the user overrides one, the other follows it."""
+        if self.final("layout.pp") == 1:
+            schedule = "1f1b"
+            virtual_stages = 1
+        if "layout.schedule" in self.later:
+            if self.later["layout.schedule"] in ("interleaved", schedule) and schedule != "1f1b":
+                self.assume("layout.virtual_stages", virtual_stages)
+            return
+        if "layout.virtual_stages" in self.later:
+            if (wanted := self.final("layout.virtual_stages")) is None:  # which leaves both to the planner
+                return
+            if schedule in ("1f1b", "interleaved"):
+                schedule = "interleaved" if wanted > 1 else "1f1b"
+        self.assume("layout.schedule", schedule)
+        self.assume("layout.virtual_stages", virtual_stages)
 
     def split_as(self, split: tuple[int, ...], where: str) -> None:
         """After the schedule. It is dropped if the native settings ask for other stages."""

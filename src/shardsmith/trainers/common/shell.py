@@ -1,18 +1,20 @@
 """The commands that a script would start, found without running any of it."""
 
+import os
 import re
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, NamedTuple
 
+from shardsmith.config.secrets import MARK, as_word, secret_variables
 from shardsmith.errors import InputError
 from shardsmith.trainers.common import shell_builtins as builtins
 from shardsmith.trainers.common.launch_line import inner_shell, passed_inside
-from shardsmith.trainers.common.launch_sizes import sbatch_variables, slurm_variables
+from shardsmith.trainers.common.launch_sizes import sbatch_lines, sbatch_variables, slurm_variables
 from shardsmith.trainers.common.shell_builtins import ASSIGNMENT, NAME
 from shardsmith.trainers.common.shell_conditions import Test
-from shardsmith.trainers.common.shell_flow import Flow, Jump, Outcome
+from shardsmith.trainers.common.shell_flow import Flow, Jump, Outcome, Work
 from shardsmith.trainers.common.shell_syntax import Source
 from shardsmith.trainers.common.shell_values import REMEDY, UNKNOWN, Memory, Variable, items_of
 
@@ -22,11 +24,22 @@ if TYPE_CHECKING:
 _SPACE_AFTER_BACKSLASH = re.compile(r"(?m)(?<!\\)\\(?:[ \t]++(?:#.*)?|#.*)$")
 _ONLY_TOOLS = re.compile(r"activate|conda|bashrc|profile|modules|setvars")
 _REDIRECTS = ("file_redirect", "heredoc_redirect", "herestring_redirect")
+_MOVES = "<cd>"  # a variable that no script can name, so that subshells and branches treat the folder as any other
+
+
+class Move(NamedTuple):
+    """A change of the working folder."""
+
+    words: list[str]  # of a `cd`, `pushd` or `popd`. Empty where only a shell could tell whether there is one
+    depth: int = 0  # how many `bash -c` it is inside
+    held: tuple[str, ...] = ()  # what was left to a shell, and is already in a variable by then
 
 
 class Started(NamedTuple):
     words: list[str]
     env: dict[str, str]  # exported, or set in front of it
+    moves: list[Move]  # on the way to it
+    variables: dict[str, str]  # also those that are not exported
 
 
 class Script(NamedTuple):
@@ -35,18 +48,21 @@ class Script(NamedTuple):
     warnings: list[str]
     slurm: dict[str, str]  # the variables that follow from its #SBATCH lines
     memory: Memory  # which knows the unknowns in those
+    sbatch_lines: list[str]
 
 
 class _Shell(Flow):
     def __init__(self, origin: str, is_wanted: Callable[[list[str]], bool]) -> None:
         super().__init__(origin, self._output_of)
-        self.script, self._is_wanted = Script([], {}, [], {}, self.memory), is_wanted
+        self.script, self._is_wanted = Script([], {}, [], {}, self.memory, []), is_wanted
         self._functions: dict[str, tuple[Source, Node]] = {}
         self._shadowed: list[dict[str, Variable]] = []  # by each running function's locals
         self._wrappers: list[str] = []  # in front of the `bash -c` that we are in
         self._output: list[str | None] | None = None  # what is printed, where that matters
         self._last: Started | None = None  # which a line that begins with a flag continues
         self._exports_all = False
+        self._moves: list[Move] = []  # all that were met. The variable `_MOVES` has the numbers of those in force
+        self._depth = 0  # of `bash -c`
         self._handlers |= {
             **dict.fromkeys(("command", "redirected_statement", "unset_command", "list", "pipeline"), self._redirected),
             "variable_assignment": self._assignment,
@@ -92,6 +108,27 @@ class _Shell(Flow):
         for kind, right, own in reversed(links):
             outcome = self._link(outcome, kind, lambda: self._redirected(right, own), about)  # noqa: B023
         return outcome
+
+    def _link(self, outcome: Outcome, sign: str, work: Work, about: str) -> Outcome:
+        """In `mkdir out && cd out`, the first command is taken to succeed as far as the folder goes."""
+        moves = [self.memory.variable(_MOVES)]
+
+        def noting_the_folder() -> Outcome:
+            result = work()
+            moves.append(self.memory.variable(_MOVES))
+            return result
+
+        result = super()._link(outcome, sign, noting_the_folder, about)
+        if sign == "&&" and moves[-1] != moves[0]:
+            self.memory.variables[_MOVES] = moves[-1]
+        return result
+
+    def _move(self, words: list[str]) -> None:
+        memory = self.memory
+        values = [item for name in memory.variables for item in items_of(memory.get(name))]
+        held = dict.fromkeys(one.text for one in memory.unknowns_in("".join(values)))
+        memory.set(_MOVES, (*items_of(memory.get(_MOVES)), str(len(self._moves))))
+        self._moves.append(Move(words, self._depth, tuple(held)))
 
     def _assignment(self, node: "Node", declare: Callable[[str], None] = lambda name: None) -> Outcome:
         if not (found := ASSIGNMENT.fullmatch(self._text(node))):
@@ -263,6 +300,9 @@ class _Shell(Flow):
                 if (given_by := memory.unknowns_in("".join(rest)[:1])) and not _ONLY_TOOLS.search(given_by[0].text):
                     self._warn(f"whatever this eval sets is missed, since {given_by[0].cause}. {REMEDY}")
                 return self.run_text(" ".join(rest), self._place)
+            case "cd" | "pushd" | "popd":
+                self._move(words)
+                return self._program(words[:1], given)
             case "let":
                 return [None, *map(self._sum, rest)][-1]
             case "unset":
@@ -309,34 +349,43 @@ class _Shell(Flow):
         elif (at := inner_shell(words)) is not None:
             self.run_inside(words[:at], words[at], words[at + 1 :])
         elif given is not None and words[0] == "sbatch":
+            self.script.sbatch_lines.extend(sbatch_lines(given))
             self.script.slurm.update(sbatch_variables(given) | slurm_variables(words))
             memory.variables.update({name: Variable(value) for name, value in self.script.slurm.items()})
             self.run_inside([], given, [])
         elif given is not None and re.fullmatch(r"(.*/)?(ba)?sh", words[-1]):
             self.run_inside([*words, "-c"], given, [])
         else:
-            self._last = Started([*self._wrappers, *words], {})
+            self._last = Started([*self._wrappers, *words], {}, [], {})
             if self._is_wanted(self._last.words):
                 self._keep(self._last)
         return None
 
     def _keep(self, started: Started) -> None:
-        started.env.update(self.memory.exported())
+        memory = self.memory
+        started.env.update(memory.exported())
+        started.variables.update({name: v.value for name, v in memory.variables.items() if isinstance(v.value, str)})
+        numbers = items_of(memory.get(_MOVES))
+        started.moves[:] = [self._moves[int(number)] if number.isdecimal() else Move([]) for number in numbers]
         self.script.commands.append(started)
 
     def run_inside(self, wrappers: list[str], text: str, arguments: list[str]) -> None:
         """In another shell, which sees only what is exported."""
         memory = self.memory
         outside, wrapped = memory.variables, self._wrappers
-        inherited = {name: one for name, one in outside.items() if name.startswith("SLURM_")}
+        inherited = {name: one for name, one in outside.items() if name.startswith("SLURM_") or name == _MOVES}
         passed = {name: Variable(value, True) for name, value in passed_inside(wrappers, memory.exported()).items()}
         memory.variables = ChainMap(inherited | passed | {"@": Variable(tuple(arguments[1:]))})
         memory.set("0", arguments[0] if arguments else "bash")
         self._wrappers = [*wrapped, *wrappers]
+        depth = self._depth
+        if wrappers:
+            self._depth += 1
         try:
             self._apart(lambda: self.run_text(text, self._place))
         finally:
             memory.variables, self._wrappers, self._last = outside, wrapped, None
+            self._depth = depth
 
 
 def _start(origin: str, is_wanted: Callable[[list[str]], bool], text: str, variables: Mapping[str, Variable]) -> _Shell:
@@ -349,8 +398,12 @@ def _start(origin: str, is_wanted: Callable[[list[str]], bool], text: str, varia
 
 def read_script(text: str, origin: str, is_wanted: Callable[[list[str]], bool]) -> Script:
     known = {**(slurm := sbatch_variables(text)), "0": origin, "BASH_SOURCE": origin}
+    for secret, name in secret_variables(os.environ).items():
+        if as_word(f"{MARK}{name}{MARK}") in text:  # as a script that we wrote refers to a secret
+            known[name] = secret
     shell = _start(origin, is_wanted, text + origin, {name: Variable(value) for name, value in known.items()})
     shell.script.slurm.update(slurm)
+    shell.script.sbatch_lines.extend(sbatch_lines(text))
     lines = text.replace("\r\n", "\n").replace("\N{NO-BREAK SPACE}", " ").split("\n")  # as web pages give them
     mended = [line if line.lstrip().startswith("#") else _SPACE_AFTER_BACKSLASH.sub(r"\\", line) for line in lines]
     if text.startswith("#!") and mended != lines:

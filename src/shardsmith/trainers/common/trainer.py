@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from shardsmith.architecture.rules import TrainerRules, Violation, Workload
-from shardsmith.config.documents import Document
+from shardsmith.config.documents import Document, with_changes
 from shardsmith.config.hostfile import Hosts
 from shardsmith.config.layout import Layout, spelled
 from shardsmith.config.native import Override
+from shardsmith.config.secrets import Secrets, refuse_secrets_in, secret_settings, secrets_of
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.planner.traits import Traits
 from shardsmith.trainers.common.command import Command
@@ -32,6 +33,10 @@ FULL_PRECISION: dict[str, list[Any]] = {"train.fp8": [None], "optimizer.state_pr
 def without(offered: Mapping[str, list[Any]], *keys: str) -> dict[str, list[Any]]:
     """Those keys may then take any value."""
     return {key: values for key, values in offered.items() if key not in keys}
+
+
+def _without_secret_keys(settings: dict[str, Any]) -> dict[str, Any]:
+    return with_changes(settings, dict.fromkeys(secret_settings(settings)))
 
 
 class Trainer(TrainerRules):
@@ -103,6 +108,7 @@ class Trainer(TrainerRules):
             if hasattr(config, key.partition(".")[0]) and config.value(key):
                 raise config.blame(key, f"is for Shardsmith's trainer, and cannot be told to {self.name}.")
         backend = config.backend
+        refuse_secrets_in(str(_without_secret_keys(backend.settings)), secrets_of(config), f"The file for {self.name}")
         offer = " Or pass backend.kind=native, for Shardsmith's trainer." * isinstance(config, Config)
         if not backend.entrypoint:
             raise config.blame("backend.entrypoint", f"is needed to run {self.name}. Name its script.{offer}")
@@ -177,8 +183,11 @@ class Dialect:
     def read(self, files: Files, overrides: list[Override], reading: Reading) -> None:
         raise NotImplementedError
 
-    def write(self, config: AnyConfig, layout: Layout | None, path: Path, keeps_secrets: bool) -> dict[Path, str]:
-        """The text of each file. Without a layout they keep their own, and whatever they ask to search."""
+    def write(self, config: AnyConfig, layout: Layout | None, path: Path, secrets: Secrets) -> dict[Path, str]:
+        """Return the text of each file, in which `secrets` are left to come from the environment.
+
+        Without a layout the files keep their own, and whatever they ask to search.
+        """
         raise NotImplementedError
 
     def remarks(self, config: AnyConfig, layout: Layout | None) -> Iterable[str]:
@@ -196,11 +205,13 @@ class Dialect:
         """A search so far, as this dialect's own tuner would leave it. Each row comes with its journal entry."""
 
     def given(self, config: AnyConfig) -> tuple[list[str], dict[str, Any]]:
-        """The flags and the JSON that the user gave for its trainer, if any."""
+        """Return the flags and the JSON that the user gave for its trainer, if any. The JSON is without secrets."""
         imported = config._imported
         if config.backend.kind == self.kind:
-            return config.backend.args, config.backend.settings
-        return (imported.args, imported.settings) if imported and imported.kind == self.kind else ([], {})
+            return config.backend.args, _without_secret_keys(config.backend.settings)
+        if imported and imported.kind == self.kind:
+            return imported.args, _without_secret_keys(imported.settings)
+        return [], {}
 
     def document(self, config: AnyConfig) -> Any:
         return config._imported.document if config._imported and config._imported.dialect == self.name else None

@@ -9,7 +9,7 @@ import yaml
 from shardsmith.config.documents import nest
 from shardsmith.config.validation import Draft, complete
 from shardsmith.errors import InputError
-from shardsmith.trainers.common.reading import Groups, Reading
+from shardsmith.trainers.common.reading import Groups, Reading, Untold
 
 _FROM_OUTSIDE = ("train.global_batch", "cluster.nodes", "cluster.devices_per_node")  # where the files are silent
 
@@ -27,7 +27,11 @@ def changed_groups(
         except InputError:  # the files make a config only with the native settings, so all of those are written
             pass
     groups = [group for name, group in write(config).items() if group != before.get(name)]
-    return {key: value for group in groups for key, value in group.items()}
+    changes = {key: value for group in groups for key, value in group.items()}
+    for value in changes.values():
+        if isinstance(value, Untold):
+            raise config.blame(value.key, value.problem)
+    return changes
 
 
 def json_text(settings: dict[str, Any]) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 from shardsmith.config.documents import Document, with_changes
 from shardsmith.config.layout import Layout
 from shardsmith.config.native import Override
+from shardsmith.config.secrets import Secrets
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.trainers.common.keys import Keys, normal
 from shardsmith.trainers.common.reading import Reading
@@ -41,7 +42,10 @@ class DeepSpeedJson(Dialect):
     suffix, needs_devices, leaves_to_script = ".json", True, ("model.", "data.", "train.s", "run.")
 
     def claims(self, values: dict[str, Any]) -> bool:
-        return bool(foreign_names(values)[0])
+        """Tell its JSON by its own keys. Other tools have a `bf16` switch or a `scheduler` too, among many others."""
+        own, others = foreign_names(values)
+        is_unmistakable = any(name.startswith(("zero_optimization", "train_micro_batch_size_per")) for name in own)
+        return is_unmistakable or (bool(own) and 2 * len(own) >= len(others))
 
     def read(self, files: Files, overrides: list[Override], reading: Reading) -> None:
         deepspeed.read(engine_keys(files.documents, overrides, reading), reading)
@@ -51,7 +55,7 @@ class DeepSpeedJson(Dialect):
         changes = changed_groups(config, lambda to: deepspeed.read(keys, to), writing.setting_groups, not given)
         return with_changes(given, changes | writing.layout_changes(config, layout, given))
 
-    def write(self, config: AnyConfig, layout: Layout | None, path: Path, keeps_secrets: bool) -> dict[Path, str]:
+    def write(self, config: AnyConfig, layout: Layout | None, path: Path, secrets: Secrets) -> dict[Path, str]:
         return {path: json_text(self.settings(config, layout))}
 
 

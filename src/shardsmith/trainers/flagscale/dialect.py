@@ -8,6 +8,7 @@ from typing import Any
 from shardsmith.config.documents import with_changes
 from shardsmith.config.layout import Layout
 from shardsmith.config.native import Override
+from shardsmith.config.secrets import Secrets
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.validation import with_shape
 from shardsmith.errors import InputError
@@ -43,7 +44,7 @@ class FlagScaleTree(MegatronScript):
         reading.imported.document = (tree := compose(files.documents, overrides)).values
         reader.read(tree, reading)
 
-    def write(self, config: AnyConfig, layout: Layout | None, path: Path, keeps_secrets: bool) -> dict[Path, str]:
+    def write(self, config: AnyConfig, layout: Layout | None, path: Path, secrets: Secrets) -> dict[Path, str]:
         flags, engine = self.changes(config := with_shape(config), layout)
         if engine is not None:
             raise InputError(
@@ -58,8 +59,10 @@ class FlagScaleTree(MegatronScript):
         tree = flagscale.with_leaves(tree, flags)
         needed = self.environment(config, layout, config.backend.env).items()
         tree = with_changes(tree, {f"experiment.envs.{k}": v for k, v in needed if config.backend.env.get(k) != v})
-        if not keeps_secrets:  # a winner, which is there to be run
-            tree = flagscale.without_secrets(tree, config) | {"action": "run"}
+        if config.tune.chosen:  # a winner, which is there to be run
+            tree = tree | {"action": "run"}
+        if secrets:
+            tree = flagscale.without_secrets(tree, config, secrets)
         return {path: yaml_text(tree)}
 
     def write_history(self, config: AnyConfig, verdict: list[str], trials: list[tuple[dict[str, Any], Any]]) -> None:

@@ -32,7 +32,12 @@ class Tree(NamedTuple):
 def is_flagscale(values: dict[str, Any]) -> bool:
     train = values.get("train")
     has_groups = isinstance(train, dict) and any(isinstance(train.get(name), dict) for name in ("system", "model"))
-    return has_groups or bool(values.keys() & {"defaults", "experiment", "system", "auto_tuner"})
+    has_sections = any(isinstance(values.get(name), dict) for name in ("experiment", "system", "auto_tuner"))
+    # Every config for Hydra has `defaults`. FlagScale's bring in a `train` group, or another of its entry files.
+    defaults = values.get("defaults")
+    groups = [name for one in defaults if isinstance(one, dict) for name in one] if isinstance(defaults, list) else []
+    has_its_defaults = "defaults" in values and (not groups or any("train" in name.split() for name in groups))
+    return has_groups or has_sections or has_its_defaults
 
 
 def deep_merge(under: Any, over: Any) -> Any:

@@ -1,5 +1,6 @@
 """Puts changed flags back into a FlagScale tree, which is then one file."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,16 @@ from shardsmith.architecture.stages import uneven_ends
 from shardsmith.config.documents import with_changes
 from shardsmith.config.layout import Layout
 from shardsmith.config.native import escaped
-from shardsmith.config.secrets import as_reference, find_secrets, is_secret, redact_shell
+from shardsmith.config.secrets import (
+    MARK,
+    Secrets,
+    as_reference,
+    is_secret,
+    is_secret_setting,
+    redact_shell,
+    variable_for,
+    with_marks,
+)
 from shardsmith.config.settings import Config
 from shardsmith.config.values import flatten
 from shardsmith.trainers.common.keys import normal
@@ -50,15 +60,26 @@ def with_leaves(tree: dict[str, Any], flags: Mapping[str, Any]) -> dict[str, Any
     return with_changes(tree, changes)
 
 
-def without_secrets(tree: dict[str, Any], config: Config) -> dict[str, Any]:
-    """Each is left to come from the environment."""
-    secrets, changes = find_secrets(config.backend.env, config.backend.setup), {}
+def without_secrets(tree: dict[str, Any], config: Config, secrets: Secrets) -> dict[str, Any]:
+    """Return the tree with a reference to the environment in the place of each secret."""
+
+    def referring(value: Any) -> Any:
+        if isinstance(value, list):
+            return [referring(item) for item in value]
+        if not isinstance(value, str):
+            return value
+        return re.sub(f"{MARK}(.*?){MARK}", r"${oc.env:\1}", with_marks(value, secrets))
+
+    changes = {}
     for path, value in flatten(tree).items():
         name = path.rpartition(".")[2]
+        is_secret_variable = ".envs." in path and is_secret(name, value) and "${" not in str(value)
         if ".cmds." in path and isinstance(value, str):
-            changes[path] = redact_shell(value, config.backend.env)
-        elif is_secret(name, value) and "${" not in str(value) and (".envs." in path or str(value) in secrets):
-            changes[path] = f"${{oc.env:{secrets.get(str(value), name)}}}"
+            changes[path] = referring(redact_shell(value, config.backend.env))
+        elif is_secret_variable or is_secret_setting(name, value):
+            changes[path] = f"${{oc.env:{secrets.get(str(value), variable_for(name))}}}"
+        elif referring(value) != value:
+            changes[path] = referring(value)
     return with_changes(tree, changes)
 
 

@@ -7,7 +7,8 @@ from typing import Any
 from shardsmith.architecture.attention import LATENT_NORM
 from shardsmith.architecture.shape import Shape
 from shardsmith.trainers.common.keys import Keys, count, number, one_of, several, text, word
-from shardsmith.trainers.common.reading import Groups, Plain, Reading
+from shardsmith.trainers.common.reading import Groups, Plain, Reading, untold
+from shardsmith.trainers.megatron.editions import Edition
 from shardsmith.trainers.megatron.patterns import as_pattern, as_period, num_layers, read_pattern
 
 _LATENT = {
@@ -25,7 +26,7 @@ _LATENT_YARN = {"original_positions": Plain(count, "original_max_position_embedd
 _UNROUNDED = "no_yarn_correction_range_round_to_int"
 
 
-def read_attention(keys: Keys, reading: Reading) -> None:
+def read_attention(keys: Keys, reading: Reading, edition: Edition) -> None:
     is_latent = keys.is_on("multi_latent_attention")
     factor = keys.get(number, "rotary_scaling_factor", default=1.0)
     # As upstream, which lengthens queries and keys by the first over the second.
@@ -38,6 +39,8 @@ def read_attention(keys: Keys, reading: Reading) -> None:
     is_yarn = keys.get(one_of("rope", "yarn"), "rope_type", default="yarn") == "yarn"
     if is_latent:
         _read_latent(keys, reading)
+        if edition.norms_plain_queries and keys.is_on("qk_layernorm") and "q_lora_rank" not in keys:
+            reading.note(keys, "qk_layernorm", "without --q-lora-rank, ours has no further norm before the queries")
         if sharpening != 1:
             scale = sharpening**2 / (reading.final("model.head_dim") or 1) ** 0.5
             reading.put("model.attention_scale", scale, keys, "mscale_all_dim")
@@ -126,7 +129,15 @@ def _scale_flags(shape: Shape) -> dict[str, Any]:
     return flags | {"rotary_scaling_factor": scaling.factor, _UNROUNDED: not is_latent and not scaling.truncate}
 
 
-def attention_groups(shape: Shape) -> Groups:
+def _plain_query_flags(shape: Shape, given: dict[str, Any], edition: Edition) -> dict[str, Any]:
+    is_the_jobs_own = "multi_latent_attention" in given and "q_lora_rank" not in given
+    if not shape.kv_lora_rank or shape.q_lora_rank or is_the_jobs_own or not edition.norms_plain_queries:
+        return {}
+    problem = "cannot be told to Megatron, whose latent attention then has a further norm before the queries. Set it."
+    return untold("model.q_lora_rank", None, problem)
+
+
+def attention_groups(shape: Shape, given: dict[str, Any], edition: Edition) -> Groups:
     def chosen(layers: tuple[int, ...], mark: int) -> int | str | None:
         return (as_period(layers, shape.layers) or as_pattern(layers, shape.layers, mark)) if layers else None
 
@@ -134,6 +145,7 @@ def attention_groups(shape: Shape) -> Groups:
     latent |= {"multi_latent_attention": True, "qk_head_dim": shape.head_dim - shape.rotary_head_dim}
     return {
         "latent attention": latent if shape.kv_lora_rank else dict.fromkeys(latent),
+        "plain queries": _plain_query_flags(shape, given, edition),
         "scale": _scale_flags(shape),
         "window": {
             "window_size": shape.window and f"{shape.window - 1},0",

@@ -1,21 +1,22 @@
 """Megatron's flags, in a launch script."""
 
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from shardsmith.config import secrets
 from shardsmith.config.documents import Document, parse, read_document, with_changes
 from shardsmith.config.layout import Layout
 from shardsmith.config.native import COMMAND_LINE, Override
+from shardsmith.config.secrets import Secrets
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.validation import with_shape
 from shardsmith.errors import InputError
 from shardsmith.trainers.common.command import Command
-from shardsmith.trainers.common.flags import parse_flags, respelled, spelled, value_of, with_flags, with_value
+from shardsmith.trainers.common.flags import parse_flags, respelled, spelled, value_of, with_flags
 from shardsmith.trainers.common.keys import Keys, normal, tidy
-from shardsmith.trainers.common.launch_sizes import NODES, PER_NODE
 from shardsmith.trainers.common.reading import Reading
+from shardsmith.trainers.common.script import script_remarks, script_text
 from shardsmith.trainers.common.trainer import Dialect, Files
 from shardsmith.trainers.common.writing import changed_groups, json_text
 from shardsmith.trainers.deepspeed import reading as deepspeed_reading
@@ -28,7 +29,11 @@ from shardsmith.trainers.megatron.constraints import needed_environment, unsuite
 from shardsmith.trainers.megatron.editions import Edition, edition_of
 from shardsmith.trainers.megatron.log import JOIN_LOGS
 from shardsmith.trainers.megatron.precision import precision_groups, read_fp8, read_optimizer_state
+from shardsmith.trainers.megatron.schedule import BATCH_SCHEDULE
 from shardsmith.trainers.megatron.stages import PLACING
+
+_ITS_SCRIPT = re.compile(r"pretrain_(gpt|bert|t5|ict|retro|mamba|hybrid|vlm|vision)\w*\.py")
+_FEWEST_MARKS = 3  # of its telling flags, for a script of another name
 
 
 def with_precision(config: AnyConfig, args: list[str], edition: Edition) -> list[str]:
@@ -64,7 +69,12 @@ class MegatronScript(Dialect):
     suffix, takes_engine_json = ".sh", True
 
     def claims_command(self, command: Command) -> bool:
-        return True
+        """Tell Megatron's command by its own flags. Any script may have `--lr`, `--num-layers` or `--hidden-size`."""
+        if not command.entrypoint:  # a list of flags, or a log
+            return True
+        marks = parse_flags(command.flags).keys() & tables.TELLING
+        is_its_script = bool(_ITS_SCRIPT.fullmatch(Path(command.entrypoint).name))
+        return is_its_script or len(marks) >= (1 if command.unread else _FEWEST_MARKS)
 
     def read(self, files: Files, overrides: list[Override], reading: Reading) -> None:
         flags: dict[str, Any] = {}
@@ -101,9 +111,9 @@ class MegatronScript(Dialect):
             "backend.env", {name: value for command in files.commands for name, value in command.env.items()}
         )
         reading.imported.args, reading.imported.document = with_flags([], flags), files.commands[0]
-        megatron.read(
-            Keys(flags, origins, as_flags=True), engine_keys(documents, nested, reading) if documents else None, reading
-        )
+        keys = Keys(flags, origins, as_flags=True)
+        keys.causes = {normal(flag): cause for command in files.commands for flag, cause in command.causes.items()}
+        megatron.read(keys, engine_keys(documents, nested, reading) if documents else None, reading)
 
     def edition(self, config: AnyConfig) -> Edition:
         backend, uses_deepspeed = config.backend, "--deepspeed" in self.given(config)[0]
@@ -117,6 +127,8 @@ class MegatronScript(Dialect):
         engine = deepspeed_reading.as_keys(settings, "backend.settings") if settings else None
 
         def read(reading: Reading) -> None:
+            if not config.train.rampup_batch and BATCH_SCHEDULE in given:  # the flag stays, as the job's own affair
+                reading.later = {**reading.later, "train.rampup_batch": None}
             megatron.read(keys, engine, reading, edition)
 
         flags = changed_groups(config, read, lambda one: writing.setting_groups(one, args, edition), not args)
@@ -145,36 +157,29 @@ class MegatronScript(Dialect):
         placing = [name for name in own if name in given and flags.get(name, True) in (None, False)]
         if unsuited := placing + (unsuited_flags(given, layout, config.train.global_batch) if layout else []):
             yield f"Left out, since they do not go with this layout: {', '.join(map(spelled, unsuited))}."
-        if (command := self.document(config)) and isinstance(command, Command) and config._imported:
-            for key, names in (("cluster.nodes", NODES), ("cluster.devices_per_node", PER_NODE)):
-                is_changed = config._imported.values.get(key) not in (None, config.value(key))
-                if is_changed and not any(value_of(command.launcher, name) for name in names):
-                    yield f"Its launcher is written as it was. Change that to {key} = {config.value(key)}."
+        if isinstance(command := self.document(config), Command):
+            yield from script_remarks(command, config)
         if rare := [name for name in tables.ONLY_IN_ALCFS if flags.get(name) and name not in given]:
             yield f"Only ALCF's fork of Megatron-DeepSpeed takes {', '.join(map(spelled, rare))}."
+        if flags.get("rope_scaling_factor") not in (None, 8) and "rope_scaling_factor" not in given:
+            yield "--rope-scaling-factor needs megatron-core 0.21. Some earlier releases take it, and scale by 8."
 
-    def write(self, config: AnyConfig, layout: Layout | None, path: Path, keeps_secrets: bool) -> dict[Path, str]:
+    def write(self, config: AnyConfig, layout: Layout | None, path: Path, secrets: Secrets) -> dict[Path, str]:
         flags, engine = self.changes(with_shape(config), layout)
         args, settings = self.given(config)
         files, cluster = {}, config.cluster
         if engine is not None and (engine != settings or not Path(value_of(args, "deepspeed_config") or "").is_file()):
             files[beside := path.with_suffix(".ds_config.json")] = json_text(engine)
-            flags["deepspeed_config"] = str(beside)
+            is_started_elsewhere = self.document(config) and self.document(config).moves
+            flags["deepspeed_config"] = str(beside.absolute() if is_started_elsewhere else beside)
         entrypoint = config.backend.entrypoint if config.backend.kind == self.kind else None
         launcher = ["torchrun", *(["--nnodes", "1", "--nproc_per_node", "1"] if cluster.devices_per_node else [])]
         command = self.document(config) or Command("", launcher, entrypoint or "pretrain_gpt.py", [], {}, set(), {}, [])
         if command.launcher and not command.entrypoint:  # a log names no script
             command = command._replace(entrypoint=entrypoint or "pretrain_gpt.py")
-        sizes = dict.fromkeys(NODES, cluster.nodes) | dict.fromkeys(PER_NODE, cluster.devices_per_node)
-        launcher = command.launcher
-        for name in [name for name in sizes if cluster.devices_per_node and value_of(launcher, name)]:
-            launcher = with_value(launcher, name, sizes[name])
-        env = {
-            name: v
-            for name, v in (config.backend.env | self.environment(config, layout, config.backend.env)).items()
-            if keeps_secrets or secrets.MARK in v or not secrets.is_secret(name, v)
-        }
-        return {path: command._replace(launcher=launcher, flags=with_flags(args, flags), env=env).text(), **files}
+        env = config.backend.env | self.environment(config, layout, config.backend.env)
+        command = command._replace(flags=with_flags(args, flags), env=env)
+        return {path: script_text(command, config, secrets), **files}
 
 
 MEGATRON_SCRIPT = MegatronScript()

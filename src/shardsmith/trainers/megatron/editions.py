@@ -8,7 +8,12 @@ BUNDLED = ("third_party/Megatron-LM", "megatron")  # where FlagScale has kept it
 _TELLING_FILES = (
     "arguments.py",
     "training/arguments.py",
+    "training/argument_utils.py",
+    "training/config/training_config.py",
+    "../gpt_builders.py",
+    "../pretrain_gpt.py",
     "core/model_parallel_config.py",
+    "core/transformer/multi_latent_attention.py",
     "core/transformer/transformer_config.py",
     "tokenizer/tokenizer.py",
     "training/tokenizer/tokenizer.py",
@@ -31,6 +36,13 @@ class Edition(NamedTuple):
     has_offload: bool = True  # `--optimizer-cpu-offload`
     has_narrow_moments: bool = True  # `--exp-avg-dtype`
     has_fp8_recipes: bool = True
+    has_batch_schedule: bool = True  # `--step-batch-size-schedule`, since which `--rampup-batch-size` is ignored
+    has_document_masks: bool = True  # `--dataloader-inter-document-masking`
+    has_null_eod: bool = True  # `--null-tokenizer-eod-id`
+    has_sequence_balancing: bool = True  # `seq_aux_loss`
+    heeds_rope_factor: bool = True  # some releases parse `--rope-scaling-factor`, and scale by 8 regardless
+    norms_plain_queries: bool = True  # in latent attention without `--q-lora-rank`, `--qk-layernorm` adds a norm
+    has_kill_switch: bool = False  # `--kill-switch-file`, which only forks have
 
 
 # What its source holds, if it has each.
@@ -45,10 +57,24 @@ _MARKS = {
     "has_offload": "optimizer_cpu_offload",
     "has_narrow_moments": "exp_avg_sq_dtype",
     "has_fp8_recipes": "fp8_recipe",
+    "has_batch_schedule": "step_batch_size_schedule",
+    "has_document_masks": "inter_document_masking",
+    "has_null_eod": "null_tokenizer_eod_id",
+    "has_sequence_balancing": "seq_aux_loss",
+    "heeds_rope_factor": "args.rope_scaling_factor",
+    "norms_plain_queries": "_resolve_qk_norm_config",
+    "has_kill_switch": "kill_switch_file",
 }
 MEGATRON_LM = Edition()
 MEGATRON_DEEPSPEED = Edition(True, 1, **{name: name == "has_context_parallel" for name in _MARKS})
-FLAGSCALES = Edition(null_tokens=1, copies_kv_heads=False)
+FLAGSCALES = Edition(
+    null_tokens=1,
+    copies_kv_heads=False,
+    has_batch_schedule=False,
+    has_document_masks=False,
+    has_null_eod=False,
+    norms_plain_queries=False,
+)
 
 
 @cache
@@ -59,7 +85,7 @@ def _in_folder(root: Path) -> Edition | None:
         return None
     source = "".join(path.read_text(errors="replace") for path in files).replace("-", "_")
     if "deepspeed.add_config_arguments" in source:
-        return MEGATRON_DEEPSPEED
+        return MEGATRON_DEEPSPEED._replace(has_kill_switch=_MARKS["has_kill_switch"] in source)
     null_tokens = int("vocab_size_without_eod" in source or "vocab_size+1" in source)
     return Edition(False, null_tokens, **{name: mark in source for name, mark in _MARKS.items()})
 

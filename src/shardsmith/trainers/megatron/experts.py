@@ -6,7 +6,7 @@ from typing import Any
 from shardsmith.architecture.shape import Shape
 from shardsmith.config.layout import Layout
 from shardsmith.trainers.common.keys import Keys, count, natural, number, several, switch, word
-from shardsmith.trainers.common.reading import Groups, Plain, Reading
+from shardsmith.trainers.common.reading import Groups, Plain, Reading, untold
 from shardsmith.trainers.megatron.editions import Edition
 from shardsmith.trainers.megatron.patterns import as_pattern, num_layers, read_pattern
 
@@ -83,6 +83,8 @@ def _read_balancing(keys: Keys, reading: Reading, is_deepspeed: bool, expert_lay
     reading.assume("model.balance_loss", weight * expert_layers)  # upstream adds the layers' terms; ours is their mean
     if set(kinds) - {"aux_loss", "seq_aux_loss", "none"}:
         reading.lack(keys, _BALANCING, "our router balances with an auxiliary loss per sequence, or with a bias")
+    elif weight and "aux_loss" in kinds:
+        reading.note(keys, _BALANCING, "our balancing loss is per sequence, and aux_loss is per micro batch")
 
 
 def read_expert_tp(keys: Keys, reading: Reading, edition: Edition) -> None:
@@ -126,8 +128,25 @@ def _width_flags(shape: Shape, on_deepspeed: bool) -> dict[str, Any]:
     return flags | {"moe_router_topk": shape.top_k}
 
 
-def expert_groups(shape: Shape, given: dict[str, Any], on_deepspeed: bool) -> Groups:
+def _balancing_kind(shape: Shape, given: dict[str, Any], edition: Edition) -> dict[str, Any]:
+    """Our balancing loss is per sequence. A job that already has such a loss keeps its own kind."""
+    kind = given.get(_BALANCING)
+    if isinstance(kind, str) and kind != "none":
+        return {_BALANCING: kind}
+    has_default_kind = kind is None and "num_experts" in given and "moe_aux_loss_coeff" in given
+    if not shape.experts or (has_default_kind and shape.router != "sigmoid"):
+        return {_BALANCING: None}
+    if edition.has_sequence_balancing:
+        return {_BALANCING: "seq_aux_loss"}
+    if not shape.balance_loss:
+        return {_BALANCING: None}
+    problem = "cannot be told to this Megatron, which has no balancing loss per sequence. Set it to 0, or upgrade that."
+    return untold("model.balance_loss", shape.balance_loss, problem)
+
+
+def expert_groups(shape: Shape, given: dict[str, Any], edition: Edition) -> Groups:
     """What Megatron would refuse or take in another sense is left out, and so is named when the flags are read back."""
+    on_deepspeed = edition.is_deepspeeds
     width, weight = _width_flags(shape, on_deepspeed), shape.experts and shape.balance_loss / shape.expert_layers
     weight_flag = {"moe_loss_coeff" if on_deepspeed else "moe_aux_loss_coeff": weight if shape.experts else None}
     if on_deepspeed:
@@ -137,16 +156,13 @@ def expert_groups(shape: Shape, given: dict[str, Any], on_deepspeed: bool) -> Gr
     is_raw = bool(shape.experts) and not is_sigmoid and (not shape.normalize_top_k or shape.top_k == 1)
     is_grouped = shape.top_groups < shape.expert_groups
     is_grouped &= _ranks_groups_alike(shape.top_k, shape.top_groups, is_raw or is_sigmoid)
-    # Ours is per sequence. Older releases lack that kind, and none with sigmoid scores does.
-    kind = given.get(_BALANCING)
-    kind = kind if isinstance(kind, str) and kind != "none" else "seq_aux_loss" if is_sigmoid else None
 
     def flags_of(table: dict[str, Plain], is_on: object) -> dict[str, Any]:
         return {one.name: getattr(shape, key.removeprefix("model.")) if is_on else None for key, one in table.items()}
 
     return {
         "width": width,
-        "balancing": weight_flag | {_BALANCING: kind},
+        "balancing": weight_flag | _balancing_kind(shape, given, edition),
         "scores": {_SCORES: "sigmoid" if is_sigmoid else None, "moe_router_pre_softmax": is_raw},
         "routed scale": {"moe_router_topk_scaling_factor": None if shape.routed_scale == 1 else shape.routed_scale},
         "groups": {

@@ -42,7 +42,7 @@ _AS_NAMED = {name for plain in (tables.SETTINGS | tables.SIZES).values() for nam
     use_megatron_fsdp use_custom_fsdp use_torch_fsdp2 recompute_granularity recompute_method
     recompute_num_layers checkpoint_activations checkpoint_num_layers deepspeed enable_zbh1_pipeline transformer_impl
     no_rope_freq softmax_type activation_func_clamp_value
-    standalone_embedding_stage moe_layer_recompute
+    standalone_embedding_stage moe_layer_recompute dataloader_inter_document_masking null_tokenizer_eod_id
     use_flash_attn fp8_param_gather optimizer_cpu_offload overlap_moe_expert_parallel_comm""".split()  # noqa: SIM905
 )
 # Rows whose defaults mean nothing unless another is set.

@@ -48,7 +48,7 @@ def read_model(keys: Keys, reading: Reading, edition: Edition) -> None:
     reading.assume("model.tied_embeddings", not keys.is_on("untie_embeddings_and_output_weights"))
     reading.assume("model.parallel_residual", False)
     _read_positions(keys, reading)
-    read_attention(keys, reading)
+    read_attention(keys, reading, edition)
     _read_prediction(keys, reading)
     has_experts = read_experts(keys, reading, edition, has_biases)
     reading.assume("model.mlp_bias", has_biases)

@@ -10,6 +10,7 @@ from shardsmith.trainers.common.reading import Reading
 from shardsmith.trainers.deepspeed import reading as deepspeed
 from shardsmith.trainers.megatron import tables
 from shardsmith.trainers.megatron.constraints import fsdp_stage, scheduled_batches
+from shardsmith.trainers.megatron.documents import read_documents
 from shardsmith.trainers.megatron.editions import Edition, edition_of
 from shardsmith.trainers.megatron.experts import read_expert_tp
 from shardsmith.trainers.megatron.model import read_model
@@ -94,12 +95,7 @@ def _read_file_list(keys: Keys, name: str) -> list[str]:
 
 
 def _read_data(keys: Keys, reading: Reading, edition: Edition) -> None:
-    resets_attention, resets_positions = keys.is_on("reset_attention_mask"), keys.is_on("reset_position_ids")
-    reading.put("data.mask_documents", resets_attention, keys, "reset_attention_mask")
-    is_rotary = reading.values["model.positions"] == "rotary"  # which upstream does not restart either
-    if resets_attention != resets_positions and not is_rotary:
-        name = "reset_attention_mask" if resets_attention else "reset_position_ids"
-        reading.lack(keys, name, "our trainer restarts attention and positions together", "data.mask_documents")
+    read_documents(keys, reading, edition)
     corpus.read_vocabulary(keys, reading)
     if keys.values.get("tokenizer_type") == "NullTokenizer" and "vocab_size" in keys:
         reading.values["model.vocab"] += edition.null_tokens

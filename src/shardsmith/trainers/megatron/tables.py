@@ -47,6 +47,13 @@ SIZES = {
     "layout.cp": Plain(count, "context_parallel_size ds_sequence_parallel_size", 1),
     "layout.ep": Plain(count, "expert_model_parallel_size moe_expert_parallel_size", 1),
 }
+# Flags that few other programs have.
+TELLING = {
+    *("num_attention_heads", "ffn_hidden_size", "max_position_embeddings", "seq_length", "tokenizer_type"),
+    *("micro_batch_size", "global_batch_size", "train_iters", "train_samples", "lr_decay_style", "mock_data"),
+    *("tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_model_parallel_size"),
+    *("use_distributed_optimizer", "use_checkpoint_args", "use_mcore_models", "transformer_impl"),
+}
 # Of the flags that we write.
 NOT_IN_DEEPSPEEDS: tuple[str, ...] = (
     "add_qkv_bias",
@@ -57,7 +64,7 @@ NOT_IN_DEEPSPEEDS: tuple[str, ...] = (
 NOT_IN_DEEPSPEEDS += ("lr_wsd_decay_style", "lr_warmup_init", "wandb_entity", "mock_data", "muon_scale_mode")
 NOT_IN_DEEPSPEEDS += ("multi_latent_attention", "window_size", "softmax_type", "no_rope_freq")
 NOT_IN_DEEPSPEEDS += ("rotary_scaling_factor", "quick_geglu", "mtp_num_layers")
-ONLY_IN_ALCFS = ("sophiag_rho", "train_range_to_skip")
+ONLY_IN_ALCFS = ("sophiag_rho", "train_range_to_skip", "kill_switch_file")
 
 LACKING = {
     """squared_relu | activation_func_clamp_value | glu_linear_offset

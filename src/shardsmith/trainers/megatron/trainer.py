@@ -29,13 +29,13 @@ from shardsmith.trainers.megatron.constraints import fsdp_stage, needs_of
 from shardsmith.trainers.megatron.dialect import MEGATRON_SCRIPT, MegatronScript, with_precision
 from shardsmith.trainers.megatron.editions import BUNDLED, MEGATRON_LM, Edition, edition_of
 from shardsmith.trainers.megatron.model import read_model
-from shardsmith.trainers.megatron.operations import read_operations
+from shardsmith.trainers.megatron.operations import read_operations, takes_kill_switch
 from shardsmith.trainers.megatron.precision import OFFLOAD, offered_settings
 from shardsmith.trainers.megatron.reading import read_levers
 from shardsmith.trainers.megatron.recomputation import BY_MODULE, level_of, modules_for, own_level
+from shardsmith.trainers.megatron.schedule import no_lengths
 from shardsmith.trainers.megatron.stages import Placer
 from shardsmith.trainers.megatron.traits import with_flags_choices
-from shardsmith.trainers.megatron.writing import no_lengths
 
 _NOT_IN_TRIALS = re.compile(
     r"""save.* | load | finetune | pretrained_checkpoint | .*(tensorboard|wandb).* | exit_.* | kill_switch_file
@@ -73,7 +73,13 @@ class Megatron(MegatronLike):
 
     kind, name, traits = "megatron", "Megatron-LM", "megatron"
     takes_options, takes_empty_stages = False, True
-    honours = ("train.skip_steps", "run.kill_switch", "run.stop_after_minutes", "run.wandb_project", "run.stop_every")
+    honours: tuple[str, ...] = (
+        "train.skip_steps",
+        "run.kill_switch",
+        "run.stop_after_minutes",
+        "run.wandb_project",
+        "run.stop_every",
+    )
 
     def __init__(
         self, args: Sequence[str] = (), edition: Edition = MEGATRON_LM, config: AnyConfig | None = None
@@ -85,6 +91,8 @@ class Megatron(MegatronLike):
         self.offered |= {"zero": [0, 1]} if fsdp_stage(given) is None else {}
         self.offered |= {} if edition.has_context_parallel else {"cp": [1]}
         if config:
+            if not takes_kill_switch(config, given, edition):
+                self.honours = tuple(key for key in self.honours if key != "run.kill_switch")
             self.offered_settings = offered_settings(given, edition, config.optimizer.name)
             is_plain = config.optimizer.name == "adamw" and config.train.precision == "bf16"
             may_offload = OFFLOAD in given or (edition.has_offload and is_plain and fsdp_stage(given) is None)

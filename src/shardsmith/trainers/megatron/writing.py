@@ -5,24 +5,25 @@ from typing import Any
 
 from shardsmith.architecture.shape import Shape
 from shardsmith.config.layout import Layout
-from shardsmith.config.rampup import Rampup
 from shardsmith.config.settings import Config
 from shardsmith.errors import InputError
+from shardsmith.huggingface.hub import tokenizer_for_others
 from shardsmith.trainers.common.corpus import validation_keys
 from shardsmith.trainers.common.fidelity import with_any_vocabulary
 from shardsmith.trainers.common.flags import parse_flags
 from shardsmith.trainers.common.offloading import changed_offload
-from shardsmith.trainers.common.reading import Groups, plain_values, spelled_as
+from shardsmith.trainers.common.reading import Groups, plain_values, spelled_as, untold
 from shardsmith.trainers.megatron import tables
 from shardsmith.trainers.megatron.attention import attention_groups, has_yarn_positions
 from shardsmith.trainers.megatron.constraints import fsdp_stage, scheduled_batches, unsuited_flags
+from shardsmith.trainers.megatron.documents import document_groups, has_null_tokenizer
 from shardsmith.trainers.megatron.editions import Edition
 from shardsmith.trainers.megatron.experts import expert_groups, expert_tp_flags
 from shardsmith.trainers.megatron.model import CLAMPED
 from shardsmith.trainers.megatron.operations import operation_groups
 from shardsmith.trainers.megatron.precision import offload_flags, precision_groups
 from shardsmith.trainers.megatron.recomputation import recompute_flags
-from shardsmith.trainers.megatron.schedule import STYLES
+from shardsmith.trainers.megatron.schedule import BATCH_SCHEDULE, batch_schedule_for, rampup_in, schedule_flags
 from shardsmith.trainers.megatron.stages import Placer
 
 _IN_DEEPSPEED = {
@@ -76,9 +77,13 @@ def _engine_flags(config: Config, layout: Layout, given: dict[str, Any], setting
 
 def batch_flags(config: Config, given: dict[str, Any], edition: Edition) -> dict[str, Any]:
     """Megatron refuses a global batch beside a schedule that ends in one."""
-    if scheduled_batches(given)[-1:] == [config.train.global_batch]:
+    train = config.train
+    has_its_rampup = train.rampup_batch in (None, rampup_in(given.get(BATCH_SCHEDULE), config.data.seq_len))
+    if scheduled_batches(given)[-1:] == [train.global_batch] and has_its_rampup:
         return {}
-    return _plain("train.global_batch", config.train.global_batch, given, edition) | {"step_batch_size_schedule": None}
+    if schedule := batch_schedule_for(config, given, edition):
+        return {"global_batch_size": None, BATCH_SCHEDULE: schedule}
+    return _plain("train.global_batch", train.global_batch, given, edition) | {BATCH_SCHEDULE: None}
 
 
 def setting_groups(config: Config, args: Sequence[str], edition: Edition) -> Groups:
@@ -98,11 +103,11 @@ def setting_groups(config: Config, args: Sequence[str], edition: Edition) -> Gro
         ["train_data_path", "valid_data_path", "test_data_path", "data_file_list", "data_args_path"]
     )
     groups["paths"] = sources | {"data_path": None if data.synthetic else weighted or data.paths or None}
-    groups["masks"] = dict.fromkeys(["reset_attention_mask", "reset_position_ids"], data.mask_documents)
+    groups |= document_groups(config, given, edition)
     groups["precision"] = {name: config.train.precision == name for name in ("fp16", "bf16")}
-    groups |= operation_groups(config) | precision_groups(config, given, edition)
+    groups |= operation_groups(config, given, edition) | precision_groups(config, given, edition)
     groups["validation"] = validation_keys(config)
-    groups |= _model_groups(config, shape, given, edition) | {"schedule": _schedule(config)}
+    groups |= _model_groups(config, shape, given, edition) | {"schedule": schedule_flags(config, given, edition)}
     if data.merge_file:
         files = {"vocab_file": data.tokenizer, "merge_file": data.merge_file}
         groups["tokenizer"] = {"tokenizer_type": "GPT2BPETokenizer", "tokenizer_model": None} | files
@@ -113,17 +118,28 @@ def setting_groups(config: Config, args: Sequence[str], edition: Edition) -> Gro
     return groups
 
 
+def _tanh_flags(shape: Shape, given: dict[str, Any], edition: Edition) -> dict[str, Any]:
+    """Megatron Core has GELU's tanh form only in the kernel that also adds the bias, and ignores `--openai-gelu`."""
+    if shape.activation != "gelu_tanh" or shape.attention_out_bias:
+        return {"openai_gelu": False}
+    if edition.is_deepspeeds or "openai_gelu" in given:
+        return {"openai_gelu": True}
+    problem = "cannot be told to Megatron for a model without biases. Set it to gelu, or add the biases."
+    return untold("model.activation", shape.activation, problem)
+
+
 def _model_groups(config: Config, shape: Shape, given: dict[str, Any], edition: Edition) -> Groups:
     on_deepspeed = edition.is_deepspeeds
     is_rotary, groups = shape.positions == "rotary", shape.kv_heads if shape.kv_heads != shape.heads else None
     norm = {"rms": "RMSNorm", "layer": "LayerNorm"}[shape.norm]
     is_named = config.data.tokenizer != "bytes"
-    is_null = not is_named and given.get("tokenizer_type", "NullTokenizer") == "NullTokenizer"
+    is_null = has_null_tokenizer(config, given)
     is_clamped, is_yarn = shape.activation == "clamped_swiglu", has_yarn_positions(shape)
     predicts = shape.prediction_layers and not shape.full_attention_layers and not shape.unrotated_layers
     return {
-        **expert_groups(shape, given, on_deepspeed),
-        **attention_groups(shape),
+        **expert_groups(shape, given, edition),
+        **attention_groups(shape, given, edition),
+        "tanh": _tanh_flags(shape, given, edition),
         "prediction": {
             "mtp_num_layers": shape.prediction_layers if predicts else None,
             "mtp_loss_scaling_factor": shape.prediction_loss if predicts else None,
@@ -136,7 +152,6 @@ def _model_groups(config: Config, shape: Shape, given: dict[str, Any], edition: 
         "block": {
             "swiglu": shape.gated and not is_clamped,
             "no_bias_gelu_fusion": shape.activation == "gelu",
-            "openai_gelu": shape.activation == "gelu_tanh" and not shape.attention_out_bias,
             "disable_bias_linear": not shape.attention_out_bias,
             "add_qkv_bias": shape.qkv_bias and not shape.attention_out_bias,
         },
@@ -153,31 +168,6 @@ def _model_groups(config: Config, shape: Shape, given: dict[str, Any], edition: 
             "tokenizer_type": ("HFTokenizer" if on_deepspeed else "HuggingFaceTokenizer")
             if is_named
             else "NullTokenizer",
-            "tokenizer_model": config.data.tokenizer if is_named else None,
+            "tokenizer_model": tokenizer_for_others(config.data.tokenizer) if is_named else None,
         },
-    }
-
-
-def no_lengths() -> dict[str, Any]:
-    stems, units = ("train", "lr_decay", "lr_warmup", "lr_wsd_decay"), ("iters", "samples", "tokens")
-    names = [f"{stem}_{unit}" for stem in stems for unit in units]
-    return dict.fromkeys([*names, "lr_warmup_fraction", "warmup", "rampup_batch_size"])
-
-
-def _schedule(config: Config) -> dict[str, Any]:
-    """Megatron wants every length in one unit, which with a ramp-up is samples."""
-    train, optimizer, is_wsd = config.train, config.optimizer, config.optimizer.schedule == "wsd"
-    unit, size = ("samples", train.global_batch) if train.rampup_batch else ("iters", 1)
-    whole = Rampup.of(train).samples_after(train.steps) if train.rampup_batch else train.steps
-    decay = optimizer.decay_steps and optimizer.decay_steps * size
-    style = next(theirs for theirs, ours in STYLES.items() if ours == optimizer.schedule)
-    return no_lengths() | {
-        f"train_{unit}": whole,
-        "rampup_batch_size": train.rampup_batch and list(train.rampup_batch),
-        "lr_decay_style": "WSD" if is_wsd else style.replace("_", "-"),
-        f"lr_decay_{unit}": decay,
-        f"lr_warmup_{unit}": optimizer.warmup_steps * size,
-        "lr_warmup_init": optimizer.warmup_lr or None,
-        f"lr_wsd_decay_{unit}": max(1, round((decay or whole) * optimizer.wsd_decay_fraction)) if is_wsd else None,
-        "lr_wsd_decay_style": optimizer.wsd_decay_style if is_wsd else None,
     }

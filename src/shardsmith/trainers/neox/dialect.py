@@ -8,6 +8,7 @@ from typing import Any
 from shardsmith.config.documents import with_changes
 from shardsmith.config.layout import Layout
 from shardsmith.config.native import Override
+from shardsmith.config.secrets import Secrets
 from shardsmith.config.settings import AnyConfig
 from shardsmith.config.validation import with_shape
 from shardsmith.trainers.common.reading import Reading
@@ -24,7 +25,10 @@ class NeoXFiles(Dialect):
     suffix, takes_engine_json, needs_devices = ".yml", True, True
 
     def claims(self, values: dict[str, Any]) -> bool:
-        return any(neox.is_neox_key(name) and name not in ("wandb", "comet") for name in foreign_names(values)[1])
+        """Tell a NeoX file by half of its keys. Many tools have a `seed` or a `save`, and a fork adds its own."""
+        engines, others = foreign_names(values)
+        own = [name for name in others if neox.is_neox_key(name) and name not in ("wandb", "comet")]
+        return bool(own) and 2 * (len(own) + len(engines)) >= len(others) + len(engines)
 
     def read(self, files: Files, overrides: list[Override], reading: Reading) -> None:
         imported = reading.imported
@@ -37,7 +41,7 @@ class NeoXFiles(Dialect):
         changes = changed_groups(config, read, lambda one: writing.setting_groups(one, given), not given)
         return with_changes(given, changes | writing.layout_changes(config, layout, given))
 
-    def write(self, config: AnyConfig, layout: Layout | None, path: Path, keeps_secrets: bool) -> dict[Path, str]:
+    def write(self, config: AnyConfig, layout: Layout | None, path: Path, secrets: Secrets) -> dict[Path, str]:
         spellings = self.document(config) or {}
         return {path: yaml_text({spellings.get(name, name): v for name, v in self.settings(config, layout).items()})}
 

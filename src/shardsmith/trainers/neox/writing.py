@@ -9,6 +9,7 @@ from shardsmith.architecture.shape import Shape
 from shardsmith.config.layout import Layout
 from shardsmith.config.settings import Config
 from shardsmith.config.values import flatten
+from shardsmith.huggingface.hub import tokenizer_for_others
 from shardsmith.trainers.common.corpus import validation_keys
 from shardsmith.trainers.common.offloading import changed_offload, is_offloaded
 from shardsmith.trainers.common.reading import Groups, plain_values, spelled_as
@@ -51,7 +52,8 @@ def _initialisation(shape: Shape) -> dict[str, Any]:
 
 def tokenizer_keys(config: Config) -> dict[str, Any]:
     """Empty for bytes, which is only our default."""
-    name, merges = config.data.tokenizer, config.data.merge_file
+    name = tokenizer_for_others(config.data.tokenizer)
+    merges = config.data.merge_file
     if name == "bytes":
         return {}
     kind = "GPT2BPETokenizer" if merges else "HFTokenizer" if name.endswith(".json") else "HFGPT2Tokenizer"

@@ -2,23 +2,23 @@
 
 import os
 import re
-from collections.abc import Mapping
 from pathlib import Path
 
+from shardsmith.config.secrets import Secrets
+from shardsmith.config.settings import AnyConfig
 from shardsmith.errors import InputError
 from shardsmith.trainers.common.command import Command
-from shardsmith.trainers.common.flags import value_of, with_value
 from shardsmith.trainers.common.hosts import read_sizes
-from shardsmith.trainers.common.launch_sizes import NODES, PER_NODE
+from shardsmith.trainers.common.keys import normal
 from shardsmith.trainers.common.reading import Reading
+from shardsmith.trainers.common.script import script_text
 from shardsmith.trainers.torchtitan import arguments
-from shardsmith.trainers.torchtitan.tables import CONFIG_FILE
+from shardsmith.trainers.torchtitan.tables import CONFIG_FILE, is_its_key
 
 MODULE = "torchtitan.train"
 _WRAPPER = "run_train.sh"
 _AS_FLAGS = {"CONFIG_FILE": CONFIG_FILE, "MODULE": "module", "CONFIG": "config"}  # its variables
 _ITS_OWN = (*_AS_FLAGS, "NGPU", "TRAIN_FILE", "LOG_RANK")
-_ITS_FLAG = re.compile(r"--(job\.config.file|(training|parallelism)\.\w)")
 
 
 def _is_wrapper(word: str | None) -> bool:
@@ -29,7 +29,8 @@ def is_its_command(command: Command) -> bool:
     words = [*command.launcher, command.entrypoint or "", *command.flags]
     is_named = re.search(r"(^|/)torchtitan[./][\w./]+$", command.entrypoint or "")
     is_wrapped = any(map(_is_wrapper, words)) and not any(re.match("--num.layers", word) for word in words)
-    return bool(is_named or is_wrapped or any(map(_ITS_FLAG.match, words)))
+    keys = [normal(word.partition("=")[0]) for word in words if word.startswith("--")]
+    return bool(is_named or is_wrapped or any(map(is_its_key, keys)))
 
 
 def tidied(command: Command) -> Command:
@@ -63,15 +64,14 @@ def read_command(command: Command, reading: Reading) -> list[str]:
     return named + flags
 
 
-def command_text(command: Command, flags: list[str], env: Mapping[str, str], nodes: int, per_node: int | None) -> str:
-    launcher, own = command.launcher, {}
+def command_text(command: Command, flags: list[str], config: AnyConfig, secrets: Secrets) -> str:
+    """Return the script that starts torchtitan with these flags. run_train.sh takes some of them as variables."""
+    own = {}
     if _is_wrapper(command.entrypoint):
         values = arguments.parse(flags)
         own = {name: value for name, value in command.env.items() if name in _ITS_OWN}
         own |= {name: values[key] for name, key in _AS_FLAGS.items() if key in values}
-        own |= {"NGPU": str(per_node)} if per_node else {}
+        if per_node := config.cluster.devices_per_node:
+            own["NGPU"] = str(per_node)
         flags = arguments.without(flags, *_AS_FLAGS.values())
-    sizes = dict.fromkeys(NODES, nodes) | dict.fromkeys(PER_NODE, per_node)
-    for name in [name for name in sizes if per_node and value_of(launcher, name)]:
-        launcher = with_value(launcher, name, sizes[name])
-    return command._replace(launcher=launcher, flags=flags, env={**env, **own}).text()
+    return script_text(command._replace(flags=flags, env=config.backend.env | own), config, secrets)

@@ -6,10 +6,11 @@ from typing import Any
 
 import tomlkit
 
-from shardsmith.config import native, secrets
+from shardsmith.config import native
 from shardsmith.config.documents import Document, nest, parse_toml, read_text, with_changes
 from shardsmith.config.layout import Layout
 from shardsmith.config.native import COMMAND_LINE, Override
+from shardsmith.config.secrets import Secrets
 from shardsmith.config.settings import AnyConfig
 from shardsmith.config.validation import complete, with_shape
 from shardsmith.config.values import flatten
@@ -17,12 +18,13 @@ from shardsmith.errors import InputError
 from shardsmith.trainers.common.command import Command
 from shardsmith.trainers.common.keys import normal
 from shardsmith.trainers.common.reading import Reading
+from shardsmith.trainers.common.script import script_remarks
 from shardsmith.trainers.common.trainer import Dialect, Files
 from shardsmith.trainers.torchtitan import arguments, commands, writing
 from shardsmith.trainers.torchtitan.asking import NEEDS_TRUST, ask
 from shardsmith.trainers.torchtitan.job import ASKED, TitanJob
 from shardsmith.trainers.torchtitan.reading import read
-from shardsmith.trainers.torchtitan.tables import CONFIG_FILE
+from shardsmith.trainers.torchtitan.tables import CONFIG_FILE, is_its_key
 
 _TO_RUN_IT = ("backend.python", "backend.workdir", "backend.setup", "backend.env")
 
@@ -71,7 +73,7 @@ class TorchtitanJob(Dialect):
     )
 
     def claims_toml(self, values: dict[str, Any]) -> bool:
-        return bool(values.keys() & {"job", "training", "parallelism"}) or "model.flavor" in flatten(values)
+        return any(map(is_its_key, flatten(values)))
 
     def claims_command(self, command: Command) -> bool:
         return commands.is_its_command(command)
@@ -110,8 +112,11 @@ class TorchtitanJob(Dialect):
     def remarks(self, config: AnyConfig, layout: Layout | None) -> Iterator[str]:
         if config.train.fp8 == "tensorwise" and with_shape(config).model.experts:
             yield "torchtitan has no tensorwise FP8 for experts, which stay in bf16 there."
+        command, _, _ = self.document(config) or (None, None, [])
+        if command and command.sbatch_lines:
+            yield from script_remarks(command, config)
 
-    def write(self, config: AnyConfig, layout: Layout | None, path: Path, keeps_secrets: bool) -> dict[Path, str]:
+    def write(self, config: AnyConfig, layout: Layout | None, path: Path, secrets: Secrets) -> dict[Path, str]:
         job = self.job(config)
         changes = writing.changes(with_shape(config), job, layout)
         command, file, flags = self.document(config) or (None, None, [])
@@ -124,16 +129,11 @@ class TorchtitanJob(Dialect):
             name = str(Path(file).absolute())
         launcher = ["torchrun", "--nnodes", "1", "--nproc_per_node", "1", "-m"]
         command = command or Command("", launcher, commands.MODULE, [], {}, set(), {}, [])
-        env = {
-            variable: value
-            for variable, value in config.backend.env.items()
-            if keeps_secrets or secrets.MARK in value or not secrets.is_secret(variable, value)
-        }
         changed = job.with_flags(changes)
         for key in [key for key, value in flatten(job.settings).items() if value and changed[key] == []]:
             raise InputError(f"No flag can empty {key}. Write a TOML file, such as {path.stem}{self.suffix}.")
         words = [*[f"--{CONFIG_FILE}", str(name)] * bool(file), *changed.args]
-        return {path: commands.command_text(command, words, env, config.cluster.nodes, config.cluster.devices_per_node)}
+        return {path: commands.command_text(command, words, config, secrets)}
 
 
 def _toml_text(settings: dict[str, Any], file: str | None) -> str:

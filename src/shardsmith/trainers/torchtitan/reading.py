@@ -92,6 +92,8 @@ def _read_optimizer(keys: Keys, reading: Reading) -> None:
 def _read_schedule(keys: Keys, reading: Reading) -> None:
     """Always warm-up, a plateau and a decay; without `decay_ratio` there is no plateau."""
     total = reading.final("optimizer.decay_steps") or reading.final("train.steps") or 1
+    if total < (reading.final("train.steps") or 0) and "lr_scheduler.total_steps" in keys:
+        reading.note(keys, "lr_scheduler.total_steps", "after it our rate has a floor, and torchtitan's has none")
     warmup = min(total, _get(keys, natural, "lr_scheduler.warmup_steps"))
     reading.put("optimizer.warmup_steps", warmup, keys, "lr_scheduler.warmup_steps")
     style = _get(keys, one_of("linear", "sqrt", "cosine"), "lr_scheduler.decay_type")

@@ -1,5 +1,6 @@
 """torchtitan's keys, under 0.2's names: their defaults, 0.3's names for them, and those without a native meaning."""
 
+import re
 from typing import Any
 
 from shardsmith.trainers.common.keys import count, natural, number
@@ -119,3 +120,10 @@ IRRELEVANT = r"""module | config | job\.(config_file|dump_folder|description|pri
     | parallelism\.(context_parallel_(load_balancer|rotate_method|ptrr_mask_key)|expert_parallel_comm_backend
         |pipeline_parallel_expert_parallel_overlap|enable_async_tensor_parallel|enable_fsdp_symm_mem|spmd_backend)
     | debug\.(deterministic_warn_only|print_config|spmd_typechecking|detect_anomaly|enable_structured_logging)"""
+
+
+def is_its_key(key: str) -> bool:
+    """Tell whether a dotted key marks a job as torchtitan's. Other tools have `training` and `model` sections too."""
+    is_in_its_section = key.startswith(("job.", "parallelism.", "training.", "model.flavor"))
+    is_known = key in DEFAULTS or bool(re.fullmatch(IRRELEVANT, key, re.VERBOSE))
+    return is_in_its_section and is_known

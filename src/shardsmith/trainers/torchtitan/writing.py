@@ -7,9 +7,11 @@ from typing import Any
 
 from shardsmith.architecture.shape import Shape
 from shardsmith.config.layout import KEYS, Layout
+from shardsmith.config.learning_rate import decay_end, plateau_end
 from shardsmith.config.settings import Config
 from shardsmith.errors import InputError
-from shardsmith.trainers.common.reading import Groups, Reading
+from shardsmith.huggingface.hub import tokenizer_for_others
+from shardsmith.trainers.common.reading import Groups, Reading, untold
 from shardsmith.trainers.common.writing import changed_groups
 from shardsmith.trainers.torchtitan import tables
 from shardsmith.trainers.torchtitan.flavours import FEATURES, FLAVOURS, SIZES, Flavour
@@ -19,6 +21,7 @@ from shardsmith.trainers.torchtitan.precision import precision_groups
 from shardsmith.trainers.torchtitan.reading import read
 
 _TELLING = (*SIZES, "experts", "top_k", "tied_embeddings", "qk_norm")
+_TOTAL_STEPS = tables.SETTINGS["optimizer.decay_steps"].name
 
 
 def _differences(config: Config, flavour: Flavour) -> list[str]:
@@ -47,13 +50,51 @@ def model_keys(config: Config, job: TitanJob) -> dict[str, Any]:
     return {"model.name": name, "model.flavor": flavor}
 
 
-def _schedule(config: Config) -> dict[str, Any]:
-    optimizer, is_wsd = config.optimizer, config.optimizer.schedule == "wsd"
-    style = optimizer.wsd_decay_style if is_wsd else optimizer.schedule
-    return {
-        "lr_scheduler.decay_ratio": optimizer.wsd_decay_fraction if is_wsd else 0.0 if style == "constant" else None,
-        "lr_scheduler.decay_type": "cosine" if style == "cosine" else "linear",
-    }
+def _decay(config: Config) -> dict[str, Any]:
+    """Return the keys for the shape of the decay, and for the share of the steps that it takes."""
+    optimizer = config.optimizer
+    style_key = "optimizer.wsd_decay_style" if optimizer.schedule == "wsd" else "optimizer.schedule"
+    style = config.value(style_key)
+    if style not in ("constant", "linear", "cosine"):
+        return untold(style_key, style, "cannot be told to torchtitan. Choose linear or cosine.")
+    ratio = None
+    if style == "constant":
+        ratio = 0.0
+    elif optimizer.schedule == "wsd":
+        total = max(decay_end(config), optimizer.warmup_steps)
+        falling_steps = max(0, total - plateau_end(config))
+        ratio = optimizer.wsd_decay_fraction
+        if min(round(total * ratio), total - optimizer.warmup_steps) != falling_steps:  # as torchtitan counts them
+            ratio = falling_steps / total
+    return {"lr_scheduler.decay_ratio": ratio, "lr_scheduler.decay_type": "cosine" if style == "cosine" else "linear"}
+
+
+def _length(config: Config) -> dict[str, Any]:
+    """Return the key for the schedule's length. torchtitan's decay has no floor: it goes on past that length."""
+    optimizer = config.optimizer
+    steps = config.train.steps
+    total = optimizer.decay_steps
+    if optimizer.warmup_steps >= steps and optimizer.warmup_steps > (total or steps):  # it would shorten the warm-up
+        total = optimizer.warmup_steps
+    if total and total < steps:
+        if optimizer.schedule == "constant":
+            return {_TOTAL_STEPS: None}
+        problem = (
+            f"is below train.steps = {steps}, which cannot be told to torchtitan: after its decay the rate turns "
+            "negative, or climbs again. Remove it, or end the run there."
+        )
+        return untold("optimizer.decay_steps", total, problem)
+    return {_TOTAL_STEPS: total}
+
+
+def _warmup(config: Config) -> dict[str, Any]:
+    optimizer = config.optimizer
+    problem = "cannot be told to torchtitan, whose warm-up rises in a line from 0."
+    if optimizer.warmup_steps > 1 and optimizer.warmup_style != "linear":
+        return untold("optimizer.warmup_style", optimizer.warmup_style, problem)
+    if optimizer.warmup_steps > 1 and optimizer.warmup_lr:
+        return untold("optimizer.warmup_lr", optimizer.warmup_lr, problem)
+    return {"lr_scheduler.warmup_steps": optimizer.warmup_steps}
 
 
 def _setting_groups(config: Config, job: TitanJob, workdir: str) -> Groups:
@@ -67,15 +108,16 @@ def _setting_groups(config: Config, job: TitanJob, workdir: str) -> Groups:
     if len(data.paths) == 1 and not Path(data.paths[0]).is_file():  # its loader takes a folder
         groups["data"] = {"training.dataset": "c4_test", "training.dataset_path": from_workdir(data.paths[0])}
     if data.tokenizer != "bytes":
-        folder = Path(data.tokenizer).parent if Path(data.tokenizer).is_file() else data.tokenizer
+        folder = Path(data.tokenizer).parent if Path(data.tokenizer).is_file() else tokenizer_for_others(data.tokenizer)
         groups["tokenizer"] = {"model.hf_assets_path": from_workdir(str(folder)), "model.tokenizer_path": None}
     floor = float(f"{optimizer.min_lr / (optimizer.lr or 1):.12g}")
     groups |= precision_groups(config, job)
     return groups | {
         "betas": {"optimizer.beta1": optimizer.betas[0], "optimizer.beta2": optimizer.betas[1]},
         "clipping": {"training.max_norm": config.train.clip_grad or float("inf")},
-        "warm-up": {"lr_scheduler.warmup_steps": optimizer.warmup_steps},
-        "schedule": _schedule(config),
+        "warm-up": _warmup(config),
+        "schedule": _decay(config),
+        "optimizer.decay_steps": _length(config),
         "floor": {"lr_scheduler.min_lr_factor": floor},
         "compile": {"compile.enable": bool(config.train.compile)},
         "saving": {"checkpoint.enable": run.save_every > 0}
