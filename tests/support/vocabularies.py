@@ -22,7 +22,28 @@ def tokenizer_folder(kind, folder=None):
     return wrapper
 
 
-WORDS = "the old mill stood by a river and our two horses drank there in 1999 or 2023 before floods came".split()
+WORDS = [
+    "the",
+    "old",
+    "mill",
+    "stood",
+    "by",
+    "a",
+    "river",
+    "and",
+    "our",
+    "two",
+    "horses",
+    "drank",
+    "there",
+    "in",
+    "1999",
+    "or",
+    "2023",
+    "before",
+    "floods",
+    "came",
+]
 
 
 def sentences(count, seed=0):
