@@ -193,3 +193,10 @@ def test_ids_that_are_too_narrow_for_the_vocabulary_are_refused():
     assert taken("smaller.npy", vocab=128256) == ["smaller.npy"]
     with pytest.raises(InputError, match="cannot even hold the id that ends a document"):
         taken("smaller.npy", vocab=128256, eod_id=128001)
+
+
+def test_masks_are_refused_where_no_document_has_the_end_token():
+    prepare([write_documents("docs.jsonl", sentences(9))], Path("ended"), eod_id=7)
+    assert taken("ended", mask_documents=True, eod_id=7) == taken("ended", eod_id=256) == ["ended"]
+    with pytest.raises(InputError, match="documents of ended do not end with the id 256"):
+        taken("ended", mask_documents=True, eod_id=256)

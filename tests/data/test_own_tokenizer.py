@@ -49,7 +49,7 @@ def test_a_class_still_names_the_end_token_that_the_files_leave_to_it(tmp_path):
 @pytest.fixture
 def exported(run_train, launcher):
     def train_and_export(name, tokenizer, *more):
-        data = {"paths": ["docs.jsonl"], "tokenizer": os.path.abspath(tokenizer) if tokenizer else "bytes"}
+        data = {"paths": ["docs.jsonl"], "tokenizer": str(Path(tokenizer).resolve()) if tokenizer else "bytes"}
         sizes = {"data": data, "model": {"vocab": None}, "train": {"steps": 1}, "run": {"dir": f"runs/{name}"}}
         run_train(tiny_config(sizes, *more))
         export_with(launcher, Path("runs", name), Path(name))

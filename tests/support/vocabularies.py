@@ -22,28 +22,8 @@ def tokenizer_folder(kind, folder=None):
     return wrapper
 
 
-WORDS = [
-    "the",
-    "old",
-    "mill",
-    "stood",
-    "by",
-    "a",
-    "river",
-    "and",
-    "our",
-    "two",
-    "horses",
-    "drank",
-    "there",
-    "in",
-    "1999",
-    "or",
-    "2023",
-    "before",
-    "floods",
-    "came",
-]
+_TEXT = "the old mill stood by a river and our two horses drank there in 1999 or 2023 before floods came"
+WORDS = _TEXT.split()
 
 
 def sentences(count, seed=0):

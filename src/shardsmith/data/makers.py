@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from shardsmith.config.settings import Config, DataSettings
+from shardsmith.data.indexed import IndexedDataset
 from shardsmith.data.objections import Objection
 from shardsmith.data.provenance import Notes, sample_of
 from shardsmith.data.raw_tokens import datatrove_metadata
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _PADDING_IDS = 1024  # that a model's vocabulary may have beyond its tokenizer's
 _PROBED_TOKENS = 2**16
+_PROBED_DOCUMENTS = 64
 _TOP_SHARE = 0.99  # of a type's range. Ids that have wrapped round reach beyond it, and a smaller vocabulary's do not
 
 
@@ -134,3 +136,19 @@ def _sign_of_wrapping(source: Source, capacity: int, data: DataSettings) -> str 
     if data.tokenizer != "bytes" and load_tokenizer(TokenizerChoice.of(data)).vocab > capacity:
         return f"it cannot hold the ids of data.tokenizer, {data.tokenizer}"
     return None
+
+
+def without_document_ends(sources: list[Source], data: DataSettings) -> Iterator[Objection]:
+    """Find the indexed datasets in which a mask would find no document's end, since none has `data.eod_id`."""
+    if not (data.mask_documents or data.mask_eod_loss):
+        return
+    for source in sources:
+        is_users_dataset = source.offset is None and source.origins[0].path == str(Path(source.prefix).resolve())
+        if not is_users_dataset or (dataset := IndexedDataset(source.prefix)).num_documents < 2:
+            continue
+        numbers = np.linspace(0, dataset.num_documents - 1, _PROBED_DOCUMENTS, dtype=np.int64).tolist()
+        documents = (dataset.document(number) for number in numbers)
+        if not any(data.eod_id in document[-1:] or data.eod_id in document[:1] for document in documents):
+            problem = f"The documents of {source.label} do not end with the id {data.eod_id}, by which masks find them."
+            remedy = "Set data.eod_id to the id that ends them, or prepare them again with one."
+            yield Objection([Path(source.prefix)], problem, remedy)

@@ -114,6 +114,8 @@ def _follow_tokenizer(values: dict[str, Any], stored: dict[str, Any], is_stored:
         old = load_tokenizer(TokenizerChoice.of(data))
     except InputError:  # it has moved
         return
+    if is_stored("data.rebuild_tokenizer"):
+        values["data"]["rebuild_tokenizer"] = None
     if is_stored("data.eod_id") and stored["data"].get("eod_id") == old.eod_id:
         values["data"]["eod_id"] = None
     model = values.get("model")
