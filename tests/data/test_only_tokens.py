@@ -47,6 +47,7 @@ def index_maps():
         np.zeros(7, np.int32),
         lengths.cumsum(),
         np.concatenate([np.arange(length) for length in lengths]),
+        generator.permutation(20_000)[:18_000],
     ]
 
 
@@ -61,7 +62,8 @@ def test_index_maps_are_left_out_whatever_they_are_called(kind, caplog):
         tokens.tofile("d/web.npy")
     for number, array in enumerate(index_maps()):
         np.save(f"d/part-{number}.npy", array)
-    index_maps()[1].tofile("d/without-header.npy")
+    for number, dtype in (1, "<i8"), (1, "<u4"), (5, "<i8"), (6, "<u2"):
+        index_maps()[number].astype(dtype).tofile(f"d/without-header-{number}{dtype[1:]}.npy")
     assert taken("d") == ["d/web" if kind == "indexed" else "d/web.npy"]
     assert "Left out: index maps" in caplog.text
 
@@ -92,6 +94,14 @@ def test_unlike_arrays_are_refused_with_their_kinds():
     with pytest.raises(InputError, match=r"d holds unlike arrays: .npy of uint16 \(ids.npy\); .npy of int32 \(lengths"):
         taken("d")
     assert taken("d/ids*") == ["d/ids.npy"]
+    lengths = np.random.default_rng(0).integers(50, 500, 3000)
+    np.save("d/lengths.npy", lengths.astype(np.uint16))
+    with pytest.raises(InputError, match=r"evenly spread values as .npy of uint16 \(lengths"):
+        taken("d")
+    text_like(5000).astype(np.uint16).tofile("d/ids.bin")
+    lengths.astype(np.uint32).tofile("d/lengths.bin")
+    with pytest.raises(InputError, match=r"unlike arrays: uint16 \(ids.bin\); uint32 \(lengths.bin\)"):
+        taken("d/*.bin")
 
 
 def test_a_mask_that_hides_nothing_is_left_out():
@@ -108,6 +118,9 @@ MASKS = {
     "bool": lambda ids, counts: np.save("d/other.npy", counts),
     "labels": lambda ids, counts: np.save("d/other.npy", np.where(counts, ids, -100)),
     "float": lambda ids, counts: np.save("d/other.npy", counts.astype(np.float32)),
+    "weights": lambda ids, counts: np.save("d/other.npy", counts * 0.5),
+    "floats with no header": lambda ids, counts: counts.astype("<f4").tofile("d/other.bin"),
+    "narrow labels": lambda ids, counts: np.where(counts, ids % 999, -100).astype("<i2").tofile("d/other.bin"),
     "OLMo": lambda ids, counts: counts.tofile("d/other.npy"),
     "labels with no header": lambda ids, counts: np.where(counts, ids, -100).astype("<i4").tofile("d/other.bin"),
     "NeoX": lambda ids, counts: write_indexed(Path("d/other"), np.where(counts, ids, -100), 10**5),
@@ -128,7 +141,9 @@ def write_table(**columns):
     pyarrow.parquet.write_table(pyarrow.table(columns), "d/rows.parquet")
 
 
-@pytest.mark.parametrize(("name", "hidden"), [("labels", -100), ("completion_mask", 0), ("assistant_masks", 0)])
+@pytest.mark.parametrize(
+    ("name", "hidden"), [("labels", -100), ("labels", -1), ("completion_mask", 0), ("label_weights", 0)]
+)
 def test_a_tables_mask_is_refused_however_late_it_first_hides_a_token(name, hidden):
     ids = text_like(6000).reshape(1500, 4)
     mask = ids.copy() if name == "labels" else np.ones_like(ids)

@@ -27,7 +27,8 @@ run: {eval_every: 2, eval_batches: 2, tensorboard: false}
 """
 JOBS = {
     "rebuilt": "data: {paths: [docs.jsonl], tokenizer: model}\ntrain: {steps: 4}\n",
-    "unchecked": "model: {vocab: 257}\ndata: {paths: [arrays/, masked.parquet, splits/]}\ntrain: {steps: 4}\n",
+    "unchecked": "model: {vocab: 257}\ntrain: {steps: 4}\n"
+    "data: {paths: [arrays/, masked.parquet, splits/], validation_paths: [answers.parquet]}\n",
     # Its batch is doubled after step 2, so its stage begins at step 4, when it has had 128 tokens and not 192.
     "staged": "data: {paths: [docs.jsonl], stages: [{tokens: 192, rotary_base: 500}]}\ntrain: {steps: 6}\n",
     "tuned": "data: {paths: [docs.jsonl]}\ntrain: {z_loss: 0.1}\ntune: {max_trials: 1, trial_steps: 2}\n",
@@ -47,9 +48,10 @@ def write_inputs():
     Path("arrays").mkdir()
     np.save("arrays/tokens.npy", generator.integers(100, size=600, dtype=np.uint8))
     np.save("arrays/shuffle_idx.npy", generator.permutation(200).astype(np.uint32))
-    ids = generator.integers(100, size=(20, 30)).tolist()
-    table = pyarrow.table({"input_ids": ids, "labels": [[-100] * 20 + row[20:] for row in ids]})
-    pyarrow.parquet.write_table(table, "masked.parquet")
+    for name in "masked", "answers":
+        ids = generator.integers(100, size=(20, 30)).tolist()
+        table = pyarrow.table({"input_ids": ids, "labels": [[-100] * 20 + row[20:] for row in ids]})
+        pyarrow.parquet.write_table(table, f"{name}.parquet")
     Path("common.yaml").write_text(COMMON)
     for name, text in JOBS.items():
         Path(f"{name}.yaml").write_text(f"{text}run: {{dir: runs/{name}}}\n")

@@ -13,6 +13,7 @@ from support.orders import tiny_config
 from shardsmith import InputError, load_config, submit, tune
 from shardsmith.api.starting import init
 from shardsmith.config.layout import Layout
+from shardsmith.config.native import to_yaml
 from shardsmith.supervisor.events import announce
 from shardsmith.trainers.exporting import export_config
 from shardsmith.trainers.external import launch_of
@@ -152,3 +153,16 @@ def test_init_and_an_events_log_hold_no_secret():
     announce(config.run, "end", 1, "")
     assert Path("runs/a/logs/on_event.log").read_text() == "$SITE_PASSWORD\n"
     assert files_with("op4que") == files_with(TOKEN) == []
+
+
+def test_a_scripts_variable_that_only_mentions_tokens_is_no_secret():
+    flags = "--num-experts 4 --disable-bias-linear --moe-token-dispatcher-type $TOKEN_DISPATCHER $PER_TOKEN_ARGS"
+    variables = "TOKEN_DISPATCHER=alltoall\nTOKEN_POLICY=position\nPER_TOKEN_ARGS=--calculate-per-token-loss\n"
+    Path("job.sh").write_text(f"{variables}{' '.join(line()[1:])} {flags}\n")
+    text = export_of(load_config("job.sh"))
+    assert "$" not in text and "alltoall" in text and "--calculate-per-token-loss" in text
+
+
+def test_a_secret_among_a_commands_options_is_stored_as_a_reference():
+    backend = {"kind": "command", "entrypoint": "train.py", "options": {"tok": OPAQUE}}
+    assert "tok: ${oc.env:SITE_PASSWORD}" in to_yaml(load_config({"backend": backend, "train": {"global_batch": 2}}))

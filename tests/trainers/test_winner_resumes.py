@@ -151,3 +151,24 @@ def test_reading_a_checkpoint_runs_none_of_its_code(tmp_path):
     (tmp_path / "state.pt").write_bytes(pickle.dumps({"step": 5, "other": MakesAFolder()}))
     assert read_pickle(tmp_path / "state.pt")["step"] == 5
     assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize(
+    ("moves", "load"),
+    [
+        ("cd work", "saved"),
+        ("pushd /; popd; cd work/saved; cd ..", "saved"),
+        ("", "$PWD/work/saved"),
+        ("cd $(ls)", "saved"),
+    ],
+)
+def test_a_checkpoint_is_looked_for_where_the_script_leads(tmp_path, moves, load):
+    save_megatron(tmp_path / "work")
+    sizes = "--num-layers 8 --hidden-size 512 --num-attention-heads 8 --seq-length 512 --vocab-size 512 --bf16"
+    flags = f"{sizes} --micro-batch-size 1 --global-batch-size 16 {SLOW.replace('saved', load)}"
+    (tmp_path / "job.sh").write_text(f"{moves}\ntorchrun --nproc_per_node 4 pretrain_gpt.py {flags}\n")
+    found = plan(load_config("job.sh", "cluster.hardware=h100-80gb"))
+    if "$(ls)" in moves:
+        assert "Only a shell could tell where saved leads" in " ".join(found.notes)
+    else:
+        assert {row["layout"]["tp"] for row in found.layouts} == {4}

@@ -1,6 +1,8 @@
 """Manifests that lack some of today's fields get them here, from the rules that held when they were written."""
 
 import re
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,9 @@ from shardsmith.config.names import folder_and_name
 from shardsmith.config.settings import Config
 from shardsmith.config.stages import stage_steps
 from shardsmith.config.stored import read_stored
+from shardsmith.data.listing import list_entry
 from shardsmith.data.provenance import Notes
+from shardsmith.errors import InputError
 from shardsmith.run_folder import RunFolder
 
 _IN_THE_CACHE = re.compile("[0-9a-f]{24}")  # the name of a dataset of tokenized text
@@ -20,7 +24,8 @@ def completed(manifest: dict[str, Any], folder: RunFolder, config: Config) -> di
     identity, state = manifest["identity"], manifest["state"]
     if "unchecked" not in identity["kept"]:
         order = manifest["data"]
-        reading = {"data.rebuild_tokenizer": _was_rebuilt(order), "unchecked": _files_read(order)}
+        files = _files_trained_on(order) | _files_validated_on(folder)
+        reading = {"data.rebuild_tokenizer": _was_rebuilt(order), "unchecked": sorted(set(map(folder_and_name, files)))}
         identity = identity | {"kept": identity["kept"] | reading}
     if "stage_steps" not in state:
         state = state | {"stage_steps": _stage_steps(folder, config, state["step"])}
@@ -36,7 +41,7 @@ def _was_rebuilt(order: dict[str, Any]) -> bool:
     return False
 
 
-def _files_read(order: dict[str, Any]) -> list[str]:
+def _files_trained_on(order: dict[str, Any]) -> set[Path]:
     """A stream of many small files names only its first few. The others are taken to be their neighbours."""
     files = {Path(source["prefix"]) for source in order["sources"]}
     for stream in order["streams"]:
@@ -45,7 +50,18 @@ def _files_read(order: dict[str, Any]) -> list[str]:
         if _UNLISTED_FILES.search(stream["label"]):
             folders = {Path(stream["path"]).parent, *(path.parent for path in named)}
             files |= {path for folder in folders for path in folder.glob("*")}
-    return sorted(set(map(folder_and_name, files)))
+    return files
+
+
+def _files_validated_on(folder: RunFolder) -> set[Path]:
+    """List all that the run's `data.validation_paths` reach, whether it would be left out today or not."""
+    files: set[Path] = set()
+    if stored := read_stored(folder):
+        for entry in chain.from_iterable(stored.data.validation_paths.values()):
+            with suppress(InputError):
+                match = list_entry(entry, stored.data)
+                files |= {file.path for file in match.files} | {path for path, _ in match.left}
+    return files
 
 
 def _stage_steps(folder: RunFolder, config: Config, step: int) -> tuple[tuple[int, int], ...]:

@@ -21,6 +21,7 @@ class Imported:
     args: list[str] = field(default_factory=list)  # Megatron's flags
     settings: dict[str, Any] = field(default_factory=dict)  # the DeepSpeed JSON, or NeoX's files
     engine_origin: str = ""  # the DeepSpeed JSON's file
+    start_folder: str | None = "."  # where a script's `cd`s lead. None where only a shell could tell
     values: dict[str, Any] = field(default_factory=dict)  # what they say, under dotted native keys
     unhonoured: list[Unhonoured] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)

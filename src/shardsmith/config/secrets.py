@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 # What these take from the environment is stored as the reference, and no logger is sent them.
 COMMAND_KEYS = {
-    "backend": ("args", "env", "setup", "settings"),
+    "backend": ("args", "env", "setup", "settings", "options"),
     "cluster": ("setup", "ssh_options", "slurm"),
     "run": ("on_event",),
 }
@@ -77,6 +77,10 @@ def variable_for(key: str) -> str:
     return re.sub(r"\W+", "_", key).strip("_").upper()
 
 
+def _ends_as_a_secrets(name: str) -> bool:
+    return any(found.end() == len(name) for found in _NAME.finditer(name))
+
+
 def is_secret_setting(key: str, value: Any) -> bool:
     """Tell by its name whether a flag or a trainer's setting holds a secret.
 
@@ -85,7 +89,7 @@ def is_secret_setting(key: str, value: Any) -> bool:
     name = variable_for(key)
     if not isinstance(value, str) or "$" in value or MARK in value or not is_secret(name, value):
         return False
-    if not any(found.end() == len(name) for found in _NAME.finditer(name)):
+    if not _ends_as_a_secrets(name):
         return False
     return not (name.endswith(("KEY", "TOKEN")) and _FIELD_OR_PIECE.fullmatch(value))
 
@@ -123,6 +127,9 @@ def secret_variables(variables: Mapping[str, str]) -> dict[str, str]:
         if not is_secret(name, value):
             continue
         is_named_so = _NAME.search(name) and not _ONLY_ABOUT_ONE.search(name)
+        is_a_setting = value.startswith("-") or _FIELD_OR_PIECE.fullmatch(value)
+        if is_a_setting and not _ends_as_a_secrets(name):  # as in TOKEN_DISPATCHER=alltoall
+            continue
         if is_named_so or _LONG_HEX.fullmatch(value) or any(_tokens_in(value)):
             found[value] = name
     return found
@@ -174,8 +181,9 @@ def all_secrets(values: Mapping[str, Any], references: References, of_script: Se
     for key in ("backend.args", "cluster.ssh_options", "cluster.slurm.options"):
         typed |= secrets_in_words(_as_words(flat.get(key)))
     for key, value in flat.items():
-        if key.startswith("backend.settings.") and isinstance(value, str):
-            typed |= secrets_in_words([f"{key.removeprefix('backend.settings.')}={value}"])
+        if key.startswith(("backend.settings.", "backend.options.")) and isinstance(value, str):
+            own_key = key.split(".", 2)[2]
+            typed |= secrets_in_words([f"{own_key}={value}"])
 
     backend = commands.get("backend", {})
     found = dict(of_script or {})

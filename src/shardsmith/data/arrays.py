@@ -13,8 +13,10 @@ from shardsmith.data.raw_tokens import mapped, stated_packing
 from shardsmith.errors import InputError
 
 IGNORED_LABEL = -100  # PyTorch's mark for a token that has no loss
+_IGNORED_LABELS = (IGNORED_LABEL, -1)
 _WIDTHS = (1, 2, 4, 8)  # in bytes, that the integers of a file with no header may have
-_MASK_DTYPES = ("<i8", "<i4", "<u2", "u1")  # the widest first: read too narrow, a mask of ones would have zeros
+_READINGS = ("<i8", "<i4", "<f4", "<i2", "i1")  # of such a file. Read too narrow, a mask of ones would have zeros
+_LEAST_TELLING_VALUES = 2**11  # for how often they repeat to mean anything
 _SAMPLED_VALUES = 2**12
 _BLOCK_VALUES = 2**22
 _LEAST_JUDGED_BYTES = 256  # of a file with no header. A shorter one could be anything
@@ -32,6 +34,7 @@ class Array(NamedTuple):
     is_index_map: bool = False
     is_mask: bool = False  # it has only zeros and ones, or it has ignored labels
     hides_tokens: bool = False  # as a mask, it would take the loss from some
+    skew: float | None = None  # how many times as frequent as the average value the commonest is, where that is known
 
     @property
     def kind(self) -> str:
@@ -72,11 +75,11 @@ def _of_numpy(values: np.ndarray) -> Array:
     found = _as_mask(flat, form)
     if values.dtype.kind not in "iu" or not values.size:
         return found
+    if values.ndim > 1:  # a mask may be for each row's labels, which are one fewer than its ids
+        found = found._replace(lengths=found.lengths | {values.size - values.size // values.shape[-1]})
     # Megatron's index of samples has a row for each: its document, which only rises, and its offset there.
-    is_sample_index = (
-        values.ndim == 2 and values.shape[1] == 2 and _only_rises(sample_of(values[:, 0], _SAMPLED_VALUES))
-    )
-    return found._replace(is_index_map=is_sample_index or _is_index_map(flat))
+    is_sample_index = values.shape[1:] == (2,) and _only_rises(sample_of(values[:, 0], _SAMPLED_VALUES))
+    return found._replace(is_index_map=is_sample_index or _is_index_map(flat), skew=_skew(flat))
 
 
 def _without_header(path: Path, num_bytes: int) -> Array:
@@ -87,10 +90,15 @@ def _without_header(path: Path, num_bytes: int) -> Array:
     content = mapped(path, "u1")
     if not sample_of(content, _SAMPLED_VALUES).any():
         return found
-    for dtype in _MASK_DTYPES:
-        if num_bytes % np.dtype(dtype).itemsize == 0 and (mask := _as_mask(content.view(dtype), found.form)).is_mask:
-            return mask._replace(lengths=lengths) if mask.hides_tokens else mask
-    return found._replace(is_index_map=num_bytes % 4 == 0 and _has_each_equally_often(content.view("<u4")))
+    readings = [content.view(dtype) for dtype in _READINGS if num_bytes % np.dtype(dtype).itemsize == 0]
+    for values in readings:
+        sample = sample_of(values, _SAMPLED_VALUES)
+        if values.dtype.kind == "i" and values.itemsize > 1 and (sample == IGNORED_LABEL).mean() > _COMMON_SHARE:
+            return found._replace(is_mask=True, hides_tokens=True)
+        if np.isfinite(sample).all() and np.isin(sample, (0, 1)).all():
+            return _as_mask(values, found.form)._replace(lengths=lengths)
+    integers = (values for values in readings if values.dtype.kind == "i" and values.itemsize > 1)
+    return found._replace(is_index_map=any(map(_is_index_map, integers)))
 
 
 def _as_mask(values: np.ndarray, form: str) -> Array:
@@ -98,13 +106,21 @@ def _as_mask(values: np.ndarray, form: str) -> Array:
     if not len(values) or values.dtype.kind not in "biuf":
         return found
     sample = sample_of(values, _SAMPLED_VALUES)
-    if values.dtype.kind == "i" and IGNORED_LABEL in sample:
+    if values.dtype.kind == "i" and np.isin(sample, _IGNORED_LABELS).mean() > _COMMON_SHARE:
         return found._replace(is_mask=True, hides_tokens=True)
     is_only_zeros = values.dtype.kind != "b" and not sample.any()  # as a file is whose space was only set aside
-    if is_only_zeros or not np.isin(sample, (0, 1)).all():
+    is_weights = values.dtype.kind == "f" and sample.min() >= 0 and sample.max() <= 1
+    if is_only_zeros or not (is_weights or np.isin(sample, (0, 1)).all()):
         return found
-    has_zero = any(not block.all() for _, block in spread_blocks(values, len(values), _BLOCK_VALUES))
-    return found._replace(is_mask=True, hides_tokens=has_zero)
+    is_all_ones = all((block == 1).all() for _, block in spread_blocks(values, len(values), _BLOCK_VALUES))
+    return found._replace(is_mask=True, hides_tokens=not is_all_ones)
+
+
+def _skew(values: np.ndarray) -> float | None:
+    if len(values) < _LEAST_TELLING_VALUES:
+        return None
+    counts = np.unique(sample_of(values, _SAMPLED_VALUES), return_counts=True)[1]
+    return float(counts.max() / counts.mean())
 
 
 def _only_rises(values: np.ndarray) -> bool:
@@ -115,7 +131,9 @@ def _is_index_map(values: np.ndarray) -> bool:
     """Recognise offsets, positions, and the numbers of documents or samples in any order. No text is like these."""
     sample = sample_of(values, _SAMPLED_VALUES).astype(np.int64)
     counts_up = len(sample) > 1 and (np.diff(sample) == 1).mean() > _COUNTING_SHARE
-    return counts_up or _only_rises(sample) or _has_each_equally_often(values)
+    never_repeats = len(sample) >= _LEAST_TELLING_VALUES and len(np.unique(sample)) == len(sample)
+    is_a_selection = never_repeats and 0 <= sample.min() <= sample.max() < _LARGEST_VOCABULARY
+    return bool(counts_up or is_a_selection) or _only_rises(sample) or _has_each_equally_often(values)
 
 
 def _has_each_equally_often(values: np.ndarray) -> bool:

@@ -21,6 +21,7 @@ _HELD_OUT = {"test", "valid", "validation", "val", "dev", "eval", "heldout"}
 _FILLERS = {"of", "text", "document", "part", "split", "set", "data", "shard", "chunk", "gz", "zst", "bz", "xz"}
 SPLITS = "test or validation splits"
 _SMALL_BYTES = 2**20
+_FEW_VALUES = 7  # a last shard with fewer tokens may happen to rise
 
 
 def words_of(name: str) -> set[str]:
@@ -49,8 +50,13 @@ def _is_held_out_folder(folder: Path, asked: set[str]) -> bool:
         return False
     if (folder.parent / "dataset_dict.json").is_file():
         return True
-    rest = words - _HELD_OUT
-    return any(words_of(other.name) == {"train", *rest} or other.name == "train" for other in folder.parent.iterdir())
+    in_order = re.findall("[a-z]+", folder.name.lower())
+    # Its name has the split where that usually stands. A subject's name may have such a word anywhere.
+    is_like_a_split = len(in_order) == 2 and (in_order[0] == "test" or in_order[1] in _HELD_OUT)
+    for other in map(words_of, (sibling.name for sibling in folder.parent.iterdir())):
+        if other == {"train", *words - _HELD_OUT} or (is_like_a_split and "train" in other):
+            return True
+    return False
 
 
 def _not_tokens(files: list[DataFile], data: DataSettings) -> dict[Path, str]:
@@ -60,6 +66,8 @@ def _not_tokens(files: list[DataFile], data: DataSettings) -> dict[Path, str]:
     }
     idle = {path for path, array in arrays.items() if array.is_mask and not array.hides_tokens}
     maps = {path for path, array in arrays.items() if array.is_index_map} - idle
+    token_forms = {array.form for path, array in arrays.items() if path not in maps}
+    maps -= {path for path in maps if max(arrays[path].lengths) < _FEW_VALUES and arrays[path].form in token_forms}
     rest = [file for file in files if file.path not in idle and file.path not in maps]
     with_data = {file.path.parent for file in rest if file.format != "text"}
     if not with_data:  # there is nothing for them to serve

@@ -21,6 +21,11 @@ from shardsmith.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
+UNLIKE_REMEDY = "Name the files of tokens with a pattern, or with one for each kind if all are tokens."
+# Text has a few very common tokens. Lengths of documents, or numbers of segments, have none.
+_LEAST_SKEW_OF_TEXT = 20
+_MOST_SKEW_BY_CHANCE = 5
+
 
 class Match(NamedTuple):
     """What one entry of `data.paths` stands for."""
@@ -198,14 +203,18 @@ def unlike_arrays(matches: list[Match], data: DataSettings) -> Iterator[Objectio
     """Find the entries that hold arrays of several kinds, of which some cannot be the dataset's tokens."""
     for match in matches:
         files = [file for file in match.files if file.format in READ_IN_PLACE and not data.stated_format(file.path)]
+        arrays = {file: look_at(file) for file in files} if len(files) > 1 else {}
+        has_text = any((array.skew or 0) >= _LEAST_SKEW_OF_TEXT for array in arrays.values())
         by_kind = defaultdict(list)
-        for file in files if len(files) > 1 else []:
-            if kind := look_at(file).kind:
-                by_kind[kind].append(file.content.name)
+        for file, array in arrays.items():
+            is_even = has_text and array.skew is not None and array.skew < _MOST_SKEW_BY_CHANCE
+            if array.kind:
+                by_kind[f"evenly spread values as {array.kind}" if is_even else array.kind].append(file.content.name)
         if len(by_kind) > 1:
             kinds = "; ".join(f"{kind} ({some_of(names)})" for kind, names in by_kind.items())
-            remedy = "Name the files of tokens with a pattern, or with one for each kind if all are tokens."
-            yield Objection([file.path for file in files], f"{match.entry} holds unlike arrays: {kinds}.", remedy)
+            yield Objection(
+                [file.path for file in files], f"{match.entry} holds unlike arrays: {kinds}.", UNLIKE_REMEDY
+            )
 
 
 def tell_of(matches: list[Match]) -> None:

@@ -43,8 +43,9 @@ def _masks_in(folder: Path) -> dict[int, Path]:
 
 
 def _mask_of(file: DataFile, masks: dict[int, Path]) -> Path | None:
-    if (of_datatrove := Path(f"{file.path}.loss")).exists():
-        return of_datatrove
+    for namesake in (Path(f"{file.path}.loss"), Path(f"{file.path}.mask"), file.content.with_suffix(".mask")):
+        if namesake.exists():
+            return namesake
     if not masks or (array := look_at(file)).is_mask or array.is_index_map:
         return None
     return next((masks[length] for length in sorted(array.lengths) if length in masks), None)
@@ -64,26 +65,29 @@ def may_have_mask(file: DataFile) -> bool:
         return False
     try:
         with file.path.open("rb") as content:
-            return bool(_hiding_values(open_table(content)[0]))
+            return bool(_possible_masks(open_table(content)[0]))
     except Exception:  # which reading it will meet again, and explain
         return False
 
 
-def _hiding_values(schema: Any) -> dict[str, int]:
-    """Return the columns that could be masks, each with the value by which it would hide a token."""
+def _possible_masks(schema: Any) -> dict[str, bool]:
+    """Return the columns that could be masks, each with whether a 0 hides a token, and not a negative label."""
     from pyarrow import types
 
-    found = {}
-    for field in schema:
-        inner = getattr(field.type, "value_type", None)
-        if inner is None or not types.is_nested(field.type) or field.name in ("input_ids", *_NOT_OF_THE_LOSS):
+    found: dict[str, bool] = {}
+    lists = [field for field in schema if types.is_nested(field.type) and hasattr(field.type, "value_type")]
+    if len(lists) < 2:  # a mask goes with a column of ids
+        return found
+    for field in lists:
+        inner = field.type.value_type
+        if field.name in ("input_ids", *_NOT_OF_THE_LOSS):
             continue
         is_number = types.is_integer(inner) or types.is_boolean(inner) or types.is_floating(inner)
         # Zeros and ones alone do not make a mask: token_type_ids has them too.
-        if is_number and any(word in field.name.lower() for word in ("mask", "loss")):
-            found[field.name] = 0
+        if is_number and any(word in field.name.lower() for word in ("mask", "weight")):
+            found[field.name] = True
         elif types.is_signed_integer(inner):
-            found[field.name] = IGNORED_LABEL
+            found[field.name] = False
     return found
 
 
@@ -91,12 +95,12 @@ def _hiding_column(path: Path, most_rows: int | None) -> str | None:
     try:
         with path.open("rb") as content:
             schema, batches = open_table(content)
-            if not (columns := _hiding_values(schema)):
+            if not (columns := _possible_masks(schema)):
                 return None
             rows = 0
             for batch in batches([name for name in schema.names if name in (*columns, ATTENTION_MASK)]):
-                for name, value in columns.items():
-                    if _hides_a_token(batch, name, value):
+                for name, hides_by_zero in columns.items():
+                    if _hides_a_token(batch, name, hides_by_zero):
                         return name
                 rows += len(batch)
                 if most_rows and rows >= most_rows:
@@ -106,12 +110,16 @@ def _hiding_column(path: Path, most_rows: int | None) -> str | None:
     return None
 
 
-def _hides_a_token(batch: Any, name: str, value: int) -> bool:
+def _hides_a_token(batch: Any, name: str, hides_by_zero: bool) -> bool:
     """Say whether a column hides more than padding and each row's first token, which nothing in the row predicts."""
     from pyarrow import compute
 
     column = batch.column(name)
-    is_hidden = column.flatten().to_numpy(zero_copy_only=False) == value
+    values = column.flatten().to_numpy(zero_copy_only=False)
+    if hides_by_zero:
+        is_hidden = values == 0
+    else:
+        is_hidden = values < 0 if "label" in name or "target" in name else values == IGNORED_LABEL
     rows = compute.list_parent_indices(column).to_numpy()
     is_hidden &= np.diff(rows, prepend=-1) == 0
     if ATTENTION_MASK in batch.schema.names:

@@ -8,6 +8,7 @@ import numpy as np
 
 from shardsmith.config.settings import Config, DataSettings
 from shardsmith.data.indexed import IndexedDataset
+from shardsmith.data.listing import UNLIKE_REMEDY
 from shardsmith.data.objections import Objection
 from shardsmith.data.provenance import Notes, sample_of
 from shardsmith.data.raw_tokens import datatrove_metadata
@@ -15,13 +16,14 @@ from shardsmith.data.source import Source
 from shardsmith.data.tokenizer_files import DEFINITION_FILE
 from shardsmith.data.tokenizers import TokenizerChoice, is_changed_by_rebuilding, load_tokenizer
 from shardsmith.data.tokenizing import tell_of_special_tokens
-from shardsmith.errors import InputError
+from shardsmith.errors import InputError, some_of
 
 log = logging.getLogger(__name__)
 
 _PADDING_IDS = 1024  # that a model's vocabulary may have beyond its tokenizer's
 _PROBED_TOKENS = 2**16
 _PROBED_DOCUMENTS = 64
+_TELLING_TOKENS = 16  # fewer may seem to be of any width
 _TOP_SHARE = 0.99  # of a type's range. Ids that have wrapped round reach beyond it, and a smaller vocabulary's do not
 
 
@@ -152,3 +154,16 @@ def without_document_ends(sources: list[Source], data: DataSettings) -> Iterator
             problem = f"The documents of {source.label} do not end with the id {data.eod_id}, by which masks find them."
             remedy = "Set data.eod_id to the id that ends them, or prepare them again with one."
             yield Objection([Path(source.prefix)], problem, remedy)
+
+
+def of_several_widths(sources: list[Source]) -> Iterator[Objection]:
+    """Find the entries whose files without a header turned out to differ in width, and so are not one dataset's."""
+    by_entry: dict[str, dict[str, list[Source]]] = {}
+    for source in sources:
+        if source.offset == 0 and source.num_tokens >= _TELLING_TOKENS:
+            by_entry.setdefault(source.origins[0].entry, {}).setdefault(source.dtype, []).append(source)
+    for entry, by_dtype in by_entry.items():
+        if len(by_dtype) > 1:
+            kinds = (f"{np.dtype(dtype)} ({some_of([one.path.name for one in of])})" for dtype, of in by_dtype.items())
+            files = [one.path for of in by_dtype.values() for one in of]
+            yield Objection(files, f"{entry} holds unlike arrays: {'; '.join(kinds)}.", UNLIKE_REMEDY)

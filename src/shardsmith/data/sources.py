@@ -15,7 +15,13 @@ from shardsmith.data.documents import READ_IN_PLACE
 from shardsmith.data.indexed import IndexedDataset
 from shardsmith.data.listing import Match, match_paths, tell_of, unlike_arrays
 from shardsmith.data.loss_masks import masked_tables, masks_beside
-from shardsmith.data.makers import check_notes, shards_of_other_tokenizers, too_narrow, without_document_ends
+from shardsmith.data.makers import (
+    check_notes,
+    of_several_widths,
+    shards_of_other_tokenizers,
+    too_narrow,
+    without_document_ends,
+)
 from shardsmith.data.objections import raise_first
 from shardsmith.data.provenance import Notes, Part, checksum_of, digest_of, spread_blocks
 from shardsmith.data.raw_tokens import Packing, mapped, packing_of
@@ -68,7 +74,10 @@ def checked_sources(
     sources = sources_of(matches, config, is_held_out)
     check_notes(sources, data)
     objections = chain(
-        shards_of_other_tokenizers(sources, data), too_narrow(sources, config), without_document_ends(sources, data)
+        of_several_widths(sources),
+        shards_of_other_tokenizers(sources, data),
+        too_narrow(sources, config),
+        without_document_ends(sources, data),
     )
     raise_first(objections, data, is_quiet)
     assert config.model.vocab is not None

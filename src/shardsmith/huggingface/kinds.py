@@ -1,6 +1,5 @@
 """What the config.json of every family has in common."""
 
-from shardsmith.config.families import FAMILIES
 from shardsmith.config.families.common import Json
 
 _TANH = ["gelu_new", "gelu_fast", "gelu_pytorch_tanh"]
@@ -32,9 +31,6 @@ def text_model(theirs: Json) -> Json:
     """
     if theirs.get("model_type") == "gemma3":
         return dict(theirs["text_config"], model_type="gemma3_text")
-    kinds = [kind for family in FAMILIES.values() for kind in family.model_types]
-    if all(kind.name != theirs.get("model_type") for kind in kinds):
-        for kind in kinds:
-            if theirs.get("architectures") == [kind.architecture]:
-                return theirs | {"model_type": kind.name}
+    if theirs.get("model_type") == "kimi_k2":
+        return theirs | {"model_type": "deepseek_v3"}
     return theirs

@@ -1,4 +1,4 @@
 model: {vocab: 257}
-data: {paths: [arrays/, masked.parquet, splits/]}
 train: {steps: 4}
+data: {paths: [arrays/, masked.parquet, splits/], validation_paths: [answers.parquet]}
 run: {dir: runs/unchecked}

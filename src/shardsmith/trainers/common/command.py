@@ -4,14 +4,15 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
 
 from shardsmith.config.imported import Unhonoured
 from shardsmith.config.secrets import Secrets, secret_variables, secrets_in_words
-from shardsmith.errors import InputError
+from shardsmith.errors import InputError, some_of
 from shardsmith.trainers.common import launch_line
 from shardsmith.trainers.common.command_text import command_text
 from shardsmith.trainers.common.flags import respelled
@@ -65,6 +66,7 @@ class Command(NamedTuple):
         reading.plain_words.update(plain, (word.partition("=")[2] for word in plain))
         reading.imported.warnings += self.warnings
         reading.imported.remarks += self.remarks
+        reading.imported.start_folder = _folder_after(self.moves)
         options = " ".join(self.sbatch_lines).split()
         reading.imported.secrets |= secrets_in_words([*self.launcher, *options]) | dict(self.secrets)
         read_launch_sizes(reading, self.origin, self.launcher, self.slurm, self.env)
@@ -242,12 +244,11 @@ def _spelled_out(started: Started, script: Script) -> Command:
     of_moves = [word for move in started.moves for word in move.words]
     warnings, remarks = list(dict.fromkeys(script.warnings))[:_MAX_NAMED], []
     if causes:
-        named = _some([f"{flag} ({cause})" for flag, cause in causes.items()])
+        named = some_of([f"{flag} ({cause})" for flag, cause in causes.items()], _MAX_NAMED)
         warnings.insert(0, f"{origin}: only a shell could work out the value of {named}. {REMEDY}")
     if memory.taken_as_unset:
-        remarks.append(
-            f"{origin} is read with nothing given for {_some([f'${name}' for name in memory.taken_as_unset])}."
-        )
+        unset = some_of([f"${name}" for name in memory.taken_as_unset], _MAX_NAMED)
+        remarks.append(f"{origin} is read with nothing given for {unset}.")
     return command._replace(
         launcher=list(map(memory.spelled, command.launcher)),
         entrypoint=command.entrypoint and memory.spelled(command.entrypoint),
@@ -266,5 +267,20 @@ def _spelled_out(started: Started, script: Script) -> Command:
     )
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:_MAX_NAMED]) + f" and {len(names) - _MAX_NAMED} more" * (len(names) > _MAX_NAMED)
+def _folder_after(moves: Sequence[Move]) -> str | None:
+    """Follow a script's changes of folder from where it is started. Return None where only a shell could."""
+    folders: list[Path | None] = [Path()]  # as `pushd` stacks them
+    for move in moves:
+        name, *words = move.words or [""]
+        if name == "popd":
+            folders = folders[:-1] or folders
+            continue
+        target = next((word for word in words if not word.startswith("-")), None)
+        reached = None
+        if target is not None and "$" not in target and "`" not in target:
+            path = Path(target).expanduser()
+            reached = path if path.is_absolute() else folders[-1] and folders[-1] / path
+        if name != "pushd":
+            folders.pop()
+        folders.append(reached)
+    return None if folders[-1] is None else str(folders[-1])

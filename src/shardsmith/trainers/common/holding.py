@@ -1,5 +1,6 @@
 """What all other trainers share in holding layout keys: how the user frees one, and what a checkpoint asks."""
 
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from shardsmith.config.layout import KEYS
 from shardsmith.config.settings import AnyConfig
 
 MASKED_MEAN = "the loss is a mean over each micro batch's unmasked tokens, whose number varies"
+_THIS_FOLDER = re.compile(r"^(\$PWD\b|\$\{PWD\}|\$\(pwd\)|`pwd`)")
 
 
 class Checkpoint(NamedTuple):
@@ -60,3 +62,21 @@ def layout_in_files(config: AnyConfig) -> dict[str, Any]:
 def job_path(config: AnyConfig, path: object) -> Path:
     """Where a path in the job's own settings leads from the folder that it runs in."""
     return Path(config.backend.workdir, Path(str(path)).expanduser())
+
+
+class UnknownPathError(Exception):
+    """Only a shell could tell where a path of the job leads. The message is that path."""
+
+
+def checkpoint_path(config: AnyConfig, path: object) -> Path:
+    """Find where a job looks for a checkpoint, from the folder to which its script has changed by then."""
+    start = config._imported.start_folder if config._imported else "."
+    written = str(path)
+    if start == ".":
+        written = _THIS_FOLDER.sub(".", written)
+    if "$" in written or "`" in written or (start is None and not Path(written).expanduser().is_absolute()):
+        raise UnknownPathError(written)
+    after_cd = job_path(config, Path(start or ".") / Path(written).expanduser())
+    if after_cd.exists() or config.backend.workdir == ".":
+        return after_cd
+    return job_path(config, written)  # backend.workdir may stand for the script's `cd`

@@ -33,6 +33,9 @@ def _resized_sbatch_lines(command: Command, config: AnyConfig) -> tuple[str, ...
     per_node = config.cluster.devices_per_node or old_per_node
     lines = []
     for line in command.sbatch_lines:
+        if per_node != old_per_node and line.count("gpu:") > 1:
+            problem = f"cannot be shared out among the kinds of GPU in `{line}`. Change that line yourself."
+            raise config.blame("cluster.devices_per_node", problem)
         line = _with_count(line, _NODES_OPTION, {old_nodes: nodes})
         if old_per_node > 1 or "gpu" in line:  # one task on a node stays one
             line = _with_count(line, _PER_NODE_OPTION, {old_per_node: per_node})

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,13 @@ from shardsmith.config.secrets import Secrets, refuse_secrets_in, secret_setting
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.planner.traits import Traits
 from shardsmith.trainers.common.command import Command
-from shardsmith.trainers.common.holding import Checkpoint, freed_sentence, layout_in_files, unless_listed
+from shardsmith.trainers.common.holding import (
+    Checkpoint,
+    UnknownPathError,
+    freed_sentence,
+    layout_in_files,
+    unless_listed,
+)
 from shardsmith.trainers.common.launch import Launch, python_of, script_of
 from shardsmith.trainers.common.logs import Step, megatron_step
 from shardsmith.trainers.common.offloading import Offloads, implied_offload
@@ -88,9 +95,10 @@ class Trainer(TrainerRules):
 
     def holds(self, config: AnyConfig) -> list[Hold]:
         holds = [hold for tie in self.ties(config) if (hold := unless_listed(tie, config))]
-        checkpoint = self.find_checkpoint(config)
-        if checkpoint and checkpoint.values:
-            holds.append(checkpoint.as_hold())
+        with suppress(UnknownPathError):  # which `later_change` reports
+            checkpoint = self.find_checkpoint(config)
+            if checkpoint and checkpoint.values:
+                holds.append(checkpoint.as_hold())
         return holds
 
     def freed_holds(self, config: AnyConfig) -> list[str]:
@@ -99,8 +107,17 @@ class Trainer(TrainerRules):
     def later_change(self, config: AnyConfig, layout: Layout) -> list[str]:
         """For a job with no checkpoint yet, says what it would take to leave that layout once it has saved in it."""
         checkpoint = self.checkpoint_of(config, layout)
-        if not checkpoint or not checkpoint.values or self.find_checkpoint(config):
+        if not checkpoint or not checkpoint.values:
             return []
+        try:
+            if self.find_checkpoint(config):
+                return []
+        except UnknownPathError as path:
+            return [
+                f"Only a shell could tell where {path} leads, so no checkpoint was looked for. If the job has one, "
+                f"that loads only with its own {listed(checkpoint.values)}. To have it read, put `shardsmith plan --` "
+                "in front of the launch line."
+            ]
         return [
             f"No checkpoint of the job was found. One that it saves in this layout will load only with the same "
             f"{listed(checkpoint.values)}. {checkpoint.conversion}"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from shardsmith.config.settings import AnyConfig
 from shardsmith.config.values import flatten
-from shardsmith.trainers.common.holding import Checkpoint, job_path, layout_in_files
+from shardsmith.trainers.common.holding import Checkpoint, checkpoint_path, layout_in_files
 from shardsmith.trainers.common.pickles import fields_of, read_pickle
 from shardsmith.trainers.common.script_flags import checkpoint_paths
 from shardsmith.trainers.deepspeed.autotuning import STAGE
@@ -62,7 +62,7 @@ def engine_checkpoint(
 def find_scripts_checkpoint(config: AnyConfig) -> Checkpoint | None:
     """Looks for one in the folders that a script's flags name."""
     for path in checkpoint_paths(config.backend.args):
-        root = job_path(config, path)
+        root = checkpoint_path(config, path)
         for folder in [*_numbered_folders(root)[-1:], root]:
             if is_universal(folder) and flatten(config.backend.settings).get(LOAD_UNIVERSAL):
                 return Checkpoint({}, "", folder)

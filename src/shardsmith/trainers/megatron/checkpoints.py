@@ -7,7 +7,7 @@ from shardsmith.architecture.holds import Values, as_they_are
 from shardsmith.architecture.stages import split_by_count
 from shardsmith.config.layout import Layout, divisors
 from shardsmith.config.settings import AnyConfig
-from shardsmith.trainers.common.holding import Checkpoint, job_path, layout_in_files
+from shardsmith.trainers.common.holding import Checkpoint, checkpoint_path, layout_in_files
 from shardsmith.trainers.common.keys import Keys, natural
 from shardsmith.trainers.common.pickles import distributed_entries, fields_of, read_pickle
 from shardsmith.trainers.deepspeed import checkpoints as deepspeed
@@ -122,7 +122,7 @@ def find_checkpoint(config: AnyConfig, flags: Flags, own: Layout, experts: int, 
     for name, has_optimizer in (("load", resumes), ("pretrained_checkpoint", False)):
         if not isinstance(flags.get(name), str):
             continue
-        folder = job_path(config, flags[name])
+        folder = checkpoint_path(config, flags[name])
         if "universal_checkpoint" in flags and deepspeed.is_universal(folder):
             return Checkpoint({}, "", folder)
         if "deepspeed" in flags and deepspeed.is_saved(folder):

@@ -7,7 +7,7 @@ from shardsmith.architecture.holds import Hold, as_they_are
 from shardsmith.config.layout import Layout
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.values import flatten
-from shardsmith.trainers.common.holding import MASKED_MEAN, Checkpoint, job_path, layout_in_files
+from shardsmith.trainers.common.holding import MASKED_MEAN, Checkpoint, checkpoint_path, layout_in_files
 from shardsmith.trainers.deepspeed import checkpoints as deepspeed
 from shardsmith.trainers.deepspeed.ties import engine_ties
 
@@ -40,7 +40,7 @@ def checkpoint_of(layout: Mapping[str, Any], has_optimizer: bool = True) -> Chec
 def find_checkpoint(config: AnyConfig, settings: Mapping[str, Any]) -> Checkpoint | None:
     if not settings.get("load"):
         return None
-    folder = job_path(config, settings["load"])
+    folder = checkpoint_path(config, settings["load"])
     if deepspeed.is_universal(folder) and flatten(dict(settings)).get(deepspeed.LOAD_UNIVERSAL):
         return Checkpoint({}, "", folder)
     if not deepspeed.is_saved(folder):

@@ -7,7 +7,7 @@ from pathlib import Path
 from shardsmith.architecture.holds import Hold, as_they_are
 from shardsmith.config.layout import Layout
 from shardsmith.config.settings import AnyConfig
-from shardsmith.trainers.common.holding import Checkpoint, job_path, layout_in_files
+from shardsmith.trainers.common.holding import Checkpoint, checkpoint_path, layout_in_files
 from shardsmith.trainers.common.pickles import distributed_entries
 from shardsmith.trainers.torchtitan.job import TitanJob
 
@@ -44,13 +44,13 @@ def find_checkpoint(config: AnyConfig, job: TitanJob) -> Checkpoint | None:
     """The one that the job would load: its own, or else the one that it starts from."""
     if not job["checkpoint.enable"]:
         return None
-    root = job_path(config, job["job.dump_folder"] or "outputs") / (job["checkpoint.folder"] or "checkpoint")
+    root = checkpoint_path(config, job["job.dump_folder"] or "outputs") / (job["checkpoint.folder"] or "checkpoint")
     steps = {int(found[1]): folder for folder in root.glob("step-*") if (found := _saved_step(folder))}
     if steps:
         folder = steps.get(job["checkpoint.load_step"]) or steps[max(steps)]
         is_model_only = folder.name == "step-0"
     elif job["checkpoint.initial_load_path"]:
-        folder = job_path(config, job["checkpoint.initial_load_path"])
+        folder = checkpoint_path(config, job["checkpoint.initial_load_path"])
         is_model_only = job["checkpoint.initial_load_model_only"] is not False
     else:
         return None

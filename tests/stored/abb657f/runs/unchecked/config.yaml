@@ -69,7 +69,9 @@ data:
   weights: null
   formats: {}
   token_dtype: null
-  validation_paths: {}
+  validation_paths:
+    answers:
+    - answers.parquet
   stages: []
   file_list: null
   synthetic: false
