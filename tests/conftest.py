@@ -29,7 +29,7 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def launcher():
     """One fork server for all tests, so that starting ranks costs no imports."""
-    helpers = ["on_ranks", "reference", "claiming", "orders", "toy"]
+    helpers = ["on_ranks", "reference", "claiming", "orders"]
     with Launcher([WORKER, *(f"support.{name}" for name in helpers)]) as shared:
         yield shared
 

@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from shardsmith.architecture.shape import Shape
 from shardsmith.data.samples import open_samples
-from shardsmith.model.layers import Context, Routing
-from shardsmith.model.transformer import Block
+from shardsmith.model.block import Block
+from shardsmith.model.context import Context, Routing
 
 
 def first_batch(job):
@@ -69,7 +69,7 @@ def test_the_balance_bias_follows_the_load(launcher, corpus, tmp_path):
 def test_the_balancing_loss_of_sigmoid_scores():
     """Its equations 17 to 20."""
     options = {"experts": 4, "top_k": 2, "router": "sigmoid"}
-    shape = Shape(
+    shape = Shape.unchecked(
         layers=1,
         hidden=8,
         heads=2,
@@ -85,7 +85,7 @@ def test_the_balancing_loss_of_sigmoid_scores():
     for parameter in moe.parameters():
         parameter.data.normal_()
     totals = torch.zeros(5, requires_grad=True)
-    (0 * moe(x, Context(2, None, None, None, Routing(torch.ones(()), totals)))).sum().backward()
+    (0 * moe(x, Context(2, routing=Routing(torch.ones(()), totals)))).sum().backward()
 
     router = moe.router.detach().requires_grad_()
     scores = (x @ router.T).sigmoid().view(2, 5, 4)

@@ -10,6 +10,7 @@ from support.layouts import batch_for, layout_config, random_case
 from shardsmith.architecture.shape import Shape
 from shardsmith.architecture.stages import stage_layers
 from shardsmith.config.layout import Layout, Stages
+from shardsmith.config.model import ModelSettings
 
 SP, ZB, TWO_EACH = {"sequence_parallel": True}, {"schedule": "zero_bubble"}, {"virtual_stages": 2}
 CASES = [
@@ -138,7 +139,7 @@ def test_changing_one_document_moves_no_logit_of_the_next(launcher, corpus, tmp_
 )
 def test_stages_are_balanced_with_the_output_layer(vocab, pp, virtual_stages, counts):
     # A layer costs as much as 656 rows of the output layer.
-    shape = Shape(10, 64, 4, 4, 16, 128, vocab, seq_len=16, max_positions=16)
+    shape = Shape.of_model(ModelSettings(layers=10, hidden=64, heads=4, ffn_hidden=128, vocab=vocab), seq_len=16)
     stages = stage_layers(shape, Stages(pp, virtual_stages))
     assert [len(layers) for layers in stages] == counts
     assert [layer for layers in stages for layer in layers] == list(range(10))

@@ -29,7 +29,7 @@ def relays_of(found):
 def test_the_nodes_that_a_token_reaches_are_those_of_random_choices(nodes):
     generator = random.Random(0)
     reached = [len({expert * nodes // 128 for expert in generator.sample(range(128), 8)}) for _ in range(4000)]
-    spec = Shape.of(load_config(JOB, EXPERTS)).layer_specs[0].mlp
+    spec = Shape.of(load_config(JOB, EXPERTS)).layer_specs[0].branches[1].part
     assert spec.nodes_per_token(nodes) == pytest.approx(sum(reached) / len(reached), rel=0.01)
 
 

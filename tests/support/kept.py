@@ -8,7 +8,7 @@ import torch
 from shardsmith.config.settings import Config
 from shardsmith.data.samples import open_samples
 from shardsmith.devices.accelerator import DTYPES
-from shardsmith.model.layers import Routing
+from shardsmith.model.context import Routing
 from shardsmith.training.batches import BatchLoader
 from shardsmith.training.rehearsal import rehearsing
 from shardsmith.training.trainer import Trainer

@@ -14,6 +14,7 @@ from shardsmith.config.learning_rate import learning_rate
 from shardsmith.data.samples import open_samples
 from shardsmith.parallel.context import local_positions
 from shardsmith.parallel.shards import named_views
+from shardsmith.plugin_loading import load_plugins
 from shardsmith.training import moments, worker
 from shardsmith.training.batches import BatchLoader
 from shardsmith.training.job import Job
@@ -30,6 +31,7 @@ def _copies(trainer, tensors):
 
 def record_training(request):
     """Saves this rank's pieces of the first gradients and of the last weights."""
+    load_plugins(request["job"]["config"]["run"]["plugins"])
     job = Job.model_validate(request["job"])
     config, record = job.config, {"losses": [], "grad_norms": [], "skips": []}
     if request.get("traces_only") or "card" in request:

@@ -8,7 +8,6 @@ import torch
 from shardsmith import load_config
 from shardsmith.architecture.specs import TensorSpec
 from shardsmith.model.weights import Region
-from shardsmith.optim import OPTIMIZERS
 from shardsmith.parallel.shards import Piece
 from shardsmith.training.moments import Moments
 from support.configs import AWKWARD
@@ -30,7 +29,7 @@ def shard_of(*regions):
 
 def optimizer_over(shards, *overrides):
     config = load_config(AWKWARD, "data.synthetic=true", "model.vocab=16", *overrides)
-    return OPTIMIZERS[config.optimizer.name](shards, config.optimizer, partial(Moments, config, torch.device("cpu")))
+    return config.optimizer.optimizer_class(shards, config.optimizer, partial(Moments, config, torch.device("cpu")))
 
 
 def moments_of(optimizer):

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardsmith.data.samples import open_samples
-from shardsmith.model.transformer import Block
+from shardsmith.model.block import Block
 from shardsmith.parallel import collectives, gloo
 from shardsmith.training.batches import BatchLoader
 from shardsmith.training.job import Job

@@ -141,7 +141,7 @@ def parts(shape):
             "head_dim": shape.head_dim,
             "scale": round(shape.attention_scale or shape.head_dim**-0.5, 9),
             "magnitude": round(scaling.attention_factor or 1 + math.log(scaling.factor) / 10, 9) if scaling else 1,
-            "windows": [layer.attention.window for layer in shape.layer_specs],
+            "windows": [layer.softmax_attention.window for layer in shape.layer_specs],
             "unrotated": list(shape.unrotated_layers),
         },
         "rotary_scaling_factor": scaling.factor if scaling else 1,

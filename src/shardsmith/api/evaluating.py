@@ -12,6 +12,7 @@ import numpy as np
 from shardsmith.api.configs import load_config
 from shardsmith.api.model_export import tokenizer_of, write_model
 from shardsmith.config import native
+from shardsmith.config.effects import EVAL_OVERRIDE, keys_with
 from shardsmith.config.layout import Layout
 from shardsmith.config.names import names_of
 from shardsmith.config.settings import Config
@@ -33,10 +34,7 @@ from shardsmith.training.job import Job
 
 log = logging.getLogger(__name__)
 
-_FREE = (
-    *("layout.", "cluster.", "data.seq_len", "data.cache_dir", "data.token_dtype", "data.text_key", "data.tokenizer"),
-    *("train.global_batch", "train.precision", "train.fp8", "train.compile", "run.eval_batches"),
-)
+_FREE = ("layout.", "cluster.", *keys_with(EVAL_OVERRIDE, Config))
 _ALL = 2**62
 
 
@@ -57,7 +55,9 @@ def _config_for(stored: Config, overrides: Sequence[str], has_files: bool) -> Co
     values["run"]["token_budget"] = None
     if has_files:  # the run's own data need not be there
         values["data"] |= {"synthetic": True, "validation_paths": {}}
-    config = with_shape(placed(load_config(native.escaped(values), *overrides)))
+    config = with_shape(
+        placed(load_config(native.escaped(values), *overrides, trust_remote_code=stored._has_run_plugins))
+    )
     config.data._unchecked = stored.data._unchecked
     return config
 
@@ -86,11 +86,16 @@ def _figures(loss: float, tokens: int, size: int) -> dict[str, Any]:
 
 
 def evaluate(
-    run_dir: Path, step: int | None = None, files: Sequence[str] = (), overrides: Sequence[str] = ()
+    run_dir: Path,
+    step: int | None = None,
+    files: Sequence[str] = (),
+    overrides: Sequence[str] = (),
+    *,
+    trust_remote_code: bool = False,
 ) -> dict[str, Any]:
     """On the run's validation data, or on all of each of `files`. It writes nothing into the run's folder."""
     refuse_joining("eval")
-    saved, stored = stored_at(RunFolder(run_dir), step)
+    saved, stored = stored_at(RunFolder(run_dir), step, trust_remote_code)
     config = _config_for(stored, overrides, bool(files))
     if must_queue(config.cluster):
         raise config.blame("cluster.launcher", "needs an allocation. Run eval inside one, or without that key.")
@@ -148,8 +153,9 @@ def generate_with(
     top_p: float = 0.95,
     seed: int = 0,
     choice: TokenizerChoice | None = None,
+    trust_remote_code: bool = False,
 ) -> dict[str, Any]:
-    saved, config = stored_at(RunFolder(run_dir), step)
+    saved, config = stored_at(RunFolder(run_dir), step, trust_remote_code)
     if (tokenizer := tokenizer_of(config, choice, is_quiet=True)) is None:
         raise InputError(f"{run_dir} names no tokenizer. Pass the --tokenizer that made its data.")
     end = tokenizer.eod_id if config.data.eod_id is None else config.data.eod_id

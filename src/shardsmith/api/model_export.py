@@ -67,10 +67,11 @@ def export(
     step: int | None = None,
     precision: Precision = "fp32",
     tokenizer: TokenizerChoice | None = None,
+    trust_remote_code: bool = False,
 ) -> dict[str, Any]:
     """Writes a checkpoint as a Hugging Face folder, which appears only when it is whole."""
     with Launcher() as launcher:
-        return export_with(launcher, run_dir, output, step, precision, tokenizer)
+        return export_with(launcher, run_dir, output, step, precision, tokenizer, trust_remote_code)
 
 
 def export_with(
@@ -80,10 +81,11 @@ def export_with(
     step: int | None = None,
     precision: Precision = "fp32",
     choice: TokenizerChoice | None = None,
+    trust_remote_code: bool = False,
 ) -> dict[str, Any]:
     folder = RunFolder(run_dir)
     output = output.resolve()
-    saved, config = stored_at(folder, step)
+    saved, config = stored_at(folder, step, trust_remote_code)
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"{output} is there already. Remove it, or choose another folder.")
     source = _source_of(config, folder)

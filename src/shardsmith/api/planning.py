@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from shardsmith.api.configs import ConfigLike, config_to_inspect
 from shardsmith.architecture.shape import Shape
+from shardsmith.config.effects import SPEED, keys_with
 from shardsmith.config.layout import KEYS, Layout
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.stages import Stage, stages_of
@@ -43,9 +45,9 @@ class Plan:
     notes: list[str] = field(default_factory=list)  # the keys that another trainer's job holds, and how to free them
 
 
-def plan(config: AnyConfig, *, top: int = 10) -> Plan:
+def plan(config: ConfigLike, *, top: int = 10, trust_remote_code: bool = False) -> Plan:
     """Ranks the layouts of `tune.space` by predicted step time."""
-    given = with_shape(config)
+    given = with_shape(config_to_inspect(config, trust_remote_code))
     resolved, (first, *later) = _resolve(given)
     whole, resolved = resolved.config, _of_first(resolved, first)
     config, predictor = resolved.config, resolved.predictor
@@ -130,7 +132,8 @@ def _logged_seconds(config: Config) -> float | None:
     """Of a log that the config came from, unless that was of another model, batch, layout or number of devices."""
     if not (imported := config._imported) or not (seconds := imported.measured_seconds):
         return None
-    timed = ("model.", "layout.", "train.global_batch", "train.precision", "train.fp8", "data.seq_len")
+    of_the_job = [key for key in keys_with(SPEED, Config) if not key.startswith(("cluster.", "backend."))]
+    timed = ("model.", "layout.", *of_the_job)
     overridden = [key for key in imported.overridden if key.startswith(timed)]
     devices = imported.values["cluster.nodes"] * imported.values["cluster.devices_per_node"]
     return seconds if not overridden and devices == config.num_devices else None

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from shardsmith.api.configs import ConfigLike, config_to_run
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.validation import with_shape
 from shardsmith.data.mixing import plain_order
@@ -44,9 +45,9 @@ def set_stage(config: Config, launcher: Launcher) -> tuple[ResolvedModel, Rehear
     return resolved, backend
 
 
-def rehearse(config: AnyConfig) -> dict[str, Any]:
+def rehearse(config: ConfigLike, *, trust_remote_code: bool = False) -> dict[str, Any]:
     """Runs one rank of each distinct pipeline stage on one device. The `predicted` keys are the planner's."""
-    config = ours_alone(config)
+    config = ours_alone(config_to_run(config, trust_remote_code))
     with Launcher() as launcher:
         return rehearse_with(launcher, config)
 

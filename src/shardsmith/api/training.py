@@ -2,7 +2,7 @@
 
 import logging
 
-from shardsmith.config.settings import AnyConfig
+from shardsmith.api.configs import ConfigLike, config_to_run
 from shardsmith.config.validation import refuse_to_learn_something_else, with_shape
 from shardsmith.errors import InputError
 from shardsmith.launch.clusters import open_launcher
@@ -21,14 +21,19 @@ log = logging.getLogger(__name__)
 
 
 def train(
-    config: AnyConfig, *, step: int | None = None, allow_changes: bool = False, on_step: StepCallback | None = None
+    config: ConfigLike,
+    *,
+    step: int | None = None,
+    allow_changes: bool = False,
+    on_step: StepCallback | None = None,
+    trust_remote_code: bool = False,
 ) -> TrainResult:
     """Trains, resuming from `run.dir` if it holds a checkpoint: the newest, or that of `step`.
 
     `allow_changes` lets a resume change the data, seed, batch or schedule. `on_step` gets each line of metrics.
     A config for another trainer runs that trainer if it has a `backend.entrypoint`, and otherwise ours.
     """
-    config = placed(config)
+    config = placed(config_to_run(config, trust_remote_code))
     if not trainer_of(config).is_ours and config.backend.entrypoint:
         if step is not None:
             raise InputError("--step is for Shardsmith's trainer. Another resumes by its own settings.")

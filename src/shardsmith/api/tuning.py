@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
+from shardsmith.api.configs import ConfigLike, config_to_run
 from shardsmith.api.rehearsing import ours_alone, set_stage
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.stages import stages_of
@@ -36,12 +37,19 @@ from shardsmith.tuner.running import ProgressCallback, Subject, TuneResult, sear
 log = logging.getLogger(__name__)
 
 
-def tune(config: AnyConfig, *, rehearse: bool = False, on_progress: ProgressCallback | None = None) -> TuneResult:
+def tune(
+    config: ConfigLike,
+    *,
+    rehearse: bool = False,
+    on_progress: ProgressCallback | None = None,
+    trust_remote_code: bool = False,
+) -> TuneResult:
     """Measures layouts, going on from the journal under `run.dir`/tune, and writes the results beside it.
 
     With `rehearse`, each is rehearsed on one device instead. `on_progress` is called before each trial, with the rows
     so far and a line about what is to run.
     """
+    config = config_to_run(config, trust_remote_code)
     config.run.obey_kill_switch()
     refuse_joining("tune")
     if rehearse:

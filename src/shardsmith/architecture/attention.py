@@ -1,5 +1,6 @@
 """Attention, plain and latent. The fields mean what they do in `Shape`, for one layer."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from shardsmith.architecture.specs import (
@@ -12,14 +13,18 @@ from shardsmith.architecture.specs import (
     RotarySpec,
     Tensors,
     TensorSpec,
+    Violation,
     linear_tensors,
 )
+from shardsmith.config.layout import Layout
 
 LATENT_NORM = NormSpec("rms", 1e-6)  # whatever the model's other norms are, as in transformers
 
 
 @dataclass(frozen=True)
 class AttentionSpec(Part):
+    """Causal softmax attention, in which several query heads may share a head of keys and values."""
+
     hidden: int
     heads: int
     kv_heads: int
@@ -42,47 +47,94 @@ class AttentionSpec(Part):
     def tensors(self) -> Tensors:
         query = TensorSpec((self.heads * self.head_dim, self.hidden), self.init_std, split=0)
         key = query._replace(shape=(self.kv_heads * self.head_dim, self.hidden), max_parts=self.kv_heads)
-        tensors, norm = self._after_the_core(self.head_dim), self.norms._replace(kind="rms")
+        tensors = self._tensors_after_the_core(self.head_dim)
         for name, weight in (("query", query), ("key", key), ("value", key)):
             tensors |= linear_tensors(name, weight, self.qkv_bias)
-        for name, weight in (("query_norm", query), ("key_norm", key)) if self.qk_norm else ():
-            if self.qk_norm_over == "width":
-                tensors |= norm.tensors(name, weight.shape[0], split=0, max_parts=weight.max_parts)
-            else:
-                tensors |= norm.tensors(name, self.head_dim, is_partial=True)
+        if self.qk_norm:
+            tensors |= self._norm_tensors("query_norm", query) | self._norm_tensors("key_norm", key)
         return tensors
 
-    def _after_the_core(self, value_dim: int) -> Tensors:
+    def _norm_tensors(self, name: str, projection: TensorSpec) -> Tensors:
+        """Describe the norm of a projection's output: one over all heads, or one that each head passes through."""
+        norm = self.norms._replace(kind="rms")
+        if self.qk_norm_over == "width":
+            return norm.tensors(name, projection.shape[0], split=0, max_parts=projection.max_parts)
+        return norm.tensors(name, self.head_dim, is_partial=True)
+
+    def _tensors_after_the_core(self, value_dim: int) -> Tensors:
         out = TensorSpec((self.hidden, self.heads * value_dim), self.residual_std, split=1)
         sinks = {"sinks": TensorSpec((self.heads,), split=0)} if self.attention_sinks else {}
         return linear_tensors("out", out, self.attention_out_bias) | sinks
 
+    @property
+    def takes_fp8(self) -> bool:
+        return True
+
+    @property
+    def separates_documents(self) -> bool:
+        return True
+
+    @property
+    def softmax_attention(self) -> "AttentionSpec":
+        return self
+
+    @property
+    def value_dim(self) -> int:
+        """The width of one head's values."""
+        return self.head_dim
+
+    @property
+    def is_latent(self) -> bool:
+        return False
+
+    def violations(self, layout: Layout) -> Iterator[Violation]:
+        if self.heads % layout.tp:
+            yield Violation("tp", f"tp must divide model.heads = {self.heads}")
+        elif self.kv_heads % layout.tp and layout.tp % self.kv_heads:
+            yield Violation("tp", f"tp must divide model.kv_heads = {self.kv_heads}, or be a multiple of it")
+
     def widths(self, tp: int) -> tuple[float, float]:
-        """Of the queries on one rank, and of its keys and values, of which it holds at least one head each."""
+        """Return the channels of one rank's queries, and of its keys and values.
+
+        It holds at least one head of those.
+        """
         return self.heads * self.head_dim / tp, 2 * max(self.kv_heads / tp, 1) * self.head_dim
 
     def cost(self, load: Load) -> Cost:
-        tokens, (query, key_value) = load.tokens, self.widths(load.tp)
-        qkv, mixed = tokens * (query + key_value) * load.element, tokens * query * load.element
-        matmuls = Matmul(tokens, self.hidden, query + key_value), Matmul(tokens, query, self.hidden)
-        traffic, results = 2 * qkv * (bool(self.rotary) + self.qk_norm), ByOperator(qkv + mixed, qkv + mixed, mixed)
-        return Cost(matmuls, traffic, qkv + mixed, deferred=2 * load.stream + qkv + mixed, results=results)
+        query_width, key_value_width = self.widths(load.tp)
+        qkv = Matmul(load.tokens, width_in=self.hidden, width_out=query_width + key_value_width)
+        out = Matmul(load.tokens, width_in=query_width, width_out=self.hidden)
+        qkv_bytes = load.tokens * (query_width + key_value_width) * load.element_bytes
+        output_bytes = load.tokens * query_width * load.element_bytes  # of the core
+        pointwise_kernels = int(self.rotary is not None) + int(self.qk_norm)  # each of which reads and writes them
+        both_bytes = qkv_bytes + output_bytes
+        return Cost(
+            matmuls=(qkv, out),
+            traffic_bytes=2 * qkv_bytes * pointwise_kernels,
+            saved_bytes=both_bytes,
+            deferred_bytes=2 * load.stream_bytes + qkv_bytes + output_bytes,
+            checkpointed_bytes=ByOperator(pointwise=both_bytes, mlp=both_bytes, matmuls=output_bytes),
+        )
 
     @property
     def span(self) -> int:
-        """Twice the keys that a query sees, on average."""
-        return self.seq_len if self.window is None else 2 * self.window - self.window**2 // self.seq_len
+        """Twice the number of keys that the average query sees."""
+        if self.window is None:
+            return self.seq_len
+        return 2 * self.window - self.window**2 // self.seq_len
 
     @property
     def core_flops(self) -> int:
-        """By convention, the causal mask halves nothing."""
-        return 4 * self.span * self.heads * self.head_dim
+        """The scores and their product with the values. By convention, the causal mask halves nothing."""
+        return 2 * self.span * self.heads * (self.head_dim + self.value_dim)
 
 
 @dataclass(frozen=True)
 class LatentAttentionSpec(AttentionSpec):
-    """The narrowing matmuls work on the stream, and tp does not split them. Flash attention needs values as wide as
-    the keys, so for that kernel they are padded."""
+    """DeepSeek's attention, in which all heads' keys and values are made from a few latent channels.
+
+    The matmuls down to those channels work on the residual stream, and tp does not split them.
+    """
 
     kv_lora_rank: int
     q_lora_rank: int | None
@@ -91,20 +143,30 @@ class LatentAttentionSpec(AttentionSpec):
     rotary_interleaved: bool
 
     @property
-    def _narrow(self) -> int:
+    def value_dim(self) -> int:
+        return self.value_head_dim
+
+    @property
+    def is_latent(self) -> bool:
+        return True
+
+    @property
+    def _latent_width(self) -> int:
+        """The latent channels of queries and of keys, and the rotated channels that all heads' keys share."""
         return (self.q_lora_rank or 0) + self.kv_lora_rank + self.rotary_head_dim
 
     @property
-    def _per_key(self) -> int:
+    def _key_value_dim(self) -> int:
+        """The channels that each head gets from the latent ones: its keys' own, and its values."""
         return self.head_dim - self.rotary_head_dim + self.value_head_dim
 
     @property
     def tensors(self) -> Tensors:
         down = TensorSpec((self.kv_lora_rank + self.rotary_head_dim, self.hidden), self.init_std)
         query = TensorSpec((self.heads * self.head_dim, self.q_lora_rank or self.hidden), self.init_std, split=0)
-        tensors = self._after_the_core(self.value_head_dim)
+        up = query._replace(shape=(self.heads * self._key_value_dim, self.kv_lora_rank))
+        tensors = self._tensors_after_the_core(self.value_head_dim)
         tensors |= linear_tensors("query_up" if self.q_lora_rank else "query", query)
-        up = query._replace(shape=(self.heads * self._per_key, self.kv_lora_rank))
         tensors |= linear_tensors("key_value_up", up)
         tensors |= linear_tensors("key_value_down", down, self.qkv_bias)
         tensors |= LATENT_NORM.tensors("key_value_norm", self.kv_lora_rank)
@@ -114,23 +176,34 @@ class LatentAttentionSpec(AttentionSpec):
         return tensors
 
     def cost(self, load: Load) -> Cost:
-        tokens, rows, heads = load.tokens, load.stream_rows(self.hidden), self.heads / load.tp
+        tokens = load.tokens
+        stream_rows = load.stream_rows(self.hidden)
+        heads = self.heads / load.tp
         matmuls = (
-            Matmul(rows, self.hidden, self._narrow),
-            Matmul(tokens, self.q_lora_rank or self.hidden, heads * self.head_dim),
-            Matmul(tokens, self.kv_lora_rank, heads * self._per_key),
-            Matmul(tokens, heads * self.value_head_dim, self.hidden),
+            Matmul(stream_rows, width_in=self.hidden, width_out=self._latent_width),
+            Matmul(tokens, width_in=self.q_lora_rank or self.hidden, width_out=heads * self.head_dim),
+            Matmul(tokens, width_in=self.kv_lora_rank, width_out=heads * self._key_value_dim),
+            Matmul(tokens, width_in=heads * self.value_head_dim, width_out=self.hidden),
         )
-        channel, narrow = tokens * heads * load.element, rows * self._narrow * load.element
-        padded = self.head_dim if load.pads_values else self.value_head_dim
-        qkv, values = (2 * self.head_dim + padded) * channel, self.value_head_dim * channel
-        deferred = 2 * (load.stream + narrow) + (self.head_dim + self._per_key) * channel + values
-        mixed = padded * channel
-        projected = narrow + (self.head_dim + self._per_key) * channel * (not load.by_module)
-        results = ByOperator(projected + mixed, projected + mixed, mixed)
-        kept = 2 * narrow + qkv + values
-        return Cost(matmuls, 2 * (qkv + narrow), kept, deferred=deferred, results=results)
+        channel_bytes = tokens * heads * load.element_bytes  # of one channel in every head
+        latent_bytes = stream_rows * self._latent_width * load.element_bytes
+        # Flash attention needs values as wide as the keys, so for that kernel they are padded.
+        kernel_value_dim = self.head_dim if load.pads_values else self.value_head_dim
+        qkv_bytes = (2 * self.head_dim + kernel_value_dim) * channel_bytes
+        kernel_output_bytes = kernel_value_dim * channel_bytes
+        output_bytes = self.value_head_dim * channel_bytes
+        up_projected_bytes = (self.head_dim + self._key_value_dim) * channel_bytes
 
-    @property
-    def core_flops(self) -> int:
-        return 2 * self.span * self.heads * (self.head_dim + self.value_head_dim)
+        projected_bytes = latent_bytes
+        if not load.uses_transformer_engine:  # which repeats the projections up from the latent channels
+            projected_bytes += up_projected_bytes
+        with_output_bytes = projected_bytes + kernel_output_bytes
+        return Cost(
+            matmuls=matmuls,
+            traffic_bytes=2 * (qkv_bytes + latent_bytes),
+            saved_bytes=2 * latent_bytes + qkv_bytes + output_bytes,
+            deferred_bytes=2 * (load.stream_bytes + latent_bytes) + up_projected_bytes + output_bytes,
+            checkpointed_bytes=ByOperator(
+                pointwise=with_output_bytes, mlp=with_output_bytes, matmuls=kernel_output_bytes
+            ),
+        )

@@ -1,7 +1,9 @@
 """The MLP and the mixture of experts. Their fields mean what they do in `Shape`."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from shardsmith.architecture.specs import (
     ByOperator,
@@ -11,19 +13,24 @@ from shardsmith.architecture.specs import (
     Part,
     Tensors,
     TensorSpec,
+    Violation,
     linear_tensors,
     within,
 )
+from shardsmith.config.layout import Layout
 
 GATED = ("swiglu", "geglu", "clamped_swiglu")
 # Reads and writes of the rows that go to experts, in the forward pass.
 _LOCAL_ROUTING_PASSES = 5  # into the experts' order and back, and weighting them
 _ALL_TO_ALL_PASSES = 4  # between the order of their senders and that of their experts, both ways
 _RELAY_PASSES = 6  # of the rows that go to nodes: picking, summing and sending them, and adding up what returns
+_FP32_BYTES = 4
 
 
 @dataclass(frozen=True)
 class MlpSpec(Part):
+    """Two matmuls with an activation between them. With a gate, the first is twice as wide."""
+
     hidden: int
     ffn_hidden: int
     activation: str
@@ -34,34 +41,66 @@ class MlpSpec(Part):
     @property
     def tensors(self) -> Tensors:
         up = TensorSpec((self.ffn_hidden, self.hidden), self.init_std, split=0)
-        down = TensorSpec(up.shape[::-1], self.residual_std, split=1)
+        down = TensorSpec((self.hidden, self.ffn_hidden), self.residual_std, split=1)
         gate = linear_tensors("gate", up, self.mlp_bias) if self.activation in GATED else {}
         return gate | linear_tensors("up", up, self.mlp_bias) | linear_tensors("down", down, self.mlp_bias)
 
-    def cost(self, load: Load) -> Cost:
-        return self._cost(load, load.tokens, self.ffn_hidden / load.tp, groups=1)
+    @property
+    def takes_fp8(self) -> bool:
+        return True
 
-    def _cost(self, load: Load, rows: float, width: float, groups: float) -> Cost:
-        hidden, gated, wide = self.hidden, self.activation in GATED, rows * width * load.element
-        up, down = Matmul(rows, hidden, width * (1 + gated), groups), Matmul(rows, width, hidden, groups)
-        kept = wide * ((3 if load.fuses_gate else 4) if gated else 2)
-        result = 0 if load.is_compiled and gated and self.activation != "swiglu" else wide  # those are computed again
-        kept -= wide - result
-        scratch = wide * (1 + gated) + 2 * load.tokens * hidden * load.element
-        if load.widens:  # fp32 copies of the widest matmul's operands and result
-            scratch += 4 * (rows / groups * (up.width_out + hidden) + up.width_out * hidden) - wide
-        deferred, results = 2 * load.stream + wide * (2 + gated), ByOperator(pointwise=wide * (1 + gated))
-        return Cost((up, down), wide * (2 + gated), kept, scratch, deferred, results=results, operands=result)
+    def violations(self, layout: Layout) -> Iterator[Violation]:
+        if layout.tp > self.ffn_hidden:
+            yield Violation("tp", "tp cannot exceed model.vocab or model.ffn_hidden")
+
+    def cost(self, load: Load) -> Cost:
+        return self.cost_of_rows(load, load.tokens, width=self.ffn_hidden / load.tp, groups=1)
+
+    def cost_of_rows(self, load: Load, rows: float, width: float, groups: float) -> Cost:
+        """Return the cost of so many rows, shared out among `groups` MLPs of which this rank has a `width` each."""
+        is_gated = self.activation in GATED
+        up_outputs = 2 if is_gated else 1
+        up = Matmul(rows, width_in=self.hidden, width_out=width * up_outputs, groups=groups)
+        down = Matmul(rows, width_in=width, width_out=self.hidden, groups=groups)
+        wide_bytes = rows * width * load.element_bytes  # of one activation between the two matmuls
+
+        # The first matmul's outputs and the second's input are saved, and so is an unfused gate's activation.
+        saved = up_outputs + 1
+        if is_gated and not load.fuses_gate:
+            saved += 1
+        is_result_recomputed = load.is_compiled and is_gated and self.activation != "swiglu"
+        result_bytes = 0 if is_result_recomputed else wide_bytes
+
+        # The backward pass holds the gradients of the first matmul's outputs, and of the part's input and output.
+        scratch_bytes = wide_bytes * up_outputs + 2 * load.tokens * self.hidden * load.element_bytes
+        if load.emulates_16_bit:  # fp32 copies of the widest matmul's operands and result
+            copied = rows / groups * (up.width_out + self.hidden) + up.width_out * self.hidden
+            scratch_bytes += _FP32_BYTES * copied - wide_bytes
+        return Cost(
+            matmuls=(up, down),
+            traffic_bytes=wide_bytes * (up_outputs + 1),
+            saved_bytes=wide_bytes * saved - (wide_bytes - result_bytes),
+            scratch_bytes=scratch_bytes,
+            deferred_bytes=2 * load.stream_bytes + wide_bytes * (up_outputs + 1),
+            checkpointed_bytes=ByOperator(pointwise=wide_bytes * up_outputs),
+            operand_bytes=result_bytes,
+        )
 
 
 @dataclass(frozen=True)
-class ExpertsSpec(MlpSpec):
+class ExpertsSpec(Part):
+    """A router, the MLPs among which it chooses for each token, and perhaps one that all tokens pass through."""
+
+    expert: MlpSpec  # each of them
+    hidden: int
+    init_std: float
     experts: int
     top_k: int
     normalize_top_k: bool
     router: str
     router_bias: bool
     balance_bias: bool
+    balance_bias_rate: float
     expert_groups: int
     top_groups: int
     routed_scale: float
@@ -70,30 +109,50 @@ class ExpertsSpec(MlpSpec):
     layers: int  # the balancing loss is a mean over these, and per sequence
     seq_len: int
 
+    @cached_property
+    def shared(self) -> MlpSpec | None:
+        """The MLP that all tokens pass through."""
+        return replace(self.expert, ffn_hidden=self.shared_ffn_hidden) if self.shared_ffn_hidden else None
+
     @property
     def tensors(self) -> Tensors:
-        one = {name: tensor._replace(is_expert=True) for name, tensor in super().tensors.items()}
-        one = {name: tensor._replace(is_partial=tensor.split is None) for name, tensor in one.items()}
         router = TensorSpec((self.experts, self.hidden), self.init_std, is_partial=True, is_table=True)
         tensors = linear_tensors("router", router, self.router_bias)
         if self.balance_bias:
             tensors["balance_bias"] = TensorSpec((self.experts,), is_state=True)
         if self.shared:
             tensors |= within("shared", self.shared.tensors)
-            tensors |= {"shared_gate.weight": TensorSpec((1, self.hidden), self.init_std)} if self.shared_gate else {}
-        return tensors | {f"experts.{expert}.{name}": one[name] for expert in range(self.experts) for name in one}
+        if self.shared and self.shared_gate:
+            tensors["shared_gate.weight"] = TensorSpec((1, self.hidden), self.init_std)
+        of_one_expert = {
+            name: tensor._replace(is_expert=True, is_partial=tensor.split is None)
+            for name, tensor in self.expert.tensors.items()
+        }
+        for number in range(self.experts):
+            tensors |= within(f"experts.{number}", of_one_expert)
+        return tensors
 
     @property
-    def shared(self) -> MlpSpec | None:
-        options = self.activation, self.mlp_bias, self.init_std, self.residual_std
-        return MlpSpec(self.hidden, self.shared_ffn_hidden, *options) if self.shared_ffn_hidden else None
+    def takes_fp8(self) -> bool:
+        return True
+
+    @property
+    def routes_tokens(self) -> bool:
+        return True
+
+    def violations(self, layout: Layout) -> Iterator[Violation]:
+        yield from self.expert.violations(layout)
+        if self.shared:
+            yield from self.shared.violations(layout)
 
     def costs(self, load: Load) -> tuple[Cost, ...]:
         if not self.shared:
             return (self.cost(load),)
-        # It keeps its input, unless that is the router's fp32 one, and a gate keeps its output.
-        shared, is_routers = self.shared.cost(load), load.stream == 4 * load.tokens * self.hidden
-        return self.cost(load), shared._replace(kept=shared.kept + load.stream * (1 - is_routers + self.shared_gate))
+        # The shared MLP saves its input, unless that is the router's fp32 one, and its gate saves its output.
+        is_routers_input = load.stream_bytes == _FP32_BYTES * load.tokens * self.hidden
+        streams = int(not is_routers_input) + int(self.shared_gate)
+        shared = self.shared.cost(load)
+        return self.cost(load), shared._replace(saved_bytes=shared.saved_bytes + load.stream_bytes * streams)
 
     def nodes_per_token(self, nodes: int) -> float:
         """Return how many of the nodes, on average, have one of a token's experts, if it picks them at random."""
@@ -104,30 +163,41 @@ class ExpertsSpec(MlpSpec):
         return min(reached, nodes_of_its_groups)
 
     def cost(self, load: Load) -> Cost:
-        """With even routing."""
+        """Return the cost of the routed experts, if every one gets as many tokens."""
         tokens = load.tokens * load.expert_tp / load.tp
         rows = tokens * max(self.top_k, 1)
-        mlp = self._cost(load, rows, self.ffn_hidden / load.expert_tp, groups=max(self.experts / load.ep, 1))
-        token_bytes = tokens * self.hidden * load.element
-        routed = rows * self.hidden * load.element
-        relayed = token_bytes * self.nodes_per_token(load.ep_nodes) if load.ep_nodes > 1 else 0
-        passes = _LOCAL_ROUTING_PASSES + (_ALL_TO_ALL_PASSES if load.ep > 1 else 0)
+        local_experts = max(self.experts / load.ep, 1)
+        mlp = self.expert.cost_of_rows(load, rows, width=self.expert.ffn_hidden / load.expert_tp, groups=local_experts)
+        token_bytes = tokens * self.hidden * load.element_bytes
+        routed_bytes = rows * self.hidden * load.element_bytes
+        relayed_bytes = token_bytes * self.nodes_per_token(load.ep_nodes) if load.ep_nodes > 1 else 0
+        passes = _LOCAL_ROUTING_PASSES
+        if load.ep > 1:
+            passes += _ALL_TO_ALL_PASSES
 
-        # Each row as it reaches its expert and as it comes back, and the router's fp32 input in place of the part's.
-        kept = 2 * routed + tokens * (4 * self.hidden + 8 * self.experts) - load.stream
-        travelled = 2 * (routed + relayed) if load.ep > 1 else 0
-        gathered = token_bytes if load.stream < token_bytes else 0
-        narrow = (travelled or routed) + gathered
-        results, operands = ByOperator(mlp.results.pointwise + narrow, narrow, travelled), mlp.operands
-        if load.by_module:  # it weights a row inside its expert, and so keeps none that comes back
-            kept, results, operands = kept - routed, ByOperator(mlp.results.pointwise + routed), operands + routed
+        # Each row is saved as it reaches its expert and as it comes back. The router saves its logits and its scores,
+        # and an fp32 input in place of the part's.
+        router_bytes = tokens * (_FP32_BYTES * self.hidden + 2 * _FP32_BYTES * self.experts)
+        routing_saved_bytes = 2 * routed_bytes + router_bytes - load.stream_bytes
+
+        # Recomputation repeats no collective, so it saves what has travelled.
+        travelled_bytes = 2 * (routed_bytes + relayed_bytes) if load.ep > 1 else 0
+        gathered_bytes = token_bytes if load.stream_bytes < token_bytes else 0
+        narrow_bytes = (travelled_bytes or routed_bytes) + gathered_bytes
+        wide_bytes = mlp.checkpointed_bytes.pointwise
+        checkpointed_bytes = ByOperator(pointwise=wide_bytes + narrow_bytes, mlp=narrow_bytes, matmuls=travelled_bytes)
+        operand_bytes = mlp.operand_bytes
+        if load.uses_transformer_engine:  # it weights a row inside its expert, and so saves none that comes back
+            routing_saved_bytes -= routed_bytes
+            checkpointed_bytes = ByOperator(pointwise=wide_bytes + routed_bytes)
+            operand_bytes += routed_bytes
         return Cost(
             matmuls=mlp.matmuls,
-            traffic=mlp.traffic + passes * routed + _RELAY_PASSES * relayed,
-            kept=mlp.kept + kept,
-            scratch=mlp.scratch + routed + relayed,
-            routed=routed,
-            results=results,
-            operands=operands,
-            relayed=relayed,
+            traffic_bytes=mlp.traffic_bytes + passes * routed_bytes + _RELAY_PASSES * relayed_bytes,
+            saved_bytes=mlp.saved_bytes + routing_saved_bytes,
+            scratch_bytes=mlp.scratch_bytes + routed_bytes + relayed_bytes,
+            routed_bytes=routed_bytes,
+            checkpointed_bytes=checkpointed_bytes,
+            operand_bytes=operand_bytes,
+            relayed_bytes=relayed_bytes,
         )

@@ -6,14 +6,12 @@ from typing import NamedTuple
 
 from shardsmith.architecture.holds import Hold, Values, within
 from shardsmith.architecture.shape import Shape
+from shardsmith.architecture.specs import Violation
 from shardsmith.architecture.stages import stage_layers
 from shardsmith.config.layout import Layout
 from shardsmith.config.settings import AnyConfig, Config
 
-
-class Violation(NamedTuple):
-    key: str  # the layout key most to blame
-    rule: str
+__all__ = ["ANY_TRAINER", "TrainerRules", "Violation", "Workload", "mesh_violations", "violations"]
 
 
 class TrainerRules:
@@ -111,12 +109,9 @@ def mesh_violations(layout: Layout, work: Workload) -> Iterator[Violation]:
         )
     if work.global_batch % dp:
         yield Violation("dp", f"dp = {dp} must divide train.global_batch = {work.global_batch}")
-    for attention in shape.attentions:
-        if attention.heads % tp:
-            yield Violation("tp", f"tp must divide model.heads = {attention.heads}")
-        elif attention.kv_heads % tp and tp % attention.kv_heads:
-            yield Violation("tp", f"tp must divide model.kv_heads = {attention.kv_heads}, or be a multiple of it")
-    if tp > shape.max_tp:
+    for part in shape.distinct_parts:
+        yield from part.violations(layout)
+    if tp > shape.vocab:
         yield Violation("tp", "tp cannot exceed model.vocab or model.ffn_hidden")
     if pp > shape.layers + 2:
         yield Violation("pp", _needs_layers(shape))

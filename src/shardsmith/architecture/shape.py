@@ -1,146 +1,116 @@
 """A model's settings with every default worked out, and what follows from them: layers, parameters and FLOPs."""
 
+import json
 import math
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import MISSING, dataclass, fields, replace
+from dataclasses import fields, replace
 from functools import cache, cached_property
-from typing import Any, TypeVar
+from itertools import cycle, islice
+from typing import Any, Self, TypeVar, cast
 
 from shardsmith.architecture.attention import AttentionSpec, LatentAttentionSpec
+from shardsmith.architecture.layer import Branch, LayerSpec
 from shardsmith.architecture.parts import GATED, ExpertsSpec, MlpSpec
-from shardsmith.architecture.specs import LayerSpec, NormSpec, RotarySpec, Tensors, TensorSpec, within
+from shardsmith.architecture.specs import NormSpec, Part, RotarySpec, Tensors, TensorSpec, within
+from shardsmith.config.effects import REQUIRED, WEIGHTS, prerequisites, setting
 from shardsmith.config.families import FAMILIES
-from shardsmith.config.model import LAYER_LISTS, ModelSettings, RotaryScaling, layers_in
+from shardsmith.config.layer_types import ATTENTION, MLP, NONE, LayerType
+from shardsmith.config.model import LAYER_LISTS, ModelSettings, layers_in
 from shardsmith.config.settings import Config
+from shardsmith.registry import PARTS
 
 Spec = TypeVar("Spec")
 
-# Settings that mean nothing unless another is set. They then keep their defaults, so that equal models compare equal.
-_ONLY_WITH = {
-    "experts": """dense_layers router router_bias balance_bias expert_groups top_groups routed_scale
-        shared_ffn_hidden""",
-    "dense_layers": "dense_ffn_hidden",
-    "balance_bias": "balance_bias_rate",
-    "shared_ffn_hidden": "shared_gate",
-    "prediction_layers": "prediction_loss",
-    "window": "full_attention_layers window_rotary_base",
-    "kv_lora_rank": "q_lora_rank rotary_head_dim value_head_dim rotary_interleaved",
-    "qk_norm": "qk_norm_over",
-}
+# These settings only lead to others, or to the initial weights, so a shape leaves them out.
+_NOT_OF_THE_SHAPE = ("family", "from_hf", "load_weights", "shared_experts")
+_GATED_WIDTH_MULTIPLE = 64
+_PREREQUISITES = prerequisites(ModelSettings)
 
 
-@dataclass(frozen=True)
-class Shape:
-    """The fields mean what they do in `ModelSettings`."""
+class Shape(ModelSettings):
+    """The settings of a model at one sequence length, in a single form: equal models have equal shapes.
 
-    layers: int
-    hidden: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    ffn_hidden: int
-    vocab: int
-    seq_len: int
-    max_positions: int
-    tied_embeddings: bool = False
-    dropout: float = 0.0
-    attention_dropout: float = 0.0
-    experts: int = 0
-    dense_layers: tuple[int, ...] = ()
-    dense_ffn_hidden: int | None = None  # where there are such layers
-    top_k: int = 0
-    normalize_top_k: bool = True
-    balance_loss: float = 0.0
-    balance_bias: bool = False
-    balance_bias_rate: float = 0.001
-    router: str = "softmax"
-    router_bias: bool = False
-    expert_groups: int = 1
-    top_groups: int = 1
-    routed_scale: float = 1.0
-    shared_ffn_hidden: int = 0
-    shared_gate: bool = False
-    prediction_layers: int = 0
-    prediction_loss: float = 0.3
-    norm: str = "rms"
-    norm_placement: str = "before"
-    zero_centered_norm: bool = False
-    scale_embeddings: bool = False
-    norm_eps: float = 1e-5
-    activation: str = "swiglu"
-    positions: str = "rotary"
-    rotary_base: float = 10000.0
-    rotary_fraction: float = 1.0
-    rotary_scaling: RotaryScaling | None = None
-    unrotated_layers: tuple[int, ...] = ()
-    window: int | None = None
-    full_attention_layers: tuple[int, ...] = ()
-    window_rotary_base: float | None = None
-    attention_sinks: bool = False
-    attention_scale: float | None = None
-    kv_lora_rank: int | None = None
-    q_lora_rank: int | None = None
-    rotary_head_dim: int = 64
-    value_head_dim: int | None = None
-    rotary_interleaved: bool = True
-    parallel_residual: bool = False
-    qkv_bias: bool = False
-    attention_out_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
-    qk_norm_over: str = "head"
-    init_std: float = 0.02
-    residual_init_std: float | None = None
-    vary_layer: Callable[["Shape", int, LayerSpec], LayerSpec] | None = None  # the family's
+    Only the fields whose defaults depend on others are declared again here, since they are now always set.
+    """
+
+    seq_len: int = setting(REQUIRED, WEIGHTS)
+    kv_heads: int = setting(REQUIRED, WEIGHTS)
+    head_dim: int = setting(REQUIRED, WEIGHTS)
+    ffn_hidden: int = setting(REQUIRED, WEIGHTS)
+    vocab: int = setting(REQUIRED, WEIGHTS)
+    max_positions: int = setting(REQUIRED, WEIGHTS)
+    attention_dropout: float = setting(0.0, WEIGHTS)
+    shared_ffn_hidden: int = setting(0, WEIGHTS)
 
     @classmethod
-    def of(cls, config: Config) -> "Shape":
-        model, seq_len = config.model, config.data.seq_len
+    def of(cls, config: Config) -> Self:
+        """Work out the shape of a config's model, and refuse settings that one of its parts cannot honour."""
+        model = config.model
+        seq_len = config.data.seq_len
         if model.vocab is None:
             raise config.blame("model.vocab", "is needed here. Set it, or name a data.tokenizer.")
         if model.positions == "learned" and (model.max_positions or seq_len) < seq_len:
             raise config.blame("model.max_positions", f"is below data.seq_len = {seq_len}. Raise it.")
-        return cls.of_model(model, seq_len)
+        shape = cls.of_model(model, seq_len)
+        if shape.layer_types:
+            shape._check_parts(config)
+        return shape
 
     @classmethod
-    def of_model(cls, model: ModelSettings, seq_len: int) -> "Shape":
-        gated_width = -(-8 * model.hidden // (3 * 64)) * 64
-        derived = {
-            "kv_heads": model.kv_heads or model.heads,
-            "head_dim": model.head_dim or model.hidden // model.heads,
-            "ffn_hidden": model.ffn_hidden or (gated_width if model.activation in GATED else 4 * model.hidden),
-            "max_positions": model.max_positions or seq_len,
-            "attention_dropout": model.dropout if model.attention_dropout is None else model.attention_dropout,
-            "seq_len": seq_len,
-            "vary_layer": FAMILIES[model.family].vary_layer,
-        }
-        values: dict[str, Any] = dict(model) | derived
-        for key in LAYER_LISTS:
-            values[key] = layers_in(values[key], model.layers)
-        if len(values["full_attention_layers"]) == model.layers:
-            values["window"] = None
-        values["dense_ffn_hidden"] = model.dense_ffn_hidden or values["ffn_hidden"]
-        values["value_head_dim"] = model.value_head_dim or values["head_dim"] - model.rotary_head_dim
-        if model.shared_ffn_hidden is None:
-            values["shared_ffn_hidden"] = model.shared_experts * values["ffn_hidden"]
-        for needed, keys in _ONLY_WITH.items():
-            values |= {} if values[needed] else {key: getattr(cls, key) for key in keys.split()}
-        return cls(**{field.name: values[field.name] for field in fields(cls)})
+    def of_model(cls, model: ModelSettings, seq_len: int) -> Self:
+        values = {key: value for key, value in model if key not in _NOT_OF_THE_SHAPE}
+        values |= _derived_values(model, seq_len)
+        for key, needed in _PREREQUISITES.items():
+            if not values[needed]:
+                values[key] = cls.model_fields[key].default
+        return cls.unchecked(**values)
+
+    @classmethod
+    def unchecked(cls, **values: Any) -> Self:
+        """Make a shape of values that are already worked out. It validates nothing, and so is quick."""
+        return cast(Self, cls.model_construct(**values))
+
+    def changed(self, **values: Any) -> Self:
+        return self.unchecked(**self.settings() | values)
+
+    def settings(self) -> dict[str, Any]:
+        """Return its values by their keys in the `model` section, and its `seq_len`."""
+        return {key: getattr(self, key) for key in type(self).model_fields if key not in _NOT_OF_THE_SHAPE}
 
     def plain(self) -> dict[str, Any]:
-        """The settings, as JSON holds them."""
-        values = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "vary_layer"}
-        values = {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}
-        scaling = self.rotary_scaling  # a checkpoint of version 1 has it whole, but for `truncate`
-        usual = {"truncate"} if scaling and scaling.truncate else None
-        return values | {"rotary_scaling": scaling and scaling.model_dump(exclude=usual)}
+        """Return its settings as JSON holds them."""
+        values = {key: _as_json(value) for key, value in self.settings().items()}
+        if scaling := self.rotary_scaling:  # stored identities have `truncate` only where it is not the default
+            values["rotary_scaling"] = scaling.model_dump(exclude={"truncate"} if scaling.truncate else None)
+        return values
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:
-        """As in `plain`. A key that came after a checkpoint or a journal was written had this value then."""
-        values = {field.name: field.default for field in fields(cls) if field.default is not MISSING}
-        return {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}
+        """Return the defaults as in `plain`. A key that a stored checkpoint or journal lacks had this value then."""
+        optional = {key: field for key, field in cls.model_fields.items() if not field.is_required()}
+        return {key: _as_json(field.default) for key, field in optional.items() if key not in _NOT_OF_THE_SHAPE}
+
+    @cached_property
+    def _identity(self) -> tuple[Any, ...]:
+        values = self.settings() | {"parts": json.dumps(self.parts, sort_keys=True)}
+        return tuple(values.values())
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Shape) and self._identity == other._identity
+
+    def _check_parts(self, config: Config) -> None:
+        if self.experts and not self.expert_layers:
+            raise config.blame("model.experts", "has no effect, since model.layer_types leaves no layer with experts.")
+        for layer in self.layer_kinds:
+            for _, part, is_mixer in layer.branches:
+                if is_mixer and config.data.mask_documents and not part.separates_documents:
+                    problem = f"cannot be honoured by {part.title}, which does not take the documents' starts."
+                    raise config.blame("data.mask_documents", f"{problem} Add `document_starts` to its forward.")
+                if config.train.fp8 and not part.takes_fp8:
+                    raise config.blame("train.fp8", f"cannot be honoured by {part.title}, which does not declare it.")
 
     @property
     def gated(self) -> bool:
@@ -148,90 +118,133 @@ class Shape:
 
     @property
     def residual_std(self) -> float:
-        """Of layers that write to the residual stream, so that its variance does not grow with depth (as in GPT-2)."""
+        """The initial std of weights that write to the residual stream. It keeps the stream's variance as in GPT-2."""
         return self.residual_init_std or self.init_std / (2 * self.layers) ** 0.5
 
     @property
     def rotary_dim(self) -> int:
+        """The channels of a head that rotary positions turn."""
         if self.kv_lora_rank:
             return self.rotary_head_dim
         return int(self.head_dim * self.rotary_fraction) if self.positions == "rotary" else 0
 
     @property
     def norms(self) -> NormSpec:
-        return NormSpec(self.norm, self.norm_eps, float(self.zero_centered_norm))
+        return NormSpec(kind=self.norm, eps=self.norm_eps, offset=float(self.zero_centered_norm))
 
-    def spec(self, kind: type[Spec], **own: Any) -> Spec:
-        """Fills the dataclass's other fields with this shape's values of the same names."""
-        names = [field.name for field in fields(kind) if field.name not in own]  # type: ignore[arg-type]
-        return kind(**{name: getattr(self, name) for name in names}, **own)
+    def spec(self, spec_class: type[Spec], **given: Any) -> Spec:
+        """Build a dataclass. Its fields that are not `given` get this shape's values of the same names."""
+        names = [field.name for field in fields(spec_class) if field.name not in given]  # type: ignore[arg-type]
+        return spec_class(**{name: getattr(self, name) for name in names}, **given)
 
-    def _layer_spec(self, is_dense: bool, is_unrotated: bool, is_full: bool) -> LayerSpec:
-        width = self.rotary_dim if self.kv_lora_rank else self.head_dim
-        rotary = RotarySpec(self.rotary_base, self.rotary_dim, width, self.rotary_scaling, self.seq_len)
+    def attention_spec(self, is_unrotated: bool = False, is_full: bool = False) -> AttentionSpec:
+        """Describe the attention of a layer, which may be one of `unrotated_layers` or of `full_attention_layers`."""
+        rotary = RotarySpec(
+            base=self.rotary_base,
+            dim=self.rotary_dim,
+            width=self.rotary_dim if self.kv_lora_rank else self.head_dim,
+            scaling=self.rotary_scaling,
+            seq_len=self.seq_len,
+        )
         if self.window_rotary_base and not is_full:
             rotary = rotary._replace(base=self.window_rotary_base, scaling=None)
-        attention = self.spec(
+        sees_everything = is_full or (self.window or self.seq_len) >= self.seq_len
+        return self.spec(
             LatentAttentionSpec if self.kv_lora_rank else AttentionSpec,
             rotary=None if is_unrotated or not self.rotary_dim else rotary,
-            window=None if is_full or (self.window or self.seq_len) >= self.seq_len else self.window,
+            window=None if sees_everything else self.window,
         )
-        mlp = self.spec(MlpSpec, ffn_hidden=self.dense_ffn_hidden or self.ffn_hidden)
+
+    def _mlp_spec(self, is_dense: bool) -> Part:
         if self.experts and not is_dense:
-            mlp = self.spec(ExpertsSpec, layers=self.expert_layers)
-        return self.spec(LayerSpec, attention=attention, mlp=mlp, looks_ahead=False)
+            return self.spec(ExpertsSpec, expert=self.spec(MlpSpec), layers=self.expert_layers)
+        return self.spec(MlpSpec, ffn_hidden=self.dense_ffn_hidden or self.ffn_hidden)
+
+    def _plugin_spec(self, name: str) -> Part:
+        kind = PARTS[name]
+        part: Part = kind.describe(self, kind.settings.model_validate(self.parts.get(name, {})))
+        return part
+
+    def _layer_spec(self, layer_type: LayerType, is_dense: bool, is_unrotated: bool, is_full: bool) -> LayerSpec:
+        branches = []
+        if layer_type.mixer == ATTENTION:
+            branches.append(Branch("attention", self.attention_spec(is_unrotated, is_full), is_mixer=True))
+        elif layer_type.mixer != NONE:
+            branches.append(Branch("mixer", self._plugin_spec(layer_type.mixer), is_mixer=True))
+        if layer_type.mlp == MLP:
+            branches.append(Branch("mlp", self._mlp_spec(is_dense), is_mixer=False))
+        elif layer_type.mlp != NONE:
+            branches.append(Branch("mlp", self._plugin_spec(layer_type.mlp), is_mixer=False))
+        return self.spec(LayerSpec, branches=tuple(branches), is_mtp=False)
+
+    @cached_property
+    def _types(self) -> list[LayerType]:
+        return list(map(LayerType.parse, self.layer_types)) or [LayerType()] * self.layers
 
     @cached_property
     def layer_specs(self) -> list[LayerSpec]:
-        chosen = [set(some) for some in (self.dense_layers, self.unrotated_layers, self.full_attention_layers)]
+        """The model's layers in order. Those that are alike are one object."""
+        dense = set(self.dense_layers)
+        unrotated = set(self.unrotated_layers)
+        full = set(self.full_attention_layers)
         spec_of = cache(self._layer_spec)
-        layers = [spec_of(*(index in some for some in chosen)) for index in range(self.layers)]
-        return [self.vary_layer(self, *numbered) for numbered in enumerate(layers)] if self.vary_layer else layers
+        return [
+            spec_of(layer_type, index in dense, index in unrotated, index in full)
+            for index, layer_type in enumerate(self._types)
+        ]
 
     @cached_property
     def all_specs(self) -> list[LayerSpec]:
-        """With those of multi-token prediction, which go on the last stage."""
-        return self.layer_specs + [replace(self.layer_specs[-1], looks_ahead=True)] * self.prediction_layers
+        """The model's layers, and then those of multi-token prediction, which go on the last stage."""
+        return self.layer_specs + [replace(self.layer_specs[-1], is_mtp=True)] * self.prediction_layers
 
-    @property
+    @cached_property
     def expert_layers(self) -> int:
-        ahead = self.prediction_layers * (self.layers - 1 not in self.dense_layers)
-        return self.layers - len(self.dense_layers) + ahead if self.experts else 0
+        """The number of layers with experts, counting those of multi-token prediction."""
+        if not self.experts:
+            return 0
+        dense = set(self.dense_layers)
+        has_experts = [layer_type.mlp == MLP and index not in dense for index, layer_type in enumerate(self._types)]
+        return sum(has_experts) + (self.prediction_layers if has_experts[-1] else 0)
 
     @cached_property
     def layer_kinds(self) -> Counter[LayerSpec]:
+        """The different layers among `all_specs`, with how many there are of each."""
         return Counter(self.all_specs)
 
     @cached_property
+    def distinct_parts(self) -> list[Part]:
+        """The different parts of all layers, the mixers first."""
+        branches = (branch for layer in self.layer_kinds for branch in layer.branches)
+        return list(dict.fromkeys(branch.part for branch in sorted(branches, key=lambda branch: not branch.is_mixer)))
+
+    @cached_property
     def attentions(self) -> list[AttentionSpec]:
-        return [layer.attention for layer in self.layer_kinds if isinstance(layer.attention, AttentionSpec)]
+        """The softmax attention of each kind of layer that has one."""
+        return [layer.softmax_attention for layer in self.layer_kinds if layer.softmax_attention]
 
     @cached_property
     def _common_heads(self) -> int:
         return math.gcd(*(attention.heads for attention in self.attentions))
 
     def exchanges_heads(self, tp: int, cp: int) -> bool:
-        """Whether context parallelism can be Ulysses. Otherwise it gathers keys and values."""
+        """Say whether context parallelism can trade positions for heads, as Ulysses does. Otherwise it gathers keys."""
         return self._common_heads // tp % cp == 0
-
-    @cached_property
-    def max_tp(self) -> int:
-        """With more ranks, one would hold nothing of the vocabulary or of some MLP."""
-        tensors = (tensor for layer in self.layer_kinds for tensor in layer.mlp.tensors.values())
-        return min([self.vocab, *(one.shape[one.split] for one in tensors if one.split is not None)])
 
     @property
     def end_tensors(self) -> Tensors:
-        """Those before and after the layers."""
+        """The tensors before and after the layers."""
         table = TensorSpec((self.vocab, self.hidden), self.init_std, split=0)
         tensors = {"embedding.weight": table} | self.norms.tensors("final_norm", self.hidden)
         if self.positions == "learned":
             tensors["position_embedding.weight"] = TensorSpec((self.max_positions, self.hidden), self.init_std)
-        return tensors if self.tied_embeddings else tensors | {"output.weight": table}
+        if not self.tied_embeddings:
+            tensors["output.weight"] = table
+        return tensors
 
     @property
     def tensors(self) -> Tensors:
-        """By the names that checkpoints give them."""
+        """All of the model's tensors, by the names that checkpoints give them."""
         tensors = self.end_tensors
         for index, layer in enumerate(self.all_specs):
             tensors |= within(f"layers.{index}", layer.tensors)
@@ -239,29 +252,67 @@ class Shape:
 
     @property
     def num_parameters(self) -> int:
-        """As models are published: without the layers of multi-token prediction, which only training needs."""
-        groups = [(self.end_tensors, 1), *((layer.tensors, n) for layer, n in Counter(self.layer_specs).items())]
-        return sum(n * math.prod(one.shape) for tensors, n in groups for one in tensors.values() if not one.is_state)
+        """The parameters as models are published: without the layers of multi-token prediction."""
+        in_layers = sum(count * _parameters(layer.tensors) for layer, count in Counter(self.layer_specs).items())
+        return _parameters(self.end_tensors) + in_layers
 
     @property
     def logit_flops(self) -> int:
-        """Forward, per token."""
+        """The FLOPs of one token's forward pass through the output layer, once for each token that it predicts."""
         return 2 * self.hidden * self.vocab * (1 + self.prediction_layers)
 
     def step_flops(self, batch: int) -> int:
-        """Of forward and backward over `batch` sequences, without recomputation: MFU's model FLOPs."""
-        return 3 * batch * self.seq_len * (sum(layer.flops for layer in self.all_specs) + self.logit_flops)
+        """Count the model FLOPs that MFU goes by: both passes over `batch` sequences, without recomputation."""
+        forward_per_token = sum(layer.flops for layer in self.all_specs) + self.logit_flops
+        return 3 * batch * self.seq_len * forward_per_token  # the backward pass takes twice the forward pass's
+
+
+def _parameters(tensors: Tensors) -> int:
+    return sum(math.prod(tensor.shape) for tensor in tensors.values() if not tensor.is_state)
+
+
+def _as_json(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _derived_values(model: ModelSettings, seq_len: int) -> dict[str, Any]:
+    """Work out the settings whose defaults depend on others, and spell out those that stand for several layers."""
+    head_dim = model.head_dim or model.hidden // model.heads
+    usual_width = 4 * model.hidden
+    if model.activation in GATED:  # three matrices in place of two, with as many parameters
+        usual_width = -(-8 * model.hidden // (3 * _GATED_WIDTH_MULTIPLE)) * _GATED_WIDTH_MULTIPLE
+    ffn_hidden = model.ffn_hidden or usual_width
+    values: dict[str, Any] = {
+        "seq_len": seq_len,
+        "kv_heads": model.kv_heads or model.heads,
+        "head_dim": head_dim,
+        "value_head_dim": model.value_head_dim or head_dim - model.rotary_head_dim,
+        "ffn_hidden": ffn_hidden,
+        "dense_ffn_hidden": model.dense_ffn_hidden or ffn_hidden,
+        "max_positions": model.max_positions or seq_len,
+        "attention_dropout": model.dropout if model.attention_dropout is None else model.attention_dropout,
+    }
+    if model.shared_ffn_hidden is None:
+        values["shared_ffn_hidden"] = model.shared_experts * ffn_hidden
+    for key in LAYER_LISTS:
+        values[key] = layers_in(getattr(model, key), model.layers)
+    if len(values["full_attention_layers"]) == model.layers:
+        values["window"] = None
+
+    pattern = list(map(LayerType.parse, model.layer_types))
+    is_usual = all(layer_type == LayerType() for layer_type in pattern)
+    values["layer_types"] = () if is_usual else tuple(map(str, islice(cycle(pattern), model.layers)))
+    values["parts"] = {name: given for name, given in model.parts.items() if any(name in one for one in pattern)}
+    return values
 
 
 def idle_settings(model: ModelSettings, shape: Shape) -> dict[str, str]:
-    """The keys that are set over the family's and change nothing, each with the key that it needs."""
-    needs = {key: needed for needed, keys in _ONLY_WITH.items() for key in keys.split()}
-    needs |= {"shared_experts": "shared_ffn_hidden" if shape.experts else "experts"}
+    """Find the keys that are set over the family's and change nothing. Return each with the key that it needs."""
+    needs = _PREREQUISITES | {"shared_experts": "shared_ffn_hidden" if shape.experts else "experts"}
     preset = FAMILIES[model.family].preset
-    return {
-        key: needed
-        for key, needed in needs.items()
-        if not (getattr(shape, needed) or getattr(model, needed))
-        and getattr(model, key)
-        not in (ModelSettings.model_fields[key].default, getattr(Shape, key, 0), preset.get(key))
-    }
+    idle = {}
+    for key, needed in needs.items():
+        harmless = (ModelSettings.model_fields[key].default, Shape.model_fields[key].default, preset.get(key))
+        if not (getattr(shape, needed) or getattr(model, needed)) and getattr(model, key) not in harmless:
+            idle[key] = needed
+    return idle

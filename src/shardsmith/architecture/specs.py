@@ -1,31 +1,55 @@
-"""What a layer and its parts state about themselves. The model, its sharding, the counts and the planner read it."""
+"""What a part of a layer states about itself: its tensors, its costs, and the layouts that it works in.
+
+The model's modules, the sharding, the counts of parameters and FLOPs, and the planner all read these statements.
+"""
 
 from abc import ABC, abstractmethod
-from collections import Counter
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from shardsmith.config.layout import Layout
 from shardsmith.config.model import RotaryScaling
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from shardsmith.architecture.attention import AttentionSpec
+
+# From a tensor's name and the run's seed to all of its initial values, on the CPU.
+Initializer = Callable[[str, int], "Tensor"]
+
+
+class Violation(NamedTuple):
+    """A rule that a layout breaks."""
+
+    key: str  # the layout key most to blame
+    rule: str
 
 
 class TensorSpec(NamedTuple):
+    """One named tensor of the model, as a checkpoint holds it."""
+
     shape: tuple[int, ...]
-    std: float = 0.0  # of the initial values
+    std: float = 0.0  # of the initial values, which are normally distributed
     mean: float = 0.0
     split: int | None = None  # the dim that tp splits; with None, every rank holds a copy
     max_parts: int | None = None  # it divides tp or is a multiple of it. With more ranks, neighbours hold copies
     is_partial: bool = False  # a copy that works between split matmuls, so each rank has a term of its gradient
     is_expert: bool = False  # ep deals it to one rank
-    is_table: bool = False  # each row stands for a choice, as in a router
+    is_table: bool = False  # a matrix that is no map from features to features, such as a router's
     is_state: bool = False  # no parameter: it has no gradient, and each rank with its layer holds all of it, in fp32
+    initializer: Initializer | None = None  # in place of `std` and `mean`
 
     def num_parts(self, tp: int) -> int:
-        return 1 if self.split is None else min(tp, self.max_parts or tp)
+        """Count the different parts into which so many tensor parallel ranks split it."""
+        if self.split is None:
+            return 1
+        return min(tp, self.max_parts or tp)
 
     @property
     def is_linear_map(self) -> bool:
-        """From features to features. In a layer, these are the tensors that Muon updates."""
+        """Whether it maps features to features. In a layer, these are the tensors that Muon updates and FP8 rounds."""
         return len(self.shape) == 2 and min(self.shape) > 1 and not self.is_table
 
 
@@ -33,26 +57,38 @@ Tensors = dict[str, TensorSpec]  # by name
 
 
 def within(prefix: str, tensors: Tensors) -> Tensors:
+    """Put a prefix and a dot before the names of some tensors."""
     return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
 
 
 def linear_tensors(name: str, weight: TensorSpec, has_bias: bool = False) -> Tensors:
-    """`weight` is (out, in). Where its inputs are split, the bias is added after the sum over ranks."""
-    bias = weight._replace(shape=weight.shape[:1], std=0.0, mean=0.0, split=0 if weight.split == 0 else None)
-    return within(name, {"weight": weight, "bias": bias} if has_bias else {"weight": weight})
+    """Describe a linear layer whose `weight` is (out, in).
+
+    Where its inputs are split, the bias is whole, and is added after the sum over ranks.
+    """
+    tensors = {"weight": weight}
+    if has_bias:
+        split = 0 if weight.split == 0 else None
+        tensors["bias"] = weight._replace(shape=weight.shape[:1], std=0.0, mean=0.0, split=split, initializer=None)
+    return within(name, tensors)
 
 
 class NormSpec(NamedTuple):
+    """An RMSNorm or a LayerNorm, of any width."""
+
     kind: str  # as in `model.norm`
     eps: float
     offset: float = 0.0  # the gain is this plus the weight
 
-    def tensors(self, name: str, width: int, **placing: Any) -> Tensors:
-        weight = TensorSpec((width,), mean=1.0 - self.offset, **placing)
+    def tensors(self, name: str, width: int, **placement: Any) -> Tensors:
+        """Describe one such norm. `placement` holds further fields of its `TensorSpec`."""
+        weight = TensorSpec((width,), mean=1.0 - self.offset, **placement)
         return linear_tensors(name, weight, has_bias=self.kind == "layer")
 
 
 class RotarySpec(NamedTuple):
+    """Rotary positions. Layers with equal ones share their tables of cosines and sines."""
+
     base: float
     dim: int  # the channels that turn
     width: int  # of the tables: those, and then channels that stay
@@ -61,27 +97,30 @@ class RotarySpec(NamedTuple):
 
 
 class Load(NamedTuple):
-    """One micro batch on one rank. The defaults are one token on one device."""
+    """One micro batch on one rank, for which a part states its cost. The defaults are one token on one device."""
 
     tokens: float = 1
-    stream: float = 0  # bytes that pass between layers
-    element: int = 2  # bytes
+    stream_bytes: float = 0  # of the residual stream, which sequence parallelism scatters over the ranks
+    element_bytes: int = 4
     tp: int = 1
+    cp: int = 1
     ep: int = 1
     expert_tp: int = 1  # the ranks that split one expert; tp's others split the tokens
     is_compiled: bool = False
-    fuses_gate: bool = False
-    widens: bool = False  # 16-bit matmuls run on fp32 copies
-    by_module: bool = False  # Transformer Engine's kernels, and its modules as the levels of recomputation
+    fuses_gate: bool = False  # the activation and the gate's product are one kernel
+    emulates_16_bit: bool = False  # 16-bit matmuls run on fp32 copies
+    uses_transformer_engine: bool = False  # its kernels, and its modules as the levels of recomputation
     ep_nodes: int = 1  # that tokens are relayed to; with 1, they go straight to their experts
     pads_values: bool = True  # of latent attention, to the width of its keys
 
     def stream_rows(self, hidden: int) -> float:
-        """The tokens that a matmul sees which tp does not split."""
-        return self.stream / hidden / self.element or self.tokens
+        """Count the tokens that a matmul sees which tp does not split."""
+        return self.stream_bytes / hidden / self.element_bytes or self.tokens
 
 
 class Matmul(NamedTuple):
+    """A product of activations with a matrix of weights."""
+
     rows: float  # of all groups together
     width_in: float
     width_out: float
@@ -89,106 +128,91 @@ class Matmul(NamedTuple):
 
 
 class ByOperator(NamedTuple):
-    """A figure for each level of recomputation by operator."""
+    """A figure for each level of recomputation by operator, under its name in `layout.recompute`."""
 
     pointwise: float = 0
     mlp: float = 0
     matmuls: float = 0
 
 
+Role = Literal["layer", "mixer", "mlp"]  # a layer's own work is its norms, its dropout and its residual sums
+
+
 class Cost(NamedTuple):
-    """Of a `Load`'s forward pass; all but the matmuls in bytes. Attention's kernel is left to the planner."""
+    """What the forward pass of a `Load` costs. The kernel of softmax attention is left to the planner."""
 
     matmuls: tuple[Matmul, ...]  # in order
-    traffic: float  # read and written by fully fused pointwise kernels
-    kept: float  # for the backward pass, besides the part's input
-    scratch: float = 0  # the most that the backward pass adds
-    deferred: float = 0  # the matmuls' inputs and output gradients, which zero_bubble keeps for the weight gradients
-    routed: float = 0  # sent to experts
-    results: ByOperator = ByOperator()  # kept in place of all that, where the rest is computed again
-    operands: float = 0  # of `kept`: pointwise results that only a weight's gradient reads, and FP8 rounds first
-    relayed: float = 0  # sent to the experts' nodes, where `routed` then travels inside them
+    traffic_bytes: float  # read and written by fully fused pointwise kernels
+    saved_bytes: float  # activations that are saved for the backward pass, besides the part's input
+    scratch_bytes: float = 0  # the most that the backward pass adds
+    deferred_bytes: float = 0  # the matmuls' inputs and output gradients, which zero_bubble holds for later
+    routed_bytes: float = 0  # sent to experts
+    checkpointed_bytes: ByOperator = ByOperator()  # saved in place of `saved_bytes`, where the rest is recomputed
+    operand_bytes: float = 0  # of `saved_bytes`: pointwise results that only a weight's gradient reads
+    relayed_bytes: float = 0  # sent to the experts' nodes, where `routed_bytes` then travel inside them
+    core_saved_bytes: float = 0  # of `saved_bytes`: what selective recomputation drops, by repeating the whole part
+    core_flops: float = 0  # in matmuls that have no weights
+    context_bytes: float = 0  # of whole sequences, which cp gathers before the part and scatters after it
+    role: Role = "layer"  # which `LayerSpec.costs` fills in
 
 
 class Part(ABC):
-    """A branch of a layer, as a frozen dataclass. `model.transformer.MODULES` names the module that computes it."""
+    """A branch of a layer, as a frozen dataclass: a mixer, which moves information between tokens, or an MLP.
+
+    `model.block.MODULES` names the module that computes it. Every part works under data and pipeline parallelism,
+    recomputation and compiling. Anything else is refused unless the part declares it here.
+    """
+
+    @property
+    def title(self) -> str:
+        """What messages call it."""
+        return type(self).__name__
 
     @property
     @abstractmethod
-    def tensors(self) -> Tensors: ...
+    def tensors(self) -> Tensors:
+        """Its tensors, by their names inside the part."""
 
     @abstractmethod
     def cost(self, load: Load) -> Cost: ...
 
     def costs(self, load: Load) -> tuple[Cost, ...]:
-        """One for each branch of its own that tp splits."""
+        """Return a cost for each of its own branches that tensor parallelism splits."""
         return (self.cost(load),)
 
+    def violations(self, layout: Layout) -> Iterator[Violation]:
+        """Yield the rules of its own that a layout's tp and cp break. A part that splits overrides this."""
+        for key in ("tp", "cp"):
+            if getattr(layout, key) > 1:
+                yield Violation(key, f"{self.title} does not declare how {key} splits it, so {key} must be 1")
+
+    def check(self, layout: Layout, device: "torch.device", dtype: "torch.dtype") -> None:  # noqa: B027
+        """Try it on a rank before the model is built, and raise an `InputError` if it is not what it declares."""
+
+    @property
+    def takes_fp8(self) -> bool:
+        """Whether it says how it runs in a model whose linear maps round their operands to 8 bits."""
+        return False
+
+    @property
+    def separates_documents(self) -> bool:
+        """Whether, as a mixer, it lets nothing pass from one document to the next when it is given their starts."""
+        return False
+
     @property
     def core_flops(self) -> int:
-        """Forward, per token, in matmuls that have no weights."""
+        """The FLOPs of one token's forward pass in matmuls that have no weights."""
         return 0
 
+    @property
+    def softmax_attention(self) -> "AttentionSpec | None":
+        """The attention at its core, if it has one.
 
-@dataclass(frozen=True)
-class LayerSpec:
-    """Two parts, each of which reads the stream and adds to it."""
-
-    attention: Part
-    mlp: Part
-    hidden: int
-    norms: NormSpec
-    norm_placement: str
-    dropout: float
-    parallel_residual: bool
-    looks_ahead: bool = False  # in multi-token prediction: it first merges a later token's embedding into the stream
-    init_std: float = 0.0  # of that merge
-
-    @cached_property
-    def tensors(self) -> Tensors:
-        tensors: Tensors = {}
-        for name, part in (("attention", self.attention), ("mlp", self.mlp)):
-            if self.norm_placement != "after":
-                tensors |= self.norms.tensors(f"{name}_norm", self.hidden)
-            tensors |= within(name, part.tensors)
-            if self.norm_placement != "before":
-                tensors |= self.norms.tensors(f"{name}_out_norm", self.hidden)
-        if self.looks_ahead:
-            tensors |= linear_tensors("merge", TensorSpec((self.hidden, 2 * self.hidden), self.init_std))
-            for name in ("embedding_norm", "hidden_norm", "final_norm"):
-                tensors |= self.norms.tensors(name, self.hidden)
-        return tensors
-
-    @cached_property
-    def tensor_counts(self) -> Counter[TensorSpec]:
-        """Hundreds of experts are a few entries here."""
-        return Counter(self.tensors.values())
-
-    def costs(self, load: Load) -> tuple[Cost, ...]:
-        # Each norm's input and output, and a byte for each element that dropout saw. Compiled, it draws some anew.
-        masks = bool(self.dropout) * ((0 if self.parallel_residual else 1) if load.is_compiled else 2)
-        kept = load.stream * ((3 if self.parallel_residual else 4) + masks / load.element)
-        further_norms = 2 * (self.norm_placement == "both") + 3 * self.looks_ahead
-        kept += load.stream * (
-            further_norms + 2 * self.looks_ahead - load.is_compiled * (self.norm_placement == "both")
-        )
-        merge = Matmul(load.stream_rows(self.hidden), 2 * self.hidden, self.hidden)
-        own = Cost((merge,) * self.looks_ahead, load.stream * ((13 if self.dropout else 10) + 2 * further_norms), kept)
-        # The input, and the branches' results as far as a norm needs them.
-        is_last_needed = self.looks_ahead or self.norm_placement != "before"
-        branches = (not self.parallel_residual) + is_last_needed + self.looks_ahead
-        given = load.stream * (1 + self.looks_ahead)
-        parts = *self.attention.costs(load), *self.mlp.costs(load)
-        normed = (1 + (not any(part.routed for part in parts))) * (self.norm_placement != "after")
-        results = ByOperator(both := given + branches * load.stream, both, given)
-        return own._replace(results=results, operands=normed * load.stream), *parts
+        That gets a mask and a rotation, and the planner times its kernel.
+        """
+        return None
 
     @property
-    def core_flops(self) -> int:
-        return self.attention.core_flops + self.mlp.core_flops
-
-    @cached_property
-    def flops(self) -> int:
-        """Forward, per token. A multiply-add counts as 2; norms, softmax and the router are left out."""
-        matmuls = (matmul for cost in self.costs(Load()) for matmul in cost.matmuls)
-        return round(sum(2 * one.rows * one.width_in * one.width_out for one in matmuls)) + self.core_flops
+    def routes_tokens(self) -> bool:
+        """Whether it sends tokens to experts, and records their load."""
+        return False

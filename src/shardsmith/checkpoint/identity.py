@@ -7,26 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from shardsmith.architecture.shape import Shape
+from shardsmith.config.effects import LEARNING, keys_with
 from shardsmith.config.settings import Config
 from shardsmith.config.validation import default_of
 from shardsmith.errors import InputError
 
 Identity = dict[str, dict[str, Any]]
 
-CONTEXT_KEYS = ("model.rotary_base", "model.rotary_scaling", "model.window_rotary_base", "model.attention_scale")
-# These are in a model's shape, yet the stored weights stay valid when they change.
-_SOFT_SHAPE_KEYS: tuple[str, ...] = ("model.seq_len", "model.dropout", "model.attention_dropout", "model.balance_loss")
-_SOFT_SHAPE_KEYS += ("model.balance_bias_rate", "model.prediction_loss", "model.window")
-_SOFT_SHAPE_KEYS += CONTEXT_KEYS
-# Every other key of these sections is compared, so that a new one cannot be forgotten.
-_NOT_COMPARED = {
-    # What these come to is the tokens, which are compared.
-    "data": {"paths", "weights", "formats", "file_list", "synthetic", "text_key", "merge_file"}
-    | {"trust_remote_code", "cache_dir", "document_tokens", "names", "token_dtype", "validation_paths", "stages"}
-    | {"rebuild_tokenizer"},
-    "train": {"steps", "tokens", "precision", "fp8", "compile", "loss_scale", "loss_scale_window", "skip_steps"},
-    "optimizer": {"state_precision", "anneal_steps"},
-}
 WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 _SAMPLED_BLOCKS, _BLOCK_BYTES = 16, 2**16
@@ -54,12 +41,12 @@ def identify(config: Config) -> Identity:
         del model["model.max_positions"]
     if (model["model.window"] or 0) >= config.data.seq_len:
         model["model.window"] = None
-    recipe = {key: model.pop(key) for key in _SOFT_SHAPE_KEYS}
-    del recipe["model.seq_len"]
-    for section, free in _NOT_COMPARED.items():
-        recipe |= {f"{section}.{key}": value for key, value in getattr(config, section) if key not in free}
-    recipe |= {"data.tokenizer": known_by_content(config.data.tokenizer, TOKENIZER_FILES)}
-    recipe |= {"data.bos": bool(config.data.bos), "run.eval_batches": config.run.eval_batches}
+    del model["model.seq_len"]
+    recipe = {}
+    for key in keys_with(LEARNING, Config):
+        recipe[key] = model.pop(key) if key in model else config.value(key)
+    recipe["data.tokenizer"] = known_by_content(config.data.tokenizer, TOKENIZER_FILES)
+    recipe["data.bos"] = bool(config.data.bos)
     kept = {
         "data.formats": config.data.formats,
         "data.rebuild_tokenizer": bool(config.data.rebuild_tokenizer),

@@ -19,7 +19,6 @@ from shardsmith.config.native import read_file
 from shardsmith.config.secrets import without_commands
 from shardsmith.config.settings import Config, DataSettings
 from shardsmith.config.stored import read_stored
-from shardsmith.config.values import FileFormat
 from shardsmith.data.documents import DataFile
 from shardsmith.data.kinship import as_known
 from shardsmith.data.listing import Match, entries, list_entry, match_paths, pair_at
@@ -31,7 +30,7 @@ from shardsmith.files import LineFollower, write_atomically
 from shardsmith.run_folder import RunFolder
 
 _FINGERPRINT = "data.paths and data.weights (fingerprint)"
-_FORMATS: dict[str, FileFormat] = {".parquet": "parquet", ".pq": "parquet"}
+_FORMATS: dict[str, str] = {".parquet": "parquet", ".pq": "parquet"}
 _FORMATS |= dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl")
 
 
@@ -86,9 +85,9 @@ def _listings(then: DataSettings, now: DataSettings) -> Iterator[tuple[DataSetti
                 yield data, matches
 
 
-def _formats(then: DataSettings, now: DataSettings) -> dict[str, FileFormat]:
+def _formats(then: DataSettings, now: DataSettings) -> dict[str, str]:
     """Of the files that are no longer taken, or no longer read in that way, unless they are listed."""
-    formats: dict[str, FileFormat] = {}
+    formats: dict[str, str] = {}
     for data, matches in _listings(then, now):
         for match in matches:
             today = set()

@@ -23,9 +23,14 @@ TokenizerName = Annotated[
     ),
 ]
 MergeFile = Annotated[str | None, typer.Option(help="GPT-2's merges.txt, which goes with its vocab.json.")]
-TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Let the tokenizer's own Python code run.")]
+TrustRemoteCode = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Let the Python code of plug-ins, and of the --tokenizer, run.")
+]
+TrustParentCode = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Let plug-ins run that only the run of run.init_from lists.")
+]
 TrustConfigCode = Annotated[
-    bool, typer.Option("--trust-remote-code", help="Run the trainer's own code, where only that knows the config.")
+    bool, typer.Option("--trust-remote-code", help="Let plug-ins run, and a config that is another trainer's code.")
 ]
 
 
@@ -50,6 +55,6 @@ class TakesCommand(TyperCommand):
 def tokenizer_choice(name: str | None, merge_file: str | None, trust_remote_code: bool) -> "TokenizerChoice | None":
     from shardsmith.data.tokenizers import TokenizerChoice
 
-    if name is None and (merge_file or trust_remote_code):
-        raise typer.BadParameter("--merge-file and --trust-remote-code go with --tokenizer.")
+    if name is None and merge_file:
+        raise typer.BadParameter("--merge-file goes with --tokenizer.")
     return None if name is None else TokenizerChoice(name, merge_file, trust_remote_code)

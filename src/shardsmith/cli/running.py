@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shardsmith.cli.arguments import DryRun, Json, Sources
+from shardsmith.cli.arguments import DryRun, Json, Sources, TrustParentCode
 from shardsmith.cli.output import Output
 from shardsmith.errors import InputError
 
@@ -88,12 +88,13 @@ def train(
         bool, typer.Option("--allow-changes", help="Resume although the data, seed, batch or schedule has changed.")
     ] = False,
     dry_run: DryRun = False,
+    trust_remote_code: TrustParentCode = False,
     json: Json = False,
 ) -> None:
     """Train, resuming from run.dir if it holds a checkpoint."""
-    from shardsmith.api.configs import load_config
+    from shardsmith.api.configs import load_to_run
 
-    output, config = Output(json), load_config(*sources, trust_remote_code=True)
+    output, config = Output(json), load_to_run(*sources, trust_remote_code=trust_remote_code)
     flags = [*[f"--step={step}"] * (step is not None), *["--allow-changes"] * allow_changes]
     if not queue(config, output, ["train", *flags], sources, dry_run):
         output.result(show_training(config, output, step=step, allow_changes=allow_changes))
@@ -104,29 +105,30 @@ def tune(
     then_train: Annotated[bool, typer.Option("--train", help="Go on to train with the winner.")] = False,
     rehearses: Annotated[bool, typer.Option("--rehearse", help="Rehearse each layout on one device.")] = False,
     dry_run: DryRun = False,
+    trust_remote_code: TrustParentCode = False,
     json: Json = False,
 ) -> None:
     """Measure layouts, and write the results under run.dir/tune. Goes on from where it was stopped."""
-    from shardsmith.api.configs import load_config
+    from shardsmith.api.configs import load_to_run
 
-    output, config = Output(json), load_config(*sources, trust_remote_code=True)
+    output, config = Output(json), load_to_run(*sources, trust_remote_code=trust_remote_code)
     if rehearses and (then_train or dry_run):
         raise InputError("--rehearse runs here, on one device. Use --train or --dry-run in a later command.")
     if rehearses or not queue(config, output, ["tune", *["--train"] * then_train], sources, dry_run):
         output.result(show_tuning(config, output, then_train, rehearses))
 
 
-def rehearse(sources: Sources, json: Json = False) -> None:
+def rehearse(sources: Sources, trust_remote_code: TrustParentCode = False, json: Json = False) -> None:
     """Measure a large layout on one device.
 
     One rank of each pipeline stage runs, which gives its memory and its compute time.
     """
     from shardsmith.api import rehearsing
-    from shardsmith.api.configs import load_config
+    from shardsmith.api.configs import load_to_run
     from shardsmith.report.tables import stage_table
 
     output = Output(json)
-    found = rehearsing.rehearse(load_config(*sources))
+    found = rehearsing.rehearse(load_to_run(*sources, trust_remote_code=trust_remote_code))
     output.table(f"Measured on one {found['rehearsed_on']}:", stage_table(found["stages"]))
     fits = {"safe": "fits", "narrow": "barely fits", "no": "does not fit"}[found["fit"]]
     output.say(

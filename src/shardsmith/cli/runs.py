@@ -7,7 +7,15 @@ from typing import Annotated, Any
 
 import typer
 
-from shardsmith.cli.arguments import Force, Json, MergeFile, TokenizerName, TrustRemoteCode, tokenizer_choice
+from shardsmith.cli.arguments import (
+    Force,
+    Json,
+    MergeFile,
+    TokenizerName,
+    TrustConfigCode,
+    TrustRemoteCode,
+    tokenizer_choice,
+)
 from shardsmith.cli.output import Output
 
 
@@ -71,7 +79,12 @@ def export(
 
     output = Output(json)
     made = model_export.export(
-        run_dir, out_dir, step, precision.value, tokenizer_choice(tokenizer, merge_file, trust_remote_code)
+        run_dir,
+        out_dir,
+        step,
+        precision.value,
+        tokenizer_choice(tokenizer, merge_file, trust_remote_code),
+        trust_remote_code,
     )
     output.say(f"Wrote step {made['step']} as a {made['architecture']} to {made['folder']}")
     output.result(made)
@@ -83,6 +96,7 @@ def evaluate(
         list[str] | None, typer.Argument(metavar="[FILE | key=value]...", help="Default: the run's validation data.")
     ] = None,
     step: Annotated[int | None, typer.Option(help="Default: the newest checkpoint.")] = None,
+    trust_remote_code: TrustConfigCode = False,
     json: Json = False,
 ) -> None:
     """Give a checkpoint's loss, perplexity and bits per byte, for each source."""
@@ -91,7 +105,13 @@ def evaluate(
     from shardsmith.report.tables import loss_table
 
     output, overrides = Output(json), [word for word in sources or [] if as_override(word)]
-    found = evaluating.evaluate(run_dir, step, [word for word in sources or [] if word not in overrides], overrides)
+    found = evaluating.evaluate(
+        run_dir,
+        step,
+        [word for word in sources or [] if word not in overrides],
+        overrides,
+        trust_remote_code=trust_remote_code,
+    )
     output.table(f"Step {found['step']:,}:", loss_table(found))
     output.result(found)
 
@@ -114,7 +134,7 @@ def generate(
 
     output, choice = Output(json), tokenizer_choice(tokenizer, merge_file, trust_remote_code)
     sampling = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
-    found = evaluating.generate(run_dir, prompt, step, choice=choice, **sampling)
+    found = evaluating.generate(run_dir, prompt, step, choice=choice, trust_remote_code=trust_remote_code, **sampling)
     text = prompt + found["continuation"]  # in which no control code may reach the terminal
     output.say("".join(one if one.isprintable() or one in "\n\t" else repr(one)[1:-1] for one in text))
     output.result(found)

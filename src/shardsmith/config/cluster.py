@@ -6,6 +6,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from shardsmith.config.effects import (
+    COMMAND,
+    OPERATION,
+    PATH,
+    PATH_OR_NAME,
+    SPEED,
+    Settings,
+    setting,
+)
 from shardsmith.config.values import MAX_DEVICES, Count, Devices, Folder, Listed, Rate, Section, SettingError
 
 _SLURM_TIME = re.compile(r"(?:(\d+)-)?(\d+(?::\d+){0,2})")
@@ -66,30 +75,30 @@ class SlurmSettings(Section):
         return self.save_seconds or min(_USUAL_SAVE_SECONDS, quarter or _USUAL_SAVE_SECONDS)
 
 
-class ClusterSettings(Section):
-    device: Literal["auto", "cpu", "cuda", "xpu", "hpu"] = "auto"
+class ClusterSettings(Settings):
+    device: Literal["auto", "cpu", "cuda", "xpu", "hpu"] = setting("auto", SPEED)
     """What runs it. ROCm is `cuda`."""
-    hardware: str | None = None
+    hardware: str | None = setting(None, OPERATION | PATH_OR_NAME)
     """What the planner assumes: a profile's name or file. Default: this machine."""
-    network_gbps: Rate | None = None
+    network_gbps: Rate | None = setting(None, OPERATION)
     """Gigabits per second between nodes, per node. Default: the profile's."""
-    price_per_device_hour: Rate | None = None
+    price_per_device_hour: Rate | None = setting(None, OPERATION)
     """In any currency. `plan` then gives the run's cost."""
-    nodes: Devices = 1
+    nodes: Devices = setting(1, SPEED)
     """Machines. Left out, it is all those of a hostfile or an allocation; with fewer, the rest are spares."""
-    devices_per_node: Devices | None = None
+    devices_per_node: Devices | None = setting(None, SPEED)
     """On cpu: processes, which may outnumber the cores. Default: the layout's; all accelerators; up to 4 on cpu."""
-    memory_limit_gib: Rate | None = None
+    memory_limit_gib: Rate | None = setting(None, SPEED)
     """Per device; enforced, on cpu too."""
-    launcher: Literal["local", "ssh", "slurm"] = "local"
+    launcher: Literal["local", "ssh", "slurm"] = setting("local", OPERATION)
     """What starts the ranks. With a hostfile, the default is `ssh`."""
-    hostfile: Folder | None = None
+    hostfile: Folder | None = setting(None, OPERATION | PATH)
     """For `ssh`: a file with a line such as `host slots=8` for each machine."""
-    ssh_options: Words = []
+    ssh_options: Words = setting([], OPERATION | COMMAND)
     """Given to ssh, such as `-p 2222`."""
-    setup: Annotated[list[str], Listed] = []
+    setup: Annotated[list[str], Listed] = setting([], OPERATION | COMMAND)
     """Shell lines for the top of the sbatch script, or for each ssh host, such as `module load cuda`."""
-    slurm: SlurmSettings = SlurmSettings()
+    slurm: SlurmSettings = setting(SlurmSettings(), OPERATION | COMMAND)
     """See the next table."""
 
     @field_validator("slurm", mode="before")

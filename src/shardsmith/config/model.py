@@ -4,16 +4,29 @@ import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     Field,
     SerializeAsAny,
     ValidatorFunctionWrapHandler,
     WrapValidator,
-    field_validator,
     model_validator,
 )
 
+from shardsmith.config.effects import (
+    DETAIL,
+    FREE_FOR_PRETRAINED,
+    LEARNING,
+    PATH_OR_NAME,
+    PER_CHECKPOINT,
+    REQUIRED,
+    WEIGHTS,
+    Settings,
+    setting,
+)
 from shardsmith.config.families import FAMILIES
+from shardsmith.config.layer_types import check_layer_type
 from shardsmith.config.values import (
+    MAX_LAYERS,
     Count,
     Experts,
     Folder,
@@ -26,7 +39,6 @@ from shardsmith.config.values import (
     SettingError,
     Share,
     Width,
-    nearest,
 )
 
 
@@ -85,130 +97,135 @@ def layers_in(chosen: tuple[int, ...] | str, layers: int) -> tuple[int, ...]:
 
 # Numbers, or a slice of them, which suits any depth.
 SomeLayers = Annotated[tuple[Natural, ...], Listed, WrapValidator(_some_layers), SerializeAsAny()]
+LayerType = Annotated[str, AfterValidator(check_layer_type)]
 
 
-class ModelSettings(Section):
-    family: str = "llama"
+class ModelSettings(Settings):
+    family: str = setting("llama", WEIGHTS | FREE_FOR_PRETRAINED)
     """A preset of the block's options; see [the families](models.md)."""
-    layers: Layers
+    layers: Layers = setting(REQUIRED, WEIGHTS)
     """Transformer blocks."""
-    hidden: Width
+    hidden: Width = setting(REQUIRED, WEIGHTS)
     """Width of the residual stream."""
-    heads: Width
+    layer_types: Annotated[tuple[LayerType, ...], Listed, Field(max_length=MAX_LAYERS)] = setting((), WEIGHTS)
+    """What each layer is: a list, or a shorter pattern that repeats. See [layer types](plugins.md#layer-types)."""
+    parts: dict[str, dict[str, Any]] = setting({}, WEIGHTS)
+    """The settings of the mixers and MLPs that plug-ins add, under their names."""
+    heads: Width = setting(REQUIRED, WEIGHTS)
     """Query heads."""
-    kv_heads: Width | None = None
+    kv_heads: Width | None = setting(None, WEIGHTS)
     """Key and value heads. Default: `heads`."""
-    head_dim: Width | None = None
+    head_dim: Width | None = setting(None, WEIGHTS)
     """Default: `hidden / heads`."""
-    ffn_hidden: Width | None = None
+    ffn_hidden: Width | None = setting(None, WEIGHTS)
     """Real width of one branch, or of one expert. Default: 4 x `hidden`; with a gate, 8/3 x, rounded up to 64."""
-    vocab: Width | None = None
+    vocab: Width | None = setting(None, WEIGHTS)
     """Token ids. Default: the tokenizer's."""
-    tied_embeddings: bool = False
+    tied_embeddings: bool = setting(False, WEIGHTS)
     """The output layer shares the embedding's weights."""
-    dropout: Share = 0.0
+    dropout: Share = setting(0.0, LEARNING | FREE_FOR_PRETRAINED)
     """On the embeddings and on each branch's output."""
-    attention_dropout: Share | None = None
+    attention_dropout: Share | None = setting(None, LEARNING | FREE_FOR_PRETRAINED)
     """On the attention probabilities. Default: `dropout`."""
-    experts: Experts = 0
+    experts: Experts = setting(0, WEIGHTS)
     """Experts per layer; 0 is a dense model."""
-    dense_layers: SomeLayers = ()
+    dense_layers: SomeLayers = setting((), WEIGHTS, needs="experts")
     """With experts: the layers that have one MLP instead. A list, counted from 0, or a slice such as `":3"`."""
-    dense_ffn_hidden: Width | None = None
+    dense_ffn_hidden: Width | None = setting(None, WEIGHTS, needs="dense_layers")
     """The width of those. Default: `ffn_hidden`."""
-    top_k: Natural = 0
+    top_k: Natural = setting(0, WEIGHTS)
     """Experts per token."""
-    normalize_top_k: bool = True
+    normalize_top_k: bool = setting(True, WEIGHTS)
     """Rescale the chosen experts' weights to sum to 1."""
-    balance_loss: NonNegative = 0.01
+    balance_loss: NonNegative = setting(0.01, LEARNING | FREE_FOR_PRETRAINED | DETAIL)
     """Weight of the loss that evens out the experts' load."""
-    balance_bias: bool = False
+    balance_bias: bool = setting(False, WEIGHTS | DETAIL, needs="experts")
     """Evens out their load with a bias on the choice alone, which follows each step's counts."""
-    balance_bias_rate: NonNegative = 0.001
+    balance_bias_rate: NonNegative = setting(0.001, LEARNING | FREE_FOR_PRETRAINED | DETAIL, needs="balance_bias")
     """How far that bias moves in a step."""
-    router: Literal["softmax", "sigmoid"] = "softmax"
+    router: Literal["softmax", "sigmoid"] = setting("softmax", WEIGHTS, needs="experts")
     """Turns the router's logits into scores."""
-    router_bias: bool = False
+    router_bias: bool = setting(False, WEIGHTS, needs="experts")
     """A learned bias on those logits."""
-    expert_groups: Count = 1
+    expert_groups: Count = setting(1, WEIGHTS, needs="experts")
     """The experts form this many groups, each ranked by the sum of its two best scores."""
-    top_groups: Count = 1
+    top_groups: Count = setting(1, WEIGHTS, needs="experts")
     """A token's experts come from this many of them."""
-    routed_scale: Positive = 1.0
+    routed_scale: Positive = setting(1.0, WEIGHTS, needs="experts")
     """Multiplies the chosen experts' weights."""
-    shared_experts: Natural = 0
+    shared_experts: Natural = setting(0, WEIGHTS)
     """Further experts, which every token passes through."""
-    shared_ffn_hidden: Annotated[Natural, Field(le=2**24)] | None = None
+    shared_ffn_hidden: Annotated[Natural, Field(le=2**24)] | None = setting(None, WEIGHTS, needs="experts")
     """Their width together. Default: `shared_experts` x `ffn_hidden`."""
-    shared_gate: bool = False
+    shared_gate: bool = setting(False, WEIGHTS, needs="shared_ffn_hidden")
     """A learned sigmoid gate on their output."""
-    prediction_layers: Annotated[Natural, Field(le=16)] = 0
+    prediction_layers: Annotated[Natural, Field(le=16)] = setting(0, WEIGHTS | FREE_FOR_PRETRAINED)
     """Multi-token prediction: further layers like the last, each of which predicts one token further ahead."""
-    prediction_loss: NonNegative = 0.3
+    prediction_loss: NonNegative = setting(0.3, LEARNING | FREE_FOR_PRETRAINED, needs="prediction_layers")
     """Weight of the mean of their losses."""
-    norm: Literal["rms", "layer"] = "rms"
+    norm: Literal["rms", "layer"] = setting("rms", WEIGHTS)
     """RMSNorm, or LayerNorm with a bias."""
-    norm_eps: Positive = 1e-5
+    norm_eps: Positive = setting(1e-5, WEIGHTS | DETAIL)
     """Added to the norm's variance."""
-    norm_placement: Literal["before", "after", "both"] = "before"
+    norm_placement: Literal["before", "after", "both"] = setting("before", WEIGHTS)
     """Of each branch: on its input, on its output, or on both."""
-    zero_centered_norm: bool = False
+    zero_centered_norm: bool = setting(False, WEIGHTS)
     """A norm's gain is 1 + its weight, as in Gemma."""
-    scale_embeddings: bool = False
+    scale_embeddings: bool = setting(False, WEIGHTS)
     """Multiplies the embeddings by sqrt(`hidden`)."""
-    activation: Literal["swiglu", "geglu", "clamped_swiglu", "gelu", "gelu_tanh"] = "swiglu"
+    activation: Literal["swiglu", "geglu", "clamped_swiglu", "gelu", "gelu_tanh"] = setting("swiglu", WEIGHTS)
     """Of the MLP. The first three have a gate: geglu's is gelu_tanh, and clamped_swiglu is gpt-oss's."""
-    positions: Literal["rotary", "learned"] = "rotary"
+    positions: Literal["rotary", "learned"] = setting("rotary", WEIGHTS)
     """How the model knows a token's position."""
-    max_positions: Width | None = None
+    max_positions: Width | None = setting(None, WEIGHTS | FREE_FOR_PRETRAINED | DETAIL)
     """Rows of the learned position table; with rotary, the context that an export declares. Default: `data.seq_len`."""
-    rotary_base: Positive = 10000.0
+    rotary_base: Positive = setting(10000.0, LEARNING | PER_CHECKPOINT | FREE_FOR_PRETRAINED | DETAIL)
     """Base of the rotary frequencies."""
-    rotary_fraction: Annotated[Positive, Field(le=1)] = 1.0
+    rotary_fraction: Annotated[Positive, Field(le=1)] = setting(1.0, WEIGHTS)
     """Share of each head that is rotated."""
-    rotary_scaling: RotaryScaling | None = None
+    rotary_scaling: RotaryScaling | None = setting(None, LEARNING | PER_CHECKPOINT | FREE_FOR_PRETRAINED | DETAIL)
     """Stretches the rotary positions over a longer context."""
-    unrotated_layers: SomeLayers = ()
+    unrotated_layers: SomeLayers = setting((), WEIGHTS)
     """Layers that get no positions, as a list or a slice such as `"3::4"`."""
-    window: Width | None = None
+    window: Width | None = setting(None, LEARNING | FREE_FOR_PRETRAINED)
     """A query sees only this many keys, its own included. Default: all."""
-    full_attention_layers: SomeLayers = ()
+    full_attention_layers: SomeLayers = setting((), WEIGHTS, needs="window")
     """Layers without that window, as a list or a slice such as `"5::6"`."""
-    window_rotary_base: Positive | None = None
+    window_rotary_base: Positive | None = setting(None, LEARNING | PER_CHECKPOINT | FREE_FOR_PRETRAINED, needs="window")
     """Layers with the window use this base, with no scaling. Default: they rotate as the others do."""
-    attention_sinks: bool = False
+    attention_sinks: bool = setting(False, WEIGHTS)
     """A learned score per head takes part in the softmax, and has no value."""
-    attention_scale: Positive | None = None
+    attention_scale: Positive | None = setting(None, LEARNING | PER_CHECKPOINT)
     """Multiplies the scores. Default: 1 / sqrt(`head_dim`)."""
-    kv_lora_rank: Width | None = None
+    kv_lora_rank: Width | None = setting(None, WEIGHTS)
     """Latent attention: all heads' keys and values come from this many channels."""
-    q_lora_rank: Width | None = None
+    q_lora_rank: Width | None = setting(None, WEIGHTS, needs="kv_lora_rank")
     """With it: so do the queries, from this many. Default: straight from the stream."""
-    rotary_head_dim: Width = 64
+    rotary_head_dim: Width = setting(64, WEIGHTS, needs="kv_lora_rank")
     """With it: the last of a head's `head_dim` channels, which are rotated, and which all keys share."""
-    value_head_dim: Width | None = None
+    value_head_dim: Width | None = setting(None, WEIGHTS, needs="kv_lora_rank")
     """With it: of a head's values. Default: `head_dim` less `rotary_head_dim`."""
-    rotary_interleaved: bool = True
+    rotary_interleaved: bool = setting(True, WEIGHTS, needs="kv_lora_rank")
     """With it: neighbouring channels turn together, as in DeepSeek's weights."""
-    parallel_residual: bool = False
+    parallel_residual: bool = setting(False, WEIGHTS)
     """Attention and the MLP both read the block's input."""
-    qkv_bias: bool = False
+    qkv_bias: bool = setting(False, WEIGHTS)
     """Biases on the query, key and value projections."""
-    attention_out_bias: bool = False
+    attention_out_bias: bool = setting(False, WEIGHTS)
     """A bias on attention's output projection."""
-    mlp_bias: bool = False
+    mlp_bias: bool = setting(False, WEIGHTS)
     """Biases in the MLP, and in experts."""
-    qk_norm: bool = False
+    qk_norm: bool = setting(False, WEIGHTS)
     """RMSNorm on each query and key head."""
-    qk_norm_over: Literal["head", "width"] = "head"
+    qk_norm_over: Literal["head", "width"] = setting("head", WEIGHTS, needs="qk_norm")
     """With `width`, that norm spans all heads, as in OLMo."""
-    init_std: Positive = 0.02
+    init_std: Positive = setting(0.02, WEIGHTS | FREE_FOR_PRETRAINED | DETAIL)
     """Of the initial weights."""
-    residual_init_std: Positive | None = None
+    residual_init_std: Positive | None = setting(None, WEIGHTS | FREE_FOR_PRETRAINED | DETAIL)
     """Of the layers that write to the residual stream. Default: `init_std` / sqrt(2 x `layers`), as in GPT-2."""
-    from_hf: Folder | None = None
+    from_hf: Folder | None = setting(None, WEIGHTS | FREE_FOR_PRETRAINED | PATH_OR_NAME)
     """A Hugging Face folder, `org/name` or `org/name@revision`. It gives the keys above, tokenizer and weights."""
-    load_weights: bool = True
+    load_weights: bool = setting(True, WEIGHTS | FREE_FOR_PRETRAINED)
     """False takes only the shape and the tokenizer from `from_hf`."""
 
     @property
@@ -223,19 +240,14 @@ class ModelSettings(Section):
             return FAMILIES[family].preset | given
         return given
 
-    @field_validator("family")
-    @classmethod
-    def _known_family(cls, family: str) -> str:
-        if family not in FAMILIES:
-            raise ValueError(f"should be one of {', '.join(FAMILIES)}. Did you mean {nearest(family, FAMILIES)}?")
-        return family
-
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.head_dim is None and self.hidden % self.heads:
             raise SettingError("heads", f"does not divide model.hidden = {self.hidden}. Change one, or set head_dim.")
         if self.heads % (self.kv_heads or self.heads):
             raise SettingError("kv_heads", f"does not divide model.heads = {self.heads}. Choose one of its divisors.")
+        if len(self.layer_types) > self.layers:
+            raise SettingError("layer_types", f"lists more than the {self.layers} model.layers. Shorten it.")
         rotated = int((self.head_dim or self.hidden // self.heads) * self.rotary_fraction)
         for key in LAYER_LISTS:
             if max(layers_in(getattr(self, key), self.layers), default=0) >= self.layers:

@@ -5,60 +5,77 @@ from typing import Annotated
 
 from pydantic import Field
 
-from shardsmith.config.values import Count, Folder, Listed, Natural, Positive, Section
+from shardsmith.config.effects import (
+    COMMAND,
+    EVAL_OVERRIDE,
+    LEARNING,
+    OPERATION,
+    PATH,
+    PATH_OR_NAME,
+    PER_CHECKPOINT,
+    SPEED,
+    Settings,
+    setting,
+)
+from shardsmith.config.values import Count, Folder, Listed, Natural, Positive
 from shardsmith.errors import StoppedError
 
 
-class RunSettings(Section):
-    dir: Folder = "runs/default"
+class RunSettings(Settings):
+    dir: Folder = setting("runs/default", OPERATION)
     """Holds everything that the run writes."""
-    init_from: Folder | None = None
+    init_from: Folder | None = setting(None, OPERATION)
     """Another run's `checkpoints/step-N`, or its folder for the newest. This run goes on from there."""
-    init_weights_only: bool = False
+    init_weights_only: bool = setting(False, OPERATION)
     """Takes only its weights, and starts at step 0 with a fresh optimizer and the data's beginning."""
-    started_in: str | None = None
+    plugins: Annotated[list[Folder], Listed] = setting([], OPERATION | PATH_OR_NAME)
+    """Python modules or files that add mixers, MLPs, optimizers, loss terms, formats or families: see
+    [plug-ins](plugins.md)."""
+    plugin_digests: dict[str, str] = setting({}, LEARNING | SPEED)
+    """Written by Shardsmith: a digest of each plug-in's source, which every host must have too."""
+    started_in: str | None = setting(None, OPERATION)
     """Written by Shardsmith: the working directory, by which a run's own config finds its data from anywhere."""
-    token_budget: tuple[Count, Count] | None = None
+    token_budget: tuple[Count, Count] | None = setting(None, OPERATION)
     """Written by Shardsmith: `train.tokens`, and the steps that it came to. It holds until `train.steps` is changed."""
-    save_every: Natural = 1000
+    save_every: Natural = setting(1000, OPERATION)
     """Steps between checkpoints; 0 is none. The last step is always saved."""
-    keep_last: Count | None = 3
+    keep_last: Count | None = setting(3, OPERATION)
     """Checkpoints kept; null keeps all."""
-    keep_every: Count | None = None
+    keep_every: Count | None = setting(None, OPERATION)
     """Milestones: steps that are a multiple of this are saved and kept for good."""
-    keep_steps: Annotated[list[Count], Listed] = []
+    keep_steps: Annotated[list[Count], Listed] = setting([], OPERATION)
     """Milestones: these steps are saved and kept for good."""
-    eval_every: Natural = 1000
+    eval_every: Natural = setting(1000, OPERATION)
     """Steps between validations, with one more at the last step; 0 is none at all."""
-    eval_batches: Count = 10
+    eval_batches: Count = setting(10, LEARNING | PER_CHECKPOINT | EVAL_OVERRIDE)
     """The size of the validation set in global batches, at most."""
-    kill_switch: Folder | None = None
+    kill_switch: Folder | None = setting(None, OPERATION | PATH)
     """A file whose presence makes the run save and stop. It is left in place, so later starts stop too."""
-    stop_after_minutes: Positive | None = None
+    stop_after_minutes: Positive | None = setting(None, OPERATION)
     """Save and stop after the first step that ends this long after the command began."""
-    stop_every: Count | None = None
+    stop_every: Count | None = setting(None, OPERATION)
     """Save and stop after each step that is a multiple of this."""
-    max_restarts: Natural | None = None
+    max_restarts: Natural | None = setting(None, OPERATION)
     """Restarts after a fault, counted afresh after each new checkpoint. Default: 3 over ssh or Slurm, and else none."""
-    hang_seconds: Positive | None = 300.0
+    hang_seconds: Positive | None = setting(300.0, OPERATION)
     """A rank has hung when a step takes longer than this and than ten usual steps; null is never."""
-    hang_long_seconds: Positive = 1800.0
+    hang_long_seconds: Positive = setting(1800.0, OPERATION)
     """The same for starting, compiling, validating, loading and saving."""
-    on_event: str | None = None
+    on_event: str | None = setting(None, OPERATION | COMMAND)
     """A shell command, called on a failure, a rollback, a restart and the end."""
-    tensorboard: bool = True
+    tensorboard: bool = setting(True, OPERATION)
     """Log to `tensorboard/`."""
-    wandb_project: str | None = None
+    wandb_project: str | None = setting(None, OPERATION)
     """Log to this wandb project."""
-    wandb_name: str | None = None
+    wandb_name: str | None = setting(None, OPERATION)
     """The run's name there. Default: that of `dir`."""
-    wandb_entity: str | None = None
+    wandb_entity: str | None = setting(None, OPERATION)
     """The team or user. Default: wandb's."""
-    wandb_dir: Folder | None = None
+    wandb_dir: Folder | None = setting(None, OPERATION | PATH)
     """Where the client keeps its `wandb` folder. Default: `dir`."""
-    profile_steps: Annotated[list[Count], Listed] = []
+    profile_steps: Annotated[list[Count], Listed] = setting([], OPERATION)
     """PyTorch's profiler writes a trace of each of these steps to `profiles/`."""
-    profile_ranks: Annotated[list[Natural] | None, Listed] = [0]
+    profile_ranks: Annotated[list[Natural] | None, Listed] = setting([0], OPERATION)
     """The ranks that do so; null is all."""
 
     @property
@@ -70,18 +87,18 @@ class RunSettings(Section):
             raise StoppedError(f"Stopped by the kill switch. Remove {self.kill_switch}, and the same command goes on.")
 
 
-class GuardSettings(Section):
-    enabled: bool = False
+class GuardSettings(Settings):
+    enabled: bool = setting(False, OPERATION)
     """Skip an update whose loss or gradient norm is far above its history, and roll back when that persists."""
-    window: Annotated[Count, Field(ge=10, le=10_000)] = 50
+    window: Annotated[Count, Field(ge=10, le=10_000)] = setting(50, OPERATION)
     """Accepted steps in the history. Nothing is judged until there are 10."""
-    loss_sigmas: Positive = 8.0
+    loss_sigmas: Positive = setting(8.0, OPERATION)
     """A loss is a spike when it is this many times its noise above its level, and also 10% above it."""
-    norm_factor: Annotated[Positive, Field(gt=1)] = 10.0
+    norm_factor: Annotated[Positive, Field(gt=1)] = setting(10.0, OPERATION)
     """A gradient norm is a spike when it is this many times its median."""
-    patience: Count = 5
+    patience: Count = setting(5, OPERATION)
     """Spikes in a row that cause a rollback."""
-    margin: Natural = 10
+    margin: Natural = setting(10, OPERATION)
     """Steps before the first of them that are skipped as well, since the harm may come before it shows."""
-    max_rollbacks: Annotated[Natural, Field(le=10)] = 3
+    max_rollbacks: Annotated[Natural, Field(le=10)] = setting(3, OPERATION)
     """Rollbacks in a row, each with twice the patience and margin, before the run fails."""

@@ -6,6 +6,10 @@ import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from shardsmith.config.cluster import ClusterSettings
+from shardsmith.config.effects import COMMAND, keys_with
+from shardsmith.config.run import RunSettings
+from shardsmith.config.tuning import BackendSettings
 from shardsmith.config.values import escape_references, flatten
 from shardsmith.errors import InputError
 
@@ -14,9 +18,9 @@ if TYPE_CHECKING:
 
 # What these take from the environment is stored as the reference, and no logger is sent them.
 COMMAND_KEYS = {
-    "backend": ("args", "env", "setup", "settings", "options"),
-    "cluster": ("setup", "ssh_options", "slurm"),
-    "run": ("on_event",),
+    "backend": keys_with(COMMAND, BackendSettings),
+    "cluster": keys_with(COMMAND, ClusterSettings),
+    "run": keys_with(COMMAND, RunSettings),
 }
 # Around a variable's name, where its value stood. No environment or command can hold this character.
 MARK = "\0"

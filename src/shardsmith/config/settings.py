@@ -7,6 +7,22 @@ from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from shardsmith.config.cluster import ClusterSettings
 from shardsmith.config.consumed import History
+from shardsmith.config.effects import (
+    EVAL_OVERRIDE,
+    LEARNING,
+    NOT_EXPORTED,
+    NOT_IN_TRIALS,
+    NUMBERS,
+    OPERATION,
+    PATH,
+    PATH_OR_NAME,
+    PER_CHECKPOINT,
+    REQUIRED,
+    SPEED,
+    TOKENS,
+    Settings,
+    setting,
+)
 from shardsmith.config.imported import Imported
 from shardsmith.config.layout import LayoutSettings
 from shardsmith.config.model import ModelSettings, RotaryScaling
@@ -16,7 +32,6 @@ from shardsmith.config.secrets import References
 from shardsmith.config.tuning import BackendSettings, TuneSettings
 from shardsmith.config.values import (
     Count,
-    FileFormat,
     Folder,
     Fp8Recipe,
     Listed,
@@ -33,6 +48,7 @@ from shardsmith.config.values import (
 )
 from shardsmith.errors import InputError
 from shardsmith.optim import OPTIMIZERS
+from shardsmith.optim.base import Optimizer
 
 Name = Annotated[str, Field(min_length=1, max_length=200)]
 
@@ -68,54 +84,60 @@ class DataStage(Section):
         return self
 
 
-class DataSettings(Section):
-    paths: Annotated[list[str], Listed] = []
+class DataSettings(Settings):
+    paths: Annotated[list[str], Listed] = setting([], TOKENS)
     """Files of text or of tokens, or .bin/.idx prefixes; folders and patterns too."""
-    names: Annotated[list[Name] | None, Listed] = None
+    names: Annotated[list[Name] | None, Listed] = setting(None, OPERATION)
     """One per path, for `val_losses`. Paths may share one. Default: its file's or folder's."""
-    weights: Annotated[list[NonNegative] | None, Listed] = None
+    weights: Annotated[list[NonNegative] | None, Listed] = setting(None, TOKENS)
     """One relative weight per path. Default: each in proportion to its size."""
-    formats: dict[str, FileFormat] = {}
-    """A file's `name` or `folder/name`: `text`, `jsonl`, `parquet`, `arrow`, `indexed` or `tokens`. It is read so, and
-    never left out."""
-    token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None
+    formats: dict[str, str] = setting({}, TOKENS | NOT_EXPORTED)
+    """A file's `name` or `folder/name`: `text`, `jsonl`, `parquet`, `arrow`, `indexed`, `tokens` or a plug-in's format.
+    It is read so, and never left out."""
+    format_options: dict[str, dict[str, Any]] = setting({}, TOKENS)
+    """The settings of the formats that plug-ins add, under their names."""
+    token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = setting(None, TOKENS | EVAL_OVERRIDE)
     """Of files of tokens that do not state theirs. Default: the widest that suits the vocabulary."""
-    validation_paths: dict[Name, Annotated[list[str], Listed, Field(min_length=1)]] = {}
+    validation_paths: dict[Name, Annotated[list[str], Listed, Field(min_length=1)]] = setting(
+        {}, OPERATION | NOT_IN_TRIALS
+    )
     """Name: files that are validated on and never trained on. A list gives each path its own name."""
-    stages: Annotated[list[DataStage], Field(max_length=1000)] = []
+    stages: Annotated[list[DataStage], Field(max_length=1000)] = setting([], TOKENS | NOT_IN_TRIALS)
     """Later stages, in order: see the table `data.stages`."""
-    file_list: Folder | None = None
+    file_list: Folder | None = setting(None, TOKENS | PATH)
     """In place of `paths` and `weights`: an ALCF file list, with `weight prefix corpus` on each line."""
-    synthetic: bool = False
+    synthetic: bool = setting(False, TOKENS)
     """Random tokens in place of `paths`, to plan and tune before the data exists."""
-    tokenizer: Folder = "bytes"
+    tokenizer: Folder = setting("bytes", LEARNING | EVAL_OVERRIDE | NOT_EXPORTED | PATH_OR_NAME)
     """`bytes`, a Hugging Face name or folder, a tokenizer.json or .model, or GPT-2's vocab.json. Tokens need none."""
-    merge_file: Folder | None = None
+    merge_file: Folder | None = setting(None, TOKENS | NOT_EXPORTED | PATH)
     """GPT-2's merges.txt, which goes with its vocab.json."""
-    trust_remote_code: bool = False
+    trust_remote_code: bool = setting(False, OPERATION | NOT_EXPORTED)
     """Lets a tokenizer's own Python code run."""
-    rebuild_tokenizer: bool | None = None
+    rebuild_tokenizer: bool | None = setting(None, TOKENS | PER_CHECKPOINT | NOT_EXPORTED)
     """transformers rebuilds a folder's tokenizer.json by the model's type, which may change the ids. Default: only for
     a run or for prepared data that began so."""
-    text_key: str = "text"
+    text_key: str = setting("text", TOKENS | EVAL_OVERRIDE | NOT_EXPORTED)
     """The field or column that holds a document. A table without `text` is read by its `input_ids`."""
-    cache_dir: Folder | None = None
+    cache_dir: Folder | None = setting(None, OPERATION | EVAL_OVERRIDE | NOT_EXPORTED | PATH)
     """Where tokenized text is kept. Default: `~/.cache/shardsmith/tokens`."""
-    seq_len: Width
+    seq_len: Width = setting(REQUIRED, LEARNING | SPEED | PER_CHECKPOINT | EVAL_OVERRIDE)
     """Tokens per sample."""
-    split: Annotated[list[NonNegative], Listed, Field(min_length=1, max_length=3)] = [98.0, 2.0, 0.0]
+    split: Annotated[list[NonNegative], Listed, Field(min_length=1, max_length=3)] = setting(
+        [98.0, 2.0, 0.0], LEARNING | NUMBERS
+    )
     """Relative sizes of the training, validation and test parts of each source."""
-    eod_id: Natural | None = None
+    eod_id: Natural | None = setting(None, LEARNING | NOT_EXPORTED)
     """The token that ends a document. Default: the tokenizer's."""
-    bos: bool | None = None
+    bos: bool | None = setting(None, LEARNING)
     """Documents begin with the tokenizer's start token. Default: with `model.from_hf`'s weights, if it adds one."""
-    special_tokens: Literal["text", "parse"] = "text"
+    special_tokens: Literal["text", "parse"] = setting("text", LEARNING)
     """Whether a `</s>` that a document spells out stays text, or becomes that token."""
-    mask_documents: bool = False
+    mask_documents: bool = setting(False, LEARNING | SPEED)
     """Attention and positions restart at each document."""
-    document_tokens: Count | None = None
+    document_tokens: Count | None = setting(None, OPERATION)
     """For predictions with that mask: a typical token's document's length. `train` and `tune` measure it by default."""
-    mask_eod_loss: bool = False
+    mask_eod_loss: bool = setting(False, LEARNING | NUMBERS)
     """No loss on predicting a document's first token."""
 
     # Files that a run was already training on before they would have been refused or left out, each as `folder/name`.
@@ -125,7 +147,7 @@ class DataSettings(Section):
         """Say whether the run goes on with this file whatever it turns out to be, because it has always read it."""
         return bool(self._unchecked) and folder_and_name(path) in self._unchecked
 
-    def stated_format(self, path: Path) -> FileFormat | None:
+    def stated_format(self, path: Path) -> str | None:
         """Return what `formats` says of a file, by its name or by its folder and name."""
         if not self.formats:
             return None
@@ -153,33 +175,35 @@ class DataSettings(Section):
         return self
 
 
-class TrainSettings(Section):
-    global_batch: Width
+class TrainSettings(Settings):
+    global_batch: Width = setting(REQUIRED, LEARNING | SPEED | EVAL_OVERRIDE)
     """Sequences per step, over all devices."""
-    rampup_batch: tuple[Count, Count, Count] | None = None
+    rampup_batch: tuple[Count, Count, Count] | None = setting(None, LEARNING | NOT_IN_TRIALS)
     """`[start, increment, samples]`: the batch grows to `global_batch` in equal stages over that many samples. The
     optimizer's steps then count samples, in units of `global_batch`."""
-    steps: Steps = 1000
+    steps: Steps = setting(1000, OPERATION)
     """Length of the run. Raising it continues a finished one."""
-    tokens: Tokens | None = Field(None, exclude=True)
+    tokens: Tokens | None = setting(None, OPERATION, exclude=True)
     """In place of `steps`, as in `15T` or `300B`. It is turned into the steps that reach it."""
-    precision: Precision = "bf16"
+    precision: Precision = setting("bf16", SPEED | EVAL_OVERRIDE)
     """Of the computation. Weights and gradient sums stay fp32."""
-    fp8: Fp8Recipe | None = None
+    fp8: Fp8Recipe | None = setting(None, SPEED | EVAL_OVERRIDE)
     """On top of bf16: the recipe by which the blocks' matmuls round their operands to 8 bits."""
-    seed: Annotated[Natural, Field(lt=2**63)] = 1234
+    seed: Annotated[Natural, Field(lt=2**63)] = setting(1234, LEARNING | NUMBERS)
     """Decides the initial weights, the order of samples and dropout."""
-    clip_grad: NonNegative = 1.0
+    clip_grad: NonNegative = setting(1.0, LEARNING | NUMBERS)
     """Limit on the gradient's global norm; 0 is none."""
-    z_loss: NonNegative = 0.0
+    z_loss: NonNegative = setting(0.0, LEARNING | NUMBERS)
     """Coefficient on the mean squared log-sum-exp of the logits. It is in the gradient, and in no reported loss."""
-    compile: bool | None = None
+    loss_terms: dict[str, dict[str, Any]] = setting({}, LEARNING | SPEED)
+    """The terms from plug-ins to add to the loss, each with its `weight` and its own settings."""
+    compile: bool | None = setting(None, SPEED | EVAL_OVERRIDE | NOT_EXPORTED)
     """`torch.compile` each block. Default: on accelerators only."""
-    loss_scale: Positive = 65536.0
+    loss_scale: Positive = setting(65536.0, NUMBERS)
     """fp16 only: the scale to start from."""
-    loss_scale_window: Count = 1000
+    loss_scale_window: Count = setting(1000, NUMBERS)
     """fp16 only: steps without an overflow after which the scale doubles."""
-    skip_steps: list[tuple[Count, Count]] = []
+    skip_steps: list[tuple[Count, Count]] = setting([], OPERATION | NOT_IN_TRIALS)
     """`[[first, last], ...]`, from 1 and inclusive: nothing is computed, while the data and the schedule advance."""
 
     @property
@@ -206,75 +230,91 @@ class TrainSettings(Section):
         return self
 
 
-class OptimizerSettings(Section):
-    name: Literal[tuple(OPTIMIZERS)] = "adamw"  # type: ignore[valid-type]
-    """`sophia` is SophiaG. `muon` updates the layers' matrices, and leaves the rest to AdamW."""
-    lr: NonNegative = 3e-4
+class OptimizerSettings(Settings):
+    name: str = setting("adamw", LEARNING | SPEED)
+    """`adamw`, `sophia` for SophiaG, `muon` for the layers' matrices with AdamW for the rest, or a plug-in's."""
+    options: dict[str, Any] = setting({}, LEARNING | SPEED)
+    """The settings of an optimizer that a plug-in adds."""
+    lr: NonNegative = setting(3e-4, LEARNING)
     """Peak learning rate."""
-    min_lr: NonNegative = 0.0
+    min_lr: NonNegative = setting(0.0, LEARNING)
     """Where the decay ends."""
-    schedule: Literal["cosine", "constant", "linear", "wsd", "inverse_sqrt"] = "cosine"
+    schedule: Literal["cosine", "constant", "linear", "wsd", "inverse_sqrt"] = setting("cosine", LEARNING)
     """What follows the warm-up. `wsd` stays at the peak, then falls."""
-    warmup_steps: Natural = 0
+    warmup_steps: Natural = setting(0, LEARNING)
     """Steps of rise to the peak."""
-    warmup_style: Literal["linear", "log"] = "linear"
+    warmup_style: Literal["linear", "log"] = setting("linear", LEARNING)
     """The shape of that rise. `log` is DeepSpeed's default."""
-    warmup_lr: NonNegative = 0.0
+    warmup_lr: NonNegative = setting(0.0, LEARNING)
     """Where it starts."""
-    decay_steps: Count | None = None
+    decay_steps: Count | None = setting(None, LEARNING)
     """The step at which the decay ends. Default: `train.steps`."""
-    wsd_decay_fraction: Annotated[Positive, Field(le=1)] = 0.1
+    wsd_decay_fraction: Annotated[Positive, Field(le=1)] = setting(0.1, LEARNING)
     """Share of `decay_steps` that `wsd` spends falling."""
-    decay_start: Natural | None = None
+    decay_start: Natural | None = setting(None, LEARNING)
     """In place of that share: the step after which `wsd` falls."""
-    anneal_steps: Steps | None = None
+    anneal_steps: Steps | None = setting(None, OPERATION)
     """With `run.init_from`: fall from the parent's rate to `min_lr` over this many steps, and end there."""
-    wsd_decay_style: Literal["linear", "cosine", "exponential"] = "linear"
+    wsd_decay_style: Literal["linear", "cosine", "exponential"] = setting("linear", LEARNING)
     """The shape of that fall."""
-    betas: tuple[Share, Share] = (0.9, 0.95)
+    betas: tuple[Share, Share] = setting((0.9, 0.95), LEARNING)
     """Decay rates of the two moments. Sophia's default is `[0.965, 0.99]`."""
-    eps: Positive = 1e-8
+    eps: Positive = setting(1e-8, LEARNING)
     """Added to AdamW's denominator."""
-    weight_decay: NonNegative = 0.1
+    weight_decay: NonNegative = setting(0.1, LEARNING)
     """Decoupled, on matrices only."""
-    state_precision: Literal["fp32", "bf16"] = "fp32"
+    state_precision: Literal["fp32", "bf16"] = setting("fp32", SPEED)
     """Of the moments between updates."""
-    rho: Positive = 0.05
+    rho: Positive = setting(0.05, LEARNING)
     """Sophia only: the larger it is, the fewer coordinates are clipped."""
-    hessian_every: Count = 10
+    hessian_every: Count = setting(10, LEARNING)
     """Sophia only: updates between estimates of the Hessian, each of which costs about one more step."""
-    momentum: Share = 0.95
+    momentum: Share = setting(0.95, LEARNING)
     """Muon only: the decay rate of its one moment."""
-    nesterov: bool = True
+    nesterov: bool = setting(True, LEARNING)
     """Muon only: Nesterov's momentum."""
-    ns_steps: Annotated[Count, Field(lt=100)] = 5
+    ns_steps: Annotated[Count, Field(lt=100)] = setting(5, LEARNING | SPEED)
     """Muon only: Newton-Schulz iterations."""
-    adjust_lr: Literal["match_rms_adamw", "original"] = "match_rms_adamw"
+    adjust_lr: Literal["match_rms_adamw", "original"] = setting("match_rms_adamw", LEARNING)
     """Muon only: a matrix's rate is `lr` times 0.2 sqrt(its longer side), which suits AdamW's `lr`, or with `original`
     times sqrt(max(1, out / in))."""
-    matrix_lr_scale: Positive = 1.0
+    matrix_lr_scale: Positive = setting(1.0, LEARNING)
     """Muon only: a further factor on that rate. Weight decay goes by `lr` alone."""
 
     @model_validator(mode="before")
     @classmethod
     def _with_its_defaults(cls, given: Any) -> Any:
-        kind = isinstance(given, dict) and OPTIMIZERS.get(str(given.get("name")))
-        return kind.defaults | given if kind else given
+        if isinstance(given, dict) and (name := str(given.get("name"))) in OPTIMIZERS:
+            return OPTIMIZERS[name].defaults | given
+        return given
+
+    @property
+    def optimizer_class(self) -> type[Optimizer]:
+        return OPTIMIZERS[self.name]
 
     @property
     def extra_passes(self) -> float:
-        """Forward and backward passes over the batch beyond the first, in the mean step."""
-        return OPTIMIZERS[self.name].estimates_hessian / self.hessian_every
+        """The forward and backward passes over the batch beyond the first, in the mean step."""
+        hessian_every = self.optimizer_class.hessian_every(self)
+        return 1 / hessian_every if hessian_every else 0.0
+
+    @property
+    def num_moments(self) -> int:
+        """The tensors of state for each weight. Matrices that are orthogonalised have one fewer."""
+        if self.newton_schulz_steps:  # the other weights have AdamW's
+            return len(OPTIMIZERS["adamw"].moment_names)
+        return len(self.optimizer_class.moments_for(self))
 
     @property
     def newton_schulz_steps(self) -> int:
-        """0 for an optimizer that takes none."""
-        return OPTIMIZERS[self.name].orthogonalizes * self.ns_steps
+        """The iterations with which it orthogonalises the layers' matrices. It is 0 for an optimizer that does not."""
+        return self.optimizer_class.newton_schulz_steps(self)
 
     @property
     def unused_keys(self) -> set[str]:
-        """Those that only other optimizers read."""
-        return {key for kind in OPTIMIZERS.values() for key in kind.own_keys} - {*OPTIMIZERS[self.name].own_keys}
+        """The keys of this section that only other optimizers read."""
+        special = {key for other in OPTIMIZERS.values() for key in other.own_keys}
+        return special - set(self.optimizer_class.own_keys)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -300,6 +340,7 @@ class AnyConfig(Section):
     _origins: dict[str, str] = PrivateAttr(default_factory=dict)  # dotted key: the file that set it
     _references: References = PrivateAttr(default_factory=dict)
     _imported: Imported | None = PrivateAttr(None)
+    _has_run_plugins: bool = PrivateAttr(False)  # so their names and settings have been checked
     _history: History = PrivateAttr(History())
 
     def __eq__(self, other: object) -> bool:

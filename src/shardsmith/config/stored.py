@@ -8,6 +8,7 @@ from typing import Any
 
 from shardsmith.config import native
 from shardsmith.config.documents import with_changes
+from shardsmith.config.effects import PATH, PATH_OR_NAME, keys_with
 from shardsmith.config.secrets import without_commands
 from shardsmith.config.settings import Config
 from shardsmith.config.validation import complete, with_shape
@@ -15,8 +16,8 @@ from shardsmith.config.values import flatten
 from shardsmith.errors import InputError
 from shardsmith.run_folder import RunFolder
 
-_PATHS = ("data.file_list", "data.merge_file", "data.cache_dir", "run.kill_switch", "run.wandb_dir", "cluster.hostfile")
-_NAMES_OR_PATHS = ("data.tokenizer", "model.from_hf", "cluster.hardware")
+_PATHS = keys_with(PATH, Config)
+_NAMES_OR_PATHS = keys_with(PATH_OR_NAME, Config)
 
 
 def is_written_out(values: dict[str, Any]) -> bool:
@@ -38,6 +39,13 @@ def _bases(folder: Path, written: Path, started_in: str | None) -> Iterator[Path
     yield Path.cwd()
 
 
+def _rebased_if_there(value: str | list[str], base: Path) -> str | list[str]:
+    """Make a name into a path under `base`, if there is such a file. Do so for each name of a list."""
+    if isinstance(value, list):
+        return [str(_rebased_if_there(name, base)) for name in value]
+    return str(base / value) if (base / value).exists() else value
+
+
 def at_home(values: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
     flat, root = flatten(values), folder.root.resolve()
     paths, written = list(flat.get("data.paths") or []), Path(flat["run.dir"])
@@ -47,9 +55,7 @@ def at_home(values: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
     changes: dict[str, Any] = {"run.dir": str(written if written.resolve() == root else folder.root)}
     if base != Path.cwd():
         changes |= {key: str(base / flat[key]) for key in _PATHS if flat.get(key)}
-        changes |= {
-            key: str(base / flat[key]) for key in _NAMES_OR_PATHS if flat.get(key) and (base / flat[key]).exists()
-        }
+        changes |= {key: _rebased_if_there(flat[key], base) for key in _NAMES_OR_PATHS if flat.get(key)}
 
         def based(entries: list[str]) -> list[str]:
             return [str(base / Path(one).expanduser()) + "/" * one.endswith("/") for one in entries]

@@ -6,42 +6,51 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
+from shardsmith.config.effects import (
+    COMMAND,
+    OPERATION,
+    SPEED,
+    Settings,
+    setting,
+)
 from shardsmith.config.layout import SpaceSettings
-from shardsmith.config.values import Count, Dotted, Folder, Listed, Positive, Section
+from shardsmith.config.values import Count, Dotted, Folder, Listed, Positive
 
 Scalar = bool | int | float | str
 
 
-class BackendSettings(Section):
-    kind: str = "native"
+class BackendSettings(Settings):
+    kind: str = setting("native", SPEED)
     """The trainer to plan and tune for. A foreign config selects its own."""
-    entrypoint: str | None = None
+    entrypoint: str | None = setting(None, OPERATION)
     """Another trainer's script; for `command`, any program."""
-    args: list[str] = []
+    args: list[str] = setting([], OPERATION | COMMAND)
     """Its arguments, as a list or a line. For `command` they are a template, with names such as `{micro_batch}`."""
-    python: str | None = None
+    python: str | None = setting(None, OPERATION)
     """Runs the script. Default: this Python, or the one that `setup` activates."""
-    workdir: Folder = "."
+    workdir: Folder = setting(".", OPERATION)
     """Where it runs."""
-    env: dict[str, str] = {}
+    env: dict[str, str] = setting({}, OPERATION | COMMAND)
     """Added to the environment of any trainer."""
-    setup: str | None = None
+    setup: str | None = setting(None, OPERATION | COMMAND)
     """Shell text to run before another trainer."""
-    settings: dict[str, Any] = {}
+    settings: dict[str, Any] = setting({}, OPERATION | COMMAND)
     """What its DeepSpeed JSON or its NeoX files hold."""
-    options: Annotated[dict[str, Scalar], Dotted] = {}
+    options: Annotated[dict[str, Scalar], Dotted] = setting({}, OPERATION | COMMAND)
     """Values for paths in `settings`, such as `zero_optimization.overlap_comm`, or for names in the template."""
-    step_pattern: str | None = None
+    step_pattern: str | None = setting(None, OPERATION)
     """A regular expression that finds each step's figure in its output, as the first group. Default: its own log's."""
-    step_unit: Literal["s", "ms", "lower", "higher"] = "s"
+    step_unit: Literal["s", "ms", "lower", "higher"] = setting("s", OPERATION)
     """That figure is a time, or a metric of which the lower or the higher wins."""
-    traits: Literal["native", "megatron", "nemo", "deepspeed", "fsdp", "composer", "nanotron", "default"] | None = None
+    traits: Literal["native", "megatron", "nemo", "deepspeed", "fsdp", "composer", "nanotron", "default"] | None = (
+        setting(None, OPERATION)
+    )
     """Whose habits the planner assumes. Default: those of `kind`."""
-    flash_attention: bool = True
+    flash_attention: bool = setting(True, OPERATION)
     """Whether another trainer has a fused attention kernel. Ours always has."""
-    lacking: dict[str, str] = {}
+    lacking: dict[str, str] = setting({}, OPERATION)
     """Written on reading a foreign config: its keys that would change what our trainer learns, with the reasons."""
-    waive: Annotated[list[str], Listed] = []
+    waive: Annotated[list[str], Listed] = setting([], OPERATION)
     """Keys of `lacking` to train without, or `all`."""
 
     @field_validator("args", mode="before")
@@ -60,26 +69,26 @@ class BackendSettings(Section):
         return pattern
 
 
-class TuneSettings(Section):
-    space: SpaceSettings = SpaceSettings()
+class TuneSettings(Settings):
+    space: SpaceSettings = setting(SpaceSettings(), OPERATION)
     """Layout key: list of values. Only this restricts the search; `layout` is the one to beat. `stage_layers` lists
     layers per virtual stage in place of `virtual_stages`, with 0 for none."""
-    options: Annotated[dict[str, Annotated[list[Scalar], Listed, Field(min_length=1)]], Dotted] = {}
+    options: Annotated[dict[str, Annotated[list[Scalar], Listed, Field(min_length=1)]], Dotted] = setting({}, OPERATION)
     """Values to search for each of `backend.options`."""
-    max_seconds: Positive | None = 600.0
+    max_seconds: Positive | None = setting(600.0, OPERATION)
     """The budget of all trials together, counting those before a resume; null is no limit."""
-    max_trials: Count | None = None
+    max_trials: Count | None = setting(None, OPERATION)
     """Layouts to measure. Default: no limit."""
-    strategy: Literal["guided", "grid"] = "guided"
+    strategy: Literal["guided", "grid"] = setting("guided", OPERATION)
     """`grid` measures every layout that running out of memory has not ruled out, in the planner's order."""
-    grid_order: Literal["speed", "memory"] = "speed"
+    grid_order: Literal["speed", "memory"] = setting("speed", OPERATION)
     """What the grid tries first: the fastest, or the smallest."""
-    trial_steps: Count = 5
+    trial_steps: Count = setting(5, OPERATION)
     """Timed steps per trial, after the warm-up."""
-    trial_seconds: Positive | None = None
+    trial_seconds: Positive | None = setting(None, OPERATION)
     """A trial is ended after this long. Default: when it hangs, or the budget ends."""
-    chosen: list[str] = []
+    chosen: list[str] = setting([], OPERATION)
     """Written by Shardsmith: the layout keys that it chose. They are planned anew for another number of devices."""
-    layout_sizes: tuple[Count, Count] | None = None
+    layout_sizes: tuple[Count, Count] | None = setting(None, OPERATION)
     """Written by Shardsmith: the sequence length and global batch that `layout` is for. At other sizes its keys hold
     while they are valid and predicted to fit."""

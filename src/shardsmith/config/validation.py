@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from shardsmith.config.families import FAMILIES
 from shardsmith.config.imported import Imported
+from shardsmith.config.plugins import check_names, with_plugins
 from shardsmith.config.secrets import References, without_secrets
 from shardsmith.config.settings import AnyConfig, Config, describe_setting
 from shardsmith.config.stages import all_stages, with_token_budget
@@ -32,6 +33,15 @@ class Draft:
     imported: Imported | None = None
     needs_model: bool = True  # a script may have one of its own
     references: References = field(default_factory=dict)
+
+    @property
+    def plugins(self) -> list[str]:
+        """The entries of `run.plugins`, before they are validated."""
+        run = self.values.get("run")
+        entries = run.get("plugins") if isinstance(run, dict) else None
+        if isinstance(entries, list):
+            return [str(entry) for entry in entries]
+        return [str(entries)] if entries else []
 
 
 @dataclass(frozen=True)
@@ -84,7 +94,8 @@ def _explain(error: Any, draft: Draft) -> str:
         problem = f"is past the limit of {error['ctx']['le']:,.0f}."
     elif isinstance(cause, SettingError):
         if key == "model":  # a key that nobody set has its family's value
-            preset = FAMILIES[value.get("family", default_of("model.family"))].preset
+            family = FAMILIES.get(value.get("family", default_of("model.family")))
+            preset = family.preset if family else {}
             value = {cause.key: default_of(f"model.{cause.key}")} | preset | value
         key, value, problem = f"{key}.{cause.key}", value.get(cause.key), str(cause)
     else:
@@ -132,6 +143,8 @@ def _check_stages(config: Config) -> None:
 def _validate(draft: Draft) -> tuple[AnyConfig | None, list[str]]:
     """The config, or else the required keys that it lacks. Any other fault raises."""
     config: AnyConfig
+    if not draft.plugins:  # otherwise `with_plugins` does, once they have run
+        check_names(draft.values, draft.origins, has_plugins=False)
     try:
         if draft.needs_model or draft.values.keys() & {"model", "data"}:
             config = Config.model_validate({"model": {}, "data": {}, "train": {}} | draft.values)
@@ -161,7 +174,7 @@ def _validate(draft: Draft) -> tuple[AnyConfig | None, list[str]]:
         config = config.updated(tune={"layout_sizes": None})
     config = _with_tokens_as_steps(config)
     config._imported, config._references = draft.imported, draft.references
-    return config, []
+    return config if config.run.plugins else with_plugins(config, is_trusted=False), []
 
 
 def _lack(missing: list[str], hints: dict[str, str]) -> InputError:
@@ -182,8 +195,16 @@ def with_shape(config: AnyConfig) -> Config:
     return config
 
 
-def review(draft: Draft) -> Review:
+def check(draft: Draft) -> None:
+    """Refuse the faults of a draft that may be incomplete."""
+    _validate(draft)
+
+
+def review(draft: Draft, is_trusted: bool = False) -> Review:
+    """Describe a draft, with its defaults if it is complete."""
     config, missing = _validate(draft)
+    if config:
+        config = with_plugins(config, is_trusted)
     imported = draft.imported or Imported()
     values = config.model_dump(mode="json") if config else draft.values
     values = without_secrets(values, draft.references, imported.secrets)

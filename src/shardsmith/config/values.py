@@ -49,7 +49,6 @@ Steps = Annotated[Count, Field(le=10**12)]
 Tokens = Annotated[Count, Field(le=10**18), BeforeValidator(_with_suffix)]
 Rate = Annotated[Number, Field(ge=1e-6, le=1e9)]  # in the key's own unit, and also a size in GiB
 
-FileFormat = Literal["text", "jsonl", "parquet", "arrow", "indexed", "tokens"]
 Precision = Literal["fp32", "bf16", "fp16"]
 Fp8Recipe = Literal["tensorwise", "rowwise", "blockwise", "mxfp8"]
 ZeroStage = Annotated[Integer, Field(ge=0, le=3)]

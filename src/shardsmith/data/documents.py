@@ -9,7 +9,6 @@ from typing import BinaryIO, NamedTuple, TextIO
 import numpy as np
 from xopen import xopen
 
-from shardsmith.config.values import FileFormat
 from shardsmith.data import raw_tokens
 from shardsmith.data.tables import KEY_REMEDY, holds_ids, read_rows
 from shardsmith.errors import InputError, in_one_line
@@ -29,7 +28,7 @@ _LAST_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
 
 class DataFile(NamedTuple):
     path: Path
-    format: FileFormat
+    format: str
 
     @property
     def content(self) -> Path:
@@ -90,7 +89,7 @@ def holds_json_lines(path: Path, text_key: str | None = None) -> bool:
     return isinstance(record, dict) and text_key in record
 
 
-def format_of(path: Path) -> FileFormat:
+def format_of(path: Path) -> str:
     if path.suffix == ".idx" or (path.suffix == ".bin" and path.with_suffix(".idx").exists()):
         return "indexed"
     if path.suffix in raw_tokens.SUFFIXES:

@@ -1,6 +1,8 @@
 """What the config.json of every family has in common."""
 
+from shardsmith.config.effects import FREE_FOR_PRETRAINED, keys_with
 from shardsmith.config.families.common import Json
+from shardsmith.config.model import ModelSettings
 
 _TANH = ["gelu_new", "gelu_fast", "gelu_pytorch_tanh"]
 ACTIVATIONS = {"gelu": ["gelu"], "gelu_tanh": _TANH, "swiglu": ["silu", "swish"], "geglu": _TANH[::-1]}
@@ -17,11 +19,7 @@ ONLY: Json = {
 }
 BAND = {"llama3": ("low_freq_factor", "high_freq_factor"), "yarn": ("beta_slow", "beta_fast")}
 # With these, loaded weights still mean what they did, or are about to be trained until they do.
-FREE_TO_CHANGE = {
-    *("family", "dropout", "attention_dropout", "balance_loss", "init_std", "residual_init_std"),
-    *("rotary_base", "rotary_scaling", "max_positions", "from_hf", "load_weights"),
-    *("balance_bias_rate", "prediction_layers", "prediction_loss", "window", "window_rotary_base"),
-}
+FREE_TO_CHANGE = set(keys_with(FREE_FOR_PRETRAINED, ModelSettings))
 
 
 def text_model(theirs: Json) -> Json:

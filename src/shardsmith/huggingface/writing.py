@@ -51,7 +51,7 @@ def config_json(config: Config) -> Json:
     """Of the model's own family if that computes the same, or else of another that does."""
     ours, misfits = _computed(shape := Shape.of(config)), []
     own = FAMILIES[config.model.family]
-    others = [one for one in FAMILIES.values() if one is not own and one.vary_layer is own.vary_layer]
+    others = [one for one in FAMILIES.values() if one is not own]
     for kind in (kind for family in [own, *others] for kind in family.model_types):
         try:
             read_back = _computed(

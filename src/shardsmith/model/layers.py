@@ -1,6 +1,6 @@
-"""The parts of a transformer block. Activations are (tokens, width): a micro batch's sequences, end to end."""
+"""Linear layers, norms and the MLP. Activations are (tokens, width): a micro batch's sequences, end to end."""
 
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,78 +8,68 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from shardsmith.architecture.parts import GATED, MlpSpec
-from shardsmith.architecture.specs import NormSpec
+from shardsmith.architecture.specs import NormSpec, TensorSpec
 from shardsmith.config.families.gpt_oss import SWIGLU_LIMIT, SWIGLU_SLOPE
-from shardsmith.model.kernels.masks import Mask
+from shardsmith.model.context import Context
+from shardsmith.model.hooks import PartModule, TensorRanks
+from shardsmith.model.kernels.keeping import ALWAYS, MATMUL, WIDE, kept
 from shardsmith.model.kernels.matmul import linear
-from shardsmith.model.kernels.pointwise import rms_norm, scramble, swiglu
-from shardsmith.model.weights import Regions, Weighted
-
-Rotation = tuple[Tensor, Tensor] | None  # cos and sin, (batch, seq, 1, width)
+from shardsmith.model.kernels.pointwise import rms_norm, swiglu
+from shardsmith.model.weights import Regions
 
 
-class Routing(NamedTuple):
-    """What training asks of a mixture of experts."""
+class Kept(nn.Module):
+    """Marks a module's result as one that recomputation by operator keeps, from the level of its `worth` down."""
 
-    loss_weight: Tensor  # of one sequence's balancing loss. A float would compile anew whenever it changed
-    totals: Tensor  # (layers, experts + 1). Its gradient receives each expert's choices, and then the balancing loss
+    def __init__(self, inner: nn.Module, worth: int) -> None:
+        super().__init__()
+        self.inner = inner
+        self._worth = worth
 
-
-class Context:
-    """What a block needs to know about a micro batch, besides its activations.
-
-    FSDP would search a dataclass for tensors with gradients, at every block.
-    """
-
-    def __init__(
-        self,
-        batch: int,
-        rotation: Rotation,
-        mask: Mask | None,
-        dropout_keys: Tensor | None,
-        routing: Routing | None,
-    ) -> None:
-        self.batch, self.mask, self.dropout_keys, self.routing = batch, mask, dropout_keys, routing
-        self.rotation = rotation
+    def forward(self, *inputs: Any) -> Tensor:
+        return kept(self._worth, self.inner, *inputs)
 
 
-class Contexts:
-    """Those of all of a stage's layers, which share a few rotations and masks."""
-
-    def __init__(self, shared: Context, attentions: dict[int, tuple[Rotation, Mask | None]]) -> None:
-        self._shared, self._attentions = shared, attentions
-
-    def for_layer(self, index: int) -> Context:
-        """With that layer's own keys and totals, so that no code after this depends on its number."""
-        shared = self._shared
-        keys = None if shared.dropout_keys is None else scramble(shared.dropout_keys + index + 1)
-        routing = shared.routing and shared.routing._replace(totals=shared.routing.totals[index])
-        return Context(shared.batch, *self._attentions.get(index, (None, None)), keys, routing)
-
-
-class Affine(Weighted):
-    """The weights and biases of those of `names` that a part has, stacked in the order given."""
+class Affine(PartModule):
+    """A weight and a bias. Each stacks the tensors of those of `names` that the part has, in the order given."""
 
     weight: nn.Parameter
     bias: nn.Parameter | None
 
     def __init__(self, regions: Regions, *names: str) -> None:
         super().__init__()
-        for kind in ("weight", "bias"):
-            self.declare(kind, [regions[key] for name in names if (key := f"{name}.{kind}") in regions])
+        for attribute in ("weight", "bias"):
+            keys = [f"{name}.{attribute}" for name in names]
+            self.declare(attribute, [regions[key] for key in keys if key in regions])
+
+    @property
+    def weight_spec(self) -> TensorSpec:
+        """The spec of the first tensor in the weight. The others are split alike."""
+        return self.regions["weight"][0].spec
 
 
 class Linear(Affine):
     """One matmul for several projections of the same input. Tensor parallelism splits it as its weight declares."""
 
+    worth = MATMUL  # of its result, to recomputation by operator
+
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias)
 
+    def split_tensors(self, ranks: TensorRanks) -> nn.Module:
+        return self if self.weight_spec.split is None else ranks.split_linear(self)
+
+    def keep_results(self, splits_context: bool) -> nn.Module:
+        return Kept(self, self.worth)
+
 
 class Norm(Affine):
+    """An RMSNorm, or a LayerNorm if it has a bias."""
+
     def __init__(self, regions: Regions, name: str, spec: NormSpec) -> None:
         super().__init__(regions, name)
-        self.eps, self.offset = spec.eps, spec.offset
+        self.eps = spec.eps
+        self.offset = spec.offset
 
     @property
     def gain(self) -> Tensor:
@@ -90,12 +80,16 @@ class Norm(Affine):
             return rms_norm(x, self.gain, self.eps)
         return functional.layer_norm(x, self.weight.shape, self.gain, self.bias, self.eps)
 
+    def split_tensors(self, ranks: TensorRanks) -> nn.Module:
+        return self if self.weight_spec.split is None else ranks.split_norm(self)
 
-def norm_if_there(regions: Regions, name: str, spec: NormSpec) -> nn.Module:
+
+def optional_norm(regions: Regions, name: str, spec: NormSpec) -> nn.Module:
+    """Build the norm with this name if the regions have its weight, and otherwise the identity."""
     return Norm(regions, name, spec) if f"{name}.weight" in regions else nn.Identity()
 
 
-def _other_gate(gate_up: Tensor, activation: str) -> Tensor:
+def _geglu_or_clamped_swiglu(gate_up: Tensor, activation: str) -> Tensor:
     gate, up = gate_up.chunk(2, -1)
     if activation == "geglu":
         return functional.gelu(gate, approximate="tanh") * up
@@ -104,17 +98,26 @@ def _other_gate(gate_up: Tensor, activation: str) -> Tensor:
 
 
 def activate(x: Tensor, activation: str) -> Tensor:
+    """Apply a `model.activation`. For a gated one, x has the gate's channels and then as many others."""
     if activation == "swiglu":
         return swiglu(x)
-    if activation in GATED:  # computed again, so that it keeps no more than swiglu does
-        return checkpoint(_other_gate, x, activation, use_reentrant=False, preserve_rng_state=False)
+    if activation in GATED:  # computed again in the backward pass, so that it saves no more than swiglu does
+        return checkpoint(_geglu_or_clamped_swiglu, x, activation, use_reentrant=False, preserve_rng_state=False)
     return functional.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none")
 
 
-class Mlp(nn.Module):
+class Mlp(PartModule):
+    """Two matmuls with an activation between them."""
+
     def __init__(self, spec: MlpSpec, regions: Regions) -> None:
         super().__init__()
-        self.up, self.down, self.activation = Linear(regions, "gate", "up"), Linear(regions, "down"), spec.activation
+        self.up = Linear(regions, "gate", "up")
+        self.up.worth = WIDE
+        self.down = Linear(regions, "down")
+        self.activation = spec.activation
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         return self.down(activate(self.up(x), self.activation))
+
+    def end_layer(self) -> None:
+        self.down.worth = ALWAYS  # so its result is neither kept nor computed again

@@ -2,39 +2,50 @@
 
 from typing import TYPE_CHECKING
 
-from shardsmith.optim import Optimizer
+from shardsmith.optim.base import Optimizer
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from shardsmith.config.settings import OptimizerSettings
 
 _EPS = 1e-15
 
 
 class Sophia(Optimizer):
-    """It uses up the gradients as scratch space, so it needs no more memory than AdamW."""
+    """SophiaG. It overwrites the gradients as scratch space, so it needs no more memory than AdamW."""
 
-    moment_names, own_keys = ("exp_avg", "hessian"), ("rho", "hessian_every")
-    defaults, estimates_hessian = {"betas": (0.965, 0.99)}, True
+    moment_names = ("exp_avg", "hessian")
+    own_keys = ("betas", "rho", "hessian_every")
+    defaults = {"betas": (0.965, 0.99)}  # noqa: RUF012
+
+    @classmethod
+    def hessian_every(cls, settings: "OptimizerSettings") -> int:
+        return settings.hessian_every
 
     def update(self, lr: float, divisor: "Tensor", skip: "Tensor", batch_tokens: int) -> None:
         import torch
 
-        settings, shrinkage = self.settings, lr * self.settings.weight_decay
-        self._make_gradients_true(divisor, skip)
-        for work in self.moments.for_update(divisor, skip, "weights", 1 - shrinkage, unchanged=("hessian",)):
-            taken = 1 - work.skip
-            pull, stride, decay = taken * (1 - settings.betas[0]), taken * -lr, 1 - taken * shrinkage
+        settings = self.settings
+        shrinkage = lr * settings.weight_decay
+        self.unscale_gradients(divisor, skip)
+        for work in self.moments.for_update(divisor, skip, "increments", decay=1 - shrinkage, unchanged=("hessian",)):
+            # The host does not wait to hear whether the step is skipped, so that enters as a factor of 0 or 1.
+            is_taken = 1 - work.skip
+            gradient_share = is_taken * (1 - settings.betas[0])
+            step_size = is_taken * -lr
+            decay = 1 - is_taken * shrinkage
             for weights, gradient, momentum, hessian in zip(work.weights, work.gradients, *work.moments, strict=True):
-                momentum.lerp_(gradient, pull)
+                momentum.lerp_(gradient, gradient_share)
                 curvature = torch.mul(hessian, settings.rho * batch_tokens, out=gradient).add_(_EPS)
-                ratio = torch.div(momentum, curvature, out=gradient).clamp_(-1, 1)
+                clipped_ratio = torch.div(momentum, curvature, out=gradient).clamp_(-1, 1)
                 if weights.ndim > 1:
                     weights.mul_(decay)
-                weights.addcmul_(ratio, stride)
+                weights.addcmul_(clipped_ratio, step_size)
 
     def update_hessian(self, divisor: "Tensor", skip: "Tensor") -> None:
-        self._make_gradients_true(divisor, skip)
+        self.unscale_gradients(divisor, skip)
         for work in self.moments.for_estimate("hessian", divisor, skip):
-            pull = (1 - work.skip) * (1 - self.settings.betas[1])
+            estimate_share = (1 - work.skip) * (1 - self.settings.betas[1])
             for gradient, hessian in zip(work.gradients, *work.moments, strict=True):
-                hessian.lerp_(gradient.square_(), pull)
+                hessian.lerp_(gradient.square_(), estimate_share)

@@ -6,16 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardsmith.model.block import Block
+from shardsmith.model.context import Context
 from shardsmith.model.kernels.attention import flex_compiler_options
-from shardsmith.model.layers import Context
-from shardsmith.model.transformer import Block, Table
+from shardsmith.model.transformer import EmbeddingTable
 from shardsmith.parallel.expert import RemoteExperts
 
 Compute = Callable[[Tensor, Context], Tensor]
 
 
 def _compiled(compute: Compute, options: dict[str, Any]) -> Compute:
-    """Further options depend on the block's mask and on its device, so they are chosen at each call."""
+    """Compile a block. Further options depend on its mask and on its device, so they are chosen at each call."""
     # How many rows reach a rank's experts becomes a symbol in the graph. Past its limit of compilations, a block would
     # silently run eagerly: validating, Sophia's extra pass and recomputing only some layers can each double them.
     configured = torch._dynamo.config.patch(capture_scalar_outputs=True, recompile_limit=32)
@@ -39,8 +40,9 @@ def _options_for(block: Block) -> dict[str, Any]:
 
 
 def compile_blocks(model: nn.Module) -> None:
+    """Have each block of a model, and its loss, compiled when it is first called."""
     for module in model.modules():
         if isinstance(module, Block):
             module.compute = _compiled(module.compute, _options_for(module))  # type: ignore[method-assign, assignment]
-        elif isinstance(module, Table):
+        elif isinstance(module, EmbeddingTable):
             module.compiled = True

@@ -1,6 +1,7 @@
-"""Context parallelism: each rank holds a part of every sequence, and only attention needs the others'."""
+"""Context parallelism: each rank holds some positions of every sequence, and only mixers need the other ranks'."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -9,52 +10,61 @@ from torch import Tensor
 
 from shardsmith.architecture.shape import Shape
 from shardsmith.config.layout import Layout
-from shardsmith.model.attention import AttentionCore
-from shardsmith.model.experts import Moe
+from shardsmith.model.hooks import part_modules
 from shardsmith.model.kernels.attention import attention
 from shardsmith.model.kernels.keeping import ALWAYS, kept
 from shardsmith.model.kernels.masks import Mask
 from shardsmith.model.transformer import Transformer
-from shardsmith.parallel.collectives import Group, all_reduce, enter, exchange, wait
+from shardsmith.parallel.collectives import Group, all_reduce, enter, exchange, leave, wait
+
+
+def _chunk_numbers(shape: Shape, layout: Layout, cp_rank: int) -> list[int]:
+    """Say which of a sequence's equal chunks a rank holds."""
+    if shape.exchanges_heads(layout.tp, layout.cp):
+        return [cp_rank]
+    # An early chunk and a late one, so that every rank's queries see equally many keys.
+    return [cp_rank, 2 * layout.cp - 1 - cp_rank]
 
 
 def _local_chunks(shape: Shape, layout: Layout, cp_rank: int) -> list[range]:
-    is_whole = shape.exchanges_heads(layout.tp, layout.cp)
-    # Otherwise an early chunk and a late one, so that every rank's queries see equally many keys.
-    numbers = [cp_rank] if is_whole else [cp_rank, 2 * layout.cp - 1 - cp_rank]
+    numbers = _chunk_numbers(shape, layout, cp_rank)
     length = shape.seq_len // (layout.cp * len(numbers))
     return [range(number * length, (number + 1) * length) for number in numbers]
 
 
 def local_positions(shape: Shape, layout: Layout, cp_rank: int) -> np.ndarray:
-    """The positions of a sequence that this rank holds."""
+    """Return the positions of a sequence that a rank holds."""
     return np.concatenate([np.arange(chunk.start, chunk.stop) for chunk in _local_chunks(shape, layout, cp_rank)])
 
 
 def _ulysses(
     query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, dropout: float, sinks: Tensor | None, group: Group
 ) -> Tensor:
-    """Trades (some positions, all heads) for (all positions, some heads), attends, and trades back."""
+    """Trade (some positions, all heads) for (all positions, some heads), attend, and trade back."""
     batch, local_seq = query.shape[:2]
-    if (repeats := group.size // math.gcd(key.shape[2], group.size)) > 1:  # so that the KV heads divide too
-        key, value = key.repeat_interleave(repeats, 2), value.repeat_interleave(repeats, 2)
+    repeats = group.size // math.gcd(key.shape[2], group.size)
+    if repeats > 1:  # so that the KV heads divide too
+        key, value = (x.repeat_interleave(repeats, 2) for x in (key, value))
+
     # (rank, batch, local_seq, channels): by the receiver of those heads, and then by the sender of those positions.
     parts = [x.flatten(2).unflatten(2, (group.size, -1)).permute(2, 0, 1, 3) for x in (query, key, value)]
-    received = exchange(torch.cat(parts, 3), group).transpose(0, 1).flatten(1, 2)
+    received = exchange(torch.cat(parts, 3), group).transpose(0, 1).flatten(1, 2)  # (batch, seq, channels)
+    received_parts = received.split([part.shape[3] for part in parts], 2)
     query, key, value = (
-        channels.unflatten(2, (-1, x.shape[3]))
-        for channels, x in zip(received.split([part.shape[3] for part in parts], 2), (query, key, value), strict=True)
+        channels.unflatten(2, (-1, x.shape[3])) for channels, x in zip(received_parts, (query, key, value), strict=True)
     )
-    sinks = None if sinks is None else sinks.chunk(group.size)[group.rank]
+    if sinks is not None:
+        sinks = sinks.chunk(group.size)[group.rank]
+
     mixed = kept(ALWAYS, attention, query, key, value, mask, dropout, sinks)
     mixed = mixed.unflatten(1, (group.size, local_seq)).transpose(0, 1)
     return exchange(mixed, group).permute(1, 2, 0, 3, 4).reshape(batch, local_seq, -1, value.shape[3])
 
 
-def _gathered(
+def _with_gathered_keys(
     query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, dropout: float, sinks: Tensor | None, group: Group
 ) -> Tensor:
-    """Gathers all keys and values, and attends with this rank's two chunks of queries, which the mask places."""
+    """Gather all keys and values, and attend with this rank's two chunks of queries, which the mask places."""
     by_rank = enter(torch.cat([key.flatten(2), value.flatten(2)], 2)[None], group, scattered=True).unbind()
     early, late = zip(*(part.chunk(2, 1) for part in by_rank), strict=True)
     kv_heads = key.shape[2]
@@ -63,12 +73,37 @@ def _gathered(
     return kept(ALWAYS, attention, query, key, value, mask, dropout, sinks)
 
 
+class _ContextRanks:
+    """The services that `model.hooks.ContextRanks` describes."""
+
+    def __init__(self, shape: Shape, layout: Layout, group: Group) -> None:
+        self.size = group.size
+        self.rank = group.rank
+        kernel = _ulysses if shape.exchanges_heads(layout.tp, layout.cp) else _with_gathered_keys
+        self.attention: Callable[..., Tensor] = partial(kernel, group=group)
+        self._group = group
+        # The numbers of the ranks' chunks, one rank after another, and for each number its place in that list.
+        self._held_chunks = [number for rank in range(self.size) for number in _chunk_numbers(shape, layout, rank)]
+        self._places = [self._held_chunks.index(number) for number in range(len(self._held_chunks))]
+
+    def sum(self, x: Tensor) -> Tensor:
+        return wait(all_reduce(x, self._group))
+
+    def gather_sequences(self, x: Tensor) -> Tensor:
+        by_rank = enter(x.transpose(0, 1), self._group, scattered=True)  # (seq, batch, width)
+        chunks = by_rank.transpose(0, 1).chunk(len(self._places), 1)
+        return torch.cat([chunks[place] for place in self._places], 1)
+
+    def sum_and_scatter(self, x: Tensor) -> Tensor:
+        chunks = x.transpose(0, 1).chunk(len(self._places))
+        by_rank = torch.cat([chunks[number] for number in self._held_chunks])  # (seq, batch, width)
+        return leave(by_rank, self._group, scattered=True).transpose(0, 1)
+
+
 def apply_context_parallel(model: Transformer, layout: Layout, group: Group) -> None:
-    kernel = partial(_ulysses, group=group)
+    """Adapt a model to holding only this rank's positions."""
     if not model.shape.exchanges_heads(layout.tp, layout.cp):
-        kernel, model.query_chunks = partial(_gathered, group=group), _local_chunks(model.shape, layout, group.rank)
-    for module in model.modules():
-        if isinstance(module, AttentionCore):
-            module.kernel = kernel
-        elif isinstance(module, Moe):
-            module.over_whole_sequence = lambda counts: wait(all_reduce(counts, group))
+        model.query_chunks = _local_chunks(model.shape, layout, group.rank)
+    ranks = _ContextRanks(model.shape, layout, group)
+    for module in part_modules(model):
+        module.split_context(ranks)

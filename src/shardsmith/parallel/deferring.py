@@ -12,12 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardsmith.model.block import Block
 from shardsmith.model.layers import Linear
-from shardsmith.model.transformer import Block
 from shardsmith.parallel.linear import SplitLinear
 
 
 class DeferredGradients:
+    """The weight gradients of one stage that are still to be computed."""
+
     def __init__(self) -> None:
         self._queue: list[tuple[Tensor, Callable[[], Tensor]]] = []
 
@@ -25,8 +27,9 @@ class DeferredGradients:
         self._queue.append((weight, compute))
 
     def take(self) -> Callable[[], None]:
-        """The work queued since the last call, as a function."""
-        queue, self._queue = self._queue, []
+        """Return a function that does the work which was queued since the last call."""
+        queue = self._queue
+        self._queue = []
 
         @torch.no_grad()
         def run() -> None:
@@ -42,9 +45,13 @@ class DeferredGradients:
 
 
 class _Taps(torch.autograd.Function):
+    """Makes a layer's two taps, and queues its weight gradient once both have their gradients."""
+
     @staticmethod
     def forward(ctx: Any, weight: Tensor, linear: SplitLinear, rows: int, deferred: DeferredGradients) -> Any:
-        ctx.weight, ctx.linear, ctx.deferred = weight, linear, deferred
+        ctx.weight = weight
+        ctx.linear = linear
+        ctx.deferred = deferred
         return tuple(weight.new_empty_strided(shape, (0, 0)) for shape in linear.operand_shapes(rows))
 
     @staticmethod
@@ -59,6 +66,7 @@ def _set_taps(linears: list[SplitLinear], deferred: DeferredGradients, _: nn.Mod
 
 
 def defer_weight_gradients(model: nn.Module) -> DeferredGradients:
+    """Give every linear layer of a model's blocks its taps. Return the queue that their gradients go to."""
     deferred = DeferredGradients()
     for block in [module for module in model.modules() if isinstance(module, Block)]:
         for name, module in list(block.named_modules()):

@@ -9,43 +9,56 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardsmith.config.values import Fp8Recipe
-from shardsmith.model.experts import Experts
+from shardsmith.model.hooks import PartModule, part_modules, replace_part_modules
 from shardsmith.model.kernels.fp8 import round_tiles, type_for
 from shardsmith.model.layers import Linear
 from shardsmith.parallel.linear import SplitLinear
 
 
 def apply_fp8(model: nn.Module, recipe: Fp8Recipe) -> None:
-    """Routers and the shared experts' gate are left out, and so are the tables, which are no `Linear`s."""
-    for name, module in list(model.named_modules()):
-        if isinstance(module, Linear) and module.regions["weight"][0].spec.is_linear_map:
-            model.set_submodule(name, module := SplitLinear(module))
-        if isinstance(module, SplitLinear | Experts):
+    """Give a recipe to every linear map of the layers.
+
+    Routers, gates of one channel and tables keep their precision.
+    """
+
+    def with_recipe(module: PartModule) -> PartModule:
+        if isinstance(module, Linear) and module.weight_spec.is_linear_map:
+            module = SplitLinear(module)
+        if module.can_round_to_fp8:
             module.fp8 = recipe
+        return module
+
+    replace_part_modules(model, with_recipe)
 
 
 def _rounded_weights(model: nn.Module) -> Iterator[Any]:
-    for module in model.modules():
-        if isinstance(module, SplitLinear | Experts) and module.fp8:
+    for module in part_modules(model):
+        if module.fp8:
             yield from (weight for weight in module.parameters(recurse=False) if weight.ndim == 2)
 
 
 def _packed(shard: Tensor, mesh: Any, size: Any, stride: Any, module: Any, policy: Any) -> tuple[Any, torch.dtype]:
+    """Return the tensors that FSDP should gather in place of a shard, and the type that their bytes have."""
     values, scales = round_tiles(shard.to(policy.param_dtype), (1,), type_for(shard))
     return (values.view(torch.uint8), scales), values.dtype
 
 
-def _unpacked(gathered: tuple[Tensor, Tensor], kind: torch.dtype, dtype: torch.dtype, out: Tensor | None = None) -> Any:
-    """FSDP passes `out` from the second time on. Autograd may have saved it, and must not see it change."""
+def _unpacked(
+    gathered: tuple[Tensor, Tensor], fp8_type: torch.dtype, dtype: torch.dtype, out: Tensor | None = None
+) -> Any:
+    """Make the whole weight from what was gathered.
+
+    FSDP passes `out` from the second time on. Autograd may have saved it, and must not see it change.
+    """
     values, scales = gathered
     whole = torch.empty_like(values, dtype=dtype) if out is None else out.data
-    whole.copy_(values.view(kind)).mul_(scales.to(dtype))
+    whole.copy_(values.view(fp8_type)).mul_(scales.to(dtype))
     values.untyped_storage().resize_(0)
     return whole, (whole,)
 
 
 def gather_in_fp8(model: nn.Module) -> None:
-    """For a sharded model whose parameters are allocated, through FSDP's hooks for a gather's two ends.
+    """Have the allocated weights of a sharded model travel in 8 bits, through FSDP's hooks for a gather's two ends.
 
     Weights travel with a scale for each row, and arrive as bf16. Rounding those again, in the recipe's tiles, changes
     no more than it would have, underflow apart. So one form serves every recipe, in both passes.
@@ -55,5 +68,7 @@ def gather_in_fp8(model: nn.Module) -> None:
             continue
         shard: Any = weight._local_tensor
         mesh = weight.device_mesh
-        if mesh.size(1) > 1 and len(weight) % mesh.size(1) == 0 and shard.device.type == mesh.device_type:
-            shard.fsdp_pre_all_gather, shard.fsdp_post_all_gather = partial(_packed, shard.detach()), _unpacked
+        num_shards = mesh.size(1)
+        if num_shards > 1 and len(weight) % num_shards == 0 and shard.device.type == mesh.device_type:
+            shard.fsdp_pre_all_gather = partial(_packed, shard.detach())
+            shard.fsdp_post_all_gather = _unpacked

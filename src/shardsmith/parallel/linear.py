@@ -7,17 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from shardsmith.config.values import Fp8Recipe
+from shardsmith.model.hooks import PartModule
 from shardsmith.model.kernels import fp8
 from shardsmith.model.kernels.compiling import only_after
 from shardsmith.model.kernels.matmul import affine, matmul
-from shardsmith.model.layers import Linear
-from shardsmith.model.weights import Weighted
+from shardsmith.model.layers import Kept, Linear
 from shardsmith.parallel.collectives import Group, all_gather, all_reduce, sum_parts, wait
 from shardsmith.parallel.overlapping import gather_and_multiply, multiply_and_scatter
 
 
-class _Manner(NamedTuple):
-    group: Group | None  # with one, the weight is some of the outputs' rows, or with `splits_inputs` of the inputs'
+class _Options(NamedTuple):
+    group: Group | None  # with one, the weight has some of the outputs, or with `splits_inputs` some of the inputs
     splits_inputs: bool
     scattered: bool  # the ranks have their own tokens on the side that the weight does not split
     may_fuse: bool  # `layout.async_tp`
@@ -28,17 +28,17 @@ def _weight_gradient(grad: Tensor, x: Tensor, recipe: Fp8Recipe | None) -> Tenso
     return fp8.weight_gradient(grad, x, recipe) if recipe else matmul(grad.T, x)
 
 
-def _output(x: Tensor, weight: Tensor, bias: Tensor | None, manner: _Manner) -> Tensor:
-    group, splits_inputs, scattered, may_fuse, recipe = manner
-    rounding = partial(fp8.output, weight=weight, name=recipe) if recipe else None
+def _output(x: Tensor, weight: Tensor, bias: Tensor | None, options: _Options) -> Tensor:
+    group, splits_inputs, scattered, may_fuse, recipe = options
+    fp8_matmul = partial(fp8.output, weight=weight, name=recipe) if recipe else None
     if group and scattered and splits_inputs:
-        y = multiply_and_scatter(x, weight.T, group, rounding, may_fuse)
+        y = multiply_and_scatter(x, weight.T, group, fp8_matmul, may_fuse)
     elif group and scattered:
-        _, y = gather_and_multiply(x, weight.T, group, rounding, may_fuse)
+        _, y = gather_and_multiply(x, weight.T, group, fp8_matmul, may_fuse)
     elif group and splits_inputs:
-        y = wait(all_reduce(rounding(x) if rounding is not None else affine(x, weight, None), group))
-    elif rounding is not None:
-        y = rounding(x)
+        y = wait(all_reduce(fp8_matmul(x) if fp8_matmul is not None else affine(x, weight, None), group))
+    elif fp8_matmul is not None:
+        y = fp8_matmul(x)
     else:
         return affine(x, weight, bias)
     return y if bias is None else y + bias
@@ -58,37 +58,48 @@ class _SplitLinear(torch.autograd.Function):
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        manner: _Manner,
+        options: _Options,
         input_tap: Tensor | None,
         output_tap: Tensor | None,
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.manner, ctx.has_bias, ctx.defers = manner, bias is not None, input_tap is not None
-        return _output(x, weight, bias, manner)
+        ctx.options = options
+        ctx.has_bias = bias is not None
+        ctx.defers = input_tap is not None
+        return _output(x, weight, bias, options)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (group, splits_inputs, scattered, may_fuse, recipe) = ctx.saved_tensors, ctx.manner
-        rounding = partial(fp8.input_gradient, weight=weight, name=recipe) if recipe else None
-        grad_bias, whole_x = grad.sum(0) if ctx.has_bias else None, x
+        x, weight = ctx.saved_tensors
+        group, splits_inputs, scattered, may_fuse, recipe = ctx.options
+        fp8_matmul = partial(fp8.input_gradient, weight=weight, name=recipe) if recipe else None
+        grad_bias = grad.sum(0) if ctx.has_bias else None
+
+        whole_x = x
+        grad_x = None
         if group and scattered and splits_inputs:
-            grad, grad_x = gather_and_multiply(grad, weight, group, rounding, may_fuse)
+            grad, grad_x = gather_and_multiply(grad, weight, group, fp8_matmul, may_fuse)
         elif group and scattered and ctx.defers:
-            grad_x = multiply_and_scatter(grad, weight, group, rounding, may_fuse)
+            grad_x = multiply_and_scatter(grad, weight, group, fp8_matmul, may_fuse)
         elif group and not splits_inputs:
             gathering = all_gather(only_after(x, grad), group) if scattered else None
-            summing = sum_parts(rounding(grad) if rounding is not None else matmul(grad, weight), group, scattered)
-            whole_x, grad_x = x if gathering is None else wait(gathering), None
+            summing = sum_parts(fp8_matmul(grad) if fp8_matmul is not None else matmul(grad, weight), group, scattered)
+            if gathering is not None:
+                whole_x = wait(gathering)
         else:
-            grad_x = rounding(grad) if rounding is not None else matmul(grad, weight)
+            grad_x = fp8_matmul(grad) if fp8_matmul is not None else matmul(grad, weight)
+
         grad_weight = None if ctx.defers else _weight_gradient(grad, whole_x, recipe)
-        operands = (x.view_as(x), grad) if ctx.defers else (None, None)
-        return wait(summing) if grad_x is None else grad_x, grad_weight, grad_bias, None, *operands
+        tapped = (x.view_as(x), grad) if ctx.defers else (None, None)
+        if grad_x is None:
+            grad_x = wait(summing)
+        return grad_x, grad_weight, grad_bias, None, *tapped
 
 
-class SplitLinear(Weighted):
-    """Takes the place of a `Linear` whose regions have been narrowed to this rank's part of its outputs or inputs."""
+class SplitLinear(PartModule):
+    """Takes the place of a `Linear`, whose regions may have been narrowed to this rank's outputs or inputs."""
 
+    can_round_to_fp8 = True
     weight: nn.Parameter
     bias: nn.Parameter | None
 
@@ -96,25 +107,40 @@ class SplitLinear(Weighted):
         self, linear: Linear, group: Group | None = None, scattered: bool = False, may_fuse: bool = False
     ) -> None:
         super().__init__()
-        self.group, self.scattered, self.may_fuse = group, scattered, may_fuse
-        self.splits_inputs = group is not None and linear.regions["weight"][0].spec.split == 1
-        self.fp8: Fp8Recipe | None = None
+        self.group = group
+        self.scattered = scattered
+        self.may_fuse = may_fuse
+        self.splits_inputs = group is not None and linear.weight_spec.split == 1
+        self.worth = linear.worth
         self.taps: tuple[Tensor, ...] = ()  # see `parallel/deferring.py`
         for attribute in ("weight", "bias"):
             self.declare(attribute, linear.regions.get(attribute, []))
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, taps = (self.weight.detach(), self.taps) if self.taps else (self.weight, (None, None))
-        manner = _Manner(self.group, self.splits_inputs, self.scattered, self.may_fuse, self.fp8)
-        return _SplitLinear.apply(x, weight, self.bias, manner, *taps)
+        options = _Options(
+            group=self.group,
+            splits_inputs=self.splits_inputs,
+            scattered=self.scattered,
+            may_fuse=self.may_fuse,
+            fp8=self.fp8,
+        )
+        if self.taps:
+            return _SplitLinear.apply(x, self.weight.detach(), self.bias, options, *self.taps)
+        return _SplitLinear.apply(x, self.weight, self.bias, options, None, None)
+
+    def keep_results(self, splits_context: bool) -> nn.Module:
+        return Kept(self, self.worth)
 
     def operand_shapes(self, stream_rows: int) -> list[tuple[int, int]]:
-        """Of the input as it is saved, and of the output before any sum over ranks."""
-        rows = stream_rows * (self.group.size if self.group and self.scattered else 1)
+        """Return the shapes of the input as it is saved, and of the output before any sum over ranks."""
+        all_rows = stream_rows
+        if self.group and self.scattered:
+            all_rows *= self.group.size
         width_out, width_in = self.weight.shape
-        return [(rows if self.splits_inputs else stream_rows, width_in), (rows, width_out)]
+        return [(all_rows if self.splits_inputs else stream_rows, width_in), (all_rows, width_out)]
 
     def weight_gradient(self, x: Tensor, grad: Tensor) -> Tensor:
-        """From what the taps have received."""
-        whole_x = wait(all_gather(x, self.group)) if self.group and len(x) < len(grad) else x
-        return _weight_gradient(grad, whole_x, self.fp8)
+        """Compute the weight's gradient from the operands that the taps have received."""
+        if self.group and len(x) < len(grad):
+            x = wait(all_gather(x, self.group))
+        return _weight_gradient(grad, x, self.fp8)

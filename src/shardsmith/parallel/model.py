@@ -7,7 +7,9 @@ from shardsmith.architecture.shape import Shape
 from shardsmith.architecture.stages import stage_layers
 from shardsmith.config.layout import Layout
 from shardsmith.config.values import Fp8Recipe
+from shardsmith.model.block import Block
 from shardsmith.model.experts import Moe
+from shardsmith.model.hooks import PartModule, StepRecord, part_modules
 from shardsmith.model.transformer import MicroBatch, Transformer
 from shardsmith.model.weights import declared_states, initialize
 from shardsmith.parallel.compiling import compile_blocks
@@ -38,7 +40,15 @@ def _apply_expert_parallel(model: nn.Module, mesh: Mesh) -> None:
         moe.register_module("experts", experts)
 
 
+def _modules_with_state(model: nn.Module) -> list[tuple[int, PartModule]]:
+    """List the modules that declare a state, each with the index of its layer."""
+    blocks = [module for module in model.modules() if isinstance(module, Block)]
+    return [(block.index, module) for block in blocks for module in part_modules(block) if module.states]
+
+
 class ParallelModel:
+    """This rank's stages of the model. Every rank builds one, and makes the same calls."""
+
     def __init__(
         self,
         shape: Shape,
@@ -49,38 +59,60 @@ class ParallelModel:
         fp8: Fp8Recipe | None,
         compiled: bool,
     ) -> None:
-        self.shape, self.layout, self.mesh = shape, layout, Mesh(layout, device.type)
-        self._device, self._dtype, self._fp8, self._compiled = device, dtype, fp8, compiled
-        self._passes, self._reductions = layout.num_micro_batches(global_batch), Reductions()
+        for part in shape.distinct_parts:
+            part.check(layout, device, dtype)
+        self.shape = shape
+        self.layout = layout
+        self.mesh = Mesh(layout, device.type)
+        self._device = device
+        self._dtype = dtype
+        self._fp8 = fp8
+        self._compiled = compiled
+        self._num_micro_batches = layout.num_micro_batches(global_batch)
+        self._reductions = Reductions()
         self._lone = LoneWeights()
         self._copies: dict[str, Copies] = {}  # by the tensor's name
-        # All ranks make these groups together, whichever layers they hold.
-        limits = {tensor.max_parts for layer in shape.layer_kinds for tensor in layer.tensor_counts}
-        self._neighbours = {n: self.mesh.neighbours(layout.tp // n) for n in range(1, layout.tp) if n in limits}
-        self._expert_group = self.mesh.neighbours(layout.expert_parts) if layout.expert_parts > 1 else None
-        if layout.pp > 1 and (shape.tied_embeddings or shape.prediction_layers) and (ends := self.mesh.pipeline_ends()):
-            self._copies["embedding.weight"] = Copies(ends, see_different_work=True)
+        self._make_groups()
 
-        self.stages = nn.ModuleList(
-            self._build_stage(index) for index in range(self.mesh.pp_rank, layout.num_stages, layout.pp)
-        )
+        own_stages = range(self.mesh.pp_rank, layout.num_stages, layout.pp)
+        stages = [self._build_stage(index) for index in own_stages]
+        self.stages = nn.ModuleList(stages)
         self._pipeline = None
         if layout.pp > 1:
-            activation = torch.empty((), dtype=dtype, device=device).expand(
-                layout.stream_tokens(shape.seq_len), shape.hidden
-            )
-            stages = [stage for stage in self.stages if isinstance(stage, Stage)]
-            self._pipeline = Pipeline(stages, self.mesh, self._passes, activation)
+            stream_shape = (layout.stream_tokens(shape.seq_len), shape.hidden)
+            activation = torch.empty((), dtype=dtype, device=device).expand(stream_shape)
+            self._pipeline = Pipeline(stages, self.mesh, self._num_micro_batches, activation)
+
         self.shards = find_shards(self.stages, self._copies, self._lone)
-        is_owner = self.mesh.dp_rank == self.mesh.cp_rank == self.mesh.tp_rank == 0
-        self.states = [NamedView(region, tensor, is_owner) for region, tensor in declared_states(self.stages)]
+        owns_states = self.mesh.dp_rank == self.mesh.cp_rank == self.mesh.tp_rank == 0
+        self.states = [NamedView(region, tensor, owns_states) for region, tensor in declared_states(self.stages)]
+        self._modules_with_state = _modules_with_state(self.stages)
+
+    def _make_groups(self) -> None:
+        """Make the process groups that the mesh lacks. All ranks make them together, whichever layers they hold."""
+        shape = self.shape
+        layout = self.layout
+        limits = {tensor.max_parts for layer in shape.layer_kinds for tensor in layer.tensor_counts}
+        self._neighbours = {
+            num_parts: self.mesh.neighbours(layout.tp // num_parts)
+            for num_parts in range(1, layout.tp)
+            if num_parts in limits
+        }
+        self._expert_group = self.mesh.neighbours(layout.expert_parts) if layout.expert_parts > 1 else None
+        last_stage_embeds = shape.tied_embeddings or shape.prediction_layers
+        if layout.pp > 1 and last_stage_embeds and (ends := self.mesh.pipeline_ends()):
+            self._copies["embedding.weight"] = Copies(ends, see_different_work=True)
 
     def _build_stage(self, index: int) -> Stage:
-        """The splits come first, while parameters are still only declared. FSDP comes last, since its hooks must lie
-        outside what is recomputed or compiled, and only then is anything allocated."""
-        shape, layout, mesh = self.shape, self.layout, self.mesh
-        layers = stage_layers(shape, layout.stages)[index]
-        model = Transformer(shape, layers, first=index == 0, last=index == layout.num_stages - 1)
+        """Build a range of layers, and apply the layout to it.
+
+        The splits come first, while parameters are still only declared. FSDP comes last, since its hooks must lie
+        outside what is recomputed or compiled, and only then is anything allocated.
+        """
+        layout = self.layout
+        mesh = self.mesh
+        layers = stage_layers(self.shape, layout.stages)[index]
+        model = Transformer(self.shape, layers, first=index == 0, last=index == layout.num_stages - 1)
         if layout.tp > 1:
             self._copies |= apply_tensor_parallel(model, layout, mesh.tp, self._neighbours, self._expert_group)
         if mesh.cp:
@@ -93,8 +125,11 @@ class ParallelModel:
         apply_recompute(model, layout)
         if self._compiled:
             compile_blocks(model)
-        apply_data_parallel(model, mesh, self._dtype, self._passes, self._reductions)
+        apply_data_parallel(model, mesh, self._dtype, self._num_micro_batches, self._reductions)
+
         model.to_empty(device=self._device)
+        for module in part_modules(model):
+            module.after_allocation(self._device)
         self._lone.adopt(model, lone_parts(model, layout), self._dtype)
         if self._fp8:
             gather_in_fp8(model)
@@ -105,45 +140,47 @@ class ParallelModel:
         return self.stages.get_submodule("0.model")
 
     def weights(self) -> list[NamedView]:
-        """With the states that no gradient changes."""
+        """Return this rank's regions of the parameters, and then the states that no gradient changes."""
         return [*named_views(self.shards, (shard.weights for shard in self.shards)), *self.states]
 
     def initialize(self, seed: int) -> None:
+        """Give all weights their initial values."""
         for region, tensor, _ in self.weights():
             initialize(tensor, region, seed)
 
     def forward_backward(self, batches: list[MicroBatch]) -> Tensor:
-        """Leaves the whole batch's gradients in the shards. The result, summed over all ranks, is the loss."""
+        """Leave the whole batch's gradients in the shards. The result, summed over all ranks, is the loss."""
         if self._pipeline:
             losses = self._pipeline.forward_backward(batches)
             release_weights(self.stages)
         else:
-            model, losses = self._whole_model, []
-            for number, batch in enumerate(batches, 1):
-                if number in (1, len(batches)) and not self.layout.has_lone_weights:  # it visits every module
-                    prepare_backward(model, self.layout.zero, is_last=number == len(batches))
-                loss = model(None, batch)
-                loss.backward()
-                losses.append(loss.detach())
+            losses = self._accumulate_gradients(batches)
         self._reductions.finish()
         self._lone.finish_gradients()
         reconcile_copies(self.shards)
         return self._total(losses)
 
-    def orthogonalizer(self) -> Orthogonalizer:
-        dtype = torch.float32 if self._dtype == torch.float16 else self._dtype  # gradients would underflow in fp16
-        return Orthogonalizer(self.stages, self.shards, self.mesh, torch.empty(0, dtype=dtype, device=self._device))
-
-    def drop_gradients(self) -> None:
-        self.stages.zero_grad()
-        self._lone.drop_gradients()
+    def _accumulate_gradients(self, batches: list[MicroBatch]) -> list[Tensor]:
+        """Pass one micro batch after another through a model that has no pipeline. Return their losses."""
+        model = self._whole_model
+        losses = []
+        for number, batch in enumerate(batches, 1):
+            is_last = number == len(batches)
+            if (number == 1 or is_last) and not self.layout.has_lone_weights:  # only then, as it visits every module
+                prepare_backward(model, self.layout.zero, is_last)
+            loss = model(None, batch)
+            loss.backward()
+            losses.append(loss.detach())
+        return losses
 
     @torch.no_grad()
     def forward_only(self, batches: list[MicroBatch]) -> Tensor:
+        """Return this rank's term of the loss, without dropout or gradients."""
         self.stages.eval()
-        losses = (
-            self._pipeline.forward_only(batches) if self._pipeline else [self._whole_model(None, b) for b in batches]
-        )
+        if self._pipeline:
+            losses = self._pipeline.forward_only(batches)
+        else:
+            losses = [self._whole_model(None, batch) for batch in batches]
         self.stages.train()
         release_weights(self.stages)
         self._lone.release()
@@ -151,3 +188,17 @@ class ParallelModel:
 
     def _total(self, losses: list[Tensor]) -> Tensor:
         return torch.stack(losses).sum() if losses else torch.zeros((), device=self._device)
+
+    def update_states(self, step: StepRecord) -> None:
+        """Let each part change its own state, after the optimizer's update."""
+        for layer, module in self._modules_with_state:
+            module.update_state(step, layer)
+
+    def drop_gradients(self) -> None:
+        self.stages.zero_grad()
+        self._lone.drop_gradients()
+
+    def orthogonalizer(self) -> Orthogonalizer:
+        """Build what Muon needs to see each matrix whole."""
+        dtype = torch.float32 if self._dtype == torch.float16 else self._dtype  # gradients would underflow in fp16
+        return Orthogonalizer(self.stages, self.shards, self.mesh, torch.empty(0, dtype=dtype, device=self._device))

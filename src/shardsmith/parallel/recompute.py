@@ -8,21 +8,23 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from shardsmith.config.layout import Layout
-from shardsmith.model.attention import Attention, AttentionCore, LatentAttention
-from shardsmith.model.kernels.keeping import ALWAYS, MATMUL, WIDE, kept, recomputed
-from shardsmith.model.layers import Context, Linear, Mlp
-from shardsmith.model.transformer import Block, Transformer
-from shardsmith.parallel.linear import SplitLinear
+from shardsmith.model.block import Block
+from shardsmith.model.context import Context
+from shardsmith.model.hooks import replace_part_modules
+from shardsmith.model.kernels.keeping import ALWAYS, MATMUL, WIDE, recomputed
+from shardsmith.model.transformer import Transformer
 
+# For each level of recomputation by operator, the least that a result must be worth to be kept.
 _LEAST_KEPT = {"pointwise": WIDE, "mlp": MATMUL, "matmuls": ALWAYS}
 
 
 class Recomputed(nn.Module):
-    """Runs modules one after another, and keeps only the first one's input."""
+    """Runs modules one after another, and saves only the first one's input."""
 
     def __init__(self, modules: list[nn.Module], has_dropout: bool) -> None:
         super().__init__()
-        self.inner, self._has_dropout = nn.ModuleList(modules), has_dropout
+        self.inner = nn.ModuleList(modules)
+        self._has_dropout = has_dropout
 
     def forward(self, x: Tensor, *shared: Any) -> Tensor:
         return checkpoint(self._run, x, *shared, use_reentrant=False, preserve_rng_state=self._has_dropout)
@@ -33,48 +35,36 @@ class Recomputed(nn.Module):
         return x
 
 
-class Kept(nn.Module):
-    def __init__(self, inner: nn.Module, worth: int) -> None:
-        super().__init__()
-        self.inner, self._worth = inner, worth
-
-    def forward(self, *inputs: Any) -> Tensor:
-        return kept(self._worth, self.inner, *inputs)
-
-
-def _recompute_by_operator(block: Block, least: int, splits_context: bool) -> None:
-    """Marks the linear layers and attention. The experts and context parallelism mark their own calls."""
-    worths: dict[nn.Module, int] = {module.up: WIDE for module in block.modules() if isinstance(module, Mlp)}
-    is_plain = not block.dropout and block.merge is None and isinstance(block.mlp_out_norm, nn.Identity)
-    if is_plain and isinstance(block.mlp, Mlp):  # nothing needs its result, so it is neither kept nor repeated
-        worths[block.mlp.down] = ALWAYS
-    for name, module in list(block.named_modules()):
-        if isinstance(module, Linear | SplitLinear):
-            block.set_submodule(name, Kept(module, worths.get(module, MATMUL)))
-        elif isinstance(module, AttentionCore) and not splits_context:
-            module.kernel = partial(kept, ALWAYS, module.kernel)
-    if splits_context:  # as a whole, or its operands would be kept both before and after they travel
-        block.attention = Kept(block.attention, MATMUL)
+def _recompute_by_operator(block: Block, least_kept: int, splits_context: bool) -> None:
+    """Repeat all of a block's forward pass, except for the calls that its modules mark as worth keeping."""
+    replace_part_modules(block, lambda module: module.keep_results(splits_context))
 
     def compute(block: Block, x: Tensor, context: Context) -> Tensor:
-        return recomputed(least, partial(Block.compute, block), x, context)
+        return recomputed(least_kept, partial(Block.compute, block), x, context)
 
     block.compute = MethodType(compute, block)  # type: ignore[method-assign]
 
 
-def apply_recompute(model: Transformer, layout: Layout) -> None:
-    blocks, count = list(model.blocks), layout.recompute_layers
-    has_dropout = any(one.attention_dropout for one in model.shape.attentions)  # no other draws from the generator
-    if layout.recompute == "full" and layout.recompute_method == "uniform":
-        model.prediction_blocks = nn.ModuleList(Recomputed([block], has_dropout) for block in model.prediction_blocks)
-    if layout.recompute in _LEAST_KEPT:
-        for block in [module for module in model.modules() if isinstance(module, Block)]:
-            _recompute_by_operator(block, _LEAST_KEPT[layout.recompute], layout.cp > 1)
-    elif layout.recompute == "selective":
-        for attention in [module for module in model.modules() if isinstance(module, Attention | LatentAttention)]:
-            attention.core = Recomputed([attention.core], has_dropout)
-    elif layout.recompute == "full" and layout.recompute_method == "uniform":
+def _recompute_layers(model: Transformer, layout: Layout, has_dropout: bool) -> None:
+    """Repeat whole layers: all of them in groups of `recompute_layers`, or else only the first so many."""
+    blocks = list(model.blocks)
+    count = layout.recompute_layers
+    if layout.recompute_method == "uniform":
         groups = (blocks[start : start + count] for start in range(0, len(blocks), count))
         model.blocks = nn.ModuleList(Recomputed(group, has_dropout) for group in groups)
-    elif layout.recompute == "full":
+        model.prediction_blocks = nn.ModuleList(Recomputed([block], has_dropout) for block in model.prediction_blocks)
+    else:
         model.blocks = nn.ModuleList([Recomputed([block], has_dropout) for block in blocks[:count]] + blocks[count:])
+
+
+def apply_recompute(model: Transformer, layout: Layout) -> None:
+    """Apply `layout.recompute` to a model."""
+    # Only attention's dropout draws from PyTorch's generator, whose state must then be restored.
+    has_dropout = any(attention.attention_dropout for attention in model.shape.attentions)
+    if layout.recompute == "full":
+        _recompute_layers(model, layout, has_dropout)
+    elif layout.recompute == "selective":
+        replace_part_modules(model, lambda module: module.recompute_core(lambda core: Recomputed([core], has_dropout)))
+    elif layout.recompute in _LEAST_KEPT:
+        for block in [module for module in model.modules() if isinstance(module, Block)]:
+            _recompute_by_operator(block, _LEAST_KEPT[layout.recompute], splits_context=layout.cp > 1)

@@ -74,7 +74,7 @@ def what_would_fit(predictor: Predictor, allowed: Allowed, found: Mapping[Layout
         changes.append("optimizer.state_precision=bf16")
     seq_len = work.shape.seq_len
     while (seq_len := seq_len // 2) >= _MIN_SEQUENCE:
-        shorter = Predictor(replace(setting, work=work._replace(shape=replace(work.shape, seq_len=seq_len))))
+        shorter = Predictor(replace(setting, work=work._replace(shape=work.shape.changed(seq_len=seq_len))))
         if shorter.peak_gib(layout) <= shorter.room_gib_for(layout):
             changes.append(f"data.seq_len={seq_len}")
             break

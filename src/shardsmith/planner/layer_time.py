@@ -43,9 +43,9 @@ def busiest_load(skew: float, experts: int, ep: int) -> float:
 def _matmul_seconds(setting: Setting, rates: Rates, cost: Cost, ep: int) -> list[tuple[float, ...]]:
     """For each matmul: forward, the input's gradient and the weight's. All ranks wait for the busiest experts."""
     traits, seconds = setting.traits, []
-    rows = busiest_load(traits.routing_skew, setting.shape.experts, ep) if cost.routed else 1
+    rows = busiest_load(traits.routing_skew, setting.shape.experts, ep) if cost.routed_bytes else 1
     for one in cost.matmuls:
-        is_grouped = cost.routed and not setting.on_cpu
+        is_grouped = cost.routed_bytes and not setting.on_cpu
         widths = (-(-width // _TILE) * _TILE if is_grouped else width for width in one[1:3])
         passes = rates.block_linear(rows * one.rows / one.groups, *widths, one.groups)  # type: ignore[call-arg]
         if is_grouped:
@@ -75,7 +75,7 @@ def _dispatch_seconds(
 def _context_seconds(setting: Setting, rates: Rates, split: Split, spec: AttentionSpec, core: float) -> float:
     """One way."""
     load, (_, tp, cp, *_) = setting.load(split), split
-    (query, key_value), column = spec.widths(tp), load.tokens * load.element  # bytes of one channel
+    (query, key_value), column = spec.widths(tp), load.tokens * load.element_bytes  # bytes of one channel
     if setting.traits.overlaps_context and not setting.on_cpu:
         return exposed(rates.ring(cp, tp).gather(column * cp * key_value), core)
     if setting.gathers_keys(split):
@@ -89,32 +89,32 @@ def layer_time(setting: Setting, rates: Rates, split: Split, kind: int) -> Layer
     load, (_, tp, cp, ep, scattered, *_) = setting.load(split), split
     forward = matmul = deferred = traffic = tensor = expert = routed = wide = projections = experts_work = 0.0
     widening = 0.0  # of latent attention
-    for number, cost in enumerate(costs):
-        traffic, routed = traffic + cost.traffic, routed + cost.routed
+    for cost in costs:
+        traffic, routed = traffic + cost.traffic_bytes, routed + cost.routed_bytes
         if not (seconds := _matmul_seconds(setting, rates, cost, ep)):
             continue
         outputs, input_gradients, weight_gradients = map(sum, zip(*seconds, strict=True))
         matmul += outputs + input_gradients + weight_gradients
-        deferred += weight_gradients if cost.deferred else 0
+        deferred += weight_gradients if cost.deferred_bytes else 0
         # A part gathers its input and sums its output, both ways; a scattered input once more.
-        ranks = load.expert_tp if cost.routed else tp
-        gather = rates.ring(ranks, 1).gather(load.tokens * ranks / tp * layer.hidden * load.element)
+        ranks = load.expert_tp if cost.routed_bytes else tp
+        gather = rates.ring(ranks, 1).gather(load.tokens * ranks / tp * layer.hidden * load.element_bytes)
         (first, _, first_weight), (last, last_input, _) = seconds[0], seconds[-1]
         before = after = returned = gather
-        if setting.hides_scattered_traffic(split) and not cost.routed:
+        if setting.hides_scattered_traffic(split) and not cost.routed_bytes:
             before, after, returned = exposed(gather, first), exposed(gather, last), exposed(gather, last_input)
         tensor += before + after + returned + (2 if scattered else 1) * gather
         if traits.overlaps_tensor and not setting.on_cpu:
             tensor -= min(2 * gather, (2 if scattered else 1) * first_weight)
         forward += outputs + before + after
-        is_mlp = number > 1  # after the layer's own, and attention's
+        is_mlp = cost.role == "mlp"
         wide += (first + before) * is_mlp
-        projections += outputs + before + after - (last + after) * (is_mlp and not cost.routed)
+        projections += outputs + before + after - (last + after) * (is_mlp and not cost.routed_bytes)
         experts_work += outputs * is_mlp
         widening += sum(one[0] for one in seconds[1:-1])
     expert_backward = 0.0
     if routed:
-        hideable, awaited = _dispatch_seconds(setting, rates, split, routed, sum(cost.relayed for cost in costs))
+        hideable, awaited = _dispatch_seconds(setting, rates, split, routed, sum(cost.relayed_bytes for cost in costs))
         behind = 0 if setting.on_cpu else traits.expert_overlap * experts_work
         expert = awaited + exposed(hideable, behind)
         expert_backward = awaited + exposed(hideable, 2 * behind)
@@ -123,9 +123,20 @@ def layer_time(setting: Setting, rates: Rates, split: Split, kind: int) -> Layer
     pointwise = traffic / (rates.memory_rate * setting.hardware.pointwise_efficiency)
 
     core = core_backward = context = 0.0
-    if isinstance(attention := layer.attention, AttentionSpec):
+    if attention := layer.softmax_attention:
         core, core_backward = _attention(setting, rates, split, attention, load.tokens * attention.heads / tp)
         context = _context_seconds(setting, rates, split, attention, core)
+    repeated_core = core + context  # by selective recomputation
+    for cost in costs:
+        own_core = cost.core_flops / (rates.peak_flops * setting.hardware.matmul_efficiency)
+        own_context = 2 * rates.ring(cp, tp).gather(cost.context_bytes) if cost.context_bytes else 0
+        core += own_core
+        core_backward += 2 * own_core
+        context += own_context
+        if cost.core_saved_bytes:  # the whole part is its core
+            own_matmuls = sum(seconds[0] for seconds in _matmul_seconds(setting, rates, cost, ep))
+            share_of_traffic = cost.traffic_bytes / sum(other.traffic_bytes for other in costs)
+            repeated_core += own_core + own_context + own_matmuls + share_of_traffic * pointwise
 
     # The pointwise backward pass moves half as many bytes again as the forward pass.
     parts = Parts(matmul, core + core_backward, 2.5 * pointwise, tensor, 2 * context, expert + expert_backward)
@@ -138,7 +149,7 @@ def layer_time(setting: Setting, rates: Rates, split: Split, kind: int) -> Layer
         light = pointwise / 2 + widening
         repeated = ByOperator(light, light + pointwise / 2 + experts_work + expert, repeated.matmuls + expert)
     selected = (forward - core - context + (experts_work + expert) * bool(routed)) / 2
-    passes = forward, core + context, deferred
+    passes = forward, repeated_core, deferred
     return LayerTime(parts, sum(parts), *passes, collectives, bool(routed), repeated, selected)
 
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from shardsmith.architecture.attention import AttentionSpec
 from shardsmith.architecture.kernels import MASK_BLOCK, attention_tile, loss_chunk_tokens
-from shardsmith.architecture.specs import ByOperator, Part
+from shardsmith.architecture.specs import ByOperator
 from shardsmith.config.layout import Layout
-from shardsmith.optim import portion_elements
+from shardsmith.optim.base import portion_elements
 from shardsmith.planner.muon import MuonCosts
 from shardsmith.planner.setting import Mix, PipelineRank, Setting, Split, mean, recomputed_layers
 
@@ -98,7 +98,7 @@ class Memory:
         else:  # in fp32, a lone weight needs no copy
             gathered = element * (whole - lone if element == 4 else whole)
         muon = self._muon.on(rank, layout)
-        optimizer = setting.moment_bytes * traits.state_size * (2 * sharded - muon.parameters)
+        optimizer = setting.moment_bytes * traits.state_size * (setting.num_moments * sharded - muon.parameters)
         is_offloaded = layout.offload != "none"
         if is_offloaded:  # under FSDP the fp32 weights stay, since the 16-bit ones are made from them
             optimizer, master = 0, master * traits.uses_fsdp
@@ -138,8 +138,11 @@ class Memory:
         else:
             at_end = MemoryUse(weights, summed, optimizer, buffers=traits.update_bytes * sharded)
         scratch = muon.scratch_bytes
-        if traits.is_ours and setting.moment_bytes < 4 and not is_offloaded:  # two moments in fp32, and random bits
-            scratch = max(scratch, 12 * min(sharded, portion_elements("bf16", False, setting.on_cpu) or 0))
+        if traits.is_ours and setting.moment_bytes < 4 and not is_offloaded:  # the moments in fp32, and random bits
+            scratch = max(
+                scratch,
+                4 * (setting.num_moments + 1) * min(sharded, portion_elements("bf16", False, setting.on_cpu) or 0),
+            )
         if scratch:  # FSDP has let all whole weights go by then
             in_update = at_end._replace(weights=master if traits.uses_fsdp else weights, buffers=scratch)
             at_end = max(at_end, in_update, key=sum)
@@ -182,7 +185,7 @@ class Memory:
         setting, sizes = self._setting, []
         for rank in setting.distinct_ranks(layout.stages):
             sharded = setting.parameters(layout, rank.mix).sharded(rank, layout)
-            moments = setting.moment_bytes * (2 * sharded - self._muon.on(rank, layout).parameters)
+            moments = setting.moment_bytes * (setting.num_moments * sharded - self._muon.on(rank, layout).parameters)
             # Other trainers keep the fp32 weights and gradients there.
             sizes.append(2 * moments + 4 * sharded if setting.traits.is_ours else moments + 8 * sharded)
         return max(sizes)
@@ -243,7 +246,7 @@ class Memory:
     def _count_activations(self, split: Split, mix: Mix) -> _Activations:
         setting, shape, element = self._setting, self._setting.shape, self._setting.element_bytes
         load, hidden = setting.load(split), shape.hidden
-        tokens, stream = int(load.tokens), load.stream
+        tokens, stream = int(load.tokens), load.stream_bytes
         gathered = tokens * hidden * element
         layers = [self._layer(split, kind) for kind, _ in mix]
         layer = mean(layers, mix)._replace(
@@ -265,17 +268,21 @@ class Memory:
             output_scratch = gathered + table * (summed - element + 4 * setting.widens)
             output_scratch += max(at_once, table * element * (element < summed))
         output_kept *= 1 + shape.prediction_layers
-        shared = self._shared(split, tokens, [setting.kinds[kind].attention for kind, _ in mix])
+        shared = self._shared(split, tokens, [setting.kinds[kind].softmax_attention for kind, _ in mix])
         return _Activations(stream, layer, shared, embedding_kept, output_kept, output_scratch)
 
     def _count_layer(self, split: Split, kind: int) -> _Layer:
         spec, load = self._setting.kinds[kind], self._setting.load(split)
-        _, _, kept, scratch, deferred, routed, results, operands, _ = zip(
-            *self._setting.costs(split, kind), strict=True
-        )
+        costs = self._setting.costs(split, kind)
+        kept = [cost.saved_bytes for cost in costs]
+        scratch = [cost.scratch_bytes for cost in costs]
+        deferred = [cost.deferred_bytes for cost in costs]
+        routed = [cost.routed_bytes for cost in costs]
+        results = tuple(cost.checkpointed_bytes for cost in costs)
+        operands = [cost.operand_bytes for cost in costs]
         core = dropped = core_scratch = scores = 0.0
-        if isinstance(attention := spec.attention, AttentionSpec):
-            mixed, keys_and_values = (load.tokens * width * load.element for width in attention.widths(load.tp))
+        if attention := spec.softmax_attention:
+            mixed, keys_and_values = (load.tokens * width * load.element_bytes for width in attention.widths(load.tp))
             core, core_scratch = self._attention(attention, split, load.tokens, mixed, keys_and_values)
             scores = self._probabilities(attention, split, load.tokens)
             dropped = core + scores + mixed * load.is_compiled  # the output projection's input is then rebuilt too
@@ -284,12 +291,12 @@ class Memory:
         setting, spared = self._setting, 0.0
         if setting.fp8 and load.is_compiled:  # the compiler folds their making into their rounding
             spared = sum(operands[split.sequence_parallel :])
-        elif setting.fp8 and load.by_module:  # it keeps them in 8 bits
+        elif setting.fp8 and load.uses_transformer_engine:  # it keeps them in 8 bits
             spared = sum(operands) / 2
         size = setting.traits.activation_size
         return _Layer(
             size * (sum(kept) + core + scores),
-            size * dropped,
+            size * (dropped + sum(cost.core_saved_bytes for cost in costs)),
             size * max(*scratch, core_scratch - sum(kept[2:])),  # the MLP's activations are gone by attention's turn
             size * max(*scratch, core_scratch),
             size * sum(deferred),
@@ -306,14 +313,14 @@ class Memory:
         scores = tokens * spec.heads / split.tp * (spec.seq_len + tile) / 2
         return scores * setting.element_bytes * (setting.keeps_probabilities and setting.flash_attention)
 
-    def _shared(self, split: Split, tokens: int, parts: list[Part]) -> float:
+    def _shared(self, split: Split, tokens: int, attentions: list[AttentionSpec | None]) -> float:
         setting, shape, element = self._setting, self._setting.shape, self._setting.element_bytes
         if not setting.traits.is_ours:
             return 0
         queries = tokens if setting.gathers_keys(split) else tokens * split.cp
         lists = 16 / MASK_BLOCK**2  # four of int32, per block
         per_query = {"square": shape.seq_len * element, "blocks": shape.seq_len * lists}
-        specs = [part for part in parts if isinstance(part, AttentionSpec)]
+        specs = [spec for spec in attentions if spec]
         masks = {spec.window: queries * per_query.get(setting.mask_form(split, spec) or "", 0) for spec in specs}
         rotaries = {spec.rotary for spec in specs}
         return sum(masks.values()) + sum(2 * tokens * one.width * element for one in rotaries if one)

@@ -130,7 +130,7 @@ class Run(BaseModel):
         period = 2 * bool(self.experts) if self.full_attention_every is None else self.full_attention_every
         rotated = (self.qk_rope_dim or 64) * bool(self.kv_lora_rank)
         return _interned(
-            Shape(
+            Shape.unchecked(
                 **self.model_dump(include=_AS_IN_SHAPE),
                 kv_heads=self.heads if self.kv_lora_rank else self.kv_heads or self.heads,
                 head_dim=head_dim + rotated,

@@ -8,7 +8,7 @@ from functools import cache
 from operator import mul
 from typing import Any, NamedTuple
 
-from shardsmith.architecture.attention import AttentionSpec, LatentAttentionSpec
+from shardsmith.architecture.attention import AttentionSpec
 from shardsmith.architecture.kernels import (
     ASYNC_TP_ROWS,
     MaskForm,
@@ -17,9 +17,10 @@ from shardsmith.architecture.kernels import (
     mask_form,
     pads_values,
 )
+from shardsmith.architecture.layer import LayerSpec
 from shardsmith.architecture.rules import ANY_TRAINER, TrainerRules, Workload
 from shardsmith.architecture.shape import Shape
-from shardsmith.architecture.specs import Cost, LayerSpec, Load
+from shardsmith.architecture.specs import Cost, Load
 from shardsmith.architecture.stages import stage_layers
 from shardsmith.config.layout import Layout, Stages
 from shardsmith.config.settings import Config
@@ -125,6 +126,7 @@ class Setting:
     ns_steps: int = 0  # Muon's Newton-Schulz iterations; 0 under another optimizer
     fp8: Fp8Recipe | None = None
     moment_bytes: int = 4
+    num_moments: int = 2  # for each weight
 
     @classmethod
     def of(
@@ -143,6 +145,7 @@ class Setting:
             config.optimizer.newton_schulz_steps,
             train.fp8,
             2 if config.optimizer.state_precision == "bf16" else 4,
+            config.optimizer.num_moments,
         )
 
     def __post_init__(self) -> None:
@@ -181,8 +184,8 @@ class Setting:
             return not self.traits.by_module
         for spec in self.shape.attentions:
             is_tiled = self.on_cpu and (self.element_bytes < 4 or self.keeps_probabilities)
-            if isinstance(spec, LatentAttentionSpec) and self.mask_form(split, spec) is None and not is_tiled:
-                widths = spec.head_dim, spec.value_head_dim
+            if spec.is_latent and self.mask_form(split, spec) is None and not is_tiled:
+                widths = spec.head_dim, spec.value_dim
                 return pads_values(*widths, self.element_bytes, self.on_cpu, self.hardware.cudnn_attention)
         return False
 
@@ -221,15 +224,16 @@ class Setting:
         stream_tokens = tokens / split.tp if split.sequence_parallel else tokens
         return Load(
             tokens=tokens,
-            stream=stream_tokens * self.shape.hidden * self.element_bytes,
-            element=self.element_bytes,
+            stream_bytes=stream_tokens * self.shape.hidden * self.element_bytes,
+            element_bytes=self.element_bytes,
             tp=split.tp,
+            cp=split.cp,
             ep=split.ep,
             expert_tp=split.expert_tp,
             is_compiled=self.is_compiled,
             fuses_gate=self.traits.fuses_gate or self.is_fused,
-            widens=self.widens,
-            by_module=self.traits.by_module,
+            emulates_16_bit=self.widens,
+            uses_transformer_engine=self.traits.by_module,
             ep_nodes=split.ep_nodes,
             pads_values=self.pads_values(split),
         )

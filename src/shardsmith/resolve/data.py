@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from shardsmith.architecture.shape import Shape
-from shardsmith.config.model import LAYER_LISTS, ModelSettings
+from shardsmith.config.model import LAYER_LISTS
 from shardsmith.config.settings import Config, DataSettings
 from shardsmith.config.stages import all_stages
 from shardsmith.data.listing import Match, match_held_out, match_paths
@@ -76,7 +76,9 @@ def resolve_model(config: Config) -> Config:
     config = config.updated(model={"vocab": vocab}, data=found, run={"started_in": str(Path.cwd())})
     if config.model.positions == "learned" and data.stages and not config.model.max_positions:
         config = config.updated(model={"max_positions": max(one.seq_len for one in stages)})
-    shape = {key: value for key, value in vars(Shape.of(config)).items() if key in ModelSettings.model_fields}
+    shape = Shape.of(config).settings()
+    for key in ("seq_len", "layer_types", "parts"):  # the last two stay as the user wrote them
+        del shape[key]
     # A slice of layers stays one, so that it follows a later override of the depth.
     shape |= {key: chosen for key in LAYER_LISTS if isinstance(chosen := getattr(config.model, key), str)}
     if config.model.positions != "learned":

@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,19 +17,11 @@ from shardsmith.config.stored import read_stored
 from shardsmith.errors import InputError, describe_os_error
 from shardsmith.files import write_atomically
 from shardsmith.locks import hold_folder
-from shardsmith.run_folder import Parent, RunFolder
+from shardsmith.run_folder import Parent, RunFolder, named_checkpoint
 
 log = logging.getLogger(__name__)
 
 SET_BY_ANNEALING = ("optimizer.lr", "optimizer.schedule", "train.steps")
-
-
-def _named(config: Config) -> tuple[Path, int | None]:
-    """Return the folder of the run that `run.init_from` names, and the step if it names one."""
-    path = Path(config.run.init_from or "").resolve()
-    if path.parent.name == "checkpoints" and (found := re.fullmatch(r"step-(\d+)", path.name)):
-        return path.parents[1], int(found[1])
-    return path.parent if path.name == "checkpoints" else path, None
 
 
 def parent_of(config: Config) -> Parent | None:
@@ -40,7 +31,7 @@ def parent_of(config: Config) -> Parent | None:
     has_saved = bool(catalog.saved_steps(folder.checkpoints))
     if not config.run.init_from:
         return recorded if has_saved else None
-    run, step = _named(config)
+    run, step = named_checkpoint(Path(config.run.init_from))
     if folder.root.resolve() == run or RunFolder(run).owns(folder.root.resolve()):
         raise config.blame("run.dir", "is that of run.init_from. Give the new run a folder of its own.")
     if recorded and step in (None, recorded.step) and recorded.weights_only == config.run.init_weights_only:

@@ -1,14 +1,17 @@
 """A checkpoint, and what it settles about a config that goes on from it or looks at it."""
 
+import logging
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardsmith.checkpoint import catalog, migration
 from shardsmith.checkpoint.completing import completed
-from shardsmith.checkpoint.identity import CONTEXT_KEYS, has_same_tokenizer, identify, recipe_changes
+from shardsmith.checkpoint.identity import has_same_tokenizer, identify, recipe_changes
 from shardsmith.config.consumed import Consumed, History
+from shardsmith.config.effects import PER_CHECKPOINT, keys_with
 from shardsmith.config.model import ModelSettings
+from shardsmith.config.plugins import with_plugins
 from shardsmith.config.settings import Config, SomeConfig
 from shardsmith.config.stages import SECTIONS, changed_in_vain, counted_from, outline, stage_at
 from shardsmith.config.stored import read_stored, run_config
@@ -19,6 +22,8 @@ from shardsmith.resolve.branching import as_branch
 from shardsmith.resolve.parents import parent_of
 from shardsmith.run_folder import Parent, RunFolder
 from shardsmith.trainers.registry import trainer_of
+
+log = logging.getLogger(__name__)
 
 
 class Saved(NamedTuple):
@@ -127,13 +132,13 @@ class Saved(NamedTuple):
             raise config.blame("train.steps", f"is before {self.folder}. Raise it, or resume from another with --step.")
 
 
-def stored_at(folder: RunFolder, step: int | None) -> tuple[Saved, Config]:
+def stored_at(folder: RunFolder, step: int | None, trust_remote_code: bool = False) -> tuple[Saved, Config]:
     """Open a checkpoint, with the run's config as it was at that step, to look at."""
     if not catalog.chosen_step(folder.checkpoints, step):
         raise InputError(
             f"{folder.root} has no checkpoints folder with one in it. Give the run.dir, and --step to choose."
         )
-    config = run_config(folder)
+    config = with_plugins(run_config(folder), trust_remote_code)
     saved = Saved.within(folder, config, step)
     assert saved
     config._history = saved.history
@@ -141,10 +146,12 @@ def stored_at(folder: RunFolder, step: int | None) -> tuple[Saved, Config]:
     had = (
         saved.manifest["identity"]["model"] | saved.manifest["identity"]["recipe"] | saved.manifest["identity"]["kept"]
     )
-    for key in had.keys() & {*CONTEXT_KEYS, "data.seq_len", "data.rebuild_tokenizer", "run.eval_batches"}:
+    for key in had.keys() & set(keys_with(PER_CHECKPOINT, Config)):
         section, _, name = key.partition(".")
         values[section][name] = had[key]
-    then = Config.model_validate(values)
+    if had.get("run.plugin_digests", {}) != config.run.plugin_digests:
+        log.warning("The plug-ins' source is not what it was when step %d was saved.", saved.step)
+    then = with_plugins(Config.model_validate(values), trust_remote_code)
     then.data._unchecked = frozenset(had["unchecked"])
     return saved, then
 

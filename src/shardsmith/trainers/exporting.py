@@ -6,6 +6,7 @@ from typing import Any
 
 from shardsmith.architecture.rules import Workload, violations
 from shardsmith.architecture.shape import Shape
+from shardsmith.config.effects import NOT_EXPORTED, keys_with
 from shardsmith.config.layout import Layout, spelled
 from shardsmith.config.learning_rate import decay_end, plateau_end
 from shardsmith.config.secrets import refuse_secrets_in, secrets_of
@@ -29,6 +30,8 @@ def export_config(config: AnyConfig, name: str, path: Path, is_winner: bool = Fa
     """Return the text of each file, the one at `path` first. A setting that would not read back is named."""
     if (dialect := DIALECTS.get(name)) is None:
         raise InputError(f"{name!r} is not a dialect that Shardsmith writes. Choose one of {', '.join(DIALECTS)}.")
+    if config.run.plugins:
+        raise config.blame("run.plugins", f"cannot be told to {name}. Only Shardsmith's trainer runs plug-ins.")
     tell_of_import(config, None)
     if isinstance(config, Config):
         config = with_vocabulary(config)
@@ -135,8 +138,8 @@ def _comparable(config: AnyConfig) -> dict[str, Any]:
         != "wsd",
         "optimizer.decay_steps optimizer.min_lr": config.optimizer.schedule == "constant",
         "optimizer.decay_steps": config.optimizer.schedule == "inverse_sqrt",
-        "layout.dp train.compile data.eod_id data.cache_dir data.text_key data.tokenizer": True,
-        "data.merge_file data.trust_remote_code data.formats": True,
+        "layout.dp": True,
+        " ".join(keys_with(NOT_EXPORTED, Config)): True,
         "layout.stage_split": True,  # the rules have refused one that cannot be said, and the usual one reads as none
         " ".join(f"optimizer.{key}" for key in config.optimizer.unused_keys): True,
     }

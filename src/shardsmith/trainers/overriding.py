@@ -95,7 +95,7 @@ def _follow_published_model(values: dict[str, Any], stored: dict[str, Any], is_s
             return
         as_published = Shape.of_model(ModelSettings.model_validate(old), seq_len=1)
         as_stored = Shape.of_model(ModelSettings.model_validate(stored["model"]), seq_len=1)
-        own = {key for key, value in vars(as_stored).items() if value != getattr(as_published, key)}
+        own = {key for key, value in as_stored.settings().items() if value != getattr(as_published, key)}
     for key in list(model):
         if key not in {*own, "load_weights"} and is_stored(f"model.{key}"):
             del model[key]

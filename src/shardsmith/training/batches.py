@@ -1,7 +1,7 @@
 """This rank's part of a global batch, as micro batches on its device."""
 
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,94 +14,126 @@ from shardsmith.data.samples import Samples, document_starts
 from shardsmith.data.shuffling import derive_key
 from shardsmith.devices.accelerator import Accelerator
 from shardsmith.model.kernels.pointwise import scramble
-from shardsmith.model.layers import Routing
 from shardsmith.model.transformer import MicroBatch
 from shardsmith.parallel.context import local_positions
 from shardsmith.parallel.mesh import Mesh
 
+Columns = dict[str, np.ndarray]  # fields of `MicroBatch`, with a row for each of this rank's samples
+
 
 @dataclass(frozen=True)
 class Batch:
+    """This rank's micro batches of one step."""
+
     size: int  # of the global batch
     micro_batches: list[MicroBatch]  # their loss weights are 1 for a token that counts, and otherwise 0
     counted_tokens: Tensor  # summed over all ranks, those of the global batch
 
-    def weighted(self, factor: Tensor, routing: Routing | None, later_loss: Tensor | None) -> list[MicroBatch]:
-        return [
-            replace(
-                micro,
-                loss_weights=factor * cast(Tensor, micro.loss_weights),
-                later_weights=None if micro.later_weights is None else factor * micro.later_weights,
-                later_loss=later_loss,
-                routing=routing,
-            )
-            for micro in self.micro_batches
-        ]
+    def weighted(self, factor: Tensor, **fields: Any) -> list[MicroBatch]:
+        """Return the micro batches with their loss weights multiplied by `factor`, and with further fields set."""
+        weighted = []
+        for micro_batch in self.micro_batches:
+            assert micro_batch.loss_weights is not None
+            loss_weights = factor * micro_batch.loss_weights
+            mtp_weights = None if micro_batch.mtp_weights is None else factor * micro_batch.mtp_weights
+            weighted.append(replace(micro_batch, loss_weights=loss_weights, mtp_weights=mtp_weights, **fields))
+        return weighted
 
 
-def _looking_ahead(labels: np.ndarray, counted: np.ndarray, starts: np.ndarray, depths: int) -> dict[str, np.ndarray]:
-    """(samples, depths, seq). A token counts while the one that its layer is shown is in its sample and document."""
+def _mtp_columns(labels: np.ndarray, loss_weights: np.ndarray, starts: np.ndarray, depths: int) -> Columns:
+    """Make the labels and weights of multi-token prediction, as (samples, depths, seq).
+
+    A token counts as long as the token that its layer is shown lies in the same sample and document.
+    """
     length = labels.shape[1]
-    later = np.arange(length) + np.arange(1, depths + 1)[:, None]
-    within = later.clip(max=length - 1)
-    weights = counted[:, within] * ((later < length) & (starts[:, within] == starts[:, None]))
-    return {"later_labels": labels[:, within], "later_weights": weights}
+    later = np.arange(length) + np.arange(1, depths + 1)[:, None]  # (depths, seq)
+    clipped = later.clip(max=length - 1)
+    is_same_document = (later < length) & (starts[:, clipped] == starts[:, None])
+    weights = np.where(is_same_document, loss_weights[:, clipped], np.float32(0))
+    return {"mtp_labels": labels[:, clipped], "mtp_weights": weights}
 
 
 class BatchLoader:
+    """Reads this rank's share of each global batch from numbered samples."""
+
     def __init__(
         self, samples: Samples, config: Config, mesh: Mesh, accelerator: Accelerator, ramps_up: bool = True
     ) -> None:
         self.samples = samples
-        self.rampup = Rampup.of(config.train) if ramps_up else Rampup(*[config.train.global_batch] * 2)
-        self._config, self._mesh, self._accelerator = config, mesh, accelerator
+        global_batch = config.train.global_batch
+        self.rampup = Rampup.of(config.train) if ramps_up else Rampup(global_batch, global_batch)
+        self._config = config
+        self._mesh = mesh
+        self._accelerator = accelerator
         self._positions = local_positions(Shape.of(config), mesh.layout, mesh.cp_rank)
 
     def load(
         self, first_sample: int, end: int | None = None, dropout: bool = True, draws_labels: bool = False
     ) -> Batch:
-        """The global batch that starts at `first_sample`. Samples from `end` on only fill it up, and do not count."""
-        data, mesh, layout = self._config.data, self._mesh, self._mesh.layout
-        size, at_once = self.rampup.batch_at(first_sample), layout.dp * layout.micro_batch
-        if end is not None and layout.pp == 1:  # a pipeline's schedule is for whole batches
-            size = min(size, -(-(end - first_sample) // at_once) * at_once)
-        share = size // layout.dp
+        """Load the global batch that starts at `first_sample`.
+
+        Samples from `end` on only fill it up, and do not count.
+        """
+        config = self._config
+        mesh = self._mesh
+        size = self._batch_size(first_sample, end)
+        share = size // mesh.layout.dp
         numbers = first_sample + mesh.dp_rank * share + np.arange(share)
         rows = np.stack([self.samples[int(number)] for number in numbers])  # (share, seq + 1)
-        tokens, index = rows[:, :-1], np.arange(data.seq_len)
+        tokens = rows[:, :-1]
+        labels = rows[:, 1:]
 
-        counted = np.ones(tokens.shape, np.float32)
-        if data.mask_eod_loss:
-            counted[tokens == data.eod_id] = 0
+        loss_weights = np.ones(tokens.shape, np.float32)
+        if config.data.mask_eod_loss:
+            loss_weights[tokens == config.data.eod_id] = 0
         if end is not None:
-            counted[numbers >= end] = 0
-        starts = document_starts(tokens, data.eod_id) if data.mask_documents else np.zeros_like(tokens)
+            loss_weights[numbers >= end] = 0
+        starts = document_starts(tokens, config.data.eod_id) if config.data.mask_documents else np.zeros_like(tokens)
 
-        columns = {"tokens": tokens, "labels": rows[:, 1:], "positions": index - starts, "loss_weights": counted}
-        if depths := self._config.model.prediction_layers:
-            columns |= _looking_ahead(rows[:, 1:], counted, starts, depths)
-        columns = {name: column[..., self._positions] for name, column in columns.items()}
-        if data.mask_documents:
-            columns["document_starts"] = starts
-        if dropout and self._config.model.dropout:
-            columns["dropout_keys"] = self._keys("dropout", numbers)[:, self._positions]
+        positions = np.arange(config.data.seq_len) - starts
+        columns = {"tokens": tokens, "labels": labels, "positions": positions, "loss_weights": loss_weights}
+        if config.model.prediction_layers:
+            columns |= _mtp_columns(labels, loss_weights, starts, config.model.prediction_layers)
+        if dropout and config.model.dropout:
+            columns["dropout_keys"] = self._keys("dropout", numbers)
         if draws_labels:
-            columns["label_keys"] = self._keys("labels", numbers)[:, self._positions]
+            columns["label_keys"] = self._keys("labels", numbers)
+        columns = {name: column[..., self._positions] for name, column in columns.items()}
+        if config.data.mask_documents:  # of whole sequences
+            columns["document_starts"] = starts
+        micro_batches = self._micro_batches(columns, z_loss=0.0 if draws_labels else config.train.z_loss)
+
+        # Ranks that have the same samples must count them only once.
+        counts_samples = mesh.tp_rank == mesh.cp_rank == mesh.pp_rank == 0
+        counted_tokens = np.count_nonzero(loss_weights) if counts_samples else 0
+        return Batch(size=size, micro_batches=micro_batches, counted_tokens=self._upload(np.array([counted_tokens])))
+
+    def _batch_size(self, first_sample: int, end: int | None) -> int:
+        size = self.rampup.batch_at(first_sample)
+        layout = self._mesh.layout
+        if end is None or layout.pp > 1:  # a pipeline's schedule is for whole batches
+            return size
+        samples_at_once = layout.dp * layout.micro_batch
+        passes_left = -(-(end - first_sample) // samples_at_once)
+        return min(size, passes_left * samples_at_once)
+
+    def _micro_batches(self, columns: Columns, z_loss: float) -> list[MicroBatch]:
+        layout = self._mesh.layout
         on_device = {name: self._upload(column) for name, column in columns.items()}
         micro_batches = []
-        for start in range(0, share, layout.micro_batch):
-            fields: dict[str, Any] = {name: t[start : start + layout.micro_batch] for name, t in on_device.items()}
+        for start in range(0, len(columns["tokens"]), layout.micro_batch):
+            rows = slice(start, start + layout.micro_batch)
+            fields: dict[str, Any] = {name: tensor[rows] for name, tensor in on_device.items()}
             if "dropout_keys" in fields:
                 keys = fields["dropout_keys"].flatten()
-                fields["dropout_keys"] = keys.chunk(layout.tp)[mesh.tp_rank] if layout.sequence_parallel else keys
-            z_loss = 0.0 if draws_labels else self._config.train.z_loss
-            micro_batches.append(MicroBatch(**fields, z_loss=z_loss, later_share=self._config.model.prediction_loss))
-        counts_for_its_group = mesh.tp_rank == mesh.cp_rank == mesh.pp_rank == 0
-        return Batch(size, micro_batches, self._upload(np.array([np.count_nonzero(counted) * counts_for_its_group])))
+                fields["dropout_keys"] = keys.chunk(layout.tp)[self._mesh.tp_rank] if layout.sequence_parallel else keys
+            micro_batches.append(MicroBatch(**fields, z_loss=z_loss, mtp_share=self._config.model.prediction_loss))
+        return micro_batches
 
     def _keys(self, purpose: str, numbers: np.ndarray) -> np.ndarray:
-        """(samples, seq) int32: a seed for each token, which no layout changes."""
-        per_sample = np.array([derive_key(self._config.train.seed, purpose, int(n)) for n in numbers], np.uint64)
+        """Make a seed for each token of these samples, as (samples, seq) of int32. No layout changes the seeds."""
+        seed = self._config.train.seed
+        per_sample = np.array([derive_key(seed, purpose, int(number)) for number in numbers], np.uint64)
         per_position = scramble(torch.arange(self._config.data.seq_len, dtype=torch.int32)).numpy()
         return scramble(torch.from_numpy(per_sample.astype(np.int32)[:, None] ^ per_position)).numpy()
 

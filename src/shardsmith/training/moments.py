@@ -1,143 +1,211 @@
 """Keeps an optimizer's moments, in fp32 or bf16, on the device or the host, and lends them out in fp32."""
 
 from collections.abc import Iterator
-from itertools import accumulate
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
 from shardsmith.config.settings import Config
 from shardsmith.devices.accelerator import DTYPES
+from shardsmith.devices.host import to_host
 from shardsmith.devices.kernels import KERNELS
 from shardsmith.devices.tensor_meter import on_host
-from shardsmith.optim import Moment, Result, Work, portion_elements
+from shardsmith.optim.base import Moment, Result, Work, portion_elements
 from shardsmith.parallel.shards import Shard
 from shardsmith.training.offload import Link
 from shardsmith.training.rounding import Rounding
 
 
-class _Portion(NamedTuple):
-    """Rows that are updated together: all of matrices, or all of vectors."""
+@dataclass
+class _Portion:
+    """Rows that are updated together. They are all of matrices, or all of vectors."""
 
-    rows: list[tuple[int, slice]]  # of the shards with these numbers
-    weights: list[Tensor]
-    span: slice  # in a moment's one flat tensor
+    start: int  # in a moment's one flat tensor
+    size: int = 0
+    rows: list[tuple[int, slice]] = field(default_factory=list)  # of the shards with these numbers
+    weights: list[Tensor] = field(default_factory=list)
 
     @property
-    def size(self) -> int:
-        return self.span.stop - self.span.start
+    def span(self) -> slice:
+        return slice(self.start, self.start + self.size)
+
+    def add(self, shard_number: int, rows: slice, weights: Tensor) -> None:
+        self.rows.append((shard_number, rows))
+        self.weights.append(weights)
+        self.size += weights.numel()
+
+    def has_room_for(self, weights: Tensor, max_elements: int) -> bool:
+        return self.size + weights.numel() <= max_elements and self.weights[0].ndim == weights.ndim
 
     def parts_of(self, flat: Tensor) -> list[Tensor]:
-        """The start of `flat`, shaped like the weights."""
+        """Cut the start of a flat tensor into views that are shaped like the portion's weights."""
         parts = flat[: self.size].split([weights.numel() for weights in self.weights])
         return [part.view(weights.shape) for part, weights in zip(parts, self.weights, strict=True)]
 
 
-def _portions(shards: list[Shard], most: int) -> list[_Portion]:
-    """A shard is cut whatever its neighbours are, so that copies meet the same kernels on every rank."""
+def _portions(shards: list[Shard], max_elements: int) -> list[_Portion]:
+    """Cut shards into portions.
+
+    A shard's cuts ignore its neighbours, so its copies meet the same kernels everywhere.
+    """
     portions: list[_Portion] = []
     end = 0
     for number, shard in enumerate(shards):
-        height = max(1, most * len(shard.weights) // shard.weights.numel())
-        for top in range(0, len(shard.weights), height):
-            weights = shard.weights[rows := slice(top, min(top + height, len(shard.weights)))]
-            last = portions[-1] if portions else None
-            if last is None or last.size + weights.numel() > most or last.weights[0].ndim != weights.ndim:
-                portions.append(last := _Portion([], [], slice(end, end)))
-            last.rows.append((number, rows))
-            last.weights.append(weights)
+        num_rows = len(shard.weights)
+        height = max(1, max_elements * num_rows // shard.weights.numel())
+        for top in range(0, num_rows, height):
+            rows = slice(top, min(top + height, num_rows))
+            weights = shard.weights[rows]
+            if not portions or not portions[-1].has_room_for(weights, max_elements):
+                portions.append(_Portion(start=end))
+            portions[-1].add(number, rows, weights)
             end += weights.numel()
-            portions[-1] = last._replace(span=slice(last.span.start, end))
     return portions
 
 
+_Works = Iterator[tuple[_Portion, Work]]
+
+
 class Moments:
-    """All are allocated now, so that the first step needs as much memory as any other."""
+    """The moments of some shards. All are allocated at once, so the first step needs as much memory as any other."""
 
     def __init__(self, config: Config, device: torch.device, shards: list[Shard], names: tuple[str, ...]) -> None:
-        self._shards = shards = sorted(shards, key=lambda shard: shard.weights.ndim)
+        precision = config.optimizer.state_precision
+        self._device = device
+        self._is_offloaded = config.layout.offload == "optimizer"
+        self._shards = sorted(shards, key=lambda shard: shard.weights.ndim)
         self._count = torch.zeros((), device=device)  # of updates; only the device knows at once of a skipped one
-        precision, is_offloaded = config.optimizer.state_precision, config.layout.offload == "optimizer"
-        sizes = [shard.weights.numel() for shard in shards]
-        self._starts = [0, *accumulate(sizes)]
-        most = portion_elements(precision, is_offloaded, KERNELS[device.type].is_cpu)
-        self._portions = _portions(shards, most or sum(sizes))
+
+        self._starts = [0, *accumulate(shard.weights.numel() for shard in self._shards)]
+        total = self._starts[-1]
+        max_elements = portion_elements(precision, self._is_offloaded, KERNELS[device.type].is_cpu)
+        self._portions = _portions(self._shards, max_elements or total)
         self._largest = max((portion.size for portion in self._portions), default=0)
-        self._link = Link(device, self._largest) if is_offloaded else None
 
-        def allocate(size: int, dtype: torch.dtype) -> Tensor:
-            return on_host(size, dtype) if is_offloaded else torch.empty(size, dtype=dtype, device=device)
+        self._link = Link(device, self._largest) if self._is_offloaded else None
+        self._flat = {name: self._allocate(total, DTYPES[precision]).zero_() for name in names}
+        self._rounding = None
+        if precision == "bf16" and shards:
+            self._rounding = Rounding(self._shards, config.train.seed, self._allocate)
 
-        self._allocate = allocate
-        self._flat = {name: allocate(sum(sizes), DTYPES[precision]).zero_() for name in names}
-        self._rounding = Rounding(shards, config.train.seed, allocate) if precision == "bf16" and shards else None
+    def _allocate(self, size: int, dtype: torch.dtype) -> Tensor:
+        if self._is_offloaded:
+            return on_host(size, dtype)
+        return torch.empty(size, dtype=dtype, device=self._device)
 
     def state(self) -> list[Moment]:
-        spans = list(zip(self._shards, self._starts, self._starts[1:], strict=False))
-        return [
-            Moment(name, self._shards, [flat[start:end].view(shard.weights.shape) for shard, start, end in spans])
-            for name, flat in self._flat.items()
-        ]
+        """Return each moment as views that are shaped like the shards."""
+        moments = []
+        for name, flat in self._flat.items():
+            spans = zip(self._shards, pairwise(self._starts), strict=True)
+            views = [flat[start:end].view(shard.weights.shape) for shard, (start, end) in spans]
+            moments.append(Moment(name=name, shards=self._shards, tensors=views))
+        return moments
 
     def set_count(self, num_updates: int) -> None:
         self._count.fill_(num_updates)
 
     def for_update(
-        self, divisor: Tensor, skip: Tensor, result: Result, decay: float = 1.0, unchanged: tuple[str, ...] = ()
+        self,
+        divisor: Tensor,
+        skip: Tensor,
+        result: Result = "weights",
+        decay: float = 1.0,
+        unchanged: tuple[str, ...] = (),
     ) -> Iterator[Work]:
-        """`decay` is the factor by which the work shrinks matrices. `unchanged` are the moments that it only reads."""
+        """Yield the work of one update, a portion at a time.
+
+        For a `result` of increments, `decay` is the factor by which the work shrinks matrices. `unchanged` names the
+        moments that it only reads.
+        """
         self._count += 1 - skip
-        changed = [name for name in self._flat if name not in unchanged]
-        return self._widened(self._work(divisor, skip, result, decay), list(self._flat), changed)
+        names = list(self._flat)
+        changed = [name for name in names if name not in unchanged]
+        return self._with_moments(self._works(divisor, skip, result, decay), names, changed)
 
     def for_estimate(self, name: str, divisor: Tensor, skip: Tensor) -> Iterator[Work]:
-        """Work between two updates, which changes only that moment."""
-        return self._widened(self._work(divisor, skip, None, 1.0), [name], [name])
+        """Yield work between two updates, which changes only the moment with this name."""
+        return self._with_moments(self._works(divisor, skip, result=None, decay=1.0), [name], [name])
 
     def _gradients(self, portion: _Portion) -> list[Tensor]:
         return [self._shards[number].gradient[rows] for number, rows in portion.rows]
 
-    def _work(
-        self, divisor: Tensor, skip: Tensor, result: Result | None, decay: float
-    ) -> Iterator[tuple[_Portion, Work]]:
-        """Still without moments.
-
-        The host has no weights. Its work is done on zeros, which gives their change, and the device adds that.
-        """
-        if self._link is None:
-            for portion in self._portions:
-                yield portion, Work(portion.weights, self._gradients(portion), [], divisor, skip, self._count)
+    def _works(self, divisor: Tensor, skip: Tensor, result: Result | None, decay: float) -> _Works:
+        """Yield each portion with its work, which still lacks the moments."""
+        if self._link is not None:
+            yield from self._offloaded_works(self._link, divisor, skip, result, decay)
             return
-        divisor, skip, count = self._link.read_scalars(divisor, skip, self._count)
+        for portion in self._portions:
+            work = Work(
+                weights=portion.weights,
+                gradients=self._gradients(portion),
+                moments=[],
+                divisor=divisor,
+                skip=skip,
+                num_updates=self._count,
+            )
+            yield portion, work
+
+    def _offloaded_works(
+        self, link: Link, divisor: Tensor, skip: Tensor, result: Result | None, decay: float
+    ) -> _Works:
+        """Yield work on the host, and take each result to the device, where it first replaces the gradients.
+
+        For increments the weights need not travel: the work is done on zeros, and the device adds what it leaves.
+        """
+        divisor, skip, count = link.read_scalars(divisor, skip, self._count)
         if skip:
             return
         gradients = [self._gradients(portion) for portion in self._portions]
-        for portion, on_device, slot in zip(self._portions, gradients, self._link.fetch(gradients), strict=True):
-            arrived, changes = portion.parts_of(slot.arrived), portion.parts_of(slot.spare)
-            if result == "weights":
+        for portion, on_device, slot in zip(self._portions, gradients, link.fetch(gradients), strict=True):
+            host_gradients = portion.parts_of(slot.arrived)
+            host_weights = portion.parts_of(slot.spare)
+            if result == "increments":
                 slot.spare[: portion.size].zero_()
-            yield portion, Work(changes, arrived, [], divisor, skip, count)
-            if result:
-                self._link.send(slot, changes if result == "weights" else arrived, on_device)
+            elif result == "weights":
+                torch._foreach_copy_(host_weights, [to_host(weights) for weights in portion.weights])
+
+            work = Work(
+                weights=host_weights,
+                gradients=host_gradients,
+                moments=[],
+                divisor=divisor,
+                skip=skip,
+                num_updates=count,
+            )
+            yield portion, work
+
+            if result is not None:
+                link.send(slot, host_gradients if result == "gradients" else host_weights, on_device)
             if result == "weights":
+                torch._foreach_copy_(portion.weights, on_device)
+            elif result == "increments":
                 if portion.weights[0].ndim > 1:
                     torch._foreach_mul_(portion.weights, decay)
                 torch._foreach_add_(portion.weights, on_device)
 
-    def _widened(self, works: Iterator[tuple[_Portion, Work]], names: list[str], changed: list[str]) -> Iterator[Work]:
+    def _with_moments(self, works: _Works, names: list[str], changed: list[str]) -> Iterator[Work]:
+        """Give each work its moments in fp32. Those in bf16 are copied out, and the changed ones rounded back."""
         if self._rounding is None:
             for portion, work in works:
                 yield work._replace(moments=[portion.parts_of(self._flat[name][portion.span]) for name in names])
             return
-        wide = {name: self._allocate(self._largest, torch.float32) for name in names}
-        noise, keys = self._allocate(self._largest, torch.int32), None
+
+        in_fp32 = {name: self._allocate(self._largest, torch.float32) for name in names}
+        noise = self._allocate(self._largest, torch.int32)
+        keys = None
         for portion, work in works:
-            keys = keys or {name: self._rounding.keys(name, work.num_updates) for name in changed}
+            if keys is None:
+                keys = {name: self._rounding.keys(name, work.num_updates) for name in changed}
             for name in names:
-                wide[name][: portion.size].copy_(self._flat[name][portion.span])
-            yield work._replace(moments=[portion.parts_of(wide[name]) for name in names])
+                in_fp32[name][: portion.size].copy_(self._flat[name][portion.span])
+
+            yield work._replace(moments=[portion.parts_of(in_fp32[name]) for name in names])
+
             for name in changed:
                 for (number, rows), part in zip(portion.rows, portion.parts_of(noise), strict=True):
                     self._rounding.draw(part, keys[name], number, rows)
-                self._rounding.store(self._flat[name][portion.span], wide[name][: portion.size], noise[: portion.size])
+                stored = self._flat[name][portion.span]
+                self._rounding.store(stored, in_fp32[name][: portion.size], noise[: portion.size])

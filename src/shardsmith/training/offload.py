@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardsmith.devices.host import to_host
 from shardsmith.devices.tensor_meter import on_host
-from shardsmith.optim import OFFLOAD_SLOTS
+from shardsmith.optim.base import OFFLOAD_SLOTS
 
 _AHEAD = OFFLOAD_SLOTS - 2  # of the other slots, one is being worked on and one is being sent
 

@@ -84,11 +84,12 @@ class Progress:
         manifest = (checkpoint := Checkpoint(checkpoints, step)).manifest
         phases = list(map(Phase.model_validate, manifest["data"]["phases"])) if "data" in manifest else None
         state = manifest["state"] | {"consumed_tokens": catalog.consumed_tokens(manifest)}
-        if manifest["identity"]["recipe"]["optimizer.name"] == self._job.config.optimizer.name:
+        has_same_name = manifest["identity"]["recipe"]["optimizer.name"] == self._job.config.optimizer.name
+        if has_same_name and self._trainer.optimizer.can_restore(state.get("optimizer", {})):
             checkpoint.fill(self._trainer.tensors())
             return state, phases
         checkpoint.fill(self._trainer.weights())
-        return state | {"updates": 0}, phases  # another optimizer starts afresh
+        return state | {"updates": 0, "optimizer": {}}, phases  # another optimizer starts afresh
 
     def observe(self, outcome: StepOutcome) -> Rollback | None:
         """Returns the rollback that is now due."""

@@ -96,7 +96,7 @@ class EvenRouting:
 
 def _route_evenly(_: None, moe: Moe, *__: Any, device: torch.device) -> None:
     """The real choice is still made, for the time that it takes."""
-    routing = EvenRouting(moe.shape.experts, device)
+    routing = EvenRouting(moe.spec.experts, device)
     _amend(moe, "choose", lambda chosen, _: routing.like(chosen))
 
 

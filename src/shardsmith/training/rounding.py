@@ -4,6 +4,7 @@ An element's 16 random bits are its row's key xor its column's, and both keys ar
 are uniform, independent between updates and between any two elements, and cost one operation per element.
 """
 
+import math
 from collections.abc import Callable
 from itertools import accumulate
 from typing import NamedTuple
@@ -27,9 +28,15 @@ def _key(*parts: int | str) -> int:
 
 
 def _columns(shard: Shard) -> slice:
-    """The regions that a parameter stacks have the same. A vector is one column."""
-    ((start, stop),) = {(one.start, one.stop) for p in shard.pieces for one in p.region.slices[1:] or [slice(0, 1)]}
-    return slice(start, stop)
+    """Return the columns of whole tensors that a shard holds.
+
+    A vector is one column, and further dims are flattened.
+    """
+    region = shard.pieces[0].region  # the regions that a parameter stacks have the same columns
+    if len(region.shape) == 1:
+        return slice(0, 1)
+    inner = math.prod(region.shape[2:])
+    return slice(region.offset[1] * inner, (region.offset[1] + region.size[1]) * inner)
 
 
 class Rounding:

@@ -7,16 +7,20 @@ from pathlib import Path
 from typing import Any
 
 import torch._dynamo  # noqa: F401  PyTorch would import it during the first step, once per rank
+import torch.distributed as dist
 
 from shardsmith.architecture.shape import Shape
 from shardsmith.checkpoint.exporting import export_weights
 from shardsmith.checkpoint.loading import Checkpoint
 from shardsmith.checkpoint.pretrained import has_own_head, prediction_layers_in
+from shardsmith.config.run import RunSettings
 from shardsmith.config.settings import Config
 from shardsmith.devices.accelerator import DTYPES, claim, find_devices
+from shardsmith.errors import InputError
 from shardsmith.huggingface.hub import read_json
 from shardsmith.huggingface.kinds import text_model
 from shardsmith.planner.machine import this_cpu
+from shardsmith.plugin_loading import load_plugins
 from shardsmith.signals import on_stop_signals
 from shardsmith.training import evaluation, generating, loop, peers, probes
 from shardsmith.training.allowance import Allowance
@@ -29,7 +33,22 @@ from shardsmith.training.timing import matmul_flops
 log = logging.getLogger(__name__)
 
 
+def _load_plugins_of(config: dict[str, Any]) -> None:
+    """Run a config's plug-ins from this host's disk, if their source is what the launching host has."""
+    load_plugins(config["run"]["plugins"], expected=config["run"]["plugin_digests"])
+
+
+def _check_plugins_agree(run: RunSettings) -> None:
+    """Compare the ranks' plug-ins. Ranks that another launcher started have each read the config on their own host."""
+    digests: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(digests, run.plugin_digests)
+    for rank, theirs in enumerate(digests):
+        if theirs != digests[0]:
+            raise InputError(f"Rank {rank} has other source of run.plugins than rank 0. Give all hosts the same files.")
+
+
 def train(payload: dict[str, Any]) -> str | None:
+    _load_plugins_of(payload["config"])
     job = Job.model_validate(payload)
     if job.earliest_step:  # this process may have held the stage before
         gc.collect()
@@ -38,10 +57,13 @@ def train(payload: dict[str, Any]) -> str | None:
     ranks = joined(kind, allowance.timeout, job.keeps_group) if played is None else rehearsing(job.config, played)
     with on_stop_signals((stopping := Stopping(job)).signals.add), ranks as accelerator:
         log.info("%s on %s, from step %d", accelerator.name, accelerator.device, job.resume_step + 1)
+        if job.config.run.plugins and played is None:
+            _check_plugins_agree(job.config.run)
         return loop.train(job, accelerator, stopping, allowance)
 
 
 def evaluate(request: dict[str, Any]) -> dict[str, Any]:
+    _load_plugins_of(request["job"]["config"])
     job = Job.model_validate(request["job"])
     with joined(job.config.cluster.device) as accelerator:
         return evaluation.evaluate(job, accelerator, request["only_further"])
@@ -52,6 +74,7 @@ def generate(request: dict[str, Any]) -> list[int]:
 
 
 def export(request: dict[str, Any]) -> None:
+    _load_plugins_of(request["config"])
     shape = Shape.of(Config.model_validate(request["config"]))
     with joined("cpu"):
         checkpoint = Checkpoint(Path(request["checkpoints"]), request["step"])

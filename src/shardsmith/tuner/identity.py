@@ -12,6 +12,7 @@ from typing import Any
 from shardsmith.architecture.shape import Shape
 from shardsmith.config import native
 from shardsmith.config.cluster import ClusterSettings
+from shardsmith.config.effects import NUMBERS, SPEED, keys_with
 from shardsmith.config.secrets import (
     find_secrets,
     is_secret,
@@ -21,23 +22,15 @@ from shardsmith.config.secrets import (
     typed_secrets,
     with_marks,
 )
-from shardsmith.config.settings import AnyConfig, Config, TrainSettings
+from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.validation import default_of
-from shardsmith.config.values import flatten
 from shardsmith.errors import InputError
 from shardsmith.planner.machine import Device
 from shardsmith.trainers.common.flags import grouped
 from shardsmith.trainers.common.launch import script_of
 from shardsmith.trainers.registry import trainer_of
 
-# A trial has its own values of these. Every other key of `train` is compared, so that a new one cannot be forgotten.
-_NOT_OF_TRIALS = ("steps", "tokens", "rampup_batch", "skip_steps")
-_KEYS = (
-    *(f"train.{key}" for key in TrainSettings.model_fields if key not in _NOT_OF_TRIALS),
-    *("data.split", "data.mask_documents", "data.mask_eod_loss", "optimizer.name", "optimizer.state_precision"),
-    *("backend.kind", "cluster.device", "cluster.nodes", "cluster.devices_per_node", "cluster.memory_limit_gib"),
-)
-_LATER_KEYS = ("train.fp8", "train.z_loss", "optimizer.state_precision")  # which some journals lack
+_KEYS = keys_with(SPEED | NUMBERS, Config)  # with the whole model
 _OF_THE_QUEUE = re.compile(
     r"--(qos|account|mail-|job-name|comment|reservation|dependency|nice|begin|exclude|output|error|hold)|-[qAJdxoeH]"
 )
@@ -88,12 +81,13 @@ def trial_identity(config: AnyConfig, device: Device, is_rehearsal: bool = False
     identity = {}
     if isinstance(config, Config):
         identity = {f"model.{key}": value for key, value in Shape.of(config).plain().items()}
-        identity["data.seq_len"] = identity.pop("model.seq_len")
+        del identity["model.seq_len"]
         if config.data.mask_documents or config.data.mask_eod_loss:
             identity["data.eod_id"] = config.data.eod_id
-    identity |= {key: config.value(key) for key in _KEYS if hasattr(config, key.partition(".")[0])}
-    if steps := config.optimizer.newton_schulz_steps:
-        identity["optimizer.ns_steps"] = steps
+    unused = {f"optimizer.{key}" for key in config.optimizer.unused_keys}
+    for key in _KEYS:
+        if hasattr(config, key.partition(".")[0]) and key not in unused:
+            identity[key] = config.value(key)
     identity["the device"] = f"a CPU of {device.number} cores" if device.kind == "cpu" else device.name
     return identity | surroundings(config, is_rehearsal)
 
@@ -101,12 +95,14 @@ def trial_identity(config: AnyConfig, device: Device, is_rehearsal: bool = False
 def unrecorded_identity(folder: Path) -> dict[str, Any]:
     """Return the values that held for a journal which lacks their keys: those of its trials' configs, or defaults."""
     model = {f"model.{key}": value for key, value in Shape.defaults().items()}
-    later = {key: default_of(key) for key in _LATER_KEYS}
+    others = {key: default_of(key) for key in _KEYS}
     for path in _configs_written(folder)[:1]:
         with suppress(InputError):
-            written = flatten(native.read_file(path))
-            later |= {key: written[key] for key in _LATER_KEYS if key in written}
-    return model | later
+            written = native.read_file(path)
+            for key in _KEYS:
+                section, name = key.split(".")
+                others[key] = written.get(section, {}).get(name, others[key])
+    return model | others
 
 
 def _configs_written(folder: Path) -> list[Path]:

@@ -53,7 +53,7 @@ def check_graphs(job, found):
 
 
 def _mask_forms(job):
-    specs = [job.setting.shape.all_specs[index].attention for index in _own_layers(job)]
+    specs = [job.setting.shape.all_specs[index].softmax_attention for index in _own_layers(job)]
     return {spec: job.setting.mask_form(Split.of(job.layout), spec) for spec in specs}
 
 

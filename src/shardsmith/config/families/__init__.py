@@ -1,13 +1,13 @@
-"""The model families. Each is an entry of `FAMILIES`, to which code outside this package may add."""
+"""The model families. Each is an entry of `FAMILIES`, to which plug-ins may add."""
 
 from shardsmith.config.families import deepseek, gemma, gpt, gpt_oss, llama, olmo, qwen
 from shardsmith.config.families.common import Family, ModelType
+from shardsmith.registry import Registry
 
-FAMILIES: dict[str, Family] = {
-    name: family
-    for lineage in (gpt, llama, qwen, deepseek, gpt_oss, gemma, olmo)
-    for name, family in lineage.FAMILIES.items()
-}
+_LINEAGES = (gpt, llama, qwen, deepseek, gpt_oss, gemma, olmo)
+FAMILIES = Registry[Family](
+    "family", {name: family for lineage in _LINEAGES for name, family in lineage.FAMILIES.items()}
+)
 
 
 def find_model_type(name: str) -> tuple[str, ModelType]:

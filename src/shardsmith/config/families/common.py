@@ -26,7 +26,6 @@ class ModelType(NamedTuple):
 class Family(NamedTuple):
     preset: dict[str, Any]  # its differences from Llama, whose options are the defaults of `ModelSettings`
     model_types: tuple[ModelType, ...] = ()
-    vary_layer: Callable[[Any, int, Any], Any] | None = None  # (Shape, index, the usual LayerSpec) to that layer's
 
 
 def sizes(positions: int) -> Keys:

@@ -3,11 +3,11 @@
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from shardsmith.architecture.shape import Shape
 from shardsmith.config.documents import nest
+from shardsmith.config.effects import DETAIL, keys_with
 from shardsmith.config.model import ModelSettings
 from shardsmith.config.settings import Config
 from shardsmith.errors import InputError
@@ -15,16 +15,13 @@ from shardsmith.trainers.common.reading import Reading
 
 log = logging.getLogger(__name__)
 
-# With other values for these, its layers still have the same parts.
-_ONLY_WARNED_OF = {"init_std", "residual_init_std", "norm_eps", "max_positions", "rotary_base", "rotary_scaling"}
-_ONLY_WARNED_OF |= {"balance_loss", "balance_bias", "balance_bias_rate"}
 _ANY_VOCAB = 1024
 
 
 def comparable_model(shape: Shape) -> dict[str, Any]:
     """The settings that have an effect, each in one spelling."""
     values = shape.plain()
-    values |= {"residual_init_std": shape.residual_std, "vary_layer": bool(shape.vary_layer)}
+    values |= {"residual_init_std": shape.residual_std}
     if math.isclose(shape.attention_scale or 0, shape.head_dim**-0.5):
         values["attention_scale"] = None
     if shape.window_rotary_base == shape.rotary_base and not shape.rotary_scaling:
@@ -57,9 +54,9 @@ def check_model(config: Config, trainer: str, read_back: Callable[[Reading], obj
         return  # only the trainer's own code knows its model
     ours = Shape.of(with_any_vocabulary(config))
     theirs = Shape.of_model(ModelSettings.model_validate(nest(reading.values)["model"]), ours.seq_len)
-    wanted, built = comparable_model(ours), comparable_model(replace(theirs, vocab=ours.vocab))
+    wanted, built = comparable_model(ours), comparable_model(theirs.changed(vocab=ours.vocab))
     lost = {key: f"model.{key} = {value}" for key, value in wanted.items() if not is_same(value, built.get(key, value))}
-    if parts := [setting for key, setting in lost.items() if key not in _ONLY_WARNED_OF]:
+    if parts := [setting for key, setting in lost.items() if key not in keys_with(DETAIL, ModelSettings)]:
         raise InputError(
             f"{trainer} cannot be told {', '.join(parts)}, so it would train another model. "
             "Change the model, or pass backend.kind=native, for Shardsmith's trainer."

@@ -1,7 +1,7 @@
 """Megatron's flags for Muon, both ways."""
 
 from shardsmith.config.settings import OptimizerSettings
-from shardsmith.optim import ADAMW_RMS
+from shardsmith.optim.muon import ADAMW_RMS
 from shardsmith.trainers.common.keys import Keys, count, number, switch, word
 from shardsmith.trainers.common.reading import Groups, Plain, Reading
 

@@ -4,10 +4,12 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from shardsmith.config.effects import NOT_IN_TRIALS, NUMBERS, SPEED, keys_with
 from shardsmith.config.layout import Layout
 from shardsmith.config.native import to_yaml
 from shardsmith.config.run import GuardSettings, RunSettings
 from shardsmith.config.settings import Config, OptimizerSettings
+from shardsmith.config.validation import default_of
 from shardsmith.errors import HostError, OutOfMemoryError, RunError, first_line
 from shardsmith.files import LineFollower
 from shardsmith.launch.launcher import WORKER, Launcher
@@ -24,17 +26,25 @@ _LR_TIMES_HIDDEN = 0.02
 
 
 def for_trials(config: Config, learns: bool = True) -> Config:
-    """The learning rate changes no timing. This one moves the loss from the first step, too gently to upset it."""
-    lr = _LR_TIMES_HIDDEN / config.model.hidden * learns
-    costly = config.optimizer.model_dump(include={"name", "state_precision", "ns_steps"})
-    optimizer = OptimizerSettings(**costly, lr=lr, schedule="constant")
-    run = RunSettings(eval_every=0, hang_seconds=None, started_in=config.run.started_in)
-    plain = {"optimizer": optimizer, "guard": GuardSettings(), "run": run}
-    return config.model_copy(update=plain).updated(
-        model={"load_weights": False},
-        data={"stages": [], "validation_paths": {}},
-        train={"rampup_batch": None, "skip_steps": []},
+    """Return the config of a trial, which has only those of the run's settings that its time or its numbers need.
+
+    The learning rate changes no timing. A trial's moves the loss from the first step, too gently to upset it.
+    """
+    lr = _LR_TIMES_HIDDEN / config.model.hidden if learns else 0.0
+    costly = config.optimizer.model_dump(include=set(keys_with(SPEED | NUMBERS, OptimizerSettings)))
+    run = RunSettings(
+        eval_every=0,
+        hang_seconds=None,
+        started_in=config.run.started_in,
+        plugins=config.run.plugins,
+        plugin_digests=config.run.plugin_digests,
     )
+    optimizer = OptimizerSettings(**costly, lr=lr, schedule="constant")
+    config = config.model_copy(update={"optimizer": optimizer, "guard": GuardSettings(), "run": run})
+    for key in keys_with(NOT_IN_TRIALS, Config):
+        section, name = key.split(".")
+        config = config.updated(**{section: {name: default_of(key)}})
+    return config.updated(model={"load_weights": False})
 
 
 class NativeBackend:

@@ -1,0 +1,36 @@
+"""The entries of `model.layer_types`. Each names a mixer, an MLP, or both as `mixer+mlp`."""
+
+import re
+from typing import NamedTuple
+
+from shardsmith.registry import PARTS
+
+ATTENTION = "attention"  # the mixer that the model's own keys describe
+MLP = "mlp"  # likewise the MLP, which has experts if the model has
+NONE = "none"  # a layer may lack either branch
+_NAME = r"[A-Za-z]\w*"
+
+
+class LayerType(NamedTuple):
+    mixer: str = ATTENTION
+    mlp: str = MLP
+
+    @classmethod
+    def parse(cls, entry: str) -> "LayerType":
+        """Read an entry. A single name replaces only that branch of the usual layer."""
+        first, plus, second = entry.partition("+")
+        if plus:
+            return cls(mixer=first, mlp=second)
+        is_mlp = entry == MLP or (entry != ATTENTION and not PARTS[entry].is_mixer)
+        return cls(mlp=entry) if is_mlp else cls(mixer=entry)
+
+    def __str__(self) -> str:
+        return f"{self.mixer}+{self.mlp}"
+
+
+def check_layer_type(entry: str) -> str:
+    """Check an entry's form. Its names are checked once the plug-ins have run."""
+    entry = entry.replace(" ", "")
+    if not re.fullmatch(rf"{_NAME}(\+{_NAME})?", entry) or set(entry.split("+")) == {NONE}:
+        raise ValueError("should name a mixer, an MLP, or both as in `attention+mlp`")
+    return entry

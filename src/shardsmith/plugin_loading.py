@@ -1,0 +1,125 @@
+"""Runs the plug-ins that a config lists, from this host's own disk, and digests their source."""
+
+import ast
+import hashlib
+import importlib.util
+import sys
+import traceback
+from collections.abc import Collection, Mapping, Sequence
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+
+from shardsmith.errors import InputError
+from shardsmith.registry import begin_loading
+
+_loaded: dict[str, str] = {}  # the digests of the plug-ins that this process ran last
+
+
+def load_plugins(entries: Sequence[str], expected: Mapping[str, str] | None = None) -> dict[str, str]:
+    """Run the plug-ins, unless they are those that ran last. Return the digest of each one's source, by its name.
+
+    With `expected` digests, source that differs from them is refused before any of it runs.
+    """
+    specs = [_find(entry) for entry in entries]
+    digests = {spec.name: _digest(spec) for spec in specs}
+    if len(digests) < len(specs):
+        raise InputError("Two of run.plugins have the same name. Rename one of the files.")
+    for spec in specs:
+        if expected and digests[spec.name] != expected.get(spec.name):
+            raise InputError(
+                f"The plug-in {spec.origin} has other source on this host than it had where the command started. "
+                "Give every host the same files, and do not edit them while a job starts."
+            )
+    if digests and digests != _loaded:
+        _loaded.clear()
+        begin_loading()
+        _forget_imports_of(specs)
+        for spec in specs:
+            if spec.name not in sys.modules or not _is_from(sys.modules[spec.name], [Path(spec.origin or "")]):
+                _run(spec)  # unless an earlier one has just imported it
+        _loaded.update(digests)
+    return digests
+
+
+def _find(entry: str) -> ModuleSpec:
+    """Find a file, or a module as `python -m` would. The folder that it lies in becomes importable."""
+    is_file = entry.endswith(".py") or "/" in entry
+    path = Path(entry).absolute()
+    folder = str(path.parent if is_file else Path.cwd())
+    if folder not in sys.path:
+        sys.path.append(folder)
+    importlib.invalidate_caches()
+    if is_file:
+        spec = importlib.util.spec_from_file_location(path.stem, path) if path.is_file() else None
+    else:
+        try:
+            spec = importlib.util.find_spec(entry)
+        except (ImportError, ValueError):
+            spec = None
+    if spec is None or not (spec.origin or "").endswith(".py"):
+        raise InputError(f"run.plugins has {entry!r}, which is no Python file or module (looked from {Path.cwd()}).")
+    return spec
+
+
+def _source_files(spec: ModuleSpec) -> list[Path]:
+    """List a plug-in's own files: all of its package, or else itself and what it imports from its folder."""
+    origin = Path(spec.origin or "")
+    package_depth = spec.name.count(".") + bool(spec.submodule_search_locations)
+    if package_depth:
+        return sorted(origin.parents[package_depth - 1].rglob("*.py"))
+    files = [origin]
+    if origin.parent.name in ("site-packages", "dist-packages"):  # its neighbours are not its own
+        return files
+    for file in files:  # which grows meanwhile
+        for name in sorted(_imported_names(file)):
+            neighbours = [origin.with_name(f"{name}.py"), *sorted(origin.with_name(name).rglob("*.py"))]
+            files += [path for path in neighbours if path.is_file() and path not in files]
+    return files
+
+
+def _imported_names(file: Path) -> set[str]:
+    try:
+        nodes = list(ast.walk(ast.parse(file.read_bytes())))
+    except (SyntaxError, ValueError):  # which running it reports
+        return set()
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
+    return {name.partition(".")[0] for name in names if name} - {"shardsmith"}
+
+
+def _digest(spec: ModuleSpec) -> str:
+    digest = hashlib.sha256()
+    for file in _source_files(spec):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _is_from(module: ModuleType, files: Collection[Path]) -> bool:
+    return Path(vars(module).get("__file__") or "") in files
+
+
+def _forget_imports_of(specs: list[ModuleSpec]) -> None:
+    """Have the plug-ins' own files run again when they are next imported, since they may have been edited."""
+    files = {file for spec in specs for file in _source_files(spec)}
+    for name, module in list(sys.modules.items()):
+        if name != "__main__" and isinstance(module, ModuleType) and _is_from(module, files):
+            del sys.modules[name]
+
+
+def _run(spec: ModuleSpec) -> None:
+    """Run a plug-in from its source. Python's cached bytecode may be that of an edit within the same second."""
+    origin = spec.origin or ""
+    module = importlib.util.module_from_spec(spec)
+    earlier = sys.modules.get(spec.name)
+    if earlier and not getattr(earlier, "__is_plugin__", False):
+        raise InputError(f"The plug-in {origin} has the name of another Python module. Rename it.")
+    module.__dict__["__is_plugin__"] = True
+    sys.modules[spec.name] = module
+    try:
+        exec(compile(Path(origin).read_bytes(), origin, "exec"), module.__dict__)
+    except InputError as error:
+        raise InputError(f"The plug-in {origin} cannot be used. {error}") from None
+    except Exception as error:
+        own_frames = traceback.format_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
+        raise InputError(f"The plug-in {origin} failed as it was imported:\n{''.join(own_frames).rstrip()}") from None
