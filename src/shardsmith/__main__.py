@@ -1,3 +1,5 @@
+"""Runs the command line for `python -m shardsmith`."""
+
 from shardsmith.cli.main import main
 
 main()

@@ -4,6 +4,9 @@ import errno
 import textwrap
 from pathlib import Path
 
+_MAX_READ_CHARACTERS = 20_000  # of a message, before its white space is collapsed
+_MAX_SHOWN_CHARACTERS = 2000  # about a screenful
+
 
 class InputError(Exception):
     """Something that the user gave is wrong. The message names it and says what to do."""
@@ -20,7 +23,8 @@ class RunError(Exception):
 
     def __init__(self, message: str, log: Path | None = None, status: int = 1) -> None:
         super().__init__(f"{message}\nSee {log}" if log else message)
-        self.log, self.status = log, status  # of the process that failed
+        self.log = log
+        self.status = status  # the exit status of the process that failed
 
 
 class OutOfMemoryError(RunError):
@@ -44,17 +48,25 @@ class StoppedError(RunError):
 
 
 def in_one_line(error: BaseException | str) -> str:
-    """All of a message, up to a screenful."""
-    return textwrap.shorten(str(error)[:20_000], 2000, placeholder=" ...") or type(error).__name__
+    """Return an error's whole message on one line, cut off after about a screenful."""
+    message = str(error)[:_MAX_READ_CHARACTERS]
+    return textwrap.shorten(message, _MAX_SHOWN_CHARACTERS, placeholder=" ...") or type(error).__name__
 
 
 def first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    """Return the first line of an error's message, or the name of its type if the message is empty."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__
 
 
 def describe_os_error(error: OSError) -> str:
-    cause = f"the disk is full ({error.strerror})" if error.errno in (errno.ENOSPC, errno.EDQUOT) else error.strerror
-    return f"{error.filename}: {cause}" if error.filename and cause else cause or str(error)
+    """Describe an error of the operating system for the user: the file, if there is one, and the cause."""
+    cause = error.strerror
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        cause = f"the disk is full ({error.strerror})"
+    if error.filename and cause:
+        return f"{error.filename}: {cause}"
+    return cause or str(error)
 
 
 def some_of(names: list[str], shown: int = 3) -> str:

@@ -23,41 +23,51 @@ from typing import Any
 
 TICK_SECONDS = 0.25
 _LINGER_SECONDS = 2  # so that the other ranks say where they stand before they lose this one
-# Innermost frames that mean a rank is waiting for the others, or for its device.
-_WAITS_IN = ("/torch/", "/parallel/collectives.py", "/devices/host.py", "/threading.py")
+_DEVICE_BUSY_SECONDS = 4 * TICK_SECONDS  # a device that has not been seen idle for this long has work queued
+_STDERR = 2
+# A rank whose innermost frame is in one of these files is waiting for the other ranks, or for its device.
+_WAITING_PATHS = ("/torch/", "/parallel/collectives.py", "/devices/host.py", "/threading.py")
 
 
 class Pulse(ctypes.Structure):
+    """A rank's signs of life, laid out so that they can be kept in memory that its fork server shares."""
+
     _fields_ = (
-        ("ticks", ctypes.c_uint64),
-        ("max_silent_seconds", ctypes.c_double),  # 0: it may be silent for ever
-        ("stuck_seconds", ctypes.c_double),  # on one line, and by itself
+        ("ticks", ctypes.c_uint64),  # how often the watching thread has looked at the rank
+        ("max_silent_seconds", ctypes.c_double),  # how long `ticks` may stand still; 0 means for ever
+        ("stuck_seconds", ctypes.c_double),  # how long the rank has been on one line, and not waiting for others
     )
 
 
 @dataclass
 class _Expectation:
+    """What a rank has said that it is about to do, and how long that may take."""
+
     doing: str
-    seconds: float
+    max_seconds: float
     max_silent_seconds: float
-    spent: float = 0
+    spent_seconds: float = 0
 
 
-_current: _Expectation | None = None
-_device_idle_at: float | None = None  # when it was last seen so; None where there is no queue
+_expectation: _Expectation | None = None
+_device_idle_at: float | None = None  # when the device was last seen idle; None if it has no queue of work
 
 
 def expect(doing: str, seconds: float, max_silent_seconds: float) -> None:
-    """The next call is due within `seconds`."""
-    global _current
-    _current = _Expectation(doing, seconds, max_silent_seconds)
+    """Announce what this rank does next. It has hung unless it calls `expect` again within `seconds`.
+
+    It is frozen if, meanwhile, its watching thread does not tick for `max_silent_seconds`.
+    """
+    global _expectation
+    _expectation = _Expectation(doing=doing, max_seconds=seconds, max_silent_seconds=max_silent_seconds)
 
 
 @contextmanager
 def watching_device(is_idle: Callable[[], bool]) -> Iterator[None]:
-    """From a thread of its own, since a stuck driver may never answer."""
+    """Keep noting when the device was last idle. A separate thread asks, since a stuck driver may never answer."""
     global _device_idle_at
-    done, _device_idle_at = threading.Event(), 0
+    done = threading.Event()
+    _device_idle_at = 0
 
     def watch() -> None:
         global _device_idle_at
@@ -74,47 +84,63 @@ def watching_device(is_idle: Callable[[], bool]) -> Iterator[None]:
 
 
 def _is_waiting(frame: FrameType) -> bool:
-    is_device_busy = _device_idle_at is not None and time.monotonic() > _device_idle_at + 4 * TICK_SECONDS
-    return is_device_busy or any(part in frame.f_code.co_filename for part in _WAITS_IN)
+    """Tell whether a rank with this innermost frame may be waiting for another rank, or for its device."""
+    is_device_busy = _device_idle_at is not None and time.monotonic() > _device_idle_at + _DEVICE_BUSY_SECONDS
+    return is_device_busy or any(path in frame.f_code.co_filename for path in _WAITING_PATHS)
 
 
-def _describe(late: _Expectation, innermost: FrameType) -> dict[str, Any]:
+def _describe_hang(overdue: _Expectation, innermost: FrameType) -> dict[str, Any]:
+    """Build the report of a missed deadline. It names the innermost line of Shardsmith's code, if there is one."""
     frames = traceback.extract_stack(innermost)
-    ours = [frame for frame in frames if frame.filename.startswith(str(Path(__file__).parent))] or frames
-    where = f"{ours[-1].name} ({Path(ours[-1].filename).name}, line {ours[-1].lineno})"
-    kind = "waiting" if _is_waiting(innermost) else "hung"
-    return {"kind": kind, "message": f"{late.doing} took more than {late.seconds:.3g} s", "where": where}
+    package_folder = str(Path(__file__).parent)
+    package_frames = [frame for frame in frames if frame.filename.startswith(package_folder)]
+    frame = (package_frames or frames)[-1]
+    return {
+        "kind": "waiting" if _is_waiting(innermost) else "hung",
+        "message": f"{overdue.doing} took more than {overdue.max_seconds:.3g} s",
+        "where": f"{frame.name} ({Path(frame.filename).name}, line {frame.lineno})",
+    }
 
 
 @contextmanager
 def watching(report: Callable[[dict[str, Any]], object], pulse: Pulse | None = None) -> Iterator[None]:
-    """On a hang it calls `report`, prints every thread's stack, and ends the process."""
-    global _current, _device_idle_at
-    done, watched, shown = threading.Event(), threading.get_ident(), pulse or Pulse()
+    """Watch the calling thread. If it hangs, call `report`, print every thread's stack, and end the process."""
+    global _expectation, _device_idle_at
+    done = threading.Event()
+    watched_thread = threading.get_ident()
+    signs = pulse or Pulse()
 
-    def look(current: _Expectation, earlier_place: object) -> object:
-        frame = sys._current_frames()[watched]  # it holds the rank's tensors, so it must not outlive this call
-        place = id(current), frame.f_code, frame.f_lineno
-        current.spent += TICK_SECONDS
-        shown.ticks, shown.max_silent_seconds = shown.ticks + 1, current.max_silent_seconds
-        is_stuck = place == earlier_place and not _is_waiting(frame)
-        shown.stuck_seconds = shown.stuck_seconds + TICK_SECONDS if is_stuck else 0
-        if current.spent > current.seconds:
-            shown.max_silent_seconds = 0
-            report(_describe(current, frame))
-            faulthandler.dump_traceback(2)
+    def tick(expectation: _Expectation, earlier_position: object) -> object:
+        """Look at the watched thread once, and return its position for the next tick to compare."""
+        # The frame holds the rank's tensors, so it must not outlive this call.
+        frame = sys._current_frames()[watched_thread]
+        position = (id(expectation), frame.f_code, frame.f_lineno)
+        expectation.spent_seconds += TICK_SECONDS
+        signs.ticks += 1
+        signs.max_silent_seconds = expectation.max_silent_seconds
+        if position == earlier_position and not _is_waiting(frame):
+            signs.stuck_seconds += TICK_SECONDS
+        else:
+            signs.stuck_seconds = 0
+        if expectation.spent_seconds > expectation.max_seconds:
+            signs.max_silent_seconds = 0
+            report(_describe_hang(expectation, frame))
+            faulthandler.dump_traceback(_STDERR)
             time.sleep(_LINGER_SECONDS)
             os._exit(1)
-        return place
+        return position
 
     def watch() -> None:
-        place = None
+        position = None
         while not done.wait(TICK_SECONDS):
-            place = (current := _current) and look(current, place)
+            expectation = _expectation  # read once, since the watched thread replaces it
+            position = tick(expectation, position) if expectation else None
 
     threading.Thread(target=watch, name="heartbeat", daemon=True).start()
     try:
         yield
     finally:
         done.set()
-        _current, _device_idle_at, shown.max_silent_seconds = None, None, 0
+        _expectation = None
+        _device_idle_at = None
+        signs.max_silent_seconds = 0

@@ -16,19 +16,26 @@ log = logging.getLogger(__name__)
 
 LEASE_SECONDS = 60.0  # all releases must agree on it
 _RENEWAL_SECONDS = 5.0
-_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+_NO_TIMEOUT = -1  # filelock's value for waiting for ever
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # how a file system says that it has no flock
 # Lustre's and NFS's mount options under which flock succeeds, and keeps out only this node's processes.
 _NODE_ONLY = {"localflock", "nolock", "local_lock=flock", "local_lock=all"}
 
 
 def _locks_only_this_node(path: Path) -> bool:
+    """Tell whether `path` is on a file system whose flock does not keep out other nodes."""
     mounts = [mount for mount in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(mount.mountpoint)]
+    # Of two mounts at one point, the later hides the earlier.
     innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
     return innermost is not None and not _NODE_ONLY.isdisjoint(innermost.opts.split(","))
 
 
-def _lease(path: Path, waits: bool) -> filelock.BaseFileLock:
-    """A file that its holder keeps renewing. Only by watching it can another node tell that the holder is gone."""
+def _acquire_lease(path: Path, waits: bool) -> filelock.BaseFileLock:
+    """Acquire a lease: a file that its holder keeps renewing.
+
+    Only by watching that file can another node tell that the holder is gone, so even a caller that does not want to
+    wait may have to, for as long as a lease lasts.
+    """
 
     def leave_if_taken(loss: filelock.LeaseCompromise) -> None:
         if loss.reason == "owner-changed":  # even saving would now overwrite the other's files
@@ -42,42 +49,50 @@ def _lease(path: Path, waits: bool) -> filelock.BaseFileLock:
         lease.acquire(timeout=0)
     except filelock.Timeout:
         log.info("Waiting for %s, which expires %g s after its holder has ended.", path, LEASE_SECONDS)
-        lease.acquire(timeout=-1 if waits else LEASE_SECONDS + _RENEWAL_SECONDS, poll_interval=_RENEWAL_SECONDS / 10)
+        timeout = _NO_TIMEOUT if waits else LEASE_SECONDS + _RENEWAL_SECONDS
+        lease.acquire(timeout=timeout, poll_interval=_RENEWAL_SECONDS / 10)
     return lease
 
 
 def acquire(path: Path, waits: bool = False) -> filelock.BaseFileLock:
-    """Raises `filelock.Timeout` if another process has it, unless it `waits`. The caller releases it."""
+    """Acquire a lock, which the caller must release: a flock where that holds between nodes, and otherwise a lease.
+
+    If another process has the lock, wait for it with `waits`, and otherwise raise `filelock.Timeout`.
+    """
     if not _locks_only_this_node(path):
         try:
-            return filelock.FileLock(path, fallback_to_soft=False).acquire(timeout=-1 if waits else 0).lock
+            flock = filelock.FileLock(path, fallback_to_soft=False)
+            return flock.acquire(timeout=_NO_TIMEOUT if waits else 0).lock
         except OSError as error:
             if error.errno not in _NO_FLOCK:
                 raise
-    return _lease(path.with_suffix(".lease"), waits)
+    return _acquire_lease(path.with_suffix(".lease"), waits)
 
 
 @contextmanager
 def _lease_beside_flock(path: Path) -> Iterator[None]:
-    """Another node may mount the folder without flock, and then it sees only the lease."""
-    lease, copy = path.with_suffix(".lease"), path.with_suffix(".flocked")
+    """Hold a lease as well as the flock at `path`, since a node that mounts without flock sees only the lease."""
+    lease = path.with_suffix(".lease")
+    copy = path.with_suffix(".flocked")  # of the lease, to show that its holder had the flock too
     with suppress(FileNotFoundError):
         if lease.read_bytes() == copy.read_bytes():  # its holder had the flock that we have now, so it is gone
             lease.unlink()
     with ExitStack() as stack:
         stack.callback(copy.unlink, missing_ok=True)
-        stack.callback(_lease(lease, waits=False).release)
+        stack.callback(_acquire_lease(lease, waits=False).release)
         copy.write_bytes(lease.read_bytes())
         yield
 
 
 @contextmanager
 def hold_folder(folder: Path, holder: str) -> Iterator[None]:
-    """One `holder` at a time."""
+    """Create a folder, and lock it against any other process that calls itself `holder`, such as "trainer"."""
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            stack.callback((lock := acquire(path := folder / f".{holder}.lock")).release)
+            path = folder / f".{holder}.lock"
+            lock = acquire(path)
+            stack.callback(lock.release)
             if not isinstance(lock, filelock.SoftFileLease):
                 stack.enter_context(_lease_beside_flock(path))
         except filelock.Timeout:

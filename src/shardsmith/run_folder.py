@@ -1,7 +1,6 @@
 """Where a run keeps its files."""
 
 import json
-import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,7 @@ from pydantic import BaseModel, TypeAdapter
 from shardsmith.errors import InputError
 from shardsmith.files import LineFollower, append_line, write_atomically
 
-# From the weakest to the strongest. None is no reason to stop.
+# The reasons for which a run may stop, from the weakest to the strongest. None is no reason to stop.
 STOP_REASONS = (
     None,
     "run.stop_every",
@@ -27,22 +26,43 @@ STOP_REASONS = (
 )
 # All that a run writes, directly under its folder.
 _OWN_NAMES = {
-    *("config.yaml", "config.given.yaml", "metrics.jsonl", "metrics.discarded.jsonl", "guard.jsonl", "status.json"),
-    *("data-order.json", "started-from", "logs", "checkpoints", "tensorboard", "wandb", "profiles", "slurm", "tune"),
-    *("parent.json", "parent-checkpoint", "last-start.json", "rehearse", "dryrun", "auto_tuner"),
+    "config.yaml",
+    "config.given.yaml",
+    "metrics.jsonl",
+    "metrics.discarded.jsonl",
+    "guard.jsonl",
+    "status.json",
+    "data-order.json",
+    "started-from",
+    "logs",
+    "checkpoints",
+    "tensorboard",
+    "wandb",
+    "profiles",
+    "slurm",
+    "tune",
+    "parent.json",
+    "parent-checkpoint",
+    "last-start.json",
+    "rehearse",
+    "dryrun",
+    "auto_tuner",
 }
+# Where a run keeps configs, relative to its folder.
+_CONFIG_PATHS = ("config.yaml", "slurm/config.yaml", "tune/best.yaml", "tune/rehearsal/best.yaml")
+_FIRST_LOOK_BACK_BYTES = 2**16  # how far from the end of the metrics the search for a step begins
 
 
 class Parent(NamedTuple):
     """The checkpoint that a run started from."""
 
-    run: str  # its folder
+    run: str  # the parent's folder
     step: int
     weights_only: bool
-    samples: int = 0  # that it had had
+    samples: int = 0  # that the parent had trained on by that step
     tokens: int = 0
     lr: float = 0.0
-    outline: dict[str, Any] | None = None  # of its config then: see `config.stages.outline`
+    outline: dict[str, Any] | None = None  # of the parent's config at that step: see `config.stages.outline`
     # By these the parent is known again when it has moved.
     digest: str | None = None  # of the checkpoint's files
     loss: float | None = None  # at that step
@@ -59,35 +79,40 @@ class LastStart(BaseModel):
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The paths of a run's files, and the reading and writing of the small ones that several packages share."""
+
     root: Path
 
     @classmethod
     def holding(cls, config: Path) -> "RunFolder | None":
-        """The run that has a config of its own at this path."""
-        for own in ("config.yaml", "slurm/config.yaml", "tune/best.yaml", "tune/rehearsal/best.yaml"):
-            if config.absolute().match(own):
-                folder = cls(Path(os.path.normpath(config.joinpath(*[".."] * len(Path(own).parts)))))
+        """Return the folder of the run that wrote the config file at `config`, or None if no run did."""
+        for relative in _CONFIG_PATHS:
+            if config.absolute().match(relative):
+                upwards = [".."] * len(Path(relative).parts)
+                folder = cls(Path(os.path.normpath(config.joinpath(*upwards))))
                 if folder.has_been_used:
                     return folder
         return None
 
     @property
     def has_been_used(self) -> bool:
-        signs = (self.root / ".trainer.lock", self.tune.journal, self.tune.rehearsal.journal, self.slurm.script)
+        """Whether anything has been trained, tuned or submitted in this folder."""
+        traces = (self.root / ".trainer.lock", self.tune.journal, self.tune.rehearsal.journal, self.slurm.script)
         has_trained = self.config.exists() and (self.metrics.exists() or self.checkpoints.exists())
-        return has_trained or any(map(Path.exists, signs))
+        return has_trained or any(path.exists() for path in traces)
 
     def owns(self, path: Path) -> bool:
+        """Tell whether `path` is, or is inside, one of the files and folders that a run writes."""
         return path.is_relative_to(self.root) and path.relative_to(self.root).parts[0] in _OWN_NAMES
 
     @property
     def data_order(self) -> Path:
-        """As the steps since the last checkpoint have it."""
+        """The file with the order of samples that the steps since the last checkpoint have used."""
         return self.root / "data-order.json"
 
     @property
     def from_hf(self) -> Path:
-        """The settings of the model that it started from, for an export."""
+        """The folder with the settings of the Hugging Face model that the run started from, for an export."""
         return self.root / "started-from"
 
     @property
@@ -112,6 +137,7 @@ class RunFolder:
 
     @property
     def parent(self) -> Path:
+        """The file with the run's `Parent`, if it started from another run's checkpoint."""
         return self.root / "parent.json"
 
     @property
@@ -136,11 +162,12 @@ class RunFolder:
 
     @property
     def stop_request(self) -> Path:
+        """The file that asks the ranks to stop. It holds one of `STOP_REASONS`."""
         return self.root / ".stop"
 
     @property
     def feed(self) -> Path:
-        """What rank 0 has told its launcher since this start, in order. Unlike the metrics, it is never rewritten."""
+        """The file of what rank 0 has told its launcher since this start. Unlike the metrics, it is never rewritten."""
         return self.root / ".feed.jsonl"
 
     @property
@@ -152,7 +179,9 @@ class RunFolder:
         return TuneFolder(self.root.absolute() / "tune")
 
     def read_parent(self) -> Parent | None:
-        if not (path := self.parent).exists():
+        """Return the checkpoint that the run started from, or None if it has no parent."""
+        path = self.parent
+        if not path.exists():
             return None
         try:
             return TypeAdapter(Parent).validate_json(path.read_bytes())
@@ -163,13 +192,15 @@ class RunFolder:
         write_atomically(self.parent, json.dumps(parent._asdict(), indent=1))
 
     def request_stop(self, reason: str) -> None:
+        """Ask the ranks to stop. An earlier request keeps its reason if that is the stronger."""
         write_atomically(self.stop_request, self.strongest_reason(reason))
 
     def strongest_reason(self, reason: str) -> str:
-        """Of this one and that of the request, if there is one."""
+        """Return the stronger of `reason` and the reason of the pending stop request, if there is one."""
         return max(reason, self.read_stop_request() or reason, key=STOP_REASONS.index)
 
     def read_stop_request(self) -> str | None:
+        """Return the reason of the pending stop request, or None. Unknown content counts as `shardsmith stop`."""
         try:
             reason = self.stop_request.read_text()
         except FileNotFoundError:
@@ -177,55 +208,79 @@ class RunFolder:
         return reason if reason in STOP_REASONS else "shardsmith stop"
 
     def metrics_of(self, step: int) -> dict[str, Any] | None:
+        """Return the line of metrics for a step, or None if there is none."""
         lines = LineFollower(self.metrics)
-        lines.offset = _offset_before(self.metrics, step) if self.metrics.exists() else 0
+        if self.metrics.exists():
+            lines.offset = _offset_before(self.metrics, step)
         return next((line for line in lines if line["step"] == step), None)
 
     def discard_metrics_after(self, step: int) -> None:
-        """Moves aside the lines of steps that are about to run again, so that each step stands once."""
+        """Move aside the metrics of the steps after `step`, which are about to run again, so that each stands once."""
         if not self.metrics.exists():
             return
         lines = LineFollower(self.metrics)
         lines.offset = _offset_before(self.metrics, step)
-        first_later = next((lines.offset for line in lines if line["step"] > step), None)
-        if first_later is not None:
+        # This stops with the offset at the first later line, or else at the end of the last whole line.
+        has_later_steps = any(line["step"] > step for line in lines)
+        kept_bytes = lines.offset
+        if has_later_steps:
             for line in lines:
                 append_line(self.root / "metrics.discarded.jsonl", line)
-        os.truncate(self.metrics, lines.offset if first_later is None else first_later)  # and a line that was cut off
+        os.truncate(self.metrics, kept_bytes)  # which also drops a last line that was cut off
 
 
 def _offset_before(metrics: Path, step: int) -> int:
-    """Of a line up to this step, near the end of those. A long run has millions."""
-    lines, back = LineFollower(metrics), 2**16
+    """Return the byte offset of a line whose step is at most `step`, near the last such line, or else 0.
+
+    A long run has millions of lines, so this looks back from the end of the file, twice as far each time.
+    """
+    lines = LineFollower(metrics)
+    look_back_bytes = _FIRST_LOOK_BACK_BYTES
     with metrics.open("rb") as file:
-        while (start := metrics.stat().st_size - back) > 0:
+        while (start := metrics.stat().st_size - look_back_bytes) > 0:
             file.seek(start)
-            lines.offset = start + len(file.readline())
-            if next(iter(lines), {"step": math.inf})["step"] <= step:
+            partial_line = file.readline()
+            lines.offset = start + len(partial_line)
+            line = next(iter(lines), None)
+            if line is not None and line["step"] <= step:
                 return lines.offset
-            back *= 2
+            look_back_bytes *= 2
     return 0
 
 
 class TuneFolder:
+    """The paths of a search's files."""
+
     def __init__(self, root: Path) -> None:
-        self.root, self.trials, self.journal = root, root / "trials", root / "journal.jsonl"
-        self.results, self.best, self.report = root / "results.csv", root / "best.yaml", root / "report.html"
+        self.root = root
+        self.trials = root / "trials"
+        self.journal = root / "journal.jsonl"
+        self.results = root / "results.csv"
+        self.best = root / "best.yaml"
+        self.report = root / "report.html"
 
     @property
     def rehearsal(self) -> "TuneFolder":
+        """The folder of the search that rehearses layouts on one device."""
         return TuneFolder(self.root / "rehearsal")
 
 
 class SlurmFolder:
+    """The paths of the files with which a run is submitted to Slurm, and requeued."""
+
     def __init__(self, root: Path) -> None:
-        self.root, self.script, self.config = root, root / "job.sbatch", root / "config.yaml"
-        self.job, self.restarts = root / "job.json", root / "restarts.json"
+        self.root = root
+        self.script = root / "job.sbatch"
+        self.config = root / "config.yaml"
+        self.job = root / "job.json"
+        self.restarts = root / "restarts.json"
         self.faulty_nodes = root / "faulty-nodes.txt"
 
     def log(self, job_id: str) -> Path:
+        """Return the file that receives a job's output."""
         return self.root / f"job-{job_id}.log"
 
 
 def rank_log(logs: Path, rank: int) -> Path:
+    """Return the file in the folder `logs` that receives a rank's output."""
     return logs / f"rank-{rank}.log"
