@@ -18,22 +18,27 @@ log = logging.getLogger(__name__)
 
 
 def in_its_allocation(cluster: ClusterSettings) -> ClusterSettings:
-    """Inside one of Slurm's, what the config leaves out is taken from it."""
+    """Inside a Slurm allocation, take from it the launcher and the number of nodes that the config leaves out."""
     if not slurm.own_job() or given_place() or not shutil.which("srun"):
         return cluster
-    nodes, given = int(os.environ.get("SLURM_JOB_NUM_NODES", 1)), cluster.model_fields_set
-    is_elsewhere = nodes > 1 or "SLURMD_NODENAME" not in os.environ  # salloc's shell may be on the login node
-    if cluster.launcher == "local" and (cluster.nodes > 1 or ("launcher" not in given and is_elsewhere)):
+    num_nodes = int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
+    explicit_keys = cluster.model_fields_set
+    has_other_nodes = num_nodes > 1 or "SLURMD_NODENAME" not in os.environ  # salloc's shell may be on the login node
+    needs_srun = cluster.nodes > 1 or ("launcher" not in explicit_keys and has_other_nodes)
+    if cluster.launcher == "local" and needs_srun:
         cluster = cluster.model_copy(update={"launcher": "slurm"})
-    takes_all = cluster.launcher == "slurm" and "nodes" not in given
-    return cluster.model_copy(update={"nodes": nodes}) if takes_all else cluster
+    if cluster.launcher == "slurm" and "nodes" not in explicit_keys:
+        cluster = cluster.model_copy(update={"nodes": num_nodes})
+    return cluster
 
 
 def must_queue(cluster: ClusterSettings) -> bool:
+    """Tell whether the config needs a Slurm allocation that this process is not yet in."""
     return cluster.launcher == "slurm" and not slurm.own_job() and not given_place()
 
 
 def _all_hosts(cluster: ClusterSettings) -> tuple[Sequence[Host], str]:
+    """Return the hosts of a Slurm or ssh cluster, spares included, and what to call their source in a message."""
     if must_queue(cluster):
         raise InputError("With cluster.launcher = slurm, this runs inside an allocation. `submit` asks for one.")
     if cluster.launcher == "slurm":
@@ -42,16 +47,22 @@ def _all_hosts(cluster: ClusterSettings) -> tuple[Sequence[Host], str]:
         raise InputError("cluster.launcher = ssh needs cluster.hostfile, with a line like `host slots=8` for each.")
     if not shutil.which("ssh"):
         raise InputError("cluster.launcher = ssh needs the ssh client, which is not on this machine.")
-    options, setup = tuple(cluster.ssh_options), tuple(cluster.setup)
+    setup = tuple(cluster.setup)
     # This machine comes first, since the others need not know it by any name.
     names = sorted(hostfile.read(cluster.hostfile).names, key=lambda name: name not in hostfile.THIS_MACHINE)
-    hosts = [Host(name, setup) if name in hostfile.THIS_MACHINE else SshHost(name, setup, options) for name in names]
+    hosts = []
+    for name in names:
+        if name in hostfile.THIS_MACHINE:
+            hosts.append(Host(name=name, setup=setup))
+        else:
+            hosts.append(SshHost(name=name, setup=setup, options=tuple(cluster.ssh_options)))
     return hosts, cluster.hostfile
 
 
 def open_launcher(
     cluster: ClusterSettings, modules: Sequence[str] = (WORKER,), run: RunSettings | None = None
 ) -> Launcher:
+    """Start a launcher on the cluster's hosts, with `modules` imported. Hosts beyond `cluster.nodes` are spares."""
     if cluster.launcher != "slurm" and cluster.slurm != SlurmSettings():
         log.warning("cluster.slurm is not used, since cluster.launcher is %s.", cluster.launcher)
     if cluster.launcher == "local":
@@ -69,5 +80,7 @@ def open_launcher(
 
 
 def refuse_joining(verb: str) -> None:
-    if (place := given_place()) and place.num_ranks > 1:
+    """Refuse to run a command that starts its own ranks as one of several ranks of another launcher."""
+    place = given_place()
+    if place and place.num_ranks > 1:
         raise InputError(f"{verb} starts ranks of its own. Run it once, and not under torchrun, srun or mpiexec.")

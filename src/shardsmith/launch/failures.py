@@ -34,139 +34,217 @@ _ABORTING = re.compile(
 )
 # How NCCL, gloo and the store say that a rank has waited as long as it may.
 _WAITED_IN_VAIN = re.compile(r"collective operation timeout|Timed out waiting|wait timeout")
-_SILENT_SECONDS = _STUCK_SECONDS = 1.5
+_SILENT_SECONDS = 1.5  # without a heartbeat, after which a rank counts as frozen
+_STUCK_SECONDS = 1.5  # on one line, after which a rank that the others waited for counts as hung
 _LONG_SILENT_SECONDS = 30  # longer than a healthy rank keeps the interpreter's lock
 
 
 class Ending(NamedTuple):
-    status: int | None  # None: it was still there, and had to be ended
+    """How one rank ended, as its fork server saw it.
+
+    A rank that failed reports the `kind` of its failure, a `message` and the `time`. The kinds are "input", "oom",
+    "diverged" and "error" for an exception, and "hung" and "waiting" for a missed deadline, which also says `where`.
+    """
+
+    status: int | None  # negative for a signal; None if the rank was still there, and had to be ended
     silent_seconds: float  # since its last heartbeat
-    report: dict[str, Any]  # its `result`, or the `kind` and `message` of its failure; empty if it said nothing
+    report: dict[str, Any]  # its `result`, or its failure; empty if it said nothing
     host: str
     stuck_seconds: float = 0  # as in its `Pulse`
 
 
 def _telling_line(text: str) -> str:
-    """NCCL says much, and the cause somewhere in the middle. Of any other message, all may matter."""
+    """Return the line of a message that names a known cause, or else the whole message on one line.
+
+    NCCL says much, and the cause somewhere in the middle. Of any other message, all may matter.
+    """
     lines = text.strip().splitlines()
-    telling = (line for cause in (OUT_OF_MEMORY, _DEVICE_FAULT, ECHO) for line in lines if cause.search(line))
-    return in_one_line(next(telling, text)) if lines else ""
+    if not lines:
+        return ""
+    for cause in (OUT_OF_MEMORY, _DEVICE_FAULT, ECHO):
+        for line in lines:
+            if cause.search(line):
+                return in_one_line(line)
+    return in_one_line(text)
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, OutOfMemoryError | MemoryError) or bool(OUT_OF_MEMORY.search(str(error)))
 
 
 def describe_exception(error: BaseException) -> dict[str, str]:
+    """Return the `kind` and `message` with which a rank reports an exception, going by its root cause."""
     if isinstance(error, InputError):
         return {"kind": "input", "message": str(error)}
     chain = [error]  # PyTorch wraps what a pipeline stage or the compiler raises
     while not isinstance(chain[-1], RunError) and chain[-1].__cause__ is not None:
         chain.append(chain[-1].__cause__)
-    ran_out = [
-        one for one in chain if isinstance(one, OutOfMemoryError | MemoryError) or OUT_OF_MEMORY.search(str(one))
-    ]
-    cause = (ran_out or chain)[-1]
-    message = (
-        first_line(cause) if isinstance(cause, RunError) else f"{type(cause).__name__}: {_telling_line(str(cause))}"
-    )
-    return {
-        "kind": "oom" if ran_out else "diverged" if isinstance(cause, DivergedError) else "error",
-        "message": message,
-    }
+    memory_errors = [link for link in chain if _is_out_of_memory(link)]
+    if memory_errors:
+        cause = memory_errors[-1]
+        kind = "oom"
+    else:
+        cause = chain[-1]
+        kind = "diverged" if isinstance(cause, DivergedError) else "error"
+    if isinstance(cause, RunError):
+        return {"kind": kind, "message": first_line(cause)}
+    return {"kind": kind, "message": f"{type(cause).__name__}: {_telling_line(str(cause))}"}
 
 
 def describe_abort(output: str) -> dict[str, str]:
-    """From the end of a rank's log. A library that aborts the process leaves Python no time to report."""
-    if not (found := _ABORTING.search(output)):
+    """Return the `kind` and `message` of an abort from the end of a rank's log, or nothing if it shows none.
+
+    A library that aborts the process leaves Python no time to report.
+    """
+    match = _ABORTING.search(output)
+    if not match:
         return {}
-    said = output[found.start() :].partition("Fatal Python error")[0]
-    return {"kind": "oom" if OUT_OF_MEMORY.search(said) else "error", "message": _telling_line(said)}
+    explanation = output[match.start() :].partition("Fatal Python error")[0]
+    kind = "oom" if OUT_OF_MEMORY.search(explanation) else "error"
+    return {"kind": kind, "message": _telling_line(explanation)}
 
 
 def describe_exit(status: int) -> str:
-    return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+    """Put an exit status into words that follow the name of a process."""
+    if status < 0:
+        return f"was killed by {signal.Signals(-status).name}"
+    return f"exited with status {status}"
 
 
 def _only_waited(report: dict[str, Any]) -> bool:
+    """Tell whether a rank failed only because it waited for another rank, or lost it."""
     return report["kind"] == "waiting" or (report["kind"] == "error" and bool(ECHO.search(report["message"])))
 
 
 def _ran_out_of_time(report: dict[str, Any]) -> bool:
+    """Tell whether a rank missed its own deadline, or that of a collective."""
     return report["kind"] in ("waiting", "hung") or bool(_WAITED_IN_VAIN.search(report["message"]))
 
 
+def _straggling(ending: Ending, max_silent_seconds: float, is_overdue: bool) -> str | None:
+    """Say how a rank held the others up, or return None. `is_overdue` is whether any rank ran out of time."""
+    if ending.report.get("kind") == "hung":
+        return f"hung in {ending.report['where']}: {ending.report['message']}."
+    if ending.status is not None or ending.report:
+        return None
+    if ending.silent_seconds > max_silent_seconds:
+        return f"is frozen: no heartbeat for {ending.silent_seconds:.0f} s."
+    if is_overdue and ending.stuck_seconds > _STUCK_SECONDS:
+        return f"hung: it stood still for {ending.stuck_seconds:.0f} s, while the others waited for it."
+    return None
+
+
 class _Inquiry:
-    """A host is blamed only on evidence: a fault that shows on its ranks, and on no other host's."""
+    """Looks for the cause of a failure in the ranks' endings. Each public method tries one explanation.
+
+    A host is blamed only on evidence: a fault that shows on its ranks, and on no other host's.
+    """
 
     def __init__(self, endings: dict[int, Ending], logs: Path | None) -> None:
-        self._endings, self._logs = endings, logs
-        self._reports = {rank: one.report for rank, one in endings.items() if "kind" in one.report}
+        self._endings = endings
+        self._logs = logs
+        self._failures = {rank: ending.report for rank, ending in endings.items() if "kind" in ending.report}
+
+    def _log_of(self, rank: int) -> Path | None:
+        return rank_log(self._logs, rank) if self._logs else None
 
     def _error(
-        self, rank: int, problem: str, suspects: Sequence[int] = (), of_type: type[RunError] = RunError
+        self, rank: int, problem: str, suspects: Sequence[int] = (), error_type: type[RunError] = RunError
     ) -> RunError:
-        host, status = self._endings[rank].host, self._endings[rank].status or 1
+        """Build the error for a rank's problem.
+
+        `suspects` are the ranks that show the fault. If all are on this rank's host, the error blames that host.
+        """
+        host = self._endings[rank].host
+        status = self._endings[rank].status or 1
         message = f"Rank {rank} on {host} {problem}" if host else f"Rank {rank} {problem}"
-        details = message, self._logs and rank_log(self._logs, rank), status
-        is_faulty = host and {self._endings[suspect].host for suspect in suspects} == {host}
-        return HostError(host, *details) if is_faulty else of_type(*details)
+        suspect_hosts = {self._endings[suspect].host for suspect in suspects}
+        if host and suspect_hosts == {host}:
+            return HostError(host, message, self._log_of(rank), status)
+        return error_type(message, self._log_of(rank), status)
 
-    def death(self, by_abort: bool) -> RunError | None:
-        """Without a word. An abort is how NCCL ends a rank that has waited in vain, so it is evidence of nothing."""
-        silent = {rank: one.status for rank, one in self._endings.items() if one.status and not one.report}
-        if not (dead := sorted((s, rank) for rank, s in silent.items() if (s == -signal.SIGABRT) == by_abort)):
+    def silent_death(self, by_abort: bool) -> RunError | None:
+        """Find a rank that died without a report: of SIGABRT with `by_abort`, and otherwise of anything else.
+
+        An abort is how NCCL ends a rank that has waited in vain, so it is no evidence against a host.
+        """
+        statuses = {}
+        for rank, ending in self._endings.items():
+            was_aborted = ending.status == -signal.SIGABRT
+            if ending.status and not ending.report and was_aborted == by_abort:
+                statuses[rank] = ending.status
+        if not statuses:
             return None
-        status, rank = dead[0]  # a signal before an exit
+        status = min(statuses.values())  # a signal, which is negative, comes before an exit
+        ranks = sorted(rank for rank in statuses if statuses[rank] == status)
         hint = ", as happens when the machine runs out of memory" if status == -signal.SIGKILL else ""
-        alike = [] if by_abort else [other for its_status, other in dead if its_status == status]
-        return self._error(rank, f"{describe_exit(status)}{hint}.", alike)
+        suspects = [] if by_abort else ranks
+        return self._error(ranks[0], f"{describe_exit(status)}{hint}.", suspects)
 
-    def own_error(self) -> Exception | None:
-        """The earliest that is neither a lost peer nor follows from a hang. The hosts' clocks only break ties."""
-        reports = {rank: report for rank, report in self._reports.items() if not _only_waited(report)}
-        rank = min(reports, key=lambda rank: (reports[rank]["kind"] != "oom", reports[rank]["time"]), default=None)
-        if rank is None or reports[rank]["kind"] == "hung":
+    def original_error(self) -> Exception | None:
+        """Find the earliest exception that is neither a lost peer nor follows from a hang.
+
+        Running out of memory comes before any other failure, and the hosts' clocks only break ties.
+        """
+        reports = {rank: report for rank, report in self._failures.items() if not _only_waited(report)}
+        if not reports:
             return None
-        kind, message, host = reports[rank]["kind"], reports[rank]["message"], self._endings[rank].host
+        rank = min(reports, key=lambda rank: (reports[rank]["kind"] != "oom", reports[rank]["time"]))
+        kind = reports[rank]["kind"]
+        message = reports[rank]["message"]
+        if kind == "hung":
+            return None
         if kind == "input":
+            host = self._endings[rank].host
             return InputError(f"On {host}: {message}" if host else message)
         if kind == "oom":
-            return self._error(rank, f"ran out of memory: {message}", of_type=OutOfMemoryError)
-        faulty = [other for other, report in reports.items() if _DEVICE_FAULT.search(report["message"])]
-        of_type = DivergedError if kind == "diverged" else RunError
-        return self._error(rank, f"failed: {message}", faulty if rank in faulty else [], of_type)
+            return self._error(rank, f"ran out of memory: {message}", error_type=OutOfMemoryError)
+        suspects = []
+        if _DEVICE_FAULT.search(message):
+            suspects = [other for other, report in reports.items() if _DEVICE_FAULT.search(report["message"])]
+        error_type = DivergedError if kind == "diverged" else RunError
+        return self._error(rank, f"failed: {message}", suspects, error_type)
 
     def straggler(self) -> RunError | None:
-        """A rank that the others were waiting for."""
+        """Find a rank that hung or froze while the others waited for it. The longest silent one is named."""
         # A healthy rank stands still too, as while it compiles, so that proves nothing when a crash ends the run.
-        is_overdue = any(map(_ran_out_of_time, self._reports.values()))
-        has_crashed = not is_overdue and self.death(by_abort=True)
-        problems, silent_seconds = {}, _LONG_SILENT_SECONDS if has_crashed else _SILENT_SECONDS
-        for rank, one in sorted(self._endings.items(), key=lambda item: -item[1].silent_seconds):
-            if one.report.get("kind") == "hung":
-                problems[rank] = f"hung in {one.report['where']}: {one.report['message']}."
-            elif one.status is None and not one.report and one.silent_seconds > silent_seconds:
-                problems[rank] = f"is frozen: no heartbeat for {one.silent_seconds:.0f} s."
-            elif one.status is None and not one.report and is_overdue and one.stuck_seconds > _STUCK_SECONDS:
-                problems[rank] = f"hung: it stood still for {one.stuck_seconds:.0f} s, while the others waited for it."
-        if not problems or (1 < len(self._endings) == len(problems) == len(self._reports)):
+        is_overdue = any(_ran_out_of_time(report) for report in self._failures.values())
+        has_crashed = not is_overdue and self.silent_death(by_abort=True) is not None
+        max_silent_seconds = _LONG_SILENT_SECONDS if has_crashed else _SILENT_SECONDS
+        problems = {}
+        for rank in sorted(self._endings, key=lambda rank: -self._endings[rank].silent_seconds):
+            if problem := _straggling(self._endings[rank], max_silent_seconds, is_overdue):
+                problems[rank] = problem
+        num_ranks = len(self._endings)
+        have_all_hung = num_ranks > 1 and len(problems) == num_ranks and len(self._failures) == num_ranks
+        if not problems or have_all_hung:
             return None
-        return self._error(*next(iter(problems.items())), list(problems))
+        suspects = list(problems)
+        return self._error(suspects[0], problems[suspects[0]], suspects)
 
     def stalemate(self) -> RunError:
-        if not self._reports:  # under a limit so short that the silence proves little
-            seconds, rank = max((one.silent_seconds, rank) for rank, one in self._endings.items())
+        """Describe a failure in which no rank stands out, and so no host is blamed."""
+        failures = self._failures
+        if not failures:  # a rank was silent under a limit so short that this proves little
+            seconds, rank = max((ending.silent_seconds, rank) for rank, ending in self._endings.items())
             return self._error(rank, f"is frozen: no heartbeat for {seconds:.0f} s.")
-        rank = min(
-            self._reports, key=lambda rank: (self._reports[rank]["kind"] == "error", self._reports[rank]["time"])
-        )
-        if (report := self._reports[rank])["kind"] == "error":
+        # A missed deadline says more than a lost peer does.
+        rank = min(failures, key=lambda rank: (failures[rank]["kind"] == "error", failures[rank]["time"]))
+        report = failures[rank]
+        if report["kind"] == "error":
             return self._error(rank, f"failed: {report['message']}")
-        message = f"The ranks hung: {report['message']}. Each log has its rank's stack."
-        return RunError(message, self._logs and rank_log(self._logs, rank))
+        return RunError(f"The ranks hung: {report['message']}. Each log has its rank's stack.", self._log_of(rank))
 
 
 def first_failure(endings: dict[int, Ending], logs: Path | None) -> Exception | None:
-    """The cause, among the failures that only follow from it."""
+    """Return the error for the failure that caused all the others, or None if every rank succeeded."""
     if all(ending.status == 0 for ending in endings.values()):
         return None
     inquiry = _Inquiry(endings, logs)
-    found = inquiry.death(by_abort=False) or inquiry.own_error() or inquiry.straggler()
-    return found or inquiry.death(by_abort=True) or inquiry.stalemate()
+    return (
+        inquiry.silent_death(by_abort=False)
+        or inquiry.original_error()
+        or inquiry.straggler()
+        or inquiry.silent_death(by_abort=True)
+        or inquiry.stalemate()
+    )

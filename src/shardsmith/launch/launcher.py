@@ -15,9 +15,13 @@ from shardsmith.launch.network import allow_many_sockets
 
 log = logging.getLogger(__name__)
 
-WORKER = "shardsmith.training.worker"
+WORKER = "shardsmith.training.worker"  # the module with the functions that our own ranks run
 _WATCH_SECONDS = 0.05
-_ANSWER_SECONDS, _CLEARING_SECONDS = 15, 120  # for a host to say how its ranks ended, and then to be rid of them
+_ANSWER_SECONDS = 15  # for a host to say how its ranks ended
+_CLEARING_SECONDS = 120  # for it to be rid of them after that
+
+_Answers = dict[Connection, dict[str, Any]]  # what each host has said of how its ranks ended
+_Faults = dict[Connection, RunError]
 
 
 class Launcher:
@@ -31,10 +35,14 @@ class Launcher:
         spares: Sequence[Host] = (),
         start_seconds: float = 1800,
     ) -> None:
-        self.hosts, self._spares, self._start_seconds = list(hosts), list(spares), start_seconds
+        """Start the servers without waiting for them. They get `env`, and `start_seconds` to do their imports."""
+        self.hosts = list(hosts)
         self.env: dict[str, str] = {}  # added to the environment of the ranks
-        self._news = threading.Event()
-        self._open = lambda hosts: Channel(hosts, modules, env or {}, self._news)
+        self._modules = modules
+        self._server_env = env or {}
+        self._spares = list(spares)
+        self._start_seconds = start_seconds
+        self._news = threading.Event()  # set whenever a server has answered or ended
         self._connections: dict[Host, Connection] = {}
         if len(hosts) > 1:
             allow_many_sockets()
@@ -51,31 +59,44 @@ class Launcher:
             channel.close()
 
     def _connect(self) -> None:
-        """To the hosts that have no server yet. Slurm's spares are in the job step too, so that they can join it."""
+        """Start a server on each host that has none."""
         missing = [host for host in self.hosts if host not in self._connections]
-        is_one_step = missing and isinstance(missing[0], SlurmHost)
-        for hosts in [[*missing, *self._spares]] if is_one_step else [[host] for host in missing]:
-            self._connections |= {one.host: one for one in self._open(hosts).connections.values()}
+        if missing and isinstance(missing[0], SlurmHost):
+            self._open_channel([*missing, *self._spares])  # a spare can join only a job step that it is already in
+        else:
+            for host in missing:
+                self._open_channel([host])
 
-    def _own_faults(self, hosts: Sequence[Host]) -> dict[Connection, RunError]:
-        connections = [self._connections[host] for host in hosts if host in self._connections]
-        return {one: fault for one in connections if isinstance(fault := one.fault, HostError)}
+    def _open_channel(self, hosts: Sequence[Host]) -> None:
+        channel = Channel(hosts, self._modules, self._server_env, self._news)
+        for connection in channel.connections.values():
+            self._connections[connection.host] = connection
+
+    def _host_faults(self, hosts: Sequence[Host]) -> _Faults:
+        """Return the errors of those of `hosts` whose servers have ended through a fault of the host itself."""
+        faults: _Faults = {}
+        for host in hosts:
+            connection = self._connections.get(host)
+            if connection and isinstance(fault := connection.fault, HostError):
+                faults[connection] = fault
+        return faults
 
     def _drop_dead_spares(self) -> bool:
-        """Whether there were any. srun starts no job step that has a dead node in it."""
-        dead = self._own_faults(self._spares)
+        """Forget the spares that have died, and tell whether there were any. srun starts no step with a dead node."""
+        dead = self._host_faults(self._spares)
         for connection, fault in dead.items():
             log.warning("%s\n%s is no longer a spare.", fault, connection.host.name)
             self._spares.remove(connection.host)
         return bool(dead)
 
     def replace(self, name: str) -> str | None:
-        """Puts a spare in the place of this host, and returns its name, if there is one."""
+        """Put a spare in the place of the named host. Return the spare's name, or None if there is no spare."""
         self._drop_dead_spares()
         if not self._spares:
             return None
         index = [host.name for host in self.hosts].index(name)
-        if (connection := self._connections.get(self.hosts[index])) and len(connection.channel.connections) == 1:
+        connection = self._connections.get(self.hosts[index])
+        if connection and len(connection.channel.connections) == 1:  # a shared channel still serves the other hosts
             self._disconnect(connection, is_broken=False)
         self.hosts[index] = self._spares.pop(0)
         return self.hosts[index].name
@@ -90,38 +111,45 @@ class Launcher:
         nodes: int | None = None,
         grace_seconds: float = 0,
     ) -> list[Any]:
-        """Calls `module:function` on every rank and returns their results; both ways go through JSON.
+        """Call `module:function` on every rank, and return the results. The argument and results go through JSON.
 
         The ranks are dealt evenly to the first `nodes` hosts; by default, to all that get one. `watch` is called many
-        times a second, and once at the end. Whatever it raises ends the ranks first; with a grace, by SIGTERM.
+        times a second, and once at the end. Whatever it raises ends the ranks first: with `grace_seconds`, by SIGTERM.
         """
-        connections = self._started(nodes or num_ranks)
-        per_host = num_ranks // len(connections)
+        connections = self._ready_connections(nodes or num_ranks)
         if logs:
             logs.mkdir(parents=True, exist_ok=True)
-        request = {"function": function, "argument": argument, "cwd": str(Path.cwd()), "logs": logs and str(logs)}
-        request |= {"num_ranks": num_ranks, "local_ranks": per_host, "env": self.env, "grace_seconds": grace_seconds}
-        request["meeting"] = self._meet(connections)
-        answers: dict[Connection, dict[str, Any]] = {}
+        request = {
+            "function": function,
+            "argument": argument,
+            "cwd": str(Path.cwd()),
+            "logs": str(logs) if logs else None,
+            "num_ranks": num_ranks,
+            "local_ranks": num_ranks // len(connections),
+            "env": self.env,
+            "grace_seconds": grace_seconds,
+            "meeting": self._arrange_meeting(connections),
+        }
+        answers: _Answers = {}
         send(connections, request)
         try:
             self._await_ending(connections, answers, watch)
         finally:
-            lost = self._clear(connections, answers, grace_seconds)
-        endings = {
-            int(rank): Ending(**ending, host=connection.host.name)
-            for connection, answer in answers.items()
-            for rank, ending in answer["endings"].items()
-        }
-        if failure := lost or first_failure(endings, logs):
+            connection_fault = self._clear_ranks(connections, answers, grace_seconds)
+        endings = {}
+        for connection, answer in answers.items():
+            for rank, fields in answer["endings"].items():
+                endings[int(rank)] = Ending(**fields, host=connection.host.name)
+        if failure := connection_fault or first_failure(endings, logs):
             raise failure
         watch()
         return [endings[rank].report["result"] for rank in range(num_ranks)]
 
-    def _started(self, count: int) -> list[Connection]:
-        """To the first hosts, once all can start ranks. A spare takes the place of one that cannot."""
+    def _ready_connections(self, num_hosts: int) -> list[Connection]:
+        """Return the connections to the first hosts, once all can start ranks. A spare replaces one that cannot."""
         self._connect()
-        connections, faults = [self._connections[host] for host in self.hosts[:count]], {}
+        connections = [self._connections[host] for host in self.hosts[:num_hosts]]
+        faults: _Faults = {}
         for connection in connections:
             try:
                 connection.await_start(self._start_seconds)
@@ -129,35 +157,43 @@ class Launcher:
                 faults[connection] = fault
         if not faults:
             return connections
-        has_dropped = self._drop_dead_spares()
-        if not any(isinstance(fault, HostError) for fault in faults.values()):  # another node aborted their job step
-            faults |= self._own_faults(self.hosts[count:])
-        cause = self._give_up(faults, len({*connections, *faults}))
+        self._recover_from_failed_start(connections, faults, unused_hosts=self.hosts[num_hosts:])
+        return self._ready_connections(num_hosts)
+
+    def _recover_from_failed_start(
+        self, connections: list[Connection], faults: _Faults, unused_hosts: Sequence[Host]
+    ) -> None:
+        """Drop or replace the host that kept servers from starting, so that another try can succeed, or raise."""
+        has_dropped_spares = self._drop_dead_spares()
+        if not _host_errors(faults):  # another node aborted their job step
+            faults = faults | self._host_faults(unused_hosts)
+        cause = self._give_up(faults, num_hosts=len({*connections, *faults}))
         assert cause
-        if has_dropped and not any(isinstance(fault, HostError) for fault in faults.values()):
-            return self._started(count)
-        if not isinstance(cause, HostError) or not (spare := self.replace(cause.host)):
+        if has_dropped_spares and not _host_errors(faults):
+            return
+        if not isinstance(cause, HostError):
+            raise cause
+        spare = self.replace(cause.host)
+        if not spare:
             raise cause
         log.warning("%s\n%s takes its place.", cause, spare)
-        return self._started(count)
 
-    def _meet(self, connections: list[Connection]) -> list[Any] | None:
-        """With several hosts, the first listens where the second can reach it."""
+    def _arrange_meeting(self, connections: list[Connection]) -> list[Any] | None:
+        """Have the first host listen where the second can reach it. Return the address and port; None for one host."""
         if len(connections) == 1:
             return None
         first = connections[0]
         send([first], {"meet": connections[1].host.address()})
-        if isinstance(answer := self._receive(first, _ANSWER_SECONDS), RunError):
+        answer = _answer_or_fault(first, _ANSWER_SECONDS)
+        if isinstance(answer, RunError):
             self._disconnect(first)
             raise answer
         if "error" in answer:
             raise InputError(answer["error"])
         return list(answer["meeting"])
 
-    def _await_ending(
-        self, connections: list[Connection], answers: dict[Connection, dict[str, Any]], watch: Callable[[], object]
-    ) -> None:
-        """Until the ranks of all hosts have ended, or those of one have failed."""
+    def _await_ending(self, connections: list[Connection], answers: _Answers, watch: Callable[[], object]) -> None:
+        """Fill `answers` until the ranks of all hosts have ended, those of one have failed, or a server has ended."""
         while len(answers) < len(connections) and all(answer["succeeded"] for answer in answers.values()):
             if not self._news.wait(_WATCH_SECONDS):
                 watch()
@@ -166,43 +202,54 @@ class Launcher:
                 try:
                     if answer := connection.receive(0):
                         answers[connection] = answer
-                except RunError:  # which clearing up will meet again
+                except RunError:  # `_clear_ranks` will meet this error again
                     return
 
-    def _clear(
-        self, connections: list[Connection], answers: dict[Connection, dict[str, Any]], grace_seconds: float
-    ) -> RunError | None:
-        """Ends the ranks that are left, completes `answers`, and returns an error if a host is lost."""
-        lost, deadline = {}, time.monotonic() + _ANSWER_SECONDS
-        send(unanswered := [one for one in connections if one not in answers], None)
+    def _clear_ranks(self, connections: list[Connection], answers: _Answers, grace_seconds: float) -> RunError | None:
+        """End the ranks that are left, complete `answers`, and return an error if a host is lost."""
+        faults: _Faults = {}
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        unanswered = [connection for connection in connections if connection not in answers]
+        send(unanswered, None)
         for connection in unanswered:
-            if isinstance(answer := self._receive(connection, max(0, deadline - time.monotonic())), RunError):
-                lost[connection] = answer
+            answer = _answer_or_fault(connection, max(0, deadline - time.monotonic()))
+            if isinstance(answer, RunError):
+                faults[connection] = answer
             else:
                 answers[connection] = answer
-        for connection in answers:
-            if isinstance(answer := self._receive(connection, grace_seconds + _CLEARING_SECONDS), RunError):
-                lost[connection] = answer
-        return self._give_up(lost, len(connections))
+        for connection in answers:  # each server answers a second time, once its ranks are gone
+            answer = _answer_or_fault(connection, grace_seconds + _CLEARING_SECONDS)
+            if isinstance(answer, RunError):
+                faults[connection] = answer
+        return self._give_up(faults, len(connections))
 
-    def _receive(self, connection: Connection, seconds: float) -> dict[str, Any] | RunError:
-        try:
-            return connection.receive(seconds) or connection.lost("does not answer.")
-        except RunError as ended:
-            return ended
-
-    def _give_up(self, faults: dict[Connection, RunError], num_hosts: int) -> RunError | None:
-        """Closes their connections, and returns the fault to report. What befalls all hosts is the fault of none."""
+    def _give_up(self, faults: _Faults, num_hosts: int) -> RunError | None:
+        """Close the faulty connections, and return the fault to report. What befalls all hosts is the fault of none."""
         for connection in faults:
             self._disconnect(connection)
-        own = [fault for fault in faults.values() if isinstance(fault, HostError)]
-        if len(own) == num_hosts > 1:
-            return RunError(f"{own[0]}\nNone of the other {num_hosts - 1} host(s) did better.")
-        return next(iter([*own, *faults.values()]), None)
+        host_errors = _host_errors(faults)
+        if num_hosts > 1 and len(host_errors) == num_hosts:
+            return RunError(f"{host_errors[0]}\nNone of the other {num_hosts - 1} host(s) did better.")
+        if host_errors:
+            return host_errors[0]
+        return next(iter(faults.values()), None)
 
     def _disconnect(self, connection: Connection, is_broken: bool = True) -> None:
-        """From all hosts on its channel. The next run connects again."""
+        """Close a connection's channel, and so the connections to all hosts on it. The next run connects again."""
         if connection.host in self._connections:
-            for one in connection.channel.connections.values():
-                del self._connections[one.host]
+            for sibling in connection.channel.connections.values():
+                del self._connections[sibling.host]
             connection.channel.close(is_broken)
+
+
+def _host_errors(faults: _Faults) -> list[HostError]:
+    """Return the faults for which a host is to blame."""
+    return [fault for fault in faults.values() if isinstance(fault, HostError)]
+
+
+def _answer_or_fault(connection: Connection, seconds: float) -> dict[str, Any] | RunError:
+    """Return a server's next answer, or an error if the server has ended or is silent for `seconds`."""
+    try:
+        return connection.receive(seconds) or connection.error("does not answer.")
+    except RunError as fault:
+        return fault

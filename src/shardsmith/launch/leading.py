@@ -15,7 +15,8 @@ from shardsmith.launch.places import given_place, job_port, srun_place
 from shardsmith.signals import STOP_SIGNALS
 
 _FIND_SECONDS = 120  # for the first task to start Python on a busy file system
-_LATE_SECONDS = 10
+_LATE_SECONDS = 10  # for a connection between the leader and another task to be made
+_RETRY_SECONDS = 0.2
 # What makes a process one task of a step, and would bind the step that we start to that task's share.
 _OF_ONE_TASK = re.compile(
     r"SLURM_(STEP\w*|PROCID|LOCALID|NODEID|GTIDS|TASK_PID|(CPU|MEM)_BIND\w*|SRUN_COMM\w+|DISTRIBUTION|LABELIO)"
@@ -25,16 +26,21 @@ _OF_ONE_TASK = re.compile(
 
 @contextmanager
 def one_task_leads(starts_ranks: bool) -> Iterator[bool]:
-    """Gives whether this process is to work. The others end with status 0, so that the step's is the leader's."""
+    """Yield whether this process is the one, of the tasks that were started together, that does the work.
+
+    The other tasks end with status 0, so that the job step's status is the leader's. If the command `starts_ranks`,
+    they first wait for the leader to end.
+    """
     if not starts_ranks:
-        yield not ((place := given_place()) and place.rank)
+        place = given_place()
+        yield place is None or place.rank == 0
         return
     place = srun_place()
     if not place or place.num_ranks == 1 or "TORCHELASTIC_RUN_ID" in os.environ:
         yield True
         return
     port = job_port("leading")
-    if place.rank:
+    if place.rank != 0:
         _wait_for_the_leader(port)
         yield False
         return
@@ -43,13 +49,16 @@ def one_task_leads(starts_ranks: bool) -> Iterator[bool]:
             "srun started this on several tasks, but is not at hand here to reach them, as happens in a container. "
             "Start Shardsmith once, outside it, and set backend.setup or backend.python."
         )
-    with _keeping_the_others(port, place.num_ranks - 1):
+    with _keeping_others_waiting(port, place.num_ranks - 1):
         _become_the_batch_script()
         yield True
 
 
 def _wait_for_the_leader(port: int) -> None:
-    """With `srun --wait`, a task that ended early would have the leader killed. Nothing is sent either way."""
+    """Wait until the leading task closes its connection to this one. Nothing is sent either way.
+
+    With `srun --wait`, a task that ended early would have the leader killed.
+    """
     for number in STOP_SIGNALS:  # the leader gets them too
         signal.signal(number, signal.SIG_IGN)
     deadline = time.monotonic() + _FIND_SECONDS
@@ -59,7 +68,7 @@ def _wait_for_the_leader(port: int) -> None:
             try:
                 connection = socket.create_connection((address, port), timeout=_LATE_SECONDS)
             except OSError:
-                time.sleep(0.2)
+                time.sleep(_RETRY_SECONDS)
                 continue
             with connection, suppress(OSError):
                 connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # in case its node is lost
@@ -69,29 +78,37 @@ def _wait_for_the_leader(port: int) -> None:
 
 
 @contextmanager
-def _keeping_the_others(port: int, count: int) -> Iterator[None]:
-    """They wait in the socket's queue, so that even our being killed lets them go."""
+def _keeping_others_waiting(port: int, num_others: int) -> Iterator[None]:
+    """Keep the other tasks waiting until the block ends.
+
+    They wait in the queue of a listening socket, so that they are let go even if this process is killed.
+    """
 
     def let_go(server: socket.socket) -> None:
         server.settimeout(_LATE_SECONDS)
         with suppress(OSError):
-            for _ in range(count):
-                server.accept()[0].close()
+            for _ in range(num_others):
+                connection, _address = server.accept()
+                connection.close()
 
     with ExitStack() as stack:
         with suppress(OSError):  # without the port they stop waiting, which matters only under `--wait`
-            stack.callback(let_go, stack.enter_context(socket.create_server(("", port), backlog=count)))
+            server = stack.enter_context(socket.create_server(("", port), backlog=num_others))
+            stack.callback(let_go, server)
         yield
 
 
 def _become_the_batch_script() -> None:
-    """Of an allocation that is just this step's nodes."""
+    """Change the environment to that of a batch script, in an allocation of just this job step's nodes."""
     env = os.environ
-    step = {
-        **dict.fromkeys(("SLURM_JOB_NODELIST", "SLURM_NODELIST"), env["SLURM_STEP_NODELIST"]),
-        **dict.fromkeys(("SLURM_JOB_NUM_NODES", "SLURM_NNODES"), env["SLURM_STEP_NUM_NODES"]),
+    allocation = {
+        "SLURM_JOB_NODELIST": env["SLURM_STEP_NODELIST"],
+        "SLURM_NODELIST": env["SLURM_STEP_NODELIST"],
+        "SLURM_JOB_NUM_NODES": env["SLURM_STEP_NUM_NODES"],
+        "SLURM_NNODES": env["SLURM_STEP_NUM_NODES"],
         "SLURM_TASKS_PER_NODE": env["SLURM_STEP_TASKS_PER_NODE"],
     }
-    for name in list(filter(_OF_ONE_TASK.fullmatch, env)):
-        del env[name]
-    env.update(step)
+    for name in list(env):
+        if _OF_ONE_TASK.fullmatch(name):
+            del env[name]
+    env.update(allocation)

@@ -20,40 +20,68 @@ _PORTS = range(20000, 30000)  # below those that the system hands out
 
 
 class Place(NamedTuple):
+    """A process's position among the ranks that another launcher has started."""
+
     rank: int
     num_ranks: int
     local_rank: int
-    local_ranks: int
-    is_torchruns: bool = False  # or another launcher's that sets the same variables
+    local_ranks: int  # the number of ranks on this machine
+    has_torchrun_variables: bool = False  # from torchrun, or another launcher that sets the same ones
 
 
 def _pbs_hosts() -> list[str]:
-    return list(dict.fromkeys(Path(name).read_text().split())) if (name := os.environ.get("PBS_NODEFILE")) else []
+    """Return the distinct hosts of the PBS job that this process is in, in order, or none outside one."""
+    node_file = os.environ.get("PBS_NODEFILE")
+    if not node_file:
+        return []
+    return list(dict.fromkeys(Path(node_file).read_text().split()))
 
 
 def srun_place() -> Place | None:
+    """Return this process's place among the tasks of a Slurm job step, or None if it is not such a task."""
     env = os.environ
     if "SLURM_STEP_NUM_TASKS" not in env or int(env["SLURM_STEP_ID"]) >= _FIRST_SPECIAL_STEP:
         return None
-    rank, num_ranks, local_rank = (int(env[f"SLURM_{name}"]) for name in ("PROCID", "STEP_NUM_TASKS", "LOCALID"))
-    per_node = expand_counts(env["SLURM_STEP_TASKS_PER_NODE"])
-    return Place(rank, num_ranks, local_rank, per_node[int(env["SLURM_NODEID"])])
+    return Place(
+        rank=int(env["SLURM_PROCID"]),
+        num_ranks=int(env["SLURM_STEP_NUM_TASKS"]),
+        local_rank=int(env["SLURM_LOCALID"]),
+        local_ranks=expand_counts(env["SLURM_STEP_TASKS_PER_NODE"])[int(env["SLURM_NODEID"])],
+    )
+
+
+def _mpi_places() -> list[Place]:
+    """Return this process's place according to each MPI whose variables are all set."""
+    env = dict(os.environ)
+    if "PALS_LOCAL_SIZE" in env:  # PALS may not tell the total
+        env.setdefault("PMI_SIZE", str(int(env["PALS_LOCAL_SIZE"]) * len(_pbs_hosts())))
+    places = []
+    for names in _MPI:
+        if all(name in env for name in names):
+            rank, num_ranks, local_rank, local_ranks = (int(env[name]) for name in names)
+            places.append(Place(rank=rank, num_ranks=num_ranks, local_rank=local_rank, local_ranks=local_ranks))
+    return places
 
 
 def given_place() -> Place | None:
-    env = dict(os.environ)
+    """Return the place that torchrun, mpiexec or srun has given this process, or None if it is not their rank."""
+    env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
-        local = int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1))
-        return Place(int(env["RANK"]), int(env["WORLD_SIZE"]), *local, is_torchruns=True)
-    if "PALS_LOCAL_SIZE" in env:  # which may not tell the total
-        env.setdefault("PMI_SIZE", str(int(env["PALS_LOCAL_SIZE"]) * len(_pbs_hosts())))
-    found = [[int(env[name]) for name in names] for names in _MPI if all(name in env for name in names)]
-    places = filter(None, [*(Place._make([*numbers, False]) for numbers in found), srun_place()])
-    return next((place for place in places if place.num_ranks > 1), None)  # a lone task starts ranks of its own
+        return Place(
+            rank=int(env["RANK"]),
+            num_ranks=int(env["WORLD_SIZE"]),
+            local_rank=int(env.get("LOCAL_RANK", 0)),
+            local_ranks=int(env.get("LOCAL_WORLD_SIZE", 1)),
+            has_torchrun_variables=True,
+        )
+    for place in [*_mpi_places(), srun_place()]:
+        if place and place.num_ranks > 1:  # a lone task starts ranks of its own
+            return place
+    return None
 
 
 def first_host() -> str:
-    """Where rank 0 is."""
+    """Return the name or address of the machine that rank 0 is on."""
     if address := os.environ.get("MASTER_ADDR"):
         return address
     if nodes := os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST"):
@@ -64,10 +92,12 @@ def first_host() -> str:
 
 
 def job_port(purpose: str) -> int:
-    """One that all ranks work out alike, and that another job on the same machine is unlikely to."""
+    """Return a port that all ranks of this job compute alike, and that another job is unlikely to choose."""
     job = [os.environ.get(name, "") for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "PBS_JOBID", "PMIX_NAMESPACE")]
-    return _PORTS[zlib.crc32(repr([job, purpose]).encode()) % len(_PORTS)]
+    checksum = zlib.crc32(repr([job, purpose]).encode())
+    return _PORTS[checksum % len(_PORTS)]
 
 
 def meeting_port(run_dir: str) -> int:
+    """Return the port at which the ranks of a run meet: MASTER_PORT, or else one derived from the job."""
     return int(os.environ.get("MASTER_PORT") or job_port(run_dir))

@@ -17,25 +17,37 @@ from shardsmith.signals import STOP_SIGNALS
 _INHERITED = dict(os.environ)  # the server's, without what tells our own ranks their place
 
 
-def _copy(output: IO[str], secrets: dict[str, str]) -> None:
+def _copy_redacted(output: IO[str], secrets: dict[str, str]) -> None:
+    """Copy a program's output to this rank's log, line by line, with the secrets hidden."""
     for line in output:
         os.write(1, redact_output(line.rstrip("\n"), secrets).encode() + b"\n")
 
 
 def _place_among_hosts() -> dict[str, str]:
-    """As torchrun reads it, and under the names that launch scripts use."""
-    if (held := os.environ.get("SHARDSMITH_RENDEZVOUS_SOCKET")) is None:
+    """Return the variables that tell a program its place among several hosts, and free the meeting port for it.
+
+    Each is given under the name that launch scripts use, and with the prefix PET_, which torchrun reads. On a single
+    host there are none.
+    """
+    socket_fd = os.environ.get("SHARDSMITH_RENDEZVOUS_SOCKET")  # empty on all hosts but the first
+    if socket_fd is None:
         return {}
-    if held:
-        os.close(int(held))  # its port is now the program's
-    place = {name: os.environ[name] for name in ("MASTER_ADDR", "MASTER_PORT")}
-    place |= {"NODE_RANK": os.environ["GROUP_RANK"], "NNODES": os.environ["WORLD_SIZE"]}
-    interface = {name: value for name, value in os.environ.items() if name == "GLOO_SOCKET_IFNAME"}
-    return place | {f"PET_{name}": value for name, value in place.items()} | interface
+    if socket_fd:
+        os.close(int(socket_fd))  # its port is now the program's
+    place = {
+        "MASTER_ADDR": os.environ["MASTER_ADDR"],
+        "MASTER_PORT": os.environ["MASTER_PORT"],
+        "NODE_RANK": os.environ["GROUP_RANK"],
+        "NNODES": os.environ["WORLD_SIZE"],  # there is one program, and so one rank, on each host
+    }
+    variables = place | {f"PET_{name}": value for name, value in place.items()}
+    if "GLOO_SOCKET_IFNAME" in os.environ:
+        variables["GLOO_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"]
+    return variables
 
 
 def start_program(request: dict[str, Any]) -> str | None:
-    """Ends as the program does. Returns why it could not be started, if so."""
+    """Run this rank's program, and fail in the same way if it fails. If it cannot be started, return the reason."""
     words, env = request["programs"][int(os.environ["RANK"])]
     adopt_orphans()
     try:
@@ -50,11 +62,12 @@ def start_program(request: dict[str, Any]) -> str | None:
         )
     except OSError as error:
         return f"{error.filename}: {error.strerror}"
-    (copier := threading.Thread(target=_copy, args=(process.stdout, request["secrets"]))).start()
+    copier = threading.Thread(target=_copy_redacted, args=(process.stdout, request["secrets"]))
+    copier.start()
     status = process.wait()
     end_descendants(request["grace_seconds"])
     copier.join()
-    if status < 0:
+    if status < 0:  # die of the same signal
         with contextlib.suppress(OSError):  # SIGKILL has no handler to reset
             signal.signal(-status, signal.SIG_DFL)
         signal.raise_signal(-status)
@@ -64,7 +77,10 @@ def start_program(request: dict[str, Any]) -> str | None:
 
 
 def become_script(request: dict[str, Any]) -> None:
-    """What `python script.py ...` would do, in a server that has already imported the script's libraries."""
+    """Run this rank's Python script in this process, as `python script.py ...` would.
+
+    The fork server has already imported the script's libraries, so the script starts at once.
+    """
     words, env = request["programs"][int(os.environ["RANK"])]
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
@@ -74,6 +90,6 @@ def become_script(request: dict[str, Any]) -> None:
     sys.path.insert(0, str(Path(sys.argv[0]).resolve().parent))
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")
-    except SystemExit as end:
-        if end.code:
+    except SystemExit as script_exit:
+        if script_exit.code:
             raise

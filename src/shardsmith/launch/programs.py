@@ -13,12 +13,14 @@ PROGRAM_RANK = "shardsmith.launch.program_rank"
 
 
 class Program(NamedTuple):
+    """The command line and environment of one of another trainer's processes."""
+
     words: list[str]
-    env: dict[str, str]  # added to ours
+    env: dict[str, str]  # added to our environment
 
 
 class Programs(NamedTuple):
-    """One for each rank on one host, or one for each host."""
+    """The programs that make up a run of another trainer: one for each rank on one host, or one for each host."""
 
     each: Sequence[Program]
     workdir: str
@@ -28,8 +30,8 @@ class Programs(NamedTuple):
     def run(
         self, launcher: Launcher, logs: Path, watch: Callable[[], object], grace_seconds: float = 0
     ) -> RunError | None:
-        """Returns the first failure of a program. Whatever `watch` raises ends them."""
-        function = f"{PROGRAM_RANK}:{'become_script' if self.are_forks else 'start_program'}"
+        """Run the programs, and return the first failure of one, or None. Whatever `watch` raises ends them."""
+        function = f"{PROGRAM_RANK}:become_script" if self.are_forks else f"{PROGRAM_RANK}:start_program"
         request = {
             "programs": self.each,
             "workdir": self.workdir,
@@ -39,18 +41,29 @@ class Programs(NamedTuple):
         try:
             problems = launcher.run(function, request, len(self.each), logs, watch, grace_seconds=grace_seconds)
         except RunError as error:
-            if error.log is None:
+            if error.log is None:  # then it is not the failure of a program
                 raise
             return error
-        if problem := next(filter(None, problems), None):
-            raise RunError(f"The trainer could not be run: {problem}.")
+        for problem in problems:
+            if problem:
+                raise RunError(f"The trainer could not be run: {problem}.")
         return None
 
 
 def rank_environments(count: int) -> list[dict[str, str]]:
-    """What torchrun and DeepSpeed's launcher would set on one host. Without them, a trial starts seconds sooner."""
+    """Return, for each of `count` ranks on one host, the variables that torchrun or DeepSpeed's launcher would set.
+
+    Without those launchers, a trial starts seconds sooner.
+    """
     shared = {name: os.environ.get(name, value) for name, value in LOOPBACK_ENV.items()}
-    shared |= {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(free_port()), "CROSS_SIZE": "1"}
-    shared |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"], str(count))
-    shared |= dict.fromkeys(["GROUP_RANK", "CROSS_RANK"], "0")
-    return [shared | dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)) for rank in range(count)]
+    shared |= {
+        "MASTER_ADDR": LOOPBACK,
+        "MASTER_PORT": str(free_port()),
+        "CROSS_SIZE": "1",
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
+        "LOCAL_SIZE": str(count),
+        "GROUP_RANK": "0",
+        "CROSS_RANK": "0",
+    }
+    return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]

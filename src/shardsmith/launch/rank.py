@@ -23,41 +23,53 @@ from shardsmith.launch.network import LOOPBACK_ENV, allow_many_sockets, interfac
 from shardsmith.run_folder import rank_log
 
 LOG_FORMAT = "%(asctime)s %(message)s"
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG = 1  # from <linux/prctl.h>
 
 
 def report_path(scratch: Path, rank: int) -> Path:
+    """Return the file in which a rank leaves its result, or its failure, for the fork server."""
     return scratch / f"{rank}.json"
 
 
-def _take_place(request: dict[str, Any], rank: int, scratch: Path, listener: socket.socket | None) -> None:
-    """Sets what torchrun would, and says where the ranks meet."""
-    local_ranks = request["local_ranks"]
-    place = {"RANK": rank, "WORLD_SIZE": request["num_ranks"], "GROUP_RANK": request["node"]}
-    place |= {"LOCAL_RANK": rank % local_ranks, "LOCAL_WORLD_SIZE": local_ranks}
+def _set_environment(request: dict[str, Any], rank: int, scratch: Path, listener: socket.socket | None) -> None:
+    """Set the variables that torchrun would, and those that say where the ranks meet.
+
+    The ranks of several hosts meet at `listener`, which only rank 0 keeps open. Those of one host meet in a file.
+    """
+    place = {
+        "RANK": rank,
+        "WORLD_SIZE": request["num_ranks"],
+        "GROUP_RANK": request["node"],
+        "LOCAL_RANK": rank % request["local_ranks"],
+        "LOCAL_WORLD_SIZE": request["local_ranks"],
+    }
     if request["meeting"]:
         address, port = request["meeting"]
-        held = listener.detach() if listener and rank == 0 else ""
-        place |= {"MASTER_ADDR": address, "MASTER_PORT": port, "SHARDSMITH_RENDEZVOUS_SOCKET": held}
+        socket_fd = listener.detach() if listener and rank == 0 else ""
+        place |= {"MASTER_ADDR": address, "MASTER_PORT": port, "SHARDSMITH_RENDEZVOUS_SOCKET": socket_fd}
         defaults = interface_env(address)
         allow_many_sockets()
     else:
-        place["SHARDSMITH_RENDEZVOUS_FILE"], defaults = scratch / "store", LOOPBACK_ENV
+        place["SHARDSMITH_RENDEZVOUS_FILE"] = scratch / "store"
+        defaults = LOOPBACK_ENV
     if listener:
         listener.close()
-    os.environ.update(defaults | dict(os.environ) | request["env"] | {name: str(one) for name, one in place.items()})
+    variables = {name: str(value) for name, value in place.items()}
+    os.environ.update(defaults | dict(os.environ) | request["env"] | variables)
 
 
-def _become_rank(request: dict[str, Any], rank: int, scratch: Path) -> None:
+def _set_up_process(request: dict[str, Any], rank: int, scratch: Path) -> None:
+    """Make this fork die with its server, enter the launcher's folder, and send all output to the rank's log."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     os.chdir(request["cwd"])
-    if not (logs := Path(request["logs"] or scratch)).is_dir():
+    logs = Path(request["logs"] or scratch)
+    if not logs.is_dir():
         raise InputError(f"{logs.absolute()} is not there. All hosts must share run.dir, under the same path.")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    log = os.open(rank_log(logs, rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
+    log_fd = os.open(rank_log(logs, rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    os.dup2(log_fd, 1)
+    os.dup2(log_fd, 2)
     faulthandler.enable()
     logging.basicConfig(format=LOG_FORMAT, force=True)
     logging.getLogger("shardsmith").setLevel(logging.INFO)
@@ -66,16 +78,20 @@ def _become_rank(request: dict[str, Any], rank: int, scratch: Path) -> None:
 def run_rank(
     request: dict[str, Any], rank: int, scratch: Path, pulse: heartbeat.Pulse, listener: socket.socket | None
 ) -> NoReturn:
-    def report(what: dict[str, Any]) -> None:
-        if not (path := report_path(scratch, rank)).exists():  # after a hang, an error only follows from it
-            write_atomically(path, json.dumps({"time": time.time()} | what))
+    """Turn a fresh fork into a rank, call the requested function, report the outcome, and exit."""
+
+    def report(outcome: dict[str, Any]) -> None:
+        path = report_path(scratch, rank)
+        if not path.exists():  # after a hang, an error only follows from it
+            write_atomically(path, json.dumps({"time": time.time()} | outcome))
 
     status = 1
     try:
-        _become_rank(request, rank, scratch)
-        _take_place(request, rank, scratch, listener)
+        _set_up_process(request, rank, scratch)
+        _set_environment(request, rank, scratch, listener)
         with heartbeat.watching(report, pulse):
-            report({"result": pkgutil.resolve_name(request["function"])(request["argument"])})
+            function = pkgutil.resolve_name(request["function"])
+            report({"result": function(request["argument"])})
         status = 0
     except BaseException as error:
         report(describe_exception(error))
