@@ -1,5 +1,6 @@
 """The outcome of a search, as rows of results.csv and in words."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -7,45 +8,82 @@ from typing import Any, NamedTuple
 from shardsmith.config.layout import OPTION_PREFIX, Layout
 from shardsmith.measurement import Measurement
 from shardsmith.tuner.loop import Tuner
+from shardsmith.tuner.standings import Trial
 
-Row = dict[str, Any]
+Row = dict[str, Any]  # a row of results.csv, by column
 
 
 class Basis(NamedTuple):
-    """What turns a trial's timings into figures and words."""
+    """The facts about a job that turn a trial's timings into figures and words."""
 
     trainer: str
     own_name: str  # what to call the layout to beat
     step_samples: int
     step_tokens: int | None
-    ideal_seconds: float | None  # a step at the devices' peak rate
+    ideal_seconds: float | None  # what a step would take at the devices' peak rate
     unit: str = "s"  # as `backend.step_unit`. With `higher`, timings are the metric's reciprocals.
     is_rehearsal: bool = False
 
     @property
     def is_time(self) -> bool:
+        """Whether the timings are step times, and not values of the user's own metric."""
         return self.unit in ("s", "ms")
 
 
+class _Figures(NamedTuple):
+    """The columns that follow from a trial's timings. Each is None where it does not apply, or is unknown."""
+
+    step_seconds: float | None = None
+    spread_seconds: float | None = None
+    tokens_per_second: float | None = None
+    samples_per_second: float | None = None
+    mfu: float | None = None
+    metric: float | None = None  # the user's own, where trials are not ranked by time
+
+
+def _figures(result: Measurement, basis: Basis) -> _Figures:
+    """Turn a trial's timings into rates, or back into the user's metric."""
+    median = result.step_seconds
+    if not median:
+        return _Figures()
+    if not basis.is_time:
+        return _Figures(metric=1 / median if basis.unit == "higher" else median)
+    return _Figures(
+        step_seconds=median,
+        spread_seconds=result.spread_seconds,
+        tokens_per_second=basis.step_tokens / median if basis.step_tokens else None,
+        samples_per_second=basis.step_samples / median,
+        mfu=basis.ideal_seconds / median if basis.ideal_seconds else None,
+    )
+
+
 class Results:
+    """Presents the current state of a tuner, as rows of results.csv and as a verdict."""
+
     def __init__(self, tuner: Tuner, basis: Basis, notes: Callable[[Layout], list[str]] = lambda _: []) -> None:
-        """`notes` gives what more there is to say of a winner."""
-        self._tuner, self._basis = tuner, basis
+        """`notes` returns any further sentences that the verdict should have about a winning layout."""
+        self._tuner = tuner
+        self._basis = basis
         self._notes = notes
 
     def _row(self, number: int | None, layout: Layout, result: Measurement, reason: str | None) -> Row:
-        basis, forecast, figure = self._basis, self._tuner.forecasts[layout], result.step_seconds
-        seconds, standings = figure if basis.is_time else None, self._tuner.standings
-        winner, trial = standings.winner, standings.trials.get(layout)
+        """Build a layout's row. `number` is that of its trial, or None if it had none."""
+        standings = self._tuner.standings
+        forecast = self._tuner.forecasts[layout]
+        figures = _figures(result, self._basis)
+        trial = standings.trials.get(layout)
+        search_seconds = None
+        if trial and figures.step_seconds:
+            search_seconds = standings.searched[layout].result.step_seconds
         return {
             "trial": number,
             "status": result.status,
             "evidence": "predicted" if result.status == "pruned" else "measured",
             **layout.settings(),
-            "step_seconds": seconds,
-            "spread_seconds": seconds and result.spread_seconds,
-            "tokens_per_second": seconds and basis.step_tokens and basis.step_tokens / seconds,
-            "mfu": seconds and basis.ideal_seconds and basis.ideal_seconds / seconds,
+            "step_seconds": figures.step_seconds,
+            "spread_seconds": figures.spread_seconds,
+            "tokens_per_second": figures.tokens_per_second,
+            "mfu": figures.mfu,
             "peak_gib": result.peak_gib,
             "predicted_step_seconds": None if forecast.is_rough else forecast.step_seconds,
             "predicted_peak_gib": None if forecast.is_rough else forecast.peak_gib,
@@ -53,116 +91,162 @@ class Results:
             "log": result.log,
             "timed_steps": len(result.timings),
             "is_own": layout == self._tuner.contest.own,
-            "trainer": basis.trainer,
-            "samples_per_second": seconds and basis.step_samples / seconds,
-            "metric": None if basis.is_time else figure and (1 / figure if basis.unit == "higher" else figure),
+            "trainer": self._basis.trainer,
+            "samples_per_second": figures.samples_per_second,
+            "metric": figures.metric,
             "compute_seconds": result.compute_seconds,
-            "is_winner": bool(winner and winner.layout == layout),
+            "is_winner": standings.winner is not None and standings.winner.layout == layout,
             "final_rounds": trial.rounds if trial else 0,
-            "search_seconds": seconds and trial and standings.searched[layout].result.step_seconds,
+            "search_seconds": search_seconds,
             **{OPTION_PREFIX + name: value for name, value in layout.options},
         }
 
     def _rehearsed_row(self, number: int | None, layout: Layout, result: Measurement, reason: str | None) -> Row:
-        """Its step time is in part predicted, so it stays out of the measured columns."""
+        """Build a rehearsed layout's row. Its step time is partly predicted, so it is in no measured column."""
         row = self._row(number, layout, replace(result, timings=[]), reason)
         seconds = result.step_seconds or row["predicted_step_seconds"]
         return row | {"evidence": "rehearsed", "predicted_step_seconds": seconds, "timed_steps": len(result.timings)}
 
-    def _speed(self, layout: Layout, result: Measurement) -> str:
-        if self._basis.is_rehearsal:
-            return f"{result.compute_seconds:#.4g} s of computing, and a predicted {result.step_seconds:#.4g} s a step"
-        row = self._row(None, layout, result, None)
-        if not self._basis.is_time:
-            return f"{row['metric']:.4g} by your metric, of which the {self._basis.unit} wins"
-        spread = f" ± {result.spread_seconds:.2g}" if result.spread_seconds is not None else ""
-        tokens = row["tokens_per_second"]
-        rate = f"{tokens:,.0f} tokens" if tokens else f"{row['samples_per_second']:,.1f} samples"
-        return f"{row['step_seconds']:#.4g}{spread} s a step, {rate}/s"
-
     def measured(self) -> list[Row]:
-        """Best first."""
-        standings, row = self._tuner.standings, self._rehearsed_row if self._basis.is_rehearsal else self._row
-        return [row(one.number, one.layout, one.result, standings.remark(one)) for one in standings.ranked()]
+        """Return a row for each trial, the best first."""
+        standings = self._tuner.standings
+        build_row = self._rehearsed_row if self._basis.is_rehearsal else self._row
+        return [
+            build_row(trial.number, trial.layout, trial.result, standings.remark(trial)) for trial in standings.ranked()
+        ]
 
     def skipped(self) -> list[Row]:
+        """Return a row for each candidate that had no trial, the most promising first."""
         rows = []
         for layout, why in self._tuner.search.skipped():
-            if result := self._tuner.rehearsed.get(layout):
-                why = "ran out of memory in its rehearsal" if result.status == "oom" else f"rehearsed, and {why}"
-                rows.append(self._rehearsed_row(None, layout, replace(result, status="pruned"), why))
+            if rehearsal := self._tuner.rehearsed.get(layout):
+                reason = "ran out of memory in its rehearsal" if rehearsal.status == "oom" else f"rehearsed, and {why}"
+                rows.append(self._rehearsed_row(None, layout, replace(rehearsal, status="pruned"), reason))
             else:
-                rows.append(self._row(None, layout, Measurement("pruned"), why))
+                rows.append(self._row(None, layout, Measurement(status="pruned"), why))
         return rows
 
     def best_so_far(self) -> list[tuple[float, float]]:
-        """Seconds spent, and tokens per second as first measured, at each trial that took the lead."""
-        tuner, points = self._tuner, [(0.0, 0.0)]
-        tokens = (self._basis.step_tokens or 0) * (self._basis.is_time and not self._basis.is_rehearsal)
-        for trial in sorted(tuner.standings.searched.values(), key=lambda trial: trial.ended_at):
-            may_win = trial.result.can_win(tuner.contest.room_gib) and trial.layout not in tuner.contest.barred
-            if may_win and (rate := tokens / trial.seconds) > points[-1][1]:
+        """Return the seconds spent, and the tokens per second as first measured, at each trial that took the lead."""
+        basis = self._basis
+        if not basis.step_tokens or not basis.is_time or basis.is_rehearsal:
+            return []
+        contest = self._tuner.contest
+        points = []
+        best_rate = 0.0
+        for trial in sorted(self._tuner.standings.searched.values(), key=lambda trial: trial.ended_at):
+            if not trial.result.can_win(contest.room_gib) or trial.layout in contest.barred:
+                continue
+            rate = basis.step_tokens / trial.seconds
+            if rate > best_rate:
+                best_rate = rate
                 points.append((trial.ended_at, rate))
-        return points[1:]
+        return points
 
     def verdict(self) -> list[str]:
-        """Sentences, the headline first."""
-        tuner, standings = self._tuner, self._tuner.standings
-        trials, spent = len(standings.trials), tuner.journal.spent_seconds
+        """Return the outcome in a few sentences, the headline first."""
+        winner = self._tuner.standings.winner
+        if winner is None:
+            return [f"No layout can be used: {self._why_no_winner()}.", self._effort()]
+        return [
+            f"The winner is {winner.layout}: {self._speed(winner.result)}.",
+            self._gain(winner),
+            *self._ties(winner),
+            *self._caveats(winner),
+            *self._limits_of_evidence(winner),
+            *self._notes(winner.layout),
+            self._effort(),
+        ]
+
+    def _effort(self) -> str:
+        """Say how many layouts were tried, how long that took, and why the search ended."""
+        tuner = self._tuner
         verb = "Rehearsed" if self._basis.is_rehearsal else "Measured"
-        effort = f"{verb} {trials} of {len(tuner.forecasts):,} layouts with {self._basis.trainer}"
-        effort += f" in {spent:,.0f} s; {tuner.ending}."
-        if (winner := standings.winner) is None:
-            return [f"No layout can be used: {self._cause_of_defeat()}.", effort]
-        result = winner.result
-        lines = [f"The winner is {winner.layout}: {self._speed(winner.layout, result)}.", self._gain()]
-        if standings.tied:
-            others = " and ".join(str(trial.number) for trial in standings.tied)
-            why = ", and was chosen for the most memory to spare" * any(
-                one.seconds < winner.seconds for one in standings.tied
-            )
-            lines.append(f"It is within the spread of trial {others}{why}.")
-        if not result.can_win(tuner.contest.room_gib):
+        return (
+            f"{verb} {len(tuner.standings.trials)} of {len(tuner.forecasts):,} layouts with {self._basis.trainer}"
+            f" in {tuner.journal.spent_seconds:,.0f} s; {tuner.ending}."
+        )
+
+    def _speed(self, result: Measurement) -> str:
+        """Put a trial's speed, or its value of the user's metric, into words."""
+        if self._basis.is_rehearsal:
+            return f"{result.compute_seconds:#.4g} s of computing, and a predicted {result.step_seconds:#.4g} s a step"
+        figures = _figures(result, self._basis)
+        if not self._basis.is_time:
+            return f"{figures.metric:.4g} by your metric, of which the {self._basis.unit} wins"
+        spread = "" if figures.spread_seconds is None else f" ± {figures.spread_seconds:.2g}"
+        if figures.tokens_per_second:
+            rate = f"{figures.tokens_per_second:,.0f} tokens"
+        else:
+            rate = f"{figures.samples_per_second:,.1f} samples"
+        return f"{figures.step_seconds:#.4g}{spread} s a step, {rate}/s"
+
+    def _gain(self, winner: Trial) -> str:
+        """Say how the winner compares with the layout to beat."""
+        standings = self._tuner.standings
+        contest = self._tuner.contest
+        name = self._basis.own_name
+        baseline = standings.trials.get(contest.own)
+        if baseline is winner:
+            return f"That is {name}."
+        if baseline is None:
+            return f"There was no time to measure {name}."
+        if baseline.result.status != "ok":
+            return f"{name.capitalize()}, {baseline.layout}, ended with {baseline.result.status}."
+        if bool(baseline.rounds) != bool(winner.rounds):  # only one ran in the finals, so compare both as searched
+            winner = standings.searched[winner.layout]
+            baseline = standings.searched[baseline.layout]
+        notes = ""
+        if abs(baseline.seconds - winner.seconds) <= (winner.result.spread_seconds or 0):
+            notes += ", which is within the spread"
+        if baseline.layout in contest.barred:
+            notes += f"; that one {contest.why_barred(baseline.layout)}"
+        quality = "fast" if self._basis.is_time else "good"
+        verb = "is predicted to be" if self._basis.is_rehearsal else "is"
+        ratio = baseline.seconds / winner.seconds
+        return f"It {verb} {ratio:.2f} times as {quality} as {name}, {baseline.layout}{notes}."
+
+    def _ties(self, winner: Trial) -> list[str]:
+        """Return a sentence on the trials that tie with the winner, if there are any."""
+        tied = self._tuner.standings.tied
+        if not tied:
+            return []
+        numbers = " and ".join(str(trial.number) for trial in tied)
+        if any(trial.seconds < winner.seconds for trial in tied):
+            return [f"It is within the spread of trial {numbers}, and was chosen for the most memory to spare."]
+        return [f"It is within the spread of trial {numbers}."]
+
+    def _caveats(self, winner: Trial) -> list[str]:
+        """Return warnings of tight memory, of finals that did not run, and of trials that computed wrong numbers."""
+        standings = self._tuner.standings
+        lines = []
+        if not winner.result.can_win(self._tuner.contest.room_gib):
             lines.append("It has almost no memory to spare, and may run out when it validates or saves.")
         if standings.finalists and not winner.rounds:
             lines.append("The finalists were not measured again, so their order may be luck.")
-        if wrong := [str(one.number) for one in standings.trials.values() if one.result.status == "mismatch"]:
+        wrong = [str(trial.number) for trial in standings.trials.values() if trial.result.status == "mismatch"]
+        if wrong:
             lines.append(f"Trial {' and '.join(wrong)} computed wrong numbers, and could not win.")
+        return lines
+
+    def _limits_of_evidence(self, winner: Trial) -> list[str]:
+        """Return a sentence on what the trials could not measure or check, if there is any such thing."""
         if self._basis.is_rehearsal:
-            lines.append("Each ran on one device, with its traffic predicted. A real `tune` starts from these results.")
-        elif tuner.contest.tolerance is None:
-            lines.append("With dropout or another trainer, trials cannot be compared: only a finite loss was required.")
-            if not result.losses:
-                lines[-1] = "This trainer's output shows no loss, so the trials' numbers were not checked."
-        return [*lines, *self._notes(winner.layout), effort]
+            return ["Each ran on one device, with its traffic predicted. A real `tune` starts from these results."]
+        if self._tuner.contest.tolerance is not None:
+            return []
+        if winner.result.losses:
+            return ["With dropout or another trainer, trials cannot be compared: only a finite loss was required."]
+        return ["This trainer's output shows no loss, so the trials' numbers were not checked."]
 
-    def _gain(self) -> str:
-        standings, name = self._tuner.standings, self._basis.own_name
-        winner, own = standings.winner, standings.trials.get(self._tuner.contest.own)
-        assert winner
-        if own is winner:
-            return f"That is {name}."
-        if own is None:
-            return f"There was no time to measure {name}."
-        if own.result.status != "ok":
-            return f"{name.capitalize()}, {own.layout}, ended with {own.result.status}."
-        if bool(own.rounds) != bool(winner.rounds):  # like against like
-            winner, own = standings.searched[winner.layout], standings.searched[own.layout]
-        is_close = abs(own.seconds - winner.seconds) <= (winner.result.spread_seconds or 0)
-        notes = ", which is within the spread" * is_close
-        if own.layout in self._tuner.contest.barred:
-            notes += f"; that one {self._tuner.contest.why_barred(own.layout)}"
-        quality = "fast" if self._basis.is_time else "good"
-        verb = "is predicted to be" if self._basis.is_rehearsal else "is"
-        return f"It {verb} {own.seconds / winner.seconds:.2f} times as {quality} as {name}, {own.layout}{notes}."
-
-    def _cause_of_defeat(self) -> str:
-        trials = list(self._tuner.standings.trials.values())
-        statuses = [trial.result.status for trial in trials if trial.layout not in self._tuner.contest.barred]
-        if not statuses:
+    def _why_no_winner(self) -> str:
+        """Say how the trials that could have won ended instead."""
+        trials = self._tuner.standings.trials.values()
+        counts = Counter(trial.result.status for trial in trials if trial.layout not in self._tuner.contest.barred)
+        if not counts:
             return "none in tune.space was measured"
-        if set(statuses) == {"oom"}:
+        if set(counts) == {"oom"}:
             return "every trial ran out of memory"
-        if set(statuses) == {"timeout"}:
+        if set(counts) == {"timeout"}:
             return "no trial finished in time. Raise tune.max_seconds or tune.trial_seconds, or read their logs"
-        return "the trials ended with " + ", ".join(f"{s} ({statuses.count(s)})" for s in dict.fromkeys(statuses))
+        return "the trials ended with " + ", ".join(f"{status} ({count})" for status, count in counts.items())
