@@ -4,9 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from shardsmith.architecture.stages import uneven_ends
 from shardsmith.config.documents import with_changes
-from shardsmith.config.layout import Layout
 from shardsmith.config.native import escaped
 from shardsmith.config.secrets import (
     MARK,
@@ -20,9 +18,7 @@ from shardsmith.config.secrets import (
 )
 from shardsmith.config.settings import Config
 from shardsmith.config.values import flatten
-from shardsmith.trainers.common.keys import normal
-from shardsmith.trainers.flagscale.tree import leaf_paths
-from shardsmith.trainers.flagscale.tuner import DIMENSIONS
+from shardsmith.trainers.flagscale.tree import flag_of, leaf_paths
 
 # Where a new leaf goes, by a word in its name. The rest go under train.model.
 _HOMES = {
@@ -37,6 +33,7 @@ _HOMES = {
 
 
 def new_tree(config: Config) -> dict[str, Any]:
+    """Return a tree that runs Megatron into the config's folder, and has no flags for the job yet."""
     experiment = {
         "exp_name": config.model.family,
         "exp_dir": config.run.dir,
@@ -48,24 +45,53 @@ def new_tree(config: Config) -> dict[str, Any]:
     return escaped({"experiment": experiment, "action": "run", "train": train})
 
 
+def with_cluster_sizes(tree: dict[str, Any], config: Config, is_new: bool) -> dict[str, Any]:
+    """Return the tree with the config's nodes and devices, unless it is the user's and leaves those open."""
+    cluster = config.cluster
+    experiment = tree.get("experiment") or {}
+    runner = experiment.get("runner") or {}
+    if not cluster.devices_per_node or not ("nproc_per_node" in runner or is_new):
+        return tree
+    sizes = {"experiment.runner.nnodes": cluster.nodes, "experiment.runner.nproc_per_node": cluster.devices_per_node}
+    return with_changes(tree, sizes)
+
+
+def with_variables(tree: dict[str, Any], config: Config, needed: Mapping[str, str]) -> dict[str, Any]:
+    """Return the tree with those of the needed environment variables that the job does not already set so."""
+    changes = {}
+    for name, value in needed.items():
+        if config.backend.env.get(name) != value:
+            changes[f"experiment.envs.{name}"] = value
+    return with_changes(tree, changes)
+
+
+def _new_path(name: str) -> str:
+    """Return the dotted path for a flag that the tree does not have yet."""
+    for home, words in _HOMES.items():
+        if any(word in name for word in words):
+            return f"train.{home}.{name}"
+    return f"train.model.{name}"
+
+
 def with_leaves(tree: dict[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
-    paths, flat = leaf_paths(tree), flatten(tree)
+    """Return the tree with these flags, each changed wherever it already stands, and otherwise added if it is on."""
+    flag_paths = leaf_paths(tree)
+    flat = flatten(tree)
     changes: dict[str, Any] = {}
     for name, value in flags.items():
-        places = [path for path in paths if normal(path.rpartition(".")[2]) == name]
-        if not places and value is not None and value is not False:
-            home = next((home for home, words in _HOMES.items() if any(word in name for word in words)), "model")
-            places = [f"train.{home}.{name}"]
-        changes |= {path: escaped(value) for path in places if flat.get(path) != value}
+        paths = [path for path in flag_paths if flag_of(path) == name]
+        if not paths and value is not None and value is not False:
+            paths = [_new_path(name)]
+        changes |= {path: escaped(value) for path in paths if flat.get(path) != value}
     return with_changes(tree, changes)
 
 
 def without_secrets(tree: dict[str, Any], config: Config, secrets: Secrets) -> dict[str, Any]:
     """Return the tree with a reference to the environment in the place of each secret."""
 
-    def referring(value: Any) -> Any:
+    def with_references(value: Any) -> Any:
         if isinstance(value, list):
-            return [referring(item) for item in value]
+            return [with_references(item) for item in value]
         if not isinstance(value, str):
             return value
         return re.sub(f"{MARK}(.*?){MARK}", r"${oc.env:\1}", with_marks(value, secrets))
@@ -75,29 +101,10 @@ def without_secrets(tree: dict[str, Any], config: Config, secrets: Secrets) -> d
         name = path.rpartition(".")[2]
         is_secret_variable = ".envs." in path and is_secret(name, value) and "${" not in str(value)
         if ".cmds." in path and isinstance(value, str):
-            changes[path] = referring(redact_shell(value, config.backend.env))
+            changes[path] = with_references(redact_shell(value, config.backend.env))
         elif is_secret_variable or is_secret_setting(name, value):
-            changes[path] = f"${{oc.env:{secrets.get(str(value), variable_for(name))}}}"
-        elif referring(value) != value:
-            changes[path] = referring(value)
+            variable = secrets.get(str(value), variable_for(name))
+            changes[path] = "${oc.env:" + variable + "}"
+        elif with_references(value) != value:
+            changes[path] = with_references(value)
     return with_changes(tree, changes)
-
-
-def history_columns(config: Config, layout: Layout) -> dict[str, Any]:
-    """A layout as history.csv has it."""
-    layers, is_full = config.model.layers, layout.recompute == "full"
-    row = {dimension: key and getattr(layout, key) for dimension, (_, key) in DIMENSIONS.items()}
-    ends = uneven_ends(layers, layout.pp) if layers % layout.pp and config.backend.kind != "native" else (None, None)
-    if layout.stage_split and layout.virtual_stages == 1:
-        ends = layout.stage_split[0], layout.stage_split[-1]
-    return row | {
-        "use_distributed_optimizer": layout.zero > 0,
-        "num_layers_per_virtual_pipeline_stage": layers // layout.num_stages if layout.virtual_stages > 1 else None,
-        "use_recompute": layout.recompute != "none",
-        "recompute_method": layout.recompute_method if is_full else None,
-        "recompute_granularity": None if layout.recompute == "none" else "full" if is_full else "selective",
-        "recompute_num_layers": layout.recompute_layers if is_full else None,
-        "decoder_first_pipeline_num_layers": ends[0],
-        "decoder_last_pipeline_num_layers": ends[1],
-        "acc_step": layout.num_micro_batches(config.train.global_batch),
-    }

@@ -1,72 +1,47 @@
-"""Megatron's flags for attention, both ways: latent attention, yarn, windows, sinks and layers without rotation."""
+"""Megatron's flags for attention, both ways: latent attention, windows, sinks and layers without rotation."""
 
-import math
 import re
 from typing import Any
 
 from shardsmith.architecture.attention import LATENT_NORM
 from shardsmith.architecture.shape import Shape
 from shardsmith.trainers.common.keys import Keys, count, number, one_of, several, text, word
-from shardsmith.trainers.common.reading import Groups, Plain, Reading, untold
+from shardsmith.trainers.common.reading import Groups, Reading, untold
+from shardsmith.trainers.megatron import rotary
+from shardsmith.trainers.megatron.arguments import Flags
 from shardsmith.trainers.megatron.editions import Edition
 from shardsmith.trainers.megatron.patterns import as_pattern, as_period, num_layers, read_pattern
-
-_LATENT = {
-    "model.kv_lora_rank": Plain(count, "kv_lora_rank", 32),
-    "model.q_lora_rank": Plain(count, "q_lora_rank"),
-    "model.rotary_head_dim": Plain(count, "qk_pos_emb_head_dim", 64),
-    "model.value_head_dim": Plain(count, "v_head_dim", 128),
-}
-_YARN = {  # of plain attention. Latent attention has a flag of its own for the first, and none for the others
-    "original_positions": Plain(count, "yarn_original_max_position_embeddings", 4096),
-    "slow_turns": Plain(number, "yarn_beta_slow", 1.0),
-    "fast_turns": Plain(number, "yarn_beta_fast", 32.0),
-}
-_LATENT_YARN = {"original_positions": Plain(count, "original_max_position_embeddings", 4096)}
-_UNROUNDED = "no_yarn_correction_range_round_to_int"
+from shardsmith.trainers.megatron.plain_flags import LATENT_ATTENTION
 
 
 def read_attention(keys: Keys, reading: Reading, edition: Edition) -> None:
+    """Read the model's kind of attention, with its YaRN scaling, window and sinks."""
     is_latent = keys.is_on("multi_latent_attention")
-    factor = keys.get(number, "rotary_scaling_factor", default=1.0)
-    # As upstream, which lengthens queries and keys by the first over the second.
-    magnitude, sharpening = (
-        1 + keys.get(number, name, default=default) * math.log(max(factor, 1)) / 10
-        for name, default in (("mscale", 1.0), ("mscale_all_dim", 0.0))
-    )
-    if sharpening <= 0:
-        raise keys.blame("mscale_all_dim", "should not be negative.")
-    is_yarn = keys.get(one_of("rope", "yarn"), "rope_type", default="yarn") == "yarn"
+    scales = rotary.read_yarn_scales(keys)
+    latent_rope_type = keys.get(one_of("rope", "yarn"), "rope_type", default="yarn")
     if is_latent:
-        _read_latent(keys, reading)
-        if edition.norms_plain_queries and keys.is_on("qk_layernorm") and "q_lora_rank" not in keys:
-            reading.note(keys, "qk_layernorm", "without --q-lora-rank, ours has no further norm before the queries")
-        if sharpening != 1:
-            scale = sharpening**2 / (reading.final("model.head_dim") or 1) ** 0.5
+        is_yarn = latent_rope_type == "yarn"
+        _read_latent(keys, reading, edition)
+        if scales.sharpening != 1:
+            scale = scales.sharpening**2 / (reading.final("model.head_dim") or 1) ** 0.5
             reading.put("model.attention_scale", scale, keys, "mscale_all_dim")
     else:
         is_yarn = keys.get(word, "position_embedding_type") == "yarn"
-        _read_unrotated(keys, reading)
-    if is_yarn and factor != 1:
-        scaling = {"type": "yarn", "factor": factor, "attention_factor": magnitude / sharpening}
-        for key, (kind, name, default) in (_LATENT_YARN if is_latent else _YARN).items():
-            scaling[key] = keys.get(kind, name, default=default)
-        scaling["truncate"] = is_latent or not keys.is_on(_UNROUNDED)
-        for key, value in scaling.items():
-            reading.assume(f"model.rotary_scaling.{key}", value)
+        _read_unrotated_layers(keys, reading)
+    if is_yarn and scales.factor != 1:
+        rotary.read_yarn(keys, reading, scales, is_latent)
     _read_window(keys, reading)
-    softmax = keys.get(one_of("vanilla", "off_by_one", "learnable"), "softmax_type")
-    reading.put("model.attention_sinks", softmax == "learnable", keys, "softmax_type")
-    if softmax == "off_by_one":
-        reading.lack(keys, "softmax_type", "our attention sinks are learned", "model.attention_sinks")
-    # Those that upstream ignores as well.
-    keys.find(*(plain.name for plain in (_LATENT | _LATENT_YARN).values()), "qk_head_dim", "no_rope_freq")
-    keys.matching("(no_)?yarn_(original_max_position_embeddings|beta_(fast|slow)|correction_range_round_to_int)")
+    _read_sinks(keys, reading)
+
+    # Megatron too ignores the flags of the kind of attention that the job does not use.
+    keys.find(*(flag.name for flag in LATENT_ATTENTION), "qk_head_dim", "no_rope_freq")
+    rotary.ignore_unused_yarn_flags(keys)
 
 
-def _read_latent(keys: Keys, reading: Reading) -> None:
+def _read_latent(keys: Keys, reading: Reading, edition: Edition) -> None:
+    """Read latent attention, which replaces some of what the flags for plain attention have said."""
     values = reading.values
-    reading.take(keys, _LATENT)
+    reading.take(keys, LATENT_ATTENTION.table)
     if not values["model.qk_norm"]:
         reading.lack(keys, "multi_latent_attention", "ours always has the latent norms of --qk-layernorm")
     elif keys.get(number, "attention_latent_norm_epsilon", default=values["model.norm_eps"]) != LATENT_NORM.eps:
@@ -76,81 +51,90 @@ def _read_latent(keys: Keys, reading: Reading) -> None:
         reading.lack(keys, "position_embedding_type", reason, "model.positions")
     if values["model.rotary_fraction"] != 1:
         reading.lack(keys, "rotary_percent", "our latent attention rotates all of rotary_head_dim")
-    head_dim = keys.get(count, "qk_head_dim", default=128) + (reading.final("model.rotary_head_dim") or 0)
-    own = {"head_dim": head_dim, "kv_heads": None, "positions": "rotary", "rotary_fraction": 1.0}
-    values |= {f"model.{key}": value for key, value in (own | {"qk_norm": False, "qkv_bias": False}).items()}
+
+    unrotated_dim = keys.get(count, "qk_head_dim", default=128)
+    rotated_dim = reading.final("model.rotary_head_dim") or 0
+    values |= {
+        "model.head_dim": unrotated_dim + rotated_dim,
+        "model.kv_heads": None,
+        "model.positions": "rotary",
+        "model.rotary_fraction": 1.0,
+        "model.qk_norm": False,
+        "model.qkv_bias": False,
+    }
+    if edition.norms_plain_queries and keys.is_on("qk_layernorm") and "q_lora_rank" not in keys:
+        reading.note(keys, "qk_layernorm", "without --q-lora-rank, ours has no further norm before the queries")
 
 
-def _read_unrotated(keys: Keys, reading: Reading) -> None:
+def _read_unrotated_layers(keys: Keys, reading: Reading) -> None:
     if name := keys.find("no_rope_freq"):
-        skips = read_pattern(keys, name, num_layers(reading), lambda index, every: (index + 1) % every == 0)
-        reading.put("model.unrotated_layers", [index for index, one in enumerate(skips) if one], keys, name)
+        marks = read_pattern(keys, name, num_layers(reading), lambda index, period: (index + 1) % period == 0)
+        unrotated = [index for index, is_unrotated in enumerate(marks) if is_unrotated]
+        reading.put("model.unrotated_layers", unrotated, keys, name)
 
 
 def _keys_before(value: Any) -> int:
-    """Of `127,0`, the keys before and after a query's own. -1 is all."""
-    if not (found := re.fullmatch(r"\(?(-1|\d{1,9})[, ]+(-1|0)\)?", " ".join(several(text)(value)))):
+    """Parse a window such as `127,0`, the keys before and after a query's own, into the first number. -1 is all."""
+    window = re.fullmatch(r"\(?(-1|\d{1,9})[, ]+(-1|0)\)?", " ".join(several(text)(value)))
+    if not window:
         raise ValueError("like 127,0: the keys before a query's own, and none after it")
-    return int(found[1])
+    return int(window[1])
 
 
 def _read_window(keys: Keys, reading: Reading) -> None:
-    before, name = keys.get(_keys_before, "window_size", default=-1), keys.find("window_attn_skip_freq")
-    if before < 0:
+    """Read the sliding window, which for us includes the query's own key, and the layers that have none."""
+    keys_before = keys.get(_keys_before, "window_size", default=-1)
+    name = keys.find("window_attn_skip_freq")
+    if keys_before < 0:
         return
-    reading.put("model.window", before + 1, keys, "window_size")
+    reading.put("model.window", keys_before + 1, keys, "window_size")
     if name:
-        slides = read_pattern(keys, name, num_layers(reading), lambda index, every: (index + 1) % every != 0)
-        reading.put("model.full_attention_layers", [index for index, one in enumerate(slides) if not one], keys, name)
+        marks = read_pattern(keys, name, num_layers(reading), lambda index, period: (index + 1) % period != 0)
+        full_layers = [index for index, has_window in enumerate(marks) if not has_window]
+        reading.put("model.full_attention_layers", full_layers, keys, name)
 
 
-def has_yarn_positions(shape: Shape) -> bool:
-    """Whether `--position-embedding-type yarn` is to be written, which Megatron refuses with multi-token prediction."""
-    is_yarn = shape.rotary_scaling is not None and shape.rotary_scaling.type == "yarn"
-    return is_yarn and not shape.kv_lora_rank and not shape.prediction_layers
+def _read_sinks(keys: Keys, reading: Reading) -> None:
+    softmax = keys.get(one_of("vanilla", "off_by_one", "learnable"), "softmax_type")
+    reading.put("model.attention_sinks", softmax == "learnable", keys, "softmax_type")
+    if softmax == "off_by_one":
+        reading.lack(keys, "softmax_type", "our attention sinks are learned", "model.attention_sinks")
 
 
-def _scale_flags(shape: Shape) -> dict[str, Any]:
-    """Latent attention's default is yarn, which with a factor of 1 is no scaling."""
-    names = [plain.name for plain in (*_YARN.values(), *_LATENT_YARN.values())]
-    flags: dict[str, Any] = dict.fromkeys([*names, _UNROUNDED, "rope_type", "rotary_scaling_factor"])
-    flags |= {"mscale": None, "mscale_all_dim": None}
-    scaling, is_latent = shape.rotary_scaling, bool(shape.kv_lora_rank)
-    if not scaling or scaling.type != "yarn" or scaling.factor <= 1 or not (is_latent or has_yarn_positions(shape)):
-        return flags
-    unit, sharpening = math.log(scaling.factor) / 10, 1.0
-    if is_latent and shape.attention_scale:
-        sharpening = (shape.attention_scale * shape.head_dim**0.5) ** 0.5
-        flags["mscale_all_dim"] = round((sharpening - 1) / unit, 12)
-    flags["mscale"] = round(((scaling.attention_factor or 1 + unit) * sharpening - 1) / unit, 12)
-    ours = dict(zip(_YARN, (scaling.original_positions, *scaling.band), strict=True))
-    for key, plain in (_LATENT_YARN if is_latent else _YARN).items():
-        flags[plain.name] = None if ours[key] == plain.default else ours[key]
-    return flags | {"rotary_scaling_factor": scaling.factor, _UNROUNDED: not is_latent and not scaling.truncate}
+def _latent_flags(shape: Shape) -> dict[str, Any]:
+    flags = LATENT_ATTENTION.write(shape)
+    flags["multi_latent_attention"] = True
+    flags["qk_head_dim"] = shape.head_dim - shape.rotary_head_dim
+    return flags if shape.kv_lora_rank else dict.fromkeys(flags)
 
 
-def _plain_query_flags(shape: Shape, given: dict[str, Any], edition: Edition) -> dict[str, Any]:
-    is_the_jobs_own = "multi_latent_attention" in given and "q_lora_rank" not in given
-    if not shape.kv_lora_rank or shape.q_lora_rank or is_the_jobs_own or not edition.norms_plain_queries:
+def _plain_query_flags(shape: Shape, job_flags: Flags, edition: Edition) -> dict[str, Any]:
+    """Refuse latent attention with uncompressed queries where Megatron would add a norm that the job lacked."""
+    job_has_plain_queries = "multi_latent_attention" in job_flags and "q_lora_rank" not in job_flags
+    if not shape.kv_lora_rank or shape.q_lora_rank or job_has_plain_queries or not edition.norms_plain_queries:
         return {}
     problem = "cannot be told to Megatron, whose latent attention then has a further norm before the queries. Set it."
     return untold("model.q_lora_rank", None, problem)
 
 
-def attention_groups(shape: Shape, given: dict[str, Any], edition: Edition) -> Groups:
-    def chosen(layers: tuple[int, ...], mark: int) -> int | str | None:
-        return (as_period(layers, shape.layers) or as_pattern(layers, shape.layers, mark)) if layers else None
+def _layer_choice(chosen: tuple[int, ...], layers: int, mark: int) -> int | str | None:
+    """Spell a choice of layers as a period if it has one, and otherwise as a list with `mark` for the chosen."""
+    if not chosen:
+        return None
+    return as_period(chosen, layers) or as_pattern(chosen, layers, mark)
 
-    latent = {plain.name: getattr(shape, key.removeprefix("model.")) for key, plain in _LATENT.items()}
-    latent |= {"multi_latent_attention": True, "qk_head_dim": shape.head_dim - shape.rotary_head_dim}
+
+def attention_groups(shape: Shape, job_flags: Flags, edition: Edition) -> Groups:
+    """Return the flags for the model's attention, in groups that change together."""
+    unrotated_layers = () if shape.kv_lora_rank else shape.unrotated_layers
     return {
-        "latent attention": latent if shape.kv_lora_rank else dict.fromkeys(latent),
-        "plain queries": _plain_query_flags(shape, given, edition),
-        "scale": _scale_flags(shape),
+        "latent attention": _latent_flags(shape),
+        "plain queries": _plain_query_flags(shape, job_flags, edition),
+        "scale": rotary.yarn_flags(shape),
         "window": {
-            "window_size": shape.window and f"{shape.window - 1},0",
-            "window_attn_skip_freq": chosen(shape.full_attention_layers, 0),
+            "window_size": f"{shape.window - 1},0" if shape.window else shape.window,
+            "window_attn_skip_freq": _layer_choice(shape.full_attention_layers, shape.layers, mark=0),
         },
-        "unrotated": {"no_rope_freq": None if shape.kv_lora_rank else chosen(shape.unrotated_layers, 1)},
+        "unrotated": {"no_rope_freq": _layer_choice(unrotated_layers, shape.layers, mark=1)},
         "sinks": {"softmax_type": "learnable" if shape.attention_sinks else None},
     }

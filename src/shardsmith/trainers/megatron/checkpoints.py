@@ -8,17 +8,17 @@ from shardsmith.architecture.stages import split_by_count
 from shardsmith.config.layout import Layout, divisors
 from shardsmith.config.settings import AnyConfig
 from shardsmith.trainers.common.holding import Checkpoint, checkpoint_path, layout_in_files
-from shardsmith.trainers.common.keys import Keys, natural
+from shardsmith.trainers.common.keys import natural
 from shardsmith.trainers.common.pickles import distributed_entries, fields_of, read_pickle
 from shardsmith.trainers.deepspeed import checkpoints as deepspeed
-from shardsmith.trainers.megatron import tables
-from shardsmith.trainers.megatron.constraints import Flags, fsdp_stage
+from shardsmith.trainers.megatron.arguments import Flags, as_keys, fsdp_stage
 from shardsmith.trainers.megatron.editions import Edition
-from shardsmith.trainers.megatron.experts import EXPERT_TP
+from shardsmith.trainers.megatron.experts import DEEPSPEED_EXPERT_TP, EXPERT_TP
+from shardsmith.trainers.megatron.plain_flags import LAYOUT
 from shardsmith.trainers.megatron.precision import OFFLOAD
-from shardsmith.trainers.megatron.stages import own_split
+from shardsmith.trainers.megatron.stages import job_split
 
-_TRACKER = "latest_checkpointed_iteration.txt"
+_TRACKER = "latest_checkpointed_iteration.txt"  # names the step that a job resumes from
 _RESHARDABLE = "dist_ckpt_optim_fully_reshardable"
 _NO_OPTIMIZER = "--no-load-optim loads the weights alone in any layout, and starts the optimizer afresh."
 _TO_RESHARDABLE = (
@@ -29,44 +29,54 @@ _TO_DISTRIBUTED = (
     "To convert a checkpoint, run the job once with --ckpt-convert-format torch_dist and --ckpt-convert-save FOLDER. "
     f"From that, {_NO_OPTIMIZER}"
 )
-_BY_ITS_TOOLS = "To convert a checkpoint's weights, use the converter in Megatron's tools folder."
+_WITH_CONVERTER = "To convert a checkpoint's weights, use the converter in Megatron's tools folder."
 _UNIVERSAL_SWITCH = "--universal-checkpoint"
 
 
 def layout_in(flags: Flags, edition: Edition) -> Layout:
-    """The keys of the layout that Megatron's flags give, as far as its learning and its checkpoints depend on them."""
-    keys = Keys(flags, "backend.args", as_flags=True)
+    """Return the layout that Megatron's flags give, as far as its learning and its checkpoints depend on that."""
+    keys = as_keys(flags)
 
     def size(key: str) -> int:
-        return keys.get(natural, *tables.SIZES[f"layout.{key}"].names.split(), default=1) or 1
+        return keys.get(natural, *LAYOUT[f"layout.{key}"].names, default=1) or 1
 
     tp = size("tp")
     pp = size("pp")
-    is_whole = edition.is_deepspeeds and "enable_expert_tensor_parallelism" not in flags
-    expert_parts = keys.get(natural, EXPERT_TP, default=1 if is_whole else tp) or tp
-    split = own_split(flags)
+    has_whole_experts = edition.is_deepspeed and DEEPSPEED_EXPERT_TP not in flags
+    expert_tp = keys.get(natural, EXPERT_TP, default=1 if has_whole_experts else tp) or tp
+    split = job_split(flags)
     virtual_stages = len(split) // pp if split else 1
     if split and split == split_by_count(sum(split), len(split)):
         split = None
     zero = fsdp_stage(flags)
+    if zero is None:
+        zero = int("use_distributed_optimizer" in flags)
     return Layout(
         tp=tp,
         pp=pp,
         cp=size("cp"),
         ep=size("ep"),
         micro_batch=size("micro_batch"),
-        zero=int("use_distributed_optimizer" in flags) if zero is None else zero,
+        zero=zero,
         sequence_parallel="sequence_parallel" in flags and tp > 1,
         schedule="interleaved" if virtual_stages > 1 else "1f1b",
         virtual_stages=virtual_stages,
-        expert_tp=expert_parts if expert_parts < tp and tp % expert_parts == 0 else None,
+        expert_tp=expert_tp if expert_tp < tp and tp % expert_tp == 0 else None,
         stage_split=split,
         offload="optimizer" if OFFLOAD in flags else "none",
     )
 
 
+def own_layout(config: AnyConfig, flags: Flags, edition: Edition) -> Layout:
+    """Return the layout in which the job's own files run it."""
+    stated = layout_in_files(config)
+    if config._imported and config._imported.dialect:  # its stages are read for the layout that is set over them
+        stated = {key: value for key, value in stated.items() if key in ("dp", "zero")}
+    return layout_in(flags, edition)._replace(**stated)
+
+
 def _model_keys(layout: Layout, experts: int) -> list[str]:
-    """The layout keys that decide which rank has which weights."""
+    """List the layout keys that decide which rank has which weights."""
     keys = ["tp", "pp"]
     if experts:
         keys += ["ep", "expert_tp"]
@@ -77,21 +87,25 @@ def _model_keys(layout: Layout, experts: int) -> list[str]:
     return keys
 
 
+def _saves_optimizer_in_buckets(flags: Flags, layout: Layout) -> bool:
+    """Tell whether the optimizer's state is saved as it lies in each rank's buckets, which no other mesh can load."""
+    is_sharded = layout.zero > 0 or flags.get("optimizer") == "dist_muon"
+    return is_sharded and fsdp_stage(flags) is None and _RESHARDABLE not in flags
+
+
 def checkpoint_of(
     flags: Flags, layout: Layout, experts: int, edition: Edition, has_optimizer: bool = True
 ) -> Checkpoint:
-    """What a job with those flags saves in that layout. Without `has_optimizer`, only its weights are to be loaded."""
+    """Describe what a job with these flags saves in this layout. Without `has_optimizer`, only weights are loaded."""
     model_keys = _model_keys(layout, experts)
     if "deepspeed" in flags:
         return deepspeed.engine_checkpoint(layout.settings(), [*model_keys, "cp"], _UNIVERSAL_SWITCH, has_optimizer)
     has_optimizer = has_optimizer and "no_save_optim" not in flags
-    is_sharded = layout.zero > 0 or flags.get("optimizer") == "dist_muon"
-    is_in_buckets = has_optimizer and is_sharded and fsdp_stage(flags) is None and _RESHARDABLE not in flags
-    kind = flags.get("ckpt_format", "torch_dist" if edition.has_distributed_checkpoints else "torch")
-    if kind == "torch":
+    file_format = flags.get("ckpt_format", "torch_dist" if edition.has_distributed_checkpoints else "torch")
+    if file_format == "torch":
         values = as_they_are(layout, *model_keys)
-        conversion = _TO_DISTRIBUTED if edition.has_distributed_checkpoints else _BY_ITS_TOOLS
-    elif kind == "torch_dist" and is_in_buckets:
+        conversion = _TO_DISTRIBUTED if edition.has_distributed_checkpoints else _WITH_CONVERTER
+    elif file_format == "torch_dist" and has_optimizer and _saves_optimizer_in_buckets(flags, layout):
         values = as_they_are(layout, *model_keys)
         conversion = _TO_RESHARDABLE
     else:
@@ -99,14 +113,17 @@ def checkpoint_of(
         conversion = _NO_OPTIMIZER
     if has_optimizer:
         values |= as_they_are(layout, "zero", "offload")
-    if has_optimizer and flags.get("dataloader_type") == "cyclic" and "no_data_sharding" not in flags:
-        values |= as_they_are(layout, "dp")
-        conversion += " With another dp, --dataloader-type cyclic would repeat some samples and skip others."
-    return Checkpoint(values, conversion)
+        if flags.get("dataloader_type") == "cyclic" and "no_data_sharding" not in flags:
+            values |= as_they_are(layout, "dp")
+            conversion += " With another dp, --dataloader-type cyclic would repeat some samples and skip others."
+    return Checkpoint(values=values, conversion=conversion)
 
 
 def _same_optimizers(layout: Layout, experts: int) -> Values:
-    """Experts that are spread otherwise than the rest have an optimizer of their own, which cannot come or go."""
+    """Return the values of layout keys with which the job has as many optimizers as in this layout.
+
+    Experts that are spread otherwise than the other weights have an optimizer of their own, which cannot come or go.
+    """
     if not experts:
         return {}
     if layout.ep > 1:
@@ -116,45 +133,51 @@ def _same_optimizers(layout: Layout, experts: int) -> Values:
     return {"ep": [1], "expert_tp": [None]}
 
 
-def find_checkpoint(config: AnyConfig, flags: Flags, own: Layout, experts: int, edition: Edition) -> Checkpoint | None:
-    """The one that the job would load. Where its files do not say how it was saved, `flags` and `own` are taken to."""
+def find_checkpoint(
+    config: AnyConfig, flags: Flags, job_layout: Layout, experts: int, edition: Edition
+) -> Checkpoint | None:
+    """Describe the checkpoint that the job would load, if there is one.
+
+    Where its files do not say how it was saved, it is taken to have been with the job's own flags and layout.
+    """
     resumes = not flags.keys() & {"finetune", "no_load_optim"}
     for name, has_optimizer in (("load", resumes), ("pretrained_checkpoint", False)):
         if not isinstance(flags.get(name), str):
             continue
         folder = checkpoint_path(config, flags[name])
         if "universal_checkpoint" in flags and deepspeed.is_universal(folder):
-            return Checkpoint({}, "", folder)
+            return Checkpoint(values={}, conversion="", folder=folder)
         if "deepspeed" in flags and deepspeed.is_saved(folder):
-            layout = _saved_by_deepspeed(folder, own, edition) if has_optimizer else own
+            layout = _layout_saved_by_deepspeed(folder, job_layout, edition) if has_optimizer else job_layout
             return checkpoint_of(flags, layout, experts, edition, has_optimizer)._replace(folder=folder)
         if (folder / _TRACKER).is_file():
             step_folder = _step_folder(folder, flags)
             has_optimizer = has_optimizer and step_folder.name != "release"
-            args = _saved_args(step_folder)
-            saved_flags = _as_flags(args) if args else dict(flags)
-            if any(step_folder.glob("mp_rank_*")):
-                saved_flags["ckpt_format"] = "torch"
-            layout = _saved_layout(args, edition) if args else own
+            saved_flags, layout = _saved_flags_and_layout(step_folder, flags, job_layout, edition)
             return checkpoint_of(saved_flags, layout, experts, edition, has_optimizer)._replace(folder=folder)
     return None
 
 
-def own_layout(config: AnyConfig, flags: Flags, edition: Edition) -> Layout:
-    """The layout in which the job's own files run it."""
-    stated = layout_in_files(config)
-    if config._imported and config._imported.dialect:  # its stages are read for the layout that is set over them
-        stated = {key: value for key, value in stated.items() if key in ("dp", "zero")}
-    return layout_in(flags, edition)._replace(**stated)
-
-
 def _step_folder(folder: Path, flags: Flags) -> Path:
+    """Return the folder of the step that the job would load."""
     step = str(flags.get("ckpt_step") or (folder / _TRACKER).read_text(errors="replace").strip())
     return folder / (f"iter_{int(step):07}" if step.isdecimal() else "release")
 
 
+def _saved_flags_and_layout(
+    step_folder: Path, flags: Flags, job_layout: Layout, edition: Edition
+) -> tuple[Flags, Layout]:
+    """Return the flags and the layout with which a step was saved, or the job's own if its files do not say."""
+    args = _saved_args(step_folder)
+    saved_flags = _as_flags(args) if args else dict(flags)
+    if any(step_folder.glob("mp_rank_*")):
+        saved_flags["ckpt_format"] = "torch"
+    layout = _saved_layout(args, edition) if args else job_layout
+    return saved_flags, layout
+
+
 def _saved_args(step_folder: Path) -> dict[str, Any]:
-    """The arguments of the job that saved a checkpoint, from wherever its format keeps them."""
+    """Return the arguments of the job that saved a checkpoint, from wherever its format keeps them."""
     files = [*step_folder.glob("common.pt"), *sorted(step_folder.glob("mp_rank_*/model_optim_rng.pt"))]
     state = None
     if files:
@@ -166,10 +189,11 @@ def _saved_args(step_folder: Path) -> dict[str, Any]:
 
 
 def _as_flags(args: dict[str, Any]) -> dict[str, Any]:
+    """Turn a checkpoint's parsed arguments back into the flags that would give them."""
     flags = {name: value for name, value in args.items() if value is not False and isinstance(value, str | int)}
     if args.get("data_sharding") is False:
         flags["no_data_sharding"] = True
-    if _RESHARDABLE not in args and args.get("ckpt_fully_parallel_save"):  # as it was before that flag
+    if _RESHARDABLE not in args and args.get("ckpt_fully_parallel_save"):  # which implies it, in releases that lack it
         flags[_RESHARDABLE] = True
     return flags
 
@@ -178,8 +202,8 @@ def _saved_layout(args: dict[str, Any], edition: Edition) -> Layout:
     return layout_in(_as_flags(args), edition)._replace(dp=args.get("data_parallel_size", 1))
 
 
-def _saved_by_deepspeed(folder: Path, own: Layout, edition: Edition) -> Layout:
+def _layout_saved_by_deepspeed(folder: Path, job_layout: Layout, edition: Edition) -> Layout:
     saved = deepspeed.read_saved(folder)
     if not saved.args:
-        return own._replace(**saved.layout)
-    return _saved_layout(saved.args, edition)._replace(zero=saved.layout.get("zero", own.zero))
+        return job_layout._replace(**saved.layout)
+    return _saved_layout(saved.args, edition)._replace(zero=saved.layout.get("zero", job_layout.zero))

@@ -7,170 +7,247 @@ others.
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from shardsmith.architecture.rules import Workload
 from shardsmith.config.layout import Layout
 from shardsmith.trainers.common.flags import spelled
+from shardsmith.trainers.megatron.arguments import (
+    BATCH_SCHEDULE,
+    FSDP_FLAGS,
+    Flags,
+    fsdp_stage,
+    scheduled_batches,
+    uses_muon,
+    whole_number,
+)
+from shardsmith.trainers.megatron.editions import Edition
 from shardsmith.trainers.megatron.experts import EXPERT_TP, keeps_odd_expert_tp
-from shardsmith.trainers.megatron.precision import AWARE, MOMENTS, OFFLOAD, has_delayed_scaling, has_narrow_moments
-from shardsmith.trainers.megatron.recomputation import BY_MODULE, own_level
+from shardsmith.trainers.megatron.precision import (
+    MOMENTS,
+    OFFLOAD,
+    PRECISION_AWARE,
+    has_delayed_scaling,
+    has_narrow_moments,
+)
+from shardsmith.trainers.megatron.recomputation import MODULE_LEVELS, job_recompute_level
 
-Flags = Mapping[str, Any]
-
-CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
-_FSDP = ("use_megatron_fsdp", "use_custom_fsdp", "use_torch_fsdp2")
+_CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
+_DEFAULT_CONNECTIONS = "8"  # CUDA's
+_EXPERT_OVERLAP = "overlap_moe_expert_parallel_comm"
+_MICRO_BATCH_GROUP = "microbatch_group_size_per_virtual_pipeline_stage"
+# By flag, a pattern of the values with which attention has no context parallelism.
 _WITHOUT_CP = {"transformer_impl": "local", "attention_backend": "unfused", "experimental_attention_variant": ".*"}
-_STRATEGIES = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
 
 
 class Need(NamedTuple):
+    """A condition that one of the job's flags puts on a layout."""
+
     flag: str
     key: str  # the layout key most to blame
-    words: str
+    words: str  # complete the sentence "FLAG needs ..."
     holds: Callable[[Layout, Workload], bool]
 
     def __str__(self) -> str:
         return f"{spelled(self.flag)} needs {self.words}"
 
 
-def _number(given: Flags, name: str, default: int = 0) -> int:
-    return int(value) if (value := str(given.get(name))).isdecimal() else default
+def _fixed(flag: str, key: str, value: int | str) -> Need:
+    """Return the need for a layout key to have just this value."""
+    return Need(flag=flag, key=key, words=f"{key} = {value}", holds=lambda layout, _: getattr(layout, key) == value)
 
 
-def fsdp_stage(given: Flags) -> int | None:
-    """The ZeRO stage that either FSDP amounts to."""
-    if "use_torch_fsdp2" in given:
-        return 2 if "torch_fsdp2_no_reshard_after_forward" in given else 3
-    if given.keys() & _FSDP:
-        return _STRATEGIES.get(str(given.get("data_parallel_sharding_strategy")), 3)
-    return None
+def _sharding_needs(job_flags: Flags) -> Iterator[Need]:
+    """Yield the needs of FSDP, and of the optimizers that depend on how their state is sharded."""
+    is_distributed = "use_distributed_optimizer" in job_flags
+    if (stage := fsdp_stage(job_flags)) is not None:
+        yield from _fsdp_needs(job_flags, stage)
+    elif uses_muon(job_flags):  # which has a sharding of its own
+        yield _fixed("optimizer", "zero", int(is_distributed))
+    elif is_distributed or has_narrow_moments(job_flags):
+        for flag in ("fp8_param_gather", "fp4_param_gather", PRECISION_AWARE):
+            if flag in job_flags:
+                yield _fixed(flag, "zero", 1)
 
 
-def scheduled_batches(given: Flags) -> list[int]:
-    """Of `--step-batch-size-schedule "0:768 250B:1536"`."""
-    return [int(size) for size in re.findall(r":(\d{1,9})", str(given.get("step_batch_size_schedule")))]
+def _fsdp_needs(job_flags: Flags, stage: int) -> Iterator[Need]:
+    flag = next(name for name in FSDP_FLAGS if name in job_flags)
+    pp = whole_number(job_flags, "pipeline_model_parallel_size", 1)
+    yield _fixed(flag, "zero", stage)
+    yield Need(flag=flag, key="pp", words=f"pp = {pp}", holds=lambda layout, _: layout.pp in (1, pp))
+    if flag == "use_torch_fsdp2":
+        yield _fixed(flag, "ep", 1)
+    if job_flags.get("ckpt_format") == "torch_dcp":
+        yield _fixed("ckpt_format", "tp", 1)
 
 
-def _as_it_is(flag: str, key: str, value: int | str) -> Need:
-    return Need(flag, key, f"{key} = {value}", lambda layout, _: getattr(layout, key) == value)
+def _optimizer_instance_needs(job_flags: Flags) -> Iterator[Need]:
+    """Yield the need of several copies of the distributed optimizer, among which a weight's copies are shared out."""
+    flag = "num_distributed_optimizer_instances"
+    instances = whole_number(job_flags, flag)
+
+    def holds(layout: Layout, _: Workload) -> bool:
+        dense_copies = layout.dp * layout.cp
+        expert_copies = layout.expert_ranks // layout.ep
+        return layout.zero > 0 and math.gcd(dense_copies, expert_copies) % instances == 0
+
+    if instances > 1:
+        words = f"zero above 0, and {instances} to divide dp x cp, and the copies of an expert"
+        yield Need(flag=flag, key="dp", words=words, holds=holds)
 
 
-def _sharding_needs(given: Flags) -> Iterator[Need]:
-    pp = _number(given, "pipeline_model_parallel_size", 1)
-    if (stage := fsdp_stage(given)) is not None:
-        yield _as_it_is(flag := next(name for name in _FSDP if name in given), "zero", stage)
-        yield Need(flag, "pp", f"pp = {pp}", lambda layout, _: layout.pp in (1, pp))
-        if flag == "use_torch_fsdp2":
-            yield _as_it_is(flag, "ep", 1)
-        if given.get("ckpt_format") == "torch_dcp":
-            yield _as_it_is("ckpt_format", "tp", 1)
-    elif str(given.get("optimizer")).endswith("muon"):  # which has a sharding of its own
-        yield _as_it_is("optimizer", "zero", int("use_distributed_optimizer" in given))
-    else:
-        for flag in ("fp8_param_gather", "fp4_param_gather", AWARE):
-            if flag in given and ("use_distributed_optimizer" in given or has_narrow_moments(given)):
-                yield _as_it_is(flag, "zero", 1)
-    if (groups := _number(given, flag := "num_distributed_optimizer_instances")) > 1:
-        words = f"zero above 0, and {groups} to divide dp x cp, and the copies of an expert"
-        yield Need(
-            flag,
-            "dp",
-            words,
-            lambda one, _: one.zero > 0 and math.gcd(one.dp * one.cp, one.expert_ranks // one.ep) % groups == 0,
-        )
+def _offload_needs(job_flags: Flags) -> Iterator[Need]:
+    if has_narrow_moments(job_flags):  # on the host they are fp32, so a move would change the numbers
+        flag = next(name for name in MOMENTS if job_flags.get(name, "fp32") != "fp32")
+        yield _fixed(flag, "offload", "optimizer" if OFFLOAD in job_flags else "none")
+    if "fp8_param_gather" in job_flags and not has_delayed_scaling(job_flags):
+        yield _fixed("fp8_param_gather", "offload", "none")
 
 
-def _offload_needs(given: Flags) -> Iterator[Need]:
-    if has_narrow_moments(given):  # on the host they are fp32, so a move would change the numbers
-        flag = next(name for name in MOMENTS if given.get(name, "fp32") != "fp32")
-        yield _as_it_is(flag, "offload", "optimizer" if OFFLOAD in given else "none")
-    if (flag := "fp8_param_gather") in given and not has_delayed_scaling(given):
-        yield _as_it_is(flag, "offload", "none")
+def _graph_flags(job_flags: Flags) -> list[str]:
+    """List the job's flags that capture its layers in CUDA graphs. A graph of the whole step does not count."""
+    graph_values = [value for name, value in job_flags.items() if "graph" in name]
+    if job_flags.get("cuda_graph_impl") == "none" or "full_iteration" in str(graph_values):
+        return []
+    return [name for name in ("enable_cuda_graph", "external_cuda_graph", "cuda_graph_impl") if name in job_flags]
 
 
-def _recompute_needs(given: Flags) -> Iterator[Need]:
-    graphs = [name for name in ("enable_cuda_graph", "external_cuda_graph", "cuda_graph_impl") if name in given]
-    if given.get("cuda_graph_impl") == "none" or "full_iteration" in str([v for k, v in given.items() if "graph" in k]):
-        graphs = []
-    for flag in [*graphs, *given.keys() & {"overlap_moe_expert_parallel_comm"}]:
-        if given.get("recompute_granularity") != "full":
-            yield Need(flag, "recompute", "recompute other than full", lambda one, _: one.recompute != "full")
-    own = own_level(given)
+def _recompute_needs(job_flags: Flags) -> Iterator[Need]:
+    """Yield the needs of CUDA graphs, of overlapping the experts' traffic, and of offloading activations."""
+    graphs = _graph_flags(job_flags)
+    job_level = job_recompute_level(job_flags)
+
+    def need(flag: str, words: str, holds: Callable[[Layout, Workload], bool]) -> Need:
+        return Need(flag=flag, key="recompute", words=words, holds=holds)
+
+    def repeats_no_dropout(layout: Layout, work: Workload) -> bool:
+        return layout.recompute in ("none", job_level) or not work.shape.attention_dropout
+
+    def adds_no_modules(layout: Layout, _: Workload) -> bool:
+        return layout.recompute == job_level or layout.recompute not in MODULE_LEVELS
+
+    for flag in [*graphs, _EXPERT_OVERLAP]:
+        if flag in job_flags and job_flags.get("recompute_granularity") != "full":
+            yield need(flag, "recompute other than full", lambda layout, _: layout.recompute != "full")
     for flag in graphs:  # a graph would not repeat dropout's random numbers
-        words = "no attention dropout, or no new recomputation"
+        yield need(flag, "no attention dropout, or no new recomputation", repeats_no_dropout)
+    for flag in [*graphs, "fine_grained_activation_offloading"]:  # each clashes with some modules
+        if flag in job_flags:
+            yield need(flag, "no new modules to be recomputed", adds_no_modules)
+    if _EXPERT_OVERLAP in job_flags and job_level != "mlp":
+        yield need(_EXPERT_OVERLAP, "recompute other than mlp", lambda layout, _: layout.recompute != "mlp")
+    if whole_number(job_flags, "cpu_offloading_num_layers"):
+        yield _fixed("cpu_offloading_num_layers", "pp", 1)
+        yield need("cpu_offloading_num_layers", "no recomputation", lambda layout, _: layout.recompute == "none")
+
+
+def _expert_needs(job_flags: Flags) -> Iterator[Need]:
+    """Yield the needs of the ways in which tokens reach the experts, and of an expert tp that does not divide tp."""
+    if _EXPERT_OVERLAP in job_flags:
+        yield Need(flag=_EXPERT_OVERLAP, key="ep", words="ep above 1", holds=lambda layout, _: layout.ep > 1)
         yield Need(
-            flag, "recompute", words, lambda one, w: one.recompute in ("none", own) or not w.shape.attention_dropout
+            flag=_EXPERT_OVERLAP,
+            key="schedule",
+            words="a pipeline to be interleaved",
+            holds=lambda layout, _: layout.pp == 1 or layout.virtual_stages > 1,
         )
-    for flag in [*graphs, *given.keys() & {"fine_grained_activation_offloading"}]:  # each clashes with some modules
-        words = "no new modules to be recomputed"
-        yield Need(flag, "recompute", words, lambda one, _: one.recompute == own or one.recompute not in BY_MODULE)
-    if (flag := "overlap_moe_expert_parallel_comm") in given and own != "mlp":
-        yield Need(flag, "recompute", "recompute other than mlp", lambda one, _: one.recompute != "mlp")
-    if _number(given, flag := "cpu_offloading_num_layers"):
-        yield _as_it_is(flag, "pp", 1)
-        yield Need(flag, "recompute", "no recomputation", lambda layout, _: layout.recompute == "none")
-
-
-def _expert_needs(given: Flags) -> Iterator[Need]:
-    if (flag := "overlap_moe_expert_parallel_comm") in given:
-        yield Need(flag, "ep", "ep above 1", lambda layout, _: layout.ep > 1)
+    if job_flags.get("moe_token_dispatcher_type") == "flex":
         yield Need(
-            flag, "schedule", "a pipeline to be interleaved", lambda one, _: one.pp == 1 or one.virtual_stages > 1
+            flag="moe_token_dispatcher_type",
+            key="ep",
+            words="experts on several ranks",
+            holds=lambda layout, _: layout.ep * layout.expert_parts > 1,
         )
-    if given.get(flag := "moe_token_dispatcher_type") == "flex":
-        yield Need(flag, "ep", "experts on several ranks", lambda one, _: one.ep * one.expert_parts > 1)
-    if (ranks := _number(given, EXPERT_TP)) and _number(given, "tensor_model_parallel_size", 1) % ranks:
+    expert_tp = whole_number(job_flags, EXPERT_TP)
+
+    def fits_devices(layout: Layout, _: Workload) -> bool:
+        expert_mesh = expert_tp * layout.ep * layout.pp
+        return not keeps_odd_expert_tp(layout, job_flags) or layout.num_devices % expert_mesh == 0
+
+    if expert_tp and whole_number(job_flags, "tensor_model_parallel_size", 1) % expert_tp:
+        yield Need(flag=EXPERT_TP, key="ep", words=f"{expert_tp} x ep x pp to divide the devices", holds=fits_devices)
+
+
+def _fixed_mesh_needs(job_flags: Flags) -> Iterator[Need]:
+    """Yield the needs of the flags with which the job keeps its own mesh, whatever else it is told."""
+    flags = list(job_flags.keys() & {"use_mp_args_from_checkpoint_args", "enable_hetero", "use_dualpipev"})
+    if "use_checkpoint_args" in job_flags and job_flags.get("ckpt_format") == "torch":
+        flags.append("use_checkpoint_args")
+    for flag in flags:
+        for key, axis in (("tp", "tensor"), ("pp", "pipeline"), ("ep", "expert")):
+            yield _fixed(flag, key, whole_number(job_flags, f"{axis}_model_parallel_size", 1))
+        if not any("virtual" in name for name in job_flags):
+            yield _fixed(flag, "virtual_stages", 1)
+
+
+def _pipeline_needs(job_flags: Flags) -> Iterator[Need]:
+    if "no_overlap_p2p_communication" in job_flags:
         yield Need(
-            EXPERT_TP,
-            "ep",
-            f"{ranks} x ep x pp to divide the devices",
-            lambda one, _: not keeps_odd_expert_tp(one, given) or one.num_devices % (ranks * one.ep * one.pp) == 0,
+            flag="no_overlap_p2p_communication",
+            key="pp",
+            words="pp above 2 to interleave",
+            holds=lambda layout, _: layout.virtual_stages == 1 or layout.pp > 2,
         )
 
 
-def _placement_needs(given: Flags) -> Iterator[Need]:
-    is_tied = "use_checkpoint_args" in given and given.get("ckpt_format") == "torch"
-    fixing = [*given.keys() & {"use_mp_args_from_checkpoint_args", "enable_hetero", "use_dualpipev"}]
-    for flag in fixing + ["use_checkpoint_args"] * is_tied:
-        for key, name in (("tp", "tensor"), ("pp", "pipeline"), ("ep", "expert")):
-            yield _as_it_is(flag, key, _number(given, f"{name}_model_parallel_size", 1))
-        if not any("virtual" in name for name in given):
-            yield _as_it_is(flag, "virtual_stages", 1)
-    if (flag := "no_overlap_p2p_communication") in given:
-        yield Need(flag, "pp", "pp above 2 to interleave", lambda one, _: one.virtual_stages == 1 or one.pp > 2)
-    for flag, kind in _WITHOUT_CP.items():
-        if flag in given and re.fullmatch(kind, str(given[flag])) and _number(given, "context_parallel_size", 1) == 1:
-            yield _as_it_is(flag, "cp", 1)
+def _context_needs(job_flags: Flags) -> Iterator[Need]:
+    if whole_number(job_flags, "context_parallel_size", 1) != 1:
+        return
+    for flag, pattern in _WITHOUT_CP.items():
+        if flag in job_flags and re.fullmatch(pattern, str(job_flags[flag])):
+            yield _fixed(flag, "cp", 1)
 
 
-def _batch_needs(given: Flags) -> Iterator[Need]:
-    if common := math.gcd(*scheduled_batches(given)):
-        words = f"dp x micro_batch to divide {common}"
-        yield Need("step_batch_size_schedule", "dp", words, lambda one, _: common % (one.dp * one.micro_batch) == 0)
-    batch, micro = (_number(given, f"eval_{size}_batch_size") for size in ("global", "micro"))
-    if batch or micro:
+def _batch_needs(job_flags: Flags) -> Iterator[Need]:
+    """Yield the needs of the job's other batches, scheduled or for evaluation, which the ranks must also share out."""
+    if common_factor := math.gcd(*scheduled_batches(job_flags)):
         yield Need(
-            f"eval_{'global' if batch else 'micro'}_batch_size",
-            "dp",
-            "dp x its micro batch to divide its global batch",
-            lambda one, work: (batch or work.global_batch) % (one.dp * (micro or one.micro_batch)) == 0,
+            flag=BATCH_SCHEDULE,
+            key="dp",
+            words=f"dp x micro_batch to divide {common_factor}",
+            holds=lambda layout, _: common_factor % (layout.dp * layout.micro_batch) == 0,
+        )
+    eval_batch = whole_number(job_flags, "eval_global_batch_size")
+    eval_micro_batch = whole_number(job_flags, "eval_micro_batch_size")
+
+    def divides_eval_batch(layout: Layout, work: Workload) -> bool:
+        batch = eval_batch or work.global_batch
+        micro_batch = eval_micro_batch or layout.micro_batch
+        return batch % (layout.dp * micro_batch) == 0
+
+    if eval_batch or eval_micro_batch:
+        yield Need(
+            flag="eval_global_batch_size" if eval_batch else "eval_micro_batch_size",
+            key="dp",
+            words="dp x its micro batch to divide its global batch",
+            holds=divides_eval_batch,
         )
 
 
-def needs_of(given: Flags) -> list[Need]:
-    kinds = (_sharding_needs, _offload_needs, _recompute_needs, _expert_needs, _placement_needs, _batch_needs)
-    return [need for kind in kinds for need in kind(given)]
+def needs_of(job_flags: Flags) -> list[Need]:
+    """List all the conditions that a job's flags put on a layout."""
+    return [
+        *_sharding_needs(job_flags),
+        *_optimizer_instance_needs(job_flags),
+        *_offload_needs(job_flags),
+        *_recompute_needs(job_flags),
+        *_expert_needs(job_flags),
+        *_fixed_mesh_needs(job_flags),
+        *_pipeline_needs(job_flags),
+        *_context_needs(job_flags),
+        *_batch_needs(job_flags),
+    ]
 
 
-def unsuited_flags(given: Flags, layout: Layout, global_batch: int) -> list[str]:
-    """Those of the user's that Megatron would refuse with this layout."""
-    is_interleaved, is_sharded = layout.virtual_stages > 1, layout.zero > 0
-    group, passes = (
-        _number(given, "microbatch_group_size_per_virtual_pipeline_stage", 1),
-        layout.num_micro_batches(global_batch),
-    )
-    has_own_cp = layout.cp == _number(given, "context_parallel_size", 1)
+def unsuited_flags(job_flags: Flags, layout: Layout, global_batch: int) -> list[str]:
+    """List those of the job's flags that Megatron would refuse with this layout."""
+    is_interleaved = layout.virtual_stages > 1
+    is_sharded = layout.zero > 0
+    group = whole_number(job_flags, _MICRO_BATCH_GROUP, 1)
+    micro_batches = layout.num_micro_batches(global_batch)
+    # Every group of micro batches must fill the pipeline, the last one too.
+    groups_fit = layout.pp <= group <= micro_batches and not 0 < micro_batches % group < layout.pp
+    has_job_cp = layout.cp == whole_number(job_flags, "context_parallel_size", 1)
     suits = {
         "tp_comm_overlap": layout.sequence_parallel,
         "overlap_param_gather": is_sharded,
@@ -181,20 +258,23 @@ def unsuited_flags(given: Flags, layout: Layout, global_batch: int) -> list[str]
         "enable_zbh1_exact_semantics": layout.schedule == "zero_bubble",
         "no_pipeline_parallel": layout.pp == 1,
         "overlap_p2p_communication_warmup_flush": is_interleaved,
-        "microbatch_group_size_per_virtual_pipeline_stage": (
-            is_interleaved and layout.pp <= group <= passes and not 0 < passes % group < layout.pp
-        ),
-        "hierarchical_context_parallel_sizes": has_own_cp,
-        "cp_comm_type": has_own_cp or "a2a" not in str(given.get("cp_comm_type")),
+        _MICRO_BATCH_GROUP: is_interleaved and groups_fit,
+        "hierarchical_context_parallel_sizes": has_job_cp,
+        "cp_comm_type": has_job_cp or "a2a" not in str(job_flags.get("cp_comm_type")),
     }
-    return [name for name, may_stay in suits.items() if name in given and not may_stay]
+    return [name for name, may_stay in suits.items() if name in job_flags and not may_stay]
 
 
-def needed_environment(given: Flags, layout: Layout, env: Mapping[str, str], is_deepspeeds: bool) -> dict[str, str]:
-    """Its overlapped tensor parallel traffic relies on one queue to the device, and FSDP's on several."""
-    if fsdp_stage(given) is not None:
-        return {CONNECTIONS: "8"} if env.get(CONNECTIONS) == "1" else {}  # which is CUDA's default
-    splits = math.prod(_number(given, f"{kind}_parallel_size", 1) for kind in ("tensor_model", "context"))
-    is_chosen = CONNECTIONS in env and splits > 1 and not is_deepspeeds  # as a Blackwell allows
-    is_needed = layout.tp * layout.cp > 1 and "overlap_moe_expert_parallel_comm" not in given
-    return {CONNECTIONS: env[CONNECTIONS] if is_chosen else "1"} if is_needed else {}
+def needed_environment(job_flags: Flags, layout: Layout, env: Mapping[str, str], edition: Edition) -> dict[str, str]:
+    """Return the variables that Megatron needs over `env`.
+
+    Its overlapped tensor parallel traffic relies on one queue to the device, and FSDP's traffic on several.
+    """
+    if fsdp_stage(job_flags) is not None:
+        return {_CONNECTIONS: _DEFAULT_CONNECTIONS} if env.get(_CONNECTIONS) == "1" else {}
+    if layout.tp * layout.cp <= 1 or _EXPERT_OVERLAP in job_flags:
+        return {}
+    job_tp = whole_number(job_flags, "tensor_model_parallel_size", 1)
+    job_cp = whole_number(job_flags, "context_parallel_size", 1)
+    is_chosen_by_user = _CONNECTIONS in env and job_tp * job_cp > 1 and not edition.is_deepspeed  # as Blackwell allows
+    return {_CONNECTIONS: env[_CONNECTIONS] if is_chosen_by_user else "1"}

@@ -15,7 +15,7 @@ from shardsmith.errors import InputError
 from shardsmith.trainers.common.command import Command
 from shardsmith.trainers.common.flags import parse_flags, respelled, spelled, value_of, with_flags
 from shardsmith.trainers.common.keys import Keys, normal, tidy
-from shardsmith.trainers.common.reading import Reading
+from shardsmith.trainers.common.reading import Groups, Reading
 from shardsmith.trainers.common.script import script_remarks, script_text
 from shardsmith.trainers.common.trainer import Dialect, Files
 from shardsmith.trainers.common.writing import changed_groups, json_text
@@ -25,37 +25,84 @@ from shardsmith.trainers.deepspeed.autotuning import MICRO_BATCH, STAGE
 from shardsmith.trainers.deepspeed.dialect import engine_keys
 from shardsmith.trainers.megatron import reading as megatron
 from shardsmith.trainers.megatron import tables, writing
+from shardsmith.trainers.megatron.arguments import BATCH_SCHEDULE, Flags, as_keys
 from shardsmith.trainers.megatron.constraints import needed_environment, unsuited_flags
 from shardsmith.trainers.megatron.editions import Edition, edition_of
 from shardsmith.trainers.megatron.log import JOIN_LOGS
 from shardsmith.trainers.megatron.precision import precision_groups, read_fp8, read_optimizer_state
-from shardsmith.trainers.megatron.schedule import BATCH_SCHEDULE
-from shardsmith.trainers.megatron.stages import PLACING
+from shardsmith.trainers.megatron.rotary import LLAMA3_FACTOR
+from shardsmith.trainers.megatron.stages import PLACEMENT_FLAGS
 
-_ITS_SCRIPT = re.compile(r"pretrain_(gpt|bert|t5|ict|retro|mamba|hybrid|vlm|vision)\w*\.py")
-_FEWEST_MARKS = 3  # of its telling flags, for a script of another name
+_MEGATRON_SCRIPTS = re.compile(r"pretrain_(gpt|bert|t5|ict|retro|mamba|hybrid|vlm|vision)\w*\.py")
+_DEFAULT_SCRIPT = "pretrain_gpt.py"
+_FEWEST_DISTINCTIVE_FLAGS = 3  # by which a script of another name is recognised
 
 
 def with_precision(config: AnyConfig, args: list[str], edition: Edition) -> list[str]:
-    """The user's flags with the config's FP8 and moments, on which some layout flags depend."""
-    keys, reading = Keys(parse_flags(args), "backend.args", as_flags=True), Reading({})
+    """Return the job's flags with the config's FP8 and moments, on which some layout flags depend."""
+    keys = as_keys(parse_flags(args))
+    reading = Reading({})
     reading.assume("train.precision", "fp16" if "fp16" in keys else config.train.precision)
     read_fp8(keys, reading)
     read_optimizer_state(keys, reading)
     groups = precision_groups(config, keys.values, edition)
-    for key, group, plain in (("train.fp8", "fp8", None), ("optimizer.state_precision", "moments", "fp32")):
-        args = args if reading.values.get(key, plain) == config.value(key) else with_flags(args, groups[group])
+    if reading.values.get("train.fp8") != config.train.fp8:
+        args = with_flags(args, groups["fp8"])
+    if reading.values.get("optimizer.state_precision", "fp32") != config.optimizer.state_precision:
+        args = with_flags(args, groups["moments"])
     return args
 
 
-def _named_json(
-    flags: dict[str, Any], origins: dict[str, str], written: dict[str, str], reading: Reading
-) -> list[Document]:
-    if not isinstance(name := flags.get("deepspeed_config"), str):
+def _gather_flags(commands: list[Command], reading: Reading) -> tuple[dict[str, Any], dict[str, str]]:
+    """Read the commands' launchers, and return their flags and the origin of each. The commands must agree."""
+    flags: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    for command in commands:
+        command.read_launcher(reading)
+        reading.assume("backend.entrypoint", command.entrypoint)
+        for name, value in parse_flags(respelled(command.flags)).items():
+            if tidy(flags.get(name, value)) != tidy(value):
+                flag = "--" + name.replace("_", "-")
+                raise InputError(f"{flag} differs in {origins[name]} and {command.origin}. Remove one.")
+            flags[name] = value
+            origins[name] = command.origin
+    return flags, origins
+
+
+def _note_logs(logs: Mapping[str, float | None], reading: Reading) -> None:
+    """Record the step time that a log measured, and say what a log cannot give."""
+    for name, seconds in logs.items():
+        reading.imported.measured_seconds = seconds
+        part = "the model, its training and its layout, and not its kernels or its script"
+        reading.remark(f"{name} gives {part}. To tune the job, put its command after `--`.")
+        if seconds is None:
+            reading.remark(f"{name} shows no step time after the first. {JOIN_LOGS}")
+
+
+def _override_flags(flags: dict[str, Any], origins: dict[str, str], overrides: list[Override]) -> None:
+    """Apply the overrides that name flags. Those with a dot are for DeepSpeed's JSON."""
+    for override in overrides:
+        if "." not in override.key:
+            name = normal(override.key)
+            flags[name] = None if override.sign == "~" else override.value
+            origins[name] = COMMAND_LINE
+    if origins.get("num_layers") != COMMAND_LINE:
+        return
+    for name in PLACEMENT_FLAGS:
+        counts_layers = flags.get(name) not in (None, True)
+        if counts_layers and origins[name] != COMMAND_LINE:
+            raise InputError(f"num_layers may not fit {spelled(name)}. Pass model.layers, which places them anew.")
+
+
+def _named_json(flags: Flags, origins: dict[str, str], written: dict[str, str], reading: Reading) -> list[Document]:
+    """Find the JSON that `--deepspeed_config` names: among the files `written` by the script, here, or beside it."""
+    name = flags.get("deepspeed_config")
+    if not isinstance(name, str):
         return []
+    script = origins["deepspeed_config"]
     if name in written:
-        return [parse(written[name], f"the {name} of {origins['deepspeed_config']}")]
-    for path in (Path(name), Path(origins["deepspeed_config"]).parent / name):
+        return [parse(written[name], f"the {name} of {script}")]
+    for path in (Path(name), Path(script).parent / name):
         if path.is_file():
             return [read_document(path)]
     reading.warn(
@@ -64,122 +111,175 @@ def _named_json(
     return []
 
 
+def _refuse_flags_not_in_deepspeed(changes: Flags, job_flags: Flags) -> None:
+    """Refuse to add a flag that Megatron-DeepSpeed lacks. A job that already has it is for a fork that takes it."""
+    for name in tables.NOT_IN_DEEPSPEED:
+        if changes.get(name) and name not in job_flags:
+            raise InputError(f"This config needs {spelled(name)}, which Megatron-DeepSpeed does not have.")
+
+
+def _dropped_flags(job_flags: Flags, changes: Flags, layout: Layout | None, global_batch: int) -> list[str]:
+    """List those of the job's flags that are left out because of the layout."""
+    dropped = []
+    for name in (*PLACEMENT_FLAGS, "recompute_modules"):
+        if name in job_flags and name in changes and changes[name] in (None, False):
+            dropped.append(name)
+    if layout:
+        dropped += unsuited_flags(job_flags, layout, global_batch)
+    return dropped
+
+
 class MegatronScript(Dialect):
-    name = kind = "megatron"
-    suffix, takes_engine_json = ".sh", True
+    """The dialect of a shell script, a command or a log that gives Megatron its flags."""
+
+    name = "megatron"
+    kind = "megatron"
+    suffix = ".sh"
+    takes_engine_json = True
 
     def claims_command(self, command: Command) -> bool:
         """Tell Megatron's command by its own flags. Any script may have `--lr`, `--num-layers` or `--hidden-size`."""
         if not command.entrypoint:  # a list of flags, or a log
             return True
-        marks = parse_flags(command.flags).keys() & tables.TELLING
-        is_its_script = bool(_ITS_SCRIPT.fullmatch(Path(command.entrypoint).name))
-        return is_its_script or len(marks) >= (1 if command.unread else _FEWEST_MARKS)
+        distinctive = parse_flags(command.flags).keys() & tables.DISTINCTIVE
+        fewest = 1 if command.unread else _FEWEST_DISTINCTIVE_FLAGS  # the unread flags may hold more
+        return bool(_MEGATRON_SCRIPTS.fullmatch(Path(command.entrypoint).name)) or len(distinctive) >= fewest
 
     def read(self, files: Files, overrides: list[Override], reading: Reading) -> None:
-        flags: dict[str, Any] = {}
-        origins: dict[str, str] = {}
-        for command in files.commands:
-            command.read_launcher(reading)
-            reading.assume("backend.entrypoint", command.entrypoint)
-            for name, value in parse_flags(respelled(command.flags)).items():
-                if tidy(flags.get(name, value)) != tidy(value):
-                    raise InputError(
-                        f"--{name.replace('_', '-')} differs in {origins[name]} and {command.origin}. Remove one."
-                    )
-                flags[name], origins[name] = value, command.origin
-        for name, seconds in files.logs.items():
-            reading.imported.measured_seconds = seconds
-            part = "the model, its training and its layout, and not its kernels or its script"
-            reading.remark(f"{name} gives {part}. To tune the job, put its command after `--`.")
-            if seconds is None:
-                reading.remark(f"{name} shows no step time after the first. {JOIN_LOGS}")
-        for sign, key, value in overrides:
+        """Read the commands' flags, and any DeepSpeed JSON, with the overrides of either."""
+        flags, origins = _gather_flags(files.commands, reading)
+        _note_logs(files.logs, reading)
+        if overrides:  # then it is no longer the job that a log measured
             reading.imported.measured_seconds = None
-            if "." not in key:
-                flags[normal(key)], origins[normal(key)] = None if sign == "~" else value, COMMAND_LINE
-        placed = [name for name in PLACING if flags.get(name) not in (None, True) and origins[name] != COMMAND_LINE]
-        if placed and origins.get("num_layers") == COMMAND_LINE:
-            raise InputError(f"num_layers may not fit {spelled(placed[0])}. Pass model.layers, which places them anew.")
+        _override_flags(flags, origins, overrides)
+
         documents = files.documents or _named_json(flags, origins, files.commands[0].files, reading)
+        json_overrides = [override for override in overrides if "." in override.key]
         if documents:
-            flags["deepspeed"], origins["deepspeed"] = True, documents[0].origin
-        nested = [override for override in overrides if "." in override.key]
-        if nested and not documents:
-            raise InputError(f"{COMMAND_LINE}: {nested[0].key} is a setting of neither Shardsmith nor Megatron.")
-        reading.assume(
-            "backend.env", {name: value for command in files.commands for name, value in command.env.items()}
-        )
-        reading.imported.args, reading.imported.document = with_flags([], flags), files.commands[0]
+            flags["deepspeed"] = True
+            origins["deepspeed"] = documents[0].origin
+        elif json_overrides:
+            key = json_overrides[0].key
+            raise InputError(f"{COMMAND_LINE}: {key} is a setting of neither Shardsmith nor Megatron.")
+
         keys = Keys(flags, origins, as_flags=True)
-        keys.causes = {normal(flag): cause for command in files.commands for flag, cause in command.causes.items()}
-        megatron.read(keys, engine_keys(documents, nested, reading) if documents else None, reading)
+        env: dict[str, str] = {}
+        for command in files.commands:
+            env |= command.env
+            keys.causes |= {normal(flag): cause for flag, cause in command.causes.items()}
+        reading.assume("backend.env", env)
+        reading.imported.args = with_flags([], flags)
+        reading.imported.document = files.commands[0]
+        engine = engine_keys(documents, json_overrides, reading) if documents else None
+        megatron.read(keys, engine, reading)
 
     def edition(self, config: AnyConfig) -> Edition:
-        backend, uses_deepspeed = config.backend, "--deepspeed" in self.given(config)[0]
-        is_flagscale = "flagscale" in (self.name, config._imported and config._imported.dialect)
-        return edition_of(uses_deepspeed, is_flagscale, backend.workdir, backend.entrypoint)
+        """Return the Megatron that the config's job is for."""
+        args, _ = self.given(config)
+        imported_dialect = config._imported.dialect if config._imported else None
+        return edition_of(
+            uses_deepspeed="--deepspeed" in args,
+            is_flagscale="flagscale" in (self.name, imported_dialect),
+            workdir=config.backend.workdir,
+            entrypoint=config.backend.entrypoint,
+        )
+
+    def job_flags(self, config: AnyConfig) -> dict[str, Any]:
+        """Return the parsed flags that the user gave for Megatron, if any."""
+        args, _ = self.given(config)
+        return parse_flags(args)
 
     def changes(self, config: Config, layout: Layout | None) -> tuple[dict[str, Any], dict[str, Any] | None]:
-        """To its flags; and with DeepSpeed, the whole JSON."""
-        (args, settings), edition = self.given(config), self.edition(config)
-        keys = Keys(given := parse_flags(args), "backend.args", as_flags=True)
+        """Return the changes that make the job's flags say the config, and with DeepSpeed, the whole new JSON.
+
+        Without a layout, the job keeps its own.
+        """
+        args, settings = self.given(config)
+        edition = self.edition(config)
+        job_flags = parse_flags(args)
+        keys = as_keys(job_flags)
         engine = deepspeed_reading.as_keys(settings, "backend.settings") if settings else None
 
         def read(reading: Reading) -> None:
-            if not config.train.rampup_batch and BATCH_SCHEDULE in given:  # the flag stays, as the job's own affair
+            if not config.train.rampup_batch and BATCH_SCHEDULE in job_flags:  # the flag stays, as the job's own affair
                 reading.later = {**reading.later, "train.rampup_batch": None}
             megatron.read(keys, engine, reading, edition)
 
-        flags = changed_groups(config, read, lambda one: writing.setting_groups(one, args, edition), not args)
+        def write(version: Config) -> Groups:
+            return writing.setting_groups(version, args, edition)
+
+        flags = changed_groups(config, read, write, not args)
         if layout:
             flags |= writing.layout_flags(config, layout, with_precision(config, args, edition), settings, edition)
         else:
-            flags |= writing.batch_flags(config, given, edition)
-        for name in [name for name in tables.NOT_IN_DEEPSPEEDS if edition.is_deepspeeds and flags.get(name)]:
-            if name not in given:
-                raise InputError(f"This config needs {spelled(name)}, which Megatron-DeepSpeed does not have.")
+            flags |= writing.batch_flags(config, job_flags, edition)
+        if edition.is_deepspeed:
+            _refuse_flags_not_in_deepspeed(flags, job_flags)
         if "deepspeed" not in keys:
             return flags, None
-        changes = changed_groups(config, read, deepspeed.engine_groups, not settings)
+
+        json_changes = changed_groups(config, read, deepspeed.engine_groups, not settings)
         if not settings:  # a new JSON wins over the flags, so it must repeat them
-            changes |= {STAGE: config.layout.zero, MICRO_BATCH: config.layout.micro_batch}
-        return flags, with_changes(settings, changes | deepspeed.layout_changes(config, layout, settings))
+            json_changes |= {STAGE: config.layout.zero, MICRO_BATCH: config.layout.micro_batch}
+        json_changes |= deepspeed.layout_changes(config, layout, settings)
+        return flags, with_changes(settings, json_changes)
 
     def environment(self, config: AnyConfig, layout: Layout | None, env: Mapping[str, str]) -> dict[str, str]:
-        """What Megatron needs over `env`."""
-        given, is_deepspeeds = parse_flags(self.given(config)[0]), self.edition(config).is_deepspeeds
-        return needed_environment(given, layout or Layout.of(config), env, is_deepspeeds)
+        """Return the variables that Megatron needs over `env`."""
+        return needed_environment(self.job_flags(config), layout or Layout.of(config), env, self.edition(config))
 
     def remarks(self, config: AnyConfig, layout: Layout | None) -> Iterator[str]:
-        given, (flags, _) = parse_flags(self.given(config)[0]), self.changes(with_shape(config), layout)
-        own = (*PLACING, "recompute_modules")
-        placing = [name for name in own if name in given and flags.get(name, True) in (None, False)]
-        if unsuited := placing + (unsuited_flags(given, layout, config.train.global_batch) if layout else []):
-            yield f"Left out, since they do not go with this layout: {', '.join(map(spelled, unsuited))}."
-        if isinstance(command := self.document(config), Command):
+        """Say which of the job's flags are left out, and which new ones only some Megatrons take."""
+        job_flags = self.job_flags(config)
+        changes, _ = self.changes(with_shape(config), layout)
+        if dropped := _dropped_flags(job_flags, changes, layout, config.train.global_batch):
+            yield f"Left out, since they do not go with this layout: {', '.join(map(spelled, dropped))}."
+        command = self.document(config)
+        if isinstance(command, Command):
             yield from script_remarks(command, config)
-        if rare := [name for name in tables.ONLY_IN_ALCFS if flags.get(name) and name not in given]:
+        if rare := [name for name in tables.ONLY_IN_ALCF_FORK if changes.get(name) and name not in job_flags]:
             yield f"Only ALCF's fork of Megatron-DeepSpeed takes {', '.join(map(spelled, rare))}."
-        if flags.get("rope_scaling_factor") not in (None, 8) and "rope_scaling_factor" not in given:
+        if changes.get("rope_scaling_factor") not in (None, LLAMA3_FACTOR) and "rope_scaling_factor" not in job_flags:
             yield "--rope-scaling-factor needs megatron-core 0.21. Some earlier releases take it, and scale by 8."
 
     def write(self, config: AnyConfig, layout: Layout | None, path: Path, secrets: Secrets) -> dict[Path, str]:
+        """Return the text of the script, and of a DeepSpeed JSON beside it unless the job's own file will do."""
         flags, engine = self.changes(with_shape(config), layout)
         args, settings = self.given(config)
-        files, cluster = {}, config.cluster
+        command = self._command(config)
+        json_files = {}
         if engine is not None and (engine != settings or not Path(value_of(args, "deepspeed_config") or "").is_file()):
-            files[beside := path.with_suffix(".ds_config.json")] = json_text(engine)
-            is_started_elsewhere = self.document(config) and self.document(config).moves
-            flags["deepspeed_config"] = str(beside.absolute() if is_started_elsewhere else beside)
-        entrypoint = config.backend.entrypoint if config.backend.kind == self.kind else None
-        launcher = ["torchrun", *(["--nnodes", "1", "--nproc_per_node", "1"] if cluster.devices_per_node else [])]
-        command = self.document(config) or Command("", launcher, entrypoint or "pretrain_gpt.py", [], {}, set(), {}, [])
-        if command.launcher and not command.entrypoint:  # a log names no script
-            command = command._replace(entrypoint=entrypoint or "pretrain_gpt.py")
+            json_path = path.with_suffix(".ds_config.json")
+            json_files[json_path] = json_text(engine)
+            starts_elsewhere = bool(command.moves)
+            flags["deepspeed_config"] = str(json_path.absolute() if starts_elsewhere else json_path)
         env = config.backend.env | self.environment(config, layout, config.backend.env)
         command = command._replace(flags=with_flags(args, flags), env=env)
-        return {path: script_text(command, config, secrets), **files}
+        return {path: script_text(command, config, secrets), **json_files}
+
+    def _command(self, config: AnyConfig) -> Command:
+        """Return the command that the config was read from, or else a new one without flags."""
+        entrypoint = _DEFAULT_SCRIPT
+        if config.backend.kind == self.kind and config.backend.entrypoint:
+            entrypoint = config.backend.entrypoint
+        command: Command | None = self.document(config)
+        if command is None:
+            launcher = ["torchrun"]
+            if config.cluster.devices_per_node:  # `script_text` puts in the real sizes
+                launcher += ["--nnodes", "1", "--nproc_per_node", "1"]
+            return Command(
+                origin="",
+                launcher=launcher,
+                entrypoint=entrypoint,
+                flags=[],
+                env={},
+                unresolved=set(),
+                files={},
+                unread=[],
+            )
+        if command.launcher and not command.entrypoint:  # a log names no script
+            return command._replace(entrypoint=entrypoint)
+        return command
 
 
 MEGATRON_SCRIPT = MegatronScript()

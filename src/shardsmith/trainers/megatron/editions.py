@@ -2,10 +2,11 @@
 
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 BUNDLED = ("third_party/Megatron-LM", "megatron")  # where FlagScale has kept its copy
-_TELLING_FILES = (
+# The files of a `megatron` package that show which features it has.
+_SOURCE_FILES = (
     "arguments.py",
     "training/arguments.py",
     "training/argument_utils.py",
@@ -22,10 +23,10 @@ _TELLING_FILES = (
 
 
 class Edition(NamedTuple):
-    """The defaults are those of today's Megatron-LM."""
+    """The features in which releases and forks of Megatron differ. The defaults describe today's Megatron-LM."""
 
-    is_deepspeeds: bool = False  # Megatron-DeepSpeed, with or without `--deepspeed`
-    null_tokens: int = 0  # that NullTokenizer adds to `--vocab-size`, to end documents with
+    is_deepspeed: bool = False  # Megatron-DeepSpeed, with or without `--deepspeed`
+    null_tokens: int = 0  # how many tokens NullTokenizer adds to `--vocab-size`, to end documents with
     copies_kv_heads: bool = True  # where tp is above their number
     has_context_parallel: bool = True
     has_short_ends: bool = True  # `--decoder-first-pipeline-num-layers`
@@ -48,7 +49,7 @@ class Edition(NamedTuple):
     has_kill_switch: bool = False  # `--kill-switch-file`, which only forks have
 
 
-# What its source holds, if it has each.
+# For each feature, a text that is in the source of a Megatron that has it.
 _MARKS = {
     "copies_kv_heads": "multiple or divisor of",
     "has_context_parallel": "context_parallel_size",
@@ -72,8 +73,9 @@ _MARKS = {
     "has_kill_switch": "kill_switch_file",
 }
 MEGATRON_LM = Edition()
-MEGATRON_DEEPSPEED = Edition(True, 1, **{name: name == "has_context_parallel" for name in _MARKS})
-FLAGSCALES = Edition(
+_NO_FEATURES: dict[str, Any] = dict.fromkeys(_MARKS, False)
+MEGATRON_DEEPSPEED = Edition(is_deepspeed=True, null_tokens=1, **_NO_FEATURES)._replace(has_context_parallel=True)
+FLAGSCALE_MEGATRON = Edition(
     null_tokens=1,
     copies_kv_heads=False,
     has_batch_schedule=False,
@@ -84,24 +86,31 @@ FLAGSCALES = Edition(
 
 
 @cache
-def _in_folder(root: Path) -> Edition | None:
+def _edition_in(root: Path) -> Edition | None:
+    """Work out the edition of the Megatron whose source is under a folder. Return None if there is none."""
     packages = [root / folder / "megatron" for folder in ("", *BUNDLED)]
-    files = [path for package in packages for name in _TELLING_FILES if (path := package / name).is_file()]
+    candidates = [package / name for package in packages for name in _SOURCE_FILES]
+    files = [path for path in candidates if path.is_file()]
     if not any(path.name == "arguments.py" for path in files):
         return None
     source = "".join(path.read_text(errors="replace") for path in files).replace("-", "_")
     if "deepspeed.add_config_arguments" in source:
         return MEGATRON_DEEPSPEED._replace(has_kill_switch=_MARKS["has_kill_switch"] in source)
-    null_tokens = int("vocab_size_without_eod" in source or "vocab_size+1" in source)
-    return Edition(False, null_tokens, **{name: mark in source for name, mark in _MARKS.items()})
+    adds_end_token = "vocab_size_without_eod" in source or "vocab_size+1" in source
+    features = {feature: mark in source for feature, mark in _MARKS.items()}
+    return Edition(is_deepspeed=False, null_tokens=int(adds_end_token), **features)
 
 
 def edition_of(uses_deepspeed: bool, is_flagscale: bool, workdir: object, entrypoint: object) -> Edition:
+    """Return a job's edition: that of the source beside its script or in its folder, or else the likeliest."""
     if uses_deepspeed:
         return MEGATRON_DEEPSPEED
     root = Path(str(workdir or ".")).absolute()
     script = root / Path(str(entrypoint or "-")).expanduser()
-    found = _in_folder(script.parent) or _in_folder(root)
-    edition = found or (FLAGSCALES if is_flagscale or "flagscale" in script.parts[-3:] else MEGATRON_LM)
-    # FlagScale's runner hands its flags to a shell, for which a plan's `|` is a pipe.
-    return edition._replace(has_stage_plans=False) if is_flagscale else edition
+    edition = _edition_in(script.parent) or _edition_in(root)
+    if edition is None:
+        is_flagscale_script = "flagscale" in script.parts[-3:]  # as in flagscale/train/train_gpt.py
+        edition = FLAGSCALE_MEGATRON if is_flagscale or is_flagscale_script else MEGATRON_LM
+    if is_flagscale:  # FlagScale's runner hands its flags to a shell, for which a plan's `|` is a pipe
+        return edition._replace(has_stage_plans=False)
+    return edition

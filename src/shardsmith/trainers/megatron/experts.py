@@ -1,174 +1,217 @@
 """Megatron's flags for experts and their router, both ways."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from shardsmith.architecture.shape import Shape
 from shardsmith.config.layout import Layout
-from shardsmith.trainers.common.keys import Keys, count, natural, number, several, switch, word
-from shardsmith.trainers.common.reading import Groups, Plain, Reading, untold
+from shardsmith.trainers.common.keys import Keys, count, natural, number, several, word
+from shardsmith.trainers.common.reading import Groups, Reading, untold
+from shardsmith.trainers.megatron.arguments import Flags, whole_number
 from shardsmith.trainers.megatron.editions import Edition
 from shardsmith.trainers.megatron.patterns import as_pattern, num_layers, read_pattern
+from shardsmith.trainers.megatron.plain_flags import BALANCE_BIAS, ROUTED_SCALE, SHARED_EXPERTS
 
-_BALANCING, _SCORES = "moe_router_load_balancing_type", "moe_router_score_function"
-EXPERT_TP, _DEEPSPEEDS_TP = "expert_tensor_parallel_size", "enable_expert_tensor_parallelism"
-_SHARED = {
-    "model.shared_ffn_hidden": Plain(natural, "moe_shared_expert_intermediate_size"),
-    "model.shared_gate": Plain(switch, "moe_shared_expert_gate"),
-}
-_BIAS = {
-    "model.balance_bias": Plain(switch, "moe_router_enable_expert_bias"),
-    "model.balance_bias_rate": Plain(number, "moe_router_bias_update_rate"),
-}
+BALANCING = "moe_router_load_balancing_type"
+EXPERT_TP = "expert_tensor_parallel_size"
+DEEPSPEED_EXPERT_TP = "enable_expert_tensor_parallelism"
+DEEPSPEED_BALANCE_LOSS = 0.1  # the default of --moe-loss-coeff
+_SCORE_FUNCTION = "moe_router_score_function"
 
 
-def _ranks_groups_alike(top_k: int, top_groups: int, is_of_scores: bool) -> bool:
-    """Megatron adds up a group's top_k / top_groups best, and with a softmax after the choice, those are logits."""
-    return is_of_scores and top_k // top_groups == 2
+def _ranks_groups_alike(top_k: int, top_groups: int, ranks_by_scores: bool) -> bool:
+    """Tell whether Megatron ranks a group of experts as we do, by its two best scores.
+
+    Megatron adds up a group's top_k / top_groups best, and with a softmax after the choice, those are logits.
+    """
+    return ranks_by_scores and top_k // top_groups == 2
 
 
 def read_experts(keys: Keys, reading: Reading, edition: Edition, has_biases: bool) -> bool:
-    counts = keys.get(several(natural), "num_experts", default=[0])
+    """Read the experts and their router, and return whether the model has any."""
+    counts = keys.get(several(natural), "num_experts", default=[0])  # DeepSpeed takes one for each layer
     experts = max(counts) if max(counts) > 1 else 0
     reading.put("model.experts", experts, keys, "num_experts")
     if not experts or reading.later.get("model.experts") == 0:
         keys.matching("moe_.* | topk | expert_interval | disable_moe_token_dropping | mlp_type")
         reading.assume("model.top_k", 0)
         return False
-    is_deepspeed = edition.is_deepspeeds or bool(keys.find("topk", "expert_interval"))
-    reading.take(keys, _SHARED | _BIAS)
+
+    is_deepspeed = edition.is_deepspeed or bool(keys.find("topk", "expert_interval"))
+    reading.take(keys, SHARED_EXPERTS.table | BALANCE_BIAS.table)
     reading.assume("model.router_bias", has_biases and not is_deepspeed)
     _read_router(keys, reading, is_deepspeed)
-    _read_balancing(keys, reading, is_deepspeed, _read_layers(keys, reading, is_deepspeed))
+    expert_layers = _read_expert_layers(keys, reading, is_deepspeed)
+    _read_balancing(keys, reading, is_deepspeed, expert_layers)
     if len(set(counts)) > 1:
         reading.lack(keys, "num_experts", "our layers with experts all have the same number")
-    keys.matching("moe_train_capacity_factor" + " | mlp_type" * (keys.values.get("mlp_type") == "standard"))
+
+    ignored = "moe_train_capacity_factor"
+    if keys.values.get("mlp_type") == "standard":
+        ignored += " | mlp_type"
+    keys.matching(ignored)
     if not keys.is_on("disable_moe_token_dropping") and is_deepspeed:
         reading.lack(keys, "moe_train_capacity_factor", "our router drops no token")
     return True
 
 
 def _read_router(keys: Keys, reading: Reading, is_deepspeed: bool) -> None:
+    """Read how the router scores the experts, chooses among them and weights them."""
     top_k = keys.get(count, "moe_router_topk", "topk", default=1 if is_deepspeed else 2)
     reading.put("model.top_k", top_k, keys, "moe_router_topk", "topk")
-    if (scores := keys.get(word, _SCORES, default="softmax")) not in ("softmax", "sigmoid"):
-        reading.lack(keys, _SCORES, "our router has softmax and sigmoid", "model.router")
-    reading.put("model.router", "softmax" if scores == "softmax" else "sigmoid", keys, _SCORES)
-    is_raw = keys.is_on("moe_router_pre_softmax") or (is_deepspeed and top_k == 1)
-    reading.assume("model.normalize_top_k", not is_raw if scores == "softmax" else top_k > 1)
-    reading.put("model.routed_scale", keys.get(number, name := "moe_router_topk_scaling_factor") or None, keys, name)
-    groups, chosen = keys.get(natural, "moe_router_num_groups"), keys.get(natural, name := "moe_router_group_topk")
-    if groups and chosen and chosen < groups:
+
+    score_function = keys.get(word, _SCORE_FUNCTION, default="softmax")
+    if score_function not in ("softmax", "sigmoid"):
+        reading.lack(keys, _SCORE_FUNCTION, "our router has softmax and sigmoid", "model.router")
+    is_softmax = score_function == "softmax"
+    reading.put("model.router", "softmax" if is_softmax else "sigmoid", keys, _SCORE_FUNCTION)
+
+    is_softmax_first = keys.is_on("moe_router_pre_softmax") or (is_deepspeed and top_k == 1)
+    reading.assume("model.normalize_top_k", not is_softmax_first if is_softmax else top_k > 1)
+    for flag in ROUTED_SCALE:
+        flag.put(flag.get(keys) or None, keys, reading)
+    _read_expert_groups(keys, reading, top_k, ranks_by_scores=is_softmax_first or not is_softmax)
+
+
+def _read_expert_groups(keys: Keys, reading: Reading, top_k: int, ranks_by_scores: bool) -> None:
+    """Read group-limited routing, in which a token's experts come from its few best groups."""
+    groups = keys.get(natural, "moe_router_num_groups")
+    top_groups = keys.get(natural, "moe_router_group_topk")
+    if groups and top_groups and top_groups < groups:
         reading.put("model.expert_groups", groups, keys, "moe_router_num_groups")
-        reading.put("model.top_groups", chosen, keys, name)
-        if not _ranks_groups_alike(top_k, chosen, is_raw or scores != "softmax"):
-            reading.lack(keys, name, "our router ranks a group by its two best scores")
+        reading.put("model.top_groups", top_groups, keys, "moe_router_group_topk")
+        if not _ranks_groups_alike(top_k, top_groups, ranks_by_scores):
+            reading.lack(keys, "moe_router_group_topk", "our router ranks a group by its two best scores")
 
 
-def _read_layers(keys: Keys, reading: Reading, is_deepspeed: bool) -> int:
-    """Returns how many have experts, those of multi-token prediction included."""
+def _read_expert_layers(keys: Keys, reading: Reading, is_deepspeed: bool) -> int:
+    """Read which layers are dense, and return how many have experts, those of multi-token prediction included."""
     layers = num_layers(reading)
-    is_routed = [not is_deepspeed or index % 2 == 1 for index in range(layers)]
-    if name := keys.find("moe_layer_freq", "expert_interval"):  # DeepSpeed counts from 1
-        is_routed = read_pattern(keys, name, layers, lambda index, every: (index + is_deepspeed) % every == 0)
-    dense = [index for index, one in enumerate(is_routed) if not one]
-    reading.put("model.dense_layers", dense or None, keys, "moe_layer_freq", "expert_interval")
-    return layers - len(dense) + (reading.final("model.prediction_layers") or 0) * (layers - 1 not in dense)
+    if name := keys.find("moe_layer_freq", "expert_interval"):
+        first_number = 1 if is_deepspeed else 0  # from which it counts layers
+        marks = read_pattern(keys, name, layers, lambda index, period: (index + first_number) % period == 0)
+        dense_layers = [index for index, has_experts in enumerate(marks) if not has_experts]
+    elif is_deepspeed:
+        dense_layers = list(range(0, layers, 2))
+    else:
+        dense_layers = []
+    reading.put("model.dense_layers", dense_layers or None, keys, "moe_layer_freq", "expert_interval")
+
+    expert_layers = layers - len(dense_layers)
+    if layers - 1 not in dense_layers:  # the layers of multi-token prediction are like the last
+        expert_layers += reading.final("model.prediction_layers") or 0
+    return expert_layers
 
 
 def _read_balancing(keys: Keys, reading: Reading, is_deepspeed: bool, expert_layers: int) -> None:
-    kinds = keys.get(several(word), _BALANCING, default=["aux_loss"])
-    weights = keys.get(several(number), "moe_aux_loss_coeff", "moe_loss_coeff", default=[0.1 * is_deepspeed])
-    weight = sum(one for kind, one in zip(kinds, weights, strict=False) if kind != "none")
-    reading.assume("model.balance_loss", weight * expert_layers)  # upstream adds the layers' terms; ours is their mean
-    if set(kinds) - {"aux_loss", "seq_aux_loss", "none"}:
-        reading.lack(keys, _BALANCING, "our router balances with an auxiliary loss per sequence, or with a bias")
-    elif weight and "aux_loss" in kinds:
-        reading.note(keys, _BALANCING, "our balancing loss is per sequence, and aux_loss is per micro batch")
+    """Read the weight of the balancing loss. Megatron adds up the layers' terms, and we take their mean."""
+    methods = keys.get(several(word), BALANCING, default=["aux_loss"])
+    default_weight = DEEPSPEED_BALANCE_LOSS if is_deepspeed else 0.0
+    weights = keys.get(several(number), "moe_aux_loss_coeff", "moe_loss_coeff", default=[default_weight])
+    layer_weight = sum(weight for method, weight in zip(methods, weights, strict=False) if method != "none")
+    reading.assume("model.balance_loss", layer_weight * expert_layers)
+    if set(methods) - {"aux_loss", "seq_aux_loss", "none"}:
+        reading.lack(keys, BALANCING, "our router balances with an auxiliary loss per sequence, or with a bias")
+    elif layer_weight and "aux_loss" in methods:
+        reading.note(keys, BALANCING, "our balancing loss is per sequence, and aux_loss is per micro batch")
 
 
 def read_expert_tp(keys: Keys, reading: Reading, edition: Edition) -> None:
-    tp, is_split = reading.final("layout.tp") or 1, keys.is_on(_DEEPSPEEDS_TP)
-    parts = keys.get(count, EXPERT_TP, default=1 if edition.is_deepspeeds and not is_split else tp)
-    if not reading.final("model.experts") or parts == tp:
+    """Read over how many ranks each expert is split, where that is not tp."""
+    tp = reading.final("layout.tp") or 1
+    deepspeed_splits = keys.is_on(DEEPSPEED_EXPERT_TP)
+    default = 1 if edition.is_deepspeed and not deepspeed_splits else tp
+    expert_tp = keys.get(count, EXPERT_TP, default=default)
+    if not reading.final("model.experts") or expert_tp == tp:
         return
-    if tp % parts:
+    if tp % expert_tp:
         reading.note(keys, EXPERT_TP, "ours divides tp, so it is planned as tp, and only the job's own mesh keeps it")
     elif reading.is_for("megatron") or reading.values.get("layout.sequence_parallel"):
-        reading.put("layout.expert_tp", parts, keys, EXPERT_TP)
+        reading.put("layout.expert_tp", expert_tp, keys, EXPERT_TP)
 
 
-def keeps_odd_expert_tp(layout: Layout, given: Mapping[str, Any]) -> bool:
-    """Whether the user's size is one that no layout can say, and this is the mesh that it came with."""
-    own = [str(given.get(f"{kind}_model_parallel_size", 1)) for kind in ("tensor", "pipeline", "expert")]
-    parts = int(size) if (size := str(given.get(EXPERT_TP))).isdecimal() else 1
-    is_own = own == [str(layout.tp), str(layout.pp), str(layout.ep)] and not layout.expert_tp
-    return is_own and layout.tp % (parts or 1) > 0
+def keeps_odd_expert_tp(layout: Layout, job_flags: Flags) -> bool:
+    """Tell whether the layout has the job's own mesh, with an expert tp that does not divide tp and so has no key."""
+    job_mesh = [str(job_flags.get(f"{axis}_model_parallel_size", 1)) for axis in ("tensor", "pipeline", "expert")]
+    is_job_mesh = job_mesh == [str(layout.tp), str(layout.pp), str(layout.ep)] and not layout.expert_tp
+    expert_tp = whole_number(job_flags, EXPERT_TP) or 1
+    return is_job_mesh and layout.tp % expert_tp > 0
 
 
-def expert_tp_flags(layout: Layout, shape: Shape, given: Mapping[str, Any], edition: Edition) -> dict[str, Any]:
-    if edition.is_deepspeeds:
-        return {_DEEPSPEEDS_TP: layout.expert_parts > 1} if shape.experts and layout.tp > 1 else {}
-    if keeps_odd_expert_tp(layout, given) or (not shape.experts and given.get(EXPERT_TP) == "1"):
+def expert_tp_flags(layout: Layout, shape: Shape, job_flags: Flags, edition: Edition) -> dict[str, Any]:
+    """Return the flag that says over how many ranks each expert is split, unless the job's own is to stay."""
+    if edition.is_deepspeed:
+        if shape.experts and layout.tp > 1:
+            return {DEEPSPEED_EXPERT_TP: layout.expert_parts > 1}
         return {}
-    return {EXPERT_TP: layout.expert_parts if EXPERT_TP in given or layout.expert_parts < layout.tp else None}
+    if keeps_odd_expert_tp(layout, job_flags) or (not shape.experts and job_flags.get(EXPERT_TP) == "1"):
+        return {}
+    is_needed = EXPERT_TP in job_flags or layout.expert_parts < layout.tp
+    return {EXPERT_TP: layout.expert_parts if is_needed else None}
 
 
-def _width_flags(shape: Shape, on_deepspeed: bool) -> dict[str, Any]:
+def _width_flags(shape: Shape, edition: Edition) -> dict[str, Any]:
+    """Return the flags for the MLPs' widths, the number of experts, and the layers that have them."""
     flags: dict[str, Any] = dict.fromkeys(["moe_ffn_hidden_size", "moe_layer_freq", "expert_interval"])
     flags |= {"ffn_hidden_size": shape.ffn_hidden, "num_experts": shape.experts or None}
     if not shape.experts:
         return flags
-    if on_deepspeed:
-        first = next(index for index in range(shape.layers) if index not in shape.dense_layers)
-        return flags | {"topk": shape.top_k, "expert_interval": first + 1}
+    if edition.is_deepspeed:
+        first_with_experts = next(index for index in range(shape.layers) if index not in shape.dense_layers)
+        return flags | {"topk": shape.top_k, "expert_interval": first_with_experts + 1}
     if shape.dense_layers:
         flags |= {"ffn_hidden_size": shape.dense_ffn_hidden, "moe_ffn_hidden_size": shape.ffn_hidden}
-        flags["moe_layer_freq"] = as_pattern(shape.dense_layers, shape.layers, 0)
+        flags["moe_layer_freq"] = as_pattern(shape.dense_layers, shape.layers, mark=0)
     return flags | {"moe_router_topk": shape.top_k}
 
 
-def _balancing_kind(shape: Shape, given: dict[str, Any], edition: Edition) -> dict[str, Any]:
-    """Our balancing loss is per sequence. A job that already has such a loss keeps its own kind."""
-    kind = given.get(_BALANCING)
-    if isinstance(kind, str) and kind != "none":
-        return {_BALANCING: kind}
-    has_default_kind = kind is None and "num_experts" in given and "moe_aux_loss_coeff" in given
-    if not shape.experts or (has_default_kind and shape.router != "sigmoid"):
-        return {_BALANCING: None}
+def _balancing_method_flags(shape: Shape, job_flags: Flags, edition: Edition) -> dict[str, Any]:
+    """Return the flag for a balancing loss per sequence, like ours. A job that has a balancing loss keeps its own."""
+    method = job_flags.get(BALANCING)
+    if isinstance(method, str) and method != "none":
+        return {BALANCING: method}
+    has_default_method = method is None and "num_experts" in job_flags and "moe_aux_loss_coeff" in job_flags
+    if not shape.experts or (has_default_method and shape.router != "sigmoid"):
+        return {BALANCING: None}
     if edition.has_sequence_balancing:
-        return {_BALANCING: "seq_aux_loss"}
+        return {BALANCING: "seq_aux_loss"}
     if not shape.balance_loss:
-        return {_BALANCING: None}
+        return {BALANCING: None}
     problem = "cannot be told to this Megatron, which has no balancing loss per sequence. Set it to 0, or upgrade that."
     return untold("model.balance_loss", shape.balance_loss, problem)
 
 
-def expert_groups(shape: Shape, given: dict[str, Any], edition: Edition) -> Groups:
-    """What Megatron would refuse or take in another sense is left out, and so is named when the flags are read back."""
-    on_deepspeed = edition.is_deepspeeds
-    width, weight = _width_flags(shape, on_deepspeed), shape.experts and shape.balance_loss / shape.expert_layers
-    weight_flag = {"moe_loss_coeff" if on_deepspeed else "moe_aux_loss_coeff": weight if shape.experts else None}
-    if on_deepspeed:
-        return {"width": width, "router": weight_flag | {"disable_moe_token_dropping": bool(shape.experts)}}
+def _router_groups(shape: Shape) -> Groups:
+    """Return Megatron-LM's flags for how the router scores and chooses."""
     is_sigmoid = shape.router == "sigmoid"
-    # With one expert to a token, it takes the softmax first: rescaled, that weight would always be 1.
-    is_raw = bool(shape.experts) and not is_sigmoid and (not shape.normalize_top_k or shape.top_k == 1)
-    is_grouped = shape.top_groups < shape.expert_groups
-    is_grouped &= _ranks_groups_alike(shape.top_k, shape.top_groups, is_raw or is_sigmoid)
-
-    def flags_of(table: dict[str, Plain], is_on: object) -> dict[str, Any]:
-        return {one.name: getattr(shape, key.removeprefix("model.")) if is_on else None for key, one in table.items()}
-
+    # With one expert to a token, Megatron takes the softmax first: rescaled, that weight would always be 1.
+    is_softmax_first = bool(shape.experts) and not is_sigmoid and (not shape.normalize_top_k or shape.top_k == 1)
+    ranks_alike = _ranks_groups_alike(shape.top_k, shape.top_groups, is_softmax_first or is_sigmoid)
+    is_grouped = shape.top_groups < shape.expert_groups and ranks_alike
     return {
-        "width": width,
-        "balancing": weight_flag | _balancing_kind(shape, given, edition),
-        "scores": {_SCORES: "sigmoid" if is_sigmoid else None, "moe_router_pre_softmax": is_raw},
-        "routed scale": {"moe_router_topk_scaling_factor": None if shape.routed_scale == 1 else shape.routed_scale},
+        "scores": {_SCORE_FUNCTION: "sigmoid" if is_sigmoid else None, "moe_router_pre_softmax": is_softmax_first},
+        "routed scale": ROUTED_SCALE.write(shape),
         "groups": {
             "moe_router_num_groups": shape.expert_groups if is_grouped else None,
             "moe_router_group_topk": shape.top_groups if is_grouped else None,
         },
-        "balance bias": flags_of(_BIAS, shape.balance_bias and is_sigmoid),
-        "shared experts": flags_of(_SHARED, shape.shared_ffn_hidden and not shape.attention_out_bias),
+        "balance bias": BALANCE_BIAS.write(shape, applies=shape.balance_bias and is_sigmoid),
+    }
+
+
+def expert_groups(shape: Shape, job_flags: Flags, edition: Edition) -> Groups:
+    """Return the flags for the MLPs and the router, in groups that change together.
+
+    What Megatron would refuse or take in another sense is left out, and so is named when the flags are read back.
+    """
+    width = _width_flags(shape, edition)
+    layer_weight = shape.balance_loss / shape.expert_layers if shape.experts else None
+    if edition.is_deepspeed:
+        router = {"moe_loss_coeff": layer_weight, "disable_moe_token_dropping": bool(shape.experts)}
+        return {"width": width, "router": router}
+    has_shared_experts = bool(shape.shared_ffn_hidden) and not shape.attention_out_bias
+    return {
+        "width": width,
+        "balancing": {"moe_aux_loss_coeff": layer_weight} | _balancing_method_flags(shape, job_flags, edition),
+        **_router_groups(shape),
+        "shared experts": SHARED_EXPERTS.write(shape, applies=has_shared_experts),
     }

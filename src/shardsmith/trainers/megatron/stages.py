@@ -1,7 +1,6 @@
 """The flags that place Megatron's layers on pipeline stages, both ways."""
 
 import re
-from collections.abc import Mapping
 from functools import lru_cache
 from itertools import groupby
 from typing import Any
@@ -12,122 +11,186 @@ from shardsmith.config.layout import Layout
 from shardsmith.config.values import MAX_LAYERS
 from shardsmith.trainers.common.keys import Keys, count, natural, text
 from shardsmith.trainers.common.reading import Reading
+from shardsmith.trainers.megatron.arguments import Flags, as_keys
 from shardsmith.trainers.megatron.editions import Edition
 
-Split = tuple[int, ...]
+Split = tuple[int, ...]  # the number of layers in each stage
 
-_CHUNK, _PLAN = "num_layers_per_virtual_pipeline_stage", "pipeline_model_parallel_layout"
-_COUNTS = ("num_virtual_stages_per_pipeline_rank", "virtual_pipeline_model_parallel_size")
-_ENDS = ("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers")
-_AS_LAYERS = ("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split")
-_ALONE = "standalone_embedding_stage"
-PLACING = (_PLAN, *_ENDS, *_AS_LAYERS, _ALONE)
+_LAYERS_PER_STAGE = "num_layers_per_virtual_pipeline_stage"
+_VIRTUAL_STAGES = ("num_virtual_stages_per_pipeline_rank", "virtual_pipeline_model_parallel_size")
+# A plan spells out the stages: E is the embedding, t a layer, m one of multi-token prediction, and L the loss.
+_PLAN = "pipeline_model_parallel_layout"
+_FIRST_RANK_LAYERS = "decoder_first_pipeline_num_layers"
+_LAST_RANK_LAYERS = "decoder_last_pipeline_num_layers"
+_EMBEDDING_AS_LAYER = "account_for_embedding_in_pipeline_split"
+_LOSS_AS_LAYER = "account_for_loss_in_pipeline_split"
+_EMBEDDING_ALONE = "standalone_embedding_stage"
+# The flags that make a split uneven.
+PLACEMENT_FLAGS = (_PLAN, _FIRST_RANK_LAYERS, _LAST_RANK_LAYERS, _EMBEDDING_AS_LAYER, _LOSS_AS_LAYER, _EMBEDDING_ALONE)
+
+_MAX_STAGES = MAX_LAYERS + 2  # the embedding and the loss may each have one to itself
+_MAX_PLAN_CHARACTERS = 3 * MAX_LAYERS
 
 
-def _unrolled(value: Any) -> str:
-    """`Et*3|(tt|)*2,m|L` as `Ettt|tt|tt|m|L`. Upstream's brackets do not nest."""
+def _unrolled_plan(value: Any) -> str:
+    """Parse a plan such as `Et*3|(tt|)*2,m|L` into `Ettt|tt|tt|m|L`. Megatron's brackets do not nest."""
     plan = re.sub(r"[,'\"\\]", "", text(value))
-    for repeated in (r"(\w|\|)\*(\d{1,9})", r"\(([^()]+)\)\*(\d{1,9})"):
-        if sum(len(part) * int(times) for part, times in re.findall(repeated, plan)) > 3 * MAX_LAYERS:
+    for repetition in (r"(\w|\|)\*(\d{1,9})", r"\(([^()]+)\)\*(\d{1,9})"):
+        unrolled_length = sum(len(part) * int(times) for part, times in re.findall(repetition, plan))
+        if unrolled_length > _MAX_PLAN_CHARACTERS:
             raise ValueError(f"a layout of at most {MAX_LAYERS:,} layers")
-        plan = re.sub(repeated, lambda found: found[1] * int(found[2]), plan)
+        plan = re.sub(repetition, lambda match: match[1] * int(match[2]), plan)
     if not re.fullmatch(r"E[tm|]*L", plan):
         raise ValueError("E, then t for each layer with | between the stages, and then L")
     return plan
 
 
 def _virtual_stages(keys: Keys, layers: int, pp: int) -> float:
-    """Not a whole number, where the flags do not fit these layers and ranks."""
-    chunk, stated = keys.get(natural, _CHUNK), keys.get(count, *_COUNTS, default=1)
+    """Return the stages on each rank, which is not a whole number if the flags do not fit these layers and ranks."""
+    layers_per_stage = keys.get(natural, _LAYERS_PER_STAGE)
+    stated = keys.get(count, *_VIRTUAL_STAGES, default=1)
     if pp > 1 and _PLAN in keys:
-        return (keys.get(_unrolled, _PLAN).count("|") + 1) / pp
-    ranks = pp - (_ALONE in keys)
-    return (layers + sum(name in keys for name in _AS_LAYERS)) / (ranks * chunk) if chunk and pp > 1 else stated
+        stages = keys.get(_unrolled_plan, _PLAN).count("|") + 1
+        return stages / pp
+    if pp > 1 and layers_per_stage:
+        ranks_with_layers = pp - 1 if _EMBEDDING_ALONE in keys else pp
+        counted_layers = layers + sum(name in keys for name in (_EMBEDDING_AS_LAYER, _LOSS_AS_LAYER))
+        return counted_layers / (ranks_with_layers * layers_per_stage)
+    return stated
 
 
-def _split(keys: Keys, layers: int, pp: int) -> Split | None:
-    """The layers that the flags give each stage, if they place just these."""
-    if (virtual := _virtual_stages(keys, layers, pp)) % 1 or not 1 < pp <= pp * virtual <= MAX_LAYERS + 2:
+def _split_of(keys: Keys, layers: int, pp: int) -> Split | None:
+    """Return the layers that the flags give each stage, or None if they do not place just these layers."""
+    virtual_stages = _virtual_stages(keys, layers, pp)
+    if virtual_stages % 1 or not 1 < pp <= pp * virtual_stages <= _MAX_STAGES:
         return None
-    first, last = (keys.get(natural, name) for name in _ENDS)
-    ends = [0 if _ALONE in keys else first, *[None] * (pp - 2), last]
+    first = keys.get(natural, _FIRST_RANK_LAYERS)
+    last = keys.get(natural, _LAST_RANK_LAYERS)
+    if _EMBEDDING_ALONE in keys:
+        first = 0
+
     if _PLAN in keys:
-        counts = [stage.count("t") for stage in keys.get(_unrolled, _PLAN).split("|")]
-    elif ends.count(None) < pp:
-        others = (layers - sum(filter(None, ends))) // max(1, ends.count(None))
-        counts = [(others if end is None else end) // int(virtual) for end in ends] * int(virtual)
+        sizes = [stage.count("t") for stage in keys.get(_unrolled_plan, _PLAN).split("|")]
+    elif first is not None or last is not None:
+        middle = [None] * (pp - 2)
+        sizes = _fill_ranks([first, *middle, last], layers, int(virtual_stages))
     else:
-        embedding, loss = (name in keys for name in _AS_LAYERS)
-        each = (layers + embedding + loss) // (stages := pp * int(virtual))
-        counts = [each - embedding, *[each] * (stages - 2), each - loss]
-    return tuple(counts) if sum(counts) == layers and min(counts) >= 0 else None
+        embedding = int(_EMBEDDING_AS_LAYER in keys)
+        loss = int(_LOSS_AS_LAYER in keys)
+        stages = pp * int(virtual_stages)
+        sizes = [(layers + embedding + loss) // stages] * stages
+        sizes[0] -= embedding
+        sizes[-1] -= loss
+    return tuple(sizes) if sum(sizes) == layers and min(sizes) >= 0 else None
 
 
-def _own_sizes(keys: Keys) -> tuple[int, int]:
-    layers, pp = (str(keys.values.get(name, 1)) for name in ("num_layers", "pipeline_model_parallel_size"))
-    return (int(layers), int(pp)) if re.fullmatch(r"\d{1,9} \d{1,9}", f"{layers} {pp}") else (1, 1)
+def _fill_ranks(stated: list[int | None], layers: int, virtual_stages: int) -> list[int]:
+    """Return each stage's layers, where some ranks' layers are stated and the other ranks share the rest evenly."""
+    remaining = layers - sum(size for size in stated if size)
+    share = remaining // max(1, stated.count(None))
+    rank_sizes = [share if size is None else size for size in stated]
+    return [size // virtual_stages for size in rank_sizes] * virtual_stages
 
 
-def own_split(given: Mapping[str, Any]) -> Split | None:
-    """The layers that a job's flags give each of its stages. Without a pipeline, it is None."""
-    keys = Keys(given, "backend.args", as_flags=True)
-    return _split(keys, *_own_sizes(keys))
+def _job_layers_and_pp(keys: Keys) -> tuple[int, int]:
+    """Return the layers and the pp that the flags themselves state, or 1 for both if either is no number."""
+    layers = str(keys.values.get("num_layers", 1))
+    pp = str(keys.values.get("pipeline_model_parallel_size", 1))
+    if re.fullmatch(r"\d{1,9}", layers) and re.fullmatch(r"\d{1,9}", pp):
+        return int(layers), int(pp)
+    return 1, 1
 
 
-def read_schedule_of_stages(keys: Keys, reading: Reading) -> None:
-    pp, layers = (reading.final(key) or 1 for key in ("layout.pp", "model.layers"))
-    stages, is_zero_bubble = _virtual_stages(keys, layers, pp), keys.is_on("enable_zbh1_pipeline")
-    if stages % 1 and not reading.later.keys() & {"layout.pp", "model.layers", "layout.virtual_stages"}:
-        if _PLAN in keys:
+def job_split(job_flags: Flags) -> Split | None:
+    """Return the layers that a job's flags give each of its stages, or None if it has no pipeline."""
+    keys = as_keys(job_flags)
+    return _split_of(keys, *_job_layers_and_pp(keys))
+
+
+def read_pipeline_schedule(keys: Keys, reading: Reading) -> None:
+    """Read the pipeline's schedule and its virtual stages."""
+    pp = reading.final("layout.pp") or 1
+    layers = reading.final("model.layers") or 1
+    virtual_stages = _virtual_stages(keys, layers, pp)
+    is_zero_bubble = keys.is_on("enable_zbh1_pipeline")
+    if virtual_stages % 1:
+        is_overridden = reading.later.keys() & {"layout.pp", "model.layers", "layout.virtual_stages"}
+        if not is_overridden and _PLAN in keys:
             raise keys.blame(_PLAN, f"should have a multiple of {pp} stages.")
-        raise keys.blame(_CHUNK, f"should divide the {layers / pp:g} layers of a pipeline rank.")
-    stages = 1 if stages % 1 else int(stages)
-    reading.schedule_as("zero_bubble" if is_zero_bubble else "interleaved" if stages > 1 else "1f1b", stages)
+        if not is_overridden:
+            raise keys.blame(_LAYERS_PER_STAGE, f"should divide the {layers / pp:g} layers of a pipeline rank.")
+        virtual_stages = 1
+
+    if is_zero_bubble:
+        schedule = "zero_bubble"
+    elif virtual_stages > 1:
+        schedule = "interleaved"
+    else:
+        schedule = "1f1b"
+    reading.schedule_as(schedule, int(virtual_stages))
 
 
 def read_split(keys: Keys, reading: Reading) -> None:
-    """One that is not what its stages would get anyway, unless the native settings have changed those stages."""
-    name, (layers, pp) = keys.find(*PLACING), _own_sizes(keys)
+    """Read a split that is not what the stages would get anyway, unless native settings have changed those stages."""
+    name = keys.find(*PLACEMENT_FLAGS)
+    layers, pp = _job_layers_and_pp(keys)
     if not name or pp == 1 or (layers, pp) != (reading.final("model.layers"), reading.final("layout.pp")):
         return
-    if (split := _split(keys, layers, pp)) is None:
+    split = _split_of(keys, layers, pp)
+    if split is None:
         raise keys.blame(name, f"does not share out {layers} layers between {pp} pipeline ranks.")
-    is_for_theirs = 0 not in split[1:-1] or reading.is_for("megatron")
-    if is_for_theirs and split != split_by_count(layers, len(split)):
+    can_be_run = 0 not in split[1:-1] or reading.is_for("megatron")  # only Megatron takes an empty stage in the middle
+    if can_be_run and split != split_by_count(layers, len(split)):
         reading.split_as(split, keys.where(name))
+
+
+def _plan_for(split: Split, prediction_layers: int) -> str:
+    """Spell a split as a plan, with repeated layers and stages abbreviated."""
+    plan = "E"
+    for size, alike in groupby(split[:-1]):
+        stage = "t" * size if size < 3 else f"t*{size}"
+        times = len(list(alike))
+        plan += f"({stage}|)*{times}" if times > 1 else f"{stage}|"
+    return plan + "t" * split[-1] + "m" * prediction_layers + "L"
 
 
 @lru_cache(maxsize=1024)
 def _plainest_flags(split: Split, pp: int, prediction_layers: int, edition: Edition) -> dict[str, Any] | None:
-    most = max(split)
-    ways: list[dict[str, Any]] = [even := {_CHUNK: most} if len(split) > pp else {}]
-    if edition.has_short_ends and not even and split[0] and split[-1]:
-        ways.append(dict(zip(_ENDS, (split[0], split[-1]), strict=True)))
+    """Try this Megatron's ways to state a split, from the plainest, and return the first that reads back as it."""
+    largest = max(split)
+    is_interleaved = len(split) > pp
+    even = {_LAYERS_PER_STAGE: largest} if is_interleaved else {}
+    ways: list[dict[str, Any]] = [even]
+    if edition.has_short_ends and not is_interleaved and split[0] and split[-1]:
+        ways.append({_FIRST_RANK_LAYERS: split[0], _LAST_RANK_LAYERS: split[-1]})
     if edition.counts_ends:
-        ways.append(even | {name: True for name, end in zip(_AS_LAYERS, (0, -1), strict=True) if split[end] < most})
+        end_sizes = {_EMBEDDING_AS_LAYER: split[0], _LOSS_AS_LAYER: split[-1]}
+        ways.append(even | {name: True for name, size in end_sizes.items() if size < largest})
     if edition.has_stage_plans:
-        runs = [("t" * size if size < 3 else f"t*{size}", len(list(alike))) for size, alike in groupby(split[:-1])]
-        stages = "".join(f"({stage}|)*{times}" if times > 1 else f"{stage}|" for stage, times in runs)
-        ways.append({_PLAN: f"E{stages}{'t' * split[-1]}{'m' * prediction_layers}L"})
-    return next((way for way in ways if _split(Keys(way, ""), sum(split), pp) == split), None)
+        ways.append({_PLAN: _plan_for(split, prediction_layers)})
+    return next((way for way in ways if _split_of(Keys(way, ""), sum(split), pp) == split), None)
 
 
 class Placer:
-    """With the user's own flags, which stay wherever they give the split that is wanted."""
+    """Chooses the flags that place a layout's layers. The job's own flags stay wherever they give the wanted split."""
 
-    def __init__(self, given: Mapping[str, Any], edition: Edition) -> None:
-        keys, self._edition = Keys(given, "backend.args", as_flags=True), edition
-        layers, self._pp = _own_sizes(keys)
-        self._own = _split(keys, layers, self._pp) if keys.find(*PLACING) else None
-        self._prediction_layers = keys.get(_unrolled, _PLAN).count("m") if self._own and _PLAN in keys else None
+    def __init__(self, job_flags: Flags, edition: Edition) -> None:
+        self._edition = edition
+        keys = as_keys(job_flags)
+        layers, self._job_pp = _job_layers_and_pp(keys)
+        self._job_split = _split_of(keys, layers, self._job_pp) if keys.find(*PLACEMENT_FLAGS) else None
+        self._planned_prediction_layers = None
+        if self._job_split and _PLAN in keys:
+            self._planned_prediction_layers = keys.get(_unrolled_plan, _PLAN).count("m")
 
     def flags(self, layout: Layout, shape: Shape) -> dict[str, Any] | None:
-        """None, if this Megatron cannot be told the layout's stages."""
-        cleared = dict.fromkeys([_CHUNK, *_COUNTS, *PLACING])
+        """Return the changes to the job's flags, or None if this Megatron cannot be told the layout's stages."""
+        cleared = dict.fromkeys([_LAYERS_PER_STAGE, *_VIRTUAL_STAGES, *PLACEMENT_FLAGS])
         if layout.pp == 1:
             return cleared
         split = layout.stage_split or split_by_count(shape.layers, layout.num_stages)
-        if (self._own, self._pp) == (split, layout.pp) and self._prediction_layers in (None, shape.prediction_layers):
+        is_job_split = split == self._job_split and layout.pp == self._job_pp
+        if is_job_split and self._planned_prediction_layers in (None, shape.prediction_layers):
             return {}
         flags = _plainest_flags(split, layout.pp, shape.prediction_layers, self._edition)
         return None if flags is None else cleared | flags

@@ -1,71 +1,54 @@
-"""The flags that need no more than a line each. Patterns are verbose regular expressions over `snake_case` names."""
+"""Lists of Megatron's flags: those that are mapped, that only some Megatrons take, that we lack, and that we ignore.
 
-from shardsmith.trainers.common.keys import count, natural, number, shares, switch, text
-from shardsmith.trainers.common.reading import Plain
+The mapped ones come from `plain_flags.py`. Patterns are verbose regular expressions over `snake_case` names.
+"""
 
-SETTINGS = {
-    "model.layers": Plain(count, "num_layers encoder_num_layers"),
-    "model.hidden": Plain(count, "hidden_size"),
-    "model.heads": Plain(count, "num_attention_heads"),
-    "model.head_dim": Plain(count, "kv_channels"),
-    "model.norm_eps": Plain(number, "norm_epsilon layernorm_epsilon", 1e-5),
-    "model.rotary_base": Plain(number, "rotary_base rotary_position_embeddings_theta rope_theta", 10000.0),
-    "model.rotary_fraction": Plain(number, "rotary_percent", 1.0),
-    "model.init_std": Plain(number, "init_method_std", 0.02),
-    "model.dropout": Plain(number, "hidden_dropout", 0.1),
-    "model.attention_dropout": Plain(number, "attention_dropout", 0.1),
-    "model.qk_norm": Plain(switch, "qk_layernorm", False),
-    "data.seq_len": Plain(count, "seq_length encoder_seq_length"),
-    "data.split": Plain(shares, "split", [969.0, 30.0, 1.0]),
-    "data.mask_eod_loss": Plain(switch, "eod_mask_loss", False),
-    "data.synthetic": Plain(switch, "mock_data"),
-    "train.seed": Plain(natural, "seed", 1234),
-    "train.clip_grad": Plain(number, "clip_grad", 1.0),
-    "train.loss_scale": Plain(number, "initial_loss_scale", 2.0**32),
-    "train.loss_scale_window": Plain(count, "loss_scale_window", 1000),
-    "optimizer.lr": Plain(number, "lr"),
-    "optimizer.min_lr": Plain(number, "min_lr", 0.0),
-    "optimizer.eps": Plain(number, "adam_eps", 1e-8),
-    "optimizer.weight_decay": Plain(number, "weight_decay", 0.01),
-    "run.save_every": Plain(natural, "save_interval"),
-    "data.trust_remote_code": Plain(switch, "trust_remote_code"),
-}
-OPERATIONS = {
-    "run.kill_switch": Plain(text, "kill_switch_file"),
-    "run.stop_every": Plain(count, "exit_interval"),
-    "run.stop_after_minutes": Plain(count, "exit_duration_in_mins"),
-    "run.wandb_project": Plain(text, "wandb_project"),
-    "run.wandb_name": Plain(text, "wandb_exp_name"),
-    "run.wandb_entity": Plain(text, "wandb_entity"),
-    "run.wandb_dir": Plain(text, "wandb_save_dir"),
-}
-SIZES = {
-    "train.global_batch": Plain(count, "global_batch_size"),
-    "layout.micro_batch": Plain(count, "micro_batch_size batch_size"),
-    "layout.tp": Plain(count, "tensor_model_parallel_size model_parallel_size", 1),
-    "layout.pp": Plain(count, "pipeline_model_parallel_size", 1),
-    "layout.cp": Plain(count, "context_parallel_size ds_sequence_parallel_size", 1),
-    "layout.ep": Plain(count, "expert_model_parallel_size moe_expert_parallel_size", 1),
-}
-# Flags that few other programs have.
-TELLING = {
+from shardsmith.trainers.megatron import plain_flags
+from shardsmith.trainers.megatron.plain_flags import Support, only_in
+
+# The plain flags that any job may have, by native setting.
+SETTINGS = plain_flags.MODEL.table | plain_flags.TRAINING.table
+SIZES = plain_flags.BATCH.table | plain_flags.LAYOUT.table
+OPERATIONS = plain_flags.OPERATIONS.table
+
+# Flags that few other programs have, by which a command is recognised as Megatron's.
+DISTINCTIVE = {
     *("num_attention_heads", "ffn_hidden_size", "max_position_embeddings", "seq_length", "tokenizer_type"),
     *("micro_batch_size", "global_batch_size", "train_iters", "train_samples", "lr_decay_style", "mock_data"),
     *("tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_model_parallel_size"),
     *("use_distributed_optimizer", "use_checkpoint_args", "use_mcore_models", "transformer_impl"),
 }
-# Of the flags that we write.
-NOT_IN_DEEPSPEEDS: tuple[str, ...] = (
+
+
+def _once_each(*names: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(names))
+
+
+# Flags that we write and that some Megatrons lack, in the order in which messages name them. Each list ends with the
+# plain flags of all sections that have no earlier place.
+NOT_IN_DEEPSPEED = _once_each(
     "add_qkv_bias",
-    "qk_layernorm",
+    *only_in(Support.MEGATRON_LM, plain_flags.MODEL),
     "use_rope_scaling",
     "rotary_seq_len_interpolation_factor",
+    "lr_wsd_decay_style",
+    *only_in(Support.MEGATRON_LM, plain_flags.WARMUP, plain_flags.OPERATIONS, plain_flags.TRAINING),
+    "muon_scale_mode",
+    "multi_latent_attention",
+    "window_size",
+    "softmax_type",
+    "no_rope_freq",
+    "rotary_scaling_factor",
+    "quick_geglu",
+    *only_in(Support.MEGATRON_LM, *plain_flags.SECTIONS),
 )
-NOT_IN_DEEPSPEEDS += ("lr_wsd_decay_style", "lr_warmup_init", "wandb_entity", "mock_data", "muon_scale_mode")
-NOT_IN_DEEPSPEEDS += ("multi_latent_attention", "window_size", "softmax_type", "no_rope_freq")
-NOT_IN_DEEPSPEEDS += ("rotary_scaling_factor", "quick_geglu", "mtp_num_layers")
-ONLY_IN_ALCFS = ("sophiag_rho", "train_range_to_skip", "kill_switch_file")
+ONLY_IN_ALCF_FORK = _once_each(
+    *only_in(Support.ALCF, plain_flags.SOPHIA),
+    "train_range_to_skip",
+    *only_in(Support.ALCF, *plain_flags.SECTIONS),
+)
 
+# Flags that would change what our trainer learns, by pattern, with the reason.
 LACKING = {
     """squared_relu | activation_func_clamp_value | glu_linear_offset
     | mtp_.* | num_mtp_.* | hybrid_.* | mamba_.* | is_hybrid_model | spec | decoder_num_layers
@@ -85,6 +68,7 @@ LACKING = {
     "use_(mp_args_from_)?checkpoint_args": "the settings in Megatron's checkpoints are not read",
     "pretrained_checkpoint": "our trainer takes Megatron's checkpoints only by way of model.from_hf",
 }
+# Flags that our trainer ignores without learning anything else, by pattern, with the reason.
 NOT_HONOURED = {
     "save": "our trainer's checkpoints go under run.dir",
     "tensorboard_dir": "our trainer's events go under run.dir",
@@ -97,6 +81,7 @@ NOT_HONOURED = {
     | num_distributed_optimizer_instances | recompute_.*_per_stage.* | ulysses_sp_parallel_size | use_dualpipev
     | schedules_method""": ("a way of placing work or memory that neither our trainer nor the planner has"),
 }
+# Flags that no native setting depends on, and that are not worth a remark.
 IRRELEVANT = r"""
     log_.* | .*_log_.* | logging_level | tensorboard_.* | wandb_.* | timing_.* | (no_)?profile.* | use_pytorch_profiler
     | .*straggler.* | (no_)?one_logger.* | app_tag_.* | record_memory_history | memory_snapshot_path | auto_tune

@@ -1,31 +1,38 @@
 """What Megatron's flags say of the traits that the planner would otherwise assume."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from shardsmith.planner.traits import Traits
+from shardsmith.trainers.megatron.arguments import FSDP_FLAGS, Flags
 
-# A log's table has rows of these names too.
+# The flags that decide traits, which are therefore also taken from a log's table.
 TRAIT_FLAGS = """overlap_grad_reduce overlap_param_gather tp_comm_overlap grad_reduce_in_bf16 moe_token_dispatcher_type
     overlap_moe_expert_parallel_comm moe_shared_expert_overlap moe_router_force_load_balancing cuda_graph_impl
     enable_cuda_graph"""
+_SHARED_EXPERT_OVERLAP = 0.1  # the share of the experts' traffic that is taken to hide behind the shared expert
 
 
-def with_flags_choices(usual: Traits, given: Mapping[str, Any]) -> Traits:
-    is_narrow = "grad_reduce_in_bf16" in given or given.get("main_grads_dtype") == "bf16"
-    is_sharded = bool(given.keys() & {"use_megatron_fsdp", "use_custom_fsdp", "use_torch_fsdp2"})
-    behind_shared = 0.1 * ("moe_shared_expert_overlap" in given)
+def traits_of(usual: Traits, job_flags: Flags) -> Traits:
+    """Return Megatron's usual traits with the choices that the job's flags make."""
+    has_bf16_gradients = "grad_reduce_in_bf16" in job_flags or job_flags.get("main_grads_dtype") == "bf16"
+    gradient_bytes = 2 if has_bf16_gradients else 4
+    uses_fsdp = bool(job_flags.keys() & FSDP_FLAGS)
+    if "overlap_moe_expert_parallel_comm" in job_flags:
+        expert_overlap = usual.expert_overlap
+    elif "moe_shared_expert_overlap" in job_flags:
+        expert_overlap = _SHARED_EXPERT_OVERLAP
+    else:
+        expert_overlap = 0.0
     return replace(
         usual,
-        gradient_bytes=2 if is_narrow else 4,
-        reduced_bytes=2 if is_narrow else 4,
-        overlaps_data=is_sharded or "overlap_grad_reduce" in given,
-        overlaps_weights=is_sharded or "overlap_param_gather" in given,
-        pipelines_tensor="tp_comm_overlap" in given,
-        overlaps_context=given.get("cp_comm_type", "p2p") == "p2p",
-        dispatches_once=given.get("moe_token_dispatcher_type") == "flex",
-        expert_overlap=usual.expert_overlap if "overlap_moe_expert_parallel_comm" in given else behind_shared,
-        uses_graphs=given.get("cuda_graph_impl", "none") != "none" or "enable_cuda_graph" in given,
-        routing_skew=0 if "moe_router_force_load_balancing" in given else usual.routing_skew,
+        gradient_bytes=gradient_bytes,
+        reduced_bytes=gradient_bytes,
+        overlaps_data=uses_fsdp or "overlap_grad_reduce" in job_flags,
+        overlaps_weights=uses_fsdp or "overlap_param_gather" in job_flags,
+        pipelines_tensor="tp_comm_overlap" in job_flags,
+        overlaps_context=job_flags.get("cp_comm_type", "p2p") == "p2p",
+        dispatches_once=job_flags.get("moe_token_dispatcher_type") == "flex",
+        expert_overlap=expert_overlap,
+        uses_graphs=job_flags.get("cuda_graph_impl", "none") != "none" or "enable_cuda_graph" in job_flags,
+        routing_skew=0 if "moe_router_force_load_balancing" in job_flags else usual.routing_skew,
     )
