@@ -1,1 +1,1 @@
-"""DeepSpeed's JSON, whose keys NeoX's files hold too."""
+"""DeepSpeed: its JSON config, and the scripts that take one. GPT-NeoX and Megatron-DeepSpeed use the same engine."""

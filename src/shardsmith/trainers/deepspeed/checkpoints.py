@@ -10,31 +10,32 @@ from shardsmith.config.values import flatten
 from shardsmith.trainers.common.holding import Checkpoint, checkpoint_path, layout_in_files
 from shardsmith.trainers.common.pickles import fields_of, read_pickle
 from shardsmith.trainers.common.script_flags import checkpoint_paths
-from shardsmith.trainers.deepspeed.autotuning import STAGE
+from shardsmith.trainers.deepspeed.tables import STAGE
 
-_UNIVERSAL = "To convert a checkpoint, run DeepSpeed's ds_to_universal.py on it, and load that with {switch}."
 LOAD_UNIVERSAL = "checkpoint.load_universal"
+_HOW_TO_CONVERT = "To convert a checkpoint, run DeepSpeed's ds_to_universal.py on it, and load that with {switch}."
 
 
 class Saved(NamedTuple):
-    """What the files of a checkpoint say of the job that saved it. Where they cannot be read, that is nothing."""
+    """What a checkpoint's files say about the job that saved it. A field is empty where they cannot be read."""
 
-    layout: dict[str, Any]  # of dp and zero
+    layout: dict[str, Any]  # the layout keys dp and zero
     model_ranks: int  # tp x pp, or 0
     args: dict[str, Any]  # the trainer's own settings
 
 
 def is_saved(folder: Path) -> bool:
+    """Tell whether DeepSpeed's engine has saved a checkpoint in the folder."""
     return (folder / "latest").is_file()
 
 
 def is_universal(folder: Path) -> bool:
-    """Whether it has been converted, and so loads in any layout."""
+    """Tell whether the folder's checkpoint has been converted to the universal format, which loads in any layout."""
     return (folder / "latest_universal").is_file()
 
 
 def read_saved(folder: Path) -> Saved:
-    """Reads the newest checkpoint in a folder for which `is_saved` holds."""
+    """Read the newest checkpoint in a folder for which `is_saved` holds."""
     tag = (folder / "latest").read_text(errors="replace").strip()
     files = sorted((folder / tag).glob("*mp_rank_*_model_states.pt"))
     files = [file for file in files if "expert" not in file.name]
@@ -51,44 +52,53 @@ def read_saved(folder: Path) -> Saved:
 def engine_checkpoint(
     layout: Mapping[str, Any], keys: Iterable[str], switch: str = LOAD_UNIVERSAL, has_optimizer: bool = True
 ) -> Checkpoint:
-    """What a job in that layout saves. `keys` are those that split its model, and `switch` loads a universal one."""
-    held = [*keys, "zero"]
-    if has_optimizer and layout.get("zero") != 0:
-        held.append("dp")
-    values = {key: [layout[key]] for key in held if key in layout}
-    return Checkpoint(values, _UNIVERSAL.format(switch=switch))
+    """Return what it takes to load the checkpoint that a job saves in this layout.
+
+    `keys` are the layout keys that split the job's model. `switch` is the trainer's setting that loads a universal
+    checkpoint.
+    """
+    held_keys = [*keys, "zero"]
+    if has_optimizer and layout.get("zero") != 0:  # ZeRO saves a shard of the optimizer's state for each dp rank
+        held_keys.append("dp")
+    values = {key: [layout[key]] for key in held_keys if key in layout}
+    return Checkpoint(values=values, conversion=_HOW_TO_CONVERT.format(switch=switch))
 
 
 def find_scripts_checkpoint(config: AnyConfig) -> Checkpoint | None:
-    """Looks for one in the folders that a script's flags name."""
+    """Look for a checkpoint in the folders that the flags of the user's script name."""
     for path in checkpoint_paths(config.backend.args):
         root = checkpoint_path(config, path)
-        for folder in [*_numbered_folders(root)[-1:], root]:
+        newest_numbered = _numbered_folders(root)[-1:]
+        for folder in [*newest_numbered, root]:
             if is_universal(folder) and flatten(config.backend.settings).get(LOAD_UNIVERSAL):
-                return Checkpoint({}, "", folder)
+                return Checkpoint(values={}, conversion="", folder=folder)
             if is_saved(folder):
                 return _scripts_checkpoint(config, folder)
     return None
 
 
 def _numbered_folders(root: Path) -> list[Path]:
-    """The checkpoints that transformers' Trainer keeps in its output folder, oldest first."""
+    """List the checkpoints that transformers' Trainer keeps in its output folder, oldest first."""
     folders = [folder for folder in root.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", folder.name)]
     return sorted(filter(is_saved, folders), key=lambda folder: int(folder.name.removeprefix("checkpoint-")))
 
 
 def _scripts_checkpoint(config: AnyConfig, folder: Path) -> Checkpoint:
+    """Return what it takes to load the checkpoint that the user's script has saved in the folder."""
     saved = read_saved(folder)
     layout = layout_in_files(config) | saved.layout
     if saved.model_ranks > 1:  # the script splits its model, so its dp is not the one that we count
         layout.pop("dp", None)
-    checkpoint = engine_checkpoint(layout, [])._replace(folder=folder)
+    checkpoint = engine_checkpoint(layout, keys=[])._replace(folder=folder)
+
+    # transformers 4 resumes with the micro batch in this file, whatever its flags say.
     trainer_state = folder / "trainer_state.json"
-    batch = trainer_state.is_file() and re.search(rb'"train_batch_size": (\d+)', trainer_state.read_bytes())
-    if not batch:
+    if not trainer_state.is_file():
         return checkpoint
-    # transformers 4 resumes with the micro batch in that file, whatever its flags say.
+    batch_match = re.search(rb'"train_batch_size": (\d+)', trainer_state.read_bytes())
+    if not batch_match:
+        return checkpoint
     return checkpoint._replace(
-        values=checkpoint.values | {"micro_batch": [int(batch[1])]},
+        values=checkpoint.values | {"micro_batch": [int(batch_match[1])]},
         conversion=f"{checkpoint.conversion} For another micro_batch, set train_batch_size in {trainer_state} to null.",
     )

@@ -1,6 +1,7 @@
-"""DeepSpeed's JSON."""
+"""The dialect of DeepSpeed's JSON: recognising such a file, reading it and writing it."""
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,45 +16,65 @@ from shardsmith.trainers.common.trainer import Dialect, Files
 from shardsmith.trainers.common.uniting import unite
 from shardsmith.trainers.common.writing import changed_groups, json_text
 from shardsmith.trainers.deepspeed import reading as deepspeed
-from shardsmith.trainers.deepspeed import writing
+from shardsmith.trainers.deepspeed import tables, writing
 
 
 def foreign_names(values: dict[str, Any]) -> tuple[list[str], list[str]]:
-    """A file's top-level keys that are DeepSpeed's, and the others. Neither, if it has a native section."""
+    """Split a file's top-level keys into DeepSpeed's and the others. Both are empty if the file has a native section.
+
+    Native configs have an `optimizer` section too, so that name counts only if the section has DeepSpeed's keys.
+    """
     optimizer = values.get("optimizer")
-    is_theirs = isinstance(optimizer, dict) and bool(optimizer.keys() & {"type", "params"})
-    names = [normal(name) for name in values if name != "optimizer" or is_theirs]
-    if set(names) & (Config.model_fields.keys() - {"optimizer"}):
+    has_deepspeed_optimizer = isinstance(optimizer, dict) and bool(optimizer.keys() & {"type", "params"})
+    names = [normal(name) for name in values if name != "optimizer" or has_deepspeed_optimizer]
+    native_sections = Config.model_fields.keys() - {"optimizer"}
+    if set(names) & native_sections:
         return [], []
-    own = [name for name in names if re.fullmatch(deepspeed.TOP_LEVEL, name, re.VERBOSE)]
-    return own, [name for name in names if name not in own]
+    deepspeed_names = [name for name in names if re.fullmatch(tables.TOP_LEVEL, name, re.VERBOSE)]
+    other_names = [name for name in names if name not in deepspeed_names]
+    return deepspeed_names, other_names
 
 
 def engine_keys(documents: list[Document], overrides: list[Override], reading: Reading) -> Keys:
+    """Unite the JSON files and their overrides, keep the result in `reading` for writing back, and return its keys."""
     for document in documents:
         document.refuse_repeats()
-    reading.imported.settings, origins, _ = unite(documents, overrides)
+    settings, origins, _ = unite(documents, overrides)
+    reading.imported.settings = settings
     reading.imported.engine_origin = documents[0].origin
-    return deepspeed.as_keys(reading.imported.settings, origins)
+    return deepspeed.as_keys(settings, origins)
 
 
 class DeepSpeedJson(Dialect):
-    name = kind = "deepspeed"
-    suffix, needs_devices, leaves_to_script = ".json", True, ("model.", "data.", "train.s", "run.")
+    """DeepSpeed's JSON config. It leaves the model, the data and the length of the run to the user's script."""
+
+    name = "deepspeed"
+    kind = "deepspeed"
+    suffix = ".json"
+    needs_devices = True
+    leaves_to_script = ("model.", "data.", "train.s", "run.")  # `train.s` covers train.steps and train.seed
 
     def claims(self, values: dict[str, Any]) -> bool:
-        """Tell its JSON by its own keys. Other tools have a `bf16` switch or a `scheduler` too, among many others."""
-        own, others = foreign_names(values)
-        is_unmistakable = any(name.startswith(("zero_optimization", "train_micro_batch_size_per")) for name in own)
-        return is_unmistakable or (bool(own) and 2 * len(own) >= len(others))
+        """Recognise the JSON by a key that only DeepSpeed has, or by a third of its keys being DeepSpeed's.
+
+        Other tools have a `bf16` switch or a `scheduler` too, but among many other keys.
+        """
+        deepspeed_names, other_names = foreign_names(values)
+        if any(name.startswith(("zero_optimization", "train_micro_batch_size_per")) for name in deepspeed_names):
+            return True
+        return bool(deepspeed_names) and 2 * len(deepspeed_names) >= len(other_names)
 
     def read(self, files: Files, overrides: list[Override], reading: Reading) -> None:
         deepspeed.read(engine_keys(files.documents, overrides, reading), reading)
 
     def settings(self, config: AnyConfig, layout: Layout | None) -> dict[str, Any]:
-        keys = deepspeed.as_keys(given := self.given(config)[1], "backend.settings")
-        changes = changed_groups(config, lambda to: deepspeed.read(keys, to), writing.setting_groups, not given)
-        return with_changes(given, changes | writing.layout_changes(config, layout, given))
+        """Return the JSON for a config and a layout: the user's own, changed only where the config differs from it."""
+        _, user_settings = self.given(config)
+        keys = deepspeed.as_keys(user_settings, "backend.settings")
+        is_new = not user_settings
+        changes = changed_groups(config, partial(deepspeed.read, keys), writing.setting_groups, is_new)
+        changes |= writing.layout_changes(config, layout, user_settings)
+        return with_changes(user_settings, changes)
 
     def write(self, config: AnyConfig, layout: Layout | None, path: Path, secrets: Secrets) -> dict[Path, str]:
         return {path: json_text(self.settings(config, layout))}

@@ -1,4 +1,4 @@
-"""An unmodified script that takes a DeepSpeed JSON."""
+"""Starts a user's unmodified script that takes a DeepSpeed JSON, for a trial or for training."""
 
 import hashlib
 import os
@@ -25,65 +25,86 @@ from shardsmith.trainers.common.offloading import Offloads
 from shardsmith.trainers.common.script_flags import kept_to_the_trial
 from shardsmith.trainers.common.trainer import FEW_LEVERS, Dialect, Trainer, without
 from shardsmith.trainers.common.writing import json_text
-from shardsmith.trainers.deepspeed.autotuning import ACCUMULATION, MICRO_BATCH, arg_mappings
+from shardsmith.trainers.deepspeed.autotuning import arg_mappings
 from shardsmith.trainers.deepspeed.checkpoints import engine_checkpoint, find_scripts_checkpoint
 from shardsmith.trainers.deepspeed.dialect import DEEPSPEED_JSON
+from shardsmith.trainers.deepspeed.tables import ACCUMULATION, DEFAULT_SCALE_POWER, MICRO_BATCH, SCALE_POWER
 from shardsmith.trainers.deepspeed.ties import EXPERTS, engine_ties
 
+OPTIMAL_JSON = "ds_config_optimal.json"  # the name under which DeepSpeed's own tuner leaves the winner
+
+# By path in the JSON, the names of a script's flags that can only mean the same.
 _BATCH_FLAGS = {
     MICRO_BATCH: re.compile(
         r"(train_)?(per_(device|gpu)_|micro_|local_)(train_)?batch(_size)?(_per_gpu)?|batch_size_per_(device|gpu)"
     ),
     ACCUMULATION: re.compile(r"grad(ient)?_accum(ulation)?(_steps)?"),
 }
+# Source code that changes the environment or the import path, and so may change what a later import does.
 _PREPARES_IMPORTS = re.compile(r"environ(\[[^]]*\]\s*=[^=]|\.(setdefault|update))|putenv|sys\.path|load_dotenv")
-OPTIMAL_JSON = "ds_config_optimal.json"
 _BUILDS_EXPERTS = re.compile(rb"deepspeed\.moe(\.| import )layer")
 _MONITORS = ("tensorboard", "wandb", "csv_monitor", "comet", "flops_profiler", "nebula")
-_CLUSTERS = "data_efficiency.data_sampling.curriculum_learning.data_cluster_path"
+_DATA_CLUSTER_PATH = "data_efficiency.data_sampling.curriculum_learning.data_cluster_path"
 
 
 def _swap_paths(settings: dict[str, Any], folder: Path) -> dict[str, str]:
-    """By path in the JSON, a folder of the trial's own on the NVMe drive. Its time depends on that drive."""
-    name = "shardsmith-" + hashlib.sha256(bytes(folder)).hexdigest()[:12]
-    paths = {key: value for key, value in flatten(settings).items() if key.endswith(".nvme_path") and value}
-    return {key: str(Path(path, name)) for key, path in paths.items()}
+    """Return a new value for each `nvme_path` of the JSON: a subfolder that only the trial in `folder` uses.
+
+    The subfolder stays on the job's NVMe drive, since the trial's time depends on that drive.
+    """
+    subfolder = "shardsmith-" + hashlib.sha256(bytes(folder)).hexdigest()[:12]
+    job_paths = {key: value for key, value in flatten(settings).items() if key.endswith(".nvme_path") and value}
+    return {key: str(Path(path, subfolder)) for key, path in job_paths.items()}
 
 
 def swap_folders(config: AnyConfig, settings: dict[str, Any], folder: Path) -> tuple[Path, ...]:
-    """Those that `for_trials` gives the trial in `folder`, which are to be deleted after it."""
+    """Return the NVMe folders that `for_trials` gives the trial in `folder`. They are to be deleted after it."""
     return tuple(job_path(config, path) for path in _swap_paths(settings, folder).values())
 
 
 def for_trials(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """DeepSpeed's JSON for the trial in `folder`: it reports to no monitor, and leaves the job's own files alone."""
-    changes: dict[str, Any] = dict.fromkeys(_MONITORS)
+    """Return DeepSpeed's JSON for the trial in `folder`. It reports to no monitor, and leaves the job's files alone."""
+    changes: dict[str, Any] = dict.fromkeys(_MONITORS)  # None removes a key
     changes |= _swap_paths(settings, folder)
-    if _CLUSTERS in flatten(settings):
-        changes[_CLUSTERS] = str(folder / "data_clusters")
+    if _DATA_CLUSTER_PATH in flatten(settings):
+        changes[_DATA_CLUSTER_PATH] = str(folder / "data_clusters")
     if isinstance(fp16 := settings.get("fp16"), dict):
-        power = fp16.get("initial_scale_power")
-        changes["fp16.initial_scale_power"] = min(power if isinstance(power, int) else 16, TRIAL_SCALE_POWER)
+        power = fp16.get(SCALE_POWER.removeprefix("fp16."))
+        if not isinstance(power, int):
+            power = DEFAULT_SCALE_POWER
+        changes[SCALE_POWER] = min(power, TRIAL_SCALE_POWER)
     return with_changes(settings, changes)
 
 
 def _cpu_environment(config: AnyConfig) -> dict[str, str]:
-    """Left alone, every rank would start a thread for each core."""
-    per_node = config.cluster.devices_per_node or 1
-    share = str(max(1, this_cpu().number // per_node))
-    threads = config.backend.env.get("OMP_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS") or share
-    return {"DS_ACCELERATOR": "cpu", "LOCAL_SIZE": str(per_node), "OMP_NUM_THREADS": threads}
+    """Return the variables that run DeepSpeed on the CPU. Left alone, every rank would start a thread for each core."""
+    ranks_per_node = config.cluster.devices_per_node or 1
+    cores_per_rank = max(1, this_cpu().number // ranks_per_node)
+    threads = config.backend.env.get("OMP_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS") or str(cores_per_rank)
+    return {"DS_ACCELERATOR": "cpu", "LOCAL_SIZE": str(ranks_per_node), "OMP_NUM_THREADS": threads}
 
 
-def _batch_flags(config: AnyConfig) -> list[tuple[str, str]]:
-    """(Path in the JSON, flag). Those that the JSON maps, and those whose names leave no doubt."""
-    args, mapped = config.backend.args, arg_mappings(config.backend.settings)
-    flags = [flag for flag in parse_flags(args) if value_of(args, flag) and flag not in map(normal, mapped.values())]
-    return [*mapped.items(), *((path, f) for path, name in _BATCH_FLAGS.items() for f in flags if name.fullmatch(f))]
+def _mirrored_flags(config: AnyConfig) -> list[tuple[str, str]]:
+    """List the script's flags that must match the JSON, as pairs of a path in the JSON and a flag.
+
+    They are the flags that `autotuning.arg_mappings` names, and the batch flags whose names leave no doubt.
+    """
+    args = config.backend.args
+    mappings = arg_mappings(config.backend.settings)
+    mapped_flags = {normal(flag) for flag in mappings.values()}
+    other_flags = [flag for flag in parse_flags(args) if value_of(args, flag) and flag not in mapped_flags]
+    pairs = list(mappings.items())
+    for path, pattern in _BATCH_FLAGS.items():
+        pairs += [(path, flag) for flag in other_flags if pattern.fullmatch(flag)]
+    return pairs
 
 
 class DeepSpeed(Trainer):
-    kind, name, traits = "deepspeed", "your DeepSpeed script", "deepspeed"
+    """A user's own training script on DeepSpeed's engine, which is steered through its JSON and its batch flags."""
+
+    kind = "deepspeed"
+    name = "your DeepSpeed script"
+    traits = "deepspeed"
     runs_our_model = False
     batch_remedy = (
         " If the script takes its batch from a flag, name that in the JSON, as in "
@@ -93,25 +114,30 @@ class DeepSpeed(Trainer):
     offered = without(FEW_LEVERS, "offload")
 
     def variant(self, config: AnyConfig, dialect: Dialect | None = None) -> Trainer:
-        (narrowed := DeepSpeed()).offloads = Offloads(config)
-        return narrowed
+        trainer = DeepSpeed()
+        trainer.offloads = Offloads(config)
+        return trainer
 
     def fixed_keys(self, config: AnyConfig) -> list[str]:
+        """List the layout keys that are the script's to decide, since the JSON cannot set them."""
         return [key for key in KEYS if key not in ("dp", "micro_batch", "zero", "offload")]
 
     def ties(self, config: AnyConfig) -> Iterator[Hold]:
-        """The script's own loss cannot be seen, and is taken to treat each sample by itself."""
-        own = Layout.of(config)
+        """Yield the holds that the script's experts and its JSON call for.
+
+        The script's loss cannot be seen, and is taken to treat each sample by itself.
+        """
+        own_layout = Layout.of(config)
         script = script_of(config)
         if script.is_file() and _BUILDS_EXPERTS.search(script.read_bytes()):
-            yield Hold(as_they_are(own, "micro_batch"), EXPERTS)
-        yield from engine_ties(config, own, splits_tensors=False)
+            yield Hold(values=as_they_are(own_layout, "micro_batch"), cause=EXPERTS)
+        yield from engine_ties(config, own_layout, splits_tensors=False)
 
     def find_checkpoint(self, config: AnyConfig) -> Checkpoint | None:
         return find_scripts_checkpoint(config)
 
     def checkpoint_of(self, config: AnyConfig, layout: Layout) -> Checkpoint:
-        return engine_checkpoint(layout.settings(), [])
+        return engine_checkpoint(layout.settings(), keys=[])
 
     def read_step(self, line: str) -> Step | None:
         return deepspeed_step(line)
@@ -119,36 +145,57 @@ class DeepSpeed(Trainer):
     def launch(
         self, config: AnyConfig, layout: Layout, folder: Path, is_trial: bool, name: str = "ds_config.json"
     ) -> Launch:
-        settings, wrapper = DEEPSPEED_JSON.settings(config, layout), None
-        args, scratch = kept_to_the_trial(config, folder) if is_trial else (config.backend.args, [])
+        """Write the layout's JSON into `folder` under `name`, and return the start of the script with that JSON."""
+        settings = DEEPSPEED_JSON.settings(config, layout)
         if is_trial:
+            args, scratch = kept_to_the_trial(config, folder)
             scratch += swap_folders(config, settings, folder)
             settings = for_trials(settings, folder) | {"wall_clock_breakdown": True, "steps_per_print": 1}
-            write_atomically(wrapper := folder / "batch_probe.py", Path(batch_probe.__file__).read_text())
+            wrapper = folder / "batch_probe.py"
+            write_atomically(wrapper, Path(batch_probe.__file__).read_text())
+        else:
+            args = config.backend.args
+            scratch = []
+            wrapper = None
         write_atomically(folder / name, json_text(settings))
+
         args = with_value(args, deepspeed_flag(args) or "--deepspeed_config", folder / name)
-        flat = flatten(settings)
-        for path, flag in _batch_flags(config):
-            args = with_value(args, flag, flat[path]) if path in flat else args
+        flat_settings = flatten(settings)
+        for path, flag in _mirrored_flags(config):
+            if path in flat_settings:
+                args = with_value(args, flag, flat_settings[path])
+
         script = script_of(config)
         takes_rank = script.is_file() and bool(re.search(rb"--local[_-]rank", script.read_bytes()))
         env = _cpu_environment(config) if config.cluster.device == "cpu" else {}
-        return Launch([str(script), *args], env, "deepspeed", takes_rank, wrapper, tuple(scratch))
+        return Launch(
+            words=[str(script), *args],
+            env=env,
+            starter="deepspeed",
+            tells_local_rank=takes_rank,
+            wrapper=wrapper,
+            scratch=tuple(scratch),
+        )
 
     def modules_to_preload(self, config: AnyConfig) -> list[str]:
-        """Imports take longer than a trial's steps, so they are done once where that cannot change the script."""
-        backend, script = config.backend, script_of(config)
+        """List the modules to import once for all trials, where that cannot change what the script does.
+
+        The imports take longer than a trial's steps.
+        """
+        backend = config.backend
+        script = script_of(config)
         source = script.read_text(errors="replace")
-        has_own_surroundings = (
-            backend.python or backend.setup or "PYTHONPATH" in backend.env or config.cluster.is_remote
-        )
+        has_own_environment = backend.python or backend.setup or "PYTHONPATH" in backend.env or config.cluster.is_remote
         has_own_libraries = any((script.parent / name).exists() for name in ("deepspeed", "torch"))
-        if has_own_surroundings or has_own_libraries or _PREPARES_IMPORTS.search(source):
+        if has_own_environment or has_own_libraries or _PREPARES_IMPORTS.search(source):
             return []
         if not re.search(r"(import|from) deepspeed", source) or not find_spec("deepspeed"):
             return []
+        modules = ["torch._dynamo"]
         # On an accelerator, importing DeepSpeed may start the driver, which does not survive a fork.
-        return ["torch._dynamo", *["deepspeed.ops:__compatible_ops__"] * (config.cluster.device == "cpu")]
+        if config.cluster.device == "cpu":
+            modules.append("deepspeed.ops:__compatible_ops__")
+        return modules
 
     def write_optimal(self, best: AnyConfig, layout: Layout, folder: Path) -> Launch | None:
         return self.launch(best, layout, folder, is_trial=False, name=OPTIMAL_JSON)

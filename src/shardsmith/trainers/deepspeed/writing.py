@@ -1,86 +1,126 @@
-"""From native settings to changes in DeepSpeed's JSON, by dotted path. None removes a key."""
+"""Turns native settings into changes to DeepSpeed's JSON. A change is a dotted path and a value; None removes a key."""
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
+from shardsmith.config.documents import nest
 from shardsmith.config.layout import Layout
 from shardsmith.config.settings import AnyConfig
 from shardsmith.config.values import flatten
 from shardsmith.trainers.common.offloading import DEVICE, OLD_SWITCH, SECTION, changed_offload
 from shardsmith.trainers.common.reading import Groups
-from shardsmith.trainers.deepspeed.autotuning import ACCUMULATION, MICRO_BATCH, STAGE
+from shardsmith.trainers.deepspeed import tables
+
+_GLOBAL_BATCH = tables.SETTINGS["train.global_batch"].name
 
 
 def applies_at(option: str, stage: int) -> bool:
+    """Tell whether an option, given as a path in the JSON, has any effect at this ZeRO stage."""
     if not option.startswith("zero_optimization."):
         return True
-    return stage >= (3 if "stage3_" in option or "offload_param" in option else 1)
+    if "stage3_" in option or "offload_param" in option:
+        return stage >= 3
+    return stage >= 1
 
 
 def layout_changes(config: AnyConfig, layout: Layout | None, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Leaves a JSON that trains: no `autotuning` block, and no list of values to search."""
+    """Return the changes that make the JSON `settings` train in this layout. Without one, only the batch is set."""
+    global_batch = config.train.global_batch
     if layout is None:
-        return {"train_batch_size": config.train.global_batch}
-    flat = flatten({"zero_optimization": settings.get("zero_optimization") or {}})
-    changes: dict[str, Any] = {name: None for name, value in flat.items() if isinstance(value, list)}
-    changes |= dict.fromkeys(["autotuning", "autotuning_config"])
-    changes |= {name: value for name, value in config.backend.options.items() if name not in dict(layout.options)}
+        return {_GLOBAL_BATCH: global_batch}
+
+    changes = _search_removals(settings)
+    layout_options = dict(layout.options)
+    changes |= {name: value for name, value in config.backend.options.items() if name not in layout_options}
+    changes |= _offload_changes(config, layout, settings)
+    changes |= layout.set_options
+    changes[_GLOBAL_BATCH] = global_batch
+    changes[tables.MICRO_BATCH] = layout.micro_batch
+    changes[tables.ACCUMULATION] = layout.num_micro_batches(global_batch)
+    changes[tables.STAGE] = layout.zero
+    return changes
+
+
+def _search_removals(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the changes that leave a JSON that trains: no list of values to search, and no `autotuning` block."""
+    zero_options = flatten({"zero_optimization": settings.get("zero_optimization") or {}})
+    searched = [name for name, value in zero_options.items() if isinstance(value, list)]
+    return dict.fromkeys([*searched, "autotuning", "autotuning_config"])
+
+
+def _offload_changes(config: AnyConfig, layout: Layout, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the changes that make the JSON offload what the layout does, and nothing that its stage cannot."""
+    changes: dict[str, Any] = {}
     if layout.zero < 3:
         changes["zero_optimization.offload_param"] = None
-    if (is_offloaded := changed_offload(config, layout, settings)) is False or layout.zero < 1:
-        changes |= dict.fromkeys([SECTION, OLD_SWITCH])
-    elif is_offloaded:
-        changes |= {DEVICE: "cpu", f"{SECTION}.pin_memory": True}
-    return (
-        changes
-        | layout.set_options
-        | {
-            "train_batch_size": config.train.global_batch,
-            MICRO_BATCH: layout.micro_batch,
-            ACCUMULATION: layout.num_micro_batches(config.train.global_batch),
-            STAGE: layout.zero,
-        }
-    )
+    should_offload = changed_offload(config, layout, settings)  # None where the JSON needs no change
+    if should_offload is False or layout.zero < 1:
+        changes[SECTION] = None
+        changes[OLD_SWITCH] = None
+    elif should_offload:
+        changes[DEVICE] = "cpu"
+        changes[f"{SECTION}.pin_memory"] = True
+    return changes
 
 
 def engine_groups(config: AnyConfig) -> Groups:
+    """Return the groups of keys that every trainer on DeepSpeed's engine has: precision, loss scale and clipping."""
     train = config.train
     is_fp16 = train.precision == "fp16"
+    is_bf16 = train.precision == "bf16"
     return {
         "precision": {
-            "fp16.enabled": is_fp16 or None,
-            "bf16.enabled": train.precision == "bf16" or None,
-            **dict.fromkeys(["bfloat16", "fp16.type"]),
+            tables.FP16_ENABLED: True if is_fp16 else None,
+            tables.BF16_ENABLED: True if is_bf16 else None,
+            # The other ways to ask for bf16 are removed.
+            "bfloat16": None,
+            "fp16.type": None,
         },
         "scale": {
-            "fp16.initial_scale_power": round(math.log2(train.loss_scale)) if is_fp16 else None,
-            "fp16.loss_scale_window": train.loss_scale_window if is_fp16 else None,
+            tables.SCALE_POWER: round(math.log2(train.loss_scale)) if is_fp16 else None,
+            tables.SETTINGS["train.loss_scale_window"].name: train.loss_scale_window if is_fp16 else None,
         },
-        "clipping": {"gradient_clipping": train.clip_grad},
+        "clipping": {tables.SETTINGS["train.clip_grad"].name: train.clip_grad},
     }
 
 
-def adam(config: AnyConfig, kind: str) -> dict[str, Any]:
-    settings = config.optimizer
-    values = {"lr": settings.lr, "betas": list(settings.betas), "eps": settings.eps}
-    return {"optimizer.type": kind} | {f"optimizer.params.{name}": value for name, value in values.items()}
+def optimizer_keys(config: AnyConfig, optimizer_type: str, with_weight_decay: bool) -> dict[str, Any]:
+    """Return the keys of the `optimizer` section, for one of DeepSpeed's types of Adam."""
+    keys: dict[str, Any] = {tables.OPTIMIZER_TYPE: optimizer_type}
+    for native_key, plain in tables.OPTIMIZER.items():
+        if native_key == "optimizer.betas":
+            keys[plain.name] = list(config.optimizer.betas)
+        elif native_key != "optimizer.weight_decay" or with_weight_decay:
+            keys[plain.name] = config.value(native_key)
+    return keys
+
+
+def _scheduler_section(config: AnyConfig) -> dict[str, Any] | None:
+    """Return the whole `scheduler` section, or None if the rate never changes. A schedule that it lacks is linear."""
+    optimizer = config.optimizer
+    if optimizer.schedule == "constant" and not optimizer.warmup_steps:
+        return None
+
+    scheduler_type = tables.SCHEDULER_TYPES.get(optimizer.schedule, tables.SCHEDULER_TYPES["linear"])
+    keys: dict[str, Any] = {tables.SCHEDULER_TYPE: scheduler_type}
+    for native_key in ("optimizer.warmup_steps", "optimizer.warmup_style"):
+        keys[tables.SCHEDULER[native_key].name] = config.value(native_key)
+    if optimizer.schedule != "constant":
+        keys[tables.SCHEDULER["optimizer.decay_steps"].name] = optimizer.decay_steps or config.train.steps
+    if optimizer.schedule == "cosine":
+        peak_lr = optimizer.lr or 1
+        for native_key, plain in tables.COSINE_RATIOS.items():
+            keys[plain.name] = config.value(native_key) / peak_lr
+    else:
+        keys[tables.WARMUP_MIN_LR] = optimizer.warmup_lr
+        keys[tables.WARMUP_MAX_LR] = optimizer.lr
+    return nest(keys)["scheduler"]
 
 
 def setting_groups(config: AnyConfig) -> Groups:
-    """All but the layout."""
-    settings = config.optimizer
-    params: dict[str, Any] = {"warmup_num_steps": settings.warmup_steps, "warmup_type": settings.warmup_style}
-    if settings.schedule != "constant":
-        params["total_num_steps"] = settings.decay_steps or config.train.steps
-    if settings.schedule == "cosine":
-        peak = settings.lr or 1
-        params |= {"warmup_min_ratio": settings.warmup_lr / peak, "cos_min_ratio": settings.min_lr / peak}
-    else:
-        params |= {"warmup_min_lr": settings.warmup_lr, "warmup_max_lr": settings.lr}
-    kind = {"constant": "WarmupLR", "cosine": "WarmupCosineLR"}.get(settings.schedule, "WarmupDecayLR")
-    is_flat = settings.schedule == "constant" and not settings.warmup_steps
+    """Return the JSON's keys for everything but the layout, in groups that are rewritten together."""
     return engine_groups(config) | {
-        "optimizer": adam(config, "AdamW") | {"optimizer.params.weight_decay": settings.weight_decay},
-        "scheduler": {"scheduler": None if is_flat else {"type": kind, "params": params}},
+        "optimizer": optimizer_keys(config, "AdamW", with_weight_decay=True),
+        "scheduler": {"scheduler": _scheduler_section(config)},
     }
