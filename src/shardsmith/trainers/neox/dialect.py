@@ -1,4 +1,4 @@
-"""GPT-NeoX's files."""
+"""The dialect of GPT-NeoX's files: recognising them, reading them, and writing them as one YAML file."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -17,36 +17,52 @@ from shardsmith.trainers.common.uniting import unite
 from shardsmith.trainers.common.writing import changed_groups, yaml_text
 from shardsmith.trainers.deepspeed.dialect import foreign_names
 from shardsmith.trainers.neox import reading as neox
-from shardsmith.trainers.neox import writing
+from shardsmith.trainers.neox import tables, writing
 
 
 class NeoXFiles(Dialect):
-    name = kind = "neox"
-    suffix, takes_engine_json, needs_devices = ".yml", True, True
+    """GPT-NeoX's config, which may be spread over several files whose keys are united."""
+
+    name = "neox"
+    kind = "neox"
+    suffix = ".yml"
+    takes_engine_json = True
+    needs_devices = True
 
     def claims(self, values: dict[str, Any]) -> bool:
-        """Tell a NeoX file by half of its keys. Many tools have a `seed` or a `save`, and a fork adds its own."""
-        engines, others = foreign_names(values)
-        own = [name for name in others if neox.is_neox_key(name) and name not in ("wandb", "comet")]
-        return bool(own) and 2 * (len(own) + len(engines)) >= len(others) + len(engines)
+        """Recognise a NeoX file by half of its keys. Many tools have a `seed` or a `save`, and forks add new keys."""
+        deepspeed_names, other_names = foreign_names(values)
+        neox_names = [name for name in other_names if tables.is_neox_key(name) and name not in ("wandb", "comet")]
+        num_known = len(neox_names) + len(deepspeed_names)
+        num_names = len(other_names) + len(deepspeed_names)
+        return bool(neox_names) and 2 * num_known >= num_names
 
     def read(self, files: Files, overrides: list[Override], reading: Reading) -> None:
-        imported = reading.imported
-        imported.settings, origins, imported.document = unite(files.documents, overrides)
-        neox.read(imported.settings, origins, reading)
+        settings, origins, spellings = unite(files.documents, overrides)
+        reading.imported.settings = settings
+        reading.imported.document = spellings
+        neox.read(settings, origins, reading)
 
     def settings(self, config: AnyConfig, layout: Layout | None) -> dict[str, Any]:
-        config, given = with_shape(config), self.given(config)[1]
-        read = partial(neox.read, given, dict.fromkeys(given, "backend.settings"))
-        changes = changed_groups(config, read, lambda one: writing.setting_groups(one, given), not given)
-        return with_changes(given, changes | writing.layout_changes(config, layout, given))
+        """Return NeoX's settings for a config and a layout: the user's own, changed only where the config differs."""
+        shaped_config = with_shape(config)
+        _, user_settings = self.given(config)
+        read = partial(neox.read, user_settings, dict.fromkeys(user_settings, "backend.settings"))
+        write = partial(writing.setting_groups, settings=user_settings)
+        is_new = not user_settings
+        changes = changed_groups(shaped_config, read, write, is_new)
+        changes |= writing.layout_changes(shaped_config, layout, user_settings)
+        return with_changes(user_settings, changes)
 
     def write(self, config: AnyConfig, layout: Layout | None, path: Path, secrets: Secrets) -> dict[Path, str]:
+        """Return one YAML file, whose keys have hyphens or underscores as in the user's files."""
         spellings = self.document(config) or {}
-        return {path: yaml_text({spellings.get(name, name): v for name, v in self.settings(config, layout).items()})}
+        settings = {spellings.get(name, name): value for name, value in self.settings(config, layout).items()}
+        return {path: yaml_text(settings)}
 
     def remarks(self, config: AnyConfig, layout: Layout | None) -> Iterator[str]:
-        if not self.given(config)[1] and not writing.tokenizer_keys(with_shape(config)):
+        _, user_settings = self.given(config)
+        if not user_settings and not writing.tokenizer_keys(with_shape(config)):
             yield "NeoX needs a tokenizer. Set data.tokenizer, or add tokenizer_type and vocab_file."
 
 

@@ -10,39 +10,47 @@ from shardsmith.config.values import flatten
 from shardsmith.trainers.common.holding import MASKED_MEAN, Checkpoint, checkpoint_path, layout_in_files
 from shardsmith.trainers.deepspeed import checkpoints as deepspeed
 from shardsmith.trainers.deepspeed.ties import engine_ties
+from shardsmith.trainers.neox import tables
 
 
 def ties_of(config: Config, settings: Mapping[str, Any]) -> Iterator[Hold]:
-    own = Layout.of(config)
-    is_by_token = settings.get("moe_router_type") == "topk" and settings.get("moe_type") != "deepspeed"
-    if config.model.experts and not is_by_token:
-        keys = (
-            ["micro_batch", "sequence_parallel", "tp"]
-            if own.sequence_parallel
-            else ["micro_batch", "sequence_parallel"]
-        )
-        yield Hold(as_they_are(own, *keys), "NeoX routes the tokens of one micro batch on one rank together")
-    masks = {
-        "eod_mask_loss": config.data.mask_eod_loss,
-        "train_label_data_paths": settings.get("train_label_data_paths"),
-        "pack_impl": settings.get("pack_impl", "packed") != "packed",
-    }
-    if masking := [name for name, is_on in masks.items() if is_on]:
-        yield Hold(as_they_are(own, "micro_batch"), f"with {masking[0]}, {MASKED_MEAN}")
-    yield from engine_ties(config, own, splits_tensors=True)
+    """Yield a hold for each of NeoX's settings that makes what the job learns depend on the layout."""
+    own_layout = Layout.of(config)
+    routes_each_token_alone = settings.get("moe_router_type") == "topk" and settings.get("moe_type") != "deepspeed"
+    if config.model.experts and not routes_each_token_alone:
+        keys = ["micro_batch", "sequence_parallel"]
+        if own_layout.sequence_parallel:  # tp then decides which tokens a rank has
+            keys.append("tp")
+        cause = "NeoX routes the tokens of one micro batch on one rank together"
+        yield Hold(values=as_they_are(own_layout, *keys), cause=cause)
+    if masking_key := _key_that_masks_loss(config, settings):
+        yield Hold(values=as_they_are(own_layout, "micro_batch"), cause=f"with {masking_key}, {MASKED_MEAN}")
+    yield from engine_ties(config, own_layout, splits_tensors=True)
+
+
+def _key_that_masks_loss(config: Config, settings: Mapping[str, Any]) -> str | None:
+    """Name the first of NeoX's keys that leaves some tokens out of the loss, if there is one."""
+    if config.data.mask_eod_loss:
+        return tables.SETTINGS["data.mask_eod_loss"].name
+    if settings.get("train_label_data_paths"):
+        return "train_label_data_paths"
+    if settings.get("pack_impl", "packed") != "packed":
+        return "pack_impl"
+    return None
 
 
 def checkpoint_of(layout: Mapping[str, Any], has_optimizer: bool = True) -> Checkpoint:
-    """What a job with those layout keys saves."""
+    """Return what it takes to load the checkpoint that a job saves with these layout keys."""
     return deepspeed.engine_checkpoint(layout, ["tp", "pp"], has_optimizer=has_optimizer)
 
 
 def find_checkpoint(config: AnyConfig, settings: Mapping[str, Any]) -> Checkpoint | None:
+    """Return what it takes to load the checkpoint in NeoX's `load` folder, or None if there is none."""
     if not settings.get("load"):
         return None
     folder = checkpoint_path(config, settings["load"])
     if deepspeed.is_universal(folder) and flatten(dict(settings)).get(deepspeed.LOAD_UNIVERSAL):
-        return Checkpoint({}, "", folder)
+        return Checkpoint(values={}, conversion="", folder=folder)
     if not deepspeed.is_saved(folder):
         return None
     layout = layout_in_files(config)
@@ -50,6 +58,6 @@ def find_checkpoint(config: AnyConfig, settings: Mapping[str, Any]) -> Checkpoin
         return checkpoint_of(layout, has_optimizer=False)._replace(folder=folder)
     saved = deepspeed.read_saved(folder)
     layout |= saved.layout
-    if tp := saved.args.get("model_parallel_size"):
+    if tp := saved.args.get(tables.TP.name):
         layout |= {"tp": tp, "pp": max(1, saved.model_ranks // tp)}
     return checkpoint_of(layout)._replace(folder=folder)

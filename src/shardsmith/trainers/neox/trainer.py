@@ -1,4 +1,4 @@
-"""GPT-NeoX. Its own launcher, deepy.py, turns the file into what the ranks read."""
+"""Starts GPT-NeoX, for a trial or for training. Its launcher, deepy.py, turns our file into what the ranks read."""
 
 import hashlib
 import os
@@ -25,10 +25,11 @@ from shardsmith.trainers.common.trainer import Dialect, Trainer, without
 from shardsmith.trainers.common.writing import json_text, yaml_text
 from shardsmith.trainers.deepspeed.dialect import DEEPSPEED_JSON
 from shardsmith.trainers.deepspeed.trainer import OPTIMAL_JSON, for_trials, swap_folders
-from shardsmith.trainers.neox import holding
+from shardsmith.trainers.neox import holding, tables
 from shardsmith.trainers.neox.dialect import NEOX_FILES
 from shardsmith.trainers.neox.reading import keys_of, read_model
 
+# The keys by which a trial would touch the job's files or monitors, stop early, or start on other hosts.
 _NOT_IN_TRIALS = re.compile(
     r"""save | load | finetune | iteration | checkpoint_factor | save_interval | extra_save_iters
     | keep_last_n_checkpoints
@@ -37,17 +38,19 @@ _NOT_IN_TRIALS = re.compile(
     | hostfile | launcher | deepspeed_(slurm|mpi) | include | exclude | num_nodes | global_num_gpus | master_addr""",
     re.VERBOSE,
 )
+# The keys that name datasets, each by the path of its files without their endings.
 _DATA_PREFIXES = re.compile(r"data_path|(pos_)?(train|valid|test)_data_paths")
 
 
 def _with_linked_data(config: AnyConfig, settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """NeoX writes its index maps beside a dataset, so a trial reads each through links in `folder`."""
-    is_on_each_node = settings.get("use_shared_fs") is False  # so it may not be on this one
+    """Return settings that read each dataset through links in `folder`, as NeoX writes index maps beside a dataset."""
+    is_on_each_node = settings.get("use_shared_fs") is False  # so the data may not be on this node
     endings = [".bin", ".idx"]
-    if model := settings.get("precompute_model_name"):
-        endings += [f"_{model}.bin", f"_{model}.idx"]
+    if model_name := settings.get("precompute_model_name"):
+        endings += [f"_{model_name}.bin", f"_{model_name}.idx"]
 
-    def linked(prefix: str) -> str:
+    def link_dataset(prefix: str) -> str:
+        """Link a dataset's files into the folder, and return the prefix of the links."""
         source = job_path(config, prefix).absolute()
         if not is_on_each_node and not Path(f"{source}.idx").exists():
             return prefix  # for NeoX's error to name
@@ -58,39 +61,76 @@ def _with_linked_data(config: AnyConfig, settings: dict[str, Any], folder: Path)
             Path(f"{link}{ending}").symlink_to(f"{source}{ending}")
         return str(link)
 
-    changes: dict[str, Any] = {"use_shared_fs": True} if is_on_each_node else {}
+    changes: dict[str, Any] = {}
+    if is_on_each_node:
+        changes["use_shared_fs"] = True
     for name, value in settings.items():
-        if value and _DATA_PREFIXES.fullmatch(name):
-            changes[name] = linked(value) if isinstance(value, str) else [linked(prefix) for prefix in value]
+        if not value or not _DATA_PREFIXES.fullmatch(name):
+            continue
+        if isinstance(value, str):
+            changes[name] = link_dataset(value)
+        else:
+            changes[name] = [link_dataset(prefix) for prefix in value]
     return settings | changes
 
 
-def deepy_of(config: AnyConfig) -> Path:
+def _trial_settings(config: AnyConfig, settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Return the settings for a short trial in `folder`, which logs every step and neither validates nor saves."""
+    steps = trial_length(config)
+    settings = _with_linked_data(config, for_trials(settings, folder), folder / DATA_INDICES)
+    settings = {name: value for name, value in settings.items() if not _NOT_IN_TRIALS.fullmatch(name)}
+    return settings | {
+        tables.SETTINGS["train.steps"].name: steps,
+        "log_interval": 1,
+        "eval_interval": steps + 1,
+        "use_wandb": False,  # left out, it means yes wherever there is an API key
+        tables.DEVICES_PER_NODE: config.cluster.devices_per_node,
+        "master_port": free_port(),
+    }
+
+
+def _deepy_of(config: AnyConfig) -> Path:
+    """Return the path of NeoX's launcher, which lies beside its training script."""
     return script_of(config).with_name("deepy.py")
 
 
-def _on_several_nodes(config: AnyConfig, folder: Path) -> dict[str, Any]:
-    """deepy.py runs on the first, and reaches the others by itself."""
-    cluster, given = config.cluster, config.backend.settings
-    sizes = {"num_nodes": cluster.nodes, "num_gpus": cluster.devices_per_node}
+def _multi_node_keys(config: AnyConfig, folder: Path) -> dict[str, Any]:
+    """Return the keys with which deepy.py, run on the first node, reaches the others.
+
+    Under Slurm, this also writes a hostfile of the allocation into `folder`.
+    """
+    cluster = config.cluster
+    sizes = {tables.NODES: cluster.nodes, tables.DEVICES_PER_NODE: cluster.devices_per_node}
     if cluster.launcher == "ssh":
-        return sizes | {"hostfile": cluster.hostfile, "launcher": given.get("launcher", "pdsh")}
-    names = slurm.host_names(nodes) if (nodes := os.environ.get("SLURM_JOB_NODELIST")) else []
-    write_atomically(folder / "hostfile", "".join(f"{name} slots={cluster.devices_per_node}\n" for name in names))
-    return sizes | {"hostfile": str(folder / "hostfile"), "launcher": "slurm", "deepspeed_slurm": True}
+        return sizes | {"hostfile": cluster.hostfile, "launcher": config.backend.settings.get("launcher", "pdsh")}
+    node_list = os.environ.get("SLURM_JOB_NODELIST")
+    hosts = slurm.host_names(node_list) if node_list else []
+    hostfile = folder / "hostfile"
+    write_atomically(hostfile, "".join(f"{host} slots={cluster.devices_per_node}\n" for host in hosts))
+    return sizes | {"hostfile": str(hostfile), "launcher": "slurm", "deepspeed_slurm": True}
 
 
 class NeoX(MegatronLike):
-    kind, name, traits = "neox", "GPT-NeoX", "deepspeed"
-    has_mock_data, honours = False, ("run.stop_every",)
+    """GPT-NeoX, which runs Megatron's tensor parallelism on DeepSpeed's engine."""
+
+    kind = "neox"
+    name = "GPT-NeoX"
+    traits = "deepspeed"
+    has_mock_data = False
+    honours = ("run.stop_every",)
     offered = without(ON_DEEPSPEED, "offload", "expert_tp") | {"cp": [1], "ep": [1], "recompute": ["none", "full"]}
 
     def variant(self, config: AnyConfig, dialect: Dialect | None = None) -> Trainer:
-        layers, narrowed = str(NEOX_FILES.given(config)[1].get("attention_config")), NeoX()
-        if "mamba" in layers or "rwkv" in layers:
-            narrowed.offered = self.offered | {"zero": [0, 1, 2]} | ({"tp": [1]} if "rwkv" in layers else {})
-        narrowed.offloads = Offloads(config)
-        return narrowed
+        """Return the trainer for this job. Mamba and RWKV layers rule out ZeRO-3, and RWKV layers rule out tp."""
+        _, user_settings = NEOX_FILES.given(config)
+        layer_types = str(user_settings.get("attention_config"))
+        trainer = NeoX()
+        if "mamba" in layer_types or "rwkv" in layer_types:
+            trainer.offered = self.offered | {"zero": [0, 1, 2]}
+        if "rwkv" in layer_types:
+            trainer.offered = trainer.offered | {"tp": [1]}
+        trainer.offloads = Offloads(config)
+        return trainer
 
     def violations(self, layout: Layout, work: Workload) -> Iterator[Violation]:
         yield from super().violations(layout, work)
@@ -98,45 +138,50 @@ class NeoX(MegatronLike):
             yield Violation("zero", f"{self.name}'s experts need zero 0 or 1")
 
     def ties(self, config: AnyConfig) -> Iterator[Hold]:
-        return holding.ties_of(with_shape(config), NEOX_FILES.given(config)[1])
+        _, user_settings = NEOX_FILES.given(config)
+        return holding.ties_of(with_shape(config), user_settings)
 
     def find_checkpoint(self, config: AnyConfig) -> Checkpoint | None:
-        return holding.find_checkpoint(config, NEOX_FILES.given(config)[1])
+        _, user_settings = NEOX_FILES.given(config)
+        return holding.find_checkpoint(config, user_settings)
 
     def checkpoint_of(self, config: AnyConfig, layout: Layout) -> Checkpoint:
         return holding.checkpoint_of(layout.settings())
 
     def check_can_start(self, config: AnyConfig) -> None:
+        """Refuse a job that has no deepy.py, or whose model would read back from NeoX's keys as another one."""
         super().check_can_start(config)
-        if not deepy_of(config).is_file():
+        if not _deepy_of(config).is_file():
             raise config.blame("backend.entrypoint", "has no deepy.py beside it. Name NeoX's train.py.")
         config = with_any_vocabulary(with_shape(config))
         settings = NEOX_FILES.settings(config, None)
-        check_model(
-            config, self.name, partial(read_model, keys_of(settings, dict.fromkeys(settings, "backend.settings")))
-        )
+        keys = keys_of(settings, dict.fromkeys(settings, "backend.settings"))
+        check_model(config, self.name, partial(read_model, keys))
 
     def launch(self, config: AnyConfig, layout: Layout, folder: Path, is_trial: bool) -> Launch:
         settings = NEOX_FILES.settings(config, layout)
-        scratch = swap_folders(config, settings, folder) if is_trial else ()
+        scratch: tuple[Path, ...] = ()
         if is_trial:
-            steps = trial_length(config)
-            settings = _with_linked_data(config, for_trials(settings, folder), folder / DATA_INDICES)
-            settings = {name: value for name, value in settings.items() if not _NOT_IN_TRIALS.fullmatch(name)}
-            settings |= {"train_iters": steps, "log_interval": 1, "eval_interval": steps + 1}
-            settings["use_wandb"] = False  # left out, it means yes wherever there is a key
-            settings |= {"num_gpus": config.cluster.devices_per_node, "master_port": free_port()}
+            scratch = swap_folders(config, settings, folder)
+            settings = _trial_settings(config, settings, folder)
         if config.cluster.nodes > 1 and config.cluster.launcher != "local":
-            settings |= _on_several_nodes(config, folder)
+            settings |= _multi_node_keys(config, folder)
         return self._start(config, settings, folder)._replace(scratch=scratch)
 
     def _start(self, config: AnyConfig, settings: dict[str, Any], folder: Path) -> Launch:
-        write_atomically(path := folder / "neox.yml", yaml_text(settings))
-        script = script_of(config).with_name("train.py") if script_of(config) == deepy_of(config) else script_of(config)
-        return Launch([python_of(config), str(deepy_of(config)), str(script), str(path), *config.backend.args], {})
+        """Write the settings into `folder`, and return the start of deepy.py with that file."""
+        settings_file = folder / "neox.yml"
+        write_atomically(settings_file, yaml_text(settings))
+        deepy = _deepy_of(config)
+        script = script_of(config)
+        if script == deepy:  # the user has named the launcher as the entry point
+            script = script.with_name("train.py")
+        words = [python_of(config), str(deepy), str(script), str(settings_file), *config.backend.args]
+        return Launch(words=words, env={})
 
     def write_optimal(self, best: AnyConfig, layout: Layout, folder: Path) -> Launch | None:
-        if not best._imported or not best._imported.results_dir:  # which its `autotuning` block gives
+        """Leave the winner's files as DeepSpeed's tuner would, for a job whose files have an `autotuning` block."""
+        if not best._imported or not best._imported.results_dir:  # only that block gives a results_dir
             return None
         write_atomically(folder / OPTIMAL_JSON, json_text(DEEPSPEED_JSON.settings(best, layout)))
         if best.cluster.launcher == "slurm":  # a later allocation has other hosts, so the job's own keys name them

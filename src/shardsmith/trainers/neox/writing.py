@@ -1,4 +1,4 @@
-"""From native settings to changes in NeoX's keys, by dotted path. None removes a key."""
+"""Turns native settings into changes to NeoX's keys. A change is a dotted path and a value; None removes a key."""
 
 import math
 from collections.abc import Mapping
@@ -14,108 +14,177 @@ from shardsmith.trainers.common.corpus import validation_keys
 from shardsmith.trainers.common.offloading import changed_offload, is_offloaded
 from shardsmith.trainers.common.reading import Groups, plain_values, spelled_as
 from shardsmith.trainers.deepspeed import writing as deepspeed
-from shardsmith.trainers.neox.reading import SETTINGS, deviations
+from shardsmith.trainers.deepspeed.tables import OPTIMIZER_TYPE
+from shardsmith.trainers.neox import tables
+from shardsmith.trainers.neox.reading import GATED_WIDTH_FACTOR, std_by_init_method
 
 
 def layout_changes(config: Config, layout: Layout | None, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the changes that make NeoX's `settings` train in this layout. Without one, only the batch is set."""
+    changes = deepspeed.layout_changes(config, layout, settings)
     if layout is None:
-        return deepspeed.layout_changes(config, None, settings)
-    # One stage is 1 with DeepSpeed's pipeline engine, and 0 without. The engine refuses ZeRO-2 and 3.
-    one_stage = int(layout.zero < 2 and bool(settings.get("pipe_parallel_size")))
-    is_full = layout.recompute == "full"
-    changes = deepspeed.layout_changes(config, layout, settings) | {
-        "model_parallel_size": layout.tp,
-        "pipe_parallel_size": layout.pp if layout.pp > 1 else one_stage,
-        "checkpoint_activations": is_full,
-    }
-    is_moved, kind = changed_offload(config, layout, settings), str(flatten(settings).get("optimizer.type", "adam"))
-    if is_moved is not None and kind.lower() in (("adam",) if is_moved else ("cpu_adam", "cpu_torch_adam")):
-        changes["optimizer.type"] = "cpu_adam" if is_moved else "Adam"
-    if layout.sequence_parallel or "sequence_parallel" in settings:
-        changes["sequence_parallel"] = layout.sequence_parallel
-    return changes | ({"checkpoint_num_layers": layout.recompute_layers} if is_full else {})
+        return changes
+    changes[tables.TP.name] = layout.tp
+    changes[tables.PP] = _pipe_parallel_size(layout, settings)
+    changes[tables.RECOMPUTE] = layout.recompute == "full"
+
+    # Offloading needs the Adam that runs on the CPU.
+    should_offload = changed_offload(config, layout, settings)  # None where the settings need no change
+    optimizer_type = str(flatten(settings).get(OPTIMIZER_TYPE, "adam")).lower()
+    if should_offload and optimizer_type == "adam":
+        changes[OPTIMIZER_TYPE] = "cpu_adam"
+    elif should_offload is False and optimizer_type in ("cpu_adam", "cpu_torch_adam"):
+        changes[OPTIMIZER_TYPE] = "Adam"
+
+    if layout.sequence_parallel or tables.SEQUENCE_PARALLEL in settings:
+        changes[tables.SEQUENCE_PARALLEL] = layout.sequence_parallel
+    if layout.recompute == "full":
+        changes[tables.RECOMPUTE_LAYERS] = layout.recompute_layers
+    return changes
 
 
-def _initialisation(shape: Shape) -> dict[str, Any]:
-    """One `init_method_std` serves both methods."""
-    residual = shape.residual_std
-    tried = [
-        (std, first, second)
-        for std in (shape.init_std, residual * math.sqrt(2 * shape.layers), residual)
-        for first, one in deviations(shape.hidden, shape.layers, std).items()
-        for second, other in deviations(shape.hidden, shape.layers, std).items()
-        if math.isclose(one, shape.init_std) and math.isclose(other, residual)
-    ]
-    choice = tried[0] if tried else (shape.init_std, "normal", "scaled_normal")
-    return dict(zip(["init_method_std", "init_method", "output_layer_init_method"], choice, strict=True))
-
-
-def tokenizer_keys(config: Config) -> dict[str, Any]:
-    """Empty for bytes, which is only our default."""
-    name = tokenizer_for_others(config.data.tokenizer)
-    merges = config.data.merge_file
-    if name == "bytes":
-        return {}
-    kind = "GPT2BPETokenizer" if merges else "HFTokenizer" if name.endswith(".json") else "HFGPT2Tokenizer"
-    if not merges and (inside := Path(name, "tokenizer.json")).is_file():
-        kind, name = "HFTokenizer", str(inside)
-    return {"tokenizer_type": kind, "vocab_file": name, "merge_file": merges}
+def _pipe_parallel_size(layout: Layout, settings: Mapping[str, Any]) -> int:
+    """Return pp as NeoX states it: a single stage is 1 with DeepSpeed's pipeline engine, and 0 without."""
+    if layout.pp > 1:
+        return layout.pp
+    keeps_pipeline_engine = settings.get(tables.PP) and layout.zero < 2  # the engine refuses ZeRO-2 and 3
+    return 1 if keeps_pipeline_engine else 0
 
 
 def setting_groups(config: Config, settings: Mapping[str, Any]) -> Groups:
-    """All but the layout."""
-    shape, data, optimizer = Shape.of(config), config.data, config.optimizer
-    values = plain_values(config, shape, SETTINGS)
-    values["model.kv_heads"] = None if shape.kv_heads == shape.heads else shape.kv_heads
-    groups = {key: {spelled_as(SETTINGS[key], settings): value} for key, value in values.items()}
-    is_rms, is_blend = shape.norm == "rms", len(data.paths) > 1
-    # NeoX splits no blend, and wants paths for all three parts. Without held-out ones, it must not validate.
-    has_held_out = is_blend and set(settings.get("valid_data_paths") or data.paths).isdisjoint(data.paths)
-    parts = ["train"] if has_held_out else ["train", "valid", "test"]
-    length = optimizer.decay_steps or config.train.steps
+    """Return NeoX's keys for everything but the layout, in groups that are rewritten together.
+
+    `settings` are the user's own. The order of the groups is that of the keys in a new file.
+    """
+    shape = Shape.of(config)
+    groups = _plain_groups(config, shape, settings)
     groups |= deepspeed.engine_groups(config)
-    groups["precision"] |= {"precision": config.train.precision.replace("bf", "bfloat")}
-    return groups | {
+    groups["precision"]["precision"] = config.train.precision.replace("bf16", "bfloat16")
+    groups |= _model_groups(config, shape)
+    groups |= _run_groups(config, settings)
+    return groups
+
+
+def _plain_groups(config: Config, shape: Shape, settings: Mapping[str, Any]) -> Groups:
+    """Return a group for each plain key, in the spelling that the user's files have."""
+    values = plain_values(config, shape, tables.SETTINGS)
+    values["model.kv_heads"] = None if shape.kv_heads == shape.heads else shape.kv_heads
+    return {key: {spelled_as(tables.SETTINGS[key], settings): value} for key, value in values.items()}
+
+
+def _model_groups(config: Config, shape: Shape) -> Groups:
+    """Return the groups of keys for the model and its tokenizer."""
+    attention_type = "flash" if config.backend.flash_attention else "global"
+    earlier_keys = None  # NeoX has one window for all layers, and does not count a query's own key
+    if shape.window and not shape.full_attention_layers:
+        earlier_keys = shape.window - 1
+    return {
         "mlp": {
             "activation": "swiglu" if shape.gated else "gelu",
             "bias_gelu_fusion": shape.activation == "gelu_tanh",
-            "intermediate_size": shape.ffn_hidden * (3 if shape.gated else 1),
-            "use_bias_in_mlp": shape.mlp_bias,
-            **dict.fromkeys(["mlp_type", "mlp_multiple_of", "expansion_factor"]),
+            "intermediate_size": shape.ffn_hidden * GATED_WIDTH_FACTOR if shape.gated else shape.ffn_hidden,
+            tables.MLP_BIAS: shape.mlp_bias,
+            # The other keys that decide the width are removed.
+            "mlp_type": None,
+            "mlp_multiple_of": None,
+            "expansion_factor": None,
         },
         "experts": {
-            "moe_num_experts": shape.experts or None,
-            "moe_top_k": shape.top_k or None,
+            tables.EXPERTS: shape.experts or None,
+            tables.TOP_K: shape.top_k or None,
             "moe_expert_interval": shape.layers // shape.expert_layers if shape.dense_layers else None,
         },
         "tokenizer": tokenizer_keys(config),
-        "norm": {"norm": f"{shape.norm}norm", "rms_norm_epsilon" if is_rms else "layernorm_epsilon": shape.norm_eps},
-        "positions": {"pos_emb": shape.positions, "max_position_embeddings": max(shape.max_positions, shape.seq_len)},
-        "attention": {"attention_config": [[["flash" if config.backend.flash_attention else "global"], shape.layers]]},
-        "window": {
-            "sliding_window_width": shape.window - 1 if shape.window and not shape.full_attention_layers else None
-        },
-        "tying": {"no_weight_tying": not shape.tied_embeddings},
-        "initialisation": _initialisation(shape),
+        "norm": {tables.NORM: f"{shape.norm}norm", tables.NORM_EPS[shape.norm].name: shape.norm_eps},
+        "positions": {tables.POSITIONS: shape.positions, tables.MAX_POSITIONS: max(shape.max_positions, shape.seq_len)},
+        "attention": {"attention_config": [[[attention_type], shape.layers]]},
+        "window": {tables.WINDOW: earlier_keys},
+        "tying": {tables.UNTIED_EMBEDDINGS: not shape.tied_embeddings},
+        "initialisation": _initialisation_keys(shape),
         "vocabulary": {"padded_vocab_size": shape.vocab},
-        "paths": {
-            "data_path": data.paths[0] if len(data.paths) == 1 else None,
-            **{f"{part}_data_paths": data.paths if is_blend else None for part in parts},
-            **{f"{part}_data_weights": data.weights if is_blend else None for part in parts},
-            "weight_by_num_documents": (is_blend and not data.weights) or None,
-        },
-        "optimizer": deepspeed.adam(config, "cpu_adam" if is_offloaded(flatten(settings)) else "Adam"),
-        "schedule": {
-            "lr_decay_style": optimizer.schedule if optimizer.schedule in ("constant", "linear") else "cosine",
-            "lr_decay_iters": optimizer.decay_steps,
-            "warmup": min(1.0, optimizer.warmup_steps / length),
-        },
-        "validation": validation_keys(config) | ({"eval_iters": 0} if is_blend and not has_held_out else {}),
-        "wandb": {"use_wandb": bool(config.run.wandb_project), "wandb_project": config.run.wandb_project},
-        "milestones": {"extra_save_iters": config.run.keep_steps or None},
+    }
+
+
+def tokenizer_keys(config: Config) -> dict[str, Any]:
+    """Return the keys that name the tokenizer. There are none for the byte tokenizer, which is only our default."""
+    vocab_file = tokenizer_for_others(config.data.tokenizer)
+    merge_file = config.data.merge_file
+    if vocab_file == "bytes":
+        return {}
+    if merge_file:
+        tokenizer_type = "GPT2BPETokenizer"
+    elif (file_in_folder := Path(vocab_file, "tokenizer.json")).is_file():
+        tokenizer_type = "HFTokenizer"
+        vocab_file = str(file_in_folder)
+    elif vocab_file.endswith(".json"):
+        tokenizer_type = "HFTokenizer"
+    else:
+        tokenizer_type = "HFGPT2Tokenizer"
+    return {"tokenizer_type": tokenizer_type, "vocab_file": vocab_file, "merge_file": merge_file}
+
+
+def _initialisation_keys(shape: Shape) -> dict[str, Any]:
+    """Choose the two methods of initialisation that give the model's standard deviations, or else NeoX's defaults.
+
+    One `init_method_std` serves both methods, so each value that either method could need is tried.
+    """
+    unscaled_residual_std = shape.residual_std * math.sqrt(2 * shape.layers)  # what `scaled_normal` would need
+    for std in (shape.init_std, unscaled_residual_std, shape.residual_std):
+        std_of = std_by_init_method(shape.hidden, shape.layers, std)
+        methods = [method for method in std_of if math.isclose(std_of[method], shape.init_std)]
+        residual_methods = [method for method in std_of if math.isclose(std_of[method], shape.residual_std)]
+        if methods and residual_methods:
+            return {"init_method_std": std, "init_method": methods[0], "output_layer_init_method": residual_methods[0]}
+    return {"init_method_std": shape.init_std, "init_method": "normal", "output_layer_init_method": "scaled_normal"}
+
+
+def _run_groups(config: Config, settings: Mapping[str, Any]) -> Groups:
+    """Return the groups of keys for the data, the optimizer, the logging and the cluster."""
+    # NeoX splits no blend, and wants paths for all three parts. Without held-out ones, it must not validate.
+    paths = config.data.paths
+    is_blend = len(paths) > 1
+    has_held_out = is_blend and set(settings.get("valid_data_paths") or paths).isdisjoint(paths)
+    parts = ["train"] if has_held_out else ["train", "valid", "test"]
+    validation = validation_keys(config)
+    if is_blend and not has_held_out:
+        validation = validation | {"eval_iters": 0}
+
+    optimizer_type = "cpu_adam" if is_offloaded(flatten(settings)) else "Adam"
+    wandb_project = config.run.wandb_project
+    return {
+        "paths": _path_keys(config, parts),
+        "optimizer": deepspeed.optimizer_keys(config, optimizer_type, with_weight_decay=False),  # a plain key here
+        "schedule": _schedule_keys(config),
+        "validation": validation,
+        "wandb": {"use_wandb": bool(wandb_project), tables.WANDB["run.wandb_project"].name: wandb_project},
+        "milestones": {tables.KEEP_STEPS: config.run.keep_steps or None},
         "cluster": {
-            "num_nodes": config.cluster.nodes if config.cluster.nodes > 1 else None,
-            "num_gpus": config.cluster.devices_per_node,
+            tables.NODES: config.cluster.nodes if config.cluster.nodes > 1 else None,
+            tables.DEVICES_PER_NODE: config.cluster.devices_per_node,
             "global_num_gpus": config.num_devices if "global_num_gpus" in settings else None,
         },
+    }
+
+
+def _path_keys(config: Config, parts: list[str]) -> dict[str, Any]:
+    """Return the keys for the data: `data_path` for one dataset, or for a blend the paths and weights of each part."""
+    data = config.data
+    is_blend = len(data.paths) > 1
+    keys: dict[str, Any] = {"data_path": data.paths[0] if len(data.paths) == 1 else None}
+    for part in parts:
+        keys[f"{part}_data_paths"] = data.paths if is_blend else None
+    for part in parts:
+        keys[f"{part}_data_weights"] = data.weights if is_blend else None
+    keys["weight_by_num_documents"] = True if is_blend and not data.weights else None
+    return keys
+
+
+def _schedule_keys(config: Config) -> dict[str, Any]:
+    """Return the keys for the learning rate's schedule. A schedule that NeoX lacks is written as cosine."""
+    optimizer = config.optimizer
+    schedule_steps = optimizer.decay_steps or config.train.steps
+    return {
+        tables.SCHEDULE: optimizer.schedule if optimizer.schedule in ("constant", "linear") else "cosine",
+        tables.DECAY_STEPS.name: optimizer.decay_steps,
+        tables.WARMUP_FRACTION: min(1.0, optimizer.warmup_steps / schedule_steps),
     }
