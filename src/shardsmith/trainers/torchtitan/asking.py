@@ -1,4 +1,4 @@
-"""Asks the user's installation what a job is. That runs their code."""
+"""Asks the user's installation of torchtitan what a job is, by running `probe.py` in it. That runs their code."""
 
 import json
 import os
@@ -12,35 +12,45 @@ from shardsmith.errors import InputError
 from shardsmith.trainers.common.launch import Launch, python_of
 from shardsmith.trainers.torchtitan import probe
 
-_SECONDS = 600  # its imports are slow on a shared file system
+_TIMEOUT_SECONDS = 600  # torchtitan's imports are slow on a shared file system
+_MAX_CAUSE_CHARS = 500
 NEEDS_TRUST = (
     "Asking your installation of torchtitan runs its code, which only `tune` and `train` do by themselves. "
     "If you trust it, pass --trust-remote-code."
 )
 
 
-def ask(where: AnyConfig, args: list[str]) -> dict[str, Any]:
-    """`where` has the `backend` keys that say how to run it."""
+def ask(config: AnyConfig, args: list[str]) -> dict[str, Any]:
+    """Return the settings that torchtitan makes of these arguments. The config's `backend` keys say how to run it."""
     # With -c, the working folder comes first on the path, as it does for `-m torchtitan.train`.
-    launch = Launch([python_of(where), "-c", Path(probe.__file__).read_text(), *args], {})
-    words, env = launch.programs(where)[0]
+    launch = Launch(words=[python_of(config), "-c", Path(probe.__file__).read_text(), *args], env={})
+    words, env = launch.programs(config)[0]
     try:
-        done = subprocess.run(
-            words, env=os.environ | env, cwd=where.backend.workdir, capture_output=True, text=True, timeout=_SECONDS
+        result = subprocess.run(
+            words,
+            env=os.environ | env,
+            cwd=config.backend.workdir,
+            capture_output=True,
+            text=True,
+            timeout=_TIMEOUT_SECONDS,
         )
     except OSError as error:
         cause = f"{error.filename}: {error.strerror}"
     except subprocess.TimeoutExpired:
-        cause = f"no answer in {_SECONDS} s"
+        cause = f"no answer in {_TIMEOUT_SECONDS} s"
     else:
-        if probe.MARK in done.stdout:
-            return json.JSONDecoder().raw_decode(done.stdout.rpartition(probe.MARK)[2])[0]
-        cause = _cause(done.stderr or done.stdout)
-    place = "See backend.workdir, the folder that holds its package, and backend.python."
-    raise InputError(f"torchtitan could not be asked about this job: {cause}\n{place}")
+        if probe.MARK in result.stdout:
+            _, _, after_mark = result.stdout.rpartition(probe.MARK)
+            answer, _ = json.JSONDecoder().raw_decode(after_mark)  # other output may follow the JSON
+            return answer
+        cause = _cause(result.stderr or result.stdout)
+    remedy = "See backend.workdir, the folder that holds its package, and backend.python."
+    raise InputError(f"torchtitan could not be asked about this job: {cause}\n{remedy}")
 
 
 def _cause(output: str) -> str:
-    """Its parser draws a box around a refusal. Any other error is the last line."""
-    boxed = re.findall(r"^│(.*)│$", output, re.MULTILINE)
-    return " ".join(" ".join(boxed or output.strip().splitlines()[-1:]).replace("─", "").split())[:500]
+    """Pick the error out of a failed probe's output: the box that torchtitan's parser draws, or else the last line."""
+    boxed_lines = re.findall(r"^│(.*)│$", output, re.MULTILINE)
+    lines = boxed_lines or output.strip().splitlines()[-1:]
+    words = " ".join(lines).replace("─", "").split()
+    return " ".join(words)[:_MAX_CAUSE_CHARS]

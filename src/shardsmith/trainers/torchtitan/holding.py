@@ -9,6 +9,7 @@ from shardsmith.config.layout import Layout
 from shardsmith.config.settings import AnyConfig
 from shardsmith.trainers.common.holding import Checkpoint, checkpoint_path, layout_in_files
 from shardsmith.trainers.common.pickles import distributed_entries
+from shardsmith.trainers.torchtitan import tables
 from shardsmith.trainers.torchtitan.job import TitanJob
 
 _CONVERSION = (
@@ -18,50 +19,61 @@ _CONVERSION = (
 
 
 def ties_of(config: AnyConfig, job: TitanJob) -> Iterator[Hold]:
-    """Measured on 0.2.2. A gradient of another scale changes what `max_norm` clips."""
+    """Yield holds on the layout keys that change the scale of torchtitan 0.2's gradient, as measured on 0.2.2.
+
+    A gradient of another scale changes what `max_norm` clips.
+    """
     if job.is_function:
         return
-    own = Layout.of(config)
-    yield Hold(as_they_are(own, "pp"), "torchtitan 0.2 divides the gradient by the tokens only without a pipeline")
-    keeps_a_pipeline = own.pp > 1 and config.tune.space.pp is None
-    if keeps_a_pipeline or config.num_devices == 1:  # so there is no DDP
+    own_layout = Layout.of(config)
+    cause = "torchtitan 0.2 divides the gradient by the tokens only without a pipeline"
+    yield Hold(values=as_they_are(own_layout, "pp"), cause=cause)
+
+    keeps_a_pipeline = own_layout.pp > 1 and config.tune.space.pp is None
+    if keeps_a_pipeline or config.num_devices == 1:  # so no layout uses DDP
         return
     cause = "torchtitan 0.2 divides the gradient by dp once more with DDP, which is zero 0"
-    if config.layout.zero == 0 and own.num_devices == own.dp:
-        yield Hold(as_they_are(own, "zero", "tp", "cp"), cause)
+    uses_ddp = config.layout.zero == 0 and own_layout.num_devices == own_layout.dp
+    if uses_ddp:
+        yield Hold(values=as_they_are(own_layout, "zero", "tp", "cp"), cause=cause)
     else:
-        yield Hold({"zero": [1, 2, 3]}, cause)
+        yield Hold(values={"zero": [1, 2, 3]}, cause=cause)
 
 
 def checkpoint_of(job: TitanJob, dp: int) -> Checkpoint:
-    """What a job with that many data parallel ranks saves."""
+    """Return what it takes to load the checkpoint that a job saves with this many data parallel ranks."""
     if "dataloader" in (job["checkpoint.exclude_from_loading"] or []):
-        return Checkpoint({}, "")
-    return Checkpoint({"dp": [dp]}, _CONVERSION)
+        return Checkpoint(values={}, conversion="")
+    return Checkpoint(values={"dp": [dp]}, conversion=_CONVERSION)
 
 
 def find_checkpoint(config: AnyConfig, job: TitanJob) -> Checkpoint | None:
-    """The one that the job would load: its own, or else the one that it starts from."""
-    if not job["checkpoint.enable"]:
+    """Find the checkpoint that the job would load: one that it has saved, or else the one that it starts from."""
+    if not job[tables.SAVES]:
         return None
-    root = checkpoint_path(config, job["job.dump_folder"] or "outputs") / (job["checkpoint.folder"] or "checkpoint")
-    steps = {int(found[1]): folder for folder in root.glob("step-*") if (found := _saved_step(folder))}
-    if steps:
-        folder = steps.get(job["checkpoint.load_step"]) or steps[max(steps)]
+    dump_folder = checkpoint_path(config, job["job.dump_folder"] or "outputs")
+    saved = _saved_checkpoints(dump_folder / (job["checkpoint.folder"] or "checkpoint"))
+    if saved:
+        folder = saved.get(job["checkpoint.load_step"]) or saved[max(saved)]
         is_model_only = folder.name == "step-0"
     elif job["checkpoint.initial_load_path"]:
         folder = checkpoint_path(config, job["checkpoint.initial_load_path"])
         is_model_only = job["checkpoint.initial_load_model_only"] is not False
     else:
         return None
+
     entries = distributed_entries(folder)
-    ranks = [name for name in entries if name.startswith("dataloader.dp_rank_")]
-    if is_model_only or (entries and not ranks):
-        return Checkpoint({}, "", folder)
-    dp = len(ranks) or layout_in_files(config).get("dp", 1)
+    loader_states = [name for name in entries if name.startswith("dataloader.dp_rank_")]
+    if is_model_only or (entries and not loader_states):  # any layout can load it
+        return Checkpoint(values={}, conversion="", folder=folder)
+    dp = len(loader_states) or layout_in_files(config).get("dp", 1)
     return checkpoint_of(job, dp)._replace(folder=folder)
 
 
-def _saved_step(folder: Path) -> re.Match[str] | None:
-    """Matches the folder's name, if it holds a whole checkpoint."""
-    return re.fullmatch(r"step-(\d+)", folder.name) if (folder / ".metadata").is_file() else None
+def _saved_checkpoints(root: Path) -> dict[int, Path]:
+    """Return the folders under `root` that hold a whole checkpoint, by step."""
+    folders = {}
+    for folder in root.glob("step-*"):
+        if (folder / ".metadata").is_file() and (step := re.fullmatch(r"step-(\d+)", folder.name)):
+            folders[int(step[1])] = folder
+    return folders

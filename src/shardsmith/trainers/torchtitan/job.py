@@ -9,62 +9,93 @@ from shardsmith.config.documents import with_changes
 from shardsmith.config.values import flatten
 from shardsmith.trainers.torchtitan import arguments
 from shardsmith.trainers.torchtitan.flavours import FLAVOURS, Flavour
-from shardsmith.trainers.torchtitan.tables import CONFIG_FILE, DEFAULTS, RENAMED
+from shardsmith.trainers.torchtitan.tables import CONFIG_FILE, DEFAULTS, MODEL_FLAVOR, MODEL_NAME, RENAMED
 
-ASKED = "model_spec"  # among the settings: the flavour, if the installation was asked for it
+PROBED_FLAVOUR = "model_spec"  # the key among a job's settings that holds the flavour, if the installation was asked
+_OLD_PREFIXES = {new: old for old, new in RENAMED.items()}
 
 
-def _renamed(key: str, starts: Mapping[str, str]) -> str:
-    return next((new + key.removeprefix(old) for old, new in starts.items() if key.startswith(old)), key)
+def backend_settings(native_values: Mapping[str, Any]) -> dict[str, Any]:
+    """Pick the keys under `backend.settings` out of dotted native keys, and return them without that prefix."""
+    prefix = "backend.settings."
+    return {key.removeprefix(prefix): value for key, value in native_values.items() if key.startswith(prefix)}
+
+
+def _renamed(key: str, prefixes: Mapping[str, str]) -> str:
+    """Replace the first of these prefixes that the key starts with."""
+    for prefix, replacement in prefixes.items():
+        if key.startswith(prefix):
+            return replacement + key.removeprefix(prefix)
+    return key
 
 
 @dataclass(frozen=True)
 class TitanJob:
-    settings: dict[str, Any]
+    """A torchtitan job's settings and flags. `job[key]` gives the value in effect, under 0.2's name for the key."""
+
+    settings: dict[str, Any]  # nested, from a TOML file or from asking the installation
     args: list[str]
 
     @cached_property
     def flags(self) -> dict[str, Any]:
+        """The values that the job's arguments set, by dotted key."""
         return arguments.parse(self.args)
 
     @property
     def is_function(self) -> bool:
-        """Whether its config is one, as from 0.3 on."""
+        """Whether the job's config is a Python function, as it is from 0.3 on."""
         return "module" in self.flags
 
     @property
     def file_settings(self) -> dict[str, Any]:
-        return with_changes(self.settings, {ASKED: None})
+        """The settings that torchtitan itself takes, which are all but the probed flavour."""
+        return with_changes(self.settings, {PROBED_FLAVOUR: None})
 
     def old_name(self, key: str) -> str:
-        return _renamed(key, {new: old for old, new in RENAMED.items()}) if self.is_function else key
+        """Return 0.2's name for one of this job's keys."""
+        return _renamed(key, _OLD_PREFIXES) if self.is_function else key
 
     @cached_property
     def stated(self) -> dict[str, Any]:
-        """Under 0.2's names."""
+        """Every value that the settings or the flags state, under 0.2's names. Empty sections are left out."""
         values = flatten(self.file_settings) | self.flags
-        return {self.old_name(key): value for key, value in values.items() if value != {}}  # an empty section
+        return {self.old_name(key): value for key, value in values.items() if value != {}}
 
     def __getitem__(self, key: str) -> Any:
         return self.stated.get(key, DEFAULTS.get(key))
 
     @property
     def flavour(self) -> Flavour | None:
-        stock = {} if self.is_function else FLAVOURS.get(str(self["model.name"]), {})
-        return self.settings.get(ASKED) or stock.get(str(self["model.flavor"]))
+        """The job's model: what the installation answered, or else the stock model of 0.2 that the job names."""
+        if probed := self.settings.get(PROBED_FLAVOUR):
+            return probed
+        if self.is_function:
+            return None
+        return FLAVOURS.get(str(self[MODEL_NAME]), {}).get(str(self[MODEL_FLAVOR]))
 
-    def _news(self, changes: Mapping[str, Any]) -> dict[str, Any]:
-        """A switch that is not set is off."""
-        return {key: new for key, new in changes.items() if new != self[key] and (new is not False or self[key])}
+    def _effective_changes(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the changes that differ from the values in effect. A switch that is not set counts as off."""
+        effective = {}
+        for key, value in changes.items():
+            is_off_already = value is False and not self[key]
+            if value != self[key] and not is_off_already:
+                effective[key] = value
+        return effective
 
     def with_flags(self, changes: Mapping[str, Any]) -> "TitanJob":
-        """A flag cannot say an empty list, so that changes the settings."""
-        names = RENAMED if self.is_function else {}
-        news = {_renamed(key, names): value for key, value in self._news(changes).items()}
-        emptied = {key: news.pop(key) for key, value in list(news.items()) if value == []}
-        args = arguments.with_values(arguments.without(self.args, *emptied), news, self.is_function)
-        return TitanJob(with_changes(self.settings, emptied), args)
+        """Return the job with changes made by flags. No flag can say an empty list, so that goes into the settings."""
+        flag_values = {}
+        emptied = {}
+        for old_name, value in self._effective_changes(changes).items():
+            key = _renamed(old_name, RENAMED) if self.is_function else old_name
+            if value == []:
+                emptied[key] = value
+            else:
+                flag_values[key] = value
+        args = arguments.without(self.args, *emptied)
+        args = arguments.with_values(args, flag_values, has_choices=self.is_function)
+        return TitanJob(settings=with_changes(self.settings, emptied), args=args)
 
     def as_file(self, changes: Mapping[str, Any]) -> dict[str, Any]:
-        """With the flags worked in."""
-        return with_changes(self.file_settings, self.flags | self._news(changes) | {CONFIG_FILE: None})
+        """Return the settings of a TOML file that says the whole job, with its flags and these changes worked in."""
+        return with_changes(self.file_settings, self.flags | self._effective_changes(changes) | {CONFIG_FILE: None})

@@ -1,25 +1,29 @@
-"""A torchtitan log as a row of a table of runs, with what it measured."""
+"""Reads a torchtitan log as one row of a table of past runs: the job's settings, and what it measured."""
 
+import math
 import re
 import statistics
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from shardsmith.errors import InputError
-from shardsmith.trainers.torchtitan.flavours import FLAVOURS
+from shardsmith.trainers.torchtitan.flavours import FLAVOURS, SIZES
 
-_HEAD_BYTES = 2**24
-_SIGN = "Trainer is initialized with"
+_HEAD_BYTES = 2**24  # how far into a file to look for the line that marks it as a log
+_MAX_LINE_CHARS = 2000
+_INITIALIZED = "Trainer is initialized with"
 _START = "Starting job:"
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
-# Its memory is negative where the device keeps no count.
+# A step's number, memory and tokens per second. The memory is negative where the device keeps no count.
 _STEP = re.compile(r"(?<!validate )step: +(\d+) +loss: .*memory: +(-?[\d.]+)GiB.*\btps: ([\d,]+)")
+# What the other lines say about the run.
 _FACTS = {
     "model": r"Building (\w+) ([\w.-]+?) ?with ",
     "card": r"capacity: (.+) with ([\d.]+)GiB memory",
     "degrees": r"Building device mesh with parallelism: (.*)",
     "mesh": r"Building \d-D device mesh with \[(.*)\], \[(.*)\]",  # before 0.2.1
-    "batch": _SIGN + r" local batch size (\d+), global batch size (\d+),.* sequence length (\d+)",
+    "batch": _INITIALIZED + r" local batch size (\d+), global batch size (\d+),.* sequence length (\d+)",
     "recompute": r"Applied (selective|full) activation checkpointing",
     "pipeline": r"Using pipeline schedule (\w+) with (\d+) microbatches and (\d+) stages",
     "fp8": r"(?:Float8|MX) (?:training active with recipe )?(tensorwise|rowwise|mxfp8)",
@@ -28,76 +32,134 @@ _FACTS = {
     "oom": r"OutOfMemoryError|out of memory",
 }
 _PATTERNS = {name: re.compile(pattern) for name, pattern in _FACTS.items()}
-_COLUMNS = {
-    **{name: name for name in ("layers", "hidden", "heads", "kv_heads", "head_dim", "ffn_hidden", "vocab", "experts")},
-    **{name: name for name in ("top_k", "dense_ffn_hidden", "q_lora_rank", "kv_lora_rank", "tied_embeddings")},
-    **{"rotary_head_dim": "qk_rope_dim", "value_head_dim": "v_head_dim", "window": "sliding_window"},
-}
+# The keys of a flavour that the table has columns for, under the same name or under another.
+_SAME_COLUMNS = (*SIZES, "experts", "top_k", "dense_ffn_hidden", "q_lora_rank", "kv_lora_rank", "tied_embeddings")
+_RENAMED_COLUMNS = {"rotary_head_dim": "qk_rope_dim", "value_head_dim": "v_head_dim", "window": "sliding_window"}
+
+Facts = dict[str, re.Match[str]]  # the last match of each pattern that was seen
+
+
+@dataclass
+class _Run:
+    """What the log says about one start of a job."""
+
+    facts: Facts = field(default_factory=dict)
+    rates: dict[int, int] = field(default_factory=dict)  # by step: tokens per second and device
+    peak_gib: float = 0.0
 
 
 def is_log(path: Path) -> bool:
+    """Tell whether a file is a torchtitan log."""
     with path.open("rb") as file:
-        return _SIGN.encode() in file.read(_HEAD_BYTES)
-
-
-def _model(name: str, flavor: str, path: Path) -> dict[str, Any]:
-    if (flavour := FLAVOURS.get(name, {}).get(flavor)) is None:
-        raise InputError(f"{path} trains {name} {flavor}, which is no stock model. Give its runs as a table.")
-    cells = {column: flavour[key] for key, column in _COLUMNS.items() if key in flavour}
-    cells["head_dim"] -= flavour.get("rotary_head_dim", 0)
-    cells["shared_expert_ffn"] = flavour.get("shared_experts", 0) * flavour["ffn_hidden"]
-    return cells | {"dense_layers": len(flavour.get("dense_layers", [])), "gated_mlp": True}
-
-
-def _layout(facts: dict[str, re.Match[str]], local_batch: int) -> dict[str, Any]:
-    pairs = re.findall(r"(\w+)=(\d+)", facts["degrees"][1]) if "degrees" in facts else []
-    if "mesh" in facts:
-        pairs = list(zip(re.findall(r"\w+", facts["mesh"][1]), re.findall(r"\d+", facts["mesh"][2]), strict=False))
-    degrees = {name: int(size) for name, size in pairs}
-    cells: dict[str, Any] = {key: degrees.get(key, 1) for key in ("tp", "pp", "cp", "ep")}
-    cells["dp"] = degrees.get("dp_replicate", 1)
-    for name in ("dp_shard", "dp_shard_mod_ep", "dp_shard_in_ep"):
-        cells["dp"] *= degrees.get(name, 1)
-    cells |= {"expert_tp": degrees.get("etp") if cells["ep"] > 1 else None, "sequence_parallel": cells["tp"] > 1}
-    cells |= {"zero_stage": 0 if "ddp" in facts else 2 if cells["pp"] > 1 else 3, "micro_batch": local_batch}
-    if pipeline := facts.get("pipeline"):
-        name, virtual = pipeline[1].lower(), max(1, int(pipeline[3]) // cells["pp"])
-        usual = "gpipe" if name in ("gpipe", "loopedbfs") else "interleaved" if virtual > 1 else "1f1b"
-        cells |= {"schedule": "zero_bubble" if "zerobubble" in name else usual, "virtual_stages": virtual}
-        cells["micro_batch"] = max(1, local_batch // max(1, int(pipeline[2])))
-    return cells
+        return _INITIALIZED.encode() in file.read(_HEAD_BYTES)
 
 
 def read_log(path: Path) -> dict[str, Any]:
-    """Of its last start. Several ranks may have written to it. `gpu` is what the driver calls the card."""
-    facts: dict[str, re.Match[str]] = {}
-    rates: dict[int, int] = {}  # by step: tokens per second and device
-    peak = 0.0
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        for line in (_COLOUR.sub("", raw[:2000]) for raw in file):
-            if _START in line and ("batch" in facts or "oom" in facts):
-                facts, rates, peak = {}, {}, 0
-            elif step := _STEP.search(line):
-                rates[int(step[1])], peak = int(step[3].replace(",", "")), max(peak, float(step[2]))
-            else:
-                facts |= {name: found for name, pattern in _PATTERNS.items() if (found := pattern.search(line))}
-    if not {"model", "batch"} <= facts.keys():
+    """Return the cells of a row for the last run in a log. The `gpu` cell is what the driver calls the card."""
+    run = _last_run(path)
+    facts = run.facts
+    if "model" not in facts or "batch" not in facts:
         raise InputError(f"{path} is a torchtitan log that lacks its first lines, which name the model and the batch.")
-    if not rates and "oom" not in facts:
+    if not run.rates and "oom" not in facts:
         raise InputError(f"{path} has no step, and did not run out of memory.")
+
     local_batch, global_batch, seq_len = map(int, facts["batch"].groups())
-    cells = _model(facts["model"][1], facts["model"][2], path) | _layout(facts, local_batch)
+    model_name, flavor = facts["model"].groups()
+    cells = _model_cells(model_name, flavor, path) | _layout_cells(facts, local_batch)
     cells |= {name: facts[name][1] for name in ("recompute", "fp8") if name in facts}
-    cells |= {"gpu": facts["card"][1], "gpu_memory_gib": float(facts["card"][2]) or None} if "card" in facts else {}
-    devices, settled = cells["dp"] * cells["tp"] * cells["pp"] * cells["cp"], list(rates.values())[1:]
-    rate = statistics.median(settled) if settled else 0
+    if card := facts.get("card"):
+        cells["gpu"] = card[1]
+        cells["gpu_memory_gib"] = float(card[2]) or None
+
+    devices = cells["dp"] * cells["tp"] * cells["pp"] * cells["cp"]
+    tokens_per_device = global_batch * seq_len / devices
+    warm_rates = list(run.rates.values())[1:]  # the first step that is logged includes the start
+    rate = statistics.median(warm_rates) if warm_rates else 0
     return cells | {
         "framework": "torchtitan",
         "global_batch": global_batch,
         "seq_len": seq_len,
         "compiled": "compiled" in facts,
         "status": "oom" if "oom" in facts else "ok",
-        "step_time_s": global_batch * seq_len / devices / rate if rate else "",
-        "peak_memory_gib": peak or "",
+        "step_time_s": tokens_per_device / rate if rate else "",
+        "peak_memory_gib": run.peak_gib or "",
         "memory_kind": "reserved",
     }
+
+
+def _last_run(path: Path) -> _Run:
+    """Scan a log, and return what it says since the job last started."""
+    run = _Run()
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        for raw_line in file:
+            line = _COLOUR.sub("", raw_line[:_MAX_LINE_CHARS])
+            # Several ranks may announce the same start, so it is a new one only after the last got under way or failed.
+            if _START in line and ("batch" in run.facts or "oom" in run.facts):
+                run = _Run()
+            elif step := _STEP.search(line):
+                number, memory_gib, rate = step.groups()
+                run.rates[int(number)] = int(rate.replace(",", ""))
+                run.peak_gib = max(run.peak_gib, float(memory_gib))
+            else:
+                for name, pattern in _PATTERNS.items():
+                    if match := pattern.search(line):
+                        run.facts[name] = match
+    return run
+
+
+def _model_cells(name: str, flavor: str, path: Path) -> dict[str, Any]:
+    """Return the cells that describe the stock model that the log at `path` names."""
+    flavour = FLAVOURS.get(name, {}).get(flavor)
+    if flavour is None:
+        raise InputError(f"{path} trains {name} {flavor}, which is no stock model. Give its runs as a table.")
+    cells = {key: flavour[key] for key in _SAME_COLUMNS if key in flavour}
+    cells |= {column: flavour[key] for key, column in _RENAMED_COLUMNS.items() if key in flavour}
+    cells["head_dim"] -= flavour.get("rotary_head_dim", 0)  # the table counts the rotary part separately
+    cells["shared_expert_ffn"] = flavour.get("shared_experts", 0) * flavour["ffn_hidden"]
+    cells["dense_layers"] = len(flavour.get("dense_layers", []))
+    cells["gated_mlp"] = True
+    return cells
+
+
+def _mesh_degrees(facts: Facts) -> dict[str, int]:
+    """Return the size of each axis of the device mesh, under torchtitan's names."""
+    if mesh := facts.get("mesh"):
+        axes = re.findall(r"\w+", mesh[1])
+        sizes = re.findall(r"\d+", mesh[2])
+        return {axis: int(size) for axis, size in zip(axes, sizes, strict=False)}
+    if degrees := facts.get("degrees"):
+        return {axis: int(size) for axis, size in re.findall(r"(\w+)=(\d+)", degrees[1])}
+    return {}
+
+
+def _layout_cells(facts: Facts, local_batch: int) -> dict[str, Any]:
+    """Return the cells that describe the run's layout."""
+    degrees = _mesh_degrees(facts)
+    cells: dict[str, Any] = {axis: degrees.get(axis, 1) for axis in ("tp", "pp", "cp", "ep")}
+    dp_axes = ("dp_replicate", "dp_shard", "dp_shard_mod_ep", "dp_shard_in_ep")
+    cells["dp"] = math.prod(degrees.get(axis, 1) for axis in dp_axes)
+    cells["expert_tp"] = degrees.get("etp") if cells["ep"] > 1 else None
+    cells["sequence_parallel"] = cells["tp"] > 1
+    if "ddp" in facts:
+        cells["zero_stage"] = 0
+    elif cells["pp"] > 1:  # by default, a pipeline keeps its weights gathered
+        cells["zero_stage"] = 2
+    else:
+        cells["zero_stage"] = 3
+    cells["micro_batch"] = local_batch
+    if pipeline := facts.get("pipeline"):
+        schedule_name, num_micro_batches, num_stages = pipeline.groups()
+        virtual_stages = max(1, int(num_stages) // cells["pp"])
+        cells["schedule"] = _nearest_schedule(schedule_name.lower(), virtual_stages)
+        cells["virtual_stages"] = virtual_stages
+        cells["micro_batch"] = max(1, local_batch // max(1, int(num_micro_batches)))
+    return cells
+
+
+def _nearest_schedule(name: str, virtual_stages: int) -> str:
+    """Return the native pipeline schedule that is most like torchtitan's of this lower-case name."""
+    if "zerobubble" in name:
+        return "zero_bubble"
+    if name in ("gpipe", "loopedbfs"):
+        return "gpipe"
+    return "interleaved" if virtual_stages > 1 else "1f1b"

@@ -1,4 +1,4 @@
-"""torchtitan's keys for FP8 and for the optimizer's moments, both ways."""
+"""Reads and writes torchtitan's keys for FP8, and for the precision of the optimizer's moments."""
 
 import re
 from typing import Any
@@ -8,72 +8,121 @@ from shardsmith.trainers.common.keys import Keys, several, text
 from shardsmith.trainers.common.reading import Groups, Reading
 from shardsmith.trainers.torchtitan.job import TitanJob
 
-_CONVERTERS, _KERNEL, _NARROW = "model.converters", "optimizer.implementation", "fused_opt_states_bf16"
-_FLOAT8 = "quantize.linear.float8."
-_KINDS = {"tensorwise": "float8", "rowwise": "float8", "mxfp8": "mx"}
-_OURS = {f"quantize.{part}.{kind}": kind for part in ("linear", "grouped_mm") for kind in ("float8", "mx")}
-_OURS |= {"float8": "float8", "mx": "mx"}  # before 0.2
+_ADAM_KERNEL = "optimizer.implementation"
+_BF16_MOMENTS = "fused_opt_states_bf16"  # the kernel that keeps the moments in bf16
+
+# torchtitan 0.2 turns FP8 on with converters, which rewrite the model. They come in two families, float8 and mx.
+_CONVERTERS = "model.converters"
+_FLOAT8_RECIPE = "quantize.linear.float8.recipe_name"
+_MX_RECIPE = "quantize.linear.mx.recipe_name"
+_FAMILY_OF_RECIPE = {"tensorwise": "float8", "rowwise": "float8", "mxfp8": "mx"}
+_FAMILY_OF_CONVERTER = {
+    "quantize.linear.float8": "float8",
+    "quantize.linear.mx": "mx",
+    # These convert the experts.
+    "quantize.grouped_mm.float8": "float8",
+    "quantize.grouped_mm.mx": "mx",
+    # These are the names from before 0.2.
+    "float8": "float8",
+    "mx": "mx",
+}
+_NEVER_IN_FP8 = re.compile("output|router|gate$")  # the modules that our FP8 leaves out too
 
 
 def _recipe(job: TitanJob, keys: Keys) -> str | None:
+    """Return the FP8 recipe of the job's linear layers, which may be one that we lack, or None if it has no FP8."""
     converters = keys.get(several(text), _CONVERTERS, default=[])
-    linear = [_OURS[name] for name in converters if name in _OURS and "grouped_mm" not in name]
-    if linear == ["float8"]:
-        return str(keys.get(text, f"{_FLOAT8}recipe_name", default="tensorwise"))
-    if linear == ["mx"]:
-        return str(keys.get(text, "quantize.linear.mx.recipe_name", default="mxfp8")).partition("_")[0]
+    linear_converters = [name for name in converters if name in _FAMILY_OF_CONVERTER and "grouped_mm" not in name]
+    families = [_FAMILY_OF_CONVERTER[name] for name in linear_converters]
+    if families == ["float8"]:
+        return str(keys.get(text, _FLOAT8_RECIPE, default="tensorwise"))
+    if families == ["mx"]:
+        recipe, _, _kernel = str(keys.get(text, _MX_RECIPE, default="mxfp8")).partition("_")
+        return recipe
     return (job.flavour or {}).get("fp8")
 
 
-def read_precisions(job: TitanJob, keys: Keys, reading: Reading) -> None:
-    """After `train.precision`."""
-    if keys.get(text, _KERNEL) == _NARROW:
-        reading.put("optimizer.state_precision", "bf16", keys, _KERNEL)
-    converters, recipe = list(filter(None, keys.get(several(text), _CONVERTERS, default=[]))), _recipe(job, keys)
-    if recipe in _KINDS and reading.values["train.precision"] == "bf16":
+def read_low_precision(job: TitanJob, keys: Keys, reading: Reading) -> None:
+    """Read `optimizer.state_precision` and `train.fp8`. The model and `train.precision` must have been read."""
+    if keys.get(text, _ADAM_KERNEL) == _BF16_MOMENTS:
+        reading.put("optimizer.state_precision", "bf16", keys, _ADAM_KERNEL)
+    converters = [name for name in keys.get(several(text), _CONVERTERS, default=[]) if name]
+    recipe = _recipe(job, keys)
+    if recipe in _FAMILY_OF_RECIPE and reading.values["train.precision"] == "bf16":
         reading.put("train.fp8", recipe, keys, _CONVERTERS)
-        if reading.values.get("model.experts") and converters and "grouped_mm" not in str(converters):
-            reading.note(keys, _CONVERTERS, "our FP8 is in the experts too, and it is planned so")
-        for name in (f"quantize.linear.{kind}.filter_fqns" for kind in ("float8", "mx")):
-            if any(
-                part and not re.search("output|router|gate$", part)
-                for part in keys.get(several(text), name, default=[])
-            ):
-                reading.note(keys, name, "our FP8 is in all of the blocks' matmuls, and it is planned so")
-    elif recipe or set(converters) & _OURS.keys():
+        _note_matmuls_without_fp8(keys, reading, converters)
+    elif recipe or set(converters) & _FAMILY_OF_CONVERTER.keys():
         reason = "our FP8 has no such recipe, is in all of the blocks' matmuls, and works on top of bf16"
         reading.lack(keys, _CONVERTERS, reason, "train.fp8")
-    if set(converters) - _OURS.keys():
+    if set(converters) - _FAMILY_OF_CONVERTER.keys():
         reading.lack(keys, _CONVERTERS, "our trainer has no converter but FP8")
 
 
+def _note_matmuls_without_fp8(keys: Keys, reading: Reading, converters: list[str]) -> None:
+    """Note the experts and the filtered modules that the job keeps out of FP8, where our trainer would not."""
+    converts_experts = any("grouped_mm" in name for name in converters)
+    if reading.values.get("model.experts") and converters and not converts_experts:
+        reading.note(keys, _CONVERTERS, "our FP8 is in the experts too, and it is planned so")
+    for family in ("float8", "mx"):
+        filter_key = f"quantize.linear.{family}.filter_fqns"
+        filtered_modules = keys.get(several(text), filter_key, default=[])
+        if any(module and not _NEVER_IN_FP8.search(module) for module in filtered_modules):
+            reading.note(keys, filter_key, "our FP8 is in all of the blocks' matmuls, and it is planned so")
+
+
 def offered_settings(job: TitanJob) -> dict[str, list[Any]]:
-    """From 0.3 on, FP8 is part of the function's model, which no flag reaches."""
-    if not job.is_function:
-        return {"train.fp8": [None, *_KINDS], "optimizer.state_precision": ["fp32"]}
-    return {"train.fp8": [(job.flavour or {}).get("fp8")]}
+    """Return the precisions that can be set for a job. From 0.3 on, FP8 is part of the model, which no flag reaches."""
+    if job.is_function:
+        return {"train.fp8": [(job.flavour or {}).get("fp8")]}
+    return {"train.fp8": [None, *_FAMILY_OF_RECIPE], "optimizer.state_precision": ["fp32"]}
 
 
 def with_recipe(config: Config, job: TitanJob) -> TitanJob:
-    is_same = job.is_function or config.train.fp8 == _recipe(job, Keys(job.stated, "backend.settings"))
-    return job if is_same or not config.train.fp8 else job.with_flags(precision_groups(config, job)["fp8"])
+    """Return the job with flags for the config's FP8 recipe, if the config has one that the job lacks and can take."""
+    if job.is_function:
+        return job
+    jobs_recipe = _recipe(job, Keys(job.stated, "backend.settings"))
+    if not config.train.fp8 or config.train.fp8 == jobs_recipe:
+        return job
+    return job.with_flags(_fp8_keys(config, job))
 
 
 def precision_groups(config: Config, job: TitanJob) -> Groups:
+    """Return the group of keys that the job's release has: for the moments in 0.3, and for FP8 in 0.2."""
     if job.is_function:
-        return {"moments": {_KERNEL: _NARROW if config.optimizer.state_precision == "bf16" else "fused"}}
-    given = several(text)(job[_CONVERTERS] or [])
-    converters, keys = [name for name in given if name not in _OURS], dict[str, Any]()
-    if (recipe := config.train.fp8) in _KINDS:
-        kind = _KINDS[recipe]
-        converters.append(linear := f"quantize.linear.{kind}")
+        kernel = _BF16_MOMENTS if config.optimizer.state_precision == "bf16" else "fused"
+        return {"moments": {_ADAM_KERNEL: kernel}}
+    return {"fp8": _fp8_keys(config, job)}
+
+
+def _fp8_keys(config: Config, job: TitanJob) -> dict[str, Any]:
+    """Return 0.2's keys for the config's FP8 recipe, or for no FP8. The job's other converters stay."""
+    jobs_converters = several(text)(job[_CONVERTERS] or [])
+    converters = [name for name in jobs_converters if name not in _FAMILY_OF_CONVERTER]
+    keys: dict[str, Any] = {}
+    recipe = config.train.fp8
+    if recipe in _FAMILY_OF_RECIPE:
+        linear = f"quantize.linear.{_FAMILY_OF_RECIPE[recipe]}"
+        converters.append(linear)
         keys[f"{linear}.filter_fqns"] = job[f"{linear}.filter_fqns"] or ["output", "router.gate"]
-        if config.model.experts and recipe != "tensorwise":  # which it lacks for them
-            converters.append(grouped := f"quantize.grouped_mm.{kind}")
+        if config.model.experts and recipe != "tensorwise":  # torchtitan lacks that recipe for experts
+            grouped = f"quantize.grouped_mm.{_FAMILY_OF_RECIPE[recipe]}"
+            converters.append(grouped)
             keys[f"{grouped}.fqns"] = ["experts"]
+    keys |= _recipe_keys(recipe, job)
+    keys[_CONVERTERS] = converters if converters or jobs_converters else None
+    return keys
+
+
+def _recipe_keys(recipe: str | None, job: TitanJob) -> dict[str, Any]:
+    """Return the keys that choose a recipe within its family of converters.
+
+    torchtitan refuses to gather weights in FP8 under any named float8 recipe, so tensorwise is left as its default.
+    """
+    if not recipe:
+        return {}
     if recipe == "mxfp8":
-        keys["quantize.linear.mx.recipe_name"] = job["quantize.linear.mx.recipe_name"] and "mxfp8_cublas"
-    elif recipe:  # it refuses to gather in FP8 by any named recipe
-        keys[f"{_FLOAT8}recipe_name"] = None if recipe == "tensorwise" else recipe
-        keys |= {} if recipe == "tensorwise" else {f"{_FLOAT8}enable_fsdp_float8_all_gather": False}
-    return {"fp8": keys | {_CONVERTERS: converters if converters or given else None}}
+        return {_MX_RECIPE: "mxfp8_cublas"} if job[_MX_RECIPE] else {}
+    if recipe == "tensorwise":
+        return {_FLOAT8_RECIPE: None}
+    return {_FLOAT8_RECIPE: recipe, "quantize.linear.float8.enable_fsdp_float8_all_gather": False}

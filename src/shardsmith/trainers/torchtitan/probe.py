@@ -1,6 +1,6 @@
 """Runs in the user's Python, with torchtitan's arguments, and prints what their installation makes of them.
 
-It imports nothing of Shardsmith's. A model is given as in `flavours.py`.
+It imports nothing of Shardsmith's. A model is described as a flavour, in the form that `flavours.py` explains.
 """
 
 import dataclasses
@@ -10,16 +10,30 @@ import sys
 from importlib import import_module
 from typing import Any
 
-MARK = "shardsmith-probe: "
-_PLAIN = {"router": "softmax", "routed_scale": 1.0, "swiglu_limit": 7.0}
+MARK = "shardsmith-probe: "  # stands before the answer, since torchtitan prints other things too
+_USUAL_VALUES = {"router": "softmax", "routed_scale": 1.0, "swiglu_limit": 7.0}
+_ALWAYS_STATED = ("has_pipeline", "normalize_top_k")  # leaving these out would mean true
+_FP8_RECIPE_OF_LINEAR = {"Float8Linear": "rowwise", "MXFP8Linear": "mxfp8"}
+_RECOMPUTE_MODE_OF_CLASS = {"NoneType": "none", "FullAC": "full", "SelectiveAC": "selective"}
 
 
-def _without_plain(flavour: dict[str, Any]) -> dict[str, Any]:
-    kept = ("has_pipeline", "normalize_top_k")
-    return {key: value for key, value in flavour.items() if key in kept or (value and value != _PLAIN.get(key))}
+def _without_usual_values(flavour: dict[str, Any]) -> dict[str, Any]:
+    """Drop the keys of a flavour that are off, or that have their usual value."""
+    stated = {}
+    for key, value in flavour.items():
+        is_unusual = value and value != _USUAL_VALUES.get(key)
+        if is_unusual or key in _ALWAYS_STATED:
+            stated[key] = value
+    return stated
+
+
+def _outer_class_name(config: Any) -> str:
+    """Return the name of the class that a config of 0.3 builds, which is the class that its own is nested in."""
+    return type(config).__qualname__.partition(".")[0]
 
 
 def _llama_scaling(rope: Any) -> dict[str, Any]:
+    """Describe Llama's scaling of rotary positions. Ours needs a band between the two frequencies."""
     scaling = {"factor": rope.scaling_factor, "original_positions": rope.original_max_position_embeddings}
     if rope.low_freq_factor == rope.high_freq_factor:
         return {"own_rotary_scaling": scaling}
@@ -27,7 +41,8 @@ def _llama_scaling(rope: Any) -> dict[str, Any]:
     return {"rotary_scaling": {"type": "llama3"} | scaling | band}
 
 
-def _routing(router: Any, balance: float | None) -> dict[str, Any]:
+def _routing(router: Any, balance_rate: float | None) -> dict[str, Any]:
+    """Describe a router, whose bias for balancing moves at this rate."""
     return {
         "experts": router.num_experts,
         "top_k": router.top_k,
@@ -35,23 +50,21 @@ def _routing(router: Any, balance: float | None) -> dict[str, Any]:
         "router": router.score_func,
         "routed_scale": router.route_scale,
         "expert_groups": router.num_expert_groups,
-        "top_groups": router.num_expert_groups and router.num_limited_groups,
-        "balance_bias": bool(balance),
-        "balance_bias_rate": balance,
+        "top_groups": router.num_limited_groups if router.num_expert_groups else None,
+        "balance_bias": bool(balance_rate),
+        "balance_bias_rate": balance_rate,
     }
 
 
 def _heads(attention: Any, hidden: int) -> dict[str, Any]:
-    def has(name: str) -> Any:
-        return getattr(attention, name, None)
-
+    """Describe the attention's heads, and its latent ranks if it has them."""
     heads = {
         "heads": attention.n_heads,
-        "kv_heads": has("n_kv_heads") or attention.n_heads,
-        "head_dim": has("head_dim") or hidden // attention.n_heads,
-        "qk_norm": bool(has("qk_norm")),
+        "kv_heads": getattr(attention, "n_kv_heads", None) or attention.n_heads,
+        "head_dim": getattr(attention, "head_dim", None) or hidden // attention.n_heads,
+        "qk_norm": bool(getattr(attention, "qk_norm", None)),
     }
-    if not has("kv_lora_rank"):
+    if not getattr(attention, "kv_lora_rank", None):
         return heads
     return heads | {
         "head_dim": attention.qk_nope_head_dim + attention.qk_rope_head_dim,
@@ -63,89 +76,114 @@ def _heads(attention: Any, hidden: int) -> dict[str, Any]:
 
 
 def _windows(sizes: list[int | None]) -> dict[str, Any]:
-    full = [index for index, size in enumerate(sizes) if not size]
-    return {"window": max(filter(None, sizes)), "full_attention_layers": full} if any(sizes) else {}
+    """Describe the sliding window, given its size in each layer. A layer with full attention has None."""
+    if not any(sizes):
+        return {}
+    return {
+        "window": max(size for size in sizes if size),
+        "full_attention_layers": [index for index, size in enumerate(sizes) if not size],
+    }
 
 
-def _clamp(limit: float | None) -> dict[str, Any]:
-    """gpt-oss's experts, which also have biases."""
-    return {"activation": "clamped_swiglu", "swiglu_limit": limit, "mlp_bias": True} if limit else {}
+def _clamped_swiglu(limit: float | None) -> dict[str, Any]:
+    """Describe gpt-oss's experts, if there is a limit: they clamp their SwiGLU to it, and also have biases."""
+    if not limit:
+        return {}
+    return {"activation": "clamped_swiglu", "swiglu_limit": limit, "mlp_bias": True}
 
 
 def _yarn(args: Any) -> dict[str, Any]:
-    """DeepSeek's, which sharpens all scores and holds only for long sequences, or else gpt-oss's."""
+    """Describe the YaRN scaling of a model of 0.2, which may be DeepSeek's, gpt-oss's, or one that we lack."""
     yarn = {"type": "yarn", "factor": args.rope_factor, "original_positions": args.original_seq_len}
-    if hasattr(args, "mscale"):
+    if hasattr(args, "mscale"):  # DeepSeek's, which sharpens all scores and holds only for long sequences
         yarn |= {"slow_turns": args.beta_slow, "fast_turns": args.beta_fast, "attention_factor": 1.0}
         head_dim = args.qk_nope_head_dim + args.qk_rope_head_dim
-        scale = (1 + args.mscale * math.log(args.rope_factor) / 10) ** 2 / head_dim**0.5
-        return {"long_context": {"rotary_scaling": yarn, "attention_scale": scale}}
-    if hasattr(args, "ntk_alpha"):
+        sharpening = 1 + args.mscale * math.log(args.rope_factor) / 10  # of both the queries and the keys
+        return {"long_context": {"rotary_scaling": yarn, "attention_scale": sharpening**2 / head_dim**0.5}}
+    if hasattr(args, "ntk_alpha"):  # gpt-oss's
         return {"rotary_scaling": yarn | {"slow_turns": args.ntk_alpha, "fast_turns": args.ntk_beta, "truncate": False}}
     return {"own_rotary_scaling": yarn}
 
 
 def flavour_of_args(spec: Any, args: Any) -> dict[str, Any]:
-    """0.2's. Widths follow from formulas of its own, so they are read off a model without storage."""
+    """Describe a model of 0.2, given its train spec and its model arguments.
+
+    Its widths follow from torchtitan's own formulas, so they are read off a model that is built without storage.
+    """
     with import_module("torch").device("meta"):
         model = spec.model_cls(args)
-    has, blocks = vars(args).get, list(model.layers.values())
-    routed = [block.moe for block in blocks if hasattr(block, "moe")]
-    dense = next((block.feed_forward.w1.out_features for block in blocks if hasattr(block, "feed_forward")), None)
+    options = vars(args)  # each model has other ones
+    blocks = list(model.layers.values())
+    attention = blocks[0].attention
+    dense_widths = [block.feed_forward.w1.out_features for block in blocks if hasattr(block, "feed_forward")]
+    dense_width = dense_widths[0] if dense_widths else None
+    query_projection = getattr(attention, "wq", None)
+    unrotated = [index for index, block in enumerate(blocks) if not getattr(block.attention, "use_rope", True)]
     flavour = _heads(args, args.dim) | {
         "layers": args.n_layers,
         "hidden": args.dim,
-        "ffn_hidden": dense,
+        "ffn_hidden": dense_width,
         "vocab": args.vocab_size,
         "norm_eps": args.norm_eps,
         "rotary_base": args.rope_theta,
-        "tied_embeddings": has("enable_weight_tying"),
-        "qkv_bias": getattr(getattr(blocks[0].attention, "wq", None), "bias", None) is not None,
-        "attention_out_bias": blocks[0].attention.wo.bias is not None,
-        "attention_sinks": hasattr(blocks[0].attention, "sinks"),
-        "unrotated_layers": [at for at, one in enumerate(blocks) if not getattr(one.attention, "use_rope", True)],
-        "chunk": has("every_n_layers_nope") and args.fixed_attn_block_size,
+        "tied_embeddings": options.get("enable_weight_tying"),
+        "qkv_bias": getattr(query_projection, "bias", None) is not None,
+        "attention_out_bias": attention.wo.bias is not None,
+        "attention_sinks": hasattr(attention, "sinks"),
+        "unrotated_layers": unrotated,
+        "chunk": args.fixed_attn_block_size if options.get("every_n_layers_nope") else None,
         "attention": args.attn_type,
         "masks_documents": args.attn_mask_type == "block_causal",
         "has_pipeline": bool(spec.pipelining_fn),
     }
-    slides = [getattr(block, "use_sliding_attention", False) for block in blocks]
-    flavour |= _windows([has("sliding_window_size") if one else None for one in slides]) | _clamp(has("swiglu_limit"))
-    if has("rope_factor"):
+    window = options.get("sliding_window_size")
+    flavour |= _windows([window if getattr(block, "use_sliding_attention", False) else None for block in blocks])
+    flavour |= _clamped_swiglu(options.get("swiglu_limit"))
+    if options.get("rope_factor"):
         flavour |= _yarn(args)
-    if has("rope_scaling_args"):
+    if options.get("rope_scaling_args"):
         flavour |= _llama_scaling(args.rope_scaling_args)
-    if routed:
-        flavour |= _routing(moe := args.moe_args, moe.load_balance_coeff) | {
-            "ffn_hidden": has("moe_inter_dim") or routed[0].experts.w1.shape[1],
-            "dense_ffn_hidden": dense,
-            "dense_layers": [index for index, block in enumerate(blocks) if not hasattr(block, "moe")],
-            "shared_experts": moe.num_shared_experts,
-            "router_bias": moe.gate_bias,
-            "scores_inputs": moe.score_before_experts,
-        }
-    return _without_plain(flavour)
+    flavour |= _experts_of_args(args, blocks, dense_width)
+    return _without_usual_values(flavour)
+
+
+def _experts_of_args(args: Any, blocks: list[Any], dense_width: int | None) -> dict[str, Any]:
+    """Describe the experts of a model of 0.2, if it has any."""
+    moe_modules = [block.moe for block in blocks if hasattr(block, "moe")]
+    if not moe_modules:
+        return {}
+    moe_args = args.moe_args
+    return _routing(moe_args, moe_args.load_balance_coeff) | {
+        "ffn_hidden": vars(args).get("moe_inter_dim") or moe_modules[0].experts.w1.shape[1],
+        "dense_ffn_hidden": dense_width,
+        "dense_layers": [index for index, block in enumerate(blocks) if not hasattr(block, "moe")],
+        "shared_experts": moe_args.num_shared_experts,
+        "router_bias": moe_args.gate_bias,
+        "scores_inputs": moe_args.score_before_experts,
+    }
 
 
 def flavour_of_spec(spec: Any) -> dict[str, Any]:
-    """0.3's, which describes each layer."""
-    model, attention = spec.model, spec.model.layers[0].attention
-    routed = [layer.moe for layer in model.layers if getattr(layer, "moe", None)]
-    dense = [layer.feed_forward.w1.out_features for layer in model.layers if getattr(layer, "feed_forward", None)]
+    """Describe a model of 0.3, given its model spec, which has a config for each layer."""
+    model = spec.model
+    attention = model.layers[0].attention
+    rope = attention.rope
+    dense_layers = [layer for layer in model.layers if getattr(layer, "feed_forward", None)]
+    dense_width = dense_layers[0].feed_forward.w1.out_features if dense_layers else None
     flavour = _heads(attention, model.dim) | {
         "layers": len(model.layers),
         "hidden": model.dim,
-        "ffn_hidden": dense and dense[0],
+        "ffn_hidden": dense_width,
         "vocab": model.vocab_size,
         "norm_eps": model.norm.eps,
-        "rotary_base": (rope := attention.rope).theta,
+        "rotary_base": rope.theta,
         "tied_embeddings": model.enable_weight_tying,
         "attention_out_bias": attention.wo.bias,
-        "qkv_bias": attention.wo.bias,  # its one model with biases has them all
+        "qkv_bias": attention.wo.bias,  # torchtitan's one model with biases has them all
         "attention_sinks": "sinks" in (getattr(attention, "param_init", None) or {}),
         "attention": "varlen" if "Varlen" in type(attention.inner_attention).__qualname__ else "flex",
         "masks_documents": True,
-        "fp8": {"Float8Linear": "rowwise", "MXFP8Linear": "mxfp8"}.get(type(attention.wo).__qualname__.split(".")[0]),
+        "fp8": _FP8_RECIPE_OF_LINEAR.get(_outer_class_name(attention.wo)),
         "has_pipeline": bool(spec.pipelining_fn),
     }
     flavour |= _windows([getattr(layer.attention, "sliding_window_size", None) for layer in model.layers])
@@ -153,48 +191,73 @@ def flavour_of_spec(spec: Any) -> dict[str, Any]:
         flavour |= _llama_scaling(rope)
     elif rope.scaling != "none":
         flavour["own_rotary_scaling"] = {"factor": rope.rope_factor, "original_positions": rope.original_seq_len}
-    if routed:
-        experts, shared = routed[0].routed_experts.inner_experts, routed[0].shared_experts
-        width = experts.hidden_dim
-        flavour |= _clamp(getattr(experts, "swiglu_limit", None))
-        flavour |= _routing(routed[0].router, routed[0].load_balance_coeff) | {
-            "ffn_hidden": width,
-            "dense_ffn_hidden": dense and dense[0],
-            "dense_layers": [index for index, layer in enumerate(model.layers) if not getattr(layer, "moe", None)],
-            "shared_experts": shared and shared.w1.out_features // width,
-            "router_bias": routed[0].router.gate.bias,
-        }
-    return _without_plain(flavour)
+    flavour |= _experts_of_layers(model.layers, dense_width)
+    return _without_usual_values(flavour)
 
 
-def _plain(value: Any) -> Any:
-    """As JSON holds it. A list of sections is numbered, as on the command line."""
+def _experts_of_layers(layers: list[Any], dense_width: int | None) -> dict[str, Any]:
+    """Describe the experts of a model of 0.3, if it has any."""
+    moe_configs = [layer.moe for layer in layers if getattr(layer, "moe", None)]
+    if not moe_configs:
+        return {}
+    moe = moe_configs[0]
+    experts = moe.routed_experts.inner_experts
+    shared = moe.shared_experts  # one MLP, as wide as all the shared experts together
+    description = _clamped_swiglu(getattr(experts, "swiglu_limit", None))
+    description |= _routing(moe.router, moe.load_balance_coeff)
+    return description | {
+        "ffn_hidden": experts.hidden_dim,
+        "dense_ffn_hidden": dense_width,
+        "dense_layers": [index for index, layer in enumerate(layers) if not getattr(layer, "moe", None)],
+        "shared_experts": shared.w1.out_features // experts.hidden_dim if shared else None,
+        "router_bias": moe.router.gate.bias,
+    }
+
+
+def _as_json(value: Any) -> Any:
+    """Convert a config of 0.3 to what JSON can hold. A list of sections is numbered, as on the command line."""
     if dataclasses.is_dataclass(value):
-        value = {one.name: getattr(value, one.name) for one in dataclasses.fields(value) if one.name != "model_spec"}
+        names = [field.name for field in dataclasses.fields(value) if field.name != "model_spec"]
+        value = {name: getattr(value, name) for name in names}
     if isinstance(value, list | tuple) and any(map(dataclasses.is_dataclass, value)):
         value = dict(enumerate(value))
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items() if item is not None}
+        return {str(key): _as_json(item) for key, item in value.items() if item is not None}
     if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    return value if isinstance(value, str | int | float) else type(value).__qualname__
+        return [_as_json(item) for item in value]
+    if isinstance(value, str | int | float):
+        return value
+    return type(value).__qualname__
 
 
-def describe(args: list[str]) -> dict[str, Any]:
-    config = import_module("torchtitan.config").ConfigManager().parse_args(args)
-    if hasattr(config, "model_spec"):
-        settings, kind = _plain(config), type(config.activation_checkpoint).__qualname__.partition(".")[0]
-        mode = {"NoneType": "none", "FullAC": "full", "SelectiveAC": "selective"}.get(kind, "memory_budget")
-        settings.setdefault("activation_checkpoint", {}).update(mode=mode, selective_ac_option="op")
-        named = {"name": config.model_spec.name, "flavor": config.model_spec.flavor}
-        return settings | {"model": named, "model_spec": flavour_of_spec(config.model_spec)}
+def _describe_function(config: Any) -> dict[str, Any]:
+    """Return all the settings of a job of 0.3, with its recomputation and its model's name under 0.2's keys."""
+    settings = _as_json(config)
+    mode = _RECOMPUTE_MODE_OF_CLASS.get(_outer_class_name(config.activation_checkpoint), "memory_budget")
+    settings.setdefault("activation_checkpoint", {}).update(mode=mode, selective_ac_option="op")
+    settings["model"] = {"name": config.model_spec.name, "flavor": config.model_spec.flavor}
+    settings["model_spec"] = flavour_of_spec(config.model_spec)
+    return settings
+
+
+def _describe_file(config: Any) -> dict[str, Any]:
+    """Return only the flavour of a job of 0.2, since its file and its flags say the rest."""
     if config.experimental.custom_import:
         import_module(config.experimental.custom_import)
     spec = import_module("torchtitan.protocols.train_spec").get_train_spec(config.model.name)
     if config.model.flavor not in spec.model_args:
         sys.exit(f"{config.model.name} has no flavor {config.model.flavor}, only {', '.join(spec.model_args)}")
-    (model_args := spec.model_args[config.model.flavor]).update_from_config(config)
+    model_args = spec.model_args[config.model.flavor]
+    model_args.update_from_config(config)
     return {"model_spec": flavour_of_args(spec, model_args)}
+
+
+def describe(args: list[str]) -> dict[str, Any]:
+    """Parse a job's arguments with the installed torchtitan, and return what only that installation can tell."""
+    config = import_module("torchtitan.config").ConfigManager().parse_args(args)
+    if hasattr(config, "model_spec"):
+        return _describe_function(config)
+    return _describe_file(config)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""From torchtitan's keys to native settings."""
+"""Reads a torchtitan job into native settings. The layout and FP8 have files of their own."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,14 +12,15 @@ from shardsmith.trainers.torchtitan import tables
 from shardsmith.trainers.torchtitan.asking import NEEDS_TRUST
 from shardsmith.trainers.torchtitan.flavours import FEATURES, FLAVOURS
 from shardsmith.trainers.torchtitan.job import TitanJob
-from shardsmith.trainers.torchtitan.layouts import read_layout
-from shardsmith.trainers.torchtitan.precision import read_precisions
-from shardsmith.trainers.torchtitan.tables import DEFAULTS
+from shardsmith.trainers.torchtitan.layout_reading import read_layout
+from shardsmith.trainers.torchtitan.precision import read_low_precision
 
 _DTYPE = one_of("bfloat16", "float32")
+_TOTAL_STEPS = tables.SETTINGS["optimizer.decay_steps"].name
 
 
 def read(job: TitanJob, origins: str | Mapping[str, str], workdir: str, reading: Reading) -> None:
+    """Read a whole job. `origins` says where its keys were set, and its relative paths start from `workdir`."""
     keys = Keys(job.stated, origins)
     reading.assume("backend.kind", "torchtitan")
     reading.take(keys, tables.SETTINGS | tables.DEGREES)
@@ -30,108 +31,146 @@ def read(job: TitanJob, origins: str | Mapping[str, str], workdir: str, reading:
     _read_operations(keys, reading)
     read_layout(keys, reading)
     _read_precision(job, keys, reading)
-    read_precisions(job, keys, reading)
+    read_low_precision(job, keys, reading)
     reading.note_all(keys, tables.LACKING, changes_learning=True)
     reading.note_all(keys, tables.NOT_HONOURED)
     reading.account_for_the_rest(keys, tables.IRRELEVANT)
 
 
-def _get(keys: Keys, kind: Kind, name: str) -> Any:
-    return keys.get(kind, name, default=DEFAULTS.get(name))
+def _get(keys: Keys, convert: Kind, name: str) -> Any:
+    """Return a key's converted value, or torchtitan's default if the key is not set."""
+    return keys.get(convert, name, default=tables.DEFAULTS.get(name))
 
 
 def read_model(job: TitanJob, keys: Keys, reading: Reading) -> None:
-    name, flavor = _get(keys, text, "model.name"), _get(keys, text, "model.flavor")
-    if (flavour := job.flavour) is None:
-        known = [f"{model} {one}" for model, flavours in FLAVOURS.items() for one in flavours]
-        problem = f"torchtitan 0.2 has no {name} {flavor}; the nearest is {nearest(f'{name} {flavor}', known)}."
-        reading.imported.hints["model.layers"] = sentence = f"{problem} {NEEDS_TRUST}"
-        if "model.layers" not in reading.later:
-            reading.warn(sentence)
+    """Read the `model` section from the job's flavour. If that is unknown, the user must describe the model."""
+    name = _get(keys, text, tables.MODEL_NAME)
+    flavor = _get(keys, text, tables.MODEL_FLAVOR)
+    title = f"{name} {flavor}"
+    flavour = job.flavour
+    if flavour is None:
+        _explain_unknown_model(title, reading)
         return
-    plain = {"norm": "rms", "qk_norm": False, "qkv_bias": False, "balance_loss": 0.0}
-    long = flavour.get("long_context", {})
-    if long and (reading.final("data.seq_len") or 0) > long["rotary_scaling"]["original_positions"]:
-        plain |= long
-    for key, value in (plain | flavour).items():
+
+    values = {"norm": "rms", "qk_norm": False, "qkv_bias": False, "balance_loss": 0.0}  # unless the flavour differs
+    long_context = flavour.get("long_context", {})
+    seq_len = reading.final("data.seq_len") or 0
+    if long_context and seq_len > long_context["rotary_scaling"]["original_positions"]:
+        values |= long_context
+    values |= flavour
+    for key, value in values.items():
         if key in ModelSettings.model_fields:
-            reading.put(f"model.{key}", value, keys, "model.flavor")
+            reading.put(f"model.{key}", value, keys, tables.MODEL_FLAVOR)
         elif key in FEATURES:
-            where = Keys({f"model.flavor.{key}": value}, "")
-            reading.lack(where, f"model.flavor.{key}", f"{name} {flavor} has {FEATURES[key]}, which our model lacks")
+            feature_key = f"{tables.MODEL_FLAVOR}.{key}"  # no file has such a key; it names the feature in the report
+            reason = f"{title} has {FEATURES[key]}, which our model lacks"
+            reading.lack(Keys({feature_key: value}, ""), feature_key, reason)
     reading.name_family()
     reading.assume("data.mask_documents", flavour.get("masks_documents", False))
 
 
+def _explain_unknown_model(title: str, reading: Reading) -> None:
+    """Tell the user that the job's model is not a stock one, and how to have their installation asked about it."""
+    stock_titles = [f"{name} {flavor}" for name, flavours in FLAVOURS.items() for flavor in flavours]
+    sentence = f"torchtitan 0.2 has no {title}; the nearest is {nearest(title, stock_titles)}. {NEEDS_TRUST}"
+    reading.imported.hints["model.layers"] = sentence
+    if "model.layers" not in reading.later:
+        reading.warn(sentence)
+
+
 def _read_data(keys: Keys, workdir: str, reading: Reading) -> None:
-    tokenizer = keys.get(text, "model.tokenizer_path") or _get(keys, text, "model.hf_assets_path")
-    reading.put("data.tokenizer", str(Path(workdir, tokenizer)), keys, "model.tokenizer_path", "model.hf_assets_path")
+    """Read the tokenizer's folder, and the dataset if that is on disk."""
+    tokenizer = keys.get(text, tables.TOKENIZER_PATH) or _get(keys, text, tables.HF_ASSETS)
+    reading.put("data.tokenizer", str(Path(workdir, tokenizer)), keys, tables.TOKENIZER_PATH, tables.HF_ASSETS)
     reading.assume("data.split", [1.0])
-    dataset, path = _get(keys, text, "training.dataset"), keys.get(text, "training.dataset_path")
-    if path and (dataset == "c4_test" or Path(workdir, path).exists()):  # the others may name a set on the hub
-        reading.put("data.paths", [str(Path(workdir, path))], keys, "training.dataset_path")
-    elif name := keys.find("training.dataset_path", "training.dataset"):
+    dataset = _get(keys, text, tables.DATASET)
+    path = keys.get(text, tables.DATASET_PATH)
+    # For any other dataset, the path may name a set on the hub.
+    if path and (dataset == tables.FOLDER_DATASET or Path(workdir, path).exists()):
+        reading.put("data.paths", [str(Path(workdir, path))], keys, tables.DATASET_PATH)
+    elif name := keys.find(tables.DATASET_PATH, tables.DATASET):
         reading.note(keys, name, "our trainer reads only files; see data.paths")
 
 
 def _read_optimizer(keys: Keys, reading: Reading) -> None:
+    """Read the optimizer and the clipping of gradients. Adam without weight decay is the same as AdamW."""
     name = _get(keys, text, "optimizer.name")
-    if name != "AdamW" and (name != "Adam" or reading.values.get("optimizer.weight_decay")):
+    acts_as_adamw = name == "AdamW" or (name == "Adam" and not reading.values.get("optimizer.weight_decay"))
+    if not acts_as_adamw:
         reading.lack(keys, "optimizer.name", "our trainer has AdamW, whose weight decay is decoupled", "optimizer.name")
-    names = ("optimizer.beta1", "optimizer.beta2")
-    betas = keys.get(several(number, 2), "optimizer.betas") or [_get(keys, number, name) for name in names]
-    reading.put("optimizer.betas", betas, keys, "optimizer.betas", *names)
-    if (limit := keys.values.get("training.max_norm")) in (float("inf"), "inf"):
-        reading.put("train.clip_grad", 0.0, keys, "training.max_norm")
+    betas = keys.get(several(number, exactly=2), tables.BETAS)
+    if not betas:
+        betas = [_get(keys, number, tables.BETA1), _get(keys, number, tables.BETA2)]
+    reading.put("optimizer.betas", betas, keys, tables.BETAS, tables.BETA1, tables.BETA2)
+
+    max_norm = keys.values.get(tables.MAX_NORM)
+    if max_norm in (float("inf"), "inf"):
+        reading.put("train.clip_grad", 0.0, keys, tables.MAX_NORM)  # our value for no clipping
         return
-    reading.put("train.clip_grad", _get(keys, number, "training.max_norm"), keys, "training.max_norm")
-    if limit == 0:
-        reading.lack(keys, "training.max_norm", "torchtitan then zeroes every gradient, and ours clips none")
+    reading.put("train.clip_grad", _get(keys, number, tables.MAX_NORM), keys, tables.MAX_NORM)
+    if max_norm == 0:
+        reading.lack(keys, tables.MAX_NORM, "torchtitan then zeroes every gradient, and ours clips none")
 
 
 def _read_schedule(keys: Keys, reading: Reading) -> None:
-    """Always warm-up, a plateau and a decay; without `decay_ratio` there is no plateau."""
-    total = reading.final("optimizer.decay_steps") or reading.final("train.steps") or 1
-    if total < (reading.final("train.steps") or 0) and "lr_scheduler.total_steps" in keys:
-        reading.note(keys, "lr_scheduler.total_steps", "after it our rate has a floor, and torchtitan's has none")
-    warmup = min(total, _get(keys, natural, "lr_scheduler.warmup_steps"))
-    reading.put("optimizer.warmup_steps", warmup, keys, "lr_scheduler.warmup_steps")
-    style = _get(keys, one_of("linear", "sqrt", "cosine"), "lr_scheduler.decay_type")
-    if (ratio := keys.get(number, "lr_scheduler.decay_ratio")) == 0:
-        reading.put("optimizer.schedule", "constant", keys, "lr_scheduler.decay_ratio")
-    else:
-        if style == "sqrt":
-            reading.lack(keys, "lr_scheduler.decay_type", "our trainer has no such decay", "optimizer.schedule")
-            style = "linear"
-        reading.put("optimizer.schedule", "wsd" if ratio else style, keys, "lr_scheduler.decay_type")
-        if ratio:
-            reading.put("optimizer.wsd_decay_fraction", min(1.0, ratio), keys, "lr_scheduler.decay_ratio")
-            reading.assume("optimizer.wsd_decay_style", style)
-    factor, peak = _get(keys, number, "lr_scheduler.min_lr_factor"), reading.later.get("optimizer.lr")
-    peak = peak if isinstance(peak, int | float) else reading.values.get("optimizer.lr", 0)
-    reading.put("optimizer.min_lr", factor * peak, keys, "lr_scheduler.min_lr_factor")
+    """Read the learning rate's schedule, which in torchtitan is always a warm-up, a plateau and a decay."""
+    total_steps = reading.final("optimizer.decay_steps") or reading.final("train.steps") or 1
+    if total_steps < (reading.final("train.steps") or 0) and _TOTAL_STEPS in keys:
+        reading.note(keys, _TOTAL_STEPS, "after it our rate has a floor, and torchtitan's has none")
+    warmup_steps = min(total_steps, _get(keys, natural, tables.WARMUP_STEPS))
+    reading.put("optimizer.warmup_steps", warmup_steps, keys, tables.WARMUP_STEPS)
+    _read_decay(keys, reading)
+
+    min_lr_factor = _get(keys, number, tables.MIN_LR_FACTOR)
+    peak_lr = reading.later.get("optimizer.lr")
+    if not isinstance(peak_lr, int | float):
+        peak_lr = reading.values.get("optimizer.lr", 0)
+    reading.put("optimizer.min_lr", min_lr_factor * peak_lr, keys, tables.MIN_LR_FACTOR)
+
+
+def _read_decay(keys: Keys, reading: Reading) -> None:
+    """Read the decay's shape and its share of the steps. Without `decay_ratio` there is no plateau."""
+    style = _get(keys, one_of("linear", "sqrt", "cosine"), tables.DECAY_TYPE)
+    decay_ratio = keys.get(number, tables.DECAY_RATIO)
+    if decay_ratio == 0:
+        reading.put("optimizer.schedule", "constant", keys, tables.DECAY_RATIO)
+        return
+    if style == "sqrt":
+        reading.lack(keys, tables.DECAY_TYPE, "our trainer has no such decay", "optimizer.schedule")
+        style = "linear"
+    if decay_ratio is None:
+        reading.put("optimizer.schedule", style, keys, tables.DECAY_TYPE)
+        return
+    reading.put("optimizer.schedule", "wsd", keys, tables.DECAY_TYPE)
+    reading.put("optimizer.wsd_decay_fraction", min(1.0, decay_ratio), keys, tables.DECAY_RATIO)
+    reading.assume("optimizer.wsd_decay_style", style)
 
 
 def _read_operations(keys: Keys, reading: Reading) -> None:
-    reading.put("train.compile", keys.is_on("compile.enable"), keys, "compile.enable")
-    every = _get(keys, count, "checkpoint.interval") * keys.is_on("checkpoint.enable")
-    reading.put("run.save_every", every, keys, "checkpoint.enable")
-    reading.assume("run.keep_last", _get(keys, natural, "checkpoint.keep_latest_k") or None, even_none=True)
+    """Read how the job is run: compiling, saving, validating and communicating."""
+    reading.put("train.compile", keys.is_on(tables.COMPILE), keys, tables.COMPILE)
+    save_every = _get(keys, count, tables.SAVE_EVERY)
+    reading.put("run.save_every", save_every if keys.is_on(tables.SAVES) else 0, keys, tables.SAVES)
+    reading.assume("run.keep_last", _get(keys, natural, tables.KEEP_LAST) or None, even_none=True)  # 0 keeps them all
     reading.assume("run.eval_every", 0)
     if keys.is_on("validation.enable"):
         reading.note(keys, "validation.enable", "our trainer validates on a share of its data; see data.split")
-    if _get(keys, text, "comm.mode") in ("fake_backend", "local_tensor"):
+    if _get(keys, text, "comm.mode") in tables.SIMULATED_COMM_MODES:
         reading.lack(keys, "comm.mode", "our trainer's ranks really communicate")
 
 
 def _read_precision(job: TitanJob, keys: Keys, reading: Reading) -> None:
-    is_pure = _get(keys, _DTYPE, "training.dtype") == "bfloat16"
-    if is_pure:
+    """Read the precision that the job really computes in, which in 0.2 depends on its layout."""
+    has_bf16_weights = _get(keys, _DTYPE, "training.dtype") == "bfloat16"
+    if has_bf16_weights:
         reading.lack(keys, "training.dtype", "our trainer keeps weights and optimizer state in fp32")
-    is_mixed, values = _get(keys, _DTYPE, tables.PRECISION) == "bfloat16", reading.values
-    is_split = values.get("layout.tp", 1) * values.get("layout.pp", 1) > 1
-    is_alone = values.get("layout.dp") == values.get("layout.cp") == 1
-    if is_mixed and is_split and is_alone and not (is_pure or job.is_function or "train.precision" in reading.later):
+    is_mixed = _get(keys, _DTYPE, tables.PRECISION) == "bfloat16"
+
+    values = reading.values
+    splits_model = values.get("layout.tp", 1) * values.get("layout.pp", 1) > 1
+    lacks_fsdp = values.get("layout.dp") == 1 and values.get("layout.cp") == 1
+    falls_back_to_fp32 = splits_model and lacks_fsdp and not has_bf16_weights and not job.is_function
+    if is_mixed and falls_back_to_fp32 and "train.precision" not in reading.later:
         reading.warn(
             "With tp or pp but no FSDP, torchtitan 0.2 switches mixed precision off, so this job computes in fp32. "
             "Pass train.precision=bf16 for the layouts that keep it on."

@@ -1,4 +1,7 @@
-"""torchtitan's keys, under 0.2's names: their defaults, 0.3's names for them, and those without a native meaning."""
+"""torchtitan's keys, under 0.2's names: their defaults, 0.3's names for them, and those without a native meaning.
+
+A key that maps to one native setting is spelled only here, for both reading and writing.
+"""
 
 import re
 from typing import Any
@@ -6,32 +9,75 @@ from typing import Any
 from shardsmith.trainers.common.keys import count, natural, number
 from shardsmith.trainers.common.reading import Plain
 
-REPLICATE, SHARD = "parallelism.data_parallel_replicate_degree", "parallelism.data_parallel_shard_degree"
-RESHARD, EXPERT_TP = "parallelism.fsdp_reshard_after_forward", "parallelism.expert_tensor_parallel_degree"
-SEQUENCE_PARALLEL = "parallelism.enable_sequence_parallel"
-PIPELINE = "parallelism.pipeline_parallel_"
-SCHEDULE, PIPELINE_BATCH, STAGE_LAYERS = (PIPELINE + end for end in ("schedule", "microbatch_size", "layers_per_stage"))
-END_WEIGHTS = tuple(f"{PIPELINE}{end}_stage_less_layers" for end in ("first", "last"))
-OWN_STAGES, OWN_SCHEDULE = "parallelism.module_fqns_per_model_part", PIPELINE + "schedule_csv"
-LOCAL_BATCH, GLOBAL_BATCH = "training.local_batch_size", "training.global_batch_size"
-RECOMPUTE, RECOMPUTE_OPTION = "activation_checkpoint.mode", "activation_checkpoint.selective_ac_option"
-ASYNC_TP = ("parallelism.enable_async_tensor_parallel", "compile.enable_async_tensor_parallel")
-PRECISION, CONFIG_FILE = "training.mixed_precision_param", "job.config_file"
-
+# Plain keys, by the native key that means the same. The defaults are torchtitan's.
 DEGREES = {
-    f"layout.{key}": Plain(count, f"parallelism.{word}_parallel_degree", 1)
-    for key, word in {"tp": "tensor", "pp": "pipeline", "cp": "context", "ep": "expert"}.items()
+    "layout.tp": Plain(count, "parallelism.tensor_parallel_degree", default=1),
+    "layout.pp": Plain(count, "parallelism.pipeline_parallel_degree", default=1),
+    "layout.cp": Plain(count, "parallelism.context_parallel_degree", default=1),
+    "layout.ep": Plain(count, "parallelism.expert_parallel_degree", default=1),
 }
 SETTINGS = {
-    "data.seq_len": Plain(count, "training.seq_len", 2048),
-    "train.steps": Plain(count, "training.steps", 10000),
+    "data.seq_len": Plain(count, "training.seq_len", default=2048),
+    "train.steps": Plain(count, "training.steps", default=10000),
     "train.seed": Plain(natural, "debug.seed"),
-    "optimizer.lr": Plain(number, "optimizer.lr", 8e-4),
-    "optimizer.eps": Plain(number, "optimizer.eps", 1e-8),
-    "optimizer.weight_decay": Plain(number, "optimizer.weight_decay", 0.1),
+    "optimizer.lr": Plain(number, "optimizer.lr", default=8e-4),
+    "optimizer.eps": Plain(number, "optimizer.eps", default=1e-8),
+    "optimizer.weight_decay": Plain(number, "optimizer.weight_decay", default=0.1),
     "optimizer.decay_steps": Plain(count, "lr_scheduler.total_steps"),
 }
-# The first name for each of our schedules is the one that is written.
+
+# The other keys that are both read and written. Their values are converted, or depend on other keys.
+MODEL_NAME = "model.name"
+MODEL_FLAVOR = "model.flavor"
+HF_ASSETS = "model.hf_assets_path"  # the tokenizer's folder
+TOKENIZER_PATH = "model.tokenizer_path"  # an older key, which wins over HF_ASSETS
+DATASET = "training.dataset"
+DATASET_PATH = "training.dataset_path"
+LOCAL_BATCH = "training.local_batch_size"
+GLOBAL_BATCH = "training.global_batch_size"
+MAX_NORM = "training.max_norm"
+PRECISION = "training.mixed_precision_param"
+COMPILE = "compile.enable"
+CONFIG_FILE = "job.config_file"
+
+BETA1 = "optimizer.beta1"
+BETA2 = "optimizer.beta2"
+BETAS = "optimizer.betas"  # 0.3 has the two as one key
+WARMUP_STEPS = "lr_scheduler.warmup_steps"
+DECAY_TYPE = "lr_scheduler.decay_type"
+DECAY_RATIO = "lr_scheduler.decay_ratio"
+MIN_LR_FACTOR = "lr_scheduler.min_lr_factor"
+
+SAVES = "checkpoint.enable"
+SAVE_EVERY = "checkpoint.interval"
+KEEP_LAST = "checkpoint.keep_latest_k"
+
+REPLICATE = "parallelism.data_parallel_replicate_degree"
+SHARD = "parallelism.data_parallel_shard_degree"
+RESHARD = "parallelism.fsdp_reshard_after_forward"
+EXPERT_TP = "parallelism.expert_tensor_parallel_degree"
+SEQUENCE_PARALLEL = "parallelism.enable_sequence_parallel"
+ASYNC_TP = ("parallelism.enable_async_tensor_parallel", "compile.enable_async_tensor_parallel")
+
+SCHEDULE = "parallelism.pipeline_parallel_schedule"
+SCHEDULE_FILE = "parallelism.pipeline_parallel_schedule_csv"
+PIPELINE_BATCH = "parallelism.pipeline_parallel_microbatch_size"
+STAGE_LAYERS = "parallelism.pipeline_parallel_layers_per_stage"
+STAGE_MODULES = "parallelism.module_fqns_per_model_part"
+# How many layers the embedding and the LM head count as, when the layers are shared out among the stages.
+EMBEDDING_WEIGHT = "parallelism.pipeline_parallel_first_stage_less_layers"
+HEAD_WEIGHT = "parallelism.pipeline_parallel_last_stage_less_layers"
+
+RECOMPUTE = "activation_checkpoint.mode"
+RECOMPUTE_OPTION = "activation_checkpoint.selective_ac_option"
+
+# Values with a special meaning.
+DERIVED = -1  # a degree or a batch that follows from the other keys
+DEFAULT_VIRTUAL_STAGES = 2  # what torchtitan gives a schedule that has several stages on a rank
+FOLDER_DATASET = "c4_test"  # the dataset whose loader reads a local folder
+SIMULATED_COMM_MODES = ("fake_backend", "local_tensor")  # values of `comm.mode` with which no ranks communicate
+
+# Our pipeline schedule for each of torchtitan's. The first name for each of ours is the one that is written.
 SCHEDULES = {
     "1F1B": "1f1b",
     "GPipe": "gpipe",
@@ -41,54 +87,59 @@ SCHEDULES = {
     "ZBVZeroBubble": "zero_bubble",
     "DualPipeV": "zero_bubble",
 }
+# What torchtitan 0.2 takes for a key that is not set. A test holds these against the real package.
 DEFAULTS: dict[str, Any] = {plain.name: plain.default for plain in (DEGREES | SETTINGS).values()} | {
-    "model.name": "llama3",
-    "model.flavor": "debugmodel",
-    "model.hf_assets_path": "./tests/assets/tokenizer",
-    "training.dataset": "c4_test",
-    "training.max_norm": 1.0,
+    MODEL_NAME: "llama3",
+    MODEL_FLAVOR: "debugmodel",
+    HF_ASSETS: "./tests/assets/tokenizer",
+    DATASET: FOLDER_DATASET,
+    MAX_NORM: 1.0,
     "training.dtype": "float32",
     "optimizer.name": "AdamW",
-    "optimizer.beta1": 0.9,
-    "optimizer.beta2": 0.95,
-    "lr_scheduler.warmup_steps": 200,
-    "lr_scheduler.decay_type": "linear",
-    "lr_scheduler.min_lr_factor": 0.0,
-    "checkpoint.interval": 500,
-    "checkpoint.keep_latest_k": 10,
+    BETA1: 0.9,
+    BETA2: 0.95,
+    WARMUP_STEPS: 200,
+    DECAY_TYPE: "linear",
+    MIN_LR_FACTOR: 0.0,
+    SAVE_EVERY: 500,
+    KEEP_LAST: 10,
     "validation.freq": 10,
     "validation.steps": -1,
     "metrics.log_freq": 10,
     "comm.mode": "default",
     "comm.save_traces_folder": "comm_traces",
     REPLICATE: 1,
-    SHARD: -1,
+    SHARD: DERIVED,
     RESHARD: "default",
     EXPERT_TP: 1,
     SEQUENCE_PARALLEL: True,
     SCHEDULE: "1F1B",
     PIPELINE_BATCH: 1,
-    OWN_SCHEDULE: "",
-    **dict.fromkeys(END_WEIGHTS, 1),
+    SCHEDULE_FILE: "",
+    EMBEDDING_WEIGHT: 1,
+    HEAD_WEIGHT: 1,
     LOCAL_BATCH: 8,
-    GLOBAL_BATCH: -1,
+    GLOBAL_BATCH: DERIVED,
     RECOMPUTE: "selective",
     RECOMPUTE_OPTION: "2",
     PRECISION: "bfloat16",
 }
 
-_GROUP = "optimizer.param_groups.0.optimizer_"
-RENAMED = {  # the starts of keys in 0.2, and in 0.3
-    "model.hf_assets_path": "hf_assets_path",
+_FIRST_GROUP = "optimizer.param_groups.0.optimizer_"
+# The start of a key in 0.2, and the start that replaces it in 0.3.
+RENAMED = {
+    HF_ASSETS: "hf_assets_path",
     "job.dump_folder": "dump_folder",
     "job.save_config_file": "debug.save_config_file",
-    "training.dataset": "dataloader.dataset",
+    DATASET: "dataloader.dataset",
     "profiling.": "profiler.",
     "validation.": "validator.",
-    "optimizer.name": _GROUP + "name",
-    **{f"optimizer.{name}": f"{_GROUP}kwargs.{name}" for name in ("lr", "eps", "weight_decay", "betas")},
+    "optimizer.name": _FIRST_GROUP + "name",
+    **{f"optimizer.{name}": f"{_FIRST_GROUP}kwargs.{name}" for name in ("lr", "eps", "weight_decay", "betas")},
 }
 
+# The patterns below are verbose regular expressions.
+# Keys that change what is learned and that our trainer lacks, each with the reason that the user is given.
 LACKING = {
     r"optimizer\.early_step_in_backward": "our trainer updates after clipping the whole gradient",
     r"optimizer\.param_groups\.[1-9]\d*\.pattern": "our trainer has one group of parameters",
@@ -98,6 +149,7 @@ LACKING = {
     r"fault_tolerance\.enable": "our trainer restarts from a checkpoint, with all its replicas",
     r"override\.imports": "our trainer cannot run that code",
 }
+# Keys that our trainer does not honour, but that leave what is learned as it is.
 NOT_HONOURED = {
     r"training\.enable_cpu_offload": "it moves the weights too, which neither our trainer nor the plan does",
     r"parallelism\.disable_loss_parallel": "with tp, our trainer always splits the loss",
@@ -110,6 +162,7 @@ NOT_HONOURED = {
     ),
     r"validation\.(dataloader\.)?dataset_path": "our trainer validates on a share of its data; see data.split",
 }
+# Keys that are passed over in silence, unless they were read or match a table above.
 IRRELEVANT = r"""module | config | job\.(config_file|dump_folder|description|print_config|save_config_file)
     | (profiling|metrics|comm|quantize|fault_tolerance|memory_estimation|checkpoint|validation|compile|loss)\..*
     | (training\.)?dataloader\.(num_workers|persistent_workers|pin_memory|prefetch_factor|infinite)
@@ -122,8 +175,13 @@ IRRELEVANT = r"""module | config | job\.(config_file|dump_folder|description|pri
     | debug\.(deterministic_warn_only|print_config|spmd_typechecking|detect_anomaly|enable_structured_logging)"""
 
 
-def is_its_key(key: str) -> bool:
+def schedule_name(schedule: str) -> str:
+    """Return the name under which one of our pipeline schedules is written for torchtitan."""
+    return next(name for name, native in SCHEDULES.items() if native == schedule)
+
+
+def is_torchtitan_key(key: str) -> bool:
     """Tell whether a dotted key marks a job as torchtitan's. Other tools have `training` and `model` sections too."""
-    is_in_its_section = key.startswith(("job.", "parallelism.", "training.", "model.flavor"))
+    is_in_telling_section = key.startswith(("job.", "parallelism.", "training.", MODEL_FLAVOR))
     is_known = key in DEFAULTS or bool(re.fullmatch(IRRELEVANT, key, re.VERBOSE))
-    return is_in_its_section and is_known
+    return is_in_telling_section and is_known

@@ -1,4 +1,4 @@
-"""torchtitan: how it is started, and what its log says."""
+"""Starts torchtitan, for a trial or for training, and reads the steps that it logs."""
 
 import os
 import re
@@ -29,61 +29,80 @@ from shardsmith.trainers.common.reading import Reading
 from shardsmith.trainers.common.trainer import FEW_LEVERS, Dialect, Trainer, without
 from shardsmith.trainers.torchtitan import arguments, holding, precision, rules, tables, writing
 from shardsmith.trainers.torchtitan.dialect import TORCHTITAN_JOB
-from shardsmith.trainers.torchtitan.job import TitanJob
+from shardsmith.trainers.torchtitan.job import TitanJob, backend_settings
 from shardsmith.trainers.torchtitan.reading import read, read_model
 
+# A training step's number, its loss, and its tokens per second and device.
 _STEP = re.compile(r"(?<!validate )step: +(\d+) +loss: +(-?[\d.]+|nan|-?inf) .*\btps: ([\d,]+)")
+_SLOWEST_RATE = 0.5  # in tokens per second; a lower rate is printed as 0
 _OFF_IN_TRIALS = (
-    *("checkpoint.enable", "checkpoint.create_seed_checkpoint", "validation.enable", "fault_tolerance.enable"),
-    *("metrics.enable_tensorboard", "metrics.enable_wandb"),
-    *("profiling.enable_profiling", "profiling.enable_memory_snapshot"),
+    tables.SAVES,
+    "checkpoint.create_seed_checkpoint",
+    "validation.enable",
+    "fault_tolerance.enable",
+    "metrics.enable_tensorboard",
+    "metrics.enable_wandb",
+    "profiling.enable_profiling",
+    "profiling.enable_memory_snapshot",
 )
 
 
 def _trial_keys(config: AnyConfig, folder: Path) -> dict[str, Any]:
+    """Return the changes that make a job a trial, which logs every step and writes only inside `folder`."""
     return dict.fromkeys(_OFF_IN_TRIALS, False) | {
         "job.dump_folder": str(folder / "outputs"),
         "job.save_config_file": None,
         "comm.save_traces_folder": tables.DEFAULTS["comm.save_traces_folder"],  # an absolute one would lead outside
         "metrics.log_freq": 1,
-        "training.steps": max(config.train.steps, trial_length(config)),
+        tables.SETTINGS["train.steps"].name: max(config.train.steps, trial_length(config)),
     }
 
 
 def _is_script(config: AnyConfig) -> bool:
+    """Tell whether the entry point is a Python file, and not the name of a module."""
     return str(config.backend.entrypoint).endswith(".py")
 
 
 class Torchtitan(Trainer):
-    kind = name = "torchtitan"
-    traits, has_mock_data, takes_options, reports_reserved = "fsdp", False, False, True
+    """torchtitan as a trainer. Its rules depend on the job, so `variant` makes an instance for each config."""
+
+    kind = "torchtitan"
+    name = "torchtitan"
+    traits = "fsdp"
+    has_mock_data = False
+    takes_options = False
+    reports_reserved = True
     offered = without(FEW_LEVERS, "expert_tp", "stage_split")
 
     def __init__(self, job: TitanJob | None = None, tokens_per_device: float = 0) -> None:
-        self._job, self._tokens_per_device = job or TitanJob({}, []), tokens_per_device
+        self._job = job or TitanJob(settings={}, args=[])
+        self._tokens_per_device = tokens_per_device  # in one step
         self.offered_settings = precision.offered_settings(self._job)
         self.shares_out_tokens = self._job.is_function
 
     def variant(self, config: AnyConfig, dialect: Dialect | None = None) -> Trainer:
+        """Return the trainer for the config's job, with those native settings worked in on which its rules depend."""
         if not isinstance(config, Config):
             return self
         job = TORCHTITAN_JOB.job(config)
         job = job.with_flags({tables.PRECISION: "float32" if config.train.precision == "fp32" else "bfloat16"})
-        job = job.with_flags({"compile.enable": bool(config.train.compile)})
-        with suppress(InputError):  # a model that it has no name for can still be planned
+        job = job.with_flags({tables.COMPILE: bool(config.train.compile)})
+        with suppress(InputError):  # a model that torchtitan has no name for can still be planned
             job = job.with_flags(writing.model_keys(config, job))
         job = precision.with_recipe(config, job)
-        return Torchtitan(job, config.train.global_batch * config.data.seq_len / config.num_devices)
+        tokens_per_device = config.train.global_batch * config.data.seq_len / config.num_devices
+        return Torchtitan(job, tokens_per_device)
 
     def implied(self, stated: Mapping[str, Any]) -> dict[str, Any]:
-        start = "backend.settings."
-        settings = nest({key.removeprefix(start): value for key, value in stated.items() if key.startswith(start)})
-        job, reading = TitanJob(settings, as_words(stated.get("backend.args"))), Reading(stated)
-        with suppress(InputError):  # which launching it will name
+        """Return what the job among these native settings says of FP8, the moments, the stages and expert_tp."""
+        job = TitanJob(settings=nest(backend_settings(stated)), args=as_words(stated.get("backend.args")))
+        reading = Reading(stated)
+        with suppress(InputError):  # launching the job will name the fault
             read(job, "backend.settings", ".", reading)
         keys = ["train.fp8", "optimizer.state_precision", "layout.stage_split"]
-        is_own_mesh = all(job[plain.name] == stated.get(key, 1) for key, plain in tables.DEGREES.items())
-        keys += ["layout.expert_tp"] * (is_own_mesh or job.is_function)
+        keeps_jobs_mesh = all(job[plain.name] == stated.get(key, 1) for key, plain in tables.DEGREES.items())
+        if keeps_jobs_mesh or job.is_function:
+            keys.append("layout.expert_tp")
         return {key: reading.values[key] for key in keys if key in reading.values}
 
     def mesh_violations(self, layout: Layout, work: Workload) -> Iterator[Violation]:
@@ -97,14 +116,18 @@ class Torchtitan(Trainer):
         yield from rules.violations(self._job, layout, work)
 
     def has_program(self, config: AnyConfig) -> bool:
+        """Tell whether the entry point can be found. A module in another environment is taken to be there."""
         if _is_script(config):
             return super().has_program(config)
-        backend, package = config.backend, str(config.backend.entrypoint).partition(".")[0]
-        is_elsewhere = backend.python or backend.setup or "PYTHONPATH" in backend.env  # where we cannot look
-        is_here = any(Path(backend.workdir, name).exists() for name in (package, f"{package}.py"))
-        return bool(is_elsewhere or is_here or (package and find_spec(package)))
+        backend = config.backend
+        if backend.python or backend.setup or "PYTHONPATH" in backend.env:
+            return True
+        package = str(backend.entrypoint).partition(".")[0]
+        is_in_workdir = any(Path(backend.workdir, name).exists() for name in (package, f"{package}.py"))
+        return is_in_workdir or bool(package and find_spec(package))
 
     def check_can_start(self, config: AnyConfig) -> None:
+        """Refuse a config whose model, data, batch or optimizer cannot be told to torchtitan."""
         if not config.backend.entrypoint:
             raise config.blame("backend.entrypoint", "is needed to run torchtitan. Set it to torchtitan.train.")
         super().check_can_start(config)
@@ -112,7 +135,8 @@ class Torchtitan(Trainer):
         job = TORCHTITAN_JOB.job(config)
         job = job.with_flags(writing.changes(config, job, None))
         check_model(config, self.name, partial(read_model, job, Keys(job.stated, "backend.settings")))
-        if len(paths := config.data.paths) > 1 or (paths and Path(paths[0]).is_file()):
+        paths = config.data.paths
+        if len(paths) > 1 or (paths and Path(paths[0]).is_file()):
             raise config.blame("data.paths", "cannot be told to torchtitan, which takes one folder.")
         if config.train.rampup_batch:
             raise config.blame("train.rampup_batch", "cannot be told to torchtitan, whose batch is fixed.")
@@ -121,29 +145,43 @@ class Torchtitan(Trainer):
 
     def check_can_measure(self, config: AnyConfig) -> None:
         super().check_can_measure(config)
-        if (mode := self._job["comm.mode"]) in ("fake_backend", "local_tensor"):
+        if (mode := self._job["comm.mode"]) in tables.SIMULATED_COMM_MODES:
             raise InputError(f"With comm.mode = {mode}, torchtitan's steps say nothing of its speed. Remove it.")
 
     def launch(self, config: AnyConfig, layout: Layout, folder: Path, is_trial: bool) -> Launch:
+        """Return the start of the job in this layout. A job of 0.2 gets a copy of its TOML file in `folder`."""
         job = TORCHTITAN_JOB.job(config)
-        changes = writing.changes(with_shape(config), job, layout) | (_trial_keys(config, folder) if is_trial else {})
+        changes = writing.changes(with_shape(config), job, layout)
+        if is_trial:
+            changes |= _trial_keys(config, folder)
         job = job.with_flags(changes)
-        args = arguments.without(job.args, *[tables.CONFIG_FILE] * bool(job.file_settings))
-        if job.file_settings and not job.is_function:
-            write_atomically(path := folder / "torchtitan.toml", tomlkit.dumps(job.file_settings))
-            args = [f"--{tables.CONFIG_FILE}", str(path), *args]
+
+        args = job.args
+        if job.file_settings:
+            args = arguments.without(args, tables.CONFIG_FILE)
+            if not job.is_function:
+                toml_file = folder / "torchtitan.toml"
+                write_atomically(toml_file, tomlkit.dumps(job.file_settings))
+                args = [f"--{tables.CONFIG_FILE}", str(toml_file), *args]
         if not _is_script(config):
-            return Launch(["-m", str(config.backend.entrypoint), *args], {}, "torchrun")
-        inherited = config.backend.env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
-        folders = os.pathsep.join(filter(None, [str(Path(config.backend.workdir).absolute()), inherited]))
-        return Launch([str(script_of(config)), *args], {"PYTHONPATH": folders}, "torchrun")
+            return Launch(words=["-m", str(config.backend.entrypoint), *args], env={}, starter="torchrun")
+
+        # Unlike a module, a script does not have the working folder on its path.
+        python_path = str(Path(config.backend.workdir).absolute())
+        if inherited := config.backend.env.get("PYTHONPATH", os.environ.get("PYTHONPATH")):
+            python_path += os.pathsep + inherited
+        return Launch(words=[str(script_of(config)), *args], env={"PYTHONPATH": python_path}, starter="torchrun")
 
     def read_step(self, line: str) -> Step | None:
-        """It prints each device's tokens per second, rounded. A pipeline's ranks without the loss show a negative."""
-        if not (found := _STEP.search(line)) or float(found[2]) < 0:
+        """Read a step from a line of the log. Its time follows from a device's tokens per second, which are rounded."""
+        match = _STEP.search(line)
+        if not match:
             return None
-        seconds = self._tokens_per_device / max(0.5, int(found[3].replace(",", "")))
-        return Step(seconds, loss=float(found[2]), number=int(found[1]))
+        number, loss, rate = match.groups()
+        if float(loss) < 0:  # a pipeline's ranks that lack the loss show a negative one
+            return None
+        tokens_per_second = max(_SLOWEST_RATE, int(rate.replace(",", "")))
+        return Step(self._tokens_per_device / tokens_per_second, loss=float(loss), number=int(number))
 
     def ties(self, config: AnyConfig) -> Iterator[Hold]:
         return holding.ties_of(config, self._job)
