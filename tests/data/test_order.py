@@ -53,14 +53,16 @@ def rows(order, config, split="train", numbers=None):
 
 
 def stream_of(num_tokens, split, seq_len):
-    return Stream(label="", parts=[], extents=[], key=0, **Stream.cut(num_tokens, split, seq_len))
+    return Stream.new(label="", parts=[], key=0, num_tokens=num_tokens, split=split, seq_len=seq_len)
 
 
 @given(st.integers(40, 3000), st.sampled_from([[1], [9, 1], [98, 2, 0], [6, 2, 2]]), st.integers(1, 9))
 def test_an_epoch_predicts_no_token_twice_and_none_that_is_held_out(num_tokens, split, seq_len):
     stream = stream_of(num_tokens, split, seq_len)
-    size, start = stream.num_windows("train", seq_len), stream.beginning(seq_len, 7)
-    epochs = [[stream.window(stream.after(start, e * size + n, 7)) for n in range(size)] for e in (0, 1, 10**15)]
+    size, start = stream.num_windows("train", seq_len), stream.first_position(seq_len, 7)
+    epochs = [
+        [stream.training_window(stream.advance(start, e * size + n, 7)) for n in range(size)] for e in (0, 1, 10**15)
+    ]
     held_out = [
         stream.held_out_window(part, n, seq_len)
         for part in ("validation", "test")
@@ -77,20 +79,20 @@ def test_an_epoch_predicts_no_token_twice_and_none_that_is_held_out(num_tokens, 
 @given(st.integers(2000, 9000), st.lists(st.tuples(st.integers(1, 24), st.integers(0, 90)), min_size=1, max_size=5))
 def test_no_token_repeats_within_an_epoch_when_the_length_changes(num_tokens, stages):
     stream = stream_of(num_tokens, [9, 1], 4)
-    at, predicted = stream.beginning(4, 1), Counter()
+    at, predicted = stream.first_position(4, 1), Counter()
     for seed, (seq_len, samples) in enumerate(stages):
-        at = stream.recut(at, seq_len)
-        for one in (stream.after(at, n, seed) for n in range(samples)):
-            predicted.update((one.epoch, stream.window(one) + n) for n in range(seq_len))
-        at = stream.after(at, samples, seed)
+        at = stream.with_seq_len(at, seq_len)
+        for one in (stream.advance(at, n, seed) for n in range(samples)):
+            predicted.update((one.epoch, stream.training_window(one) + n) for n in range(seq_len))
+        at = stream.advance(at, samples, seed)
     assert set(predicted.values()) <= {1}
 
 
 def test_most_of_an_epoch_outlives_a_doubled_length():
     stream = stream_of(10**9, [98, 2], 4096)
-    at = stream.recut(stream.after(stream.beginning(4096, 1), 50_000, 1), 8192)
+    at = stream.with_seq_len(stream.advance(stream.first_position(4096, 1), 50_000, 1), 8192)
     left = 0.98 * 10**9 - 50_000 * 4096
-    assert stream.after(at, int(0.96 * left / 8192), 1).epoch == 0
+    assert stream.advance(at, int(0.96 * left / 8192), 1).epoch == 0
 
 
 @given(st.lists(st.integers(0, 50), min_size=1, max_size=9).filter(any), st.integers(0, 300))

@@ -1,20 +1,36 @@
-"""ALCF's lists of datasets."""
+"""Reads ALCF's lists of datasets, in which each line has a weight, a dataset's prefix and perhaps a corpus's name."""
 
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from shardsmith.config.documents import read_text
 from shardsmith.errors import InputError
 
+# A number that is not negative. A positive exponent has at most two digits.
+_WEIGHT = re.compile(r"\+?(\d+\.?\d*|\.\d+)([eE](-\d+|\+?\d\d?))?")
+_BIN_SUFFIX = re.compile(r"\.bin[^/]*$")
 
-def read_file_list(path: Path) -> list[tuple[str, float, str | None]]:
-    """The prefix, the weight and the corpus of each line. A weight of 0 leaves a file out."""
-    entries = []
+
+class ListedDataset(NamedTuple):
+    """One line of a list of datasets."""
+
+    prefix: str
+    weight: float
+    corpus: str | None
+
+
+def read_file_list(path: Path) -> list[ListedDataset]:
+    """Read the datasets of a list, leaving out those whose weight is 0."""
+    datasets = []
     for line_number, line in enumerate(read_text(path).splitlines(), 1):
-        if not (words := line.split()) or words[0].startswith("#"):
+        words = line.split()
+        if not words or words[0].startswith("#"):
             continue
-        if len(words) not in (2, 3) or not re.fullmatch(r"\+?(\d+\.?\d*|\.\d+)([eE](-\d+|\+?\d\d?))?", words[0]):
+        if len(words) not in (2, 3) or not _WEIGHT.fullmatch(words[0]):
             raise InputError(f"{path}, line {line_number} should have a weight, a prefix and a corpus: {line[:80]!r}.")
-        if float(words[0]):
-            entries.append((re.sub(r"\.bin[^/]*$", "", words[1]), float(words[0]), next(iter(words[2:]), None)))
-    return entries
+        weight = float(words[0])
+        if weight:
+            corpus = words[2] if len(words) == 3 else None
+            datasets.append(ListedDataset(prefix=_BIN_SUFFIX.sub("", words[1]), weight=weight, corpus=corpus))
+    return datasets

@@ -1,88 +1,130 @@
-"""The data order of a run that starts afresh from another's weights. It must not validate on what those have seen."""
+"""Builds the data order of a run that starts afresh from a parent run's weights.
+
+Such a run must not validate on tokens that the parent trained on, so it takes over the parent's splits.
+"""
 
 from bisect import bisect
 from collections import defaultdict
+from collections.abc import Iterator
 from itertools import accumulate
-from typing import get_args
 
 from shardsmith.config.settings import Config
 from shardsmith.data.kinship import as_known
 from shardsmith.data.mixing import continued, edited_files, with_held_out
 from shardsmith.data.order import DataOrder
 from shardsmith.data.source import Source
-from shardsmith.data.streams import Split, Stream
+from shardsmith.data.streams import SPLITS, Stream
 from shardsmith.errors import InputError, some_of
 
-_WITHOUT_VALIDATION = "set data.split=[1] and validate on data.validation_paths"
+_NO_SPLIT_REMEDY = "set data.split=[1] and validate on data.validation_paths"
 
 
 def inherited_order(parent: DataOrder, sources: list[Source], config: Config) -> DataOrder:
-    """Begin all data anew, with the tokens that the parent held out for the data that the two runs share."""
-    validates = any(config.data.split[1:])
-    if validates and (edited := edited_files(parent, sources)):
+    """Begin all data anew, holding out the tokens that the parent held out in the data that the two runs share."""
+    holds_out = any(config.data.split[1:])
+    if holds_out and (edited := edited_files(parent, sources)):
         raise InputError(
             f"{some_of(edited)} has been edited since the parent trained on it, or is read in another way, so this run "
-            f"would validate on the parent's training text. Read it as the parent did, or {_WITHOUT_VALIDATION}. If "
+            f"would validate on the parent's training text. Read it as the parent did, or {_NO_SPLIT_REMEDY}. If "
             "it is other text, give it another name."
         )
     sources = as_known(sources, parent)
-    streams = _streams(parent, sources, config.data.seq_len) if validates else []
-    return with_held_out(continued(DataOrder(streams=streams), sources, config), config)
+    streams = _inherited_streams(parent, sources, config.data.seq_len) if holds_out else []
+    order = continued(DataOrder(streams=streams), sources, config)
+    return with_held_out(order, config)
 
 
-def _streams(parent: DataOrder, sources: list[Source], seq_len: int) -> list[Stream]:
-    """Return the parent's streams, divided where today's sources have only some of their files or weigh them apart.
+def _inherited_streams(parent: DataOrder, sources: list[Source], seq_len: int) -> list[Stream]:
+    """Return the parent's streams, divided where this run has only some of their files or weighs them apart.
 
-    Those of data that this run lacks are kept too, for a later stage or a branch of this run that has it.
+    The streams of data that this run lacks are kept too, for a later stage or a branch of this run that has it.
     """
-    sizes = {part.digest: part.num_tokens for source in [*parent.sources, *sources] for part in source.parts}
     group_of = {part.digest: source.group for source in sources for part in source.parts}
     streams: list[Stream] = []
     to_divide: list[Stream] = []
     for stream in parent.streams:
-        groups = {group_of.get(digest) for digest in stream.parts}
-        is_whole = len(groups) == 1 and (groups == {None} or stream.num_windows("train", seq_len))
-        (streams if is_whole else to_divide).append(stream)
+        if _can_stay_whole(stream, group_of, seq_len):
+            streams.append(stream)
+        else:
+            to_divide.append(stream)
+
+    sizes = {part.digest: part.num_tokens for source in [*parent.sources, *sources] for part in source.parts}
     placed = {digest for stream in streams for digest in stream.parts}
     for stream in to_divide:
-        by_group = defaultdict(list)
-        for number, digest in enumerate(stream.parts):
-            if digest not in placed:
-                by_group[group_of.get(digest)].append(number)
-        if by_group.keys() <= {None}:
-            continue
-        if not sizes.keys() >= set(stream.parts):
-            problem = f"The parent read {stream.label} as one stream, and some of those files are no longer on record"
-            raise InputError(
-                f"{problem}, so its held-out tokens are not known. Name them all, or {_WITHOUT_VALIDATION}."
-            )
-        streams += [_of_some_files(stream, numbers, sizes) for numbers in by_group.values()]
-        placed.update(stream.parts)
-    return [
-        stream.model_copy(update={"key": number, "name": "", "extents": []}) for number, stream in enumerate(streams)
-    ]
+        if substreams := _divided_by_group(stream, group_of, sizes, placed):
+            streams += substreams
+            placed.update(stream.parts)
+    return [stream.model_copy(update={"key": key, "name": "", "extents": []}) for key, stream in enumerate(streams)]
 
 
-def _of_some_files(stream: Stream, numbers: list[int], sizes: dict[str, int]) -> Stream:
-    """Make a stream of the files with these numbers, in which every token is in the split that it was in.
+def _can_stay_whole(stream: Stream, group_of: dict[str, int], seq_len: int) -> bool:
+    """Say whether this run lacks all of a stream's files, or has them under one weight with room for a sample."""
+    groups = {group_of.get(digest) for digest in stream.parts}
+    if groups == {None}:
+        return True
+    return len(groups) == 1 and stream.num_windows("train", seq_len) > 0
 
-    It has one section, for which each split's pieces are laid end to end.
+
+def _divided_by_group(
+    stream: Stream, group_of: dict[str, int], sizes: dict[str, int], placed: set[str]
+) -> list[Stream]:
+    """Divide those of a stream's files that are not yet `placed` into a stream for each weight group.
+
+    The files that this run lacks form one more stream. Nothing is returned if this run has none of the files.
+    `group_of`, `sizes` (in tokens) and `placed` all go by the files' digests.
+    """
+    numbers_by_group = defaultdict(list)
+    for number, digest in enumerate(stream.parts):
+        if digest not in placed:
+            numbers_by_group[group_of.get(digest)].append(number)
+    if all(group is None for group in numbers_by_group):
+        return []
+    if any(digest not in sizes for digest in stream.parts):
+        raise InputError(
+            f"The parent read {stream.label} as one stream, and some of those files are no longer on record, "
+            f"so its held-out tokens are not known. Name them all, or {_NO_SPLIT_REMEDY}."
+        )
+    return [_substream(stream, numbers, sizes) for numbers in numbers_by_group.values()]
+
+
+def _substream(stream: Stream, file_numbers: list[int], sizes: dict[str, int]) -> Stream:
+    """Make a stream of some of a stream's files, in which every token is in the split that it was in.
+
+    The new stream has one section, for which each split's pieces are laid end to end.
     """
     old_starts = [0, *accumulate(sizes[digest] for digest in stream.parts)]
-    parts = [stream.parts[number] for number in numbers]
-    new_starts = dict(zip(numbers, accumulate((sizes[digest] for digest in parts), initial=0), strict=False))
+    shifts = {}  # by a file's number: how far its tokens move when the other files are taken out
+    new_start = 0
+    for number in file_numbers:
+        shifts[number] = new_start - old_starts[number]
+        new_start += sizes[stream.parts[number]]
+
     arrangement = []
     ends = []
-    for split in get_args(Split):
-        for start, end in stream.ranges(split):
-            while start < end:
-                file = bisect(old_starts, start) - 1
-                stop = min(end, old_starts[file + 1])
-                if file in new_starts:
-                    shift = new_starts[file] - old_starts[file]
-                    arrangement.append((start + shift, stop + shift))
-                start = stop
+    for split in SPLITS:
+        for number, start, end in _cut_at_files(stream.ranges(split), old_starts):
+            if number in shifts:
+                arrangement.append((start + shifts[number], end + shifts[number]))
         ends.append(sum(end - start for start, end in arrangement))
-    label = stream.label if len(parts) == len(stream.parts) else f"part of {stream.label}"
-    changes = {"label": label, "parts": parts, "sections": 1, "ends": ends, "block_windows": 1}
-    return stream.model_copy(update=changes | {"arrangement": arrangement})
+
+    has_all_files = len(file_numbers) == len(stream.parts)
+    return stream.model_copy(
+        update={
+            "label": stream.label if has_all_files else f"part of {stream.label}",
+            "parts": [stream.parts[number] for number in file_numbers],
+            "sections": 1,
+            "ends": ends,
+            "block_windows": 1,
+            "arrangement": arrangement,
+        }
+    )
+
+
+def _cut_at_files(ranges: list[tuple[int, int]], file_starts: list[int]) -> Iterator[tuple[int, int, int]]:
+    """Cut ranges of tokens where files meet. Yield each piece as its file's number, its start and its end."""
+    for start, end in ranges:
+        while start < end:
+            number = bisect(file_starts, start) - 1
+            piece_end = min(end, file_starts[number + 1])
+            yield number, start, piece_end
+            start = piece_end

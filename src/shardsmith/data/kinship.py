@@ -1,4 +1,7 @@
-"""How today's tokens are related to those that a run has read."""
+"""Reconciles the current sources with those that a run has on record, by their content and not by their names.
+
+The same tokens may have been packed into other files, and a file may have grown or been edited.
+"""
 
 import mmap
 
@@ -10,57 +13,96 @@ from shardsmith.data.reading import reader_of
 from shardsmith.data.source import Origin, Source
 from shardsmith.data.streams import Extent
 
-_MOST_PAIRS = 2500  # of a missing file and a new one, that are compared
-_PROBES, _PROBE_TOKENS = 16, 32
-
-
-def _head(tokens: np.ndarray, parts: list[Part]) -> Part | None:
-    return next((one for one in parts if one.num_tokens and digest_of(tokens[: one.num_tokens]) == one.digest), None)
-
-
-def _with_additions_apart(source: Source, known: set[Part], missing: list[Part]) -> Source:
-    """A file that has only grown is the part that the run knows, and a new one."""
-    tokens, start = source.mapped(), 0
-    parts: list[Part] = []
-    origins: list[Origin] = []
-    for part, origin in zip(source.parts, source.origins, strict=True):
-        rest, start = tokens[start : start + part.num_tokens], start + part.num_tokens
-        pieces: list[Part] = []
-        while part not in known and (head := _head(rest, missing)):
-            pieces, rest = [*pieces, head], rest[head.num_tokens :]
-        pieces = [*pieces, *[Part(digest_of(rest), len(rest))] * bool(len(rest))] if pieces else [part]
-        parts += pieces
-        origins += [origin] * len(pieces)
-    return source.model_copy(update={"parts": parts, "origins": origins})
+_MAX_COMPARED_PAIRS = 2500  # each pair is a missing file and a new one
+_NUM_PROBES = 16
+_PROBE_TOKENS = 32
+_MIN_SHARE_OF_PROBES = 1 / 4  # that are found again, for two files to count as versions of one text
 
 
 def as_known(sources: list[Source], order: DataOrder) -> list[Source]:
-    """In the parts that the run first saw. So text and the dataset that was prepared from it are the same data."""
-    parts = {source.digest: source.parts for source in order.sources}
+    """Divide the sources into the parts that the run first saw, so that their digests match those in its order.
 
-    def recut(one: Source) -> Source:
-        if (known := parts.get(one.digest, one.parts)) == one.parts:
-            return one
-        ends, starts = (np.cumsum([part.num_tokens for part in its]) for its in (one.parts, [Part("", 0), *known[:-1]]))
-        origins = [one.origins[min(at, len(ends) - 1)] for at in np.searchsorted(ends, starts, side="right")]
-        return one.model_copy(update={"parts": known, "origins": origins})
+    So text and the dataset that was prepared from it are the same data, and a file that has only grown is the part
+    that the run knows, followed by a new one.
+    """
+    recorded_parts = {source.digest: source.parts for source in order.sources}
+    sources = [_with_parts(source, recorded_parts.get(source.digest, source.parts)) for source in sources]
 
-    sources = list(map(recut, sources))
-    known, today = ({part for source in some for part in source.parts} for some in (order.sources, sources))
-    if not 0 < len(known - today) * len(today - known) <= _MOST_PAIRS:
+    known = _parts_of(order.sources)
+    current = _parts_of(sources)
+    missing = known - current
+    num_pairs = len(missing) * len(current - known)
+    if not 0 < num_pairs <= _MAX_COMPARED_PAIRS:
         return sources
-    return [_with_additions_apart(source, known, sorted(known - today)) for source in sources]
+    return [_with_additions_apart(source, known, sorted(missing)) for source in sources]
 
 
-def shares_text(source: Source, old: Extent, successor: Source, new: Extent) -> bool:
-    """Whether a quarter of some short runs of the old tokens, of that source, are among the new."""
-    starts = np.linspace(old.start, max(old.start, old.end - _PROBE_TOKENS), _PROBES, dtype=np.int64).tolist()
-    if successor.stores:  # a file's tokens all lie in one
-        new = next(successor.stored_as(new.start, new.end))
-        successor = successor.stores[new.prefix]
-    reader, dtype = reader_of(source), np.dtype(successor.dtype)
-    probes = [reader[start : start + _PROBE_TOKENS].astype(dtype).tobytes() for start in starts]
-    start, end = ((successor.offset or 0) + place * dtype.itemsize for place in new[1:])
-    with successor.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        found = sum(content.find(probe, start, end) >= 0 for probe in probes)
-    return found >= _PROBES / 4
+def _parts_of(sources: list[Source]) -> set[Part]:
+    return {part for source in sources for part in source.parts}
+
+
+def _with_parts(source: Source, parts: list[Part]) -> Source:
+    """Divide a source's tokens into other parts. Each takes the origin of the file in which it begins."""
+    if parts == source.parts:
+        return source
+    file_ends = np.cumsum([part.num_tokens for part in source.parts])
+    part_starts = np.cumsum([0, *(part.num_tokens for part in parts[:-1])])
+    file_numbers = np.searchsorted(file_ends, part_starts, side="right")
+    last_file = len(file_ends) - 1
+    origins = [source.origins[min(number, last_file)] for number in file_numbers]
+    return source.model_copy(update={"parts": parts, "origins": origins})
+
+
+def _with_additions_apart(source: Source, known: set[Part], missing: list[Part]) -> Source:
+    """Divide each file that begins with `missing` parts into those parts and what was appended to them."""
+    tokens = source.mapped()
+    parts: list[Part] = []
+    origins: list[Origin] = []
+    start = 0
+    for part, origin in zip(source.parts, source.origins, strict=True):
+        end = start + part.num_tokens
+        pieces = [part] if part in known else _split_grown_file(part, tokens[start:end], missing)
+        parts += pieces
+        origins += [origin] * len(pieces)
+        start = end
+    return source.model_copy(update={"parts": parts, "origins": origins})
+
+
+def _split_grown_file(part: Part, tokens: np.ndarray, missing: list[Part]) -> list[Part]:
+    """Return the missing parts that a file begins with and then its rest, or `part` alone if it begins with none."""
+    pieces = []
+    while leading := _leading_part(tokens, missing):
+        pieces.append(leading)
+        tokens = tokens[leading.num_tokens :]
+    if not pieces:
+        return [part]
+    if len(tokens):
+        pieces.append(Part(digest=digest_of(tokens), num_tokens=len(tokens)))
+    return pieces
+
+
+def _leading_part(tokens: np.ndarray, candidates: list[Part]) -> Part | None:
+    """Return the first of the candidates that the tokens begin with."""
+    for part in candidates:
+        if part.num_tokens and digest_of(tokens[: part.num_tokens]) == part.digest:
+            return part
+    return None
+
+
+def shares_text(old_source: Source, old: Extent, new_source: Source, new: Extent) -> bool:
+    """Say whether the new tokens are an edit of the old, by searching them for some short runs of the old tokens."""
+    last_start = max(old.start, old.end - _PROBE_TOKENS)
+    probe_starts = np.linspace(old.start, last_start, _NUM_PROBES, dtype=np.int64).tolist()
+    if new_source.stores:  # a file's tokens all lie in one store
+        new = next(new_source.stored_as(new.start, new.end))
+        new_source = new_source.stores[new.prefix]
+    old_tokens = reader_of(old_source)
+    dtype = np.dtype(new_source.dtype)
+    probes = [old_tokens[start : start + _PROBE_TOKENS].astype(dtype).tobytes() for start in probe_starts]
+
+    header_bytes = new_source.offset or 0
+    start_byte = header_bytes + new.start * dtype.itemsize
+    end_byte = header_bytes + new.end * dtype.itemsize
+    with new_source.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        matches = [probe for probe in probes if content.find(probe, start_byte, end_byte) >= 0]
+    return len(matches) >= _MIN_SHARE_OF_PROBES * _NUM_PROBES

@@ -1,62 +1,85 @@
-"""Finds loss masks: columns of a table, and files beside tokens. Training would count the tokens that they hide."""
+"""Finds loss masks, in the columns of tables and in files beside tokens.
+
+Shardsmith does not apply such masks, so training would count the tokens that they hide.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from shardsmith.data.arrays import IGNORED_LABEL, look_at
+from shardsmith.data.arrays import IGNORED_LABEL, profile_array
 from shardsmith.data.documents import READ_IN_PLACE, DataFile, format_of
 from shardsmith.data.objections import Objection
-from shardsmith.data.tables import ATTENTION_MASK, open_table
+from shardsmith.data.tables import ATTENTION_MASK, INPUT_IDS, open_table
 
-_NOT_OF_THE_LOSS = (ATTENTION_MASK, "special_tokens_mask")
-_UNREAD = "Shardsmith does not apply such masks, and would train on the tokens that it hides."
+# How a column hides a token: by a weight of 0, or by a negative label.
+_MaskStyle = Literal["weights", "labels"]
+
+_NEVER_LOSS_MASKS = (INPUT_IDS, ATTENTION_MASK, "special_tokens_mask")
+_NOT_APPLIED = "Shardsmith does not apply such masks, and would train on the tokens that it hides."
 
 
 def masks_beside(files: list[DataFile]) -> Iterator[Objection]:
-    """Find the masks in the folders of these files. A mask is an array with a value for each of a file's tokens."""
+    """Object to the masks in these files' folders. A mask is an array with a value for each of a file's tokens."""
     by_folder = defaultdict(list)
     for file in files:
         if file.format in READ_IN_PLACE:
             by_folder[file.path.parent].append(file)
-    for folder, members in by_folder.items():
-        masks = _masks_in(folder)
-        for file in members:
+    for folder, token_files in by_folder.items():
+        masks = _masks_by_length(folder)
+        for file in token_files:
             if mask := _mask_of(file, masks):
-                remedy = "To train on every token, move the mask to another folder."
-                yield Objection([file.path], f"{mask} is a loss mask for {file.content.name}. {_UNREAD}", remedy)
+                yield Objection(
+                    files=[file.path],
+                    problem=f"{mask} is a loss mask for {file.content.name}. {_NOT_APPLIED}",
+                    remedy="To train on every token, move the mask to another folder.",
+                )
 
 
-def _masks_in(folder: Path) -> dict[int, Path]:
+def _masks_by_length(folder: Path) -> dict[int, Path]:
     """Return the arrays of a folder that hide tokens, by their lengths."""
+    if not folder.is_dir():
+        return {}
     masks: dict[int, Path] = {}
-    for path in sorted(folder.iterdir()) if folder.is_dir() else []:
+    for path in sorted(folder.iterdir()):
         if path.suffix not in (".npy", ".bin"):
             continue
-        file = DataFile(path.with_suffix(""), "indexed") if format_of(path) == "indexed" else DataFile(path, "tokens")
-        if (array := look_at(file)).hides_tokens:
-            masks |= dict.fromkeys(array.lengths, path)
+        is_indexed = format_of(path) == "indexed"
+        file = DataFile(path.with_suffix(""), "indexed") if is_indexed else DataFile(path, "tokens")
+        profile = profile_array(file)
+        if profile.hides_tokens:
+            masks |= dict.fromkeys(profile.lengths, path)
     return masks
 
 
-def _mask_of(file: DataFile, masks: dict[int, Path]) -> Path | None:
+def _mask_of(file: DataFile, masks_by_length: dict[int, Path]) -> Path | None:
+    """Find the mask of a file of tokens: a file that is named after it, or else a mask of the same length."""
     for namesake in (Path(f"{file.path}.loss"), Path(f"{file.path}.mask"), file.content.with_suffix(".mask")):
         if namesake.exists():
             return namesake
-    if not masks or (array := look_at(file)).is_mask or array.is_index_map:
+    if not masks_by_length:
         return None
-    return next((masks[length] for length in sorted(array.lengths) if length in masks), None)
+    profile = profile_array(file)
+    if profile.is_mask or profile.is_index_map:
+        return None
+    for length in sorted(profile.lengths):
+        if length in masks_by_length:
+            return masks_by_length[length]
+    return None
 
 
 def masked_tables(files: list[DataFile], most_rows: int | None = None) -> Iterator[Objection]:
-    """Find the tables that hide a token from the loss, within so many rows of each."""
+    """Object to the tables that hide a token from the loss. With `most_rows`, only about so many rows are searched."""
     for file in files:
         if file.is_table and (column := _hiding_column(file.path, most_rows)):
-            problem = f"The column {column!r} of {file.path} is a loss mask. {_UNREAD}"
-            yield Objection([file.path], problem, "To train on every token, save the table without that column.")
+            yield Objection(
+                files=[file.path],
+                problem=f"The column {column!r} of {file.path} is a loss mask. {_NOT_APPLIED}",
+                remedy="To train on every token, save the table without that column.",
+            )
 
 
 def may_have_mask(file: DataFile) -> bool:
@@ -65,63 +88,75 @@ def may_have_mask(file: DataFile) -> bool:
         return False
     try:
         with file.path.open("rb") as content:
-            return bool(_possible_masks(open_table(content)[0]))
-    except Exception:  # which reading it will meet again, and explain
+            return bool(_possible_masks(open_table(content).schema))
+    except Exception:  # reading the file will meet the error again, and explain it
         return False
 
 
-def _possible_masks(schema: Any) -> dict[str, bool]:
-    """Return the columns that could be masks, each with whether a 0 hides a token, and not a negative label."""
+def _possible_masks(schema: Any) -> dict[str, _MaskStyle]:
+    """Return the columns of an Arrow schema that could be masks, each with the way in which it would hide a token."""
     from pyarrow import types
 
-    found: dict[str, bool] = {}
-    lists = [field for field in schema if types.is_nested(field.type) and hasattr(field.type, "value_type")]
-    if len(lists) < 2:  # a mask goes with a column of ids
-        return found
-    for field in lists:
-        inner = field.type.value_type
-        if field.name in ("input_ids", *_NOT_OF_THE_LOSS):
+    list_fields = [field for field in schema if types.is_nested(field.type) and hasattr(field.type, "value_type")]
+    if len(list_fields) < 2:  # a mask goes with a column of ids
+        return {}
+    styles: dict[str, _MaskStyle] = {}
+    for field in list_fields:
+        if field.name in _NEVER_LOSS_MASKS:
             continue
-        is_number = types.is_integer(inner) or types.is_boolean(inner) or types.is_floating(inner)
+        item_type = field.type.value_type
         # Zeros and ones alone do not make a mask: token_type_ids has them too.
-        if is_number and any(word in field.name.lower() for word in ("mask", "weight")):
-            found[field.name] = True
-        elif types.is_signed_integer(inner):
-            found[field.name] = False
-    return found
+        if _is_number_type(item_type) and any(word in field.name.lower() for word in ("mask", "weight")):
+            styles[field.name] = "weights"
+        elif types.is_signed_integer(item_type):
+            styles[field.name] = "labels"
+    return styles
+
+
+def _is_number_type(arrow_type: Any) -> bool:
+    from pyarrow import types
+
+    return types.is_integer(arrow_type) or types.is_boolean(arrow_type) or types.is_floating(arrow_type)
 
 
 def _hiding_column(path: Path, most_rows: int | None) -> str | None:
+    """Return the name of a table's first column that is seen to hide a token, if there is one."""
     try:
         with path.open("rb") as content:
-            schema, batches = open_table(content)
-            if not (columns := _possible_masks(schema)):
+            table = open_table(content)
+            styles = _possible_masks(table.schema)
+            if not styles:
                 return None
-            rows = 0
-            for batch in batches([name for name in schema.names if name in (*columns, ATTENTION_MASK)]):
-                for name, hides_by_zero in columns.items():
-                    if _hides_a_token(batch, name, hides_by_zero):
+            columns = [name for name in table.schema.names if name in styles or name == ATTENTION_MASK]
+            num_rows = 0
+            for batch in table.read_batches(columns):
+                for name, style in styles.items():
+                    if _hides_a_token(batch, name, style):
                         return name
-                rows += len(batch)
-                if most_rows and rows >= most_rows:
+                num_rows += len(batch)
+                if most_rows and num_rows >= most_rows:
                     break
-    except Exception:  # which reading it will meet again, and explain
+    except Exception:  # reading the file will meet the error again, and explain it
         return None
     return None
 
 
-def _hides_a_token(batch: Any, name: str, hides_by_zero: bool) -> bool:
+def _hides_a_token(batch: Any, name: str, style: _MaskStyle) -> bool:
     """Say whether a column hides more than padding and each row's first token, which nothing in the row predicts."""
     from pyarrow import compute
 
     column = batch.column(name)
     values = column.flatten().to_numpy(zero_copy_only=False)
-    if hides_by_zero:
+    if style == "weights":
         is_hidden = values == 0
+    elif "label" in name or "target" in name:
+        is_hidden = values < 0
     else:
-        is_hidden = values < 0 if "label" in name or "target" in name else values == IGNORED_LABEL
-    rows = compute.list_parent_indices(column).to_numpy()
-    is_hidden &= np.diff(rows, prepend=-1) == 0
+        is_hidden = values == IGNORED_LABEL
+
+    row_numbers = compute.list_parent_indices(column).to_numpy()  # of each value
+    continues_row = np.diff(row_numbers, prepend=-1) == 0
+    is_hidden &= continues_row
     if ATTENTION_MASK in batch.schema.names:
         attended = batch.column(ATTENTION_MASK).flatten().to_numpy(zero_copy_only=False)
         if len(attended) == len(is_hidden):

@@ -14,50 +14,72 @@ def with_distinct_names(sources: list[Source], order: DataOrder) -> list[Source]
     names = _names_by_entry(sources, order)
     renamed = []
     for source in sources:
-        origins = [one if one.is_named else one._replace(name=names[one.entry]) for one in source.origins]
+        origins = [_with_name(origin, names[origin.entry]) for origin in source.origins]
         renamed.append(source.model_copy(update={"origins": origins}))
     return renamed
 
 
-def _names_by_entry(sources: list[Source], order: DataOrder) -> dict[str, str]:
-    origins = {origin.entry: origin for source in sources for origin in source.origins}
-    entry_of = {
-        part.digest: origin.entry
-        for source in sources
-        for part, origin in zip(source.parts, source.origins, strict=True)
-    }
-    names_so_far: dict[str, str] = {}  # by entry
-    dropped: dict[str, str] = {}  # the name of data that no entry has today, and a path of it
-    for stream in order.streams:
-        entries = {entry_of.get(digest) for digest in stream.parts}
-        if None in entries:
-            dropped[stream.name] = stream.path
-        elif len(entries) == 1 and stream.name:
-            names_so_far.setdefault(entry_of[stream.parts[0]], stream.name)
+def _with_name(origin: Origin, name: str) -> Origin:
+    return origin if origin.is_named else origin._replace(name=name)
 
-    disputed = [origin for origin in origins.values() if _is_disputed(origin, dropped)]
-    names = {entry: origin.name for entry, origin in origins.items()}
-    for origin in disputed:
-        del names[origin.entry]
+
+def _names_by_entry(sources: list[Source], order: DataOrder) -> dict[str, str]:
+    """Choose a name for each current entry."""
+    origins = {origin.entry: origin for source in sources for origin in source.origins}
+    earlier_names, dropped_paths = _recorded_names(sources, order)
+
+    names = {}
+    disputed = []
+    for entry, origin in origins.items():
+        if _is_disputed(origin, dropped_paths):
+            disputed.append(origin)
+        else:
+            names[entry] = origin.name
+
     in_use = set(names.values())
     for origin in disputed:  # an entry that has had a name keeps it
-        if (name := names_so_far.get(origin.entry)) and name not in in_use:
+        name = earlier_names.get(origin.entry)
+        if name and name not in in_use:
             names[origin.entry] = name
             in_use.add(name)
-    in_use |= dropped.keys()
+
+    in_use.update(dropped_paths)
     for origin in disputed:
         if origin.entry not in names:
-            names[origin.entry] = free_name(origin.name, origin.entry, in_use)
-            in_use.add(names[origin.entry])
+            name = free_name(origin.name, origin.entry, in_use)
+            names[origin.entry] = name
+            in_use.add(name)
     return names
 
 
-def _is_disputed(origin: Origin, dropped: dict[str, str]) -> bool:
+def _recorded_names(sources: list[Source], order: DataOrder) -> tuple[dict[str, str], dict[str, str]]:
+    """Read the names of a run's streams.
+
+    Return the name that each current entry has had, and a path for each name whose data no current entry has.
+    """
+    entry_of = {}  # by a file's digest
+    for source in sources:
+        for part, origin in zip(source.parts, source.origins, strict=True):
+            entry_of[part.digest] = origin.entry
+
+    earlier_names: dict[str, str] = {}
+    dropped_paths: dict[str, str] = {}
+    for stream in order.streams:
+        entries = {entry_of.get(digest) for digest in stream.parts}
+        if None in entries:
+            dropped_paths[stream.name] = stream.path
+        elif len(entries) == 1 and stream.name:
+            earlier_names.setdefault(entry_of[stream.parts[0]], stream.name)
+    return earlier_names, dropped_paths
+
+
+def _is_disputed(origin: Origin, dropped_paths: dict[str, str]) -> bool:
+    """Say whether an entry's default name also belongs to another entry, or to dropped data from another place."""
     if origin.is_named:
         return False
-    if origin.name != short_name(origin.entry):  # another of today's entries has the same short name
+    if origin.name != short_name(origin.entry):  # another current entry has the same short name
         return True
-    if origin.name not in dropped:
+    if origin.name not in dropped_paths:
         return False
-    is_from_the_same_place = Path(dropped[origin.name]).is_relative_to(Path(origin.entry).expanduser().resolve())
-    return not is_from_the_same_place
+    entry_path = Path(origin.entry).expanduser().resolve()
+    return not Path(dropped_paths[origin.name]).is_relative_to(entry_path)

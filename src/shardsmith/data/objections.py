@@ -1,4 +1,4 @@
-"""Reasons not to train on some files as they are."""
+"""Objections are reasons not to train on some files as they are. They stop a new run, and only warn an old one."""
 
 import logging
 from collections.abc import Iterable
@@ -10,19 +10,24 @@ from shardsmith.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_MOST_WARNINGS = 3
+_MAX_WARNINGS = 3
 
 
 class Objection(NamedTuple):
+    """A reason to refuse some files. The problem and the remedy are whole sentences, for the user."""
+
     files: list[Path]
     problem: str
     remedy: str
 
 
 def raise_first(objections: Iterable[Objection], data: DataSettings, is_quiet: bool = False) -> None:
-    """Refuse the data. A run that has trained on the same files since before they were checked goes on, and is told."""
+    """Refuse the data with the first objection that applies.
+
+    A run that has trained on an objection's files since before they were checked goes on, with a warning.
+    """
     for number, objection in enumerate(objections):
-        if not all(map(data.is_unchecked, objection.files)):
+        if not all(data.is_unchecked(file) for file in objection.files):
             raise InputError(f"{objection.problem} {objection.remedy}")
-        if not is_quiet and number < _MOST_WARNINGS:
+        if not is_quiet and number < _MAX_WARNINGS:
             log.warning("%s This run goes on as it began, and a new one would be refused.", objection.problem)

@@ -1,4 +1,4 @@
-"""Knowing tokens again, wherever they have moved, and what made them."""
+"""Digests that recognise tokens wherever they have moved, and notes that record what made them."""
 
 import hashlib
 import zlib
@@ -12,41 +12,53 @@ from pydantic import BaseModel, ValidationError
 from shardsmith.files import write_atomically
 
 NOTES_SUFFIX = ".shardsmith.json"
-_DIGEST_TOKENS, _DIGEST_BLOCK, _CHECKSUM_BLOCK = 2**16, 2**12, 2**22
+# Checkpoints store digests, so these two must never change.
+_DIGEST_TOKENS = 2**16
+_DIGEST_BLOCK_TOKENS = 2**12
+_CHECKSUM_BLOCK_TOKENS = 2**22
+_SAMPLED_BLOCKS = 16
 
 
 class Tokens(Protocol):
+    """A sequence of token ids that can be read by slices: an array, or a reader of files."""
+
     def __len__(self) -> int: ...
 
     def __getitem__(self, where: slice, /) -> np.ndarray: ...
 
 
 def spread_blocks(tokens: Tokens, amount: int, block_tokens: int) -> Iterator[tuple[int, np.ndarray]]:
-    """Evenly spread blocks, with their positions, that hold about `amount` tokens."""
-    block_tokens = min(block_tokens, max(amount, 1))
-    stride = max(block_tokens, block_tokens * len(tokens) // max(amount, 1))
+    """Yield evenly spread blocks that together hold about `amount` tokens, each after its position."""
+    amount = max(amount, 1)
+    block_tokens = min(block_tokens, amount)
+    stride = max(block_tokens, block_tokens * len(tokens) // amount)
     for start in range(0, len(tokens), stride):
         yield start, tokens[start : start + block_tokens]
 
 
 def sample_of(tokens: Tokens, amount: int) -> np.ndarray:
-    """Return about `amount` tokens, in 16 evenly spread runs. There must be at least one."""
-    return np.concatenate([block for _, block in spread_blocks(tokens, amount, amount // 16)])
+    """Return about `amount` tokens, from evenly spread blocks. `tokens` must not be empty."""
+    return np.concatenate([block for _, block in spread_blocks(tokens, amount, amount // _SAMPLED_BLOCKS)])
+
+
+def canonical_bytes(tokens: np.ndarray) -> bytes:
+    """Return tokens as 32-bit integers, so that a hash of them does not depend on the type in which a file has them."""
+    return tokens.astype("<i4").tobytes()
 
 
 def digest_of(tokens: Tokens) -> str:
-    """Of their number and of some blocks, so it takes as long for any size. Checkpoints store it."""
+    """Hash the number of tokens and some blocks of them, which takes as long for any size. Checkpoints store this."""
     digest = hashlib.blake2b(str(len(tokens)).encode(), digest_size=8)
-    for _, block in spread_blocks(tokens, _DIGEST_TOKENS, _DIGEST_BLOCK):
-        digest.update(block.astype("<i4").tobytes())
+    for _, block in spread_blocks(tokens, _DIGEST_TOKENS, _DIGEST_BLOCK_TOKENS):
+        digest.update(canonical_bytes(block))
     return digest.hexdigest()
 
 
 def checksum_of(tokens: Tokens) -> int:
-    """Of every one."""
+    """Return a CRC-32 of all the tokens. Unlike a digest, it notices a change to any one of them."""
     crc = 0
-    for _, block in spread_blocks(tokens, len(tokens), _CHECKSUM_BLOCK):
-        crc = zlib.crc32(block.astype("<i4").tobytes(), crc)
+    for _, block in spread_blocks(tokens, len(tokens), _CHECKSUM_BLOCK_TOKENS):
+        crc = zlib.crc32(canonical_bytes(block), crc)
     return crc
 
 
@@ -58,15 +70,15 @@ class Part(NamedTuple):
 
 
 class Notes(BaseModel):
-    """Beside a dataset that Shardsmith made. Megatron's format has no room for them."""
+    """How Shardsmith made a dataset. The notes are a file beside it, since Megatron's format has no room for them."""
 
     digest: str  # of the dataset that they are about, which another tool may since have replaced
     tokenizer: str
-    vocabulary: str  # `Tokenizer.vocabulary_digest`; empty if it was made from ids
+    vocabulary: str  # `Tokenizer.vocabulary_digest`; empty if the dataset was made from ids
     bos_id: int | None
-    special_tokens: int  # the times that a document spells one out, which stayed text
+    special_tokens: int  # how often the documents spell out a special token that stayed text
     parts: list[Part]  # one for each file
-    rebuild_tokenizer: bool = True  # as in `DataSettings`. Notes that do not say were all made so
+    rebuild_tokenizer: bool = True  # as in `DataSettings`. Notes without this key are all of rebuilt tokenizers
 
     @property
     def is_of_rebuilt_tokenizer(self) -> bool:
@@ -75,11 +87,12 @@ class Notes(BaseModel):
         return self.rebuild_tokenizer and bool(self.vocabulary) and not is_one_file
 
     def write(self, prefix: Path) -> None:
+        """Write the notes beside the dataset with this prefix."""
         write_atomically(Path(f"{prefix}{NOTES_SUFFIX}"), self.model_dump_json())
 
     @classmethod
     def read(cls, prefix: Path, digest: str | None = None) -> "Notes | None":
-        """Read the notes beside a dataset. With a `digest`, only if they are about the tokens that have it."""
+        """Read the notes beside a dataset. With a `digest`, return them only if they are about those tokens."""
         try:
             notes = cls.model_validate_json(Path(f"{prefix}{NOTES_SUFFIX}").read_bytes())
         except (FileNotFoundError, ValidationError):

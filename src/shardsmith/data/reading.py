@@ -1,4 +1,4 @@
-"""Reading tokens while a run lasts. A mapped file that is truncated would kill the process, so nothing is mapped."""
+"""Reads tokens while a run lasts. A mapped file that is truncated would kill the process, so nothing is mapped."""
 
 import os
 
@@ -8,49 +8,67 @@ from shardsmith.data.provenance import Tokens, checksum_of, digest_of
 from shardsmith.data.source import JoinedTokens, Source
 from shardsmith.errors import InputError
 
+_NEVER_VERIFIED = -1  # no file has this time of modification
+
 
 def reader_of(source: Source) -> Tokens:
     """Open a source for reading. The reader raises `InputError` once the files no longer hold its tokens."""
-    if source.stores:
-        return JoinedTokens(source, {prefix: _FileReader(one) for prefix, one in source.stores.items()}.__getitem__)
-    return _FileReader(source)
+    if not source.stores:
+        return _FileReader(source)
+    readers = {prefix: _FileReader(store) for prefix, store in source.stores.items()}
+    return JoinedTokens(source, open_store=readers.__getitem__)
+
+
+def is_unchanged(source: Source) -> bool:
+    """Say whether a source's files can still be read, and still hold the tokens that it recorded."""
+    try:
+        for store in source.datasets:
+            _FileReader(store)[:1]  # any read checks the file
+    except InputError:
+        return False
+    return True
 
 
 class _FileReader:
+    """Reads slices of the tokens of a source that is one file, and checks at each read that the file is unchanged."""
+
     def __init__(self, source: Source) -> None:
-        self._source, self._path, self._dtype = source, source.path, np.dtype(source.dtype)
-        self._modified_ns = source.modified_ns
+        self._source = source
+        self._path = source.path
+        self._dtype = np.dtype(source.dtype)
+        self._verified_ns = source.modified_ns  # the file's time of modification when its tokens were last checked
 
     def __len__(self) -> int:
         return self._source.num_tokens
 
-    def _changed(self, how: str = "has changed") -> InputError:
-        tokens_of = f", the tokens of {self._source.label}," * (not self._source.prefix.endswith(self._source.label))
-        return InputError(f"{self._path}{tokens_of} {how} since the run started.")
-
     def __getitem__(self, where: slice) -> np.ndarray:
         start, end, _ = where.indices(len(self))
-        size, offset = self._dtype.itemsize, self._source.offset or 0
+        token_bytes = self._dtype.itemsize
+        header_bytes = self._source.offset or 0
+        wanted_bytes = (end - start) * token_bytes
         try:
-            with self._path.open("rb", buffering=0) as file:  # each time, since a list may name thousands
-                content = os.pread(file.fileno(), (end - start) * size, offset + start * size)
+            with self._path.open("rb", buffering=0) as file:  # opened each time, since a list may name thousands
+                content = os.pread(file.fileno(), wanted_bytes, header_bytes + start * token_bytes)
                 stat = os.fstat(file.fileno())
         except OSError as error:
-            raise self._changed(f"has become unreadable ({error.strerror})") from None
-        if stat.st_size != offset + len(self) * size or len(content) != (end - start) * size:
-            raise self._changed()
-        if stat.st_mtime_ns != self._modified_ns:  # as after `touch`, or on a node that has its own copy
-            self._modified_ns, source = stat.st_mtime_ns, self._source
-            if digest_of(self) != source.digest or (source.checksum and checksum_of(self) != source.checksum):
-                self._modified_ns = -1
-                raise self._changed()
+            raise self._error(f"has become unreadable ({error.strerror})") from None
+        if stat.st_size != header_bytes + len(self) * token_bytes or len(content) != wanted_bytes:
+            raise self._error("has changed")
+        if stat.st_mtime_ns != self._verified_ns:  # as after `touch`, or on a node that has its own copy
+            self._verify(stat.st_mtime_ns)
         return np.frombuffer(content, self._dtype)
 
+    def _verify(self, modified_ns: int) -> None:
+        """Check that a file with a new time of modification still has the source's digest and checksum."""
+        self._verified_ns = modified_ns  # set first, since hashing reads through this reader
+        source = self._source
+        if digest_of(self) != source.digest or (source.checksum and checksum_of(self) != source.checksum):
+            self._verified_ns = _NEVER_VERIFIED
+            raise self._error("has changed")
 
-def is_unchanged(source: Source) -> bool:
-    try:
-        for store in source.datasets:
-            _FileReader(store)[:1]
-    except InputError:
-        return False
-    return True
+    def _error(self, what_happened: str) -> InputError:
+        """Word an error about the file, with the user's name for its data if the path does not show that."""
+        subject = str(self._path)
+        if not self._source.prefix.endswith(self._source.label):
+            subject += f", the tokens of {self._source.label},"
+        return InputError(f"{subject} {what_happened} since the run started.")

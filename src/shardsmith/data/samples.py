@@ -1,7 +1,6 @@
-"""A sample is `seq_len + 1` tokens, and a pure function of the run's data order and its number."""
+"""Reads samples. A sample is `seq_len + 1` tokens, and a pure function of the run's data order and its number."""
 
 from collections.abc import Iterator
-from itertools import accumulate
 from typing import Protocol
 
 import numpy as np
@@ -13,59 +12,70 @@ from shardsmith.data.reading import reader_of
 from shardsmith.data.shuffling import derive_key
 from shardsmith.data.source import Source
 from shardsmith.data.sources import check_token_range
-from shardsmith.data.streams import Extent, Split, within
+from shardsmith.data.streams import Extent, Split, extent_bounds, slice_extents
 from shardsmith.errors import InputError
 
 _SURVEYED_SAMPLES = 64
+_ENDLESS_EPOCH = 2**62  # more samples than any run reads
 
 
 class Samples(Protocol):
+    """The samples of one split, by their numbers."""
+
     @property
     def epoch_size(self) -> int:
-        """How many different samples there are. Training numbers beyond it go on into further epochs."""
+        """The number of different samples. Training numbers beyond it go on into further epochs."""
 
     def __getitem__(self, number: int) -> np.ndarray: ...
 
 
 class StoredSamples:
+    """The samples of one split, read from files. Sources given in place of an order stand for a new run's order."""
+
     def __init__(self, data: DataOrder | list[Source], config: Config, split: Split) -> None:
-        """Sources stand for the order of a new run."""
         assert config.model.vocab is not None
         order = data if isinstance(data, DataOrder) else new_order(data, config)
-        self._order, self._split, self._vocab = order, split, config.model.vocab
-        self._sources = {source.prefix: (source, reader_of(source)) for source in order.sources}
-        self._starts = [[0, *accumulate(end - start for _, start, end in one.extents)] for one in order.streams]
+        self._order = order
+        self._split = split
+        self._vocab = config.model.vocab
+        self._sources = {source.prefix: source for source in order.sources}
+        self._readers = {source.prefix: reader_of(source) for source in order.sources}
+        self._extent_bounds = [extent_bounds(stream.extents) for stream in order.streams]
         self.epoch_size = order.training_samples if split == "train" else order.held_out[split].size
 
-    def _runs(self, number: int) -> Iterator[Extent]:
-        """Find a sample's tokens. There are several runs of them where files that were neighbours no longer are."""
-        which, first, seq_len = self._order.locate(self._split, number)
-        stream = self._order.streams[which]
+    def _extents_of(self, number: int) -> Iterator[Extent]:
+        """Find a sample's tokens. There are several extents where files that were neighbours no longer are."""
+        window = self._order.locate(self._split, number)
+        stream = self._order.streams[window.stream]
         if not stream.extents:
             raise InputError(f"Sample {number:,} came from {stream.label}, whose tokens are no longer there.")
-        for start, end in stream.stretches(self._split, first, seq_len + 1):
-            yield from within(stream.extents, self._starts[which], start, end)
+        for start, end in stream.token_ranges(self._split, window.start, window.seq_len + 1):
+            yield from slice_extents(stream.extents, self._extent_bounds[window.stream], start, end)
 
     def locate(self, number: int) -> tuple[Source, int]:
-        """The sample's source, and the position of its first token there."""
-        prefix, start, _ = next(self._runs(number))
-        return self._sources[prefix][0], start
+        """Return a sample's source, and the position of its first token there."""
+        first_extent = next(self._extents_of(number))
+        return self._sources[first_extent.prefix], first_extent.start
 
     def __getitem__(self, number: int) -> np.ndarray:
-        runs = []
-        for prefix, start, end in self._runs(number):
-            source, reader = self._sources[prefix]
-            runs.append(reader[start:end])
-            check_token_range(runs[-1], self._vocab, source.label, start)
-        return np.concatenate(runs).astype(np.int64)
+        pieces = []
+        for prefix, start, end in self._extents_of(number):
+            tokens = self._readers[prefix][start:end]
+            check_token_range(tokens, self._vocab, self._sources[prefix].label, start)
+            pieces.append(tokens)
+        return np.concatenate(pieces).astype(np.int64)
 
 
 class SyntheticSamples:
+    """Samples of uniformly random tokens, each of which follows from the seed, the split and its number."""
+
     def __init__(self, config: Config, split: Split) -> None:
         assert config.model.vocab is not None
-        self._vocab, self._seq_len = config.model.vocab, config.data.seq_len
-        self._seed, self._split = config.train.seed, split
-        sizes = {"train": 2**62, "validation": config.run.eval_batches * config.train.global_batch, "test": 0}
+        self._vocab = config.model.vocab
+        self._seq_len = config.data.seq_len
+        self._seed = config.train.seed
+        self._split = split
+        sizes = {"train": _ENDLESS_EPOCH, "validation": config.run.eval_batches * config.train.global_batch, "test": 0}
         self.epoch_size = sizes[split]
 
     def __getitem__(self, number: int) -> np.ndarray:
@@ -73,19 +83,27 @@ class SyntheticSamples:
         return generator.integers(self._vocab, size=self._seq_len + 1)
 
 
+def open_samples(data: DataOrder | list[Source], config: Config, split: Split) -> Samples:
+    """Open a split's samples, which are synthetic if the config says so."""
+    if config.data.synthetic:
+        return SyntheticSamples(config, split)
+    return StoredSamples(data, config, split)
+
+
 def document_starts(tokens: np.ndarray, eod_id: int | None) -> np.ndarray:
-    """(samples, seq) -> the position at which each token's document, or else its sample, begins."""
+    """Return where in its sample each token's document begins, or 0. The input and the result are (samples, seq)."""
+    follows_end = tokens[:, :-1] == eod_id  # (samples, seq - 1), for the tokens from position 1 on
+    new_starts = np.where(follows_end, np.arange(1, tokens.shape[1]), 0)
     starts = np.zeros(tokens.shape, np.int32)
-    starts[:, 1:] = np.maximum.accumulate(np.where(tokens[:, :-1] == eod_id, np.arange(1, tokens.shape[1]), 0), axis=1)
+    starts[:, 1:] = np.maximum.accumulate(new_starts, axis=1)
     return starts
 
 
 def document_tokens(order: DataOrder, config: Config) -> int:
-    """The length of the average token's document, as far as it lies inside a sample. Attention's work goes with it."""
-    samples, first = open_samples(order, config, "train"), order.phases[-1].first_sample if order.phases else 0
-    tokens = np.stack([samples[first + number][:-1] for number in range(_SURVEYED_SAMPLES)])
-    return round(2 * (np.arange(tokens.shape[1]) - document_starts(tokens, config.data.eod_id)).mean() + 1)
-
-
-def open_samples(data: DataOrder | list[Source], config: Config, split: Split) -> Samples:
-    return SyntheticSamples(config, split) if config.data.synthetic else StoredSamples(data, config, split)
+    """Estimate the length of the average token's document, within its sample. Attention's work goes with that."""
+    samples = open_samples(order, config, "train")
+    first_sample = order.phases[-1].first_sample if order.phases else 0
+    tokens = np.stack([samples[first_sample + number][:-1] for number in range(_SURVEYED_SAMPLES)])
+    positions_in_document = np.arange(tokens.shape[1]) - document_starts(tokens, config.data.eod_id)
+    # The mean position in a document of n tokens is (n - 1) / 2.
+    return round(2 * positions_in_document.mean() + 1)

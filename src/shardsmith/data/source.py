@@ -1,8 +1,7 @@
-"""A source is the tokens of one dataset, or of some files of text, with their share of the samples."""
+"""The record of a source: the tokens of one dataset, or of some files of text, with their share of the samples."""
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,26 +9,29 @@ import numpy as np
 from pydantic import BaseModel, field_serializer
 
 from shardsmith.data.provenance import Part, Tokens
-from shardsmith.data.raw_tokens import mapped
-from shardsmith.data.streams import Extent, within
+from shardsmith.data.raw_tokens import map_file
+from shardsmith.data.streams import Extent, extent_bounds, slice_extents
 
 
 class Origin(NamedTuple):
-    """Where the user has some tokens."""
+    """The user's file that some tokens came from."""
 
-    entry: str  # of `data.paths`
+    entry: str  # the item of `data.paths` that named the file
     file: str
-    name: str = ""
-    is_named: bool = False  # by the user
+    name: str = ""  # the entry's, under which its validation loss is reported
+    is_named: bool = False  # the user gave the name, which is otherwise taken from the path
 
     @property
     def path(self) -> str:
+        """The file's absolute path, with links resolved."""
         return str(Path(self.file).resolve())
 
 
 class Source(BaseModel):
-    prefix: str  # of a .bin/.idx pair, or the whole name of another file
-    offset: int | None = None  # in such a file, of its first token
+    """A run of tokens on disk, with its weight and what is needed to recognise it. Checkpoints store these fields."""
+
+    prefix: str  # of a .bin/.idx pair, or the whole name of a file of raw tokens
+    offset: int | None = None  # the bytes before the first token of a file of raw tokens; None for a pair
     label: str  # what the user called it
     weight: float
     group: int  # sources of one group share one of `data.weights`
@@ -37,55 +39,64 @@ class Source(BaseModel):
     dtype: str
     modified_ns: int
     digest: str
-    checksum: int | None
-    parts: list[Part]
-    origins: list[Origin] = []  # of each part
-    # Text that the cache already had in other datasets is read from those, and nothing lies at `prefix`.
+    checksum: int | None  # None where the data is too large to be read whole at each start
+    parts: list[Part]  # the tokens of each file that it was made from
+    origins: list[Origin] = []  # one for each part
+    # Text that the cache already had in other datasets is read from those stores, and nothing lies at `prefix`.
     stores: dict[str, "Source"] = {}  # by their prefixes
-    extents: list[Extent] = []  # of its tokens in them
+    extents: list[Extent] = []  # where its tokens lie in the stores
 
     @field_serializer("origins")
     def _only_files(self, origins: list[Origin]) -> list[tuple[str, str]]:
-        """Each start lists the entries anew. The files are kept, to say where a source that was dropped came from."""
+        """Store only the files, to say where a dropped source came from. Each start lists the entries anew."""
         return [("", origin.file) for origin in origins]
 
     @property
+    def is_indexed(self) -> bool:
+        """Whether the tokens lie in indexed datasets, and not in a file of raw tokens."""
+        return self.offset is None
+
+    @property
     def path(self) -> Path:
-        return Path(f"{self.prefix}.bin" if self.offset is None else self.prefix)
+        """The file that holds the tokens, unless they lie in `stores`."""
+        return Path(f"{self.prefix}.bin" if self.is_indexed else self.prefix)
 
     @cached_property
-    def _extent_starts(self) -> list[int]:
-        return [0, *accumulate(one.end - one.start for one in self.extents)]
+    def _extent_bounds(self) -> list[int]:
+        return extent_bounds(self.extents)
 
     @property
     def datasets(self) -> list["Source"]:
-        """The sources whose files hold its tokens."""
+        """The sources whose files hold the tokens: the stores, or else this source itself."""
         return list(self.stores.values()) or [self]
 
     def stored_as(self, start: int, end: int) -> Iterator[Extent]:
         """Find the tokens from `start` to `end` in the `stores`."""
-        return within(self.extents, self._extent_starts, start, end)
+        return slice_extents(self.extents, self._extent_bounds, start, end)
 
     def mapped(self) -> "np.ndarray | JoinedTokens":
         """Map the tokens into memory. The result holds a file open for as long as it is referred to."""
         if self.stores:
-            return JoinedTokens(self, lambda prefix: self.stores[prefix].mapped())
-        return mapped(self.path, self.dtype, self.offset or 0)
+            return JoinedTokens(self, open_store=lambda prefix: self.stores[prefix].mapped())
+        return map_file(self.path, self.dtype, self.offset or 0)
 
     def file_at(self, position: int) -> tuple[str, int]:
         """Return the user's file that gave the token at this position, and the token's position in that file."""
-        file, file_start, part_start = self.label, 0, 0
+        file = self.label
+        file_start = 0
+        part_start = 0
         for part, origin in zip(self.parts, self.origins, strict=False):
             if part_start > position:
                 break
-            if origin.file != file:
-                file, file_start = origin.file, part_start
+            if origin.file != file:  # one file may have several parts
+                file = origin.file
+                file_start = part_start
             part_start += part.num_tokens
         return file, position - file_start
 
 
 class JoinedTokens:
-    """The tokens of a source that lies in several stores. `open_store` gives those of the store with a prefix."""
+    """The tokens of a source that lies in several stores. `open_store` gives the tokens of the store with a prefix."""
 
     def __init__(self, source: Source, open_store: Callable[[str], Tokens]) -> None:
         self._source = source
@@ -96,7 +107,9 @@ class JoinedTokens:
 
     def __getitem__(self, where: slice) -> np.ndarray:
         start, end, _ = where.indices(len(self))
-        runs = [self._open_store(one.prefix)[one.start : one.end] for one in self._source.stored_as(start, end)]
-        if len(runs) == 1:
-            return runs[0]
-        return np.concatenate([np.empty(0, self._source.dtype), *runs])
+        extents = self._source.stored_as(start, end)
+        pieces = [self._open_store(extent.prefix)[extent.start : extent.end] for extent in extents]
+        if len(pieces) == 1:
+            return pieces[0]
+        empty = np.empty(0, self._source.dtype)  # gives the result its type, even if there are no pieces
+        return np.concatenate([empty, *pieces])

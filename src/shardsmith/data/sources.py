@@ -1,4 +1,4 @@
-"""From `data.paths` to checked files of tokens, with weights."""
+"""Turns `data.paths` into sources: files of tokens that have been checked, each with its weight."""
 
 import hashlib
 import logging
@@ -11,23 +11,24 @@ from pathlib import Path
 import numpy as np
 
 from shardsmith.config.settings import Config, DataSettings
-from shardsmith.data.documents import READ_IN_PLACE
+from shardsmith.data.documents import READ_IN_PLACE, DataFile
 from shardsmith.data.indexed import IndexedDataset
-from shardsmith.data.listing import Match, match_paths, tell_of, unlike_arrays
+from shardsmith.data.listing import Match, match_paths, tell_of
 from shardsmith.data.loss_masks import masked_tables, masks_beside
-from shardsmith.data.makers import (
-    check_notes,
-    of_several_widths,
-    shards_of_other_tokenizers,
-    too_narrow,
-    without_document_ends,
-)
 from shardsmith.data.objections import raise_first
-from shardsmith.data.provenance import Notes, Part, checksum_of, digest_of, spread_blocks
-from shardsmith.data.raw_tokens import Packing, mapped, packing_of
+from shardsmith.data.provenance import Notes, Part, canonical_bytes, checksum_of, digest_of, spread_blocks
+from shardsmith.data.raw_tokens import Packing, map_file, packing_of
 from shardsmith.data.source import Origin, Source
-from shardsmith.data.streams import Extent, joined
-from shardsmith.data.token_cache import Place, TokenCache
+from shardsmith.data.streams import Extent, join_adjacent
+from shardsmith.data.token_cache import CacheLocation, TokenCache
+from shardsmith.data.token_checks import (
+    check_notes,
+    datasets_without_document_ends,
+    entries_of_several_widths,
+    entries_of_unlike_arrays,
+    shards_of_other_tokenizers,
+    too_narrow_files,
+)
 from shardsmith.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -35,24 +36,18 @@ log = logging.getLogger(__name__)
 # Up to this many tokens, every id is checked before the first step. Larger data is checked in evenly spread
 # blocks that add up to it, and then sample by sample as it is read.
 SCANNED_TOKENS = 2**26
-SUMMED_TOKENS = 2**28  # up to this many, a change to any one of them is noticed
 _BLOCK_TOKENS = 2**20
-_FIRST_ROWS = 1000  # of a table, that are searched for a mask at each start. All are when it is first read
-
-
-def check_token_range(tokens: np.ndarray, vocab: int, label: str, start: int) -> None:
-    if tokens.max() >= vocab or (tokens.dtype.kind == "i" and tokens.min() < 0):
-        wide = tokens.astype(np.int64)
-        at = int(np.flatnonzero((wide >= vocab) | (wide < 0))[0])
-        raise InputError(
-            f"{label} has token id {wide[at]} at position {start + at:,}, beyond the vocabulary of {vocab}. "
-            "Set model.vocab to the size of the tokenizer that made this data."
-        )
+_MAX_CHECKSUMMED_TOKENS = 2**28  # up to this many, a change to any one token is noticed
+_SEARCHED_ROWS = 1000  # of a table, these are searched for a mask at each start. All are when it is first tokenized
+# Stored runs and searches have fingerprints, so these two must never change.
+_FINGERPRINT_TOKENS = 2**24
+_FINGERPRINT_BLOCK_TOKENS = 2**16
 
 
 def prepare_sources(config: Config, is_quiet: bool = False) -> list[Source]:
     """List, tokenize and check the training data. The config's vocabulary and end-of-document id must be resolved."""
-    if not (matches := match_paths(config.data)):
+    matches = match_paths(config.data)
+    if not matches:
         return []
     if not is_quiet:
         tell_of(matches)
@@ -62,99 +57,160 @@ def prepare_sources(config: Config, is_quiet: bool = False) -> list[Source]:
 def check_files(matches: list[Match], data: DataSettings, is_quiet: bool = False) -> None:
     """Refuse what a quick look at the files shows to be more than plain tokens or text."""
     files = [file for match in matches for file in match.files]
-    objections = chain(masks_beside(files), masked_tables(files, _FIRST_ROWS), unlike_arrays(matches, data))
+    objections = chain(
+        masks_beside(files),
+        masked_tables(files, _SEARCHED_ROWS),
+        entries_of_unlike_arrays(matches, data),
+    )
     raise_first(objections, data, is_quiet)
 
 
 def checked_sources(
     matches: list[Match], config: Config, is_held_out: bool = False, is_quiet: bool = False
 ) -> list[Source]:
+    """Open the matches' files as sources, and run every check on the files and on their tokens."""
     data = config.data
     check_files(matches, data, is_quiet)
     sources = sources_of(matches, config, is_held_out)
     check_notes(sources, data)
     objections = chain(
-        of_several_widths(sources),
+        entries_of_several_widths(sources),
         shards_of_other_tokenizers(sources, data),
-        too_narrow(sources, config),
-        without_document_ends(sources, data),
+        too_narrow_files(sources, config),
+        datasets_without_document_ends(sources, data),
     )
     raise_first(objections, data, is_quiet)
     assert config.model.vocab is not None
-    share = min(1.0, SCANNED_TOKENS / max(1, sum(source.num_tokens for source in sources)))
-    for source in sources:
-        for start, block in spread_blocks(source.mapped(), round(share * source.num_tokens), _BLOCK_TOKENS):
-            check_token_range(block, config.model.vocab, source.label, start)
+    _scan_token_ranges(sources, config.model.vocab)
     return sources
 
 
-@cache  # each stage opens them again
-def _tell_of_width(first_entry: str, count: int, dtype: str) -> None:
-    log.info("%d file(s) state no width, and by the vocabulary are %s.", count, np.dtype(dtype))
+def _total_tokens(sources: list[Source]) -> int:
+    return sum(source.num_tokens for source in sources)
+
+
+def _scan_token_ranges(sources: list[Source], vocab: int) -> None:
+    """Check about `SCANNED_TOKENS` ids against the vocabulary, taking the same share of each source."""
+    share = min(1.0, SCANNED_TOKENS / max(1, _total_tokens(sources)))
+    for source in sources:
+        for start, block in spread_blocks(source.mapped(), round(share * source.num_tokens), _BLOCK_TOKENS):
+            check_token_range(block, vocab, source.label, start)
+
+
+def check_token_range(tokens: np.ndarray, vocab: int, label: str, start: int) -> None:
+    """Refuse ids outside the vocabulary. For the message, the tokens begin at `start` in the source `label`."""
+    if tokens.max() >= vocab or (tokens.dtype.kind == "i" and tokens.min() < 0):
+        ids = tokens.astype(np.int64)
+        first_bad = int(np.flatnonzero((ids >= vocab) | (ids < 0))[0])
+        raise InputError(
+            f"{label} has token id {ids[first_bad]} at position {start + first_bad:,}, beyond the vocabulary of "
+            f"{vocab}. Set model.vocab to the size of the tokenizer that made this data."
+        )
 
 
 def sources_of(matches: list[Match], config: Config, is_held_out: bool = False) -> list[Source]:
-    """Open the matches' files. The text that shares one of `data.weights` becomes one source."""
-    groups = [matches] if matches[0].weight is None else [[match] for match in matches]
-    token_cache = TokenCache(config.data) if any(match.texts for match in matches) else None
-    stores: dict[Path, Source] = {}
+    """Open the matches' files as weighted sources, tokenizing them where needed.
+
+    With `data.weights`, each match is a group with its own weight. Without, all are one group. A group's text becomes
+    one source, and so does each of its files of tokens.
+    """
+    has_weights = matches[0].weight is not None
+    groups = [[match] for match in matches] if has_weights else [matches]
+    opener = _SourceOpener(config, has_text=any(match.texts for match in matches))
     sources: list[Source] = []
-    worked_out: Counter[str] = Counter()
     for number, group in enumerate(groups):
-        members = []
-        if token_cache and any(match.texts for match in group):
-            members.append(_of_text(group, token_cache, stores))
-        for match in group:
-            for path, kind in [file for file in match.files if file.format in READ_IN_PLACE]:
-                packing = None
-                if kind == "tokens":
-                    packing = packing_of(path, config.data.token_dtype, config.model.vocab or 0)
-                    if not packing.is_stated:
-                        worked_out[packing.dtype] += 1
-                source = _open(path.absolute(), str(path), packing)
-                source.origins = [_origin(match, path)] * len(source.parts)
-                members.append(source)
+        members = opener.open_group(group)
         if not is_held_out:  # a shard that is too short is left out, unless all are
-            _check_length(max(members, key=lambda one: one.num_tokens), config)
-        weight = 1 if group[0].weight is None else group[0].weight
-        total = sum(one.num_tokens for one in members)
-        for source in members:
-            source.group = number
-            source.weight = weight * source.num_tokens / max(total, 1)
+            _check_length(max(members, key=lambda source: source.num_tokens), config)
+        _share_weight(members, number, group[0].weight)
         sources += members
-    for dtype, count in worked_out.items():
-        _tell_of_width(matches[0].entry, count, dtype)
-    if sum(source.num_tokens for source in sources) <= SUMMED_TOKENS:
+
+    for dtype, count in opener.inferred_dtypes.items():
+        _log_inferred_dtype(matches[0].entry, count, dtype)
+    if _total_tokens(sources) <= _MAX_CHECKSUMMED_TOKENS:
         for source in sources:
             source.checksum = checksum_of(source.mapped())
     return sources
 
 
-def _origin(match: Match, path: Path) -> Origin:
-    return Origin(entry=match.entry, file=str(path), name=match.name, is_named=match.is_named)
+def _share_weight(members: list[Source], group: int, weight: float | None) -> None:
+    """Put sources into a group, and divide its weight among them by their sizes."""
+    group_weight = 1 if weight is None else weight
+    group_tokens = max(_total_tokens(members), 1)
+    for source in members:
+        source.group = group
+        source.weight = group_weight * source.num_tokens / group_tokens
 
 
-def _of_text(group: list[Match], token_cache: TokenCache, stores: dict[Path, Source]) -> Source:
-    """Tokenize the text of these matches as one source. `stores` are the cache's datasets that are open so far."""
-    label = ", ".join(match.entry for match in group if match.texts)
-    prefix, places = token_cache.tokenize([file for match in group for file in match.texts])
-    if all(place.prefix == prefix for place in places):
-        source = _open(prefix, label)
-    else:
-        for other in {place.prefix for place in places} - stores.keys():
-            stores[other] = _open(other, label)
-        source = _out_of_stores(prefix, label, places, stores)
-    origins = [_origin(match, file.path) for match in group for file in match.texts]
-    source.origins = origins if len(origins) == len(source.parts) else origins[:1] * len(source.parts)
-    return source
+@cache
+def _log_inferred_dtype(first_entry: str, count: int, dtype: str) -> None:
+    """Log an inferred type only once, though each stage opens the files again. `first_entry` tells data apart."""
+    log.info("%d file(s) state no width, and by the vocabulary are %s.", count, np.dtype(dtype))
 
 
-def _out_of_stores(prefix: Path, label: str, places: list[Place], stores: dict[Path, Source]) -> Source:
-    """Make the source that a dataset of these files would be, out of the datasets that have their tokens."""
-    used = {place.prefix: stores[place.prefix] for place in places}
-    starts = {at: [0, *accumulate(part.num_tokens for part in store.parts)] for at, store in used.items()}
-    extents = [Extent(str(at), starts[at][part], starts[at][part + 1]) for at, part in places]
-    parts = [used[at].parts[part] for at, part in places]
+class _SourceOpener:
+    """Opens the files of matches as sources that have no weights yet."""
+
+    def __init__(self, config: Config, has_text: bool) -> None:
+        self._config = config
+        self._token_cache = TokenCache(config.data) if has_text else None  # it loads the tokenizer
+        self._stores: dict[Path, Source] = {}  # the cache's datasets that are open so far, by their prefixes
+        self.inferred_dtypes: Counter[str] = Counter()  # counts the files whose type nothing stated
+
+    def open_group(self, group: list[Match]) -> list[Source]:
+        """Return one source for all of a group's text, and then a source for each of its files of tokens."""
+        sources = []
+        if any(match.texts for match in group):
+            sources.append(self._open_text(group))
+        for match in group:
+            sources += [self._open_in_place(match, file) for file in match.files if file.format in READ_IN_PLACE]
+        return sources
+
+    def _open_in_place(self, match: Match, file: DataFile) -> Source:
+        """Open one of the user's indexed datasets or files of raw tokens."""
+        packing = None
+        if file.format == "tokens":
+            packing = packing_of(file.path, self._config.data.token_dtype, self._config.model.vocab or 0)
+            if not packing.is_stated:
+                self.inferred_dtypes[packing.dtype] += 1
+        source = _open_tokens(file.path.absolute(), label=str(file.path), packing=packing)
+        source.origins = [_origin(match, file)] * len(source.parts)
+        return source
+
+    def _open_text(self, group: list[Match]) -> Source:
+        """Tokenize the text of these matches, as far as the cache lacks it, and open it as one source."""
+        assert self._token_cache is not None
+        label = ", ".join(match.entry for match in group if match.texts)
+        prefix, locations = self._token_cache.tokenize([file for match in group for file in match.texts])
+        if all(location.prefix == prefix for location in locations):
+            source = _open_tokens(prefix, label)
+        else:
+            for location in locations:
+                if location.prefix not in self._stores:
+                    self._stores[location.prefix] = _open_tokens(location.prefix, label)
+            source = _join_stores(prefix, label, locations, self._stores)
+
+        origins = [_origin(match, file) for match in group for file in match.texts]
+        if len(origins) != len(source.parts):  # without its notes, a dataset does not show where its files meet
+            origins = [origins[0]] * len(source.parts)
+        source.origins = origins
+        return source
+
+
+def _origin(match: Match, file: DataFile) -> Origin:
+    return Origin(entry=match.entry, file=str(file.path), name=match.name, is_named=match.is_named)
+
+
+def _join_stores(prefix: Path, label: str, locations: list[CacheLocation], stores: dict[Path, Source]) -> Source:
+    """Make the source that a dataset of some files would be, out of the cached datasets that have their tokens."""
+    used = {location.prefix: stores[location.prefix] for location in locations}
+    part_bounds = {store_prefix: _part_bounds(store) for store_prefix, store in used.items()}
+    parts = []
+    extents = []
+    for store_prefix, part_number in locations:
+        bounds = part_bounds[store_prefix]
+        parts.append(used[store_prefix].parts[part_number])
+        extents.append(Extent(prefix=str(store_prefix), start=bounds[part_number], end=bounds[part_number + 1]))
     source = Source(
         prefix=str(prefix),
         label=label,
@@ -167,15 +223,25 @@ def _out_of_stores(prefix: Path, label: str, places: list[Place], stores: dict[P
         checksum=None,
         parts=parts,
         stores={store.prefix: store.model_copy(update={"parts": []}) for store in used.values()},
-        extents=joined(extents),
+        extents=join_adjacent(extents),
     )
     source.digest = digest_of(source.mapped())
     return source
 
 
-def _open(prefix: Path, label: str, packing: Packing | None = None) -> Source:
-    """Open a dataset, or with `packing` a file of raw tokens, as a source that has no weight yet."""
-    tokens = mapped(prefix, packing.dtype, packing.offset) if packing else IndexedDataset(prefix).tokens
+def _part_bounds(source: Source) -> list[int]:
+    """Return where each of a source's parts begins, and lastly where they end."""
+    return [0, *accumulate(part.num_tokens for part in source.parts)]
+
+
+def _open_tokens(prefix: Path, label: str, packing: Packing | None = None) -> Source:
+    """Open an indexed dataset, or with `packing` a file of raw tokens, as a source that has no weight yet."""
+    if packing:
+        token_file = prefix
+        tokens = map_file(prefix, packing.dtype, packing.offset)
+    else:
+        token_file = Path(f"{prefix}.bin")
+        tokens = IndexedDataset(prefix).tokens
     digest = digest_of(tokens)
     notes = Notes.read(prefix, digest)
     return Source(
@@ -186,43 +252,46 @@ def _open(prefix: Path, label: str, packing: Packing | None = None) -> Source:
         group=0,
         num_tokens=len(tokens),
         dtype=tokens.dtype.str,
-        modified_ns=(prefix if packing else Path(f"{prefix}.bin")).stat().st_mtime_ns,
+        modified_ns=token_file.stat().st_mtime_ns,
         digest=digest,
         checksum=None,
-        parts=notes.parts if notes else [Part(digest, len(tokens))],
+        parts=notes.parts if notes else [Part(digest=digest, num_tokens=len(tokens))],
     )
 
 
 def _check_length(source: Source, config: Config) -> None:
+    """Refuse a source whose training split is too short for one sample."""
     split = config.data.split
-    if (for_training := round(source.num_tokens * split[0] / sum(split))) <= config.data.seq_len:
-        raise too_little_text(config, f"{source.label} has {for_training} for training")
+    training_tokens = round(source.num_tokens * split[0] / sum(split))
+    if training_tokens <= config.data.seq_len:
+        raise too_little_text(config, f"{source.label} has {training_tokens} for training")
 
 
 def too_little_text(config: Config, detail: str) -> InputError:
+    """Make the error for data that cannot fill one sample. `detail` says which data, and how much there is."""
     problem = f"needs {config.data.seq_len + 1} tokens for one sample, and there is too little text: {detail}."
     return config.blame("data.seq_len", f"{problem} Add text or shorten the sequence.")
 
 
 def mix_digest(sources: list[Source]) -> str:
-    """Follows each file's tokens and their share, and neither the files' names nor their order."""
-    total = math.fsum(source.weight for source in sources)
-    shares = sorted(
-        f"{part.digest} {source.weight / total * part.num_tokens / source.num_tokens:.8e}"
-        for source in sources
-        for part in source.parts
-        if part.num_tokens
-    )
-    return hashlib.sha256(" ".join(shares).encode()).hexdigest()[:16]
+    """Hash each file's tokens and their share of the samples. Neither the files' names nor their order count."""
+    total_weight = math.fsum(source.weight for source in sources)
+    descriptions = []
+    for source in sources:
+        for part in source.parts:
+            if part.num_tokens:
+                share = source.weight / total_weight * part.num_tokens / source.num_tokens
+                descriptions.append(f"{part.digest} {share:.8e}")
+    return hashlib.sha256(" ".join(sorted(descriptions)).encode()).hexdigest()[:16]
 
 
 def fingerprint(sources: list[Source]) -> str:
-    """Follows the sources' tokens, weights and order, which decide what a trial reads."""
+    """Hash the sources' tokens, weights and order, which decide what a trial reads."""
     digest = hashlib.sha256()
     total_weight = sum(source.weight for source in sources)
     for source in sources:
         tokens = source.mapped()
         digest.update(f"{len(tokens)} {source.weight / total_weight:.9f}".encode())
-        for _, block in spread_blocks(tokens, 2**24 // len(sources), 2**16):
-            digest.update(block.astype("<i4").tobytes())
+        for _, block in spread_blocks(tokens, _FINGERPRINT_TOKENS // len(sources), _FINGERPRINT_BLOCK_TOKENS):
+            digest.update(canonical_bytes(block))
     return digest.hexdigest()[:16]

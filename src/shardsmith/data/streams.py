@@ -4,175 +4,255 @@
     section:  |  block  |  block  |  rest  | validation | test |
     block:    | window | window | ... |
 
+A window is one sample. It has `seq_len + 1` tokens, and its last token is the next window's first.
+
 An epoch goes in rounds. Round r visits window r of every block, with the blocks shuffled anew. So what is left of each
-block is always one run of text, which a later sequence length can cut in its own way.
+block is always one run of text, which a later sequence length can cut in its own way. A section's rest is read as a
+shorter block, which runs out before the others.
 """
 
 import math
 from bisect import bisect
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, Self, get_args
 
 from pydantic import BaseModel
 
 from shardsmith.data.shuffling import derive_key, permute
 
 Split = Literal["train", "validation", "test"]
+SPLITS: tuple[Split, ...] = get_args(Split)
 
-_MOST_SECTIONS, _MOST_BLOCK_WINDOWS = 64, 128
-_MOST_ROUNDED_UP = 1 / 4  # of a small stream, to give a held-out part one whole sample
+_MAX_SECTIONS = 64
+_MAX_BLOCK_WINDOWS = 128
+_MIN_WINDOWS_PER_SPLIT = 2  # a stream has only so many sections that each split of each has room for this many
+_MAX_ROUNDED_UP_SHARE = 1 / 4  # of a small stream, this much may go to giving a held-out split one whole sample
 
 
 class Extent(NamedTuple):
-    prefix: str  # of a source
+    """A range of the tokens of one source."""
+
+    prefix: str  # the source's
     start: int
     end: int
 
 
-def joined(extents: Iterable[Extent]) -> list[Extent]:
-    """Make one extent of each run of them that follow one another in a source."""
-    result: list[Extent] = []
-    for prefix, start, end in extents:
-        if result and (result[-1].prefix, result[-1].end) == (prefix, start):
-            start = result.pop().start
-        result.append(Extent(prefix, start, end))
-    return result
+def join_adjacent(extents: Iterable[Extent]) -> list[Extent]:
+    """Make one extent of each run of extents that follow one another in a source."""
+    joined: list[Extent] = []
+    for extent in extents:
+        if joined and joined[-1].prefix == extent.prefix and joined[-1].end == extent.start:
+            joined[-1] = joined[-1]._replace(end=extent.end)
+        else:
+            joined.append(extent)
+    return joined
 
 
-def within(extents: list[Extent], starts: list[int], start: int, end: int) -> Iterator[Extent]:
-    """Find a range of tokens in extents that are laid end to end. `starts` are their bounds, from 0 on."""
+def extent_bounds(extents: list[Extent]) -> list[int]:
+    """Return where each extent begins when all are laid end to end, and lastly where they end."""
+    return [0, *accumulate(extent.end - extent.start for extent in extents)]
+
+
+def slice_extents(extents: list[Extent], bounds: list[int], start: int, end: int) -> Iterator[Extent]:
+    """Find the tokens from `start` to `end` of extents that are laid end to end. `bounds` are their `extent_bounds`."""
     while start < end:
-        index = bisect(starts, start) - 1
-        first = extents[index].start + start - starts[index]
-        length = min(end, starts[index + 1]) - start
-        yield Extent(extents[index].prefix, first, first + length)
+        index = bisect(bounds, start) - 1
+        extent = extents[index]
+        start_in_source = extent.start + start - bounds[index]
+        length = min(end, bounds[index + 1]) - start
+        yield Extent(prefix=extent.prefix, start=start_in_source, end=start_in_source + length)
         start += length
 
 
 class Position(NamedTuple):
-    """Of a stream's next sample."""
+    """The place of a stream's next training sample. Checkpoints store the fields in this order."""
 
     seq_len: int
-    seed: int  # of this round's shuffle
-    block_tokens: int  # in this epoch
+    seed: int  # for this round's shuffle
+    block_tokens: int  # the length of a block in this epoch
     epoch: int = 0
     round: int = 0  # counted over all epochs
-    offset: int = 0  # of this round's windows, in their blocks
-    taken: int = 0  # in this round
+    offset: int = 0  # where this round's windows begin in their blocks, in tokens
+    taken: int = 0  # how many of this round's samples have been read
 
 
 def split_ends(num_tokens: int, split: list[float]) -> list[int]:
-    """Where the training, validation and test parts end."""
-    return [round(num_tokens * sum(split[: index + 1]) / sum(split)) for index in range(3)]
+    """Return where the training, validation and test splits of so many tokens end. `split` has their proportions."""
+    return [round(num_tokens * sum(split[: index + 1]) / sum(split)) for index in range(len(SPLITS))]
+
+
+def _num_sections(num_tokens: int, split: list[float], seq_len: int) -> int:
+    """Choose as many sections as the smallest split allows, so that held-out text comes from all over the stream."""
+    shares = [proportion / sum(split) for proportion in split]
+    min_split_tokens = _MIN_WINDOWS_PER_SPLIT * (seq_len + 1)
+    limits = [num_tokens * share // min_split_tokens for share in shares if share]
+    return int(max(1, min(_MAX_SECTIONS, *limits)))
+
+
+def _section_ends(section_tokens: int, split: list[float], seq_len: int) -> list[int]:
+    """Return where a section's splits end. A held-out split is widened to one sample, if the section can spare it."""
+    train_end, validation_end, test_end = split_ends(section_tokens, split)
+    sample_tokens = seq_len + 1
+    if sample_tokens <= _MAX_ROUNDED_UP_SHARE * section_tokens:
+        has_validation = any(split[1:2])
+        has_test = any(split[2:])
+        if has_test:
+            validation_end = min(validation_end, section_tokens - sample_tokens)
+        min_validation_tokens = sample_tokens if has_validation else 0
+        train_end = min(train_end, validation_end - min_validation_tokens)
+    return [train_end, validation_end, test_end]
 
 
 class Stream(BaseModel):
-    label: str
-    name: str = ""  # of its source
+    """The tokens of one or more files, divided into splits, sections and blocks once and for the whole run."""
+
+    label: str  # what messages call it
+    name: str = ""  # of its source, under which its validation loss is reported
     path: str = ""  # of its first file, to notice an edit
     parts: list[str]  # the digests of its files, by which a later start finds it
-    extents: list[Extent]  # where those are now; empty if they are gone
+    extents: list[Extent]  # where those files' tokens are now; empty if they are gone
     key: int  # tells its shuffles from the other streams'
     sections: int
-    ends: list[int]  # within a section
-    block_windows: int
+    ends: list[int]  # where the training, validation and test splits end within a section, in tokens
+    block_windows: int  # the length of a block, in windows
     # Ranges of its files' tokens, in the order in which the stream has them. Empty means all, in the files' own order.
     arrangement: list[tuple[int, int]] = []
 
-    @staticmethod
-    def cut(num_tokens: int, split: list[float], seq_len: int) -> dict[str, int | list[int]]:
-        """`sections`, `ends` and `block_windows` for a new one."""
-        shares = [share / sum(split) for share in split]
-        sections = int(max(1, min(_MOST_SECTIONS, *(num_tokens * s // (2 * seq_len + 2) for s in shares if s))))
-        ends = split_ends(size := num_tokens // sections, split)
-        if seq_len + 1 <= _MOST_ROUNDED_UP * size:
-            ends[1] = min(ends[1], size - seq_len - 1) if any(split[2:]) else ends[1]
-            ends[0] = min(ends[0], ends[1] - seq_len - 1) if any(split[1:2]) else min(ends[:2])
-        windows = (ends[0] - 1) // seq_len
-        block_windows = max(1, min(_MOST_BLOCK_WINDOWS, windows, math.isqrt(max(0, sections * windows))))
-        return {"sections": sections, "ends": ends, "block_windows": block_windows}
+    @classmethod
+    def new(cls, *, label: str, parts: list[str], key: int, num_tokens: int, split: list[float], seq_len: int) -> Self:
+        """Choose the sections, splits and blocks of a stream of so many tokens. It has no extents yet."""
+        sections = _num_sections(num_tokens, split, seq_len)
+        ends = _section_ends(num_tokens // sections, split, seq_len)
+        section_windows = (ends[0] - 1) // seq_len
+        # With the square root, there are about as many blocks to shuffle as there are rounds in an epoch.
+        balanced_windows = math.isqrt(max(0, sections * section_windows))
+        block_windows = max(1, min(_MAX_BLOCK_WINDOWS, section_windows, balanced_windows))
+        return cls(
+            label=label, parts=parts, extents=[], key=key, sections=sections, ends=ends, block_windows=block_windows
+        )
+
+    @property
+    def section_tokens(self) -> int:
+        return self.ends[-1]
 
     def arranged(self, extents: list[Extent]) -> list[Extent]:
         """Put the extents of the stream's files into its `arrangement`."""
         if not self.arrangement:
             return extents
-        starts = [0, *accumulate(one.end - one.start for one in extents)]
-        return [piece for start, end in self.arrangement for piece in within(extents, starts, start, end)]
+        return _select_ranges(extents, self.arrangement)
 
     def ranges(self, split: Split) -> list[tuple[int, int]]:
         """Return where a split lies among the tokens of the stream's files, taken in their own order."""
-        start, end = self._bounds(split)
-        ranges = [(section * self.ends[-1] + start, section * self.ends[-1] + end) for section in range(self.sections)]
+        start, end = self._split_bounds(split)
+        section_starts = [section * self.section_tokens for section in range(self.sections)]
+        ranges = [(section_start + start, section_start + end) for section_start in section_starts]
         if not self.arrangement:
             return ranges
-        pieces = [Extent("", *one) for one in self.arrangement]
-        starts = [0, *accumulate(one.end - one.start for one in pieces)]
-        return [(piece.start, piece.end) for one in ranges for piece in within(pieces, starts, *one)]
+        pieces = [Extent(prefix="", start=start, end=end) for start, end in self.arrangement]
+        return [(piece.start, piece.end) for piece in _select_ranges(pieces, ranges)]
 
-    def _bounds(self, split: Split) -> tuple[int, int]:
-        index = get_args(Split).index(split)
-        return [0, *self.ends][index], self.ends[index]
+    def _split_bounds(self, split: Split) -> tuple[int, int]:
+        """Return where a split starts and ends within a section."""
+        index = SPLITS.index(split)
+        start = self.ends[index - 1] if index else 0
+        return start, self.ends[index]
 
     def num_windows(self, split: Split, seq_len: int) -> int:
-        """They have `seq_len + 1` tokens, and overlap by one. Held-out parts shorter than that are joined."""
-        start, end = self._bounds(split)
-        if split != "train" and end - start <= seq_len:
-            return max(0, (self.sections * (end - start) - 1) // seq_len)
-        return self.sections * max(0, (end - start - 1) // seq_len)
+        """Count a split's samples. Where a section has too little of a held-out split for one, sections are joined."""
+        start, end = self._split_bounds(split)
+        split_tokens = end - start
+        if split != "train" and split_tokens <= seq_len:
+            return max(0, (self.sections * split_tokens - 1) // seq_len)
+        return self.sections * max(0, (split_tokens - 1) // seq_len)
 
     def held_out_window(self, split: Split, index: int, seq_len: int) -> int:
-        """Its first token."""
-        start, end = self._bounds(split)
-        if end - start <= seq_len:
-            section, offset = divmod(index * seq_len, end - start)
-            return section * self.ends[-1] + start + offset
-        section, window = divmod(index, self.num_windows(split, seq_len) // self.sections)
-        return section * self.ends[-1] + start + window * seq_len
+        """Return where a held-out split's window with this index begins in the stream."""
+        start, end = self._split_bounds(split)
+        split_tokens = end - start
+        if split_tokens <= seq_len:  # the sections are joined
+            section, offset = divmod(index * seq_len, split_tokens)
+        else:
+            section_windows = self.num_windows(split, seq_len) // self.sections
+            section, window = divmod(index, section_windows)
+            offset = window * seq_len
+        return section * self.section_tokens + start + offset
 
-    def stretches(self, split: Split, at: int, count: int) -> Iterator[tuple[int, int]]:
-        """Where so many tokens of a split lie, from this one on: the start and end of each run of them."""
-        start, end = self._bounds(split)
-        while count:
-            section = at // self.ends[-1] * self.ends[-1]
-            yield at, at + (length := min(count, section + end - at))
-            at, count = section + self.ends[-1] + start, count - length
+    def token_ranges(self, split: Split, start: int, num_tokens: int) -> Iterator[tuple[int, int]]:
+        """Yield the ranges that hold a split's next `num_tokens` from `start` on, going on into later sections."""
+        split_start, split_end = self._split_bounds(split)
+        section_tokens = self.section_tokens
+        while num_tokens:
+            section_start = start // section_tokens * section_tokens
+            length = min(num_tokens, section_start + split_end - start)
+            yield start, start + length
+            start = section_start + section_tokens + split_start
+            num_tokens -= length
 
-    def beginning(self, seq_len: int, seed: int) -> Position:
-        return Position(seq_len, seed, self.block_windows * seq_len)
+    def first_position(self, seq_len: int, seed: int) -> Position:
+        """Return the position at which the stream's first epoch begins."""
+        return Position(seq_len=seq_len, seed=seed, block_tokens=self.block_windows * seq_len)
 
-    def _rounds(self, at: Position) -> list[tuple[int, int]]:
-        """(samples in each, how many) of the epoch's rounds from this one on. A section's rest runs out first."""
-        blocks, rest = divmod(self.ends[0] - 1, at.block_tokens)
-        with_rest, in_all = (max(0, (tokens - at.offset) // at.seq_len) for tokens in (rest, at.block_tokens))
-        rounds = [(self.sections * (blocks + 1), with_rest), (self.sections * blocks, in_all - with_rest)]
-        return [(size, count) for size, count in rounds if size and count]
+    def _remaining_rounds(self, position: Position) -> list[tuple[int, int]]:
+        """Describe the epoch's rounds from this one on, as pairs of (samples in a round, number of such rounds).
 
-    def after(self, at: Position, samples: int, seed: int) -> Position:
-        """In constant time. Rounds that begin on the way are shuffled by `seed`."""
-        at = at._replace(taken=at.taken + samples, seed=at.seed if at.taken else seed)
-        for size, count in self._rounds(at):
-            if done := min(count, at.taken // size):
-                moved = at.round + done, at.offset + done * at.seq_len, at.taken - done * size
-                at = Position(at.seq_len, seed, at.block_tokens, at.epoch, *moved)
-            if done < count:
-                return at
-        start = self.beginning(at.seq_len, seed)
-        epochs, taken = divmod(at.taken, self.num_windows("train", at.seq_len))
-        rounds = epochs * sum(count for _, count in self._rounds(start))
-        return self.after(start._replace(epoch=at.epoch + 1 + epochs, round=at.round + rounds), taken, seed)
+        The first rounds also visit each section's rest, until that runs out.
+        """
+        blocks, rest_tokens = divmod(self.ends[0] - 1, position.block_tokens)  # in one section
+        num_rounds = max(0, (position.block_tokens - position.offset) // position.seq_len)
+        rounds_with_rest = max(0, (rest_tokens - position.offset) // position.seq_len)
+        rounds = [
+            (self.sections * (blocks + 1), rounds_with_rest),
+            (self.sections * blocks, num_rounds - rounds_with_rest),
+        ]
+        return [(round_samples, count) for round_samples, count in rounds if round_samples and count]
 
-    def recut(self, at: Position, seq_len: int) -> Position:
-        """For another length. What is left of a round that has begun waits for the next epoch."""
-        if seq_len == at.seq_len:
-            return at
-        if at.taken:
-            at = at._replace(round=at.round + 1, offset=at.offset + at.seq_len, taken=0)
-        return at._replace(seq_len=seq_len, block_tokens=at.block_tokens if at.offset else self.block_windows * seq_len)
+    def advance(self, position: Position, samples: int, seed: int) -> Position:
+        """Return the position so many samples later, in constant time. Rounds that begin on the way take `seed`."""
+        round_seed = position.seed if position.taken else seed
+        position = position._replace(taken=position.taken + samples, seed=round_seed)
+        for round_samples, num_rounds in self._remaining_rounds(position):
+            finished = min(num_rounds, position.taken // round_samples)
+            if finished:
+                position = position._replace(
+                    seed=seed,
+                    round=position.round + finished,
+                    offset=position.offset + finished * position.seq_len,
+                    taken=position.taken - finished * round_samples,
+                )
+            if finished < num_rounds:
+                return position
 
-    def window(self, at: Position) -> int:
-        """The first token of the sample at a position that `after` gave."""
-        size, _ = self._rounds(at)[0]
-        index = permute(at.taken, size, derive_key(at.seed, "train", self.key, at.round))
-        section, block = divmod(index, size // self.sections)
-        return section * self.ends[-1] + block * at.block_tokens + at.offset
+        # This epoch is over. Skip any whole epochs, and advance within the last one.
+        epoch_start = self.first_position(position.seq_len, seed)
+        whole_epochs, remaining_samples = divmod(position.taken, self.num_windows("train", position.seq_len))
+        epoch_rounds = sum(num_rounds for _, num_rounds in self._remaining_rounds(epoch_start))
+        epoch_start = epoch_start._replace(
+            epoch=position.epoch + 1 + whole_epochs,
+            round=position.round + whole_epochs * epoch_rounds,
+        )
+        return self.advance(epoch_start, remaining_samples, seed)
+
+    def with_seq_len(self, position: Position, seq_len: int) -> Position:
+        """Convert a position to another sequence length. What is left of a begun round waits for the next epoch."""
+        if seq_len == position.seq_len:
+            return position
+        if position.taken:
+            position = position._replace(round=position.round + 1, offset=position.offset + position.seq_len, taken=0)
+        if position.offset:  # an epoch that has begun keeps its blocks
+            return position._replace(seq_len=seq_len)
+        return position._replace(seq_len=seq_len, block_tokens=self.block_windows * seq_len)
+
+    def training_window(self, position: Position) -> int:
+        """Return where in the stream the sample at a position begins. The position must come from `advance`."""
+        round_samples, _ = self._remaining_rounds(position)[0]
+        key = derive_key(position.seed, "train", self.key, position.round)
+        index = permute(position.taken, round_samples, key)
+        section, block = divmod(index, round_samples // self.sections)
+        return section * self.section_tokens + block * position.block_tokens + position.offset
+
+
+def _select_ranges(extents: list[Extent], ranges: list[tuple[int, int]]) -> list[Extent]:
+    """Find each of several ranges of tokens in extents that are laid end to end."""
+    bounds = extent_bounds(extents)
+    return [piece for start, end in ranges for piece in slice_extents(extents, bounds, start, end)]

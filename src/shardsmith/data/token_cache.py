@@ -1,9 +1,12 @@
-"""Tokenizes each text file once, into an indexed dataset where later stages and runs find it again."""
+"""Tokenizes each text file once, into an indexed dataset where later stages and runs find it again.
+
+A dataset in the cache is named by a hash of its files' stamps and of the way in which they were read. Beside it is a
+manifest, with a hash of each file's stamp, so that a run with another selection of files can reuse those that it has.
+"""
 
 import hashlib
 import json
 import logging
-from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,84 +24,108 @@ from shardsmith.files import cache_folder, write_atomically
 
 log = logging.getLogger(__name__)
 
+_Stamp = list[str | int]  # what identifies one version of a file: its path, size, time of modification and format
+_KEY_DIGITS = 24
 
-class Place(NamedTuple):
-    """Where the cache has a file's tokens."""
+
+class CacheLocation(NamedTuple):
+    """The place of a file's tokens in the cache."""
 
     prefix: Path  # of a dataset
-    part: int  # among those in its notes
+    part: int  # an index into the parts in that dataset's notes
 
 
-def _key(described: Any) -> str:
-    return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:24]
+def _key(description: Any) -> str:
+    """Hash a value that JSON can hold. Checkpoints refer to datasets by these keys, so they must never change."""
+    return hashlib.sha256(json.dumps(description).encode()).hexdigest()[:_KEY_DIGITS]
 
 
-def _is_whole(prefix: Path) -> bool:
+def _is_complete(prefix: Path) -> bool:
     return all(Path(f"{prefix}{suffix}").exists() for suffix in (".bin", ".idx", NOTES_SUFFIX))
 
 
+def _locations_in(prefix: Path, file_keys: list[str]) -> dict[str, CacheLocation]:
+    """Return the location of each of a dataset's files, by the key of its stamp."""
+    return {key: CacheLocation(prefix=prefix, part=part) for part, key in enumerate(file_keys)}
+
+
 class TokenCache:
-    """The cache's datasets for one way of reading text. Beside each is a list of the files that it holds."""
+    """The cache's datasets for one way of reading text."""
 
     def __init__(self, data: DataSettings) -> None:
         self._data = data
         self._recipe = Recipe.of(data)
-        self._reading = [load_tokenizer(self._recipe.tokenizer).fingerprint, *self._recipe[1:]]
-        self._list_suffix = f".{_key(self._reading)}.files"
-        self._folder = (Path(data.cache_dir) if data.cache_dir else cache_folder() / "tokens").absolute()
+        tokenizer_choice, *options = self._recipe
+        # The tokenizer counts by its content, and not by its name.
+        self._recipe_description = [load_tokenizer(tokenizer_choice).fingerprint, *options]
+        self._manifest_suffix = f".{_key(self._recipe_description)}.files"
+        folder = Path(data.cache_dir) if data.cache_dir else cache_folder() / "tokens"
+        self._folder = folder.absolute()
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"Cannot keep tokens in {self._folder}: {error.strerror}. Set data.cache_dir.") from None
 
-    def tokenize(self, files: list[DataFile]) -> tuple[Path, list[Place]]:
-        """Tokenize the files that the cache lacks. Return the prefix that stands for all of them, and each one's place.
+    def tokenize(self, files: list[DataFile]) -> tuple[Path, list[CacheLocation]]:
+        """Tokenize the files that the cache lacks. Return the prefix that stands for all, and each one's location.
 
-        A change to a file, or to the way in which it is read, gives another prefix.
+        A change to a file, or to the way in which it is read, gives another prefix. No dataset lies at that prefix if
+        other datasets already had some of the files.
         """
         stamps = [self._stamp(file) for file in files]
-        keys = [_key(stamp) for stamp in stamps]
+        file_keys = [_key(stamp) for stamp in stamps]
         prefix = self._prefix(stamps)
-        if _is_whole(prefix):
-            self._list(prefix, keys)
-            return prefix, [Place(prefix, part) for part in range(len(files))]
-        if missing := [number for number, key in enumerate(keys) if key not in self._places]:
-            self._add([files[n] for n in missing], [stamps[n] for n in missing], may_be_empty=len(missing) < len(files))
-        return prefix, [self._places[key] for key in keys]
+        if _is_complete(prefix):
+            self._write_manifest(prefix, file_keys)
+            return prefix, [CacheLocation(prefix=prefix, part=part) for part in range(len(files))]
+        missing = [number for number, key in enumerate(file_keys) if key not in self._locations]
+        if missing:
+            self._add_dataset(
+                files=[files[number] for number in missing],
+                stamps=[stamps[number] for number in missing],
+                may_be_empty=len(missing) < len(files),
+            )
+        return prefix, [self._locations[key] for key in file_keys]
 
-    def _stamp(self, file: DataFile) -> list[Any]:
+    def _stamp(self, file: DataFile) -> _Stamp:
+        """Describe the present version of a file, without reading its documents."""
         stat = file.path.stat()
-        stamp = [str(file.path.resolve()), stat.st_size, stat.st_mtime_ns, file.format]
+        stamp: _Stamp = [str(file.path.resolve()), stat.st_size, stat.st_mtime_ns, file.format]
         if may_have_mask(file) and not self._data.is_unchecked(file.path):
-            stamp.append("has no mask")  # so that tokens which were cached in spite of one are not taken
+            stamp.append("has no mask")  # so that tokens which were cached in spite of a mask are not taken
         return stamp
 
-    def _prefix(self, stamps: list[list[Any]]) -> Path:
-        return self._folder / _key([stamps, *self._reading])
+    def _prefix(self, stamps: list[_Stamp]) -> Path:
+        return self._folder / _key([stamps, *self._recipe_description])
 
     @cached_property
-    def _places(self) -> dict[str, Place]:
-        """The places of all files that the cache has, by the keys of their stamps."""
-        places: dict[str, Place] = {}
-        for listing in sorted(self._folder.glob(f"*{self._list_suffix}")):
-            prefix = listing.with_name(listing.name.removesuffix(self._list_suffix))
-            if _is_whole(prefix):
-                places |= {key: Place(prefix, part) for part, key in enumerate(listing.read_text().split())}
-        return places
+    def _locations(self) -> dict[str, CacheLocation]:
+        """The locations of all files that the cache has, by the keys of their stamps."""
+        locations: dict[str, CacheLocation] = {}
+        for manifest in sorted(self._folder.glob(f"*{self._manifest_suffix}")):
+            prefix = manifest.with_name(manifest.name.removesuffix(self._manifest_suffix))
+            if _is_complete(prefix):
+                locations |= _locations_in(prefix, manifest.read_text().split())
+        return locations
 
-    def _list(self, prefix: Path, keys: list[str]) -> None:
-        if not (listing := Path(f"{prefix}{self._list_suffix}")).exists():
-            write_atomically(listing, "\n".join(keys))
+    def _write_manifest(self, prefix: Path, file_keys: list[str]) -> None:
+        """List a dataset's files beside it, unless they already are."""
+        manifest = Path(f"{prefix}{self._manifest_suffix}")
+        if not manifest.exists():
+            write_atomically(manifest, "\n".join(file_keys))
 
-    def _add(self, files: list[DataFile], stamps: list[list[Any]], may_be_empty: bool) -> None:
+    def _add_dataset(self, files: list[DataFile], stamps: list[_Stamp], may_be_empty: bool) -> None:
+        """Tokenize files into a new dataset, or wait for another process that is doing so."""
         prefix = self._prefix(stamps)
-        with ExitStack() as stack:
-            stack.callback(locks.acquire(prefix.with_suffix(".lock"), waits=True).release)
-            if not _is_whole(prefix):
+        lock = locks.acquire(prefix.with_suffix(".lock"), waits=True)
+        try:
+            if not _is_complete(prefix):
                 raise_first(masked_tables(files), self._data, is_quiet=True)
                 megabytes = sum(file.path.stat().st_size for file in files) / 1e6
                 log.info("Tokenizing %d file(s), %.1f MB, into %s", len(files), megabytes, self._folder)
                 write_tokens(files, self._recipe, prefix, may_be_empty=may_be_empty)
-        keys = [_key(stamp) for stamp in stamps]
-        self._list(prefix, keys)
-        self._places.update({key: Place(prefix, part) for part, key in enumerate(keys)})
+        finally:
+            lock.release()
+        file_keys = [_key(stamp) for stamp in stamps]
+        self._write_manifest(prefix, file_keys)
+        self._locations.update(_locations_in(prefix, file_keys))

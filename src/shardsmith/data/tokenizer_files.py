@@ -19,9 +19,10 @@ def write_definition(folder: Path, definition: Any, eod_id: int | None, bos_id: 
         # transformers 4 overwrites the definition's value with this one.
         "add_prefix_space": getattr(definition.pre_tokenizer, "add_prefix_space", False),
     }
-    for name, number in (("eos_token", eod_id), ("bos_token", bos_id)):
-        if number is not None:
-            settings[name] = definition.id_to_token(number)
+    if eod_id is not None:
+        settings["eos_token"] = definition.id_to_token(eod_id)
+    if bos_id is not None:
+        settings["bos_token"] = definition.id_to_token(bos_id)
     if wrapper is not None:
         settings |= _settings_of(wrapper)
         wrapper.save_chat_templates(str(folder), settings, filename_prefix=None, save_jinja_files=True)
@@ -30,8 +31,8 @@ def write_definition(folder: Path, definition: Any, eod_id: int | None, bos_id: 
 
 def _settings_of(wrapper: Any) -> dict[str, Any]:
     """Return the settings of a transformers tokenizer that change no id, under keys that both versions read."""
-    named = wrapper.special_tokens_map
-    settings = {name: str(named[name]) for name in _NAMED_TOKENS if named.get(name)}
+    special_tokens = wrapper.special_tokens_map
+    settings = {name: str(special_tokens[name]) for name in _NAMED_TOKENS if special_tokens.get(name)}
     return settings | {
         "additional_special_tokens": [str(token) for token in wrapper.extra_special_tokens],
         "model_max_length": wrapper.model_max_length,

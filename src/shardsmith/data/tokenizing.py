@@ -1,4 +1,4 @@
-"""From files of documents to an indexed dataset. One process reads and writes, and one per core tokenizes."""
+"""Tokenizes files of documents into an indexed dataset. One process reads and writes, and one per core tokenizes."""
 
 import logging
 import multiprocessing
@@ -25,39 +25,55 @@ from shardsmith.errors import InputError, RunError
 log = logging.getLogger(__name__)
 
 _BATCH_CHARACTERS = 2**18
+_PIECE_OVERHEAD_CHARACTERS = 64  # counted for each piece, so that very short documents fill a batch too
 _BATCHES_AHEAD = 3  # per worker, which bounds the memory
 
 
 class Recipe(NamedTuple):
+    """How documents become tokens. The cache's keys are hashes of these fields, in this order."""
+
     tokenizer: TokenizerChoice
     text_key: str
     eod_id: int | None  # put after each document
-    bos_id: int | None = None  # and before it
-    parses_specials: bool = False
+    bos_id: int | None = None  # put before each document
+    parses_specials: bool = False  # special tokens that a text spells out become their own ids
 
     @classmethod
     def of(cls, data: DataSettings) -> Self:
-        tokenizer = load_tokenizer(choice := TokenizerChoice.of(data))
-        start = next((one for one in (tokenizer.start_id, tokenizer.bos_id) if data.bos and one is not None), None)
-        if data.bos and start is None:
-            raise InputError(f"data.bos is true, and {data.tokenizer} has no token that starts a document.")
-        end = tokenizer.eod_id if data.eod_id is None else data.eod_id
-        return cls(choice, data.text_key, end, start, data.special_tokens == "parse")
+        """Take the recipe from a config's data settings, with the tokenizer's ids where they give none."""
+        choice = TokenizerChoice.of(data)
+        tokenizer = load_tokenizer(choice)
+        bos_id = None
+        if data.bos:
+            bos_id = tokenizer.bos_id if tokenizer.start_id is None else tokenizer.start_id
+            if bos_id is None:
+                raise InputError(f"data.bos is true, and {data.tokenizer} has no token that starts a document.")
+        return cls(
+            tokenizer=choice,
+            text_key=data.text_key,
+            eod_id=tokenizer.eod_id if data.eod_id is None else data.eod_id,
+            bos_id=bos_id,
+            parses_specials=data.special_tokens == "parse",
+        )
 
     @property
     def dtype(self) -> np.dtype:
-        return dtype_for(max(load_tokenizer(self.tokenizer).vocab, (self.eod_id or 0) + 1))
+        """The type that holds the tokenizer's ids, and `eod_id` even if that lies beyond them."""
+        num_ids = max(load_tokenizer(self.tokenizer).vocab, (self.eod_id or 0) + 1)
+        return dtype_for(num_ids)
 
 
-class Encoded(NamedTuple):
+_Batch = list[tuple[int, Piece]]  # each piece comes after the number of its file
+
+
+class _EncodedBatch(NamedTuple):
+    """The tokens of a batch's pieces, back to back."""
+
     tokens: np.ndarray
-    lengths: np.ndarray  # of each piece, as are the next two
+    lengths: np.ndarray  # this array and the next two have a value for each piece
     ends_document: np.ndarray
-    files: np.ndarray
-    special_tokens: int
-
-
-Batch = list[tuple[int, Piece]]  # with the number of its file
+    file_numbers: np.ndarray
+    special_tokens: int  # how many the text spells out
 
 
 def write_tokens(
@@ -68,23 +84,30 @@ def write_tokens(
     advance: Callable[[int], object] = lambda _: None,
     may_be_empty: bool = False,
 ) -> Notes:
-    """The result is the same for any number of workers. `advance` hears of the input's bytes as they are read."""
-    tokenizer = load_tokenizer(recipe.tokenizer)  # which the workers then inherit
-    most_batches = 1 + sum(file.path.stat().st_size for file in files) // _BATCH_CHARACTERS
-    workers = min(workers or len(os.sched_getaffinity(0)), most_batches)
-    batches = _batches((n, one) for n, file in enumerate(files) for one in read_pieces(file, recipe.text_key, advance))
-    first = list(islice(batches, 1))
-    if not first and not may_be_empty:
-        raise InputError(f"There is no text in {files[0].path}{' or the other files' * (len(files) > 1)}.")
-    batches, sizes, special_tokens = chain(first, batches), np.zeros(len(files), np.int64), 0
+    """Tokenize files into the indexed dataset at `prefix`, and write and return its notes.
+
+    The result is the same for any number of workers. `advance` is called with each further number of bytes read.
+    """
+    tokenizer = load_tokenizer(recipe.tokenizer)  # before the fork, so that the workers inherit it
+    workers = _num_workers(files, workers)
+    batches = _read_batches(files, recipe.text_key, advance)
+    first_batches = list(islice(batches, 1))
+    if not first_batches and not may_be_empty:
+        others = " or the other files" if len(files) > 1 else ""
+        raise InputError(f"There is no text in {files[0].path}{others}.")
+
     has_ids = [file.holds_ids(recipe.text_key) for file in files]
-    with IndexedWriter(prefix, np.dtype("<i4") if any(has_ids) else recipe.dtype) as writer:
-        in_turn = (_encode(batch, recipe) for batch in batches)
-        for encoded in _encode_in_parallel(batches, recipe, workers) if workers > 1 else in_turn:
+    dtype = np.dtype("<i4") if any(has_ids) else recipe.dtype
+    file_tokens = np.zeros(len(files), np.int64)
+    special_tokens = 0
+    with IndexedWriter(prefix, dtype) as writer:
+        for encoded in _encode_batches(chain(first_batches, batches), recipe, workers):
             writer.add(encoded.tokens, encoded.lengths, encoded.ends_document)
-            np.add.at(sizes, encoded.files, encoded.lengths)
+            np.add.at(file_tokens, encoded.file_numbers, encoded.lengths)
             special_tokens += encoded.special_tokens
+
     tokens = IndexedDataset(prefix).tokens
+    tokens_by_file = np.split(tokens, file_tokens.cumsum()[:-1])
     notes = Notes(
         digest=digest_of(tokens),
         tokenizer=recipe.tokenizer.name,
@@ -92,71 +115,121 @@ def write_tokens(
         rebuild_tokenizer=recipe.tokenizer.rebuild_tokenizer,
         bos_id=recipe.bos_id,
         special_tokens=0 if recipe.parses_specials else special_tokens,
-        parts=[Part(digest_of(part), len(part)) for part in np.split(tokens, sizes.cumsum()[:-1])],
+        parts=[Part(digest=digest_of(part), num_tokens=len(part)) for part in tokens_by_file],
     )
     notes.write(prefix)
     return notes
 
 
 def tell_of_special_tokens(count: int) -> None:
+    """Log how many special tokens the documents spell out, if there are any."""
     if count:
         remedy = "If they are meant as control tokens, tokenize with data.special_tokens=parse."
         log.info("%s special token(s) are spelt out in the documents, and stay text. %s", f"{count:,}", remedy)
 
 
-def _batches(pieces: Iterable[tuple[int, Piece]]) -> Iterator[Batch]:
-    batch, size = [], 0
-    for number, piece in pieces:
-        batch.append((number, piece))
-        size += len(piece.text) + 64  # so that very short documents fill a batch too
-        if size >= _BATCH_CHARACTERS:
-            yield batch
-            batch, size = [], 0
+def _num_workers(files: list[DataFile], requested: int | None) -> int:
+    """Choose the requested number of workers, or one for each core, but no more than the files' size can keep busy."""
+    expected_batches = 1 + sum(file.path.stat().st_size for file in files) // _BATCH_CHARACTERS
+    return min(requested or len(os.sched_getaffinity(0)), expected_batches)
+
+
+def _read_batches(files: list[DataFile], text_key: str, advance: Callable[[int], object]) -> Iterator[_Batch]:
+    """Read the files' pieces in order, in batches of about `_BATCH_CHARACTERS`."""
+    batch: _Batch = []
+    characters = 0
+    for file_number, file in enumerate(files):
+        for piece in read_pieces(file, text_key, advance):
+            batch.append((file_number, piece))
+            characters += len(piece.text) + _PIECE_OVERHEAD_CHARACTERS
+            if characters >= _BATCH_CHARACTERS:
+                yield batch
+                batch = []
+                characters = 0
     if batch:
         yield batch
 
 
-def _encode(batch: Batch, recipe: Recipe) -> Encoded:
-    tokenizer, dtype = load_tokenizer(recipe.tokenizer), recipe.dtype
-    start, end = (np.array([] if one is None else [one], dtype) for one in (recipe.bos_id, recipe.eod_id))
-    parts, rows, special_tokens = [], [], 0
-    for number, (text, ends, begins) in batch:
+def _marker(token_id: int | None, dtype: np.dtype) -> np.ndarray:
+    """Return an id as an array, which is empty if there is no id."""
+    return np.array([] if token_id is None else [token_id], dtype)
+
+
+def _encode(batch: _Batch, recipe: Recipe) -> _EncodedBatch:
+    """Tokenize a batch's pieces, and put the recipe's ids before and after each document of text."""
+    tokenizer = load_tokenizer(recipe.tokenizer)
+    bos = _marker(recipe.bos_id, recipe.dtype)
+    eod = _marker(recipe.eod_id, recipe.dtype)
+    arrays = []
+    rows = []  # for each piece: its length, whether it ends a document, and its file's number
+    special_tokens = 0
+    for file_number, piece in batch:
+        text = piece.text
         if not isinstance(text, str):  # ids are taken as they are
-            parts.append(text.astype(np.int32))
-            rows.append((len(text), True, number))
+            arrays.append(text.astype(np.int32))
+            rows.append((len(text), True, file_number))
             continue
-        if not begins and tokenizer.adds_space:
+        if tokenizer.adds_space and not piece.begins_document:  # it would double the space at which the text was cut
             text = text.removeprefix(" ")
-        tokens, count = tokenizer.encode(text, recipe.parses_specials)
-        parts += [*[start] * begins, tokens, *[end] * ends]
-        rows.append((len(start) * begins + len(tokens) + len(end) * ends, ends, number))
-        special_tokens += count
-    lengths, ends_document, files = np.array(rows).T
-    return Encoded(np.concatenate(parts), lengths, ends_document, files, special_tokens)
+        tokens, num_specials = tokenizer.encode(text, recipe.parses_specials)
+        special_tokens += num_specials
+
+        length = len(tokens)
+        if piece.begins_document:
+            arrays.append(bos)
+            length += len(bos)
+        arrays.append(tokens)
+        if piece.ends_document:
+            arrays.append(eod)
+            length += len(eod)
+        rows.append((length, piece.ends_document, file_number))
+
+    lengths, ends_document, file_numbers = np.array(rows).T
+    return _EncodedBatch(
+        tokens=np.concatenate(arrays),
+        lengths=lengths,
+        ends_document=ends_document,
+        file_numbers=file_numbers,
+        special_tokens=special_tokens,
+    )
 
 
-def _become_worker() -> None:
-    def end_with_parent() -> None:
-        parent = multiprocessing.parent_process()
-        assert parent is not None
-        parent.join()
-        os._exit(1)
-
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=end_with_parent, daemon=True).start()
+def _encode_batches(batches: Iterable[_Batch], recipe: Recipe, workers: int) -> Iterator[_EncodedBatch]:
+    """Tokenize batches in their order, in this process if there is only one worker."""
+    if workers > 1:
+        return _encode_in_parallel(batches, recipe, workers)
+    return (_encode(batch, recipe) for batch in batches)
 
 
-def _encode_in_parallel(batches: Iterable[Batch], recipe: Recipe, workers: int) -> Iterator[Encoded]:
-    """In processes: threads would not speed up a tokenizer written in Python, nor the turning of ids into arrays."""
-    pending: deque[Future[Encoded]] = deque()
+def _encode_in_parallel(batches: Iterable[_Batch], recipe: Recipe, workers: int) -> Iterator[_EncodedBatch]:
+    """Tokenize batches in forked processes, and yield the results in order.
+
+    Threads would not speed up a tokenizer that is written in Python, nor the turning of ids into arrays.
+    """
+    pending: deque[Future[_EncodedBatch]] = deque()
     try:
-        with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _become_worker) as pool:
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), initializer=_become_worker) as pool:
             for batch in batches:
                 pending.append(pool.submit(_encode, batch, recipe))
                 if len(pending) >= _BATCHES_AHEAD * workers:
                     yield pending.popleft().result()
-            yield from (future.result() for future in pending)
+            for future in pending:
+                yield future.result()
     except BrokenProcessPool:
         raise RunError("A tokenizing process was killed, as happens when memory runs out. Try fewer workers.") from None
+
+
+def _become_worker() -> None:
+    """Set up a forked worker: it tokenizes in one thread, leaves Ctrl-C to its parent, and ends when that does."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    """Wait until the parent process has ended, and then end this one."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)

@@ -1,4 +1,4 @@
-"""The samples that a run is judged on, by the name of their source."""
+"""Builds the sets of samples that a run is validated on, each under the name by which its loss is reported."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -15,32 +15,40 @@ from shardsmith.data.sources import checked_sources
 from shardsmith.data.streams import Extent, Stream
 from shardsmith.errors import InputError
 
-_LATECOMER_SHARE = 4  # a source that the validation set lacks gets a set this many times smaller
+_UNDRAWN_SET_DIVISOR = 4  # a source that the validation set lacks gets a set this many times smaller
 
 
 class Subset:
+    """The samples with some of the numbers of a larger set, numbered anew from 0."""
+
     def __init__(self, samples: Samples, numbers: Sequence[int]) -> None:
-        self._samples, self._numbers, self.epoch_size = samples, numbers, len(numbers)
+        self._samples = samples
+        self._numbers = numbers
+        self.epoch_size = len(numbers)
 
     def __getitem__(self, number: int) -> np.ndarray:
-        """Those past the end only fill up a batch."""
+        """Return a sample. Numbers past the end wrap round, since they only fill up a batch."""
         return self._samples[self._numbers[number % self.epoch_size]]
 
 
 class NamedSet(NamedTuple):
+    """Validation samples whose loss is reported under one name."""
+
     name: str
     samples: Samples
-    is_in_val_loss: bool
+    is_in_val_loss: bool  # they also count towards the overall validation loss
 
 
-def _drawn_from(streams: list[Stream], sources: Mapping[str, Source], like: Draw, most: int) -> DataOrder:
+def _validation_order(
+    streams: list[Stream], sources: Mapping[str, Source], seq_len: int, seed: int, max_samples: int
+) -> DataOrder:
     """Make an order with a validation set of these streams alone, each by its size. `sources` are by their prefixes."""
-    sizes = {number: stream.num_windows("validation", like.seq_len) for number, stream in enumerate(streams)}
+    sizes = {number: stream.num_windows("validation", seq_len) for number, stream in enumerate(streams)}
     sizes = {number: size for number, size in sizes.items() if size}
     draw = Draw(
-        size=min(most, sum(sizes.values())),
-        seq_len=like.seq_len,
-        seed=like.seed,
+        size=min(max_samples, sum(sizes.values())),
+        seq_len=seq_len,
+        seed=seed,
         streams=list(sizes),
         units=list(sizes.values()),
     )
@@ -49,21 +57,11 @@ def _drawn_from(streams: list[Stream], sources: Mapping[str, Source], like: Draw
 
 
 def set_of_files(name: str, paths: list[str], config: Config, most: int) -> DataOrder:
-    """All of their tokens are held out."""
+    """Make an order whose validation set draws at most `most` samples from all the tokens of some files."""
     sources = checked_sources(match_held_out(name, paths, config.data), config, is_held_out=True)
-    streams = [
-        Stream(
-            label=source.label,
-            parts=[part.digest for part in source.parts],
-            extents=[Extent(source.prefix, 0, source.num_tokens)],
-            key=number,
-            sections=1,
-            ends=[0, source.num_tokens, source.num_tokens],
-            block_windows=1,
-        )
-        for number, source in enumerate(sources)
-    ]
-    order = _drawn_from(streams, {one.prefix: one for one in sources}, Draw(seq_len=config.data.seq_len), most)
+    streams = [_all_validation_stream(source, key) for key, source in enumerate(sources)]
+    sources_by_prefix = {source.prefix: source for source in sources}
+    order = _validation_order(streams, sources_by_prefix, seq_len=config.data.seq_len, seed=0, max_samples=most)
     if not order.held_out["validation"].size:
         tokens = max(source.num_tokens for source in sources)
         raise config.blame(
@@ -72,45 +70,94 @@ def set_of_files(name: str, paths: list[str], config: Config, most: int) -> Data
     return order
 
 
+def _all_validation_stream(source: Source, key: int) -> Stream:
+    """Make a stream whose validation split is a whole source."""
+    return Stream(
+        label=source.label,
+        parts=[part.digest for part in source.parts],
+        extents=[Extent(prefix=source.prefix, start=0, end=source.num_tokens)],
+        key=key,
+        sections=1,
+        ends=[0, source.num_tokens, source.num_tokens],
+        block_windows=1,
+    )
+
+
 def further_sets(config: Config, order: DataOrder, most: int | None) -> dict[str, DataOrder]:
-    """Of `data.validation_paths`. `most` is the samples that each has had so far, if the run has begun."""
+    """Open the sets of `data.validation_paths`, and check them against the training data in `order`.
+
+    `most` is the limit on each set's samples that the run has had so far, or None if the run has not begun.
+    """
     most = most or config.run.eval_batches * config.train.global_batch
     sets = {name: set_of_files(name, paths, config, most) for name, paths in config.data.validation_paths.items()}
     _refuse_overlap(sets, order.sources)
-    if taken := sets.keys() & {stream.name for stream in order.streams}:
-        raise config.blame("data.validation_paths", f"uses the name of a source, {min(taken)!r}. Choose another.")
+    if clashes := sets.keys() & {stream.name for stream in order.streams}:
+        raise config.blame("data.validation_paths", f"uses the name of a source, {min(clashes)!r}. Choose another.")
     return sets
 
 
-def _refuse_overlap(sets: dict[str, DataOrder], training: list[Source]) -> None:
-    trained = {part.digest: one.label for one in training if one.weight for part in one.parts if part.num_tokens}
+def _refuse_overlap(sets: dict[str, DataOrder], training_sources: list[Source]) -> None:
+    """Refuse a validation set that has a file with the same tokens as a file that is trained on."""
+    trained_labels = {}  # by a file's digest
+    for source in training_sources:
+        if source.weight:
+            trained_labels.update({part.digest: source.label for part in source.parts if part.num_tokens})
     for name, order in sets.items():
-        for digest in {digest for stream in order.streams for digest in stream.parts} & trained.keys():
-            raise InputError(
-                f"The validation set {name} has a copy of a file of {trained[digest]}. Remove it from one."
-            )
+        if copies := set(order.digests) & trained_labels.keys():
+            label = trained_labels[copies.pop()]
+            raise InputError(f"The validation set {name} has a copy of a file of {label}. Remove it from one.")
 
 
 def named_sets(order: DataOrder, further: dict[str, DataOrder], config: Config) -> list[NamedSet]:
-    """The validation set in parts, then the sources that it lacks, and then the further sets."""
-    whole = open_samples(order, config, "validation")
-    sets = [NamedSet("synthetic", whole, True)] * config.data.synthetic
-    if not config.data.synthetic:
-        draw, drawn, others = order.held_out["validation"], defaultdict(list), defaultdict(list)
-        for number in range(draw.size):
-            stream = order.streams[draw.streams[draw.blend.locate(number)[0]]]
-            drawn[stream.name or stream.label].append(number)
-        sets = [NamedSet(name, Subset(whole, numbers), True) for name, numbers in drawn.items()]
-        for stream in order.streams:
-            if stream.extents and stream.name and stream.name not in drawn:
-                others[stream.name].append(stream)
-        sources = {source.prefix: source for source in order.sources}
-        most = max(1, draw.size // _LATECOMER_SHARE)
-        further = {name: _drawn_from(streams, sources, draw, most) for name, streams in others.items()} | further
-    sets += [NamedSet(name, StoredSamples(own, config, "validation"), False) for name, own in further.items()]
-    return [one for one in sets if one.samples.epoch_size]
+    """List all that a run validates on: the validation set by source, the sources that it lacks, and `further`."""
+    validation_set = open_samples(order, config, "validation")
+    if config.data.synthetic:
+        sets = [NamedSet(name="synthetic", samples=validation_set, is_in_val_loss=True)]
+    else:
+        drawn = _sample_numbers_by_name(order)
+        sets = [
+            NamedSet(name=name, samples=Subset(validation_set, numbers), is_in_val_loss=True)
+            for name, numbers in drawn.items()
+        ]
+        further = _orders_of_undrawn_sources(order, set(drawn)) | further
+    sets += _open_sets(further, config, is_in_val_loss=False)
+    return [named_set for named_set in sets if named_set.samples.epoch_size]
+
+
+def _sample_numbers_by_name(order: DataOrder) -> dict[str, list[int]]:
+    """Group the numbers of the validation set's samples by the names of their sources."""
+    draw = order.held_out["validation"]
+    numbers = defaultdict(list)
+    for number in range(draw.size):
+        place_in_draw, _ = draw.blend.locate(number)
+        stream = order.streams[draw.streams[place_in_draw]]
+        numbers[stream.name or stream.label].append(number)
+    return numbers
+
+
+def _orders_of_undrawn_sources(order: DataOrder, drawn_names: set[str]) -> dict[str, DataOrder]:
+    """Make a small validation set for each source that the run's own set lacks, such as one that joined later."""
+    undrawn = defaultdict(list)
+    for stream in order.streams:
+        if stream.extents and stream.name and stream.name not in drawn_names:
+            undrawn[stream.name].append(stream)
+    sources = {source.prefix: source for source in order.sources}
+    draw = order.held_out["validation"]
+    max_samples = max(1, draw.size // _UNDRAWN_SET_DIVISOR)
+    return {
+        name: _validation_order(streams, sources, seq_len=draw.seq_len, seed=draw.seed, max_samples=max_samples)
+        for name, streams in undrawn.items()
+    }
 
 
 def sets_of_files(further: dict[str, DataOrder], config: Config) -> list[NamedSet]:
-    """For an evaluation on these alone, which then make up its loss."""
-    return [NamedSet(name, StoredSamples(order, config, "validation"), True) for name, order in further.items()]
+    """Open sets of files for an evaluation on those alone, so that they make up its overall loss."""
+    return _open_sets(further, config, is_in_val_loss=True)
+
+
+def _open_sets(orders: dict[str, DataOrder], config: Config, is_in_val_loss: bool) -> list[NamedSet]:
+    """Open the validation set of each order, under that order's name."""
+    return [
+        NamedSet(name=name, samples=StoredSamples(order, config, "validation"), is_in_val_loss=is_in_val_loss)
+        for name, order in orders.items()
+    ]
