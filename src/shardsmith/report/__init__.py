@@ -1,1 +1,1 @@
-"""Terminal tables and progress."""
+"""Shows results to the user: tables and progress in the terminal, HTML pages, and comparisons of runs."""

@@ -1,60 +1,106 @@
-"""Places points on a small chart. The template draws it."""
+"""Works out the axes of a small chart, and the pixels of its points. A template draws the result."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-# The plotting area, inside the template's view box of 440 by 300.
-_LEFT, _RIGHT, _TOP, _BOTTOM = 72, 424, 12, 252
-
-
-def _short(number: float) -> str:
-    return f"{number / 1e6:.4g}M" if number >= 1e6 else f"{number / 1e3:.4g}k" if number >= 1e4 else f"{number:.4g}"
+# The plotting area in pixels, inside the templates' view box of 440 by 300.
+_LEFT = 72
+_RIGHT = 424
+_TOP = 12
+_BOTTOM = 252
+_MARGIN_SHARE = 0.04  # of the values' range, left free at each end of an axis
+_TICK_INTERVALS = 5  # an axis has about this many
 
 
 class Point(NamedTuple):
+    """A point of a chart, in the data's units or in pixels."""
+
     x: float
     y: float
-    kind: str = ""  # its class in the page
-    label: str = ""
+    css_class: str = ""
+    label: str = ""  # its tooltip
+
+
+def _tick_label(number: float) -> str:
+    """Write a number in a few characters, as in `2500`, `25k` or `2.5M`."""
+    if number >= 1e6:
+        return f"{number / 1e6:.4g}M"
+    if number >= 1e4:
+        return f"{number / 1e3:.4g}k"
+    return f"{number:.4g}"
+
+
+def _round_ticks(values: Sequence[float]) -> list[float]:
+    """Choose ticks that enclose the values, at steps of 1, 2 or 5 times a power of ten."""
+    lowest = min(values)
+    highest = max(values)
+    span = highest - lowest or abs(highest) or 1  # equal values need a range too
+    margin = _MARGIN_SHARE * span
+    low = lowest - margin
+    high = highest + margin
+    if lowest >= 0:  # the margin alone must not take the axis below zero
+        low = max(0, low)
+    min_step = (high - low) / _TICK_INTERVALS
+    power = 10 ** math.floor(math.log10(min_step))
+    step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= min_step)
+    return [count * step for count in range(math.floor(low / step), math.ceil(high / step) + 1)]
 
 
 class Axis:
-    """Runs between round numbers."""
+    """A linear axis between two round numbers, `low` and `high`, which lie at the pixels `start` and `end`."""
 
     def __init__(self, title: str, values: Sequence[float], start: float, end: float) -> None:
-        low, high = min(values), max(values)
-        margin = 0.04 * (high - low or abs(high) or 1)
-        low, high = low - margin if low < 0 else max(0, low - margin), high + margin
-        power = 10 ** math.floor(math.log10((high - low) / 5))
-        step = next(size * power for size in (1, 2, 5, 10) if size * power >= (high - low) / 5)
-        ticks = [count * step for count in range(math.floor(low / step), math.ceil(high / step) + 1)]
-        self.title, self.start, self.end, self.low, self.high = title, start, end, ticks[0], ticks[-1]
-        self.ticks = [(self.place(tick), _short(tick)) for tick in ticks]
+        ticks = _round_ticks(values)
+        self.title = title
+        self.start = start
+        self.end = end
+        self.low = ticks[0]
+        self.high = ticks[-1]
+        self.ticks = [(self.place(tick), _tick_label(tick)) for tick in ticks]
 
     def place(self, value: float) -> float:
-        return round(self.start + (value - self.low) / (self.high - self.low) * (self.end - self.start), 1)
+        """Return the pixel at which a value lies."""
+        share = (value - self.low) / (self.high - self.low)
+        return round(self.start + share * (self.end - self.start), 1)
 
 
-def axes_for(titles: tuple[str, str], xs: Sequence[float], ys: Sequence[float]) -> tuple[Axis, Axis]:
-    return Axis(titles[0], xs, _LEFT, _RIGHT), Axis(titles[1], ys, _BOTTOM, _TOP)
+def horizontal_axis(title: str, values: Sequence[float]) -> Axis:
+    return Axis(title, values, start=_LEFT, end=_RIGHT)
 
 
-class Chart(NamedTuple):
+def vertical_axis(title: str, values: Sequence[float]) -> Axis:
+    return Axis(title, values, start=_BOTTOM, end=_TOP)
+
+
+class ScatterChart(NamedTuple):
+    """A chart of points, and perhaps of a line, that is ready to be drawn. Both are in pixels."""
+
     title: str
     caption: str
     x: Axis
     y: Axis
-    points: list[Point]  # in pixels
+    points: list[Point]
     line: list[Point]
 
 
-def chart(
-    title: str, caption: str, axes: tuple[str, str], points: Sequence[Point], line: Sequence[Point] = ()
-) -> Chart | None:
-    """None without points. Earlier points are drawn on top."""
+def scatter_chart(
+    *, title: str, caption: str, x_title: str, y_title: str, points: Sequence[Point], line: Sequence[Point] = ()
+) -> ScatterChart | None:
+    """Lay out a chart, with the earlier points drawn on top of the later. Return None if there are no points."""
     if not points:
         return None
-    x, y = axes_for(axes, [point.x for point in (*points, *line)], [point.y for point in (*points, *line)])
-    placed = ([one._replace(x=x.place(one.x), y=y.place(one.y)) for one in group] for group in (points[::-1], line))
-    return Chart(title, caption, x, y, *placed)
+    x = horizontal_axis(x_title, [point.x for point in (*points, *line)])
+    y = vertical_axis(y_title, [point.y for point in (*points, *line)])
+
+    def in_pixels(point: Point) -> Point:
+        return point._replace(x=x.place(point.x), y=y.place(point.y))
+
+    return ScatterChart(
+        title=title,
+        caption=caption,
+        x=x,
+        y=y,
+        points=[in_pixels(point) for point in reversed(points)],
+        line=[in_pixels(point) for point in line],
+    )

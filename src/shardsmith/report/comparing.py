@@ -1,86 +1,155 @@
-"""`compare`."""
+"""The `compare` command, which holds a metric of several runs against that of the first, and writes what it finds."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardsmith.errors import InputError
 from shardsmith.files import write_atomically, write_table
 from shardsmith.outputs import writing
-from shardsmith.report.comparison import comparison_page
+from shardsmith.report.comparison_page import comparison_page
 from shardsmith.report.curves import Curve, read_curve
-from shardsmith.report.ranking import rank_endings
+from shardsmith.report.ranking import rank_final_losses
 
 _ROWS_AT_ONCE = 10_000
 
 
-def _differences(reference: Curve, other: Curve) -> Curve:
-    """Relative, at the steps that both have. A value that is not finite agrees with nothing."""
-    steps, here, there = np.intersect1d(reference.steps, other.steps, assume_unique=True, return_indices=True)
-    ours, theirs = reference.values[here], other.values[there]
-    with np.errstate(all="ignore"):
-        apart = np.where(ours == theirs, 0, abs(theirs - ours) / abs(ours))
-        return Curve(steps, np.where(np.isfinite(ours + theirs), apart, np.inf))
+class _Agreement(NamedTuple):
+    """How closely one run follows the first. Its places are steps, or counts of tokens if those are compared."""
 
+    run: str
+    shared_steps: np.ndarray
+    parts_at: int | None  # the first place at which the difference is beyond the tolerance
+    largest_difference: float | None  # relative; None if it is not finite
+    largest_at: int
 
-def _rows(curves: list[Curve]) -> Iterator[list[Any]]:
-    steps = np.sort(np.concatenate([curve.steps for curve in curves]))
-    steps = steps[np.diff(steps, prepend=steps[0] - 1) > 0]  # np.unique's hash table takes five times the memory
-    for some in np.array_split(steps, 1 + len(steps) // _ROWS_AT_ONCE):
-        stretches = [(curve, slice(*np.searchsorted(curve.steps, [some[0], some[-1] + 1]))) for curve in curves]
-        columns = [dict(zip(one.steps[at].tolist(), one.values[at].tolist(), strict=True)) for one, at in stretches]
-        yield from ([step, *(column.get(step) for column in columns)] for step in some.tolist())
+    def as_result(self) -> dict[str, Any]:
+        """Return this run's item of the command's result."""
+        return {
+            "run": self.run,
+            "agrees": self.parts_at is None,
+            "parts_at": self.parts_at,
+            "shared_steps": len(self.shared_steps),
+            "largest_difference": self.largest_difference,
+            "largest_at": self.largest_at,
+        }
 
-
-def _at(place: int, axis: str) -> str:
-    return f"step {place}" if axis == "step" else f"{place:,} tokens"
-
-
-def _judge(name: str, differences: Curve, tolerance: float, axis: str) -> tuple[dict[str, Any], str]:
-    steps, sizes = differences
-    worst, largest = int(steps[sizes.argmax()]), float(sizes.max()) if np.isfinite(sizes.max()) else None
-    parts_at = next(map(int, steps[sizes > tolerance]), None)
-    outcome = "agrees" if parts_at is None else f"parts at {_at(parts_at, axis)}"
-    size = "is not finite" if largest is None else f"is {100 * largest:.3g}%"
-    span = f"{steps[0]} to {steps[-1]}" + " tokens" * (axis != "step")
-    sentence = (
-        f"{name} {outcome}. Over {len(steps):,} shared steps from {span}, "
-        f"the largest difference {size}, at {_at(worst, axis)}."
-    )
-    figures = {"shared_steps": len(steps), "largest_difference": largest, "largest_at": worst}
-    return {"run": name, "agrees": parts_at is None, "parts_at": parts_at} | figures, sentence
+    def describe(self, axis: str) -> str:
+        """Word the agreement for the verdict."""
+        outcome = "agrees" if self.parts_at is None else f"parts at {_describe_place(self.parts_at, axis)}"
+        size = "not finite" if self.largest_difference is None else f"{100 * self.largest_difference:.3g}%"
+        span = f"{self.shared_steps[0]} to {self.shared_steps[-1]}"
+        if axis != "step":
+            span += " tokens"
+        return (
+            f"{self.run} {outcome}. Over {len(self.shared_steps):,} shared steps from {span}, "
+            f"the largest difference is {size}, at {_describe_place(self.largest_at, axis)}."
+        )
 
 
 def compare(
     runs: Sequence[Path], metric: str, tolerance: float, prefix: Path, force: bool = False, axis: str = "step"
 ) -> dict[str, Any]:
-    """Holds each run against the first. `axis` is `step` or `tokens`."""
+    """Hold each run's metric against the first run's, write a CSV file and a page at `prefix`, and return the result.
+
+    `tolerance` is relative to the first run's values. `axis` is `step` or `tokens`.
+    """
+    runs_by_name = _name_runs(runs, axis)
+    curves = {name: read_curve(run, metric, axis) for name, run in runs_by_name.items()}
+    reference, *others = curves
+    differences = {name: _relative_differences(curves[reference], curves[name]) for name in others}
+    disjoint = [name for name in others if not len(differences[name].steps)]
+    if disjoint and axis == "step":
+        raise InputError(f"{reference} and {disjoint[0]} have {metric!r} at no step in common.")
+
+    agreements = [_judge(name, differences[name], tolerance) for name in others if name not in disjoint]
+    parts_at = _first_parting(agreements)
+    verdict = []
+    if agreements:
+        outcome = "agree" if parts_at is None else f"part at {_describe_place(parts_at, axis)}"
+        verdict.append(f"The runs {outcome}: {metric} may differ from {reference} by {100 * tolerance:g}%.")
+    verdict += [agreement.describe(axis) for agreement in agreements]
+    verdict += [f"{name} shares no count of tokens with {reference}." for name in disjoint]
+    best, ranking = rank_final_losses(runs_by_name)
+    verdict += ranking
+
+    csv_path, page_path = _output_paths(prefix)
+    with writing("compare", [csv_path, page_path], force):
+        write_table(csv_path, [axis, *curves], _csv_rows(list(curves.values())))
+        write_atomically(page_path, comparison_page(metric, verdict, curves, differences, tolerance, parts_at, axis))
+    return {
+        "agree": parts_at is None and not disjoint,
+        "parts_at": parts_at,
+        "runs": [agreement.as_result() for agreement in agreements],
+        "best": best,
+        "verdict": verdict,
+        "csv": str(csv_path),
+        "page": str(page_path),
+    }
+
+
+def _name_runs(runs: Sequence[Path], axis: str) -> dict[str, Path]:
+    """Name each run by its path. No name may equal `axis`, which heads the first column of the CSV file."""
     if len(set(runs)) != len(runs) or len(runs) < 2:
         raise InputError("Give two or more different runs to compare.")
-    named = {f"./{run}" if str(run) == axis else str(run): run for run in runs}
-    curves = {name: read_curve(run, metric, axis) for name, run in named.items()}
-    first, *others = curves
-    differences = {name: _differences(curves[first], curves[name]) for name in others}
-    apart = [name for name in others if not len(differences[name].steps)]
-    if apart and axis == "step":
-        raise InputError(f"{first} and {apart[0]} have {metric!r} at no step in common.")
-    judged = [_judge(name, differences[name], tolerance, axis) for name in others if name not in apart]
-    results = [result for result, _ in judged]
-    parts_at = min((result["parts_at"] for result in results if not result["agrees"]), default=None)
-    outcome = "agree" if parts_at is None else f"part at {_at(parts_at, axis)}"
-    verdict = [f"The runs {outcome}: {metric} may differ from {first} by {100 * tolerance:g}%."] * bool(judged)
-    verdict += [
-        *(sentence for _, sentence in judged),
-        *(f"{name} shares no count of tokens with {first}." for name in apart),
-    ]
-    best, endings = rank_endings(named)
+    return {f"./{run}" if str(run) == axis else str(run): run for run in runs}
 
+
+def _relative_differences(reference: Curve, other: Curve) -> Curve:
+    """Return the relative differences at the steps that both curves have. A value that is not finite gives infinity."""
+    steps, in_reference, in_other = np.intersect1d(
+        reference.steps, other.steps, assume_unique=True, return_indices=True
+    )
+    expected = reference.values[in_reference]
+    actual = other.values[in_other]
+    with np.errstate(all="ignore"):
+        differences = np.where(expected == actual, 0, abs(actual - expected) / abs(expected))
+        are_both_finite = np.isfinite(expected + actual)
+    return Curve(steps=steps, values=np.where(are_both_finite, differences, np.inf))
+
+
+def _judge(run: str, differences: Curve, tolerance: float) -> _Agreement:
+    """Find where a run's differences first pass the tolerance, and where they are largest."""
+    beyond_tolerance = differences.steps[differences.values > tolerance]
+    largest = differences.values.max()
+    return _Agreement(
+        run=run,
+        shared_steps=differences.steps,
+        parts_at=int(beyond_tolerance[0]) if len(beyond_tolerance) else None,
+        largest_difference=float(largest) if np.isfinite(largest) else None,
+        largest_at=int(differences.steps[differences.values.argmax()]),
+    )
+
+
+def _first_parting(agreements: list[_Agreement]) -> int | None:
+    """Return the first place at which any run parts from the reference, or None if all agree."""
+    return min((agreement.parts_at for agreement in agreements if agreement.parts_at is not None), default=None)
+
+
+def _describe_place(place: int, axis: str) -> str:
+    return f"step {place}" if axis == "step" else f"{place:,} tokens"
+
+
+def _output_paths(prefix: Path) -> tuple[Path, Path]:
+    """Return the paths of the CSV file and of the page. `prefix` is a folder, their stem, or the name of either."""
     stem = prefix / "compare" if prefix.is_dir() else str(prefix).removesuffix(".csv").removesuffix(".html")
-    table, page, verdict = Path(f"{stem}.csv"), Path(f"{stem}.html"), verdict + endings
-    with writing("compare", [table, page], force):
-        write_table(table, [axis, *curves], _rows(list(curves.values())))
-        write_atomically(page, comparison_page(metric, verdict, curves, differences, tolerance, parts_at, axis))
-    found = {"agree": parts_at is None and not apart, "parts_at": parts_at, "runs": results, "best": best}
-    return found | {"verdict": verdict, "csv": str(table), "page": str(page)}
+    return Path(f"{stem}.csv"), Path(f"{stem}.html")
+
+
+def _csv_rows(curves: list[Curve]) -> Iterator[list[Any]]:
+    """Yield a row for each step that any curve has: the step, and each curve's value there or None."""
+    steps = np.sort(np.concatenate([curve.steps for curve in curves]))
+    is_new = np.diff(steps, prepend=steps[0] - 1) > 0  # np.unique's hash table takes five times the memory
+    steps = steps[is_new]
+    for chunk in np.array_split(steps, 1 + len(steps) // _ROWS_AT_ONCE):
+        columns = [_values_by_step(curve, first=chunk[0], last=chunk[-1]) for curve in curves]
+        for step in chunk.tolist():
+            yield [step, *(column.get(step) for column in columns)]
+
+
+def _values_by_step(curve: Curve, first: int, last: int) -> dict[int, float]:
+    """Return a curve's values from step `first` to step `last`, both included."""
+    start, end = np.searchsorted(curve.steps, [first, last + 1])
+    return dict(zip(curve.steps[start:end].tolist(), curve.values[start:end].tolist(), strict=True))

@@ -1,4 +1,4 @@
-"""A search or a plan as one HTML file that works offline."""
+"""Renders a search or a plan as one HTML file that works offline."""
 
 import os
 from collections import defaultdict
@@ -9,68 +9,114 @@ from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
-from shardsmith.report.charts import Chart, Point, chart
-from shardsmith.report.plans import outlook, part_name, plan_figures, remarks, total_of
+from shardsmith.report.charts import Point, ScatterChart, scatter_chart
+from shardsmith.report.plans import fullest_stage, outlook, part_name, plan_columns, remarks, total_of
 from shardsmith.report.tables import (
-    figure,
+    PREDICTION_COLUMNS,
+    Columns,
+    Row,
+    format_number,
+    format_value,
+    headings_of,
     layout_cells,
-    layout_columns,
+    layout_headings,
     layout_of,
-    shown,
-    trial_figures,
+    trial_columns,
     with_finals_apart,
 )
 
-Row = dict[str, Any]
+_SKIPPED_SHOWN = 20  # layouts, for each reason
+_SMALLEST_SHARE_DIVISOR = 2000  # less than one part in so many would be shown as 0.0%
+_NOT_TENSORS = ("stage", "layers", "peak", "reserve")  # among the keys of a stage's predicted memory
 
-_PREDICTED = {"predicted_step_seconds": ("pred. s", "#.3g"), "predicted_peak_gib": ("pred. GiB", "#.3g")}
-_SKIPPED_SHOWN = 20  # for each reason
 
+class _Cell(NamedTuple):
+    """One cell of a table on the page."""
 
-class Cell(NamedTuple):
     text: str
-    order: Any = None  # what sorting goes by, where that is not the text
+    sort_value: Any = None  # what sorting goes by, where that is not the text
     link: str | None = None
-    kind: str = ""
+    css_class: str = ""
 
 
-class Table(NamedTuple):
+class _TableRow(NamedTuple):
+    """One row of a table on the page."""
+
+    css_class: str
+    cells: list[_Cell]
+
+
+class _SortableTable(NamedTuple):
+    """A table that the reader can sort by clicking its headings."""
+
     headings: list[str]
-    rows: list[tuple[str, list[Cell]]]  # each with its class
+    rows: list[_TableRow]
 
 
-def _layout_cells(layout: Row, keys: dict[str, str]) -> list[Cell]:
-    return [Cell(text) for text in layout_cells(layout, keys)]
+class _Share(NamedTuple):
+    """One part of a step's time or of a rank's memory."""
+
+    name: str
+    size: str  # with its unit
+    fraction: float
 
 
-def _figure_cells(row: Row, figures: dict[str, tuple[str, str]]) -> list[Cell]:
-    kinds = {key: "predicted" if key.startswith("predicted") else "" for key in figures}
-    return [Cell(figure(row[key], form), row[key], kind=kinds[key]) for key, (_, form) in figures.items()]
+class _SkippedGroup(NamedTuple):
+    """The layouts that a search skipped for one reason."""
+
+    reason: str
+    num_layouts: int
+    table: _SortableTable  # has only the first of them
 
 
-def _headings(figures: dict[str, tuple[str, str]]) -> list[str]:
-    return [heading for heading, _ in figures.values()]
-
-
-def _shares(parts: dict[str, float], unit: str) -> list[tuple[str, str, float]]:
-    total, largest_first = sum(parts.values()), sorted(parts.items(), key=lambda item: -item[1])
-    return [(part_name(key), f"{size:.3g} {unit}", size / total) for key, size in largest_first if size > total / 2000]
-
-
-def _render(breakdown: Row | None, charts: Sequence[Chart | None], **parts: Any) -> str:
-    shares = {}
-    if breakdown:
-        fullest = max(breakdown["predicted_gib_by_stage"], key=lambda stage: stage["peak"])
-        tensors = {key: size for key, size in fullest.items() if key not in ("stage", "layers", "peak", "reserve")}
-        shares["A step"] = _shares(breakdown["predicted_seconds_by_part"], "s")
-        shares["The fullest rank's tensors"] = _shares(tensors, "GiB")
-    return template("page.html.j2").render(charts=list(filter(None, charts)), shares=shares, **parts)
-
-
-def template(name: str) -> Template:
-    environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
-    environment.trim_blocks = environment.lstrip_blocks = True
+def load_template(name: str) -> Template:
+    """Load one of this package's templates, which escape all values and refuse undefined ones."""
+    environment = Environment(
+        loader=PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
     return environment.get_template(name)
+
+
+def _layout_cells(layout: Row, headings: dict[str, str]) -> list[_Cell]:
+    return [_Cell(text=text) for text in layout_cells(layout, headings)]
+
+
+def _number_cells(row: Row, columns: Columns) -> list[_Cell]:
+    """Make the cells of a row's numbers. Predictions are marked, so that they never pass for measurements."""
+    cells = []
+    for key, column in columns.items():
+        css_class = "predicted" if key.startswith("predicted") else ""
+        cells.append(_Cell(text=format_number(row[key], column.format_spec), sort_value=row[key], css_class=css_class))
+    return cells
+
+
+def _breakdowns(prediction: Row) -> dict[str, list[_Share]]:
+    """Divide a layout's predicted time and memory into their parts, each under its title."""
+    tensors = {key: gib for key, gib in fullest_stage(prediction).items() if key not in _NOT_TENSORS}
+    return {
+        "A step": _shares(prediction["predicted_seconds_by_part"], "s"),
+        "The fullest rank's tensors": _shares(tensors, "GiB"),
+    }
+
+
+def _shares(sizes: dict[str, float], unit: str) -> list[_Share]:
+    """List the parts of a whole, the largest first, without those that are too small to show."""
+    total = sum(sizes.values())
+    shares = []
+    for key, size in sorted(sizes.items(), key=lambda item: -item[1]):
+        if size > total / _SMALLEST_SHARE_DIVISOR:
+            shares.append(_Share(name=part_name(key), size=f"{size:.3g} {unit}", fraction=size / total))
+    return shares
+
+
+def _speed_against_memory(points: list[Point], caption: str) -> ScatterChart | None:
+    return scatter_chart(
+        title="Speed against memory", caption=caption, x_title="peak GiB", y_title="tokens/s", points=points
+    )
 
 
 def tuning_page(
@@ -84,86 +130,205 @@ def tuning_page(
     provenance: str | None,
     folder: Path,
 ) -> str:
-    """`progress` is the best rate at each time that it rose, and the time at the end. `winner` is the planner's row."""
-    keys, figures = layout_columns(trials := with_finals_apart(trials)), trial_figures(trials) | _PREDICTED
-    table, kinds = Table(["trial", "status", *keys.values(), *_headings(figures), "remark"], []), []
-    for place, row in enumerate(trials):
-        kinds.append("winner" if has_winner and not place else "own" if row["is_own"] else row["status"])
-        link = row["log"] and quote(os.path.relpath(row["log"], folder))
-        words = ["the winner"] * (kinds[-1] == "winner") + ["the one to beat"] * row["is_own"] + [row["reason"]]
-        remark = "; ".join(filter(None, words))
-        cells = [Cell(str(row["trial"]), link=link), Cell(row["status"], kind=row["status"]), *_layout_cells(row, keys)]
-        table.rows.append((kinds[-1], [*cells, *_figure_cells(row, figures), Cell(remark, kind="words")]))
-    charts = _trial_charts([pair for pair in zip(trials, kinds, strict=True) if pair[0]["step_seconds"]], *progress)
-    title = "Rehearsed trials" if any(row["evidence"] == "rehearsed" for row in trials) else "Trials"
-    parts = {"table": table, "table_title": title, "best": "winner", "skipped": _group_skipped(skipped)}
-    return _render(winner, charts, title="Tuning", subject=subject, verdict=verdict, provenance=provenance, **parts)
+    """Render the page of a search, which is to lie in `folder`.
 
-
-def _trial_charts(timed: list[tuple[Row, str]], leads: list[tuple[float, float]], end: float) -> list[Chart | None]:
-    def points(x: str, y: str) -> list[Point]:
-        rows = [(row, kind) for row, kind in timed if row[x] is not None and row[y] is not None]
-        return [Point(row[x], row[y], kind, f"trial {row['trial']}: {layout_of(row)}") for row, kind in rows]
-
-    accuracy = points("predicted_step_seconds", "step_seconds")
-    values = [value for point in accuracy for value in point[:2]] or [0]
-    diagonal = [Point(value, value) for value in (min(values), max(values))]
-    rises = [Point(at, rate, "ok", f"{rate:,.0f} tokens/s after {at:,.0f} s") for at, rate in leads]
-    untils = [*(point.x for point in rises[1:]), end]
-    stairs = [Point(at, rise.y) for rise, until in zip(rises, untils, strict=False) for at in (rise.x, until)]
-    memory = points("peak_gib", "tokens_per_second")
-    return [
-        chart("Speed against memory", "Higher and further left is better.", ("peak GiB", "tokens/s"), memory),
-        chart(
-            "Predicted against measured",
-            "Seconds a step. On the line, they agree.",
-            ("predicted", "measured"),
-            accuracy,
-            diagonal,
-        ),
-        chart("Best so far", "As first measured, before the finals.", ("seconds spent", "tokens/s"), rises, stairs),
+    `trials` are ranked, so that a winner is the first. `winner` is the planner's row for it, if there is a planner.
+    `progress` has the (seconds spent, tokens per second) at each rise of the best rate, and the seconds at the end.
+    """
+    trials = with_finals_apart(trials)
+    css_classes = [_trial_class(row, is_winner=has_winner and place == 0) for place, row in enumerate(trials)]
+    memory_points = _trial_points(trials, css_classes, x_key="peak_gib", y_key="tokens_per_second")
+    time_points = _trial_points(trials, css_classes, x_key="predicted_step_seconds", y_key="step_seconds")
+    charts = [
+        _speed_against_memory(memory_points, caption="Higher and further left is better."),
+        _predicted_against_measured(time_points),
+        _best_so_far(*progress),
     ]
+    is_rehearsed = any(row["evidence"] == "rehearsed" for row in trials)
+    return load_template("page.html.j2").render(
+        title="Tuning",
+        subject=subject,
+        verdict=verdict,
+        provenance=provenance,
+        table_title="Rehearsed trials" if is_rehearsed else "Trials",
+        table=_trials_table(trials, css_classes, folder),
+        charts=[chart for chart in charts if chart],
+        best="winner",
+        shares=_breakdowns(winner) if winner else {},
+        skipped=_group_skipped(skipped),
+    )
 
 
-def _group_skipped(skipped: list[Row]) -> list[tuple[str, int, Table]]:
-    by_reason, groups = defaultdict(list), []
+def _trial_class(row: Row, is_winner: bool) -> str:
+    """Choose the CSS class of a trial's row and points."""
+    if is_winner:
+        return "winner"
+    if row["is_own"]:
+        return "own"
+    return row["status"]
+
+
+def _trials_table(trials: list[Row], css_classes: list[str], folder: Path) -> _SortableTable:
+    """Tabulate the trials, each with a link to its log that is relative to `folder`."""
+    headings = layout_headings(trials)
+    columns = trial_columns(trials) | PREDICTION_COLUMNS
+    table_rows = []
+    for row, css_class in zip(trials, css_classes, strict=True):
+        link = quote(os.path.relpath(row["log"], folder)) if row["log"] else None
+        cells = [
+            _Cell(text=str(row["trial"]), link=link),
+            _Cell(text=row["status"], css_class=row["status"]),
+            *_layout_cells(row, headings),
+            *_number_cells(row, columns),
+            _Cell(text=_trial_remark(row, is_winner=css_class == "winner"), css_class="words"),
+        ]
+        table_rows.append(_TableRow(css_class=css_class, cells=cells))
+    return _SortableTable(
+        headings=["trial", "status", *headings.values(), *headings_of(columns), "remark"], rows=table_rows
+    )
+
+
+def _trial_remark(row: Row, is_winner: bool) -> str:
+    """Say whether a trial won or had the user's own layout, and give its reason if it has one."""
+    phrases = []
+    if is_winner:
+        phrases.append("the winner")
+    if row["is_own"]:
+        phrases.append("the one to beat")
+    if row["reason"]:
+        phrases.append(row["reason"])
+    return "; ".join(phrases)
+
+
+def _trial_points(trials: list[Row], css_classes: list[str], x_key: str, y_key: str) -> list[Point]:
+    """Make a point of each trial that was timed and has both values."""
+    points = []
+    for row, css_class in zip(trials, css_classes, strict=True):
+        if row["step_seconds"] and row[x_key] is not None and row[y_key] is not None:
+            label = f"trial {row['trial']}: {layout_of(row)}"
+            points.append(Point(x=row[x_key], y=row[y_key], css_class=css_class, label=label))
+    return points
+
+
+def _predicted_against_measured(points: list[Point]) -> ScatterChart | None:
+    """Chart the trials' predicted and measured step times, with the diagonal on which they would be equal."""
+    if not points:
+        return None
+    seconds = [value for point in points for value in (point.x, point.y)]
+    return scatter_chart(
+        title="Predicted against measured",
+        caption="Seconds a step. On the line, they agree.",
+        x_title="predicted",
+        y_title="measured",
+        points=points,
+        line=[Point(x=value, y=value) for value in (min(seconds), max(seconds))],
+    )
+
+
+def _best_so_far(rises: list[tuple[float, float]], end_seconds: float) -> ScatterChart | None:
+    """Chart the best rate over the search's time as a staircase. Each rise is (seconds spent, tokens per second)."""
+    points = [
+        Point(x=seconds, y=rate, css_class="ok", label=f"{rate:,.0f} tokens/s after {seconds:,.0f} s")
+        for seconds, rate in rises
+    ]
+    stair_ends = [*(point.x for point in points[1:]), end_seconds]
+    stairs = []
+    for point, stair_end in zip(points, stair_ends, strict=False):
+        stairs += [Point(x=point.x, y=point.y), Point(x=stair_end, y=point.y)]
+    return scatter_chart(
+        title="Best so far",
+        caption="As first measured, before the finals.",
+        x_title="seconds spent",
+        y_title="tokens/s",
+        points=points,
+        line=stairs,
+    )
+
+
+def _group_skipped(skipped: list[Row]) -> list[_SkippedGroup]:
+    """Group the skipped layouts by their reasons, the commonest first."""
+    by_reason = defaultdict(list)
     for row in skipped:
         by_reason[row["reason"]].append(row)
+    groups = []
     for reason, rows in sorted(by_reason.items(), key=lambda item: -len(item[1])):
-        keys = layout_columns(first := rows[:_SKIPPED_SHOWN])
-        cells = [("", _layout_cells(row, keys) + _figure_cells(row, _PREDICTED)) for row in first]
-        groups.append((reason, len(rows), Table([*keys.values(), *_headings(_PREDICTED)], cells)))
+        shown = rows[:_SKIPPED_SHOWN]
+        headings = layout_headings(shown)
+        table_rows = [
+            _TableRow(css_class="", cells=_layout_cells(row, headings) + _number_cells(row, PREDICTION_COLUMNS))
+            for row in shown
+        ]
+        table = _SortableTable(headings=[*headings.values(), *headings_of(PREDICTION_COLUMNS)], rows=table_rows)
+        groups.append(_SkippedGroup(reason=reason, num_layouts=len(rows), table=table))
     return groups
 
 
 def plan_page(subject: str, rows: list[Row], provenance: str, stages: Sequence[Row] = ()) -> str:
-    keys, chosen = layout_columns([row["layout"] for row in rows]), next(row for row in rows if row["is_pick"])
-    figures = plan_figures(rows)
-    table, points = Table(["rank", *keys.values(), *_headings(figures), "remark"], []), []
-    for row in rows:
-        kind = "winner" if row["is_pick"] else "own" if row["is_own"] else "ok"
-        cells = [Cell(shown(row["rank"])), *_layout_cells(row["layout"], keys), *_figure_cells(row, figures)]
-        table.rows.append((kind, [*cells, Cell(remarks(row), kind="words")]))
-        points.append(
-            Point(row["predicted_peak_gib"], row["predicted_tokens_per_second"], kind, str(layout_of(row["layout"])))
+    """Render the page of a plan. `rows` are its layouts, and `stages` has a row for each of `data.stages`, if any."""
+    pick = next(row for row in rows if row["is_pick"])
+    points = [
+        Point(
+            x=row["predicted_peak_gib"],
+            y=row["predicted_tokens_per_second"],
+            css_class=_layout_class(row),
+            label=str(layout_of(row["layout"])),
         )
-    seconds = chosen["predicted_step_seconds"]
-    verdict = [f"The pick is {layout_of(chosen['layout'])}: {seconds:.3g} s a step, predicted.", outlook(chosen)]
-    verdict += [
-        f"Predicted {row['predicted_step_seconds'] / seconds:.2f} times as fast as yours, {layout_of(row['layout'])}."
         for row in rows
-        if row["is_own"] and row["rank"] and not row["is_pick"]
     ]
+    return load_template("page.html.j2").render(
+        title="Plan",
+        subject=subject,
+        verdict=_plan_verdict(pick, rows, stages),
+        provenance=provenance,
+        table_title="Layouts",
+        table=_layouts_table(rows),
+        charts=[_speed_against_memory(points, caption="Both are predicted.")],
+        best="pick",
+        shares=_breakdowns(pick),
+        skipped=[],
+    )
+
+
+def _layout_class(row: Row) -> str:
+    """Choose the CSS class of a planned layout's row and point."""
+    if row["is_pick"]:
+        return "winner"
+    if row["is_own"]:
+        return "own"
+    return "ok"
+
+
+def _layouts_table(rows: list[Row]) -> _SortableTable:
+    """Tabulate a plan's layouts with their predictions."""
+    headings = layout_headings([row["layout"] for row in rows])
+    columns = plan_columns(rows)
+    table_rows = []
+    for row in rows:
+        cells = [
+            _Cell(text=format_value(row["rank"])),
+            *_layout_cells(row["layout"], headings),
+            *_number_cells(row, columns),
+            _Cell(text=remarks(row), css_class="words"),
+        ]
+        table_rows.append(_TableRow(css_class=_layout_class(row), cells=cells))
+    return _SortableTable(headings=["rank", *headings.values(), *headings_of(columns), "remark"], rows=table_rows)
+
+
+def _plan_verdict(pick: Row, rows: list[Row], stages: Sequence[Row]) -> list[str]:
+    """Write the sentences at the top of a plan's page: the pick, how it compares with the user's, and the stages."""
+    pick_seconds = pick["predicted_step_seconds"]
+    sentences = [f"The pick is {layout_of(pick['layout'])}: {pick_seconds:.3g} s a step, predicted.", outlook(pick)]
+    for row in rows:
+        if row["is_own"] and row["rank"] and not row["is_pick"]:
+            speedup = row["predicted_step_seconds"] / pick_seconds
+            sentences.append(f"Predicted {speedup:.2f} times as fast as yours, {layout_of(row['layout'])}.")
     if stages:
-        verdict.append(
-            f"That is the first stage. All take {figure(total_of(list(stages))['predicted_days'], '.3g')} days."
+        days = total_of(list(stages))["predicted_days"]
+        sentences.append(f"That is the first stage. All take {format_number(days, '.3g')} days.")
+    for stage in stages:
+        sentences.append(
+            f"Steps {stage['first_step']:,} to {stage['last_step']:,}, at sequence {stage['seq_len']:,} and global "
+            f"batch {stage['global_batch']:,}: {layout_of(stage['layout'])}. {outlook(stage)}"
         )
-    verdict += [
-        f"Steps {row['first_step']:,} to {row['last_step']:,}, at sequence {row['seq_len']:,} and global batch "
-        f"{row['global_batch']:,}: {layout_of(row['layout'])}. {outlook(row)}"
-        for row in stages
-    ]
-    verdict.append("Nothing on this page was measured.")
-    charts = [chart("Speed against memory", "Both are predicted.", ("peak GiB", "tokens/s"), points)]
-    parts = {"table": table, "table_title": "Layouts", "best": "pick", "skipped": []}
-    return _render(chosen, charts, title="Plan", subject=subject, verdict=verdict, provenance=provenance, **parts)
+    sentences.append("Nothing on this page was measured.")
+    return sentences

@@ -1,6 +1,4 @@
-"""A plan, as tables for the terminal."""
-
-from typing import Any
+"""Turns the planner's predictions into rows, and those rows into sentences and tables for the terminal."""
 
 from rich.table import Table
 
@@ -9,145 +7,204 @@ from shardsmith.config.rampup import Rampup
 from shardsmith.config.settings import Config
 from shardsmith.config.stages import Stage
 from shardsmith.planner.predictor import Predictor
-from shardsmith.report.tables import figure, layout_cells, layout_columns, new_table, shown
+from shardsmith.report.tables import (
+    Column,
+    Columns,
+    Row,
+    columns_with_values,
+    format_number,
+    format_value,
+    headings_of,
+    layout_cells,
+    layout_headings,
+    new_table,
+    number_cells,
+)
 
-PLAN_FIGURES = {
-    "predicted_step_seconds": ("step s", ".3g"),
-    "predicted_tokens_per_second": ("tokens/s", ",.0f"),
-    "predicted_mfu": ("MFU", ".0%"),
-    "predicted_peak_gib": ("GiB", ".3g"),
-    "predicted_days": ("days", ".3g"),
-    "predicted_device_hours": ("device hours", ".3g"),
-    "predicted_cost": ("cost", ".3g"),
+_PLAN_COLUMNS = {
+    "predicted_step_seconds": Column("step s", ".3g"),
+    "predicted_tokens_per_second": Column("tokens/s", ",.0f"),
+    "predicted_mfu": Column("MFU", ".0%"),
+    "predicted_peak_gib": Column("GiB", ".3g"),
+    "predicted_days": Column("days", ".3g"),
+    "predicted_device_hours": Column("device hours", ".3g"),
+    "predicted_cost": Column("cost", ".3g"),
 }
-_TOKEN_UNITS = (10**12, "T"), (10**9, "B"), (10**6, "M"), (10**3, "K"), (1, "")
-PART_NAMES = {
+_TOKEN_UNITS = {"T": 10**12, "B": 10**9, "M": 10**6, "K": 10**3, "": 1}
+_PART_NAMES = {
     "matmul": "matmuls",
     "memory_bound": "memory-bound work",
     "launch": "waiting for the host",
-    **{f"{kind}_parallel": f"{kind} parallel traffic" for kind in ("tensor", "context", "expert", "data")},
+    "tensor_parallel": "tensor parallel traffic",
+    "context_parallel": "context parallel traffic",
+    "expert_parallel": "expert parallel traffic",
+    "data_parallel": "data parallel traffic",
 }
-
-
-def part_name(key: str) -> str:
-    return PART_NAMES.get(key, key.replace("_", " "))
-
-
-def remarks(row: dict[str, Any]) -> str:
-    words = ["pick"] * row.get("is_pick", False) + ["yours"] * row.get("is_own", False)
-    words += {"narrow": ["narrow fit"], "doubtful": ["doubtful fit"], "no": ["does not fit"]}.get(
-        row.get("fit", ""), []
-    )
-    return ", ".join(words) or row.get("reason") or ""
-
-
-def plan_figures(rows: list[dict[str, Any]]) -> dict[str, tuple[str, str]]:
-    return {key: form for key, form in PLAN_FIGURES.items() if any(row.get(key) is not None for row in rows)}
-
-
-def job_in_words(stages: list[Stage]) -> str:
-    first, last = stages[0], stages[-1]
-    train, seq_len = first.config.train, first.config.data.seq_len
-    tokens = last.tokens_after(last.last) - first.tokens_after(first.first - 1)
-    size, suffix = next((size, suffix) for size, suffix in _TOKEN_UNITS if tokens >= size)
-    length = f"{last.last - first.first + 1:,} steps, {tokens / size:.4g}{suffix} tokens"
-    return f"sequence {seq_len:,}, global batch {train.global_batch:,}, {length}"
-
-
-def outlook(row: dict[str, Any]) -> str:
-    """The whole run, with the range that holds 80% of real ones."""
-    low, high = (row[f"predicted_step_seconds_{end}"] / row["predicted_step_seconds"] for end in ("low", "high"))
-
-    def ranged(value: float, unit: str = "") -> str:
-        return f"{figure(value, '.3g')}{unit} ({figure(low * value, '.3g')} to {figure(high * value, '.3g')})"
-
-    days, cost = row["predicted_days"], row["predicted_cost"]
-    parts = [
-        ranged(row["predicted_step_seconds"], " s a step"),
-        ranged(days, " days")
-        if days >= 1
-        else ranged(24 * days, " hours")
-        if days > 0.1
-        else ranged(1440 * days, " minutes"),
-        f"{figure(row['predicted_device_hours'], '.3g')} device hours",
-        *([f"a cost of {ranged(cost)}"] if cost else []),
-    ]
-    return f"Predicted: {', '.join(parts)}. Four of five real runs lie in such a range."
-
-
-def plan_table(rows: list[dict[str, Any]], first_column: str = "rank") -> Table:
-    keys, forms = layout_columns([row["layout"] for row in rows if row["layout"]]), plan_figures(rows)
-    table = new_table(first_column, *keys.values(), *(heading for heading, _ in forms.values()))
-    table.add_column("")
-    for row in rows:
-        layout = layout_cells(row["layout"], keys) if row["layout"] else [""] * len(keys)
-        figures = [figure(row.get(key), form) for key, (_, form) in forms.items()]
-        table.add_row(shown(row[first_column]), *layout, *figures, remarks(row))
-    return table
-
-
-def time_table(row: dict[str, Any]) -> Table:
-    table = new_table("time", "seconds", "share")
-    for key, seconds in sorted(row["predicted_seconds_by_part"].items(), key=lambda item: -item[1]):
-        if (share := seconds / row["predicted_step_seconds"]) >= 0.0005:
-            table.add_row(part_name(key), figure(seconds, ".3g"), figure(share, ".1%"))
-    return table
-
-
-def memory_table(row: dict[str, Any]) -> Table:
-    stages = row["predicted_gib_by_stage"]
-    parts = [key for key in stages[0] if key not in ("stage", "layers")]
-    fullest = max(stages, key=lambda stage: stage["peak"])
-    table = new_table("GiB on stage", "layers", *parts)
-    for stage in stages:
-        if len(stages) <= 8 or stage in (stages[0], fullest, stages[-1]):
-            table.add_row(str(stage["stage"]), str(stage["layers"]), *(figure(stage[key], ".3g") for key in parts))
-    return table
+_FIT_REMARKS = {"narrow": "narrow fit", "doubtful": "doubtful fit", "no": "does not fit"}
+_MIN_SHOWN_SHARE = 0.0005  # a smaller part of a step would be shown as 0.0%
+_MAX_LISTED_STAGES = 8  # of a longer pipeline, only the first, the fullest and the last stage are listed
+_SECONDS_PER_HOUR = 3600
+_HOURS_PER_DAY = 24
+_MINUTES_PER_DAY = 1440
+_MAX_DAYS_IN_MINUTES = 0.1  # a run up to this long is given in minutes
 
 
 def whole_steps(config: Config) -> float:
-    """The run's work, in steps at the full batch."""
+    """Return a run's work in steps at the full batch, allowing for a ramp-up and for the optimizer's extra passes."""
     samples = Rampup.of(config.train).samples_after(config.train.steps)
     return samples / config.train.global_batch * (1 + config.optimizer.extra_passes)
 
 
-def stages_table(stages: list[dict[str, Any]]) -> Table:
-    keys, forms = layout_columns([row["layout"] for row in stages]), plan_figures(stages)
-    table = new_table("steps", "sequence", "batch", *keys.values(), *(heading for heading, _ in forms.values()))
-    for row in stages:
-        sizes = f"{row['first_step']:,} to {row['last_step']:,}", f"{row['seq_len']:,}", f"{row['global_batch']:,}"
-        table.add_row(
-            *sizes, *layout_cells(row["layout"], keys), *(figure(row[key], form) for key, (_, form) in forms.items())
-        )
-    totals = [figure(total_of(stages).get(key), form) for key, (_, form) in forms.items()]
-    table.add_row("all", "", "", *[""] * len(keys), *totals)
-    return table
-
-
-def total_of(stages: list[dict[str, Any]]) -> dict[str, float | None]:
-    keys = "predicted_days", "predicted_device_hours", "predicted_cost"
-    return {key: sum(row[key] or 0 for row in stages) or None for key in keys}
-
-
-def describe_layout(layout: Layout, predictor: Predictor, config: Config) -> dict[str, Any]:
+def describe_layout(layout: Layout, predictor: Predictor, config: Config) -> Row:
+    """Make the row of all that is predicted for a layout, for one step and for the whole run."""
     prediction = predictor.predict(layout)
-    seconds = prediction.step_seconds
-    hours, (low, high) = seconds * whole_steps(config) / 3600, predictor.time_range(seconds)
+    step_seconds = prediction.step_seconds
+    run_hours = step_seconds * whole_steps(config) / _SECONDS_PER_HOUR
+    low_seconds, high_seconds = predictor.time_range(step_seconds)
     price = config.cluster.price_per_device_hour
     return {
         "layout": layout.settings(),
-        "predicted_step_seconds": seconds,
-        "predicted_step_seconds_low": low,
-        "predicted_step_seconds_high": high,
+        "predicted_step_seconds": step_seconds,
+        "predicted_step_seconds_low": low_seconds,
+        "predicted_step_seconds_high": high_seconds,
         "predicted_peak_gib": prediction.peak_gib,
         "predicted_host_gib": prediction.host_gib,
-        "predicted_tokens_per_second": config.train.global_batch * config.data.seq_len / seconds,
-        "predicted_mfu": predictor.mfu(seconds),
-        "predicted_days": hours / 24,
-        "predicted_device_hours": hours * layout.num_devices,
-        "predicted_cost": price and price * hours * layout.num_devices,
+        "predicted_tokens_per_second": config.train.global_batch * config.data.seq_len / step_seconds,
+        "predicted_mfu": predictor.mfu(step_seconds),
+        "predicted_days": run_hours / _HOURS_PER_DAY,
+        "predicted_device_hours": run_hours * layout.num_devices,
+        "predicted_cost": None if price is None else price * run_hours * layout.num_devices,
         "fit": prediction.fit,
         "room_gib": prediction.room_gib,
         "predicted_seconds_by_part": predictor.time_breakdown(layout),
         "predicted_gib_by_stage": predictor.memory_breakdown(layout),
     }
+
+
+def total_of(stages: list[Row]) -> dict[str, float | None]:
+    """Sum the days, the device hours and the cost over a run's stages. A total of nothing is None."""
+    totals = {}
+    for key in ("predicted_days", "predicted_device_hours", "predicted_cost"):
+        total = sum(row[key] or 0 for row in stages)
+        totals[key] = total or None
+    return totals
+
+
+def fullest_stage(row: Row) -> Row:
+    """Return the predicted memory of the pipeline stage that has a layout's highest peak."""
+    return max(row["predicted_gib_by_stage"], key=lambda stage: stage["peak"])
+
+
+def part_name(key: str) -> str:
+    """Word the key of a part of a step's time, or of a rank's memory."""
+    return _PART_NAMES.get(key, key.replace("_", " "))
+
+
+def remarks(row: Row) -> str:
+    """Say whether a layout is the pick, is the user's own, or may not fit. Failing those, give the row's reason."""
+    words = []
+    if row.get("is_pick"):
+        words.append("pick")
+    if row.get("is_own"):
+        words.append("yours")
+    if row.get("fit") in _FIT_REMARKS:
+        words.append(_FIT_REMARKS[row["fit"]])
+    return ", ".join(words) or row.get("reason") or ""
+
+
+def job_in_words(stages: list[Stage]) -> str:
+    """Word the first stage's sequence length and batch, and the steps and tokens of all the stages together."""
+    first_stage = stages[0]
+    last_stage = stages[-1]
+    config = first_stage.config
+    steps = last_stage.last - first_stage.first + 1
+    tokens = last_stage.tokens_after(last_stage.last) - first_stage.tokens_after(first_stage.first - 1)
+    unit = next(unit for unit, size in _TOKEN_UNITS.items() if tokens >= size)
+    return (
+        f"sequence {config.data.seq_len:,}, global batch {config.train.global_batch:,}, "
+        f"{steps:,} steps, {tokens / _TOKEN_UNITS[unit]:.4g}{unit} tokens"
+    )
+
+
+def outlook(row: Row) -> str:
+    """Word the predicted time and cost of a whole run, with the range that holds 80% of real runs."""
+    step_seconds = row["predicted_step_seconds"]
+    low_factor = row["predicted_step_seconds_low"] / step_seconds
+    high_factor = row["predicted_step_seconds_high"] / step_seconds
+
+    def with_range(value: float, unit: str = "") -> str:
+        low = format_number(low_factor * value, ".3g")
+        high = format_number(high_factor * value, ".3g")
+        return f"{format_number(value, '.3g')}{unit} ({low} to {high})"
+
+    days = row["predicted_days"]
+    if days >= 1:
+        duration = with_range(days, " days")
+    elif days > _MAX_DAYS_IN_MINUTES:
+        duration = with_range(_HOURS_PER_DAY * days, " hours")
+    else:
+        duration = with_range(_MINUTES_PER_DAY * days, " minutes")
+    device_hours = format_number(row["predicted_device_hours"], ".3g")
+    phrases = [with_range(step_seconds, " s a step"), duration, f"{device_hours} device hours"]
+    if row["predicted_cost"]:
+        phrases.append(f"a cost of {with_range(row['predicted_cost'])}")
+    return f"Predicted: {', '.join(phrases)}. Four of five real runs lie in such a range."
+
+
+def plan_columns(rows: list[Row]) -> Columns:
+    """Choose the columns of the predictions that any of these rows has."""
+    return columns_with_values(_PLAN_COLUMNS, rows)
+
+
+def plan_table(rows: list[Row], first_column: str = "rank") -> Table:
+    """Tabulate layouts with their predictions. A row may have no layout, and only a reason."""
+    headings = layout_headings([row["layout"] for row in rows if row["layout"]])
+    columns = plan_columns(rows)
+    table = new_table(first_column, *headings.values(), *headings_of(columns))
+    table.add_column("")  # for the remarks
+    for row in rows:
+        layout = layout_cells(row["layout"], headings) if row["layout"] else [""] * len(headings)
+        table.add_row(format_value(row[first_column]), *layout, *number_cells(row, columns), remarks(row))
+    return table
+
+
+def time_table(row: Row) -> Table:
+    """Tabulate the parts of a layout's predicted step, the longest first."""
+    table = new_table("time", "seconds", "share")
+    for key, seconds in sorted(row["predicted_seconds_by_part"].items(), key=lambda item: -item[1]):
+        share = seconds / row["predicted_step_seconds"]
+        if share >= _MIN_SHOWN_SHARE:
+            table.add_row(part_name(key), format_number(seconds, ".3g"), format_number(share, ".1%"))
+    return table
+
+
+def memory_table(row: Row) -> Table:
+    """Tabulate a layout's predicted memory, by pipeline stage and by what takes it."""
+    stages = row["predicted_gib_by_stage"]
+    if len(stages) > _MAX_LISTED_STAGES:
+        notable = (stages[0], fullest_stage(row), stages[-1])
+        stages = [stage for stage in stages if stage in notable]
+    parts = [key for key in stages[0] if key not in ("stage", "layers")]
+    table = new_table("GiB on stage", "layers", *parts)
+    for stage in stages:
+        sizes = [format_number(stage[key], ".3g") for key in parts]
+        table.add_row(str(stage["stage"]), str(stage["layers"]), *sizes)
+    return table
+
+
+def stages_table(stages: list[Row]) -> Table:
+    """Tabulate the layout and the predictions for each of a run's `data.stages`, and then their totals."""
+    headings = layout_headings([row["layout"] for row in stages])
+    columns = plan_columns(stages)
+    table = new_table("steps", "sequence", "batch", *headings.values(), *headings_of(columns))
+    for row in stages:
+        table.add_row(
+            f"{row['first_step']:,} to {row['last_step']:,}",
+            f"{row['seq_len']:,}",
+            f"{row['global_batch']:,}",
+            *layout_cells(row["layout"], headings),
+            *number_cells(row, columns),
+        )
+    no_layout = [""] * len(headings)
+    table.add_row("all", "", "", *no_layout, *number_cells(total_of(stages), columns))
+    return table

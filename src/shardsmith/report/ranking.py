@@ -1,6 +1,9 @@
-"""Which run ended best on each source. Losses are ranked only where they are of the same data, at the same length."""
+"""Ranks runs by their last validation loss on each source.
 
-from collections import Counter
+Losses are ranked only where they are of the same data, at the same sequence length.
+"""
+
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 from contextlib import suppress
 from pathlib import Path
@@ -14,97 +17,146 @@ from shardsmith.errors import InputError
 from shardsmith.report.curves import last_losses
 from shardsmith.run_folder import RunFolder
 
-_WHOLE_SET = "val_loss"
+_WHOLE_SET = "val_loss"  # stands among the sources' names for the whole validation set
+_SHARE_DECIMALS = 2  # two mixes are the same if their shares agree to this many
 
 
-class Ending(NamedTuple):
-    """A run's last validation."""
+class _LastValidation(NamedTuple):
+    """A run's last validation, and what it was measured on."""
 
     step: int
     losses: dict[str, float]  # by source
-    seq_len: int | None
-    data: dict[str, Hashable]  # by source, what is equal only for the same data. A source may be lacking
+    seq_len: int | None  # None if the run's folder does not say
+    data_ids: dict[str, Hashable]  # by source, a value that is equal only for the same data. A source may be lacking
 
 
-def _ending(path: Path) -> Ending | None:
-    if not (found := last_losses(path)):
+def rank_final_losses(runs: dict[str, Path]) -> tuple[dict[str, str], list[str]]:
+    """Find the run with the lowest last loss on each source that several runs have.
+
+    Return the best run's name by source, and sentences that give each ranking and say why any run is not in it.
+    """
+    validations = {}
+    for name, path in runs.items():
+        if validation := _read_last_validation(path):
+            validations[name] = validation
+    validations, sentences = _at_commonest_seq_len(validations)
+
+    best = {}
+    sources = dict.fromkeys(source for validation in validations.values() for source in validation.losses)
+    for source in sources:
+        rivals = {name: validation for name, validation in validations.items() if source in validation.losses}
+        if len(rivals) < 2:
+            continue
+        comparable = _on_the_same_data(rivals, source)
+        if len(comparable) < 2:
+            sentences.append(f"No run is ranked on {source}: no two are known to have validated on the same data.")
+            continue
+        ranked = sorted(comparable, key=lambda name: (rivals[name].losses[source], name))
+        best[source] = ranked[0]
+        sentences += _describe_ranking(source, ranked, rivals)
+    return best, sentences
+
+
+def _at_commonest_seq_len(validations: dict[str, _LastValidation]) -> tuple[dict[str, _LastValidation], list[str]]:
+    """Leave out the runs that ended at an unusual sequence length, since a longer context lowers the loss.
+
+    Return the other runs, and a sentence for each run that was left out.
+    """
+    seq_lens = Counter(validation.seq_len for validation in validations.values() if validation.seq_len)
+    if not seq_lens:
+        return validations, []
+    usual, _ = seq_lens.most_common(1)[0]
+    comparable = {}
+    sentences = []
+    for name, validation in validations.items():
+        if validation.seq_len in (usual, None):
+            comparable[name] = validation
+        else:
+            sentences.append(
+                f"{name} is not ranked: it ended on samples of {validation.seq_len:,} tokens, not {usual:,}."
+            )
+    return comparable, sentences
+
+
+def _on_the_same_data(rivals: dict[str, _LastValidation], source: str) -> list[str]:
+    """Return the largest group of runs for which a source's name stands for the same data."""
+    groups = defaultdict(list)
+    for name, validation in rivals.items():
+        if source in validation.data_ids:
+            groups[validation.data_ids[source]].append(name)
+    return max(groups.values(), key=len, default=[])
+
+
+def _describe_ranking(source: str, ranked: list[str], rivals: dict[str, _LastValidation]) -> list[str]:
+    """Word the ranking on one source, and name the rivals that are not in it."""
+    listed = "; ".join(f"{name} {rivals[name].losses[source]:.4f} at step {rivals[name].step}" for name in ranked)
+    sentences = [f"Best on {source}: {listed}."]
+    for name in rivals:
+        if name not in ranked:
+            sentences.append(f"{name} is not ranked on {source}: it is not known to have validated on the same data.")
+    return sentences
+
+
+def _read_last_validation(path: Path) -> _LastValidation | None:
+    """Read the last validation of a run, given its folder or its metrics file. Return None if it never validated."""
+    last = last_losses(path)
+    if not last:
         return None
-    step, losses = found
+    step, losses = last
     folder = RunFolder(path.parent if path.suffix == ".jsonl" else path)
     config = read_stored(folder)
     if not config or not folder.data_order.exists():
-        return Ending(step, losses, seq_len=None, data={})
+        return _LastValidation(step=step, losses=losses, seq_len=None, data_ids={})
     try:
         order = DataOrder.model_validate_json(folder.data_order.read_bytes())
     except ValueError:
         raise InputError(f"{folder.data_order} is damaged. Delete it, and the run's next start writes it.") from None
-    data = _further_data(order, config) | _drawn_data(order, config)
-    return Ending(step, losses, seq_len=order.phases[-1].seq_len, data=data)
+    data_ids = _ids_of_validation_paths(order, config) | _ids_of_sources(order, config)
+    return _LastValidation(step=step, losses=losses, seq_len=order.phases[-1].seq_len, data_ids=data_ids)
 
 
-def _drawn_data(order: DataOrder, config: Config) -> dict[str, Hashable]:
-    """Describe each source by its files' tokens, and the whole validation set by the mix that it was drawn by."""
+def _ids_of_sources(order: DataOrder, config: Config) -> dict[str, Hashable]:
+    """Identify each source by its files' digests, and the whole validation set by the mix that it was drawn by."""
     if config.data.synthetic:
-        return dict.fromkeys(["synthetic", _WHOLE_SET], ("synthetic", config.train.seed, config.model.vocab))
-    drawn = order.held_out["validation"].streams
-    mixes = (dict(enumerate(phase.units)) for phase in order.phases)
-    mix = next((one for one in mixes if any(one.get(number) for number in drawn)), {})
-    in_the_mix: dict[str, set[str]] = {}
-    latecomers: dict[str, set[str]] = {}
-    units: Counter[str] = Counter()
+        synthetic_id = ("synthetic", config.train.seed, config.model.vocab)
+        return {"synthetic": synthetic_id, _WHOLE_SET: synthetic_id}
+
+    stream_units = _mix_of_validation_set(order)
+    mixed_digests: dict[str, set[str]] = defaultdict(set)  # by source, as are the next two
+    unmixed_digests: dict[str, set[str]] = defaultdict(set)
+    source_units: Counter[str] = Counter()
     for number, stream in enumerate(order.streams):
+        if not stream.extents:
+            continue
         name = stream.name or stream.label
-        if stream.extents:
-            (in_the_mix if mix.get(number) else latecomers).setdefault(name, set()).update(stream.parts)
-            units[name] += mix.get(number, 0)
-    data: dict[str, Hashable] = {name: frozenset(parts) for name, parts in (latecomers | in_the_mix).items()}
-    shares = frozenset((data[name], round(units[name] / units.total(), 2)) for name in in_the_mix)
-    return data | {_WHOLE_SET: shares}
+        if stream_units.get(number):
+            mixed_digests[name].update(stream.parts)
+            source_units[name] += stream_units[number]
+        else:
+            unmixed_digests[name].update(stream.parts)
+
+    # A source that is partly in the mix is validated on that part alone.
+    ids: dict[str, Hashable] = {name: frozenset(digests) for name, digests in (unmixed_digests | mixed_digests).items()}
+    shares = {name: round(units / source_units.total(), _SHARE_DECIMALS) for name, units in source_units.items()}
+    ids[_WHOLE_SET] = frozenset((ids[name], share) for name, share in shares.items())
+    return ids
 
 
-def _further_data(order: DataOrder, config: Config) -> dict[str, Hashable]:
-    """Describe the sets of `data.validation_paths`. Those that the run has no record of are read from their files."""
-    data: dict[str, Hashable] = {name: frozenset(digests) for name, digests in order.further.items()}
-    for name in config.data.validation_paths.keys() - data.keys():
-        with suppress(InputError):
-            data[name] = frozenset(set_of_files(name, config.data.validation_paths[name], config, most=1).digests)
-    return data
+def _mix_of_validation_set(order: DataOrder) -> dict[int, int]:
+    """Return the streams' weights, by their numbers, in the first phase that has any stream of the validation set."""
+    drawn = order.held_out["validation"].streams
+    for phase in order.phases:
+        units = dict(enumerate(phase.units))
+        if any(units.get(number) for number in drawn):
+            return units
+    return {}
 
 
-def rank_endings(runs: dict[str, Path]) -> tuple[dict[str, str], list[str]]:
-    """Find the run with the lowest last loss on each source that several have. Also return that in sentences."""
-    endings = {name: ending for name, path in runs.items() if (ending := _ending(path))}
-    sentences = []
-    lengths = Counter(ending.seq_len for ending in endings.values() if ending.seq_len)
-    for usual, _ in lengths.most_common(1):  # a longer context lowers the loss
-        for name, ending in list(endings.items()):
-            if ending.seq_len not in (usual, None):
-                sentences.append(
-                    f"{name} is not ranked: it ended on samples of {ending.seq_len:,} tokens, not {usual:,}."
-                )
-                del endings[name]
-    best = {}
-    for source in dict.fromkeys(source for ending in endings.values() for source in ending.losses):
-        rivals = {name: ending for name, ending in endings.items() if source in ending.losses}
-        if len(rivals) < 2:
-            continue
-        alike = _on_the_same_data(rivals, source)
-        if len(alike) < 2:
-            sentences.append(f"No run is ranked on {source}: no two are known to have validated on the same data.")
-            continue
-        ranked = sorted((rivals[name].losses[source], name, rivals[name].step) for name in alike)
-        best[source] = ranked[0][1]
-        listed = "; ".join(f"{name} {loss:.4f} at step {step}" for loss, name, step in ranked)
-        sentences.append(f"Best on {source}: {listed}.")
-        for name in [name for name in rivals if name not in alike]:
-            sentences.append(f"{name} is not ranked on {source}: it is not known to have validated on the same data.")
-    return best, sentences
-
-
-def _on_the_same_data(rivals: dict[str, Ending], source: str) -> list[str]:
-    """Return the largest group of runs for which this name stands for the same data."""
-    groups: dict[Hashable, list[str]] = {}
-    for name, ending in rivals.items():
-        if source in ending.data:
-            groups.setdefault(ending.data[source], []).append(name)
-    return max(groups.values(), key=len, default=[])
+def _ids_of_validation_paths(order: DataOrder, config: Config) -> dict[str, Hashable]:
+    """Identify the sets of `data.validation_paths` by their digests, reading the files of any that the order lacks."""
+    ids: dict[str, Hashable] = {name: frozenset(digests) for name, digests in order.further.items()}
+    for name, paths in config.data.validation_paths.items():
+        if name not in ids:
+            with suppress(InputError):
+                ids[name] = frozenset(set_of_files(name, paths, config, most=1).digests)
+    return ids

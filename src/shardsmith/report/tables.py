@@ -1,133 +1,246 @@
-"""Tables for the terminal."""
+"""Builds the terminal's tables of trials, losses and rehearsals, and formats the cells that all tables share."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich import box
 from rich.table import Table
 
 from shardsmith.config.layout import KEYS, OPTION_PREFIX, Layout
 
-_SHORT = {"micro_batch": "micro", "shard_size": "shard", "sequence_parallel": "sp", "expert_tp": "etp"}
-_SHORT |= {"ep_per_node": "ep/node", "async_tp": "async"}
-_MERGED = {"virtual_stages": "schedule", "recompute_method": "recompute", "recompute_layers": "recompute"}
-_DISPENSABLE = ("MFU", "tokens/s", "samples/s", "±")
-TRIAL_FIGURES = {
-    "search_seconds": ("search s", "#.4g"),
-    "final_seconds": ("finals s", "#.4g"),
-    "step_seconds": ("step s", "#.4g"),
-    "spread_seconds": ("±", ".2g"),
-    "tokens_per_second": ("tokens/s", ",.0f"),
-    "samples_per_second": ("samples/s", ",.1f"),
-    "metric": ("metric", ".4g"),
-    "compute_seconds": ("compute s", "#.4g"),
-    "mfu": ("MFU", ".0%"),
-    "peak_gib": ("GiB", "#.3g"),
+Row = dict[str, Any]  # a trial's, a layout's or a stage's results, under the keys that the JSON output has
+
+
+class Column(NamedTuple):
+    """How a column of numbers is shown."""
+
+    heading: str
+    format_spec: str
+
+
+Columns = dict[str, Column]  # by the key of a row
+
+_SHORT_HEADINGS = {
+    "micro_batch": "micro",
+    "shard_size": "shard",
+    "sequence_parallel": "sp",
+    "expert_tp": "etp",
+    "ep_per_node": "ep/node",
+    "async_tp": "async",
 }
+# These layout keys have no column, and are shown in another key's.
+_SHOWN_UNDER = {"virtual_stages": "schedule", "recompute_method": "recompute", "recompute_layers": "recompute"}
+_TRIAL_COLUMNS = {
+    "search_seconds": Column("search s", "#.4g"),
+    "final_seconds": Column("finals s", "#.4g"),
+    "step_seconds": Column("step s", "#.4g"),
+    "spread_seconds": Column("±", ".2g"),
+    "tokens_per_second": Column("tokens/s", ",.0f"),
+    "samples_per_second": Column("samples/s", ",.1f"),
+    "metric": Column("metric", ".4g"),
+    "compute_seconds": Column("compute s", "#.4g"),
+    "mfu": Column("MFU", ".0%"),
+    "peak_gib": Column("GiB", "#.3g"),
+}
+PREDICTION_COLUMNS = {
+    "predicted_step_seconds": Column("pred. s", "#.3g"),
+    "predicted_peak_gib": Column("pred. GiB", "#.3g"),
+}
+# A trial's column is left out where the one that supersedes it is shown.
+_SUPERSEDED_BY = {"samples_per_second": "tokens_per_second", "step_seconds": "final_seconds"}
+_DISPENSABLE_HEADINGS = ("MFU", "tokens/s", "samples/s", "±")  # dropped in this order from a table that is too wide
+_COLUMN_GAP = 2  # in characters
+_WRITTEN_IN_FULL_FROM = 999.5  # from here on, three significant digits would need an exponent
 
 
-def figure(value: float | None, form: str) -> str:
+def format_number(value: float | None, format_spec: str) -> str:
+    """Format a cell's number. None is blank, and a large number is written in full and not with an exponent."""
     if value is None:
         return ""
-    return f"{value:,.0f}" if form.endswith("g") and value >= 999.5 else format(value, form).removesuffix(".")
+    if format_spec.endswith("g") and value >= _WRITTEN_IN_FULL_FROM:
+        return f"{value:,.0f}"
+    return format(value, format_spec).removesuffix(".")
 
 
-def shown(value: Any) -> str:
-    return "" if value is None else ("no", "yes")[value] if isinstance(value, bool) else str(value)
+def format_value(value: Any) -> str:
+    """Format a cell of any type. None is blank, and a truth value is `yes` or `no`."""
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return str(value)
+
+
+def headings_of(columns: Columns) -> list[str]:
+    return [column.heading for column in columns.values()]
+
+
+def number_cells(row: Row, columns: Columns) -> list[str]:
+    """Format a row's numbers for these columns. A number that the row lacks is blank."""
+    return [format_number(row.get(key), column.format_spec) for key, column in columns.items()]
+
+
+def columns_with_values(columns: Columns, rows: list[Row]) -> Columns:
+    """Return those of the columns in which any row has a value."""
+    return {key: column for key, column in columns.items() if any(row.get(key) is not None for row in rows)}
 
 
 def new_table(*headings: str) -> Table:
+    """Make an empty table in Shardsmith's style, with right-aligned columns."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for heading in headings:
         table.add_column(heading, justify="right", no_wrap=True)
     return table
 
 
-def layout_of(row: dict[str, Any]) -> Layout:
-    options = tuple((key.removeprefix(OPTION_PREFIX), v) for key, v in row.items() if key.startswith(OPTION_PREFIX))
-    keys: dict[str, Any] = {key: tuple(row[key]) if isinstance(row[key], list) else row[key] for key in KEYS}
-    return Layout(**keys, options=options)
+def layout_of(row: Row) -> Layout:
+    """Rebuild the layout whose keys and trainer's options a row holds."""
+    options = [(key.removeprefix(OPTION_PREFIX), value) for key, value in row.items() if key.startswith(OPTION_PREFIX)]
+    fields: dict[str, Any] = {}
+    for key in KEYS:
+        value = row[key]
+        fields[key] = tuple(value) if isinstance(value, list) else value  # JSON has no tuples
+    return Layout(**fields, options=tuple(options))
 
 
-def layout_columns(layouts: list[dict[str, Any]]) -> dict[str, str]:
-    """Headings, by key, for the keys that any of the layouts moves from its plainest value."""
-    notable = {_MERGED.get(key, key) for layout in layouts for key in layout_of(layout).notable()}
-    options = {key: key.rpartition(".")[2] for row in layouts for key in row if key.startswith(OPTION_PREFIX)}
-    return {key: _SHORT.get(key, key) for key in KEYS if key in notable} | options
+def layout_headings(layouts: list[Row]) -> dict[str, str]:
+    """Return a heading for each layout key that any layout moves from its plainest value, and for each option."""
+    notable = {_SHOWN_UNDER.get(key, key) for layout in layouts for key in layout_of(layout).notable()}
+    headings = {key: _SHORT_HEADINGS.get(key, key) for key in KEYS if key in notable}
+    for layout in layouts:
+        for key in layout:
+            if key.startswith(OPTION_PREFIX):
+                headings[key] = key.rpartition(".")[2]
+    return headings
 
 
-def layout_cells(row: dict[str, Any], keys: Iterable[str]) -> list[str]:
+def layout_cells(row: Row, keys: Iterable[str]) -> list[str]:
+    """Format a layout's values for these keys. The cells of `schedule` and `recompute` also show their details."""
     layout = layout_of(row)
-    cells = {key: shown(value) for key, value in row.items()}
-    cells["schedule"] += f" x{layout.virtual_stages}" * (layout.virtual_stages > 1)
+    cells = {key: format_value(value) for key, value in row.items()}
     if layout.pp == 1:
         cells["schedule"] = ""
-    if (layout.recompute_method, layout.recompute_layers) != ("uniform", 1):
+    elif layout.virtual_stages > 1:
+        cells["schedule"] += f" x{layout.virtual_stages}"
+    if layout.recompute_method != "uniform" or layout.recompute_layers != 1:
         cells["recompute"] += f", {layout.recompute_method} {layout.recompute_layers}"
     return [cells.get(key, "") for key in keys]
 
 
-def with_finals_apart(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Times from the finals and from the search were not taken in turns, so they do not share a column."""
-    if not any(row["final_rounds"] and row["step_seconds"] for row in rows):
+def with_finals_apart(rows: list[Row]) -> list[Row]:
+    """Give the trials' times from the finals a key of their own, `final_seconds`.
+
+    Times from the finals and from the search were not taken in turns, so they do not share a column. If there were no
+    finals, neither of the two columns gets any value.
+    """
+    had_finals = any(row["final_rounds"] and row["step_seconds"] for row in rows)
+    if not had_finals:
         return [row | {"final_seconds": None, "search_seconds": None} for row in rows]
     return [row | {"final_seconds": row["step_seconds"] if row["final_rounds"] else None} for row in rows]
 
 
-def trial_figures(rows: list[dict[str, Any]]) -> dict[str, tuple[str, str]]:
-    """Those that this trainer gives, of rows with their finals apart."""
-    given = {key: form for key, form in TRIAL_FIGURES.items() if any(row[key] is not None for row in rows)}
-    if "compute_seconds" in given:  # which ranks them together with their predicted traffic
-        given["predicted_step_seconds"] = ("pred. s", "#.3g")
-    replaced = {"samples_per_second": "tokens_per_second", "step_seconds": "final_seconds"}
-    return {key: form for key, form in given.items() if replaced.get(key) not in given}
+def trial_columns(rows: list[Row]) -> Columns:
+    """Choose the columns of the measurements that these trials have. The rows must come from `with_finals_apart`."""
+    columns = columns_with_values(_TRIAL_COLUMNS, rows)
+    if "compute_seconds" in columns:  # such trials are ranked by that together with their predicted traffic
+        columns["predicted_step_seconds"] = PREDICTION_COLUMNS["predicted_step_seconds"]
+    return {key: column for key, column in columns.items() if _SUPERSEDED_BY.get(key) not in columns}
 
 
-def trial_table(rows: list[dict[str, Any]], width: int) -> Table:
-    """To fit `width`, the keys that all share go into the caption, and then the figures that follow from others."""
-    keys, forms = layout_columns(rows := with_finals_apart(rows)), trial_figures(rows)
-    cells = [dict(zip(keys, layout_cells(row, keys), strict=True)) for row in rows]
-    columns = {"trial": [str(row["trial"]) for row in rows], "": [standing(row) for row in rows]}
-    columns |= {heading: [one[key] for one in cells] for key, heading in keys.items()}
-    columns |= {heading: [figure(row[key], form) for row in rows] for key, (heading, form) in forms.items()}
+def trial_table(rows: list[Row], width: int) -> Table:
+    """Tabulate a search's trials, in at most `width` characters if that can be done."""
+    rows = with_finals_apart(rows)
+    headings = layout_headings(rows)
+    columns = trial_columns(rows)
+    cells = _trial_cells(rows, headings, columns)
 
-    def is_too_wide() -> bool:
-        return sum(max(map(len, [heading, *values])) + 2 for heading, values in columns.items()) - 2 > width
-
-    shared = [heading for heading in keys.values() if is_too_wide() and len(set(columns[heading])) == 1]
-    notes = [f"All have {', '.join(f'{key} {columns.pop(key)[0]}' for key in shared)}."] if shared else []
-    for heading in _DISPENSABLE:
-        if is_too_wide():
-            columns.pop(heading, None)
-    if "final_seconds" in forms:
+    notes = _shrink_to_fit(cells, list(headings.values()), width)
+    if "final_seconds" in columns:
         notes.append("The finals decide: there the best ran again, in turns.")
-    notes += [f"Trial {row['trial']}: {row['reason']}." for row in rows if row["status"] == "ok" and row["reason"]]
-    table = new_table(*columns)
-    table.padding = (0, 0) if is_too_wide() else table.padding
-    table.caption, table.caption_justify, table.caption_style = "\n".join(notes) or None, "left", "none"
-    for line in zip(*columns.values(), strict=True):
+    for row in rows:
+        if row["status"] == "ok" and row["reason"]:
+            notes.append(f"Trial {row['trial']}: {row['reason']}.")
+
+    table = new_table(*cells)
+    if _table_width(cells) > width:
+        table.padding = (0, 0)
+    table.caption = "\n".join(notes) or None
+    table.caption_justify = "left"
+    table.caption_style = "none"
+    for line in zip(*cells.values(), strict=True):
         table.add_row(*line)
     return table
 
 
-def standing(row: dict[str, Any]) -> str:
-    return "winner" if row["is_winner"] else "to beat" if row["is_own"] and row["status"] == "ok" else row["status"]
+def _trial_cells(rows: list[Row], headings: dict[str, str], columns: Columns) -> dict[str, list[str]]:
+    """Format the trials column by column, and return each column's cells under its heading."""
+    cells = {"trial": [str(row["trial"]) for row in rows], "": [_standing(row) for row in rows]}
+    layouts = [layout_cells(row, headings) for row in rows]
+    for index, heading in enumerate(headings.values()):
+        cells[heading] = [layout[index] for layout in layouts]
+    for key, column in columns.items():
+        cells[column.heading] = [format_number(row[key], column.format_spec) for row in rows]
+    return cells
 
 
-def loss_table(found: dict[str, Any]) -> Table:
-    forms = {"loss": ".4f", "perplexity": ".4g", "bits_per_byte": ".4f", "tokens": ",d"}
-    table = new_table("", *(key.replace("_", " ") for key in forms))
-    for name, row in [("all", found), *found["sources"].items()]:
-        table.add_row(name, *(figure(row[key], form) for key, form in forms.items()))
+def _standing(row: Row) -> str:
+    """Say in a word or two how a trial stands: the winner, the user's own layout, or else its status."""
+    if row["is_winner"]:
+        return "winner"
+    if row["is_own"] and row["status"] == "ok":
+        return "to beat"
+    return row["status"]
+
+
+def _table_width(cells: dict[str, list[str]]) -> int:
+    """Count the characters across a table with these cells under these headings."""
+    widths = [max(map(len, [heading, *column])) for heading, column in cells.items()]
+    return sum(widths) + _COLUMN_GAP * (len(widths) - 1)
+
+
+def _shrink_to_fit(cells: dict[str, list[str]], key_headings: list[str], width: int) -> list[str]:
+    """Remove columns from `cells` if the table is too wide, and return the notes that take their place.
+
+    First the layout keys that all trials share go into a note. Then the figures that follow from others are dropped.
+    """
+    if _table_width(cells) <= width:
+        return []
+    notes = []
+    shared = [heading for heading in key_headings if len(set(cells[heading])) == 1]
+    if shared:
+        settings = []
+        for heading in shared:
+            column = cells.pop(heading)
+            settings.append(f"{heading} {column[0]}")
+        notes.append(f"All have {', '.join(settings)}.")
+    for heading in _DISPENSABLE_HEADINGS:
+        if _table_width(cells) > width:
+            cells.pop(heading, None)
+    return notes
+
+
+def loss_table(found: Row) -> Table:
+    """Tabulate the losses that an evaluation found: over all its data, and then by source."""
+    columns = {
+        "loss": Column("loss", ".4f"),
+        "perplexity": Column("perplexity", ".4g"),
+        "bits_per_byte": Column("bits per byte", ".4f"),
+        "tokens": Column("tokens", ",d"),
+    }
+    table = new_table("", *headings_of(columns))
+    table.add_row("all", *number_cells(found, columns))
+    for name, row in found["sources"].items():
+        table.add_row(name, *number_cells(row, columns))
     return table
 
 
-def stage_table(stages: list[dict[str, Any]]) -> Table:
-    """Of a rehearsal."""
-    counts = {"stage": "stage", "rank": "rank", "stands_for": "stands for", "layers": "layers"}
-    forms = {key: TRIAL_FIGURES[key] for key in ("compute_seconds", "spread_seconds", "peak_gib")}
-    forms["reserved_gib"] = ("reserved GiB", "#.3g")
-    table = new_table(*counts.values(), *(heading for heading, _ in forms.values()))
+def stage_table(stages: list[Row]) -> Table:
+    """Tabulate what a rehearsal measured, with a row for each pipeline stage that it ran."""
+    count_headings = {"stage": "stage", "rank": "rank", "stands_for": "stands for", "layers": "layers"}
+    columns = {key: _TRIAL_COLUMNS[key] for key in ("compute_seconds", "spread_seconds", "peak_gib")}
+    columns["reserved_gib"] = Column("reserved GiB", "#.3g")
+    table = new_table(*count_headings.values(), *headings_of(columns))
     for row in stages:
-        table.add_row(*(str(row[key]) for key in counts), *(figure(row[key], form) for key, (_, form) in forms.items()))
+        counts = [str(row[key]) for key in count_headings]
+        table.add_row(*counts, *number_cells(row, columns))
     return table
