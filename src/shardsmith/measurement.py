@@ -7,7 +7,7 @@ from typing import Literal
 
 Status = Literal["ok", "oom", "failed", "timeout", "stopped", "mismatch", "pruned"]
 # The `reason` of a trial that finished, but was slowed by a lack of memory.
-RETRYING = (
+ALLOCATOR_RETRY_REASON = (
     "the allocator ran short in every step, and had to wait for the device and empty its cache, which is slow; "
     "a layout that needs less memory would avoid that"
 )

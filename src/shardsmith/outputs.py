@@ -19,7 +19,7 @@ def _receipt(command: str, path: Path) -> Path:
     return cache_folder() / "outputs" / digest.hexdigest()[:32]
 
 
-def not_ours(path: Path, command: str) -> InputError:
+def not_replaceable_error(path: Path, command: str) -> InputError:
     """Build the error for a file that `command` may not replace."""
     return InputError(
         f"{path} is there already, and not as `{command}` wrote it. Choose another name, or pass --force."
@@ -35,7 +35,7 @@ def check_replaceable(command: str, paths: Collection[Path | None], force: bool)
             continue
         has_content = path.is_file() and path.stat().st_size > 0
         if has_content and not _receipt(command, path).exists():
-            raise not_ours(path, command)
+            raise not_replaceable_error(path, command)
 
 
 @contextmanager

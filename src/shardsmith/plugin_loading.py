@@ -6,6 +6,7 @@ import importlib.util
 import sys
 import traceback
 from collections.abc import Collection, Mapping, Sequence
+from contextvars import ContextVar
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -13,6 +14,7 @@ from types import ModuleType
 from shardsmith.errors import InputError
 from shardsmith.registry import begin_loading
 
+_running_digest = ContextVar("running_digest", default="")
 _loaded: dict[str, str] = {}  # the digests of the plug-ins that this process ran last
 
 
@@ -36,10 +38,16 @@ def load_plugins(entries: Sequence[str], expected: Mapping[str, str] | None = No
         begin_loading()
         _forget_imports_of(specs)
         for spec in specs:
+            _running_digest.set(digests[spec.name])
             if spec.name not in sys.modules or not _is_from(sys.modules[spec.name], [Path(spec.origin or "")]):
                 _run(spec)  # unless an earlier one has just imported it
         _loaded.update(digests)
     return digests
+
+
+def running_digest() -> str:
+    """Return the digest of the plug-in that is being imported."""
+    return _running_digest.get()
 
 
 def _find(entry: str) -> ModuleSpec:

@@ -76,6 +76,7 @@ class DataFormat(NamedTuple):
 
     suffixes: tuple[str, ...]
     gives_ids: bool  # and not text
+    source_digest: str  # of its plug-in, so that an edited reader's files are tokenized again
     settings: type[PluginSettings]
     read: Callable[[Path, Any], Iterable[Any]]  # from a file and those settings to its documents
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -103,7 +104,7 @@ class RunFolder:
 
     def owns(self, path: Path) -> bool:
         """Tell whether `path` is, or is inside, one of the files and folders that a run writes."""
-        return path.is_relative_to(self.root) and path.relative_to(self.root).parts[0] in _OWN_NAMES
+        return self.root in path.parents and path.relative_to(self.root).parts[0] in _OWN_NAMES
 
     @property
     def data_order(self) -> Path:
@@ -279,6 +280,14 @@ class SlurmFolder:
     def log(self, job_id: str) -> Path:
         """Return the file that receives a job's output."""
         return self.root / f"job-{job_id}.log"
+
+
+def named_checkpoint(path: Path) -> tuple[Path, int | None]:
+    """Take apart the path of a run, of its checkpoints or of one of them. Return the run's folder, and the step."""
+    path = path.resolve()
+    if path.parent.name == "checkpoints" and (match := re.fullmatch(r"step-(\d+)", path.name)):
+        return path.parents[1], int(match[1])
+    return path.parent if path.name == "checkpoints" else path, None
 
 
 def rank_log(logs: Path, rank: int) -> Path:

@@ -8,7 +8,7 @@ from support.configs import column, read_metrics, shardsmith
 from support.null_gpu.jobs import NullJob
 
 from shardsmith.config.layout import Layout
-from shardsmith.measurement import RETRYING
+from shardsmith.measurement import ALLOCATOR_RETRY_REASON
 
 LLAMA_1B = Path(__file__).parents[2] / "benchmarks/shapes/llama-1b.yaml"
 EXPERTS = {"family": "qwen3_moe", "layers": 2, "ffn_hidden": 768, "kv_heads": 4, "experts": 128, "top_k": 8}
@@ -50,7 +50,7 @@ def test_a_run_and_a_trial_say_that_the_allocator_retries(observe, tmp_path):
     job += [f"cluster.memory_limit_gib={1.02 * peak_gib}", "run.tensorboard=false", "tune.max_trials=1"]
 
     tuned = shardsmith("tune", *job, f"run.dir={tmp_path / 'tuned'}")
-    assert RETRYING in (tmp_path / "tuned/tune/results.csv").read_text(), tuned.stderr
+    assert ALLOCATOR_RETRY_REASON in (tmp_path / "tuned/tune/results.csv").read_text(), tuned.stderr
 
     trained = shardsmith("train", *job, "train.steps=5", f"run.dir={tmp_path / 'trained'}")
     assert trained.stdout.count("the allocator ran short") == 1, trained.stdout + trained.stderr

@@ -7,7 +7,7 @@ from support.configs import column, on_ranks, read_metrics, small_config
 from shardsmith import InputError, RunError, load_config
 from shardsmith.launch.failures import Ending, first_failure
 from shardsmith.launch.launcher import Launcher
-from shardsmith.launch.places import Place, given_place
+from shardsmith.launch.places import Place, place_from_launcher
 from shardsmith.planner.peers import Peers, ring_rounds
 from shardsmith.supervisor.training import train_with
 
@@ -109,7 +109,7 @@ def test_a_place_from_the_environment(tmp_path, monkeypatch, variables, place):
     (tmp_path / "nodes").write_text("a\na\nb\nb\n")
     for setting in variables.split():
         monkeypatch.setenv(*setting.split("="))
-    assert given_place() == place
+    assert place_from_launcher() == place
 
 
 def test_a_hostfile_gives_what_the_config_leaves_out(corpus, tmp_path):

@@ -20,7 +20,7 @@ def kept_bytes(trainer, live_bytes):
     loader = BatchLoader(open_samples([], config, "train"), config, spread.mesh, trainer.accelerator)
     totals = torch.zeros(len(spread.shape.all_specs), config.model.experts + 1, device=device, requires_grad=True)
     one = torch.ones((), device=device)
-    batch = loader.load(0).weighted(one, Routing(one, totals) if config.model.experts else None, None)[0]
+    batch = loader.load(0).weighted(one, routing=Routing(one, totals) if config.model.experts else None)[0]
     stream = spread.layout.stream_tokens(config.data.seq_len), config.model.hidden
     like = {"dtype": DTYPES[config.train.precision], "device": device, "requires_grad": True}
 

@@ -13,22 +13,23 @@ import numpy as np
 
 from shardsmith.api.configs import load_config
 from shardsmith.config.native import as_override
+from shardsmith.config.plugins import with_plugins
 from shardsmith.config.settings import Config, DataSettings
 from shardsmith.config.stages import stage_at
 from shardsmith.config.stored import run_config
 from shardsmith.config.validation import complete, with_shape
 from shardsmith.data.documents import format_of
 from shardsmith.data.indexed import IndexedDataset
-from shardsmith.data.listing import match_paths, pair_at, tell_of
+from shardsmith.data.listing import log_matches, match_paths, pair_at
 from shardsmith.data.loss_masks import masked_tables
 from shardsmith.data.objections import raise_first
 from shardsmith.data.provenance import Notes, digest_of
 from shardsmith.data.samples import StoredSamples
 from shardsmith.data.tokenizers import Tokenizer, TokenizerChoice, load_tokenizer
-from shardsmith.data.tokenizing import Recipe, tell_of_special_tokens, write_tokens
+from shardsmith.data.tokenizing import Recipe, log_special_tokens, write_tokens
 from shardsmith.errors import InputError
 from shardsmith.files import LineFollower
-from shardsmith.outputs import not_ours
+from shardsmith.outputs import not_replaceable_error
 from shardsmith.resolve.data import starts_documents
 from shardsmith.resolve.parents import parent_of
 from shardsmith.resolve.resuming import order_to_inspect
@@ -56,9 +57,13 @@ def data_settings(arguments: Sequence[str], options: dict[str, Any]) -> DataSett
         given |= {"paths": paths, "names": None, "weights": None, "stages": [], "file_list": None}
     draft = read_draft([argument for argument in arguments if _is_config(argument)])
     data, model = draft.values.get("data", {}), draft.values.get("model")
-    draft.values = {"model": {"layers": 1, "hidden": 2, "heads": 1}, "train": {"global_batch": 1}}
+    draft.values = {
+        "model": {"layers": 1, "hidden": 2, "heads": 1},
+        "train": {"global_batch": 1},
+        "run": {"plugins": draft.plugins},
+    }
     draft.values["data"] = {"seq_len": 1} | data | given if isinstance(data, dict) else data
-    settings = with_shape(complete(draft)).data
+    settings = with_shape(with_plugins(complete(draft), is_trusted=bool(given.get("trust_remote_code")))).data
     continues_weights = isinstance(model, dict) and model.get("from_hf") and model.get("load_weights", True)
     return settings.model_copy(update={"bos": starts_documents(settings, bool(continues_weights))})
 
@@ -68,7 +73,7 @@ def _refuse_to_replace(prefix: Path) -> None:
         with suppress(InputError):
             if Notes.read(prefix, digest_of(IndexedDataset(prefix).tokens)):
                 return
-        raise not_ours(there[-1], "data prepare")
+        raise not_replaceable_error(there[-1], "data prepare")
 
 
 def prepare(
@@ -96,7 +101,7 @@ def prepare(
         raise InputError(f"{data.tokenizer} has no token that ends a document. Pass --eod-id, or --no-append-eod.")
     if append_eod and (eod_id or 0) >= tokenizer.vocab:
         log.warning("The id %d is beyond the tokenizer's %d, so model.vocab must cover it.", eod_id, tokenizer.vocab)
-    tell_of(matches)
+    log_matches(matches)
     done, total = 0, sum(file.path.stat().st_size for file in files)
 
     def advance(more: int) -> None:
@@ -104,7 +109,7 @@ def prepare(
         on_progress(done := done + more, total)
 
     recipe = recipe if append_eod else recipe._replace(eod_id=None)
-    tell_of_special_tokens(write_tokens(files, recipe, prefix, workers, advance).special_tokens)
+    log_special_tokens(write_tokens(files, recipe, prefix, workers, advance).special_tokens)
     made_with = {"tokenizer": data.tokenizer, "vocab": tokenizer.vocab, "eod_id": recipe.eod_id}
     return (
         {"prefix": str(prefix)}
@@ -151,13 +156,19 @@ def _sample_range(config: Config, step: int, lines: Iterable[dict[str, Any]]) ->
 
 
 def inspect_step(
-    sources: Sequence[str], step: int, choice: TokenizerChoice | None, count: int | None, max_tokens: int
+    sources: Sequence[str],
+    step: int,
+    choice: TokenizerChoice | None,
+    count: int | None,
+    max_tokens: int,
+    trust_remote_code: bool = False,
 ) -> dict[str, Any]:
     """The samples of a step, for a config or a run's folder."""
     if is_of_the_run := len(sources) == 1 and Path(sources[0]).is_dir():
         config = run_config(RunFolder(Path(sources[0])))
     else:
         config = with_shape(load_config(*(RunFolder(Path(s)).config if Path(s).is_dir() else s for s in sources)))
+    config = with_plugins(config, trust_remote_code)
     if config.data.synthetic:
         raise config.blame("data.synthetic", "gives random tokens, which show nothing.")
     if step > config.train.steps:

@@ -7,7 +7,7 @@ from shardsmith.config.validation import refuse_to_learn_something_else, with_sh
 from shardsmith.errors import InputError
 from shardsmith.launch.clusters import open_launcher
 from shardsmith.launch.joined import JoinedLauncher
-from shardsmith.launch.places import given_place
+from shardsmith.launch.places import place_from_launcher
 from shardsmith.resolve.devices import placed
 from shardsmith.signals import leave_at_once, on_stop_signals
 from shardsmith.supervisor.external import train_external
@@ -45,7 +45,7 @@ def train(
         log.info("No backend.entrypoint names the config's own trainer, so Shardsmith's runs it.")
         config = config.updated(backend={"kind": "native", "args": [], "settings": {}})
     tell_of_import(config, "Waived")
-    place = given_place()
+    place = place_from_launcher()
     if not place and config.run.kill_switch_is_on:  # joined ranks decide together
         return result_of(config, "run.kill_switch", leads=True)
     with requeued_if_cut_short(config) as tell_stop, on_stop_signals(leave_at_once):

@@ -20,10 +20,10 @@ from shardsmith.config.secrets import without_commands
 from shardsmith.config.settings import Config, DataSettings
 from shardsmith.config.stored import read_stored
 from shardsmith.data.documents import DataFile
-from shardsmith.data.kinship import as_known
 from shardsmith.data.listing import Match, entries, list_entry, match_paths, pair_at
 from shardsmith.data.mixing import plain_order
 from shardsmith.data.order import DataOrder
+from shardsmith.data.reconciliation import reconcile_sources
 from shardsmith.data.sources import fingerprint, mix_digest, sources_of
 from shardsmith.errors import InputError
 from shardsmith.files import LineFollower, write_atomically
@@ -148,7 +148,9 @@ def data_order(manifest: dict[str, Any], folder: RunFolder, checkpoint: Path, co
             if fingerprint(sources := sources_of(matches, then)) == recipe[_FINGERPRINT]:
                 order = plain_order(sources, then)
                 is_all = any(matches is whole for _, whole in listings)
-                order.mix = mix_digest(as_known(sources_of(match_paths(then.data), then), order)) if is_all else "less"
+                order.mix = (
+                    mix_digest(reconcile_sources(sources_of(match_paths(then.data), then), order)) if is_all else "less"
+                )
                 return order
     if listings and listings[0][0] is stored.data:
         raise InputError(

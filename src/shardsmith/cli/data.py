@@ -63,7 +63,7 @@ def inspect(
     output, choice = Output(json), tokenizer_choice(tokenizer, merge_file, trust_remote_code)
     is_folder = Path(sources[0]).is_dir() and not Path(f"{sources[0]}.idx").is_file()
     if step is not None:
-        found = data.inspect_step(sources, step, choice, samples, max_tokens)
+        found = data.inspect_step(sources, step, choice, samples, max_tokens, trust_remote_code)
         output.say(f"Step {step} has {found['batch']} samples.")
     elif len(sources) > 1 or is_folder or sources[0].endswith((".yaml", ".yml")):
         raise InputError("Give one dataset's prefix, or add --step N to look into a run or a config.")

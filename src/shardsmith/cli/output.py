@@ -11,11 +11,11 @@ class Output(logging.Handler):
     def __init__(self, as_json: bool, prints_a_file: bool = False) -> None:
         from rich.console import Console
 
-        from shardsmith.launch.places import given_place
+        from shardsmith.launch.places import place_from_launcher
 
         super().__init__()
         self._as_json = as_json
-        self._is_silent = bool((place := given_place()) and place.rank)  # one rank speaks for all
+        self._is_silent = bool((place := place_from_launcher()) and place.rank)  # one rank speaks for all
         # Without markup, so that a user's text is never read as a style.
         self.console = Console(
             stderr=as_json or prints_a_file, quiet=self._is_silent, markup=False, highlight=False, emoji=False

@@ -113,9 +113,12 @@ def _with_plugin_settings(config: SomeConfig) -> SomeConfig:
             name: _checked(config, f"model.parts.{name}", PARTS[name].settings, config.model.parts.get(name, {}))
             for name in sorted(used | config.model.parts.keys())
         }
-        formats = {
-            name: _checked(config, f"data.format_options.{name}", DATA_FORMATS[name].settings, given)
-            for name, given in config.data.format_options.items()
+        given_options = config.data.format_options
+        formats = {  # every format of its plug-ins is listed, since files are then known by their suffixes
+            name: _checked(
+                config, f"data.format_options.{name}", DATA_FORMATS[name].settings, given_options.get(name, {})
+            )
+            for name in DATA_FORMATS.names(has_plugins=bool(config.run.plugins))
         }
         changes |= {"model": {"parts": parts}, "data": {"format_options": formats}}
     return config.updated(**changes)

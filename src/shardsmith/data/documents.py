@@ -4,31 +4,54 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, TextIO
+from typing import Any, BinaryIO, NamedTuple, TextIO
 
 import numpy as np
 from xopen import xopen
 
+from shardsmith.config.settings import DataSettings
 from shardsmith.data import raw_tokens
 from shardsmith.data.tables import KEY_REMEDY, holds_ids, read_rows
 from shardsmith.errors import InputError, in_one_line
+from shardsmith.registry import DATA_FORMATS
 
-FORMAT_NAMES = {"text": "plain text", "jsonl": "JSON lines", "parquet": "Parquet", "arrow": "Arrow"}
-FORMAT_NAMES |= {"indexed": "indexed tokens", "tokens": "raw tokens"}
+FORMAT_NAMES = {
+    "text": "plain text",
+    "jsonl": "JSON lines",
+    "parquet": "Parquet",
+    "arrow": "Arrow",
+    "indexed": "indexed tokens",
+    "tokens": "raw tokens",
+}
 READ_IN_PLACE = ("indexed", "tokens")
-_KNOWN = "UTF-8 text, JSON lines, Parquet, Arrow, Megatron's .bin with its .idx, and tokens as .ds, .npy or .bin"
-_CONTROL, _BINARY_SHARE = re.compile("[\x01-\x08\x0e-\x1a\x1c-\x1f]"), 0.01
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_PACKED_SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 PIECE_CHARACTERS = 2**18
 MAX_LINE_CHARACTERS = 2**26  # a document is tokenized whole, in about a hundred times its size of memory
+
+_KNOWN = "UTF-8 text, JSON lines, Parquet, Arrow, Megatron's .bin with its .idx, and tokens as .ds, .npy or .bin"
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
+_CONTROL_CHARACTER = re.compile("[\x01-\x08\x0e-\x1a\x1c-\x1f]")
+_BINARY_SHARE = 0.01  # of control characters, above which a file is no text
+# JSON, perhaps after a comment or an opening bracket, which reading it then names.
+_STARTS_AS_JSON = re.compile(r"(\s*(\[|(#|//|```).*\n))*\s*\{\s*\"")
 # A long text is cut just before a space between two words, where tokenizers split it anyway.
 _LAST_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
 
 
 class DataFile(NamedTuple):
+    """A file of data, and how to read it."""
+
     path: Path
     format: str
+    options: str | None = None  # for a plug-in's format, its settings as JSON
+
+    @classmethod
+    def of(cls, path: Path, data: DataSettings) -> "DataFile":
+        """Give a path the format that `data.formats` states, or else the one that its suffix or its content shows."""
+        file_format = data.stated_format(path) or _plugin_format_of(path, data) or format_of(path)
+        if file_format in data.format_options:
+            return cls(path, file_format, options=json.dumps(data.format_options[file_format], sort_keys=True))
+        return cls(path.with_suffix("") if file_format == "indexed" else path, file_format)
 
     @property
     def content(self) -> Path:
@@ -40,19 +63,66 @@ class DataFile(NamedTuple):
         return self.format in ("parquet", "arrow")
 
     def holds_ids(self, text_key: str) -> bool:
+        """Say whether its documents are token ids, and not text."""
+        if self.options is not None:
+            return DATA_FORMATS[self.format].gives_ids
         if self.is_table:
             return holds_ids(self.path, text_key, self.path.stat().st_mtime_ns)
         return self.format in READ_IN_PLACE
 
 
 class Piece(NamedTuple):
+    """A document, or a part of a long one."""
+
     text: str | np.ndarray  # or its ids
     ends_document: bool = True
     begins_document: bool = True
 
 
+def kind_of(path: Path) -> str:
+    """Return the suffix that says what a file holds, which is not that of its compression, nor a part's number."""
+    suffixes = [suffix for suffix in Path(path.name.lower()).suffixes if suffix not in _COMPRESSED_SUFFIXES]
+    return next((suffix for suffix in reversed(suffixes) if suffix[1:2].isalpha()), "")
+
+
+def _plugin_format_of(path: Path, data: DataSettings) -> str | None:
+    return next((name for name in data.format_options if path.name.lower().endswith(DATA_FORMATS[name].suffixes)), None)
+
+
+def format_of(path: Path) -> str:
+    """Name the built-in format of a file."""
+    if path.suffix == ".idx" or (path.suffix == ".bin" and path.with_suffix(".idx").exists()):
+        return "indexed"
+    if path.suffix in raw_tokens.SUFFIXES:
+        return "tokens"
+    if path.suffix in (".arrow", ".feather"):
+        return "arrow"
+    kind = kind_of(path)
+    if kind in (".parquet", ".pq"):
+        return "parquet"
+    if kind in _JSON_SUFFIXES or (not kind and holds_json_lines(path)):
+        return "jsonl"
+    return "text"
+
+
+def holds_json_lines(path: Path, text_key: str | None = None) -> bool:
+    """Say whether a file begins with a JSON object that has this key, or without a key, with any kind of JSON."""
+    try:
+        with xopen(path, "rt", encoding="utf-8-sig", threads=0) as text:
+            if text_key is None:
+                return bool(_STARTS_AS_JSON.match(text.read(1000)))
+            lines = iter(lambda: text.readline(MAX_LINE_CHARACTERS), "")
+            record = json.loads(next(filter(str.strip, lines), ""))
+    except Exception:  # which reading it will meet again, and explain
+        return False
+    return isinstance(record, dict) and text_key in record
+
+
 def read_pieces(data: DataFile, text_key: str, advance: Callable[[int], object] = lambda _: None) -> Iterator[Piece]:
-    """Empty documents are left out. `advance` hears of each further number of the file's bytes that has been read."""
+    """Yield a file's documents, except empty ones.
+
+    `advance` hears of each further number of bytes that has been read.
+    """
     path = data.path
     try:
         with path.open("rb") as file:
@@ -66,48 +136,52 @@ def read_pieces(data: DataFile, text_key: str, advance: Callable[[int], object] 
         advance(path.stat().st_size - position)
     except InputError:
         raise
-    except Exception as error:  # each way of packing has errors of its own
+    except Exception as error:  # each kind of compression has errors of its own
         reason = getattr(error, "strerror", None) or f"it is truncated or damaged ({in_one_line(error)})"
         raise InputError(f"Cannot read {path}: {reason}.") from None
 
 
-def kind_of(path: Path) -> str:
-    """The suffix that says what a file holds, which is not that of its packing, nor a part's number."""
-    suffixes = [one for one in Path(path.name.lower()).suffixes if one not in _PACKED_SUFFIXES]
-    return next((one for one in reversed(suffixes) if one[1:2].isalpha()), "")
-
-
-def holds_json_lines(path: Path, text_key: str | None = None) -> bool:
-    """Whether it begins with a JSON object that has this key. Without one, whether it begins with any kind of JSON."""
-    try:
-        with xopen(path, "rt", encoding="utf-8-sig", threads=0) as text:
-            if text_key is None:  # after a comment or a bracket too, which reading it then names
-                return bool(re.match(r"(\s*(\[|(#|//|```).*\n))*\s*\{\s*\"", text.read(1000)))
-            record = json.loads(next(filter(str.strip, iter(lambda: text.readline(MAX_LINE_CHARACTERS), "")), ""))
-    except Exception:  # which reading it will meet again, and explain
-        return False
-    return isinstance(record, dict) and text_key in record
-
-
-def format_of(path: Path) -> str:
-    if path.suffix == ".idx" or (path.suffix == ".bin" and path.with_suffix(".idx").exists()):
-        return "indexed"
-    if path.suffix in raw_tokens.SUFFIXES:
-        return "tokens"
-    if path.suffix in (".arrow", ".feather"):
-        return "arrow"
-    if (kind := kind_of(path)) in (".parquet", ".pq"):
-        return "parquet"
-    return "jsonl" if kind in _JSON_SUFFIXES or (not kind and holds_json_lines(path)) else "text"
-
-
 def _pieces(file: BinaryIO, data: DataFile, text_key: str) -> Iterator[Piece]:
+    if data.options is not None:
+        yield from _plugin_pieces(data.path, data.format, data.options)
+        return
     if data.is_table:
         yield from map(Piece, read_rows(file, data.path, text_key))
         return
     # Bytes that are not UTF-8 become lone surrogates, so that their line can be named.
     with xopen(file, "rt", encoding="utf-8-sig", errors="surrogateescape", threads=0) as text:
-        yield from _json_pieces(text, data.path, text_key) if data.format == "jsonl" else _text_pieces(text, data.path)
+        if data.format == "jsonl":
+            yield from _json_pieces(text, data.path, text_key)
+        else:
+            yield from _text_pieces(text, data.path)
+
+
+def _plugin_pieces(path: Path, name: str, options: str) -> Iterator[Piece]:
+    data_format = DATA_FORMATS[name]
+    number = 1
+    try:
+        for document in data_format.read(path, data_format.settings.model_validate_json(options)):
+            yield Piece(_checked_ids(document) if data_format.gives_ids else _checked_text(document))
+            number += 1
+    except Exception as error:  # the plug-in's code can raise anything
+        cause = f"{type(error).__name__}: {in_one_line(error)}"
+        raise InputError(f"The format {name} cannot read document {number} of {path}. {cause}") from None
+
+
+def _checked_text(document: Any) -> str:
+    if not isinstance(document, str):
+        raise TypeError(f"it gave a {type(document).__name__} in place of text. For ids, declare gives_ids=True")
+    if len(document) > MAX_LINE_CHARACTERS:
+        raise ValueError(f"it is past the limit of {MAX_LINE_CHARACTERS:,} characters")
+    document.encode()  # which fails for half of a surrogate pair
+    return document
+
+
+def _checked_ids(document: Any) -> np.ndarray:
+    ids = np.asarray(document)
+    if ids.size and not (ids.ndim == 1 and ids.dtype.kind in "iu" and 0 <= ids.min() <= ids.max() < 2**31):
+        raise TypeError("it gave something other than a list of token ids")
+    return ids
 
 
 def _first_surrogate(text: str) -> int | None:
@@ -118,62 +192,70 @@ def _first_surrogate(text: str) -> int | None:
     return None
 
 
+def _looks_binary(start: str) -> bool:
+    if start.startswith(("\udcff\udcfe", "\udcfe\udcff")):  # UTF-16's byte order marks
+        return False
+    return len(_CONTROL_CHARACTER.findall(start)) > _BINARY_SHARE * len(start) or "\0\0\0\0" in start
+
+
 def _check_utf8(text: str, path: Path, first_line: int) -> None:
-    at = text.find("\0") if (at := _first_surrogate(text)) is None else at  # UTF-16 has a zero beside each letter
-    if at >= 0:
-        head = text[:4096]
-        is_utf16 = head.startswith(("\udcff\udcfe", "\udcfe\udcff"))
-        if (
-            first_line == 1
-            and not is_utf16
-            and (len(_CONTROL.findall(head)) > _BINARY_SHARE * len(head) or "\0\0\0\0" in head)
-        ):
-            raise InputError(
-                f"{path} is a binary file of no known kind. Shardsmith reads {_KNOWN}. If it is token ids back to "
-                f"back, list it in data.formats as `tokens`."
-            )
-        line = first_line + text.count("\n", 0, at)
-        raise InputError(f"{path}, line {line} is not UTF-8 text. Save the file as UTF-8, or leave it out.")
+    fault = _first_surrogate(text)
+    if fault is None:
+        fault = text.find("\0")  # UTF-16 has a zero beside each letter
+    if fault < 0:
+        return
+    if first_line == 1 and _looks_binary(text[:4096]):
+        raise InputError(
+            f"{path} is a binary file of no known kind. Shardsmith reads {_KNOWN}. If it is token ids back to "
+            f"back, list it in data.formats as `tokens`."
+        )
+    line = first_line + text.count("\n", 0, fault)
+    raise InputError(f"{path}, line {line} is not UTF-8 text. Save the file as UTF-8, or leave it out.")
 
 
 def _text_pieces(file: TextIO, path: Path) -> Iterator[Piece]:
-    text, line, is_first = "", 1, True
+    text = ""
+    line = 1
+    is_first = True
     while more := file.read(PIECE_CHARACTERS):
         _check_utf8(more, path, line)
         line += more.count("\n")
         if text:
-            cut = gap.end() if (gap := _LAST_GAP.match(text)) else len(text)
-            yield Piece(text[:cut], False, is_first)
-            text, is_first = text[cut:], False
+            gap = _LAST_GAP.match(text)
+            cut = gap.end() if gap else len(text)
+            yield Piece(text[:cut], ends_document=False, begins_document=is_first)
+            text = text[cut:]
+            is_first = False
         text += more
-    yield Piece(text, True, is_first)
+    yield Piece(text, ends_document=True, begins_document=is_first)
 
 
 def _json_pieces(file: TextIO, path: Path, text_key: str) -> Iterator[Piece]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
+        place = f"{path}, line {number}"
         if len(line) > MAX_LINE_CHARACTERS:
-            raise InputError(
-                f"{path}, line {number} is past the limit of {MAX_LINE_CHARACTERS:,} characters. Split it."
-            )
+            raise InputError(f"{place} is past the limit of {MAX_LINE_CHARACTERS:,} characters. Split it.")
         _check_utf8(line, path, number)
-        if not (line := line.strip().removeprefix("\ufeff")):  # files joined end to end keep their marks
+        line = line.strip().removeprefix("\ufeff")  # files joined end to end keep their byte order marks
+        if not line:
             continue
         try:
             record = json.loads(line)
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", "nested too deep")
-            raise InputError(
-                f"{path}, line {number} is not JSON ({reason}). Each line must be one whole object."
-            ) from None
+            raise InputError(f"{place} is not JSON ({reason}). Each line must be one whole object.") from None
         text = record.get(text_key) if isinstance(record, dict) else None
         if not isinstance(text, str):
-            found, remedy = "is not an object", "Write one object on each line."
-            if isinstance(record, dict) and text_key in record:
-                found, remedy = f"is {json.dumps(text)[:40]}", "Mend or drop that line."
-            elif isinstance(record, dict):
-                found = f"has the fields {list(record)[:10]}"
-                remedy = "Mend or drop that line." if number > 1 else KEY_REMEDY
-            raise InputError(f"{path}, line {number} has no text under {text_key!r}: it {found}. {remedy}")
+            raise InputError(f"{place} has no text under {text_key!r}: {_why_no_text(record, text_key, number)}")
         if _first_surrogate(text) is not None:
-            raise InputError(f"{path}, line {number} has half of a \\u surrogate pair. Mend or drop that line.")
+            raise InputError(f"{place} has half of a \\u surrogate pair. Mend or drop that line.")
         yield Piece(text)
+
+
+def _why_no_text(record: Any, text_key: str, line: int) -> str:
+    if not isinstance(record, dict):
+        return "it is not an object. Write one object on each line."
+    if text_key in record:
+        return f"it is {json.dumps(record[text_key])[:40]}. Mend or drop that line."
+    remedy = "Mend or drop that line." if line > 1 else KEY_REMEDY
+    return f"it has the fields {list(record)[:10]}. {remedy}"

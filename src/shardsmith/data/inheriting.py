@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from itertools import accumulate
 
 from shardsmith.config.settings import Config
-from shardsmith.data.kinship import as_known
 from shardsmith.data.mixing import continued, edited_files, with_held_out
 from shardsmith.data.order import DataOrder
+from shardsmith.data.reconciliation import reconcile_sources
 from shardsmith.data.source import Source
 from shardsmith.data.streams import SPLITS, Stream
 from shardsmith.errors import InputError, some_of
@@ -28,7 +28,7 @@ def inherited_order(parent: DataOrder, sources: list[Source], config: Config) ->
             f"would validate on the parent's training text. Read it as the parent did, or {_NO_SPLIT_REMEDY}. If "
             "it is other text, give it another name."
         )
-    sources = as_known(sources, parent)
+    sources = reconcile_sources(sources, parent)
     streams = _inherited_streams(parent, sources, config.data.seq_len) if holds_out else []
     order = continued(DataOrder(streams=streams), sources, config)
     return with_held_out(order, config)

@@ -217,12 +217,7 @@ def _files_of_runs(paths: list[Path], root: Path) -> list[Path]:
 
 def _as_data_files(paths: list[Path], data: DataSettings) -> list[DataFile]:
     """Give each path its format. The two files of an indexed dataset become one item, its prefix."""
-    files = []
-    for path in paths:
-        file_format = data.stated_format(path) or format_of(path)
-        name = path.with_suffix("") if file_format == "indexed" else path
-        files.append(DataFile(name, file_format))
-    return list(dict.fromkeys(files))
+    return list(dict.fromkeys(DataFile.of(path, data) for path in paths))
 
 
 def _identity(file: DataFile) -> Hashable:
@@ -327,11 +322,11 @@ def _describe_left_out(matches: list[Match]) -> str:
     return "; ".join(f"{reason} ({some_of(names)})" for reason, names in by_reason.items())
 
 
-def tell_of(matches: list[Match]) -> None:
+def log_matches(matches: list[Match]) -> None:
     """Log which files will be read, and which were left out."""
     files = [file for match in matches for file in match.files]
     formats = Counter(file.format for file in files)
-    counts = " and ".join(f"{count:,} file(s) of {FORMAT_NAMES[name]}" for name, count in formats.items())
+    counts = " and ".join(f"{count:,} file(s) of {FORMAT_NAMES.get(name, name)}" for name, count in formats.items())
     log.info("Reading %s: %s", counts, some_of([str(file.path) for file in files]))
     if left_out := _describe_left_out(matches):
         log.info("Left out: %s", left_out)

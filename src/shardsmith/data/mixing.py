@@ -1,8 +1,8 @@
 """Builds a data order from the current sources, for a new run or for a run that goes on with another mix."""
 
 from shardsmith.config.settings import Config
-from shardsmith.data.kinship import as_known
 from shardsmith.data.order import DataOrder, Draw, Phase
+from shardsmith.data.reconciliation import reconcile_sources
 from shardsmith.data.roster import Roster, files_of, stream_name
 from shardsmith.data.shuffling import Blend, in_units
 from shardsmith.data.source import Source
@@ -23,7 +23,7 @@ def continued(order: DataOrder, sources: list[Source], config: Config, first_sam
     The held-out sets are left as they are.
     """
     seq_len = config.data.seq_len
-    sources = as_known(sources, order)
+    sources = reconcile_sources(sources, order)
     roster = Roster(order, sources)
     mix = mix_digest(sources) if sources else "synthetic"
 
@@ -40,18 +40,18 @@ def continued(order: DataOrder, sources: list[Source], config: Config, first_sam
 
     order = order.model_copy(update={"mix": mix, "sources": roster.sources(), "streams": roster.streams})
     template = Phase(first_sample=0, seq_len=seq_len, seed=config.train.seed, units=units)
-    return order.going_on(template, first_sample)
+    return order.continued_from(template, first_sample)
 
 
 def relocated(order: DataOrder, sources: list[Source]) -> DataOrder:
     """Return the same order, with its streams read from wherever these sources have their tokens."""
-    roster = Roster(order, as_known(sources, order))
+    roster = Roster(order, reconcile_sources(sources, order))
     return order.model_copy(update={"sources": roster.sources(), "streams": roster.streams})
 
 
 def edited_files(order: DataOrder, sources: list[Source]) -> list[str]:
     """Return the files among these sources that hold text of the order's, but no longer as the same tokens."""
-    roster = Roster(order, as_known(sources, order))
+    roster = Roster(order, reconcile_sources(sources, order))
     return list(roster.edited.values())
 
 
@@ -126,7 +126,7 @@ def plain_order(sources: list[Source], config: Config) -> DataOrder:
         order.held_out[split] = _plain_draw(sources, streams, split, config)
     units = in_units([source.weight for source in sources])
     template = Phase(first_sample=0, seq_len=config.data.seq_len, seed=config.train.seed, units=units)
-    return order.going_on(template, first_sample=0)
+    return order.continued_from(template, first_sample=0)
 
 
 def _plain_stream(source: Source, key: int, split: list[float]) -> Stream:

@@ -116,7 +116,7 @@ class DataOrder(BaseModel):
             positions.append(position)
         return positions
 
-    def going_on(self, like: Phase, first_sample: int, earlier: Sequence[Phase] | None = None) -> Self:
+    def continued_from(self, like: Phase, first_sample: int, earlier: Sequence[Phase] | None = None) -> Self:
         """Return an order that has the mix, sequence length and seed of `like` from `first_sample` on.
 
         Each stream goes on from where it then stands. `earlier` replaces this order's phases as the history so far.

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardsmith.config.settings import Config
-from shardsmith.data.kinship import shares_text
 from shardsmith.data.naming import with_distinct_names
 from shardsmith.data.order import DataOrder
 from shardsmith.data.reading import is_unchanged
+from shardsmith.data.reconciliation import shares_text
 from shardsmith.data.shuffling import in_units
 from shardsmith.data.source import Origin, Source
 from shardsmith.data.sources import too_little_text

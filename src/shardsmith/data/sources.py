@@ -13,7 +13,7 @@ import numpy as np
 from shardsmith.config.settings import Config, DataSettings
 from shardsmith.data.documents import READ_IN_PLACE, DataFile
 from shardsmith.data.indexed import IndexedDataset
-from shardsmith.data.listing import Match, match_paths, tell_of
+from shardsmith.data.listing import Match, log_matches, match_paths
 from shardsmith.data.loss_masks import masked_tables, masks_beside
 from shardsmith.data.objections import raise_first
 from shardsmith.data.provenance import Notes, Part, canonical_bytes, checksum_of, digest_of, spread_blocks
@@ -50,7 +50,7 @@ def prepare_sources(config: Config, is_quiet: bool = False) -> list[Source]:
     if not matches:
         return []
     if not is_quiet:
-        tell_of(matches)
+        log_matches(matches)
     return checked_sources(matches, config, is_quiet=is_quiet)
 
 

@@ -21,6 +21,7 @@ from shardsmith.data.tokenizers import load_tokenizer
 from shardsmith.data.tokenizing import Recipe, write_tokens
 from shardsmith.errors import InputError
 from shardsmith.files import cache_folder, write_atomically
+from shardsmith.registry import DATA_FORMATS
 
 log = logging.getLogger(__name__)
 
@@ -93,6 +94,8 @@ class TokenCache:
         stamp: _Stamp = [str(file.path.resolve()), stat.st_size, stat.st_mtime_ns, file.format]
         if may_have_mask(file) and not self._data.is_unchecked(file.path):
             stamp.append("has no mask")  # so that tokens which were cached in spite of a mask are not taken
+        if file.options is not None:
+            stamp += [file.options, DATA_FORMATS[file.format].source_digest]
         return stamp
 
     def _prefix(self, stamps: list[_Stamp]) -> Path:

@@ -19,7 +19,7 @@ from shardsmith.data.raw_tokens import datatrove_metadata
 from shardsmith.data.source import Source
 from shardsmith.data.tokenizer_files import DEFINITION_FILE
 from shardsmith.data.tokenizers import TokenizerChoice, is_changed_by_rebuilding, load_tokenizer
-from shardsmith.data.tokenizing import tell_of_special_tokens
+from shardsmith.data.tokenizing import log_special_tokens
 from shardsmith.errors import InputError, some_of
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ def check_notes(sources: list[Source], data: DataSettings) -> None:
     for label, notes in datasets:
         if data.bos and notes.bos_id is None:
             log.warning("data.bos is not honoured in %s, which was prepared without --bos.", label)
-    tell_of_special_tokens(sum(dataset.notes.special_tokens for dataset in datasets))
+    log_special_tokens(sum(dataset.notes.special_tokens for dataset in datasets))
 
 
 def _check_vocabularies(datasets: list[_NotedDataset], data: DataSettings) -> None:

@@ -121,7 +121,7 @@ def write_tokens(
     return notes
 
 
-def tell_of_special_tokens(count: int) -> None:
+def log_special_tokens(count: int) -> None:
     """Log how many special tokens the documents spell out, if there are any."""
     if count:
         remedy = "If they are meant as control tokens, tokenize with data.special_tokens=parse."

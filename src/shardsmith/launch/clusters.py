@@ -12,14 +12,14 @@ from shardsmith.errors import InputError
 from shardsmith.launch import slurm
 from shardsmith.launch.hosts import Host, SshHost
 from shardsmith.launch.launcher import WORKER, Launcher
-from shardsmith.launch.places import given_place
+from shardsmith.launch.places import place_from_launcher
 
 log = logging.getLogger(__name__)
 
 
 def in_its_allocation(cluster: ClusterSettings) -> ClusterSettings:
     """Inside a Slurm allocation, take from it the launcher and the number of nodes that the config leaves out."""
-    if not slurm.own_job() or given_place() or not shutil.which("srun"):
+    if not slurm.current_job_id() or place_from_launcher() or not shutil.which("srun"):
         return cluster
     num_nodes = int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
     explicit_keys = cluster.model_fields_set
@@ -34,7 +34,7 @@ def in_its_allocation(cluster: ClusterSettings) -> ClusterSettings:
 
 def must_queue(cluster: ClusterSettings) -> bool:
     """Tell whether the config needs a Slurm allocation that this process is not yet in."""
-    return cluster.launcher == "slurm" and not slurm.own_job() and not given_place()
+    return cluster.launcher == "slurm" and not slurm.current_job_id() and not place_from_launcher()
 
 
 def _all_hosts(cluster: ClusterSettings) -> tuple[Sequence[Host], str]:
@@ -81,6 +81,6 @@ def open_launcher(
 
 def refuse_joining(verb: str) -> None:
     """Refuse to run a command that starts its own ranks as one of several ranks of another launcher."""
-    place = given_place()
+    place = place_from_launcher()
     if place and place.num_ranks > 1:
         raise InputError(f"{verb} starts ranks of its own. Run it once, and not under torchrun, srun or mpiexec.")

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from shardsmith.errors import InputError, RunError
 from shardsmith.launch import slurm
-from shardsmith.launch.places import given_place, job_port, srun_place
+from shardsmith.launch.places import job_port, place_from_launcher, srun_place
 from shardsmith.signals import STOP_SIGNALS
 
 _FIND_SECONDS = 120  # for the first task to start Python on a busy file system
@@ -32,7 +32,7 @@ def one_task_leads(starts_ranks: bool) -> Iterator[bool]:
     they first wait for the leader to end.
     """
     if not starts_ranks:
-        place = given_place()
+        place = place_from_launcher()
         yield place is None or place.rank == 0
         return
     place = srun_place()

@@ -63,7 +63,7 @@ def _mpi_places() -> list[Place]:
     return places
 
 
-def given_place() -> Place | None:
+def place_from_launcher() -> Place | None:
     """Return the place that torchrun, mpiexec or srun has given this process, or None if it is not their rank."""
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:

@@ -28,12 +28,12 @@ def _ask(*words: str, env: Mapping[str, str] | None = None) -> str:
     return process.stdout
 
 
-def own_job() -> str | None:
+def current_job_id() -> str | None:
     """Return the id of the Slurm job that this process is in, or None outside one."""
     return os.environ.get("SLURM_JOB_ID")
 
 
-def turn() -> int:
+def requeue_count() -> int:
     """Return how often the job that this process is in has been requeued."""
     return int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
@@ -95,7 +95,7 @@ class Job(NamedTuple):
         One task of an array has the array's id as its own, and Slurm takes that id to mean all of the tasks. So the
         answer may have several records, and a task is given an id that names it alone.
         """
-        job = own_job()
+        job = current_job_id()
         assert job
         for record in re.split(r"^(?=JobId=)", _ask("scontrol", "show", "job", job), flags=re.MULTILINE):
             pairs = re.findall(r"(?:^|\s)(\w+)=(\S*)", record)

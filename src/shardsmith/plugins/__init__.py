@@ -18,6 +18,7 @@ from shardsmith.errors import InputError
 from shardsmith.model.block import MODULES
 from shardsmith.optim import OPTIMIZERS
 from shardsmith.optim.base import Optimizer
+from shardsmith.plugin_loading import running_digest
 from shardsmith.plugins.blueprint import Sizes, Splits
 from shardsmith.plugins.elementwise import adapt_optimizer
 from shardsmith.plugins.part import PlainPart, PlainSpec, describe_module
@@ -138,6 +139,7 @@ def data_format(
         entry = DataFormat(
             suffixes=tuple(suffix.lower() for suffix in suffixes),
             gives_ids=gives_ids,
+            source_digest=running_digest(),
             settings=_settings_class(settings),
             read=read,
         )

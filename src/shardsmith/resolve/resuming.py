@@ -12,9 +12,9 @@ from shardsmith.config.stages import all_stages, stage_at, stages_of
 from shardsmith.config.stored import read_stored
 from shardsmith.config.validation import default_of, with_shape
 from shardsmith.data.inheriting import inherited_order
-from shardsmith.data.kinship import as_known
 from shardsmith.data.mixing import continued, lost_held_out, new_order, relocated, with_held_out
 from shardsmith.data.order import DataOrder
+from shardsmith.data.reconciliation import reconcile_sources
 from shardsmith.data.shuffling import derive_key
 from shardsmith.data.source import Source
 from shardsmith.data.sources import prepare_sources
@@ -171,7 +171,7 @@ def _order_now(config: Config, saved: Saved | None, is_of_the_run: bool) -> tupl
     known = {digest for stream in before.streams for digest in stream.parts}
     if is_of_the_run and before.phases:  # whatever has been added to its folders since
         return relocated(before, sources), True
-    if saved and any(part.digest in known for source in as_known(sources, before) for part in source.parts):
+    if saved and any(part.digest in known for source in reconcile_sources(sources, before) for part in source.parts):
         return continued(before, sources, config, saved.state["consumed_samples"]), True
     return _first_order(config, sources, parent), False
 

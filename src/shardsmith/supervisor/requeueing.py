@@ -8,7 +8,7 @@ from pathlib import Path
 from shardsmith.config.settings import AnyConfig
 from shardsmith.errors import HostError, RunError, first_line
 from shardsmith.launch import sbatch, slurm
-from shardsmith.launch.places import given_place
+from shardsmith.launch.places import place_from_launcher
 from shardsmith.run_folder import RunFolder
 from shardsmith.signals import StopSignal, leave_at_once, on_stop_signals
 from shardsmith.supervisor.restarts import Restarts
@@ -37,7 +37,7 @@ def note_faulty_node(config: AnyConfig, fault: HostError) -> bool:
 @contextmanager
 def requeued_if_cut_short(config: AnyConfig) -> Iterator[Callable[[str | None], object]]:
     """The work tells the function that it is given why it stopped early, if it did."""
-    if config.cluster.launcher != "slurm" or not slurm.own_job() or given_place():
+    if config.cluster.launcher != "slurm" or not slurm.current_job_id() or place_from_launcher():
         yield lambda _: None
         return
     Restarts(config, RunFolder(Path(config.run.dir)))  # which notes how far the run has come

@@ -18,7 +18,7 @@ class Restarts:
     def __init__(self, config: AnyConfig, folder: RunFolder) -> None:
         usual = 0 if config.cluster.launcher == "local" else _ON_A_CLUSTER
         self.limit = usual if config.run.max_restarts is None else config.run.max_restarts
-        self._folder, self._job = folder, slurm.own_job() if config.cluster.launcher == "slurm" else None
+        self._folder, self._job = folder, slurm.current_job_id() if config.cluster.launcher == "slurm" else None
         self._record: dict[str, Any] = {"job": self._job, "count": 0, "reached": self._reached(), "trained_in": None}
         if self._job and folder.slurm.restarts.exists():
             saved = json.loads(folder.slurm.restarts.read_bytes())
@@ -54,8 +54,8 @@ class Restarts:
 
     def note_training(self) -> None:
         if self._record["trained_in"] is None:
-            self._update(trained_in=slurm.turn())
+            self._update(trained_in=slurm.requeue_count())
 
     @property
     def has_trained_before_requeue(self) -> bool:
-        return self._record["trained_in"] is not None and self._record["trained_in"] < slurm.turn()
+        return self._record["trained_in"] is not None and self._record["trained_in"] < slurm.requeue_count()

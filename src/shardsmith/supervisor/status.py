@@ -28,7 +28,7 @@ class StatusWriter:
         me = psutil.Process()
         process = {"host": socket.gethostname(), "pid": me.pid, "process_began_at": me.create_time()}
         self._path = path
-        self._fixed = {"format_version": FORMAT_VERSION, "steps": steps, "job": slurm.own_job()} | process
+        self._fixed = {"format_version": FORMAT_VERSION, "steps": steps, "job": slurm.current_job_id()} | process
         self._lock, self._has_ended = threading.RLock(), threading.Event()
         self.write("starting")
         threading.Thread(target=self._beat, daemon=True).start()

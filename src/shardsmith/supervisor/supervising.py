@@ -9,9 +9,9 @@ from typing import Any
 from shardsmith.config.settings import Config
 from shardsmith.errors import InputError, RunError
 from shardsmith.files import LineFollower, write_atomically
-from shardsmith.launch.places import given_place
+from shardsmith.launch.places import place_from_launcher
 from shardsmith.locks import hold_folder
-from shardsmith.measurement import RETRYING
+from shardsmith.measurement import ALLOCATOR_RETRY_REASON
 from shardsmith.run_folder import RunFolder
 from shardsmith.signals import StopSignal, on_first_interrupt, on_stop_signals
 from shardsmith.supervisor.events import Event, announce
@@ -92,7 +92,7 @@ class Supervisor:
 
     def _save_first(self) -> bool:
         """Ranks that another launcher started get the Ctrl-C too, and die of it."""
-        if not self._has_begun or given_place():
+        if not self._has_begun or place_from_launcher():
             return False
         log.info("Saving after this step. Another Ctrl-C stops at once.")
         self._raised_once_saved = KeyboardInterrupt()
@@ -130,7 +130,7 @@ class Supervisor:
             return
         self._retrying_steps = self._retrying_steps + 1 if line.get("allocator_retries") else 0
         if self._retrying_steps == _RETRYING_STEPS:
-            log.warning("Since step %d, %s.", self._step - _RETRYING_STEPS + 1, RETRYING)
+            log.warning("Since step %d, %s.", self._step - _RETRYING_STEPS + 1, ALLOCATOR_RETRY_REASON)
 
     def _call_back(self, line: dict[str, Any]) -> None:
         try:

@@ -59,7 +59,7 @@ class Progress:
         self.health = Health.of(state, job.first_loss if trainer.step else None)
         self.order = job.data
         if job.data.phases:  # a rollback may go to before this start, whose settings then hold from there
-            self.order = job.data.going_on(job.data.phases[-1], trainer.consumed_samples, phases)
+            self.order = job.data.continued_from(job.data.phases[-1], trainer.consumed_samples, phases)
         if self._leads:  # only now that the checkpoint has proved whole
             catalog.set_aside_after(self._folder.checkpoints, step)
             self._folder.discard_metrics_after(step or -1)

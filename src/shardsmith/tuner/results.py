@@ -17,7 +17,7 @@ class Basis(NamedTuple):
     """The facts about a job that turn a trial's timings into figures and words."""
 
     trainer: str
-    own_name: str  # what to call the layout to beat
+    baseline_name: str  # what to call the layout to beat
     step_samples: int
     step_tokens: int | None
     ideal_seconds: float | None  # what a step would take at the devices' peak rate
@@ -185,7 +185,7 @@ class Results:
         """Say how the winner compares with the layout to beat."""
         standings = self._tuner.standings
         contest = self._tuner.contest
-        name = self._basis.own_name
+        name = self._basis.baseline_name
         baseline = standings.trials.get(contest.own)
         if baseline is winner:
             return f"That is {name}."

@@ -13,7 +13,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
 from shardsmith.config.settings import Config
 from shardsmith.devices.accelerator import claim
-from shardsmith.model import transformer
+from shardsmith.model import block, transformer
 from shardsmith.parallel.stage import FrugalStage
 from shardsmith.training import loop
 from shardsmith.training.allowance import Allowance
@@ -98,7 +98,7 @@ class _Observer:
 
         take = Steps.take
         Steps.take = lambda steps: self._take(steps._trainer, partial(take, steps))
-        _call_before(transformer.Block, "forward", lambda *_: self._counts.update(["blocks"]))
+        _call_before(block.Block, "forward", lambda *_: self._counts.update(["blocks"]))
         _call_before(transformer, "Mask", lambda *_: self._counts.update(["masks"]))
         _call_before(FSDPParamGroup, "unshard", self._start_gather)
         _call_before(FSDPParamGroup, "wait_for_unshard", self._use_gather)

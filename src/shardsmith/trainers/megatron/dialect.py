@@ -21,8 +21,8 @@ from shardsmith.trainers.common.trainer import Dialect, Files
 from shardsmith.trainers.common.writing import changed_groups, json_text
 from shardsmith.trainers.deepspeed import reading as deepspeed_reading
 from shardsmith.trainers.deepspeed import writing as deepspeed
-from shardsmith.trainers.deepspeed.autotuning import MICRO_BATCH, STAGE
 from shardsmith.trainers.deepspeed.dialect import engine_keys
+from shardsmith.trainers.deepspeed.tables import MICRO_BATCH, STAGE
 from shardsmith.trainers.megatron import reading as megatron
 from shardsmith.trainers.megatron import tables, writing
 from shardsmith.trainers.megatron.arguments import BATCH_SCHEDULE, Flags, as_keys

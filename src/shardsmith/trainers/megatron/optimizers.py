@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from shardsmith.config.settings import Config
-from shardsmith.optim import ADAMW_RMS
+from shardsmith.optim.muon import ADAMW_RMS
 from shardsmith.trainers.common.keys import Keys, number, word
 from shardsmith.trainers.common.reading import Groups, Reading
 from shardsmith.trainers.megatron.plain_flags import MUON, SOPHIA

@@ -13,7 +13,7 @@ from shardsmith.config.validation import default_of
 from shardsmith.errors import HostError, OutOfMemoryError, RunError, first_line
 from shardsmith.files import LineFollower
 from shardsmith.launch.launcher import WORKER, Launcher
-from shardsmith.measurement import RETRYING, Measurement, Status
+from shardsmith.measurement import ALLOCATOR_RETRY_REASON, Measurement, Status
 from shardsmith.run_folder import RunFolder, rank_log
 from shardsmith.trainers.common.pace import Pace, TrialEnded
 from shardsmith.trainers.common.trials import Limits
@@ -101,6 +101,6 @@ class NativeBackend:
         if status not in ("ok", "stopped"):
             return Measurement(status, reason=reason, log=str(path))
         if reason is None and all(line.get("allocator_retries") for line in lines[self._warmup_steps :]):
-            reason = RETRYING
+            reason = ALLOCATOR_RETRY_REASON
         losses, norms = ([line[key] for line in lines] for key in ("loss", "grad_norm"))
         return Measurement(status, pace.timings, lines[-1]["peak_gib"], reason, str(path), losses, norms)

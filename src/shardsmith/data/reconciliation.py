@@ -19,7 +19,7 @@ _PROBE_TOKENS = 32
 _MIN_SHARE_OF_PROBES = 1 / 4  # that are found again, for two files to count as versions of one text
 
 
-def as_known(sources: list[Source], order: DataOrder) -> list[Source]:
+def reconcile_sources(sources: list[Source], order: DataOrder) -> list[Source]:
     """Divide the sources into the parts that the run first saw, so that their digests match those in its order.
 
     So text and the dataset that was prepared from it are the same data, and a file that has only grown is the part
