@@ -1,4 +1,4 @@
-"""A command line or launch script: which words are the launcher's, the entry point, and the trainer's flags."""
+"""Finds the training command in a launch script or line, and splits it into launcher, entry point and flags."""
 
 import os
 import re
@@ -21,110 +21,118 @@ from shardsmith.trainers.common.launch_places import PLACE_VARIABLES, with_open_
 from shardsmith.trainers.common.launch_sizes import read_launch_sizes
 from shardsmith.trainers.common.other_tools import refuse_tool_in
 from shardsmith.trainers.common.reading import Reading
-from shardsmith.trainers.common.shell import Move, Script, Started, read_inner_shell, read_script
-from shardsmith.trainers.common.shell_values import REMEDY, UNKNOWN, Memory
+from shardsmith.trainers.common.shell import FolderChange, Script, StartedCommand, read_inner_shell, read_script
+from shardsmith.trainers.common.shell_values import EXCERPT_LENGTH, REMEDY, UNKNOWN, ShellState
 
-_TELLING = re.compile(
+# The flags and scripts by which a trainer's command is recognised.
+_TRAINER_FLAG = re.compile(
     r"--(num.layers|hidden.size|seq.length|(micro.|global.)?batch.size|.*parallel.size|lr|data.path)\b"
     r"|--(job|training|parallelism)\.\w|--module$"
 )
-_TRAINERS_SCRIPT = re.compile(r"(.*/)?pretrain\w*\.py|torchtitan\.train")
-_HOLDS_FLAGS = re.compile(r"args|opt(ion)?s|flags|params|extra|\[[@*]\]", re.IGNORECASE)
-_TAKES_SEVERAL = re.compile(r"--.*(path|rampup|range|betas)")
-_MAX_NAMED = 8
+_TRAINER_SCRIPT = re.compile(r"(.*/)?pretrain\w*\.py|torchtitan\.train")
+_POINTS_PER_FLAG = 2  # of a command's score. A trainer's script adds one
+# What may follow a `-m` without being the entry point: a launcher's module, or the value of srun's own `-m`.
+_NO_ENTRY_MODULE = re.compile(r"torch\.distributed|deepspeed|accelerate|(block|cyclic|arbitrary|\d+)$")
+_VARIABLE_OF_FLAGS = re.compile(r"args|opt(ion)?s|flags|params|extra|\[[@*]\]", re.IGNORECASE)
+_FLAG_WITH_SEVERAL_VALUES = re.compile(r"--.*(path|rampup|range|betas)")
+_MAX_NAMED = 8  # warnings about a script, and names in one of them
+_UNREAD_EXCERPT_LENGTH = 80
 
 
 class Command(NamedTuple):
-    origin: str
+    """A trainer's command line, with all that is needed to read its settings and to write it back as a script."""
+
+    origin: str  # the script's name, for messages
     launcher: list[str]  # the words after a `bash -c` in it are those of that shell's command
     entrypoint: str | None
     flags: list[str]  # as typed
     env: dict[str, str]
-    unresolved: set[str]  # pieces of those words that are left to a shell
-    files: dict[str, str]  # that the script writes
+    unresolved: set[str]  # the expressions in those words that are left to a shell
+    files: dict[str, str]  # that the script writes: their texts, by name
     unread: list[tuple[str, str]]  # sets of flags that only a shell could work out, and why
     slurm: Mapping[str, str] = MappingProxyType({})  # the variables of its allocation
-    python: str | None = None
+    python: str | None = None  # that the line would run, where that is known and is not ours
     warnings: tuple[str, ...] = ()
     remarks: tuple[str, ...] = ()
     causes: Mapping[str, str] = MappingProxyType({})  # by flag as typed: why its value was left to a shell
     sbatch_lines: tuple[str, ...] = ()
-    moves: tuple[Move, ...] = ()  # to the folder in which it starts
+    folder_changes: tuple[FolderChange, ...] = ()  # that lead to the folder in which it starts
     secrets: Mapping[str, str] = MappingProxyType({})  # that the script's variables hold, with their names
 
     def read_launcher(self, reading: Reading) -> None:
+        """Add to a reading all that the command says apart from the trainer's flags, such as its nodes and Python."""
+        self._report_unread_flags(reading)
+        for word in self.flags:
+            looks_unexpanded = "$" in word or "`" in word
+            if looks_unexpanded and not any(expression in word for expression in self.unresolved):
+                reading.plain_words.update([word, word.partition("=")[2]])
+        reading.imported.warnings += self.warnings
+        reading.imported.remarks += self.remarks
+        reading.imported.start_folder = _folder_after(self.folder_changes)
+        sbatch_words = " ".join(self.sbatch_lines).split()
+        reading.imported.secrets |= secrets_in_words([*self.launcher, *sbatch_words]) | dict(self.secrets)
+        read_launch_sizes(reading, self.origin, self.launcher, self.slurm, self.env)
+        if "backend.setup" not in reading.later:
+            reading.assume("backend.python", self.python)
+        if environments := ", ".join(launch_line.environments_in(self.launcher)):
+            reading.warn(
+                f"{self.origin}: trials and runs do not go through {environments}. Start Shardsmith inside it, "
+                "or set backend.python or backend.setup."
+            )
+        if watchers := ", ".join(launch_line.watchers_in(self.launcher)):
+            reading.remark(f"{self.origin}: trials and runs do not go through {watchers}.")
+
+    def _report_unread_flags(self, reading: Reading) -> None:
         for flags, cause in self.unread:
             reading.warn(
                 f"{self.origin}: only a shell could work out {flags}, so those flags are left out: {cause}. {REMEDY}"
             )
-            name = "flags_of_" + "".join(re.findall(r"\w+", flags)[:1])
-            reading.imported.unhonoured.append(
-                Unhonoured(name, None, f"only a shell could work them out: {cause}", True)
+            first_name = "".join(re.findall(r"\w+", flags)[:1])
+            unhonoured = Unhonoured(
+                key=f"flags_of_{first_name}",
+                value=None,
+                reason=f"only a shell could work them out: {cause}",
+                changes_learning=True,
             )
-        plain = [word for word in self.flags if "$" in word or "`" in word]
-        plain = [word for word in plain if not any(piece in word for piece in self.unresolved)]
-        reading.plain_words.update(plain, (word.partition("=")[2] for word in plain))
-        reading.imported.warnings += self.warnings
-        reading.imported.remarks += self.remarks
-        reading.imported.start_folder = _folder_after(self.moves)
-        options = " ".join(self.sbatch_lines).split()
-        reading.imported.secrets |= secrets_in_words([*self.launcher, *options]) | dict(self.secrets)
-        read_launch_sizes(reading, self.origin, self.launcher, self.slurm, self.env)
-        if "backend.setup" not in reading.later:
-            reading.assume("backend.python", self.python)
-        if names := ", ".join(launch_line.environments_in(self.launcher)):
-            reading.warn(
-                f"{self.origin}: trials and runs do not go through {names}. Start Shardsmith inside it, "
-                "or set backend.python or backend.setup."
-            )
-        if names := ", ".join(launch_line.watchers_in(self.launcher)):
-            reading.remark(f"{self.origin}: trials and runs do not go through {names}.")
+            reading.imported.unhonoured.append(unhonoured)
 
     def text(self, secrets: Secrets | None = None) -> str:
-        """Return it as a script for bash, which takes these secrets from its environment."""
+        """Return the command as a script for bash, which takes these secrets from its environment."""
         return command_text(self, secrets or {})
 
 
-def _score(words: list[str]) -> int:
-    """How much it looks like the start of a trainer."""
-    is_started = any(re.match(r"python|torchrun|deepspeed", program(word)) for word in words)
-    has_script = is_started and any(map(_TRAINERS_SCRIPT.fullmatch, words))
-    has_script |= any(program(word) == "run_train.sh" for word in words)  # torchtitan's, which needs no flag
-    return 2 * sum(bool(_TELLING.match(word)) for word in words) + has_script
-
-
-def _is_wanted(words: list[str]) -> bool:
-    return _score(words) > 0 or words[0].startswith("--")
-
-
 def find_command(text: str, origin: str) -> Command:
+    """Return the training command of a launch script, or refuse a script that has none."""
     script = read_script(text, origin, _is_wanted)
-    if (command := _best(script)) is None:
+    command = _training_command(script)
+    if command is None:
         refuse_tool_in(text.splitlines(), origin)
-        raise InputError(
+        message = (
             f"{origin} is no config that Shardsmith knows: not YAML, JSON or a hostfile, and no script in which a "
-            f"trainer's flags can be found.{f' {REMEDY}' * bool(re.search('[$]|^#!', text))}"
+            "trainer's flags can be found."
         )
-    takes_its_place_from_outside = any(map(PLACE_VARIABLES.fullmatch, script.memory.taken_as_unset))
+        looks_like_a_script = "$" in text or text.startswith("#!")
+        raise InputError(f"{message} {REMEDY}" if looks_like_a_script else message)
+    takes_its_place_from_outside = any(map(PLACE_VARIABLES.fullmatch, script.state.taken_as_unset))
     return _for_any_node(command) if takes_its_place_from_outside else command
 
 
 def command_of(words: list[str], origin: str) -> Command:
-    """Of words that a shell has already expanded."""
-    env, words = _leading_settings(words)
+    """Return the training command in words that a shell has already expanded, such as those after `--`."""
+    env, words = _split_leading_settings(words)
     if not words:
         raise InputError("No command follows --. Put the launch line there, as in `-- torchrun pretrain_gpt.py ...`.")
     command = None
-    if (at := inner_shell(words)) is not None:
-        command = _best(read_inner_shell(words, at, origin, _is_wanted, {**os.environ, **env}))
+    if (text_index := inner_shell(words)) is not None:
+        command = _training_command(read_inner_shell(words, text_index, origin, _is_wanted, {**os.environ, **env}))
     elif _is_wanted(words):
-        command = _split(words, env, origin)
+        command = _split_at_entry(words, env, origin)
     if command is None:
         refuse_tool_in([" ".join(words)], origin)
         raise InputError(
-            f"{origin}, `{shlex.join(words)[:60]}`, starts no trainer whose flags Shardsmith knows. If it runs a "
-            "script of yours, put `shardsmith plan --` in front of the launch line inside that. To tune any other "
-            "program, see backend.kind=command."
+            f"{origin}, `{shlex.join(words)[:EXCERPT_LENGTH]}`, starts no trainer whose flags Shardsmith knows. If it "
+            "runs a script of yours, put `shardsmith plan --` in front of the launch line inside that. To tune any "
+            "other program, see backend.kind=command."
         )
     env |= {name: value for name, value in command.env.items() if os.environ.get(name) != value}
     python = launch_line.python_in(command.launcher, env)
@@ -133,7 +141,7 @@ def command_of(words: list[str], origin: str) -> Command:
 
 
 def _for_any_node(command: Command) -> Command:
-    """Leaves the node's rank and the first node's address to the shell that will start the command."""
+    """Leave the node's rank and the first node's address to the shell that will start the command."""
     launcher, expressions = with_open_places(command.launcher, command.slurm)
     return command._replace(
         launcher=launcher,
@@ -142,145 +150,280 @@ def _for_any_node(command: Command) -> Command:
     )
 
 
-def _leading_settings(words: list[str]) -> tuple[dict[str, str], list[str]]:
-    env, start = {}, 0
-    for word, after in zip(words, [*words[1:], ""], strict=False):
-        if found := SETTING.fullmatch(word):
-            env[found[1]] = found[2]
-        elif program(word) != "env" or after.startswith("-"):
+# Choosing among a script's commands
+
+
+def _score(words: list[str]) -> int:
+    """Rate how much a command looks like the start of a trainer."""
+    score = _POINTS_PER_FLAG * sum(1 for word in words if _TRAINER_FLAG.match(word))
+    starts_python = any(program(word).startswith(("python", "torchrun", "deepspeed")) for word in words)
+    has_trainer_script = starts_python and any(map(_TRAINER_SCRIPT.fullmatch, words))
+    has_torchtitan_script = any(program(word) == "run_train.sh" for word in words)  # which needs no flag
+    if has_trainer_script or has_torchtitan_script:
+        score += 1
+    return score
+
+
+def _is_wanted(words: list[str]) -> bool:
+    """Return whether the words may be a trainer's command, or a bare list of flags."""
+    return _score(words) > 0 or words[0].startswith("--")
+
+
+def _candidates(commands: list[StartedCommand]) -> list[StartedCommand]:
+    """Return the commands with the best score, and any that give a trainer's flag to the entry point of such a one."""
+    scores = [_score(command.words) for command in commands]
+    entries = [_entry_word(command.words) for command in commands]
+    best_score = max(scores, default=0)
+    best_entries = {entry for entry, score in zip(entries, scores, strict=True) if entry and score == best_score}
+    return [
+        command
+        for command, score, entry in zip(commands, scores, entries, strict=True)
+        if score == best_score or (score >= _POINTS_PER_FLAG and entry in best_entries)
+    ]
+
+
+def _training_command(script: Script) -> Command | None:
+    """Return the script's training command, if it has one. Refuse a script that has several with different flags."""
+    origin = script.state.origin
+    commands = [_spelled_out(started, script) for started in _candidates(script.commands)]
+    if not commands:
+        return None
+    num_different = len({tuple(respelled(command.flags)) for command in commands})
+    if num_different > 1:
+        raise InputError(f"{origin} holds {num_different} different training commands. Keep one. {REMEDY}")
+    first = commands[0]
+    if any(command.launcher != first.launcher for command in commands):
+        warning = f"{origin} may start the trainer in several ways, and the first is taken. {REMEDY}"
+        return first._replace(warnings=(*first.warnings, warning))
+    return first
+
+
+# Splitting a command's words
+
+
+def _split_leading_settings(words: list[str]) -> tuple[dict[str, str], list[str]]:
+    """Return the variables that `NAME=value` and a plain `env` set in front of a command, and the remaining words."""
+    env = {}
+    start = 0
+    for word, following in pairwise([*words, ""]):
+        if setting := SETTING.fullmatch(word):
+            env[setting["name"]] = setting["value"]
+        elif program(word) != "env" or following.startswith("-"):
             break
         start += 1
     return env, words[start:]
 
 
-def _best(script: Script) -> Command | None:
-    scores = [_score(started.words) for started in script.commands]
-    best, scored = max(scores, default=0), list(zip(script.commands, scores, strict=True))
-    entries = [one.words[at] if (at := _entry(one.words)) >= 0 else None for one in script.commands]
-    wanted = {entry for entry, score in zip(entries, scores, strict=True) if entry and score == best}
-    found = [
-        _spelled_out(one, script)
-        for (one, score), entry in zip(scored, entries, strict=True)
-        if score == best or (score > 1 and entry in wanted)
-    ]
-    if len(different := {tuple(respelled(command.flags)) for command in found}) > 1:
-        raise InputError(
-            f"{script.memory.origin} holds {len(different)} different training commands. Keep one. {REMEDY}"
-        )
-    if found and any(command.launcher != found[0].launcher for command in found):
-        sentence = f"{script.memory.origin} may start the trainer in several ways, and the first is taken. {REMEDY}"
-        return found[0]._replace(warnings=(*found[0].warnings, sentence))
-    return next(iter(found), None)
+def _is_script_or_module(words: list[str], index: int) -> bool:
+    word = words[index]
+    if word.endswith(".py") and not word.startswith("-"):
+        return True
+    follows_module_option = index > 0 and words[index - 1] in ("-m", "--module")
+    return follows_module_option and bool(re.fullmatch(r"[\w.]+", word)) and not _NO_ENTRY_MODULE.match(word)
 
 
-def _is_entry(words: list[str], place: int) -> bool:
-    """A script, or the module after `-m`."""
-    is_module = words[place - 1 : place] in (["-m"], ["--module"]) and bool(re.fullmatch(r"[\w.]+", words[place]))
-    is_launcher = re.match(r"torch\.distributed|deepspeed|accelerate|(block|cyclic|arbitrary|\d+)$", words[place])
-    return (words[place].endswith(".py") and not words[place].startswith("-")) or (is_module and not is_launcher)
+def _entry_index(words: list[str]) -> int | None:
+    """Find the entry point, among the words before the trainer's flags.
 
-
-def _entry(words: list[str]) -> int:
-    """Failing those, the last word before the flags that is no option's value."""
-    first = next((place for place, word in enumerate(words) if _TELLING.match(word)), len(words))
-    if (entry := next((place for place in range(first) if _is_entry(words, place)), None)) is not None:
-        return entry
+    It is the first Python script or module. Failing that, it is the last word that is no option or option's value.
+    """
+    flags_start = next((index for index, word in enumerate(words) if _TRAINER_FLAG.match(word)), len(words))
+    for index in range(flags_start):
+        if _is_script_or_module(words, index):
+            return index
     if words[0].startswith("--"):
-        return -1
-    is_value = [False, *(word.startswith("-") and "=" not in word for word in words)]
-    return max((at for at in range(first) if not words[at].startswith("-") and not is_value[at]), default=-1)
+        return None
+    for index in reversed(range(flags_start)):
+        is_value = index > 0 and _may_take_value(words[index - 1])
+        if not words[index].startswith("-") and not is_value:
+            return index
+    return None
 
 
-def _split(words: list[str], env: dict[str, str], origin: str) -> Command:
-    if "--" in words and (ours := [at for at, word in enumerate(words) if program(word) == "shardsmith"]):
-        words = [*words[: ours[0]], *words[words.index("--") + 1 :]]  # a script that already has us in front
-    entry = _entry(words)
-    launcher, entrypoint = (words[:entry], words[entry]) if entry >= 0 else ([], None)
+def _entry_word(words: list[str]) -> str | None:
+    index = _entry_index(words)
+    return None if index is None else words[index]
+
+
+def _may_take_value(word: str) -> bool:
+    """Return whether a word is an option whose value may be the next word."""
+    return word.startswith("-") and "=" not in word
+
+
+def _split_at_entry(words: list[str], env: dict[str, str], origin: str) -> Command:
+    """Split words into launcher, entry point and flags. A `shardsmith ... --` among them is dropped."""
+    programs = [program(word) for word in words]
+    if "--" in words and "shardsmith" in programs:
+        words = [*words[: programs.index("shardsmith")], *words[words.index("--") + 1 :]]
+    entry = _entry_index(words)
+    if entry is None:
+        launcher = []
+        entrypoint = None
+        flags = list(words)
+    else:
+        launcher = words[:entry]
+        entrypoint = words[entry]
+        flags = words[entry + 1 :]
     return Command(
-        origin, launcher, entrypoint, words[entry + 1 :], env | launch_line.settings_in(launcher), set(), {}, []
+        origin=origin,
+        launcher=launcher,
+        entrypoint=entrypoint,
+        flags=flags,
+        env=env | launch_line.settings_in(launcher),
+        unresolved=set(),
+        files={},
+        unread=[],
     )
 
 
-def _stands_for_flags(word: str, before: list[str], memory: Memory) -> bool:
-    """`before` is the last flag, with its values so far."""
-    unknowns = memory.unknowns_in(word)
-    if any(one.holds_flags for one in unknowns) or (unknowns and re.match(r"--[\w-]*$", UNKNOWN.split(word)[0])):
+# From a script's words, which hold the markers of unknowns, to a Command
+
+
+class _SortedFlags(NamedTuple):
+    """A command's flags, sorted by how much of each could be worked out."""
+
+    words: list[str]  # of the flags whose names are known
+    unread: dict[str, str]  # by the shell text of an unknown set of flags: its cause
+    causes: dict[str, str]  # by flag: why its value is unknown
+
+
+def _stands_for_flags(word: str, last_flag: list[str], state: ShellState) -> bool:
+    """Guess whether a word's unknowns hide flags, and not just a value. `last_flag` comes with its values so far."""
+    unknowns = state.unknowns_in(word)
+    if not unknowns:
+        return False
+    is_name_unknown = re.match(r"--[\w-]*$", UNKNOWN.split(word)[0])
+    if is_name_unknown or any(unknown.holds_flags for unknown in unknowns):
         return True
     if not UNKNOWN.fullmatch(word):
         return False
-    has_its_value = not before or ((len(before) > 1 or "=" in before[0]) and not _TAKES_SEVERAL.match(before[0]))
-    return has_its_value or bool(unknowns[0].text.startswith("${") and _HOLDS_FLAGS.search(unknowns[0].text))
+    if not last_flag:
+        return True
+    has_a_value = len(last_flag) > 1 or "=" in last_flag[0]
+    if has_a_value and not _FLAG_WITH_SEVERAL_VALUES.match(last_flag[0]):
+        return True
+    expression = unknowns[0].text
+    return expression.startswith("${") and bool(_VARIABLE_OF_FLAGS.search(expression))
 
 
-def _spelled_out(started: Started, script: Script) -> Command:
-    memory, origin = script.memory, script.memory.origin
-    env, words = _leading_settings(started.words)
-    command = _split(words or started.words, started.env | env, origin)
-    groups: list[list[str]] = [[]]
-    unread, causes = {}, {}
+def _sort_flags(command: Command, state: ShellState) -> _SortedFlags:
+    flags = _SortedFlags(words=[], unread={}, causes={})
+    last_flag: list[str] = []
     for word in command.flags:
-        if _stands_for_flags(word, groups[-1], memory):
-            unread[memory.spelled(word)[:80]] = memory.unknowns_in(word)[0].cause
+        unknowns = state.unknowns_in(word)
+        if _stands_for_flags(word, last_flag, state):
+            flags.unread[state.spell_out(word)[:_UNREAD_EXCERPT_LENGTH]] = unknowns[0].cause
             continue
-        groups += [[]] * word.startswith("--")
-        groups[-1].append(word)
-        if cause := next((one.cause for one in memory.unknowns_in(word) if one.cause), None):
-            causes[memory.spelled(groups[-1][0].partition("=")[0])] = cause
-    unread |= {one.text: one.cause for one in memory.unknowns_in(command.entrypoint or "") if one.holds_flags}
-    for before, word in pairwise(["", *command.launcher]):
-        is_a_value = before.startswith("-") and "=" not in before and not memory.has_flags(word)
-        if UNKNOWN.fullmatch(word) and not is_a_value:
-            causes[f"the launcher's {memory.spelled(word)[:60]}"] = memory.unknowns_in(word)[0].cause
-    flags, on_the_line = [word for group in groups for word in group], set(words)
+        if word.startswith("--"):
+            last_flag = []
+        last_flag.append(word)
+        flags.words.append(word)
+        if causes := [unknown.cause for unknown in unknowns if unknown.cause]:
+            flags.causes[state.spell_out(last_flag[0].partition("=")[0])] = causes[0]
+    for unknown in state.unknowns_in(command.entrypoint or ""):
+        if unknown.holds_flags:
+            flags.unread[unknown.text] = unknown.cause
+    return flags
 
-    def is_spent(value: str) -> bool:
-        """Exported only to carry a part of the line into another shell."""
-        own = [word for word in value.split() if word.startswith("--")]
-        return bool(own) and on_the_line.issuperset(own)
 
-    def is_used(secret: str) -> bool:
-        return not UNKNOWN.search(secret) and any(secret in word for word in [*words, *started.env.values()])
+def _launcher_causes(launcher: list[str], state: ShellState) -> dict[str, str]:
+    """Return why each of the launcher's words is unknown, for those that are wholly so and are no option's value."""
+    causes = {}
+    for previous, word in pairwise(["", *launcher]):
+        is_value = _may_take_value(previous) and not state.has_flags(word)
+        if UNKNOWN.fullmatch(word) and not is_value:
+            causes[f"the launcher's {state.spell_out(word)[:EXCERPT_LENGTH]}"] = state.unknowns_in(word)[0].cause
+    return causes
 
-    of_moves = [word for move in started.moves for word in move.words]
-    warnings, remarks = list(dict.fromkeys(script.warnings))[:_MAX_NAMED], []
+
+def _warnings(script: Script, causes: Mapping[str, str]) -> tuple[str, ...]:
+    warnings = list(dict.fromkeys(script.warnings))[:_MAX_NAMED]
     if causes:
         named = some_of([f"{flag} ({cause})" for flag, cause in causes.items()], _MAX_NAMED)
-        warnings.insert(0, f"{origin}: only a shell could work out the value of {named}. {REMEDY}")
-    if memory.taken_as_unset:
-        unset = some_of([f"${name}" for name in memory.taken_as_unset], _MAX_NAMED)
-        remarks.append(f"{origin} is read with nothing given for {unset}.")
+        warnings.insert(0, f"{script.state.origin}: only a shell could work out the value of {named}. {REMEDY}")
+    return tuple(warnings)
+
+
+def _remarks(state: ShellState) -> tuple[str, ...]:
+    if not state.taken_as_unset:
+        return ()
+    unset = some_of([f"${name}" for name in state.taken_as_unset], _MAX_NAMED)
+    return (f"{state.origin} is read with nothing given for {unset}.",)
+
+
+def _env_to_keep(env: Mapping[str, str], words: list[str]) -> dict[str, str]:
+    """Drop the variables that are unknown, and those exported only to carry flags of the line into another shell."""
+    on_the_line = set(words)
+    kept = {}
+    for name, value in env.items():
+        flags = [word for word in value.split() if word.startswith("--")]
+        only_carries_flags = flags and on_the_line.issuperset(flags)
+        if not UNKNOWN.search(value) and not only_carries_flags:
+            kept[name] = value
+    return kept
+
+
+def _secrets_in_use(started: StartedCommand, words: list[str]) -> dict[str, str]:
+    """Return the secrets in the script's variables that reach the command's words or environment, with their names."""
+    texts = [*words, *started.env.values()]
+    return {
+        secret: name
+        for secret, name in secret_variables(started.variables).items()
+        if not UNKNOWN.search(secret) and any(secret in text for text in texts)
+    }
+
+
+def _spelled_out(started: StartedCommand, script: Script) -> Command:
+    """Turn one of a script's commands into a Command, with shell text in place of each unknown's marker."""
+    state = script.state
+
+    def spell_out_all(words: list[str]) -> list[str]:
+        return [state.spell_out(word) for word in words]
+
+    env, words = _split_leading_settings(started.words)
+    command = _split_at_entry(words or started.words, started.env | env, state.origin)
+    flags = _sort_flags(command, state)
+    causes = flags.causes | _launcher_causes(command.launcher, state)
+    folder_words = [word for change in started.folder_changes for word in change.words]
     return command._replace(
-        launcher=list(map(memory.spelled, command.launcher)),
-        entrypoint=command.entrypoint and memory.spelled(command.entrypoint),
-        flags=list(map(memory.spelled, flags)),
-        env={name: value for name, value in command.env.items() if not UNKNOWN.search(value) and not is_spent(value)},
-        unresolved={one.text for one in memory.unknowns_in("".join([*words, *of_moves]))},
+        launcher=spell_out_all(command.launcher),
+        entrypoint=None if command.entrypoint is None else state.spell_out(command.entrypoint),
+        flags=spell_out_all(flags.words),
+        env=_env_to_keep(command.env, words),
+        unresolved={unknown.text for unknown in state.unknowns_in("".join([*words, *folder_words]))},
         sbatch_lines=tuple(script.sbatch_lines),
-        moves=tuple(move._replace(words=list(map(memory.spelled, move.words))) for move in started.moves),
-        secrets={secret: name for secret, name in secret_variables(started.variables).items() if is_used(secret)},
-        files={memory.spelled(name): memory.spelled(text) for name, text in script.files.items()},
-        unread=list(unread.items()),
+        folder_changes=tuple(change._replace(words=spell_out_all(change.words)) for change in started.folder_changes),
+        secrets=_secrets_in_use(started, words),
+        files={state.spell_out(name): state.spell_out(text) for name, text in script.files.items()},
+        unread=list(flags.unread.items()),
         causes=causes,
         slurm=script.slurm,
-        warnings=tuple(warnings),
-        remarks=tuple(remarks),
+        warnings=_warnings(script, causes),
+        remarks=_remarks(state),
     )
 
 
-def _folder_after(moves: Sequence[Move]) -> str | None:
+def _folder_reached(current: Path | None, arguments: list[str]) -> Path | None:
+    """Return where a `cd` with these arguments leads. None stands for a folder that only a shell could tell."""
+    target = next((word for word in arguments if not word.startswith("-")), None)
+    if target is None or "$" in target or "`" in target:
+        return None
+    path = Path(target).expanduser()
+    if path.is_absolute():
+        return path
+    return None if current is None else current / path
+
+
+def _folder_after(changes: Sequence[FolderChange]) -> str | None:
     """Follow a script's changes of folder from where it is started. Return None where only a shell could."""
-    folders: list[Path | None] = [Path()]  # as `pushd` stacks them
-    for move in moves:
-        name, *words = move.words or [""]
+    stack: list[Path | None] = [Path()]  # as `pushd` keeps it
+    for change in changes:
+        name, *arguments = change.words or [""]
         if name == "popd":
-            folders = folders[:-1] or folders
-            continue
-        target = next((word for word in words if not word.startswith("-")), None)
-        reached = None
-        if target is not None and "$" not in target and "`" not in target:
-            path = Path(target).expanduser()
-            reached = path if path.is_absolute() else folders[-1] and folders[-1] / path
-        if name != "pushd":
-            folders.pop()
-        folders.append(reached)
-    return None if folders[-1] is None else str(folders[-1])
+            if len(stack) > 1:
+                stack.pop()
+        elif name == "pushd":
+            stack.append(_folder_reached(stack[-1], arguments))
+        else:
+            stack[-1] = _folder_reached(stack[-1], arguments)
+    return None if stack[-1] is None else str(stack[-1])

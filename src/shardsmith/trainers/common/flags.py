@@ -1,4 +1,7 @@
-"""Command-line flags as a list of words: reading them by name, and changing some while keeping the rest."""
+"""Command-line flags as a list of words: reading them by name, and changing some while keeping the rest.
+
+A flag's name has no leading hyphens, and underscores for the others: `--num-layers` is `num_layers`.
+"""
 
 import re
 import shlex
@@ -9,98 +12,142 @@ from shardsmith.errors import InputError
 from shardsmith.trainers.common.keys import normal
 
 # The few that upstream does not spell with hyphens throughout.
-_SPELLINGS = {
-    normal(flag): flag
-    for flag in (
-        *("--deepspeed_config", "--deepspeed_mpi", "--local_rank", "--profile_steps"),
-        *("--override-opt_param-scheduler", "--use-checkpoint-opt_param-scheduler"),
-    )
-}
+_IRREGULAR_FLAGS = (
+    "--deepspeed_config",
+    "--deepspeed_mpi",
+    "--local_rank",
+    "--profile_steps",
+    "--override-opt_param-scheduler",
+    "--use-checkpoint-opt_param-scheduler",
+)
+_IRREGULAR_SPELLINGS = {normal(flag): flag for flag in _IRREGULAR_FLAGS}
+_ACCUMULATING_FLAG = "train_range_to_skip"  # upstream gathers the values of all its repeats
 
 
 def spelled(name: str) -> str:
-    return _SPELLINGS.get(name, "--" + name.replace("_", "-"))
+    """Return the flag with this name, as Megatron spells it."""
+    return _IRREGULAR_SPELLINGS.get(name, "--" + name.replace("_", "-"))
 
 
 def grouped(words: Sequence[str]) -> list[list[str]]:
-    """Each flag with its values, after the words that come before any."""
+    """Group each flag with its values. The first group holds the words that come before any flag."""
     groups: list[list[str]] = [[]]
     for word in words:
-        groups += [[]] * bool(re.match(r"--[A-Za-z]", word))
+        if re.match(r"--[A-Za-z]", word):
+            groups.append([])
         groups[-1].append(word)
     return groups
 
 
-def _name(group: list[str]) -> str:
-    return normal(group[0].partition("=")[0])
+def _without_value(word: str) -> str:
+    return word.partition("=")[0]
+
+
+def _name(word: str) -> str:
+    return normal(_without_value(word))
 
 
 def _values(group: list[str]) -> list[str]:
-    return group[0].split("=", 1)[1:] + group[1:]
+    """Return a flag's values: the one after its `=`, if it has that, and then the words that follow it."""
+    flag, *following = group
+    _, equals, joined_value = flag.partition("=")
+    return [joined_value, *following] if equals else following
 
 
 def parse_flags(words: Sequence[str]) -> dict[str, Any]:
-    """A bare flag is True. As in argparse, the last of a repeated flag counts, unless upstream gathers them all."""
-    found: dict[str, list[str]] = {}
+    """Return each flag's value by name: True for a bare flag, a string for one value, and a list for several.
+
+    As in argparse, the last of a repeated flag counts, unless upstream gathers them all.
+    """
+    values_by_name: dict[str, list[str]] = {}
     for group in grouped(words)[1:]:
-        earlier = found.get(name, []) if (name := _name(group)) == "train_range_to_skip" else []
-        found[name] = earlier + _values(group)
-    return {name: values[0] if len(values) == 1 else values or True for name, values in found.items()}
+        name = _name(group[0])
+        earlier = values_by_name.get(name, []) if name == _ACCUMULATING_FLAG else []
+        values_by_name[name] = earlier + _values(group)
+    flags: dict[str, Any] = {}
+    for name, values in values_by_name.items():
+        if not values:
+            flags[name] = True
+        elif len(values) == 1:
+            flags[name] = values[0]
+        else:
+            flags[name] = values
+    return flags
 
 
 def respelled(words: Sequence[str]) -> list[str]:
-    """As Megatron's parser wants them."""
-    return [word for group in grouped(words)[1:] for word in [spelled(_name(group)), *_values(group)]]
-
-
-def _words(flag: str, value: Any) -> list[str]:
-    if value is None or isinstance(value, bool):
-        return [flag] if value else []
-    return [flag, *map(str, value if isinstance(value, list | tuple) else [value])]
-
-
-def with_flags(words: Sequence[str], changes: Mapping[str, Any]) -> list[str]:
-    """None and False remove a flag. A new one goes last."""
-    values, (result, *groups) = {normal(name): value for name, value in changes.items()}, grouped(words)
-    for group in groups:
-        result += _words(group[0].partition("=")[0], values[_name(group)]) if _name(group) in values else group
-    present = set(map(_name, groups))
-    for name, value in changes.items():
-        if normal(name) not in present:
-            result += _words(spelled(name), value)
+    """Return the flags as Megatron's parser wants them, without any words before the first."""
+    result = []
+    for group in grouped(words)[1:]:
+        result += [spelled(_name(group[0])), *_values(group)]
     return result
 
 
-def _place(words: Sequence[str], name: str) -> int | None:
-    places = [place for place, word in enumerate(words) if word.startswith("--") and _name([word]) == normal(name)]
-    return places[-1] if places else None
+def _flag_words(flag: str, value: Any) -> list[str]:
+    """Return the words that give a flag this value. True is the bare flag; None and False are no words."""
+    if value is None or value is False:
+        return []
+    if value is True:
+        return [flag]
+    values = value if isinstance(value, list | tuple) else [value]
+    return [flag, *map(str, values)]
+
+
+def with_flags(words: Sequence[str], changes: Mapping[str, Any]) -> list[str]:
+    """Return the words with these flags set. None and False remove a flag, and a new flag goes last."""
+    new_values = {normal(name): value for name, value in changes.items()}
+    result, *groups = grouped(words)
+    present = set()
+    for group in groups:
+        name = _name(group[0])
+        present.add(name)
+        if name in new_values:
+            result += _flag_words(_without_value(group[0]), new_values[name])
+        else:
+            result += group
+    for name, value in changes.items():
+        if normal(name) not in present:
+            result += _flag_words(spelled(name), value)
+    return result
+
+
+def _last_index(words: Sequence[str], name: str) -> int | None:
+    indices = [index for index, word in enumerate(words) if word.startswith("--") and _name(word) == normal(name)]
+    return indices[-1] if indices else None
 
 
 def value_of(words: Sequence[str], name: str) -> str | None:
-    """For a program whose flags are unknown, so that only the next word is taken to be a flag's value."""
-    if (place := _place(words, name)) is None:
+    """Return a flag's value, or None. The program's flags are unknown, so only one word is taken to be the value."""
+    index = _last_index(words, name)
+    if index is None:
         return None
-    following = [*words[place].split("=", 1)[1:], *words[place + 1 : place + 2], "--"][0]
-    return None if following.startswith("--") else following
+    values = _values(list(words[index : index + 2]))
+    if not values or values[0].startswith("--"):
+        return None
+    return values[0]
 
 
 def with_value(words: Sequence[str], flag: str, value: Any) -> list[str]:
-    """Sets that one word. None removes it with its flag."""
-    if (place := _place(words, flag)) is None:
-        return [*words, *_words(flag, value)]
-    end = place + 1 + ("=" not in words[place] and value_of(words, flag) is not None)
-    return [*words[:place], *_words(words[place].partition("=")[0], value), *words[end:]]
+    """Return the words with the one word of a flag's value replaced. None removes that word and its flag."""
+    index = _last_index(words, flag)
+    if index is None:
+        return [*words, *_flag_words(flag, value)]
+    has_separate_value = "=" not in words[index] and value_of(words, flag) is not None
+    end = index + 2 if has_separate_value else index + 1
+    return [*words[:index], *_flag_words(_without_value(words[index]), value), *words[end:]]
 
 
-def as_words(given: Any) -> list[str]:
-    """`backend.args`, before it has been validated."""
+def as_words(args: Any) -> list[str]:
+    """Return the words of a `backend.args` that has not been validated yet, and may be a line or a list."""
     try:
-        return shlex.split(given) if isinstance(given, str) else [str(word) for word in given or []]
+        if isinstance(args, str):
+            return shlex.split(args)
+        return [str(word) for word in args or []]
     except (ValueError, TypeError):
         raise InputError("backend.args should be a list of words, or a line whose quotes are closed.") from None
 
 
 def deepspeed_flag(words: Sequence[str]) -> str | None:
-    """The one that names a script's DeepSpeed JSON."""
+    """Return the name of the flag that gives a script its DeepSpeed JSON. Of several, that is the longest."""
     names = [name for name in parse_flags(words) if re.fullmatch("(deepspeed|ds)(_config.*)?", name)]
-    return next((name for name in sorted(names, key=len, reverse=True) if value_of(words, name)), None)
+    return max((name for name in names if value_of(words, name)), key=len, default=None)

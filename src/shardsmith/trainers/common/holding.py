@@ -1,4 +1,8 @@
-"""What all other trainers share in holding layout keys: how the user frees one, and what a checkpoint asks."""
+"""Layout keys that another trainer's job holds at fixed values, and where that job looks for its checkpoint.
+
+A tie is a hold on the keys whose change would alter what the job learns. The user frees such a key by listing it in
+`tune.space`. A checkpoint holds the keys that it needs in order to load.
+"""
 
 import re
 from pathlib import Path
@@ -13,20 +17,26 @@ _THIS_FOLDER = re.compile(r"^(\$PWD\b|\$\{PWD\}|\$\(pwd\)|`pwd`)")
 
 
 class Checkpoint(NamedTuple):
-    """What it takes to load a job's checkpoint."""
+    """A job's checkpoint, with the layout that it takes to load it."""
 
     values: Values  # that a layout must have
     conversion: str  # whole sentences, on how to load it in another layout
     folder: Path | None = None  # None for one that is not saved yet
 
     def as_hold(self) -> Hold:
+        """Return the hold that keeps a search to the layouts which can load this checkpoint."""
         where = f"the job's checkpoint in {self.folder}" if self.folder else "the job's checkpoints"
-        return Hold(self.values, f"no other layout can load {where}", self.conversion, is_for_checkpoint=True)
+        return Hold(
+            values=self.values,
+            cause=f"no other layout can load {where}",
+            remedy=self.conversion,
+            is_for_checkpoint=True,
+        )
 
 
 def unless_listed(tie: Hold, config: AnyConfig) -> Hold | None:
-    """The hold on those keys of a tie that the user has not listed in `tune.space`, if any are left."""
-    values = {key: own for key, own in tie.values.items() if getattr(config.tune.space, key) is None}
+    """Return the hold on those keys of a tie that the user has not listed in `tune.space`, if any are left."""
+    values = {key: held for key, held in tie.values.items() if getattr(config.tune.space, key) is None}
     if not values:
         return None
     settings = listed(f"tune.space.{key}" for key in values)
@@ -38,15 +48,19 @@ def unless_listed(tie: Hold, config: AnyConfig) -> Hold | None:
 
 
 def freed_sentence(tie: Hold, config: AnyConfig) -> str | None:
-    """Says that the user's `tune.space` lets the search change what is learned, if it does."""
-    freed = [key for key, own in tie.values.items() if set(getattr(config.tune.space, key) or []) - set(own)]
+    """Return the sentence that says that `tune.space` lets the search change what is learned, if it does."""
+    freed = []
+    for key, held in tie.values.items():
+        searched = getattr(config.tune.space, key) or []
+        if set(searched) - set(held):
+            freed.append(key)
     if not freed:
         return None
     return f"As tune.space asks, {listed(freed)} may change, and with that what the job learns: {tie.cause}."
 
 
 def layout_in_files(config: AnyConfig) -> dict[str, Any]:
-    """The layout keys that the job's own files state, whatever has been set over them."""
+    """Return the layout keys that the job's own files state, whatever has been set over them."""
     imported = config._imported
     if imported and imported.dialect:
         values = {key: imported.values.get(f"layout.{key}") for key in KEYS}
@@ -60,7 +74,7 @@ def layout_in_files(config: AnyConfig) -> dict[str, Any]:
 
 
 def job_path(config: AnyConfig, path: object) -> Path:
-    """Where a path in the job's own settings leads from the folder that it runs in."""
+    """Return where a path in the job's own settings leads from the folder that it runs in."""
     return Path(config.backend.workdir, Path(str(path)).expanduser())
 
 
@@ -70,11 +84,13 @@ class UnknownPathError(Exception):
 
 def checkpoint_path(config: AnyConfig, path: object) -> Path:
     """Find where a job looks for a checkpoint, from the folder to which its script has changed by then."""
-    start = config._imported.start_folder if config._imported else "."
+    start = config._imported.start_folder if config._imported else "."  # None where only a shell could tell
     written = str(path)
     if start == ".":
         written = _THIS_FOLDER.sub(".", written)
-    if "$" in written or "`" in written or (start is None and not Path(written).expanduser().is_absolute()):
+    if "$" in written or "`" in written:
+        raise UnknownPathError(written)
+    if start is None and not Path(written).expanduser().is_absolute():
         raise UnknownPathError(written)
     after_cd = job_path(config, Path(start or ".") / Path(written).expanduser())
     if after_cd.exists() or config.backend.workdir == ".":

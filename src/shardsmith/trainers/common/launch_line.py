@@ -5,80 +5,113 @@ import re
 import shlex
 import shutil
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
-SETTING = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
-# What decides which programs the trainer finds, and what only watches or pins it.
+SETTING = re.compile(r"(?P<name>[A-Za-z_]\w*)=(?P<value>.*)", re.DOTALL)
+# The programs that decide which other programs the trainer finds.
 ENVIRONMENTS = re.compile(
     r"docker|podman(-hpc)?|apptainer|singularity|enroot|shifter|conda|(micro)?mamba|uv|poetry|pixi"
 )
+# The programs that only watch the trainer, or pin it.
 _WATCHERS = re.compile(r"numactl|taskset|timeout|nsys|ncu|rocprof\w*|py-spy|sudo|ssh|ft_launcher|.*\.sh")
-_PYTHON = re.compile(r"python[\d.]*")
+# The programs and modules that start a process for each device.
 PROCESS_STARTERS = re.compile(
     r"torchrun|ft_launcher|deepspeed|ds|accelerate|torch\.distributed\.\w+|deepspeed\.launcher\.\w+"
 )
+_PYTHON = re.compile(r"python[\d.]*")
 _SHELL = re.compile(r"(ba|z|da)?sh")
+_MAX_SHEBANG_LENGTH = 4096
 
 
 def program(word: str) -> str:
-    return "" if word.startswith("-") or SETTING.match(word) else word.rpartition("/")[2]
+    """Return the program that a word would name, without its folder. It is empty for an option or a `NAME=value`."""
+    if word.startswith("-") or SETTING.match(word):
+        return ""
+    return word.rpartition("/")[2]
 
 
 def inner_shell(words: Sequence[str]) -> int | None:
-    """The place of the text that `bash -c` is given."""
-    is_in_shell = False
-    for place, word in enumerate(words[:-1]):
+    """Return the index of the text that a `bash -c` among the words is given, or None."""
+    is_among_shell_options = False
+    for index, word in enumerate(words[:-1]):
         if word.endswith(".py"):
             break
-        if is_in_shell and re.fullmatch(r"-[a-z]*c[a-z]*", word):
-            return place + 1
-        is_in_shell = bool(_SHELL.fullmatch(program(word))) or (is_in_shell and word.startswith(("-", "pipefail")))
+        if is_among_shell_options and re.fullmatch(r"-[a-z]*c[a-z]*", word):
+            return index + 1
+        if _SHELL.fullmatch(program(word)):
+            is_among_shell_options = True
+        elif not word.startswith(("-", "pipefail")):
+            is_among_shell_options = False
     return None
 
 
 def settings_in(words: Sequence[str]) -> dict[str, str]:
-    """The variables that `env`, a container's `-e` and mpirun's `-x` set."""
-    settings, takes_more = {}, False
-    for before, word in zip(["", *words], words, strict=False):
-        takes_one = before in ("-e", "--env", "-x") or word.startswith("--env=")
-        if (found := SETTING.fullmatch(word.removeprefix("--env="))) and (takes_more or takes_one):
-            settings[found[1]] = found[2]
-        else:
-            takes_more = program(word) == "env" or (takes_more and (word.startswith("-") or before == "-u"))
+    """Return the variables that `env`, a container's `-e` and mpirun's `-x` set."""
+    settings = {}
+    is_among_env_arguments = False
+    for previous, word in pairwise(["", *words]):
+        is_value_of_option = previous in ("-e", "--env", "-x") or word.startswith("--env=")
+        setting = SETTING.fullmatch(word.removeprefix("--env="))
+        if setting and (is_among_env_arguments or is_value_of_option):
+            settings[setting["name"]] = setting["value"]
+        elif program(word) == "env":
+            is_among_env_arguments = True
+        elif not word.startswith("-") and previous != "-u":
+            is_among_env_arguments = False
     return settings
 
 
-def passed_inside(wrappers: Sequence[str], exported: Mapping[str, str]) -> dict[str, str]:
-    """The environment of the program after them."""
-    if {"docker", "podman"} & set(map(program, wrappers)) or {"--cleanenv", "--containall"} & set(wrappers):
-        named = {word for before, word in pairwise(wrappers) if before in ("-e", "--env")}
-        exported = {name: value for name, value in exported.items() if name in named}
+def environment_inside(wrappers: Sequence[str], exported: Mapping[str, str]) -> dict[str, str]:
+    """Return the environment of the program that follows the wrappers. Some containers pass only what `-e` names."""
+    is_docker = any(program(word) in ("docker", "podman") for word in wrappers)
+    if is_docker or "--cleanenv" in wrappers or "--containall" in wrappers:
+        passed_names = {word for previous, word in pairwise(wrappers) if previous in ("-e", "--env")}
+        exported = {name: value for name, value in exported.items() if name in passed_names}
     return {**exported, **settings_in(wrappers)}
 
 
 def environments_in(launcher: Sequence[str]) -> list[str]:
+    """Name the containers and package environments that the launcher goes through, each once."""
     names = [name for name in map(program, launcher) if ENVIRONMENTS.fullmatch(name)]
-    options = [word.partition("=")[0] for word in launcher if word.startswith(("--container-image", "--environment"))]
-    return list(dict.fromkeys([*names, *(f"srun {option}" for option in options)]))
+    for word in launcher:
+        if word.startswith(("--container-image", "--environment")):
+            names.append(f"srun {word.partition('=')[0]}")
+    return list(dict.fromkeys(names))
 
 
 def watchers_in(launcher: Sequence[str]) -> list[str]:
-    return list(dict.fromkeys(filter(_WATCHERS.fullmatch, map(program, launcher))))
+    """Name the profilers, pinning tools and other wrappers that the launcher goes through, each once."""
+    names = [name for name in map(program, launcher) if _WATCHERS.fullmatch(name)]
+    return list(dict.fromkeys(names))
+
+
+def _is_python(word: str) -> bool:
+    return bool(_PYTHON.fullmatch(program(word)))
+
+
+def _interpreter_words(script: Path) -> list[str]:
+    """Return the words of a script's `#!` line, or none if they cannot be read."""
+    try:
+        with script.open(errors="replace") as file:
+            first_line = file.readline(_MAX_SHEBANG_LENGTH)
+            second_line = file.readline(_MAX_SHEBANG_LENGTH)
+        if second_line.startswith("'''exec'"):  # as pip starts a long path, or one with spaces
+            return shlex.split(second_line)
+        return shlex.split(first_line[2:]) if first_line.startswith("#!") else []
+    except (OSError, ValueError):
+        return []
 
 
 def python_in(launcher: Sequence[str], env: Mapping[str, str]) -> str | None:
-    """The one that the line would run on this machine, if that can be known."""
-    ours = [word for word in launcher if _PYTHON.fullmatch(program(word)) or PROCESS_STARTERS.fullmatch(program(word))]
-    if environments_in(launcher) or not ours or not (path := shutil.which(ours[0], path=env.get("PATH"))):
+    """Return the Python that the launcher would run on this machine, if that can be known."""
+    starters = [word for word in launcher if _is_python(word) or PROCESS_STARTERS.fullmatch(program(word))]
+    if not starters or environments_in(launcher):
         return None
-    if not _PYTHON.fullmatch(program(path)):
-        words: list[str] = []
-        with suppress(OSError, ValueError), Path(path).open(errors="replace") as file:
-            first, second = file.readline(4096), file.readline(4096)
-            # pip starts a long path, or one with spaces, from the second line.
-            words = shlex.split(second if second.startswith("'''exec'") else first[2:] * first.startswith("#!"))
-        named = next((word for word in words if _PYTHON.fullmatch(program(word))), "")
-        path = shutil.which(named, path=env.get("PATH"))
-    return path and os.path.abspath(path)  # noqa: PTH100  # a link is what makes it a virtual environment's
+    path = shutil.which(starters[0], path=env.get("PATH"))
+    if path and not _is_python(path):
+        interpreter = next(filter(_is_python, _interpreter_words(Path(path))), "")
+        path = shutil.which(interpreter, path=env.get("PATH"))
+    if not path:
+        return None
+    return os.path.abspath(path)  # noqa: PTH100  # not resolved, since a link is what makes it a virtual environment's

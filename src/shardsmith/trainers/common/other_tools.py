@@ -47,8 +47,8 @@ def refuse_tools_file(values: Mapping[str, Any], origin: str) -> None:
     """Refuse a file that has the keys of a tool that Shardsmith does not read."""
     if values.keys() >= {"model_type", "architectures"}:
         raise InputError(f"{origin} is a Hugging Face model's config. Name its folder in model.from_hf.")
-    for tool, marks in _TOP_LEVEL_KEYS.items():
-        if any(values.keys() >= keys for keys in marks):
+    for tool, key_sets in _TOP_LEVEL_KEYS.items():
+        if any(values.keys() >= keys for keys in key_sets):
             raise unknown_file(origin, tool)
 
 

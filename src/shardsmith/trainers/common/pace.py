@@ -5,47 +5,73 @@ import time
 from shardsmith.measurement import Status
 from shardsmith.trainers.common.trials import Limits
 
-STALL_SECONDS, STALL_STEPS = 30, 10  # a trial has hung after the longer of these without a step
-_FIRST_STEP_FACTOR = 20  # of the expected step time
-_SLOW_AFTER_ONE_STEP, _SLOW_AFTER_TWO = 2.0, 1.3  # times the best
+# A trial has hung when it goes without a step for the longer of these two.
+STALL_SECONDS = 30
+STALL_STEPS = 10  # times its longest step so far
+_FIRST_STEP_FACTOR = 20  # times the expected step time, which the first step is allowed on top of the start
+# A trial is clearly slow when its fastest timed step takes this many times as long as the best trial's.
+_SLOW_AFTER_ONE_STEP = 2.0
+_SLOW_AFTER_TWO_STEPS = 1.3
 
 
 class TrialEnded(Exception):
+    """Ends a trial early, with the status to record and the reason."""
+
     def __init__(self, status: Status, reason: str) -> None:
         super().__init__(reason)
         self.status = status
 
 
 class Pace:
-    """Only steps that update the weights count, as warm-up or as timed: one that overflows does less work."""
+    """Keeps a running trial's step times, and checks them against its limits.
+
+    Only steps that update the weights count, as warm-up or as timed, since a step that overflows does less work.
+    """
 
     def __init__(self, limits: Limits, start_seconds: float, warmup_steps: int, timed_steps: int) -> None:
-        self._limits, self._warmup_steps, self._timed_steps = limits, warmup_steps, timed_steps
-        self._started = self._last_step_at = time.monotonic()
-        self._patience = start_seconds + _FIRST_STEP_FACTOR * limits.expected_step_seconds
-        self._steps: list[float] = []
-        self._updates: list[float] = []
+        self._limits = limits
+        self._warmup_steps = warmup_steps
+        self._timed_steps = timed_steps
+        self._started_at = time.monotonic()
+        self._last_step_at = self._started_at
+        self._patience_seconds = start_seconds + _FIRST_STEP_FACTOR * limits.expected_step_seconds
+        self._step_seconds: list[float] = []  # of every step, by the clock or as reported, whichever is longer
+        self._update_figures: list[float] = []  # as reported
 
     @property
     def timings(self) -> list[float]:
-        return self._updates[self._warmup_steps :]
+        """The reported figures of the updates after the warm-up."""
+        return self._update_figures[self._warmup_steps :]
 
     def add_step(self, seconds: float, is_update: bool, is_time: bool = True) -> None:
-        """Another trainer's figure may not be a time, and may leave out its data loading, so the clock counts too."""
+        """Record a step's reported figure, and set how long to wait for the next step.
+
+        Another trainer's figure may not be a time, and may leave out its data loading, so the clock counts too.
+        """
         now = time.monotonic()
-        self._steps.append(max(seconds * is_time, (now - self._last_step_at) * bool(self._steps)))
-        self._updates += [seconds] * is_update
+        is_first = not self._step_seconds
+        reported_seconds = seconds if is_time else 0.0
+        clock_seconds = 0.0 if is_first else now - self._last_step_at  # the first would include the start
+        self._step_seconds.append(max(reported_seconds, clock_seconds))
+        if is_update:
+            self._update_figures.append(seconds)
         self._last_step_at = now
-        start_up = 0 if is_time or len(self._steps) > 1 else now - self._started
-        self._patience = max(STALL_SECONDS, STALL_STEPS * max(self._steps), start_up)
+        self._patience_seconds = max(STALL_SECONDS, STALL_STEPS * max(self._step_seconds))
+        if is_first and not is_time:  # all that is known of a step's time is that it fits in the time so far
+            self._patience_seconds = max(self._patience_seconds, now - self._started_at)
 
     def check(self) -> None:
-        now, limits, timings = time.monotonic(), self._limits, self.timings
+        """Raise TrialEnded if the trial is clearly slow, out of time or hung."""
+        now = time.monotonic()
+        limits = self._limits
+        timings = self.timings
         if limits.best_step_seconds and 0 < len(timings) < self._timed_steps:
             ratio = min(timings) / limits.best_step_seconds
-            if ratio > (_SLOW_AFTER_ONE_STEP if len(timings) == 1 else _SLOW_AFTER_TWO):
+            slow_ratio = _SLOW_AFTER_ONE_STEP if len(timings) == 1 else _SLOW_AFTER_TWO_STEPS
+            if ratio > slow_ratio:
                 raise TrialEnded("stopped", f"ended early, at {ratio:.1f} times the step time of the best so far")
-        if now - self._started > limits.max_seconds:
-            raise TrialEnded("timeout", f"out of time after {limits.max_seconds:.3g} s and {len(self._steps)} step(s)")
-        if now - self._last_step_at > self._patience:
-            raise TrialEnded("timeout", f"hung: no step for {self._patience:.3g} s, after {len(self._steps)} step(s)")
+        num_steps = len(self._step_seconds)
+        if now - self._started_at > limits.max_seconds:
+            raise TrialEnded("timeout", f"out of time after {limits.max_seconds:.3g} s and {num_steps} step(s)")
+        if now - self._last_step_at > self._patience_seconds:
+            raise TrialEnded("timeout", f"hung: no step for {self._patience_seconds:.3g} s, after {num_steps} step(s)")

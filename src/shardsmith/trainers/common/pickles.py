@@ -31,36 +31,39 @@ class Inert:
         return Inert()
 
     def append(self, _: object) -> None:
-        """A pickle fills a subclass of list with this."""
+        """Drop an item. A pickle calls this to fill a subclass of list."""
 
 
 class _InertUnpickler(pickle.Unpickler):
+    """Unpickles with `Inert` in place of every class and function, so that nothing is imported or run."""
+
     def find_class(self, module: str, name: str) -> type:
         return Inert
 
     def persistent_load(self, _: object) -> None:
-        """A tensor's storage is not read."""
+        """Leave a tensor's storage unread."""
 
 
 def fields_of(value: object) -> dict[Any, Any]:
-    """The items of a dict, or the attributes of an object. Anything else has none."""
+    """Return the items of a dict, or the attributes of an object. Anything else has none."""
     if isinstance(value, Inert):
         return value.attributes
     return value if isinstance(value, dict) else {}
 
 
 def _unpickled(file: IO[bytes]) -> object:
+    """Load a plain pickle, or the one inside the zip archive that `torch.save` writes."""
     if not zipfile.is_zipfile(file):
         file.seek(0)
         return _InertUnpickler(file).load()
-    with zipfile.ZipFile(file) as archive:  # as `torch.save` writes
+    with zipfile.ZipFile(file) as archive:
         (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
         with archive.open(name) as pickled:
             return _InertUnpickler(pickled).load()
 
 
 def read_pickle(path: Path, offset: int = 0, length: int | None = None) -> object:
-    """The object in a file, or in `length` bytes of it. It is None where that is missing or cannot be read."""
+    """Return the object in a file, or in `length` bytes of it from `offset`. Return None if that cannot be read."""
     try:
         with path.open("rb") as file:
             if length is None:
@@ -72,7 +75,7 @@ def read_pickle(path: Path, offset: int = 0, length: int | None = None) -> objec
 
 
 def distributed_entries(folder: Path) -> dict[str, dict[str, Any]]:
-    """By name, where `torch.distributed.checkpoint` has stored each entry: its relative_path, offset and length."""
+    """Return where `torch.distributed.checkpoint` has stored each entry, by name: relative_path, offset and length."""
     metadata = fields_of(read_pickle(folder / ".metadata"))
     places = fields_of(metadata.get("storage_data"))
     return {str(fields_of(index).get("fqn")): fields_of(place) for index, place in places.items()}

@@ -9,6 +9,7 @@ from shardsmith.architecture.stages import stage_layers
 from shardsmith.config.layout import Layout
 from shardsmith.trainers.common.trainer import FEW_LEVERS, Trainer
 
+# The values of layout keys that are offered by those of them that run on DeepSpeed's engine.
 ON_DEEPSPEED: dict[str, list[Any]] = FEW_LEVERS | {
     "shard_size": [None],
     "schedule": ["1f1b"],
@@ -18,25 +19,41 @@ ON_DEEPSPEED: dict[str, list[Any]] = FEW_LEVERS | {
 
 
 def width_violations(name: str, layout: Layout, shape: Shape, copies_kv_heads: bool = False) -> Iterator[Violation]:
-    parts = {
+    """Yield a violation for each width of the model that its ranks cannot share evenly. `name` is the trainer's."""
+    ranks_by_width = {
         "kv_heads": 1 if copies_kv_heads else layout.tp,
         "ffn_hidden": layout.expert_parts,
         "dense_ffn_hidden": layout.tp if shape.dense_layers else 1,
         "shared_ffn_hidden": layout.tp,
     }
-    for key, ranks in parts.items():
+    for key, ranks in ranks_by_width.items():
         if ranks > 1 and getattr(shape, key) % ranks:
             blamed = "tp" if ranks == layout.tp else "expert_tp"
             yield Violation(blamed, f"in {name}, {blamed} must divide model.{key} = {getattr(shape, key)}")
 
 
+def _recompute_violations(name: str, layout: Layout, shape: Shape) -> Iterator[Violation]:
+    """Yield a violation if the groups of layers that are recomputed together do not fit every stage."""
+    group_size = layout.recompute_layers
+    if group_size <= 1 or (layout.stage_split and layout.recompute_method == "block"):
+        return
+    stage_sizes = {len(stage) for stage in stage_layers(shape, layout.stages, by_cost=False) if stage}
+    is_uneven = layout.recompute_method == "uniform" and any(size % group_size for size in stage_sizes)
+    if group_size > min(stage_sizes) or is_uneven:
+        rule = f"it must fit the {min(stage_sizes)} layers of a stage; with uniform, evenly"
+        yield Violation("recompute_layers", f"in {name}, {rule}")
+
+
 class MegatronLike(Trainer):
+    """A trainer with the layout rules that Megatron's descendants share."""
+
     def mesh_violations(self, layout: Layout, work: Workload) -> Iterator[Violation]:
         yield from width_violations(self.name, layout, work.shape)
         if layout.expert_tp:
             yield Violation("expert_tp", f"{self.name} has no expert_tp")
 
     def stage_violations(self, layout: Layout, shape: Shape) -> Iterator[Violation]:
+        """Yield what keeps the trainer from splitting the model's layers into the layout's stages."""
         if shape.layers % layout.pp:
             yield Violation("pp", f"in {self.name}, pp must divide model.layers = {shape.layers}")
 
@@ -45,15 +62,12 @@ class MegatronLike(Trainer):
             yield Violation("micro_batch", f"interleaved needs a multiple of pp = {layout.pp} micro batches")
 
     def violations(self, layout: Layout, work: Workload) -> Iterator[Violation]:
-        shape, name = work.shape, self.name
+        shape = work.shape
         yield from self.key_violations(layout)
         yield from self.stage_violations(layout, shape)
-        if layout.sequence_parallel and shape.seq_len // layout.cp % layout.tp:
-            yield Violation("sequence_parallel", f"with it, {name} needs tp to divide a rank's part of a sequence")
-        if (group := layout.recompute_layers) > 1 and not (layout.stage_split and layout.recompute_method == "block"):
-            sizes = {len(stage) for stage in stage_layers(shape, layout.stages, by_cost=False) if stage}
-            if group > min(sizes) or (layout.recompute_method == "uniform" and any(size % group for size in sizes)):
-                fit = f"it must fit the {min(sizes)} layers of a stage; with uniform, evenly"
-                yield Violation("recompute_layers", f"in {name}, {fit}")
+        if layout.sequence_parallel and (shape.seq_len // layout.cp) % layout.tp:
+            rule = f"with it, {self.name} needs tp to divide a rank's part of a sequence"
+            yield Violation("sequence_parallel", rule)
+        yield from _recompute_violations(self.name, layout, shape)
         if layout.pp > 1 and layout.zero >= 2 and self.traits == "deepspeed":
             yield Violation("zero", "DeepSpeed's pipeline needs zero 0 or 1")

@@ -1,4 +1,4 @@
-"""A launch script, written back for the config's nodes and devices."""
+"""Writes a launch script back, resized for the config's nodes and devices."""
 
 import re
 from collections.abc import Iterator
@@ -16,10 +16,11 @@ _TOTAL_OPTION = r"--ntasks[= ]|-n ?|(?:--gpus[= ]|-G ?)(?:\S+:)?"
 
 
 def _with_count(line: str, option: str, counts: dict[int, int]) -> str:
-    """Replace the option's count in an #SBATCH line, if it is one of the old counts."""
+    """Replace the option's count in an #SBATCH line, if `counts` maps it to a new one."""
 
-    def replace(found: re.Match[str]) -> str:
-        return f"{found[1]}{counts.get(int(found[2]), found[2])}"
+    def replace(match: re.Match[str]) -> str:
+        typed_option, typed_count = match.groups()
+        return f"{typed_option}{counts.get(int(typed_count), typed_count)}"
 
     return re.sub(rf"(?<=\s)({option})(\d{{1,9}})(?![^\s,])", replace, line)
 
@@ -45,6 +46,7 @@ def _resized_sbatch_lines(command: Command, config: AnyConfig) -> tuple[str, ...
 
 
 def _resized_launcher(command: Command, config: AnyConfig) -> list[str]:
+    """Return the launcher's words, with the config's nodes and devices in those size options that it has."""
     launcher = command.launcher
     if not config.cluster.devices_per_node:
         return launcher
@@ -58,7 +60,8 @@ def _resized_launcher(command: Command, config: AnyConfig) -> list[str]:
 def script_text(command: Command, config: AnyConfig, secrets: Secrets) -> str:
     """Return the script that starts the command on the config's nodes and devices."""
     launcher = _resized_launcher(command, config)
-    return command._replace(launcher=launcher, sbatch_lines=_resized_sbatch_lines(command, config)).text(secrets)
+    sbatch_lines = _resized_sbatch_lines(command, config)
+    return command._replace(launcher=launcher, sbatch_lines=sbatch_lines).text(secrets)
 
 
 def script_remarks(command: Command, config: AnyConfig) -> Iterator[str]:

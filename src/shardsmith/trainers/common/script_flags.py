@@ -8,6 +8,7 @@ from shardsmith.config.settings import AnyConfig
 from shardsmith.trainers.common.flags import parse_flags, value_of, with_flags, with_value
 from shardsmith.trainers.common.holding import job_path
 
+# Each of these matches the name of a flag. "There" is the path that is the flag's value.
 _WRITES_THERE = re.compile(
     r"""out(put)?(_?file)? | save(_?(to|model))? | ckpt | checkpoints? | logs? | (log|metrics|results?)_?file
     | tensorboard
@@ -19,19 +20,20 @@ _WRITES_THERE = re.compile(
 _READS_THERE = re.compile(r"(^|_)(load|init|initial|pretrained|from|base|ref|teacher|input|source|data|restore)_")
 _MAY_DO_BOTH = re.compile(r"model_?(dir|folder|root)")
 _RESUMES_THERE = re.compile(r"resume.*|(load|restore)(_(dir|path|from|ckpt|checkpoint)\w*)?")
-_IS_NO_PATH = re.compile(r"[-+]?[\d.]*\d(e-?\d+)?|true|false|none", re.IGNORECASE)
-_SWITCHED_OFF = re.compile(
+_REMOVED_IN_TRIALS = re.compile(
     r"""resume.* | push_to_hub | with_tracking | load_best_model_at_end | overwrite_cache
     | (use|enable|with|log_to)_(wandb|comet|mlflow|neptune|clearml|swanlab)""",
     re.VERBOSE,
 )
 _SAVING_PERIOD = re.compile(r"(save|checkpoint(ing)?|ckpt)_(steps|interval|every\w*|freq(uency)?)")
+
+_IS_NO_PATH = re.compile(r"[-+]?[\d.]*\d(e-?\d+)?|true|false|none", re.IGNORECASE)  # matches a value
 _NEVER = 10**9  # steps. The flag stays, since the script may require it, or save often by default
 _SILENT_VALUES = {"report_to": "none", "save_strategy": "no"}  # of transformers' Trainer
 
 
 def _path_of(args: list[str], flag: str) -> str | None:
-    """The flag's value, if that may be a path outside a trial's folder, which a template calls `{dir}`."""
+    """Return the flag's value, if that may be a path outside a trial's folder, which a template calls `{dir}`."""
     value = value_of(args, flag)
     if not value or _IS_NO_PATH.fullmatch(value) or "{dir}" in value:
         return None
@@ -43,7 +45,7 @@ def _is_written(flag: str) -> bool:
 
 
 def checkpoint_paths(args: list[str]) -> list[str]:
-    """The paths in which the script may keep a checkpoint to go on from. Those that it resumes from come first."""
+    """Return the paths in which the script may keep a checkpoint. Those that it resumes from come first."""
     flags = list(parse_flags(args))
     resuming = [flag for flag in flags if _RESUMES_THERE.fullmatch(flag)]
     saving = [flag for flag in flags if _is_written(flag) or _MAY_DO_BOTH.fullmatch(flag)]
@@ -51,21 +53,25 @@ def checkpoint_paths(args: list[str]) -> list[str]:
     return [path for path in paths if path]
 
 
-def _copied(source: Path, copy: Path) -> Path:
-    """Without the run's folder, which may lie inside it."""
-    if source.is_dir():
-        inside = {str(one) for one in copy.resolve().parents}
-        shutil.copytree(source.resolve(), copy, ignore=lambda at, names: [n for n in names if f"{at}/{n}" in inside])
-    return copy
+def _copy_folder(source: Path, copy: Path) -> None:
+    """Copy a folder, if it is there. The run's folder may lie inside it, and is left out."""
+    if not source.is_dir():
+        return
+    around_the_copy = {str(folder) for folder in copy.resolve().parents}
+
+    def names_to_skip(folder: str, names: list[str]) -> list[str]:
+        return [name for name in names if f"{folder}/{name}" in around_the_copy]
+
+    shutil.copytree(source.resolve(), copy, ignore=names_to_skip)
 
 
 def kept_to_the_trial(config: AnyConfig, folder: Path) -> tuple[list[str], list[Path]]:
-    """The script's arguments, changed to upload nothing and write into `folder`, and the copies made there."""
+    """Return the script's arguments, changed to upload nothing and write into `folder`, and the copies made there."""
     args = config.backend.args
     copies = []
     for flag in parse_flags(args):
         path = _path_of(args, flag)
-        if _SWITCHED_OFF.fullmatch(flag):
+        if _REMOVED_IN_TRIALS.fullmatch(flag):
             while flag in parse_flags(args):  # it may be repeated
                 args = with_value(args, flag, None)
         elif flag in _SILENT_VALUES:
@@ -73,8 +79,10 @@ def kept_to_the_trial(config: AnyConfig, folder: Path) -> tuple[list[str], list[
         elif _SAVING_PERIOD.fullmatch(flag) and value_of(args, flag):
             args = with_value(args, flag, _NEVER)
         elif path and _MAY_DO_BOTH.fullmatch(flag):
-            copies.append(_copied(job_path(config, path), folder / flag))
-            args = with_value(args, flag, copies[-1])
+            copy = folder / flag
+            _copy_folder(job_path(config, path), copy)
+            copies.append(copy)
+            args = with_value(args, flag, copy)
         elif path and _is_written(flag):
             args = with_value(args, flag, folder / flag)
     return args, copies

@@ -1,426 +1,666 @@
-"""The commands that a script would start, found without running any of it."""
+"""Finds the commands that a bash script would start, without running any of it.
 
+This file follows the script's commands, redirections and functions. The rest of the reader is in:
+
+- `shell_syntax`: parsing
+- `shell_values`: variables, and the unknowns that only a shell could work out
+- `shell_words`, `shell_sums` and `shell_conditions`: expansions, arithmetic and tests
+- `shell_builtins`: assignments, and commands whose effect follows from their words
+- `shell_flow`: branches and loops
+"""
+
+import functools
 import os
 import re
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from shardsmith.config.secrets import MARK, as_word, secret_variables
 from shardsmith.errors import InputError
 from shardsmith.trainers.common import shell_builtins as builtins
-from shardsmith.trainers.common.launch_line import inner_shell, passed_inside
+from shardsmith.trainers.common.launch_line import environment_inside, inner_shell
 from shardsmith.trainers.common.launch_sizes import sbatch_lines, sbatch_variables, slurm_variables
 from shardsmith.trainers.common.shell_builtins import ASSIGNMENT, NAME
-from shardsmith.trainers.common.shell_conditions import Test
-from shardsmith.trainers.common.shell_flow import Flow, Jump, Outcome, Work
+from shardsmith.trainers.common.shell_conditions import Condition, Outcome
+from shardsmith.trainers.common.shell_flow import Action, Flow, Jump
 from shardsmith.trainers.common.shell_syntax import Source
-from shardsmith.trainers.common.shell_values import REMEDY, UNKNOWN, Memory, Variable, items_of
+from shardsmith.trainers.common.shell_values import EXCERPT_LENGTH, REMEDY, UNKNOWN, ShellState, Variable, items_of
 
 if TYPE_CHECKING:
     from tree_sitter import Node
 
-_SPACE_AFTER_BACKSLASH = re.compile(r"(?m)(?<!\\)\\(?:[ \t]++(?:#.*)?|#.*)$")
-_ONLY_TOOLS = re.compile(r"activate|conda|bashrc|profile|modules|setvars")
+_TEXT_AFTER_BACKSLASH = re.compile(r"(?m)(?<!\\)\\(?:[ \t]++(?:#.*)?|#.*)$")  # spaces or a comment
+_SETS_UP_TOOLS = re.compile(r"activate|conda|bashrc|profile|modules|setvars")  # and so sets nothing that we need
+_COMMAND_SUBSTITUTION = re.compile(r"\$\((?!\()|`")
 _REDIRECTS = ("file_redirect", "heredoc_redirect", "herestring_redirect")
-_MOVES = "<cd>"  # a variable that no script can name, so that subshells and branches treat the folder as any other
+_TRANSPARENT_PREFIXES = ("time", "exec", "builtin", "$")  # the last is a pasted prompt
+_IMPLIED_OPTIONS = {"export": "gx", "readonly": "gr"}  # as `declare` would take them
+# Holds the indices of the folder changes in force. No script can name this variable, and since it is one, subshells
+# and branches treat the working folder as they treat any other.
+_FOLDER_CHANGES = "<cd>"
+
+IsWanted = Callable[[list[str]], bool]  # says whether a command with these words is to be reported
+_Output = list[str | None]  # what each command has printed. None where only running it would tell
 
 
-class Move(NamedTuple):
+class FolderChange(NamedTuple):
     """A change of the working folder."""
 
     words: list[str]  # of a `cd`, `pushd` or `popd`. Empty where only a shell could tell whether there is one
     depth: int = 0  # how many `bash -c` it is inside
-    held: tuple[str, ...] = ()  # what was left to a shell, and is already in a variable by then
+    evaluated_before: tuple[str, ...] = ()  # expressions left to a shell, whose values are in variables by then
 
 
-class Started(NamedTuple):
+@dataclass
+class StartedCommand:
+    """A command that the script would start. Its words and values may hold the markers of unknowns."""
+
     words: list[str]
-    env: dict[str, str]  # exported, or set in front of it
-    moves: list[Move]  # on the way to it
-    variables: dict[str, str]  # also those that are not exported
+    env: dict[str, str] = field(default_factory=dict)  # exported, or set in front of it
+    folder_changes: list[FolderChange] = field(default_factory=list)  # on the way to it
+    variables: dict[str, str] = field(default_factory=dict)  # also those that are not exported
 
 
-class Script(NamedTuple):
-    commands: list[Started]
-    files: dict[str, str]  # that it writes
-    warnings: list[str]
-    slurm: dict[str, str]  # the variables that follow from its #SBATCH lines
-    memory: Memory  # which knows the unknowns in those
-    sbatch_lines: list[str]
+@dataclass
+class Script:
+    """What reading a script has shown."""
+
+    state: ShellState  # which knows what the markers in the other fields stand for
+    commands: list[StartedCommand] = field(default_factory=list)  # only the wanted ones
+    files: dict[str, str] = field(default_factory=dict)  # that it writes: their texts, by name
+    warnings: list[str] = field(default_factory=list)
+    sbatch_lines: list[str] = field(default_factory=list)
+    slurm: dict[str, str] = field(default_factory=dict)  # the variables that follow from its #SBATCH lines
+
+
+@dataclass
+class _Redirections:
+    """What a command's redirections amount to. The grammar also hangs on one whatever follows it on the line."""
+
+    stdin: str | None = None  # from a here-document or a here-string
+    stdout_file: str | None = None
+    appends: bool = False
+    later_arguments: list["Node"] = field(default_factory=list)
+    later_commands: list[tuple[str, "Node | None"]] = field(default_factory=list)  # each after its `&&`, `||` or `|`
+
+
+def _joined(output: _Output) -> str | None:
+    """Return all that was printed, or None if any of it is unknown."""
+    return None if None in output else "".join(map(str, output))
+
+
+def _with_options(variable: Variable, options: str) -> Variable:
+    """Give a variable the type and attributes that the letters of `declare`'s options ask for."""
+    if "A" in options and not isinstance(variable.value, dict):
+        variable = variable._replace(value={})
+    elif "a" in options and not variable.value:
+        variable = variable._replace(value=())
+    if "x" in options:
+        variable = variable._replace(is_exported="n" not in options)
+    if "i" in options:
+        variable = variable._replace(is_integer=True)
+    return variable
 
 
 class _Shell(Flow):
-    def __init__(self, origin: str, is_wanted: Callable[[list[str]], bool]) -> None:
+    """Follows a script's commands, and gathers in `script` those that are wanted."""
+
+    def __init__(self, origin: str, is_wanted: IsWanted) -> None:
         super().__init__(origin, self._output_of)
-        self.script, self._is_wanted = Script([], {}, [], {}, self.memory, []), is_wanted
+        self.script = Script(self.state)
+        self._is_wanted = is_wanted
         self._functions: dict[str, tuple[Source, Node]] = {}
-        self._shadowed: list[dict[str, Variable]] = []  # by each running function's locals
-        self._wrappers: list[str] = []  # in front of the `bash -c` that we are in
-        self._output: list[str | None] | None = None  # what is printed, where that matters
-        self._last: Started | None = None  # which a line that begins with a flag continues
-        self._exports_all = False
-        self._moves: list[Move] = []  # all that were met. The variable `_MOVES` has the numbers of those in force
-        self._depth = 0  # of `bash -c`
+        self._shadowed: list[dict[str, Variable]] = []  # for each running function, the variables that its locals hide
+        self._wrappers: list[str] = []  # the words in front of the `bash -c` that we are in
+        self._inner_shell_depth = 0
+        self._output: _Output | None = None  # None where what is printed does not matter
+        self._last_started: StartedCommand | None = None  # which a line that begins with a flag continues
+        self._exports_all = False  # after `set -a`
+        self._folder_changes: list[FolderChange] = []  # all that were met, in force or not
         self._handlers |= {
-            **dict.fromkeys(("command", "redirected_statement", "unset_command", "list", "pipeline"), self._redirected),
+            "command": self._redirected,
+            "unset_command": self._redirected,
+            "redirected_statement": self._redirected,
+            "list": self._redirected,
+            "pipeline": self._redirected,
             "variable_assignment": self._assignment,
             "declaration_command": self._declaration,
-            "function_definition": self._define,
+            "function_definition": self._define_function,
         }
 
     def _warn(self, sentence: str) -> None:
-        self.script.warnings.append(f"{self.memory.origin}, {self._place}: {sentence}")
+        self.script.warnings.append(f"{self.state.origin}, {self._place}: {sentence}")
+
+    # Output, pipelines and lists
 
     @contextmanager
-    def _printing_to(self, output: list[str | None] | None) -> Iterator[None]:
-        before, self._output = self._output, output
+    def _printing_to(self, output: _Output | None) -> Iterator[None]:
+        outer_output = self._output
+        self._output = output
         try:
             yield
         finally:
-            self._output = before
+            self._output = outer_output
 
     def _output_of(self, text: str) -> str | None:
-        output: list[str | None] = []
+        """Return the value of `$(text)`, or None where only a shell could tell."""
+        output: _Output = []
         with self._printing_to(output):
-            self._apart(lambda: self.run_text(text, self._place))
-        return None if None in output or text.lstrip().startswith("<") else "".join(map(str, output)).rstrip("\n")
+            self._in_subshell(lambda: self.run_text(text, self._place))
+        printed = _joined(output)
+        reads_a_file = text.lstrip().startswith("<")
+        return None if printed is None or reads_a_file else printed.rstrip("\n")
 
-    def _pipeline(self, node: "Node", redirects: Sequence["Node"] = ()) -> Outcome:
-        """What goes in at the start is not followed through."""
-        for part in [part for part in self._source.parts(node) if part.is_named]:
+    def _pipeline(self, node: "Node", redirects: Sequence["Node"]) -> Outcome:
+        """Run each command of a pipeline in a subshell. What passes between them is not followed."""
+        for part in self._source.parts(node):
+            if not part.is_named:
+                continue
+            is_last = part.end_byte == node.end_byte
             with self._printing_to(None):
-                self._apart(lambda: self._redirected(part, redirects if part.end_byte == node.end_byte else ()))  # noqa: B023
+                self._in_subshell(functools.partial(self._redirected, part, redirects if is_last else ()))
         if self._output is not None:
             self._output.append(None)
         return None
 
     def _list(self, node: "Node", redirects: Sequence["Node"]) -> Outcome:
-        """The grammar hangs the last command's redirections on the whole list."""
-        about = self._source.between(node.start_byte, min(node.children[0].end_byte, node.start_byte + 60))
-        links: list[tuple[str, Node, Sequence[Node]]] = []
+        """Run `a && b || c`. The grammar nests it leftwards, and hangs the last command's redirections on the whole."""
+        excerpt_end = min(node.children[0].end_byte, node.start_byte + EXCERPT_LENGTH)
+        left_text = self._source.between(node.start_byte, excerpt_end)
+        links: list[tuple[str, Action]] = []  # from right to left
         while node.type == "list":
-            left, sign, right = self._source.parts(node)
-            links.append((sign.type, right, () if links else redirects))
-            node = left
+            node, operator, right = self._source.parts(node)
+            is_last = not links
+            links.append((operator.type, functools.partial(self._redirected, right, redirects if is_last else ())))
         outcome = self._run(node)
-        for kind, right, own in reversed(links):
-            outcome = self._link(outcome, kind, lambda: self._redirected(right, own), about)  # noqa: B023
+        for operator_text, run_right in reversed(links):
+            outcome = self._and_or(outcome, operator_text, run_right, left_text)
         return outcome
 
-    def _link(self, outcome: Outcome, sign: str, work: Work, about: str) -> Outcome:
-        """In `mkdir out && cd out`, the first command is taken to succeed as far as the folder goes."""
-        moves = [self.memory.variable(_MOVES)]
+    def _and_or(self, left_outcome: Outcome, operator: str, right: Action, left_text: str) -> Outcome:
+        """Run the right side of `&&` or `||`. In `mkdir out && cd out`, the folder is taken to change for certain."""
+        folder_before = self.state.variable(_FOLDER_CHANGES)
+        folder_after = folder_before
 
-        def noting_the_folder() -> Outcome:
-            result = work()
-            moves.append(self.memory.variable(_MOVES))
-            return result
+        def run_right() -> Outcome:
+            nonlocal folder_after
+            outcome = right()
+            folder_after = self.state.variable(_FOLDER_CHANGES)
+            return outcome
 
-        result = super()._link(outcome, sign, noting_the_folder, about)
-        if sign == "&&" and moves[-1] != moves[0]:
-            self.memory.variables[_MOVES] = moves[-1]
-        return result
+        outcome = super()._and_or(left_outcome, operator, run_right, left_text)
+        if operator == "&&" and folder_after != folder_before:
+            self.state.variables[_FOLDER_CHANGES] = folder_after
+        return outcome
 
-    def _move(self, words: list[str]) -> None:
-        memory = self.memory
-        values = [item for name in memory.variables for item in items_of(memory.get(name))]
-        held = dict.fromkeys(one.text for one in memory.unknowns_in("".join(values)))
-        memory.set(_MOVES, (*items_of(memory.get(_MOVES)), str(len(self._moves))))
-        self._moves.append(Move(words, self._depth, tuple(held)))
+    # Variables and functions
 
-    def _assignment(self, node: "Node", declare: Callable[[str], None] = lambda name: None) -> Outcome:
-        if not (found := ASSIGNMENT.fullmatch(self._text(node))):
+    def _assignment(self, node: "Node", declare: Callable[[str], None] | None = None) -> Outcome:
+        """Run `name=value`. `declare` is called with the name after the value is expanded, and before it is set."""
+        assignment = ASSIGNMENT.fullmatch(self._text(node))
+        if not assignment:
             raise self._source.refusal(node)
-        name, index, adds, typed = found.groups()
-        value: str | tuple[str, ...]
-        if (last := self._source.parts(node)[-1]).type == "array":
-            value = tuple(self._words.fields(self._source.words(self._source.parts(last)[1:-1])))
-        else:
-            value = self._words.text("".join(self._source.words([last])) if last.type == "string" else typed)
-        declare(name)
-        builtins.assign(self.memory, name, value, bool(adds), index and self._words.text(index))
+        name = assignment["name"]
+        value = self._assigned_value(self._source.parts(node)[-1], assignment["value"])
+        if declare:
+            declare(name)
+        subscript = assignment["subscript"]
+        if subscript:
+            subscript = self._expander.text(subscript)
+        builtins.assign(self.state, name, value, appends=bool(assignment["plus"]), subscript=subscript)
         if self._exports_all:
-            self.memory.variables[name] = self.memory.variable(name)._replace(is_exported=True)
-        return None if re.search(r"\$\((?!\()|`", typed) and UNKNOWN.search("".join(value)) else True
+            self.state.export(name)
+        runs_unknown_command = _COMMAND_SUBSTITUTION.search(assignment["value"]) and UNKNOWN.search("".join(value))
+        return None if runs_unknown_command else True
+
+    def _assigned_value(self, node: "Node", typed: str) -> str | tuple[str, ...]:
+        if node.type == "array":
+            items = self._source.parts(node)[1:-1]  # without the parentheses
+            return tuple(self._expander.fields(self._source.words(items)))
+        if node.type == "string":
+            typed = "".join(self._source.words([node]))
+        return self._expander.text(typed)
 
     def _declaration(self, node: "Node") -> Outcome:
+        """Run `declare`, `typeset`, `local`, `export` or `readonly`."""
         keyword, *parts = self._source.parts(node)
-        memory, names = self.memory, []
-        plain = self._words.fields(self._source.words(part for part in parts if part.type != "variable_assignment"))
-        options = {"export": "gx", "readonly": "gr"}.get(keyword.type, "")
-        options += "".join(word[1:] for word in plain if word.startswith("-"))
+        assignments = [part for part in parts if part.type == "variable_assignment"]
+        others = [part for part in parts if part.type != "variable_assignment"]
+        words = self._expander.fields(self._source.words(others))
+        options = _IMPLIED_OPTIONS.get(keyword.type, "")
+        options += "".join(word[1:] for word in words if word.startswith("-"))
+        declared_names = []
 
         def declare(name: str) -> None:
-            if self._shadowed and "g" not in options and name not in self._shadowed[-1]:
-                self._shadowed[-1][name] = memory.variable(name)
-                memory.variables[name] = Variable("", memory.variable(name).is_exported)
-            one = memory.variable(name)
-            if "A" in options and not isinstance(one.value, dict):
-                one = one._replace(value={})
-            elif "a" in options and not one.value:
-                one = one._replace(value=())
-            is_exported = "n" not in options if "x" in options else one.is_exported
-            memory.variables[name] = one._replace(is_exported=is_exported, is_integer=one.is_integer or "i" in options)
-            names.append(name)
+            self._declare(name, options)
+            declared_names.append(name)
 
-        for part in parts:
-            if part.type == "variable_assignment":
-                self._assignment(part, declare)
-        for word in plain:
-            if found := ASSIGNMENT.fullmatch(word):
-                declare(found[1])
-                builtins.assign(memory, found[1], found[4], bool(found[3]), found[2])
+        for part in assignments:
+            self._assignment(part, declare)
+        for word in words:
+            if assignment := ASSIGNMENT.fullmatch(word):  # one that was quoted, or came from an expansion
+                name, subscript, plus, value = assignment.groups()
+                declare(name)
+                builtins.assign(self.state, name, value, appends=bool(plus), subscript=subscript)
             elif NAME.fullmatch(word) and "f" not in options:
                 declare(word)
-        for name in names:
-            if keyword.type != "export" and re.search("[nlu]", options):
-                if "n" in options:
-                    self._warn(f"what is set through the reference {name} is not followed. {REMEDY}")
-                memory.forget(name, f"`{keyword.type} -{options}` on {self._place} is not worked out here")
-            if "r" in options:
-                memory.variables[name] = memory.variable(name)._replace(is_readonly=True)
+        for name in declared_names:
+            self._finish_declaring(name, keyword.type, options)
         return True
 
-    def _define(self, node: "Node") -> Outcome:
-        name, body = node.child_by_field_name("name"), node.child_by_field_name("body")
-        if name is None or body is None:
+    def _declare(self, name: str, options: str) -> None:
+        """Give a variable its scope and attributes. Inside a function it is local, unless the options have `g`."""
+        state = self.state
+        if self._shadowed and "g" not in options and name not in self._shadowed[-1]:
+            outer = state.variable(name)
+            self._shadowed[-1][name] = outer
+            state.variables[name] = Variable("", is_exported=outer.is_exported)
+        state.variables[name] = _with_options(state.variable(name), options)
+
+    def _finish_declaring(self, name: str, keyword: str, options: str) -> None:
+        """Apply the options that act once a variable has its value. References and changes of case make it unknown."""
+        state = self.state
+        if keyword != "export" and re.search("[nlu]", options):
+            if "n" in options:
+                self._warn(f"what is set through the reference {name} is not followed. {REMEDY}")
+            state.forget(name, f"`{keyword} -{options}` on {self._place} is not worked out here")
+        if "r" in options:
+            state.variables[name] = state.variable(name)._replace(is_readonly=True)
+
+    def _define_function(self, node: "Node") -> Outcome:
+        name_node = node.child_by_field_name("name")
+        body = node.child_by_field_name("body")
+        if name_node is None or body is None:
             raise self._source.refusal(node)
-        if self._forks and self._text(name) in self._functions:
-            self._warn(f"only a shell could tell which {self._text(name)}() is meant, so this is taken. {REMEDY}")
-        self._functions[self._text(name)] = self._source, body
+        name = self._text(name_node)
+        if self._undecided_depth and name in self._functions:
+            self._warn(f"only a shell could tell which {name}() is meant, so this is taken. {REMEDY}")
+        self._functions[name] = (self._source, body)
         return True
 
-    def _call(self, words: list[str]) -> Outcome:
-        memory, doubt = self.memory, self.memory.doubt
-        self._shadowed.append({"@": memory.variable("@")})
-        memory.variables["@"] = Variable(tuple(words[1:]))
+    def _call_function(self, name: str, arguments: list[str]) -> Outcome:
+        state = self.state
+        outer_skip_cause = state.skip_cause
+        self._shadowed.append({"@": state.variable("@")})
+        state.variables["@"] = Variable(tuple(arguments))
         try:
-            with memory.nested():
-                outcome = self._run_in(*self._functions[words[0]])
+            with state.nested():
+                outcome = self._run_in(*self._functions[name])
         except Jump as jump:
-            if jump.kind != "return":
+            if jump.keyword != "return":
                 raise
             outcome = jump.outcome
         finally:
-            memory.variables.update(self._shadowed.pop())
-        outcome, memory.doubt = outcome if memory.doubt == doubt else None, doubt
-        return outcome
+            state.variables.update(self._shadowed.pop())
+        may_have_returned_early = state.skip_cause != outer_skip_cause
+        state.skip_cause = outer_skip_cause
+        return None if may_have_returned_early else outcome
 
-    def _redirected(self, node: "Node", outer: Sequence["Node"] = ()) -> Outcome:
-        """The grammar also hangs on a redirection whatever follows it on the line."""
-        source, parts = self._source, self._source.parts(node)
-        redirects = [*(part for part in parts if part.type in _REDIRECTS), *outer]
+    # Redirections
+
+    def _redirected(self, node: "Node", outer_redirects: Sequence["Node"] = ()) -> Outcome:
+        """Run a statement with its redirections, and with those that the grammar has hung on a node around it."""
+        parts = self._source.parts(node)
+        redirects = [part for part in parts if part.type in _REDIRECTS]
+        redirects += outer_redirects
         if node.type == "redirected_statement":
-            return True if parts[0].type in _REDIRECTS else self._redirected(parts[0], redirects)
-        if node.type in ("list", "pipeline"):
-            return self._list(node, outer) if node.type == "list" else self._pipeline(node, outer)
-        given, target, adds, sequel = None, None, False, []
-        more: list[Node] = []
-        for redirect in redirects:
-            inside = source.parts(redirect)
-            sign = next(part.type for part in inside if not part.is_named)
-            if redirect.type == "heredoc_redirect":
-                given = self._document(inside)
-                redirects += [part for part in inside if part.type in _REDIRECTS]
-                more += redirect.children_by_field_name("argument")
-                sequel = [(part.type, part.next_named_sibling) for part in inside if part.type in ("&&", "||")]
-                sequel += [("|", part) for part in inside if part.type == "pipeline"]
-            elif redirect.type == "herestring_redirect":
-                given = self._words.text(self._text(inside[-1])) + "\n"
-            elif places := redirect.children_by_field_name("destination"):
-                typed = source.words(places)
-                more += [one for one in places if one.start_byte >= places[0].start_byte + len(typed[0].encode())]
-                if sign in (">", ">>", "&>", ">|") and self._text(inside[0]) in (sign, "1"):
-                    target, adds = self._words.text(typed[0]), sign == ">>"
-        output: list[str | None] = []
-        with self._printing_to(self._output if target is None else output):
-            is_simple = node.type in ("command", "unset_command")
-            outcome = self._simple([*parts, *more], given) if is_simple else self._run(node)
-        if target is not None:
-            self._write(target, output, adds)
-        for sign, after in sequel:
-            if after and sign == "|":
-                self._run(after)
-            elif after:
-                outcome = self._link(outcome, sign, lambda: self._run(after), self._text(node))  # noqa: B023
+            has_no_command = parts[0].type in _REDIRECTS
+            return True if has_no_command else self._redirected(parts[0], redirects)
+        if node.type == "list":
+            return self._list(node, outer_redirects)
+        if node.type == "pipeline":
+            return self._pipeline(node, outer_redirects)
+
+        redirections = self._read_redirections(redirects)
+        file_output: _Output = []
+        with self._printing_to(self._output if redirections.stdout_file is None else file_output):
+            if node.type in ("command", "unset_command"):
+                outcome = self._simple_command([*parts, *redirections.later_arguments], redirections.stdin)
+            else:
+                outcome = self._run(node)
+        if redirections.stdout_file is not None:
+            self._write_file(redirections.stdout_file, _joined(file_output), redirections.appends)
+        return self._run_later_commands(node, outcome, redirections)
+
+    def _run_later_commands(self, node: "Node", outcome: Outcome, redirections: _Redirections) -> Outcome:
+        """Run what follows the start of a here-document on its line, and return the outcome of the whole line."""
+        for operator, command in redirections.later_commands:
+            if command is None:
+                continue
+            if operator == "|":
+                self._run(command)
+            else:
+                outcome = self._and_or(outcome, operator, functools.partial(self._run, command), self._text(node))
         return outcome
 
-    def _document(self, parts: list["Node"]) -> str:
-        typed = {part.type: part for part in parts}
-        if "heredoc_body" not in typed:
+    def _read_redirections(self, redirects: list["Node"]) -> _Redirections:
+        redirections = _Redirections()
+        pending = list(redirects)
+        for redirect in pending:  # which grows, since a here-document holds the redirections after it
+            parts = self._source.parts(redirect)
+            if redirect.type == "heredoc_redirect":
+                self._read_here_document(redirect, parts, redirections)
+                pending += [part for part in parts if part.type in _REDIRECTS]
+            elif redirect.type == "herestring_redirect":
+                redirections.stdin = self._expander.text(self._text(parts[-1])) + "\n"
+            else:
+                self._read_file_redirect(redirect, parts, redirections)
+        return redirections
+
+    def _read_here_document(self, redirect: "Node", parts: list["Node"], redirections: _Redirections) -> None:
+        redirections.stdin = self._here_document_text(parts)
+        redirections.later_arguments += redirect.children_by_field_name("argument")
+        redirections.later_commands = [
+            (part.type, part.next_named_sibling) for part in parts if part.type in ("&&", "||")
+        ]
+        redirections.later_commands += [("|", part) for part in parts if part.type == "pipeline"]
+
+    def _here_document_text(self, parts: list["Node"]) -> str:
+        by_type = {part.type: part for part in parts}
+        if "heredoc_body" not in by_type:
             return ""
-        body = self._text(typed["heredoc_body"])
-        body = re.sub(r"(?m)^\t+", "", body) if "<<-" in typed else body
-        is_literal = re.search(r"['\"\\]", self._text(typed["heredoc_start"]))
-        return body if is_literal else self._words.text(body.replace('\\"', '\\\\"'), is_quoted=True)
+        body = self._text(by_type["heredoc_body"])
+        if "<<-" in by_type:
+            body = re.sub(r"(?m)^\t+", "", body)
+        has_quoted_delimiter = re.search(r"['\"\\]", self._text(by_type["heredoc_start"]))
+        if has_quoted_delimiter:
+            return body
+        # It expands as if in double quotes, except that a backslash before a quote stays.
+        return self._expander.text(body.replace('\\"', '\\\\"'), is_quoted=True)
 
-    def _write(self, name: str, output: list[str | None], adds: bool) -> None:
-        files = self.script.files
-        before, text = files.pop(name, None), "".join(map(str, output))
-        if None in output or (adds and before is None) or (self._forks and before not in (None, text)):
+    def _read_file_redirect(self, redirect: "Node", parts: list["Node"], redirections: _Redirections) -> None:
+        destinations = redirect.children_by_field_name("destination")
+        if not destinations:
             return
-        files[name] = str(before) * adds + text
-        self.memory.spend(len(files[name]))
+        typed_file = self._source.words(destinations)[0]
+        file_end = destinations[0].start_byte + len(typed_file.encode())
+        redirections.later_arguments += [node for node in destinations if node.start_byte >= file_end]
+        operator = next(part.type for part in parts if not part.is_named)
+        is_of_stdout = operator in (">", ">>", "&>", ">|") and self._text(parts[0]) in (operator, "1")
+        if is_of_stdout:
+            redirections.stdout_file = self._expander.text(typed_file)
+            redirections.appends = operator == ">>"
 
-    def _simple(self, parts: list["Node"], given: str | None) -> Outcome:
-        settings = [part for part in parts if part.type == "variable_assignment"]
+    def _write_file(self, name: str, text: str | None, appends: bool) -> None:
+        """Record what the script writes to a file. A file whose content only a shell could tell is forgotten."""
+        files = self.script.files
+        old_text = files.pop(name, None)
+        if text is None or (self._undecided_depth and old_text not in (None, text)):
+            return
+        if appends:
+            if old_text is None:
+                return
+            text = old_text + text
+        files[name] = text
+        self.state.spend(len(text))
+
+    # Commands
+
+    def _simple_command(self, parts: list["Node"], stdin: str | None) -> Outcome:
+        """Expand a command's words and run it. The assignments in front of it hold only while it runs."""
+        state = self.state
+        assignments = [part for part in parts if part.type == "variable_assignment"]
         typed = self._source.words(part for part in parts if part.type not in ("variable_assignment", *_REDIRECTS))
         if any(part.type == "subshell" for part in parts[1:]):
             if typed[0] != "time":
                 raise self._source.refusal(parts[-1])
             return self._run(parts[-1])
-        self.memory.spend(sum(map(len, typed)))
-        place, words = self._place, self._words.fields(typed)
-        while words[:1] in (["time"], ["exec"], ["builtin"], ["$"]):  # the last is a pasted prompt
+        state.spend(sum(map(len, typed)))
+        place = self._place  # which a command substitution may move
+        words = self._expander.fields(typed)
+        while words and words[0] in _TRANSPARENT_PREFIXES:
             words = words[1:]
-        before = {
-            found[0]: self.memory.variable(found[0]) for one in settings if (found := NAME.match(self._text(one)))
-        }
-        for setting in settings:
-            self._assignment(setting)
+        old_variables = self._assign_all(assignments)
         if not words:
             return True
-        self.memory.variables.update({name: self.memory.variable(name)._replace(is_exported=True) for name in before})
+        for name in old_variables:
+            state.export(name)
         self._place = place
         try:
-            return self._call(words) if words[0] in self._functions else self._command(words, given)
+            if words[0] in self._functions:
+                return self._call_function(words[0], words[1:])
+            return self._builtin_or_program(words, stdin)
         finally:
-            self.memory.variables.update(before)
+            state.variables.update(old_variables)
 
-    def _command(self, words: list[str], given: str | None) -> Outcome:
-        memory, (name, *rest) = self.memory, words
+    def _assign_all(self, assignments: list["Node"]) -> dict[str, Variable]:
+        """Run assignments, and return their variables as they were before."""
+        old_variables = {}
+        for assignment in assignments:
+            if name := NAME.match(self._text(assignment)):
+                old_variables[name[0]] = self.state.variable(name[0])
+        for assignment in assignments:
+            self._assignment(assignment)
+        return old_variables
+
+    def _builtin_or_program(self, words: list[str], stdin: str | None) -> Outcome:
+        state = self.state
+        name, *arguments = words
         match name:
             case ":" | "true" | "false":
                 return name != "false"
             case "test" | "[":
-                return Test(rest[: -1 if name == "[" else None], False, memory, self._words).outcome()
+                tokens = arguments[:-1] if name == "[" else arguments
+                return Condition(tokens, state, self._expander, is_double_bracket=False).outcome()
             case "eval":
-                if (given_by := memory.unknowns_in("".join(rest)[:1])) and not _ONLY_TOOLS.search(given_by[0].text):
-                    self._warn(f"whatever this eval sets is missed, since {given_by[0].cause}. {REMEDY}")
-                return self.run_text(" ".join(rest), self._place)
+                return self._eval(arguments)
             case "cd" | "pushd" | "popd":
-                self._move(words)
-                return self._program(words[:1], given)
+                self._change_folder(words)
+                return self._program([name], stdin)
             case "let":
-                return [None, *map(self._sum, rest)][-1]
+                return self._let(arguments)
             case "unset":
-                builtins.unset(memory, rest)
+                builtins.unset(state, arguments)
             case "set":
-                self._exports_all = {"-a": True, "+a": False}.get("".join(rest[:1]), self._exports_all)
-                if "--" in rest:
-                    memory.set("@", tuple(rest[rest.index("--") + 1 :]))
+                self._set(arguments)
             case "shift":
-                count = int(rest[0]) if rest and re.fullmatch(r"\d{1,9}", rest[0]) else 1
-                memory.set("@", tuple(items_of(memory.get("@"))[count:]))
-            case "getopts" if not memory.get("@"):
+                self._shift(arguments)
+            case "getopts" if not state.get("@"):
                 return False
-            case "read" | "mapfile" | "readarray" | "getopts" | "printf" if name != "printf" or rest[:1] == ["-v"]:
-                return builtins.read(memory, words, given, self._place)
-            case "source" | "." if rest:
-                if not _ONLY_TOOLS.search(rest[0]):
-                    self._warn(f"{memory.spelled(rest[0])} is not read, so whatever it sets is missed. {REMEDY}")
+            case "read" | "mapfile" | "readarray" | "getopts":
+                return builtins.read(state, words, stdin, self._place)
+            case "printf" if arguments[:1] == ["-v"]:
+                return builtins.read(state, words, stdin, self._place)
+            case "source" | "." if arguments:
+                self._warn_of_sourcing(arguments[0])
                 return None
-            case "exit" if not self._forks and not memory.doubt and not self.script.commands and self._output is None:
-                self._warn(f"with no arguments and no environment, bash would stop here. The rest is read. {REMEDY}")
-            case "break" | "continue" if rest not in ([], ["1"]):
-                raise InputError(f"{memory.origin}, {self._place}: `{name}` of an outer loop is not followed. {REMEDY}")
             case "exit" | "return" | "break" | "continue":
-                raise Jump(name, (rest == ["0"] if rest[0].isdecimal() else None) if rest else self._outcome)
+                self._jump(name, arguments)
             case _:
-                return self._program(words, given)
+                return self._program(words, stdin)
         return True
 
-    def _program(self, words: list[str], given: str | None) -> Outcome:
-        memory, last = self.memory, self._last
+    def _eval(self, arguments: list[str]) -> Outcome:
+        leading_unknowns = self.state.unknowns_in("".join(arguments)[:1])
+        if leading_unknowns and not _SETS_UP_TOOLS.search(leading_unknowns[0].text):
+            self._warn(f"whatever this eval sets is missed, since {leading_unknowns[0].cause}. {REMEDY}")
+        return self.run_text(" ".join(arguments), self._place)
+
+    def _change_folder(self, words: list[str]) -> None:
+        state = self.state
+        all_values = "".join(item for name in state.variables for item in items_of(state.get(name)))
+        expressions = dict.fromkeys(unknown.text for unknown in state.unknowns_in(all_values))
+        in_force = items_of(state.get(_FOLDER_CHANGES))
+        state.set(_FOLDER_CHANGES, (*in_force, str(len(self._folder_changes))))
+        change = FolderChange(words=words, depth=self._inner_shell_depth, evaluated_before=tuple(expressions))
+        self._folder_changes.append(change)
+
+    def _let(self, expressions: list[str]) -> Outcome:
+        outcome = None
+        for expression in expressions:
+            outcome = self._arithmetic(expression)
+        return outcome
+
+    def _set(self, arguments: list[str]) -> None:
+        """Follow `set -a`, `set +a` and `set -- ARGUMENTS`. Other options are passed over."""
+        if arguments and arguments[0] in ("-a", "+a"):
+            self._exports_all = arguments[0] == "-a"
+        if "--" in arguments:
+            self.state.set("@", tuple(arguments[arguments.index("--") + 1 :]))
+
+    def _shift(self, arguments: list[str]) -> None:
+        count = int(arguments[0]) if arguments and re.fullmatch(r"\d{1,9}", arguments[0]) else 1
+        self.state.set("@", tuple(items_of(self.state.get("@"))[count:]))
+
+    def _warn_of_sourcing(self, file: str) -> None:
+        if not _SETS_UP_TOOLS.search(file):
+            self._warn(f"{self.state.spell_out(file)} is not read, so whatever it sets is missed. {REMEDY}")
+
+    def _jump(self, keyword: str, arguments: list[str]) -> None:
+        """Raise a `Jump`, except for an `exit` that surely comes before any wanted command, as in a check of usage."""
+        surely_runs = not self._undecided_depth and not self.state.skip_cause
+        if keyword == "exit" and surely_runs and not self.script.commands and self._output is None:
+            self._warn(f"with no arguments and no environment, bash would stop here. The rest is read. {REMEDY}")
+            return
+        if keyword in ("break", "continue") and arguments not in ([], ["1"]):
+            where = f"{self.state.origin}, {self._place}"
+            raise InputError(f"{where}: `{keyword}` of an outer loop is not followed. {REMEDY}")
+        if not arguments:
+            raise Jump(keyword, self._last_outcome)
+        if arguments[0].isdecimal():
+            raise Jump(keyword, outcome=arguments == ["0"])
+        raise Jump(keyword, outcome=None)
+
+    def _program(self, words: list[str], stdin: str | None) -> Outcome:
+        """Note what a program prints or writes, and follow it further. Only a shell could tell whether it succeeds."""
         if self._output is not None:
-            self._output.append(None if self._forks else builtins.printed(memory, words, given))
+            self._output.append(None if self._undecided_depth else builtins.output_of(self.state, words, stdin))
         if words[0] in ("echo", "printf"):
             return True
-        if words[0] == "tee" and given is not None:
-            self._write(words[-1], [given], "-a" in words)
-        if last and re.match(r"--\w", words[0]):
-            if not last.words[0].startswith("--"):
-                self._warn("bash would end the command before this line, but its flags are read as part of it.")
-            last.words.extend(words)
-            if self._is_wanted(words) and not any(last is one for one in self.script.commands[-1:]):
-                self._keep(last)
-        elif (at := inner_shell(words)) is not None:
-            self.run_inside(words[:at], words[at], words[at + 1 :])
-        elif given is not None and words[0] == "sbatch":
-            self.script.sbatch_lines.extend(sbatch_lines(given))
-            self.script.slurm.update(sbatch_variables(given) | slurm_variables(words))
-            memory.variables.update({name: Variable(value) for name, value in self.script.slurm.items()})
-            self.run_inside([], given, [])
-        elif given is not None and re.fullmatch(r"(.*/)?(ba)?sh", words[-1]):
-            self.run_inside([*words, "-c"], given, [])
-        else:
-            self._last = Started([*self._wrappers, *words], {}, [], {})
-            if self._is_wanted(self._last.words):
-                self._keep(self._last)
+        if words[0] == "tee" and stdin is not None:
+            self._write_file(words[-1], stdin, appends="-a" in words)
+        self._start(words, stdin)
         return None
 
-    def _keep(self, started: Started) -> None:
-        memory = self.memory
-        started.env.update(memory.exported())
-        started.variables.update({name: v.value for name, v in memory.variables.items() if isinstance(v.value, str)})
-        numbers = items_of(memory.get(_MOVES))
-        started.moves[:] = [self._moves[int(number)] if number.isdecimal() else Move([]) for number in numbers]
-        self.script.commands.append(started)
+    def _start(self, words: list[str], stdin: str | None) -> None:
+        """Read on inside a program that is another shell, and record any other program that is wanted."""
+        if self._last_started and re.match(r"--\w", words[0]):
+            self._continue_command(self._last_started, words)
+        elif (text_index := inner_shell(words)) is not None:
+            self.run_inner_shell(words[:text_index], words[text_index], words[text_index + 1 :])
+        elif stdin is not None and words[0] == "sbatch":
+            self._submit(words, stdin)
+        elif stdin is not None and re.fullmatch(r"(.*/)?(ba)?sh", words[-1]):
+            self.run_inner_shell([*words, "-c"], stdin, [])
+        else:
+            self._last_started = StartedCommand([*self._wrappers, *words])
+            if self._is_wanted(self._last_started.words):
+                self._record(self._last_started)
 
-    def run_inside(self, wrappers: list[str], text: str, arguments: list[str]) -> None:
-        """In another shell, which sees only what is exported."""
-        memory = self.memory
-        outside, wrapped = memory.variables, self._wrappers
-        inherited = {name: one for name, one in outside.items() if name.startswith("SLURM_") or name == _MOVES}
-        passed = {name: Variable(value, True) for name, value in passed_inside(wrappers, memory.exported()).items()}
-        memory.variables = ChainMap(inherited | passed | {"@": Variable(tuple(arguments[1:]))})
-        memory.set("0", arguments[0] if arguments else "bash")
-        self._wrappers = [*wrapped, *wrappers]
-        depth = self._depth
+    def _continue_command(self, command: StartedCommand, flags: list[str]) -> None:
+        """Add a line of flags to the command before it, whose backslash was probably forgotten."""
+        if not command.words[0].startswith("--"):
+            self._warn("bash would end the command before this line, but its flags are read as part of it.")
+        command.words.extend(flags)
+        recorded = self.script.commands
+        is_recorded = bool(recorded) and recorded[-1] is command
+        if self._is_wanted(flags) and not is_recorded:
+            self._record(command)
+
+    def _submit(self, words: list[str], job_script: str) -> None:
+        """Read the script that `sbatch` takes from a here-document, with the variables that Slurm would set."""
+        self.script.sbatch_lines.extend(sbatch_lines(job_script))
+        self.script.slurm.update(sbatch_variables(job_script) | slurm_variables(words))
+        self.state.variables.update({name: Variable(value) for name, value in self.script.slurm.items()})
+        self.run_inner_shell([], job_script, [])
+
+    def _record(self, command: StartedCommand) -> None:
+        """Add a command to the script's, with the variables and the folder that it starts with."""
+        state = self.state
+        command.env.update(state.exported())
+        for name, variable in state.variables.items():
+            if isinstance(variable.value, str):
+                command.variables[name] = variable.value
+        command.folder_changes = [
+            self._folder_changes[int(index)] if index.isdecimal() else FolderChange(words=[])
+            for index in items_of(state.get(_FOLDER_CHANGES))
+        ]
+        self.script.commands.append(command)
+
+    def run_inner_shell(self, wrappers: list[str], text: str, arguments: list[str]) -> None:
+        """Follow `WRAPPERS TEXT ARGUMENTS`, whose wrappers end in `bash -c`. That shell sees only what is exported."""
+        state = self.state
+        outer_variables = state.variables
+        outer_wrappers = self._wrappers
+        outer_depth = self._inner_shell_depth
+        variables = {
+            name: variable
+            for name, variable in outer_variables.items()
+            if name.startswith("SLURM_") or name == _FOLDER_CHANGES
+        }
+        for name, value in environment_inside(wrappers, state.exported()).items():
+            variables[name] = Variable(value, is_exported=True)
+        variables["@"] = Variable(tuple(arguments[1:]))
+        state.variables = ChainMap(variables)
+        state.set("0", arguments[0] if arguments else "bash")
+        self._wrappers = [*outer_wrappers, *wrappers]
         if wrappers:
-            self._depth += 1
+            self._inner_shell_depth += 1
         try:
-            self._apart(lambda: self.run_text(text, self._place))
+            self._in_subshell(lambda: self.run_text(text, self._place))
         finally:
-            memory.variables, self._wrappers, self._last = outside, wrapped, None
-            self._depth = depth
+            state.variables = outer_variables
+            self._wrappers = outer_wrappers
+            self._inner_shell_depth = outer_depth
+            self._last_started = None
 
 
-def _start(origin: str, is_wanted: Callable[[list[str]], bool], text: str, variables: Mapping[str, Variable]) -> _Shell:
+def _refuse_markers_in(text: str, origin: str) -> None:
+    """Refuse a text that holds the characters which the reader uses for its own ends."""
     if UNKNOWN.search(text) or "\0" in text:
         raise InputError(f"{origin} holds characters that are not text.")
-    shell = _Shell(origin, is_wanted)
-    shell.memory.variables.update(variables)
-    return shell
 
 
-def read_script(text: str, origin: str, is_wanted: Callable[[list[str]], bool]) -> Script:
-    known = {**(slurm := sbatch_variables(text)), "0": origin, "BASH_SOURCE": origin}
+def _mend_pasted_text(text: str) -> tuple[str, int | None]:
+    """Undo what copying from a web page does to a script: other line ends and spaces, and text after a backslash.
+
+    Return the mended text, and the number of the first line whose backslash was mended, if any was.
+    """
+    lines = text.replace("\r\n", "\n").replace("\N{NO-BREAK SPACE}", " ").split("\n")
+    mended_lines = []
+    first_mended = None
+    for number, line in enumerate(lines, 1):
+        is_comment = line.lstrip().startswith("#")
+        mended = line if is_comment else _TEXT_AFTER_BACKSLASH.sub(r"\\", line)
+        if mended != line and first_mended is None:
+            first_mended = number
+        mended_lines.append(mended)
+    return "\n".join(mended_lines), first_mended
+
+
+def read_script(text: str, origin: str, is_wanted: IsWanted) -> Script:
+    """Read a script as bash would run it with no arguments and no environment. `origin` is its name."""
+    _refuse_markers_in(text + origin, origin)
+    slurm = sbatch_variables(text)
+    variables = {**slurm, "0": origin, "BASH_SOURCE": origin}
     for secret, name in secret_variables(os.environ).items():
         if as_word(f"{MARK}{name}{MARK}") in text:  # as a script that we wrote refers to a secret
-            known[name] = secret
-    shell = _start(origin, is_wanted, text + origin, {name: Variable(value) for name, value in known.items()})
+            variables[name] = secret
+    shell = _Shell(origin, is_wanted)
+    shell.state.variables.update({name: Variable(value) for name, value in variables.items()})
     shell.script.slurm.update(slurm)
     shell.script.sbatch_lines.extend(sbatch_lines(text))
-    lines = text.replace("\r\n", "\n").replace("\N{NO-BREAK SPACE}", " ").split("\n")  # as web pages give them
-    mended = [line if line.lstrip().startswith("#") else _SPACE_AFTER_BACKSLASH.sub(r"\\", line) for line in lines]
-    if text.startswith("#!") and mended != lines:
-        number = next(at for at, (one, other) in enumerate(zip(lines, mended, strict=True), 1) if one != other)
+    mended_text, mended_line = _mend_pasted_text(text)
+    if text.startswith("#!") and mended_line is not None:
         shell.script.warnings.append(
-            f"{origin}, line {number}: what follows the \\ is skipped, which bash would not do."
+            f"{origin}, line {mended_line}: what follows the \\ is skipped, which bash would not do."
         )
     with suppress(Jump):
-        shell.run_text("\n".join(mended))
+        shell.run_text(mended_text)
     return shell.script
 
 
 def read_inner_shell(
-    words: list[str], at: int, origin: str, is_wanted: Callable[[list[str]], bool], env: Mapping[str, str]
+    words: list[str], text_index: int, origin: str, is_wanted: IsWanted, env: Mapping[str, str]
 ) -> Script:
-    """Of a line whose word `at` is the text of a `bash -c`."""
-    variables = {name: Variable(value, True) for name, value in env.items() if not UNKNOWN.search(value)}
-    shell = _start(origin, is_wanted, "".join(words), variables)
-    shell.run_inside(words[:at], words[at], words[at + 1 :])
+    """Read a launch line whose word at `text_index` is the text of a `bash -c`, in the environment `env`."""
+    _refuse_markers_in("".join(words), origin)
+    shell = _Shell(origin, is_wanted)
+    for name, value in env.items():
+        if not UNKNOWN.search(value):
+            shell.state.variables[name] = Variable(value, is_exported=True)
+    shell.run_inner_shell(words[:text_index], words[text_index], words[text_index + 1 :])
     return shell.script

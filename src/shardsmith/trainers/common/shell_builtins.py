@@ -3,74 +3,105 @@
 import posixpath
 import re
 
-from shardsmith.trainers.common.shell_sums import add_up
-from shardsmith.trainers.common.shell_values import UNKNOWN, Memory, Value, Variable, items_of
+from shardsmith.trainers.common.shell_conditions import Outcome
+from shardsmith.trainers.common.shell_sums import evaluate
+from shardsmith.trainers.common.shell_values import UNKNOWN, ShellState, Value, Variable, items_of
 
-ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(?:\[([^]]*)\])?(\+?)=(.*)", re.DOTALL)
+ASSIGNMENT = re.compile(r"(?P<name>[A-Za-z_]\w*)(?:\[(?P<subscript>[^]]*)\])?(?P<plus>\+?)=(?P<value>.*)", re.DOTALL)
 NAME = re.compile(r"[A-Za-z_]\w*")
+_KEYED_ITEM = re.compile(r"\[(?P<key>.*?)\]=(?P<value>.*)", re.DOTALL)
+_WORD_OF_EXPR = re.compile(r"0|-?[1-9]\d*|[-+*/%()]")
+_BOUND_OF_SEQ = re.compile(r"\d{1,4}")
 
 
-def assign(memory: Memory, name: str, value: Value, adds: bool = False, index: str | None = None) -> None:
-    variable = memory.variable(name)
-    before = memory.get(name) if adds or index is not None else None
-    if isinstance(value, str) and index is None and isinstance(variable.value, tuple | dict):
-        before, index = memory.get(name), "0"
-    if isinstance(value, str) and index is not None:
-        _assign_item(memory, name, before, index, value, adds)
-    elif isinstance(value, str):
-        start = "".join(items_of(before))
-        memory.set(name, add_up(f"{start or 0}+({value})", memory) if variable.is_integer else start + value)
-    elif isinstance(variable.value, dict):
-        pairs = [re.fullmatch(r"\[(.*?)\]=(.*)", item, re.DOTALL) for item in value]
-        memory.set(name, (variable.value if adds else {}) | {pair[1]: pair[2] for pair in pairs if pair})
-    elif any(re.match(r"\[\w+\]=", item) for item in value):
-        memory.forget(name, f"the items of {name} are given by number", memory.has_flags(" ".join(value)))
+def assign(state: ShellState, name: str, value: str | tuple[str, ...], appends: bool, subscript: str | None) -> None:
+    """Carry out `name=value`, or its forms with `+=`, a subscript, or an array as the value."""
+    variable = state.variable(name)
+    old_value = state.get(name) if appends or subscript is not None else None
+    if isinstance(value, tuple):
+        _assign_array(state, name, old_value, value, appends)
+    elif subscript is not None:
+        _assign_item(state, name, old_value, subscript, value, appends)
+    elif isinstance(variable.value, tuple | dict):  # a string goes into an array's item 0
+        _assign_item(state, name, state.get(name), "0", value, appends)
     else:
-        memory.set(name, (*items_of(before), *value))
+        start = "".join(items_of(old_value))
+        state.set(name, evaluate(f"{start or 0}+({value})", state) if variable.is_integer else start + value)
 
 
-def _assign_item(memory: Memory, name: str, before: Value | None, index: str, value: str, adds: bool) -> None:
-    items = items_of(before)
-    if isinstance(before, dict) and not UNKNOWN.search(index):
-        memory.set(name, before | {index: before.get(index, "") * adds + value})
-    elif (number := add_up(index, memory)).isdecimal() and (at := int(number)) <= len(items):
-        memory.set(name, (*items[:at], "".join(items[at : at + 1]) * adds + value, *items[at + 1 :]))
+def _assign_array(state: ShellState, name: str, old_value: Value | None, items: tuple[str, ...], appends: bool) -> None:
+    current = state.variable(name).value
+    if isinstance(current, dict):
+        entries = dict(current) if appends else {}
+        for item in items:
+            if entry := _KEYED_ITEM.fullmatch(item):
+                entries[entry["key"]] = entry["value"]
+        state.set(name, entries)
+    elif any(re.match(r"\[\w+\]=", item) for item in items):
+        state.forget(name, f"the items of {name} are given by number", state.has_flags(" ".join(items)))
     else:
-        memory.forget(name, f"an item of {name} is set out of order", memory.has_flags(" ".join([*items, value])))
+        state.set(name, (*items_of(old_value), *items))
 
 
-def unset(memory: Memory, names: list[str]) -> None:
-    for word in names:
+def _assign_item(
+    state: ShellState, name: str, old_value: Value | None, subscript: str, value: str, appends: bool
+) -> None:
+    """Set one item of an array. An array with a hole in it becomes an unknown."""
+    if isinstance(old_value, dict) and not UNKNOWN.search(subscript):
+        start = old_value.get(subscript, "") if appends else ""
+        state.set(name, old_value | {subscript: start + value})
+        return
+    items = items_of(old_value)
+    position = evaluate(subscript, state)
+    if not position.isdecimal() or int(position) > len(items):
+        state.forget(name, f"an item of {name} is set out of order", state.has_flags(" ".join([*items, value])))
+        return
+    index = int(position)
+    start = items[index] if appends and index < len(items) else ""
+    state.set(name, (*items[:index], start + value, *items[index + 1 :]))
+
+
+def unset(state: ShellState, arguments: list[str]) -> None:
+    """Carry out `unset`. An array that loses an item becomes an unknown."""
+    for word in arguments:
         if NAME.fullmatch(word):
-            memory.set(word, None)
-            memory.variables[word] = Variable(memory.variable(word).value)
-        elif found := NAME.match(word):
-            holds_flags = memory.has_flags(" ".join(items_of(memory.get(found[0]))))
-            memory.forget(found[0], f"an item of {found[0]} is unset", holds_flags)
+            state.set(word, None)
+            state.variables[word] = Variable(state.variable(word).value)  # without its attributes
+        elif array := NAME.match(word):
+            name = array[0]
+            holds_flags = state.has_flags(" ".join(items_of(state.get(name))))
+            state.forget(name, f"an item of {name} is unset", holds_flags)
 
 
-def read(memory: Memory, words: list[str], given: str | None, place: str) -> bool | None:
-    """`read`, `mapfile` and the like. Only a whole here-document into one variable is followed."""
-    if given is not None and words[0] == "read" and words[-2:-1] == [""] and words[-3].endswith("d"):
-        memory.set(words[-1], given.strip())
+def read(state: ShellState, words: list[str], stdin: str | None, place: str) -> Outcome:
+    """Carry out `read`, `mapfile`, `getopts` or `printf -v`, whose variables become unknowns.
+
+    The one form that is followed is `read -d '' NAME`, which takes a whole here-document.
+    """
+    command = words[0]
+    if stdin is not None and command == "read" and words[-2:-1] == [""] and words[-3].endswith("d"):
+        state.set(words[-1], stdin.strip())
         return False  # it meets the end before its delimiter
-    for name in filter(NAME.fullmatch, words[2:3] if words[0] == "printf" else words[1:]):
-        memory.forget(name, f"`{words[0]}` sets it on {place}", memory.has_flags(" ".join([given or "", *words])))
+    targets = words[2:3] if command == "printf" else words[1:]
+    for name in filter(NAME.fullmatch, targets):
+        state.forget(name, f"`{command}` sets it on {place}", state.has_flags(" ".join([stdin or "", *words])))
     return None
 
 
-def printed(memory: Memory, words: list[str], given: str | None) -> str | None:
-    """None where only running it would tell."""
-    is_known = not UNKNOWN.search("".join(words))
+def output_of(state: ShellState, words: list[str], stdin: str | None) -> str | None:
+    """Return what a simple command prints, or None where only running it would tell."""
     match words:
         case ["cat"]:
-            return given
-        case ["echo", *rest] if not re.fullmatch("-[neE]+", "".join(rest[:1])):
-            return " ".join(rest) + "\n"
-        case ["expr", *rest] if all(re.fullmatch(r"0|-?[1-9]\d*|[-+*/%()]", word) for word in rest):
-            return add_up(" ".join(rest), memory) + "\n"
-        case ["seq", *ends] if len(ends) in (1, 2) and all(re.fullmatch(r"\d{1,4}", end) for end in ends):
-            return "".join(f"{number}\n" for number in range(int(ends[0]) if ends[1:] else 1, int(ends[-1]) + 1))
-        case ["basename" | "dirname" as part, path] if is_known and path.strip("/"):
-            return (posixpath.split(path.rstrip("/"))[part == "basename"] or ".") + "\n"
+            return stdin
+        case ["echo", *arguments] if not re.fullmatch("-[neE]+", "".join(arguments[:1])):
+            return " ".join(arguments) + "\n"
+        case ["expr", *arguments] if all(map(_WORD_OF_EXPR.fullmatch, arguments)):
+            return evaluate(" ".join(arguments), state) + "\n"
+        case ["seq", *bounds] if len(bounds) in (1, 2) and all(map(_BOUND_OF_SEQ.fullmatch, bounds)):
+            first = int(bounds[0]) if len(bounds) == 2 else 1
+            return "".join(f"{number}\n" for number in range(first, int(bounds[-1]) + 1))
+        case ["basename" | "dirname" as command, path] if not UNKNOWN.search(path) and path.strip("/"):
+            folder, name = posixpath.split(path.rstrip("/"))
+            part = name if command == "basename" else folder
+            return (part or ".") + "\n"
     return None

@@ -4,79 +4,111 @@ Where only a shell could tell which branch is taken, both are followed, and what
 """
 
 import fnmatch
+import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from shardsmith.trainers.common.shell_conditions import Test, any_of, negated
+from shardsmith.trainers.common.shell_conditions import Condition, Outcome, any_of, negated
 from shardsmith.trainers.common.shell_syntax import Source, words_of_test
-from shardsmith.trainers.common.shell_values import UNKNOWN, Memory
-from shardsmith.trainers.common.shell_words import Words
+from shardsmith.trainers.common.shell_values import EXCERPT_LENGTH, UNKNOWN, ShellState
+from shardsmith.trainers.common.shell_words import Expander
 
 if TYPE_CHECKING:
     from tree_sitter import Node
 
-Outcome = bool | None  # of a command: None where only a shell could tell
-Work = Callable[[], Outcome]
+Action = Callable[[], Outcome]  # runs a part of the script
 
-_MAX_ROUNDS = 200  # of a `while` loop, which may be one that retries for ever
-_STATEMENT_COST = 16  # in characters, so that the limit on text also limits the time
+_MAX_ITERATIONS = 200  # of a `while` loop, which may be one that retries for ever
+# These are in characters, so that the limit on text also limits the time.
+_STATEMENT_COST = 16
+_PARSING_COST = 10 * _STATEMENT_COST
+_LATER_CLAUSES = ("elif_clause", "else_clause")
 
 
 class Jump(Exception):
-    """`exit`, `return`, `break` or `continue`."""
+    """Raised by `exit`, `return`, `break` or `continue`, and caught by whatever that leaves."""
 
-    def __init__(self, kind: str, outcome: Outcome = None) -> None:
-        self.kind, self.outcome = kind, outcome
+    def __init__(self, keyword: str, outcome: Outcome = None) -> None:
+        self.keyword = keyword
+        self.outcome = outcome
+
+
+class _Clause(NamedTuple):
+    """One arm of an `if` or a `case`."""
+
+    condition: Action
+    body: Action
+    condition_text: str  # for messages
+
+
+def _succeed() -> Outcome:
+    return True
+
+
+def _index_of(parts: Sequence["Node"], node_type: str) -> int:
+    """Return the index of the first part of this type, or 0 if there is none."""
+    return next((index for index, part in enumerate(parts) if part.type == node_type), 0)
 
 
 class Flow:
-    """A subclass adds the handlers of commands and assignments."""
+    """Walks a script's compound statements. A subclass adds the handlers of commands and assignments."""
 
     def __init__(self, origin: str, output_of: Callable[[str], str | None]) -> None:
-        self.memory = Memory(origin)
-        self._words, self._source, self._place = Words(self.memory, output_of), Source("", origin), "line 1"
-        self._outcome: Outcome = True  # of the last statement
-        self._forks = 0  # how many undecided branches we are in
-        self._handlers: dict[str, Callable[[Node], Outcome]] = {
-            **dict.fromkeys(("program", "do_group", "variable_assignments"), self._block),
-            **dict.fromkeys(("while_statement", "c_style_for_statement"), self._while),
-            **dict.fromkeys(("compound_statement", "subshell"), self._group),
+        self.state = ShellState(origin)
+        self._expander = Expander(self.state, output_of)
+        self._source = Source("", origin)
+        self._place = "line 1"  # of the current statement
+        self._last_outcome: Outcome = True
+        self._undecided_depth = 0  # how many branches that may not be taken the current statement is inside
+        self._handlers: dict[str, Callable[[Node], Outcome]] = {  # by the grammar's type of node
+            "program": self._block,
+            "do_group": self._block,
+            "variable_assignments": self._block,
+            "compound_statement": self._group,
+            "subshell": self._group,
             "negated_command": lambda node: negated(self._block(node)),
             "test_command": self._test,
             "if_statement": self._if,
             "case_statement": self._case,
             "for_statement": self._for,
+            "while_statement": self._while,
+            "c_style_for_statement": self._while,
         }
 
+    # Statements
+
     def run_text(self, text: str, place: str | None = None) -> Outcome:
-        self.memory.spend(len(text) + 10 * _STATEMENT_COST)
-        source = Source(text, self.memory.origin, place)
+        """Parse and follow a script, or a text that the script's line `place` hands to a shell."""
+        self.state.spend(len(text) + _PARSING_COST)
+        source = Source(text, self.state.origin, place)
         return self._run_in(source, source.root)
 
     def _run_in(self, source: Source, node: "Node") -> Outcome:
-        before, self._source = self._source, source
+        outer_source = self._source
+        self._source = source
         try:
             return self._run(node)
         finally:
-            self._source = before
+            self._source = outer_source
 
     def _run(self, node: "Node") -> Outcome:
         if node.type not in self._handlers:
             raise self._source.refusal(node)
-        self.memory.spend(_STATEMENT_COST)
+        self.state.spend(_STATEMENT_COST)
         self._place = self._source.place(node)
-        self._outcome = self._handlers[node.type](node)
-        return self._outcome
+        self._last_outcome = self._handlers[node.type](node)
+        return self._last_outcome
 
     def _run_all(self, nodes: Sequence["Node"]) -> Outcome:
+        """Run the statements among these nodes, and pass over keywords and punctuation."""
         outcome: Outcome = True
-        with self.memory.nested():
-            for node, after in itertools.zip_longest(nodes, nodes[1:]):
-                if after and after.type == "&":
-                    self._apart(lambda: self._run(node))  # noqa: B023
+        with self.state.nested():
+            for node, following in itertools.zip_longest(nodes, nodes[1:]):
+                if following and following.type == "&":
+                    self._in_subshell(functools.partial(self._run, node))
                 elif node.is_named:
                     outcome = self._run(node)
         return outcome
@@ -85,172 +117,226 @@ class Flow:
         return self._run_all(self._source.parts(node))
 
     def _text(self, node: "Node") -> str:
-        self.memory.spend(node.end_byte - node.start_byte)
+        self.state.spend(node.end_byte - node.start_byte)
         return self._source.text(node)
 
-    def _apart(self, work: Work) -> Outcome:
-        """In a shell of its own."""
-        with self.memory.aside(), suppress(Jump):
-            return work()
+    def _in_subshell(self, action: Action) -> Outcome:
+        """Run an action so that neither its variables nor its `exit` reach the shell around it."""
+        with self.state.isolated(), suppress(Jump):
+            return action()
         return None
 
-    def _sum(self, text: str) -> Outcome:
-        total = self._words.total(text)
-        return None if UNKNOWN.search(total) else total != "0"
+    def _arithmetic(self, text: str) -> Outcome:
+        """Run `((text))`, which succeeds unless its value is 0."""
+        value = self._expander.arithmetic(text)
+        return None if UNKNOWN.search(value) else value != "0"
 
     def _group(self, node: "Node") -> Outcome:
-        """After a `!`, the grammar takes `((` for two subshells."""
+        """Run `{ ...; }`, `( ... )` or `(( ... ))`. After a `!`, the grammar takes `((` for two subshells."""
         if self._source.between(node.start_byte, node.start_byte + 2) == "((":
-            return self._sum(self._text(node)[2:-2])
-        return self._apart(lambda: self._block(node)) if node.type == "subshell" else self._block(node)
+            return self._arithmetic(self._text(node)[2:-2])
+        if node.type == "subshell":
+            return self._in_subshell(lambda: self._block(node))
+        return self._block(node)
 
     def _test(self, node: "Node") -> Outcome:
-        if (text := self._text(node)).startswith("(("):
-            return self._sum(text[2:-2])
-        if text.startswith("[["):
-            return Test(words_of_test(text[2:-2]), True, self.memory, self._words).outcome()
-        return Test(self._words.fields(words_of_test(text[1:-1])), False, self.memory, self._words).outcome()
+        text = self._text(node)
+        if text.startswith("(("):
+            return self._arithmetic(text[2:-2])
+        is_double_bracket = text.startswith("[[")
+        tokens = words_of_test(text[2:-2]) if is_double_bracket else self._expander.fields(words_of_test(text[1:-1]))
+        return Condition(tokens, self.state, self._expander, is_double_bracket=is_double_bracket).outcome()
 
-    def _link(self, outcome: Outcome, sign: str, work: Work, about: str) -> Outcome:
-        self._outcome = sign == "&&"  # as it is if the work is done
-        return self._branch(outcome if sign == "&&" else negated(outcome), work, lambda: sign != "&&", about)
+    # Branches
 
-    def _branch(self, condition: Outcome, then: Work, otherwise: Work, about: str) -> Outcome:
-        return self._any_one([then, otherwise], about) if condition is None else then() if condition else otherwise()
+    def _and_or(self, left_outcome: Outcome, operator: str, right: Action, left_text: str) -> Outcome:
+        """Run the right side of `&&` or `||`, if the left side's outcome calls for it."""
+        is_and = operator == "&&"
+        self._last_outcome = is_and  # which the left side's must be if the right side runs
+        runs_right = left_outcome if is_and else negated(left_outcome)
 
-    def _any_one(self, branches: list[Work], about: str) -> Outcome:
-        """Only a shell could tell which of them runs."""
-        cause = f"it depends on `{' '.join(self.memory.spelled(about[:60]).split())}` on {self._place}"
-        ends, outcomes, jumps, doubt = [], set(), [], ""
-        for work in branches:
-            self._forks += 1
+        def skip_right() -> Outcome:
+            return not is_and
+
+        if runs_right is None:
+            return self._run_undecided([right, skip_right], left_text)
+        return right() if runs_right else skip_right()
+
+    def _run_undecided(self, branches: list[Action], condition_text: str) -> Outcome:
+        """Follow each of several branches, of which only a shell could tell which runs, and merge what they set."""
+        state = self.state
+        on_one_line = " ".join(state.spell_out(condition_text[:EXCERPT_LENGTH]).split())
+        cause = f"it depends on `{on_one_line}` on {self._place}"
+        changes_by_branch = []
+        outcomes = set()  # of the branches that reach their end
+        jumps = set()  # the keywords with which others leave, apart from `exit`
+        skip_cause = ""
+        for branch in branches:
+            self._undecided_depth += 1
             try:
-                with self.memory.aside() as changes:
-                    outcomes.add(work())
-                    doubt = self.memory.doubt or doubt
+                with state.isolated() as changes:
+                    outcomes.add(branch())
+                    skip_cause = state.skip_cause or skip_cause
             except Jump as jump:
-                jumps.append(jump.kind)
-                if jump.kind == "exit":  # after which nothing matters
+                if jump.keyword == "exit":  # after which nothing matters
                     continue
-                doubt = cause
+                jumps.add(jump.keyword)
+                skip_cause = cause
             finally:
-                self._forks -= 1
-            ends.append(changes)
-        self.memory.merge(ends, cause)
-        if not outcomes and len(kinds := set(jumps) - {"exit"}) < 2:
-            raise Jump(next(iter(kinds), "exit"))
-        self.memory.doubt = doubt
+                self._undecided_depth -= 1
+            changes_by_branch.append(changes)
+        state.merge(changes_by_branch, cause)
+        if not outcomes and len(jumps) <= 1:  # every branch leaves, and in the same way
+            raise Jump(jumps.pop() if jumps else "exit")
+        state.skip_cause = skip_cause
         return outcomes.pop() if len(outcomes) == 1 else None
 
-    def _first_of(self, clauses: Iterator[tuple[Work, Work, str]]) -> Outcome:
-        """Each has a condition, a body, and the condition's text."""
-        possible: list[Work] = []
-        undecided, place = "", self._place
-        for condition, body, about in itertools.chain(clauses, [(lambda: True, lambda: True, "")]):
-            if (outcome := condition()) is not False:
-                if not possible:
-                    undecided, place = about, self._place
-                possible.append(body)
+    def _run_first_that_holds(self, clauses: Iterator[_Clause]) -> Outcome:
+        """Run the first clause whose condition holds, and as undecided branches any before it that might hold."""
+        otherwise = _Clause(condition=_succeed, body=_succeed, condition_text="")
+        possible_bodies: list[Action] = []
+        condition_text = ""
+        place = self._place
+        for clause in itertools.chain(clauses, [otherwise]):
+            outcome = clause.condition()
+            if outcome is False:
+                continue
+            if not possible_bodies:
+                condition_text = clause.condition_text
+                place = self._place
+            possible_bodies.append(clause.body)
             if outcome:
                 break
         self._place = place
-        return self._any_one(possible, undecided) if possible[1:] else possible[0]()
+        if len(possible_bodies) == 1:
+            return possible_bodies[0]()
+        return self._run_undecided(possible_bodies, condition_text)
 
     def _if(self, node: "Node") -> Outcome:
-        def clause(one: "Node") -> tuple[Work, Work, str]:
-            parts = [part for part in self._source.parts(one) if part.type not in ("elif_clause", "else_clause")]
-            then = next((place for place, part in enumerate(parts) if part.type == "then"), 0)
-            about = " ".join(map(self._text, parts[1:then])).rstrip("; ")
-            return lambda: self._run_all(parts[:then]), lambda: self._run_all(parts[then:]), about
+        later_clauses = [part for part in node.children if part.type in _LATER_CLAUSES]
+        return self._run_first_that_holds(map(self._if_clause, [node, *later_clauses]))
 
-        later = [part for part in node.children if part.type in ("elif_clause", "else_clause")]
-        return self._first_of(map(clause, [node, *later]))
+    def _if_clause(self, node: "Node") -> _Clause:
+        """Read an `if`, `elif` or `else`. The last has no `then`, so its condition is empty, and holds."""
+        parts = [part for part in self._source.parts(node) if part.type not in _LATER_CLAUSES]
+        body_start = _index_of(parts, "then")
+        return _Clause(
+            condition=lambda: self._run_all(parts[:body_start]),
+            body=lambda: self._run_all(parts[body_start:]),
+            condition_text=" ".join(map(self._text, parts[1:body_start])).rstrip("; "),
+        )
 
     def _case(self, node: "Node") -> Outcome:
         parts = self._source.parts(node)
-        typed = "".join(self._source.words(itertools.takewhile(lambda part: part.type != "in", parts[1:])))
-        value = self._words.text(typed)
+        subject_nodes = itertools.takewhile(lambda part: part.type != "in", parts[1:])
+        typed_subject = "".join(self._source.words(subject_nodes))
+        subject = self._expander.text(typed_subject)
+        items = [part for part in parts if part.type == "case_item"]
+        return self._run_first_that_holds(self._case_clause(item, subject, typed_subject) for item in items)
 
-        def matches(word: str) -> Outcome:
-            pattern = self._words.pattern(word)
-            is_unknown = pattern != "*" and (UNKNOWN.search(value + pattern) or "(" in word)
-            return None if is_unknown else fnmatch.fnmatchcase(value, pattern)
+    def _case_clause(self, item: "Node", subject: str, typed_subject: str) -> _Clause:
+        parts = self._source.parts(item)
+        if parts[-1].type in (";&", ";;&"):  # falling through is not supported
+            raise self._source.refusal(parts[-1])
+        body_start = _index_of(parts, ")")
+        patterns = []
+        for word in self._source.words(part for part in parts[:body_start] if part.is_named):
+            has_quote_or_group = re.search("['\"(]", word)
+            patterns += [word] if has_quote_or_group else word.split("|")
+        return _Clause(
+            condition=lambda: any_of([self._matches(subject, pattern) for pattern in patterns]),
+            body=lambda: self._run_all(parts[body_start:]),
+            condition_text=f"case {typed_subject}",
+        )
 
-        def clause(item: "Node") -> tuple[Work, Work, str]:
-            inside = self._source.parts(item)
-            if inside[-1].type in (";&", ";;&"):
-                raise self._source.refusal(inside[-1])
-            end = next((place for place, part in enumerate(inside) if part.type == ")"), 0)
-            words = self._source.words(part for part in inside[:end] if part.is_named)
-            patterns = [one for word in words for one in ([word] if re.search("['\"(]", word) else word.split("|"))]
-            return lambda: any_of(list(map(matches, patterns))), lambda: self._run_all(inside[end:]), f"case {typed}"
+    def _matches(self, subject: str, typed_pattern: str) -> Outcome:
+        pattern = self._expander.pattern(typed_pattern)
+        is_extended_glob = "(" in typed_pattern
+        if pattern != "*" and (UNKNOWN.search(subject + pattern) or is_extended_glob):
+            return None
+        return fnmatch.fnmatchcase(subject, pattern)
 
-        return self._first_of(clause(part) for part in parts if part.type == "case_item")
+    # Loops
 
-    def _loop(self, goes_on: Work, body: "Node", about: str) -> Outcome:
-        last: Outcome = True
+    def _loop(self, advance: Action, body: "Node", header: str) -> Outcome:
+        """Run a loop. `advance` prepares the next iteration, and returns whether there is one."""
+        outcome: Outcome = True
 
-        def one_round() -> Outcome:
-            nonlocal last
+        def iterate() -> Outcome:
+            nonlocal outcome
             try:
-                last = True
-                last = self._run(body)
+                outcome = True  # as it stays if the body leaves by a jump
+                outcome = self._run(body)
             except Jump as jump:
-                if jump.kind != "continue":
+                if jump.keyword != "continue":
                     raise
             return True
 
-        def some_rounds() -> Outcome:
-            """A second shows what changes from one to the next."""
-            one_round()
-            goes_on()
-            return self._branch(None, one_round, lambda: True, about)
+        def iterate_once_or_twice() -> Outcome:
+            """Stand in for any number of iterations. A second shows what changes from one to the next."""
+            iterate()
+            advance()
+            return self._run_undecided([iterate, _succeed], header)
 
-        doubt = self.memory.doubt
+        outer_skip_cause = self.state.skip_cause
         try:
-            while condition := goes_on():
-                one_round()
-            if condition is None:
-                self._branch(None, some_rounds, lambda: True, about)
-                last = None
+            while has_next := advance():
+                iterate()
+            if has_next is None:
+                self._run_undecided([iterate_once_or_twice, _succeed], header)
+                outcome = None
         except Jump as jump:
-            if jump.kind != "break":
+            if jump.keyword != "break":
                 raise
-        last = last if self.memory.doubt == doubt else None
-        if "return" not in self._text(body):
-            self.memory.doubt = doubt
-        return last
+        if self.state.skip_cause != outer_skip_cause:
+            outcome = None
+        if "return" not in self._text(body):  # a `break` or `continue` skips nothing after the loop
+            self.state.skip_cause = outer_skip_cause
+        return outcome
 
     def _for(self, node: "Node") -> Outcome:
+        state = self.state
         parts = self._source.parts(node)
-        name, typed = self._text(parts[1]), self._source.words(node.children_by_field_name("value"))
-        values = self._words.fields(typed if parts[2].type == "in" else ['"$@"'])
-        about, rest = f"for {name} in {' '.join(typed)}", iter(values)
-        is_known = not UNKNOWN.search("".join(values)) and not any("*" in word.replace("[*]", "") for word in typed)
+        name = self._text(parts[1])
+        typed_values = self._source.words(node.children_by_field_name("value"))
+        values = self._expander.fields(typed_values if parts[2].type == "in" else ['"$@"'])
+        header = f"for {name} in {' '.join(typed_values)}"
+        has_wildcard = any("*" in word.replace("[*]", "") for word in typed_values)
+        is_known = not UNKNOWN.search("".join(values)) and not has_wildcard
+        remaining = iter(values)
 
-        def goes_on() -> Outcome:
+        def advance() -> Outcome:
             if not is_known:
-                self.memory.forget(name, f"it depends on `{about[:60]}`", self.memory.has_flags(" ".join(values)))
+                state.forget(name, f"it depends on `{header[:EXCERPT_LENGTH]}`", state.has_flags(" ".join(values)))
                 return None
-            if (value := next(rest, None)) is not None:
-                self.memory.set(name, value)
-            return value is not None
+            value = next(remaining, None)
+            if value is None:
+                return False
+            state.set(name, value)
+            return True
 
-        return self._loop(goes_on, parts[-1], about)
+        return self._loop(advance, parts[-1], header)
 
     def _while(self, node: "Node") -> Outcome:
-        parts, rounds = self._source.parts(node), itertools.count()
-        about = self._source.between(node.start_byte, parts[-1].start_byte).rstrip("; \n")
-        sums = [*about.partition("((")[2].removesuffix("))").split(";"), "", ""]
+        """Run `while`, `until`, or `for ((start; condition; step))`."""
+        parts = self._source.parts(node)
+        keyword = parts[0].type
+        header = self._source.between(node.start_byte, parts[-1].start_byte).rstrip("; \n")
+        expressions = header.partition("((")[2].removesuffix("))").split(";")
+        start, condition, step = [*expressions, "", ""][:3]
+        iterations = itertools.count()
 
-        def goes_on() -> Outcome:
-            number = next(rounds)
-            if parts[0].type == "for":
-                self._sum(sums[2 if number else 0])
-                outcome = self._sum(sums[1].strip() or "1")
+        def advance() -> Outcome:
+            iteration = next(iterations)
+            if keyword == "for":
+                self._arithmetic(start if iteration == 0 else step)
+                has_next = self._arithmetic(condition.strip() or "1")
+            elif keyword == "until":
+                has_next = negated(self._run_all(parts[1:-1]))
             else:
-                outcome = self._run_all(parts[1:-1])
-                outcome = negated(outcome) if parts[0].type == "until" else outcome
-            return None if outcome and (number >= _MAX_ROUNDS or self.memory.doubt) else outcome
+                has_next = self._run_all(parts[1:-1])
+            if has_next and (iteration >= _MAX_ITERATIONS or self.state.skip_cause):
+                return None
+            return has_next
 
-        return self._loop(goes_on, parts[-1], about)
+        return self._loop(advance, parts[-1], header)

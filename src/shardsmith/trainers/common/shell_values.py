@@ -1,4 +1,9 @@
-"""A script's variables, in which one character stands for each thing that only a shell could know."""
+"""The variables of a script that is being read, and the parts of their values that only a shell could know.
+
+Such a part, for instance the output of `$(hostname)`, is called an unknown. In a value it is a single character of
+Unicode's private use planes, its marker. So splitting and joining work on it as on any text, and `ShellState.spell_out`
+puts the shell text back at the end.
+"""
 
 import re
 import shlex
@@ -11,20 +16,31 @@ from shardsmith.config.documents import MAX_BYTES, MAX_DEPTH
 from shardsmith.errors import InputError
 
 REMEDY = "Put `shardsmith plan --` in front of the launch line, and your own shell will work it out."
-_FIRST, _LAST = 0xF0000, 0x10FFFD  # Unicode's planes for private use
-UNKNOWN = re.compile(f"[{chr(_FIRST)}-{chr(_LAST)}]")
+NOT_SET = "is not set in the script"  # ends the cause of an unknown that stands for an unset variable
+EXCERPT_LENGTH = 60  # characters of a script that a message quotes
+
+_FIRST_MARKER = 0xF0000
+_LAST_MARKER = 0x10FFFD
+UNKNOWN = re.compile(f"[{chr(_FIRST_MARKER)}-{chr(_LAST_MARKER)}]")
+_UNKNOWN_COST = 40  # characters of the budget, which is enough to keep the unknowns fewer than the markers
+_FLAG = re.compile(r"(?<![\w-])--[A-Za-z]")
+# How to write the unknowns that a shell would not expand inside double quotes.
 _UNQUOTED = {"~/": '"$HOME"/', "*": "*"}
 
-Value = str | tuple[str, ...] | dict[str, str]
+Value = str | tuple[str, ...] | dict[str, str]  # a string, an array, or an associative array
 
 
 class Unknown(NamedTuple):
-    text: str  # for a shell
-    cause: str  # empty for what our trainer understands too
-    holds_flags: bool = False
+    """A part of a value that only a shell could work out."""
+
+    text: str  # from which a shell would work it out
+    cause: str  # why it is unknown. Empty for what our trainer understands too, such as `~/`
+    holds_flags: bool = False  # it may expand to whole flags, and not only to a flag's value
 
 
 class Variable(NamedTuple):
+    """A shell variable with its attributes. The value of one that is not set is None."""
+
     value: Value | None = None
     is_exported: bool = False
     is_integer: bool = False
@@ -32,30 +48,45 @@ class Variable(NamedTuple):
 
 
 def items_of(value: Value | None) -> list[str]:
-    return [value] if isinstance(value, str) else list(value.values() if isinstance(value, dict) else value or ())
+    """Return the items of an array. A string is one item, and an unset value has none."""
+    if value is None:
+        return []
+    if isinstance(value, str):
+        return [value]
+    if isinstance(value, dict):
+        return list(value.values())
+    return list(value)
 
 
-def _shared(first: Sequence[str], second: Sequence[str]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((place for place, (one, other) in pairs if one != other), min(len(first), len(second)))
+def _common_prefix_length(first: Sequence[str], second: Sequence[str]) -> int:
+    for index, (first_word, second_word) in enumerate(zip(first, second, strict=False)):
+        if first_word != second_word:
+            return index
+    return min(len(first), len(second))
 
 
-class Memory:
+class ShellState:
+    """A script's variables and unknowns, and the limits on size and nesting that make reading any script end soon."""
+
     def __init__(self, origin: str) -> None:
-        self.origin, self._budget, self._depth = origin, 4 * MAX_BYTES, 0
+        self.origin = origin  # the script's name, for messages
         self.variables: ChainMap[str, Variable] = ChainMap()
-        self.doubt = ""  # why the line at hand may have been jumped over
-        self.taken_as_unset: dict[str, None] = {}
-        self._unknowns: list[Unknown] = []
-        self._signs: dict[Unknown, str] = {}
+        self.skip_cause = ""  # why the current line may have been jumped over. Empty if it surely runs
+        self.taken_as_unset: dict[str, None] = {}  # an ordered set of the variables that the caller might have set
+        self._characters_left = 4 * MAX_BYTES
+        self._depth = 0
+        self._unknowns: list[Unknown] = []  # in the order of their markers
+        self._markers: dict[Unknown, str] = {}
 
     def spend(self, characters: int) -> None:
-        self._budget -= characters
-        if self._budget < 0:
+        """Count work against the budget of text, and refuse the script once that is used up."""
+        self._characters_left -= characters
+        if self._characters_left < 0:
             raise InputError(f"{self.origin} is past the limit: it makes more than 4 MiB of text. {REMEDY}")
 
     @contextmanager
     def nested(self) -> Iterator[None]:
+        """Count one level of nesting, and refuse a script that goes too deep."""
         if self._depth >= MAX_DEPTH:
             raise InputError(f"{self.origin} is past the limit of nesting, {MAX_DEPTH} deep. {REMEDY}")
         self._depth += 1
@@ -65,57 +96,83 @@ class Memory:
             self._depth -= 1
 
     def unknown(self, text: str, cause: str, holds_flags: bool = False) -> str:
-        if (one := Unknown(self.spelled(text), cause, holds_flags)) not in self._signs:
-            self.spend(len(one.text) + 40)  # which also keeps their number below that of the characters
-            self._signs[one] = chr(_FIRST + len(self._unknowns))
-            self._unknowns.append(one)
-        return self._signs[one]
+        """Return the marker that stands for this shell text. Equal unknowns share a marker."""
+        unknown = Unknown(text=self.spell_out(text), cause=cause, holds_flags=holds_flags)
+        if unknown not in self._markers:
+            self.spend(len(unknown.text) + _UNKNOWN_COST)
+            self._markers[unknown] = chr(_FIRST_MARKER + len(self._unknowns))
+            self._unknowns.append(unknown)
+        return self._markers[unknown]
 
     def unknowns_in(self, text: str) -> list[Unknown]:
-        return [self._unknowns[ord(sign) - _FIRST] for sign in UNKNOWN.findall(text)]
+        return [self._unknowns[ord(marker) - _FIRST_MARKER] for marker in UNKNOWN.findall(text)]
 
-    def spelled(self, text: str) -> str:
-        self.spend(sum(len(one.text) for one in self.unknowns_in(text)))
-        return UNKNOWN.sub(lambda found: self.unknowns_in(found[0])[0].text, text)
+    def first_cause(self, text: str, default: str) -> str:
+        """Return the cause of the first unknown in the text, or the default if it has none."""
+        unknowns = self.unknowns_in(text)
+        return unknowns[0].cause if unknowns else default
+
+    def spell_out(self, text: str) -> str:
+        """Replace each marker in the text with the shell text that it stands for."""
+        self.spend(sum(len(unknown.text) for unknown in self.unknowns_in(text)))
+        return UNKNOWN.sub(lambda marker: self.unknowns_in(marker[0])[0].text, text)
 
     def has_flags(self, text: str) -> bool:
-        return bool(re.search(r"(?<![\w-])--[A-Za-z]", text)) or any(one.holds_flags for one in self.unknowns_in(text))
+        """Return whether the text has a `--flag`, or an unknown that may expand to one."""
+        return bool(_FLAG.search(text)) or any(unknown.holds_flags for unknown in self.unknowns_in(text))
 
     def variable(self, name: str) -> Variable:
         return self.variables.get(name, Variable())
 
     def get(self, name: str) -> Value | None:
+        """Return a variable's value, counting its size against the budget."""
         value = self.variable(name).value
         self.spend(sum(len(item) + 1 for item in items_of(value)))
         return value
 
     def set(self, name: str, value: Value | None) -> None:
-        if not (before := self.variable(name)).is_readonly:
-            value = self._either(name, before.value, value, self.doubt) if self.doubt else value
-            self.variables[name] = before._replace(value=value)
+        """Set a variable, unless it is read-only. On a line that may have been skipped, the old value may remain."""
+        variable = self.variable(name)
+        if variable.is_readonly:
+            return
+        if self.skip_cause:
+            value = self._either(name, variable.value, value, self.skip_cause)
+        self.variables[name] = variable._replace(value=value)
+
+    def export(self, name: str) -> None:
+        self.variables[name] = self.variable(name)._replace(is_exported=True)
 
     def forget(self, name: str, cause: str, holds_flags: bool = False) -> None:
+        """Make a variable's whole value an unknown."""
         self.set(name, self.unknown(f"${{{name}}}", cause, holds_flags))
 
     def exported(self) -> dict[str, str]:
+        """Return the environment that a program started now would get from the script. Arrays are not passed on."""
         self.spend(len(self.variables))
-        return {name: v.value for name, v in self.variables.items() if v.is_exported and isinstance(v.value, str)}
+        return {
+            name: variable.value
+            for name, variable in self.variables.items()
+            if variable.is_exported and isinstance(variable.value, str)
+        }
 
     @contextmanager
-    def aside(self) -> Iterator[dict[str, Variable]]:
-        """What is set meanwhile goes only into the mapping that this gives."""
+    def isolated(self) -> Iterator[dict[str, Variable]]:
+        """Undo afterwards whatever the block sets. Those changes are collected in the dict that this yields."""
         changes: dict[str, Variable] = {}
-        before, doubt = self.variables, self.doubt
-        self.variables = before.new_child(changes)
+        outer_variables = self.variables
+        outer_skip_cause = self.skip_cause
+        self.variables = outer_variables.new_child(changes)
         try:
             with self.nested():
                 yield changes
         finally:
-            self.variables, self.doubt = before, doubt
+            self.variables = outer_variables
+            self.skip_cause = outer_skip_cause
 
     def merge(self, branches: Sequence[Mapping[str, Variable]], cause: str) -> None:
-        """The changes of several branches, of which one has run."""
-        for name in dict.fromkeys(name for changes in branches for name in changes):
+        """Apply the changes of several branches, of which only one has run. What differs between them is unknown."""
+        changed_names = dict.fromkeys(name for changes in branches for name in changes)
+        for name in changed_names:
             self.spend(len(branches))
             first, *others = (changes.get(name, self.variable(name)) for changes in branches)
             value = first.value
@@ -123,26 +180,43 @@ class Memory:
                 value = self._either(name, value, other.value, cause)
             self.variables[name] = first._replace(value=value)
 
-    def _either(self, name: str, one: Value | None, other: Value | None, cause: str) -> Value | None:
-        """Lists of flags keep the words that they share at each end."""
-        if one == other:
-            return one
-        is_array = isinstance(one, tuple) or isinstance(other, tuple)
-        first, second = (items_of(v) if is_array else " ".join(items_of(v)).split() for v in (one, other))
-        self.spend(len(first) + len(second))
-        if not self.has_flags(" ".join(first + second)):
+    def _either(self, name: str, first: Value | None, second: Value | None, cause: str) -> Value | None:
+        """Return a value that stands for either of two. Lists of flags keep the words that they share at each end."""
+        if first == second:
+            return first
+        is_array = isinstance(first, tuple) or isinstance(second, tuple)
+        first_words = items_of(first)
+        second_words = items_of(second)
+        if not is_array:
+            first_words = " ".join(first_words).split()
+            second_words = " ".join(second_words).split()
+        self.spend(len(first_words) + len(second_words))
+        if not self.has_flags(" ".join(first_words + second_words)):
             return self.unknown(f"${{{name}}}", cause)
-        start = _shared(first, second)
-        end = _shared(first[start:][::-1], second[start:][::-1])
-        differing = " ".join(first[start : len(first) - end] + second[start : len(second) - end])
-        middle = [self.unknown(f"${{{name}}}", cause, self.has_flags(differing))] if differing else []
-        words = [*first[:start], *middle, *first[len(first) - end :]]
+
+        prefix_length = _common_prefix_length(first_words, second_words)
+        suffix_length = _common_prefix_length(first_words[prefix_length:][::-1], second_words[prefix_length:][::-1])
+        first_end = len(first_words) - suffix_length
+        second_end = len(second_words) - suffix_length
+        differing = " ".join(first_words[prefix_length:first_end] + second_words[prefix_length:second_end])
+        words = first_words[:prefix_length]
+        if differing:
+            words.append(self.unknown(f"${{{name}}}", cause, self.has_flags(differing)))
+        words += first_words[first_end:]
         return tuple(words) if is_array else f" {' '.join(words)} "
 
 
 def quote(word: str, unresolved: Collection[str] = ()) -> str:
-    """What was left for a shell to work out is still left to it."""
-    if not (pieces := sorted((piece for piece in unresolved if piece in word), key=len, reverse=True)):
+    """Quote a word for a shell, in such a way that the shell still expands the `unresolved` expressions in it."""
+    expressions = [expression for expression in unresolved if expression in word]
+    if not expressions:
         return shlex.quote(word)
-    parts = enumerate(re.split(f"({'|'.join(map(re.escape, pieces))})", word))
-    return "".join(_UNQUOTED.get(part, f'"{part}"') if at % 2 else shlex.quote(part) for at, part in parts if part)
+    expressions.sort(key=len, reverse=True)  # one may contain another
+    any_expression = "|".join(map(re.escape, expressions))
+    quoted = []
+    for index, part in enumerate(re.split(f"({any_expression})", word)):
+        if not part:
+            continue
+        is_expression = index % 2 == 1
+        quoted.append(_UNQUOTED.get(part, f'"{part}"') if is_expression else shlex.quote(part))
+    return "".join(quoted)

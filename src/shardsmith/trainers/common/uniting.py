@@ -1,6 +1,6 @@
-"""Several foreign files, and the overrides in their words, as one set of keys."""
+"""Merges several foreign files, and the overrides in their words, into one set of keys."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardsmith.config.documents import Document, with_changes
 from shardsmith.config.native import COMMAND_LINE, Override
@@ -8,21 +8,34 @@ from shardsmith.errors import InputError
 from shardsmith.trainers.common.keys import normal, tidy
 
 
-def unite(
-    documents: list[Document], overrides: list[Override]
-) -> tuple[dict[str, Any], dict[str, str], dict[str, str]]:
-    """At the top level only, as upstream. Returns the values, and the file and the spelling of each key."""
+class United(NamedTuple):
+    """The merged keys, each under its normal name."""
+
+    values: dict[str, Any]
+    origins: dict[str, str]  # the file that sets each key, or the command line
+    spellings: dict[str, str]  # as the files have them
+
+
+def unite(documents: list[Document], overrides: list[Override]) -> United:
+    """Merge files at the top level only, as upstream does, and apply the overrides. Refuse files that disagree."""
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
     spellings = {}
     for document in documents:
-        for spelling, value in document.values.items():
-            name, value = normal(spelling), tidy(value, spelling)
-            if origins.get(name, document.origin) != document.origin and values[name] != value:
+        for spelling, typed_value in document.values.items():
+            name = normal(spelling)
+            value = tidy(typed_value, spelling)
+            is_in_another_file = name in origins and origins[name] != document.origin
+            if is_in_another_file and values[name] != value:
                 raise InputError(f"{name} is set differently in {origins[name]} and in {document.origin}. Remove one.")
-            values[name], origins[name], spellings[name] = value, document.origin, spelling
+            values[name] = value
+            origins[name] = document.origin
+            spellings[name] = spelling
     for sign, key, value in overrides:
         root, dot, rest = key.partition(".")
-        values = with_changes(values, {(path := normal(root) + dot + rest): None if sign == "~" else value})
-        origins = {normal(root): COMMAND_LINE} | origins | {path: COMMAND_LINE}
-    return values, origins, spellings
+        path = normal(root) + dot + rest
+        is_removal = sign == "~"
+        values = with_changes(values, {path: None if is_removal else value})
+        origins = {normal(root): COMMAND_LINE} | origins  # for a section that no file has
+        origins[path] = COMMAND_LINE
+    return United(values=values, origins=origins, spellings=spellings)
