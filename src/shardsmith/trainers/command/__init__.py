@@ -1,1 +1,1 @@
-"""Any program, from a template."""
+"""The trainer that runs any program, from a template of its arguments."""

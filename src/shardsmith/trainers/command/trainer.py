@@ -1,4 +1,4 @@
-"""Any program, from a template of its arguments."""
+"""Runs any program as a trainer. Its arguments are a template, in which a `{tp}` takes the layout's value."""
 
 import re
 import shutil
@@ -17,8 +17,11 @@ from shardsmith.trainers.common.script_flags import kept_to_the_trial
 from shardsmith.trainers.common.trainer import FEW_LEVERS, FULL_PRECISION, Dialect, Trainer, without
 from shardsmith.trainers.deepspeed.checkpoints import find_scripts_checkpoint
 
+_PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_][\w.]*)\}")
 
-def _values(config: AnyConfig, layout: Layout, folder: Path, is_trial: bool) -> dict[str, Any]:
+
+def _placeholder_values(config: AnyConfig, layout: Layout, folder: Path, is_trial: bool) -> dict[str, Any]:
+    """Return the value of every placeholder that a template may have, for one start in `folder`."""
     return {
         **layout.settings(),
         "expert_tp": layout.expert_parts,
@@ -39,46 +42,56 @@ def _values(config: AnyConfig, layout: Layout, folder: Path, is_trial: bool) -> 
     }
 
 
-_PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_][\w.]*)\}")
-
-
-def _names(config: AnyConfig) -> list[str]:
+def _placeholders_in(config: AnyConfig) -> list[str]:
+    """Return the names of the placeholders in `backend.args` and `backend.env`."""
     return _PLACEHOLDER.findall(" ".join([*config.backend.args, *config.backend.env.values()]))
 
 
 class AnyCommand(Trainer):
-    kind, name = "command", "your command"
-    runs_our_model, is_own_launcher = False, True
+    """The trainer of `backend.kind=command`. A search varies only what the template has a placeholder for."""
+
+    kind = "command"
+    name = "your command"
+    runs_our_model = False
+    is_own_launcher = True
 
     def variant(self, config: AnyConfig, dialect: Dialect | None = None) -> Trainer:
-        """Of the levels of recomputation, a script is taken to know the usual three and those that the user names."""
-        names, narrowed = _names(config), AnyCommand()
-        narrowed.offered = without(FEW_LEVERS, *names)
-        if "recompute" in names:
-            named = [config.layout.recompute, *(config.tune.space.recompute or [])]
-            narrowed.offered["recompute"] = [*FEW_LEVERS["recompute"], *named]
-        narrowed.offered_settings = without(
-            FULL_PRECISION, *(f"{at}.{n}" for at in ("train", "optimizer") for n in names)
-        )
-        return narrowed
+        """Return a trainer that offers any value for the keys and settings that the template has placeholders for.
+
+        Of the levels of recomputation, a script is taken to know the usual three and those that the user names.
+        """
+        placeholders = _placeholders_in(config)
+        trainer = AnyCommand()
+        trainer.offered = without(FEW_LEVERS, *placeholders)
+        if "recompute" in placeholders:
+            named_levels = [config.layout.recompute, *(config.tune.space.recompute or [])]
+            trainer.offered["recompute"] = [*FEW_LEVERS["recompute"], *named_levels]
+        settings = [f"{section}.{name}" for section in ("train", "optimizer") for name in placeholders]
+        trainer.offered_settings = without(FULL_PRECISION, *settings)
+        return trainer
 
     def space_values(self, config: AnyConfig) -> Values:
-        """The user's own split is for their own layout."""
-        return ({"stage_split": [None]} if config.layout.stage_split else {}) | super().space_values(config)
+        """Return the values to search, which leave out the user's `stage_split`, since it fits only their layout."""
+        values: Values = {"stage_split": [None]} if config.layout.stage_split else {}
+        return values | super().space_values(config)
 
     def fixed_keys(self, config: AnyConfig) -> list[str]:
-        names = {"dp", *(name.replace("accumulation", "micro_batch") for name in _names(config))}
-        return [key for key in KEYS if key not in names]
+        """Return the layout keys that the template cannot pass on. `{accumulation}` passes on the micro batch."""
+        passed_on = {name.replace("accumulation", "micro_batch") for name in _placeholders_in(config)}
+        return [key for key in KEYS if key != "dp" and key not in passed_on]
 
     def find_checkpoint(self, config: AnyConfig) -> Checkpoint | None:
-        """Only DeepSpeed's can be recognised. It holds the keys that the template could change."""
-        if (checkpoint := find_scripts_checkpoint(config)) is None:
+        """Find the script's checkpoint, if it is DeepSpeed's. It holds only the keys that the template could change."""
+        checkpoint = find_scripts_checkpoint(config)
+        if checkpoint is None:
             return None
-        free = set(KEYS) - {*self.fixed_keys(config), "dp"}
-        return checkpoint._replace(values={key: values for key, values in checkpoint.values.items() if key in free})
+        changeable = set(KEYS) - {*self.fixed_keys(config), "dp"}
+        held = {key: values for key, values in checkpoint.values.items() if key in changeable}
+        return checkpoint._replace(values=held)
 
     def later_change(self, config: AnyConfig, layout: Layout) -> list[str]:
-        sharding = [f"{{{key}}}" for key in ("tp", "pp", "ep", "zero") if key in _names(config)]
+        """Warn that a checkpoint which cannot be read here may depend on the sharding that the template varies."""
+        sharding = [f"{{{key}}}" for key in ("tp", "pp", "ep", "zero") if key in _placeholders_in(config)]
         if not sharding or self.find_checkpoint(config):
             return []
         return [
@@ -90,19 +103,22 @@ class AnyCommand(Trainer):
         return f"Put {{{key}}} in backend.args."
 
     def has_program(self, config: AnyConfig) -> bool:
-        on_path = any(
-            shutil.which(str(config.backend.entrypoint), path=at) for at in (None, Path(sys.executable).parent)
-        )
-        return super().has_program(config) or on_path or bool(config.backend.setup)
+        """Return whether the program is a file, is on the path or beside our Python, or may come with the setup."""
+        program = str(config.backend.entrypoint)
+        is_installed = shutil.which(program) or shutil.which(program, path=Path(sys.executable).parent)
+        return super().has_program(config) or bool(is_installed or config.backend.setup)
 
     def check_can_start(self, config: AnyConfig) -> None:
+        """Refuse, besides the usual, a placeholder that has no value and a searched option that has no placeholder."""
         super().check_can_start(config)
-        used, known = _names(config), [*_values(config, Layout(), Path(), True), *config.tune.options]
-        for name in set(used) - set(known):
-            raise config.blame(
-                "backend.args", f"has {{{name}}}, which has no value. Did you mean {{{nearest(name, known)}}}?"
-            )
-        for name in config.tune.options.keys() - set(used):
+        used = set(_placeholders_in(config))
+        known = [*_placeholder_values(config, Layout(), Path(), is_trial=True), *config.tune.options]
+        if undefined := used - set(known):
+            name = undefined.pop()
+            problem = f"has {{{name}}}, which has no value. Did you mean {{{nearest(name, known)}}}?"
+            raise config.blame("backend.args", problem)
+        if unused := config.tune.options.keys() - used:
+            name = unused.pop()
             raise config.blame("tune.options", f"has {name}, and backend.args has no {{{name}}} for it. Add one.")
 
     def check_can_measure(self, config: AnyConfig) -> None:
@@ -110,24 +126,28 @@ class AnyCommand(Trainer):
             raise config.blame("backend.step_pattern", r"is needed to read a step's time, as in 'took ([\d.]+) s'.")
 
     def launch(self, config: AnyConfig, layout: Layout, folder: Path, is_trial: bool) -> Launch:
-        """No shell sees the words, so a value stays one word."""
-        values, program = _values(config, layout, folder, is_trial), config.backend.entrypoint or ""
+        """Fill in the template. No shell sees the words, so a value stays one word."""
+        values = _placeholder_values(config, layout, folder, is_trial)
 
-        def value(found: re.Match[str]) -> str:
-            if found[1] not in values:
-                raise config.blame("backend.options", f"has no {found[1]}, which backend.args needs. Set it.")
-            return str(one).lower() if isinstance(one := values[found[1]], bool) else str(one)
+        def fill_in(placeholder: re.Match[str]) -> str:
+            name = placeholder[1]
+            if name not in values:
+                raise config.blame("backend.options", f"has no {name}, which backend.args needs. Set it.")
+            value = values[name]
+            return str(value).lower() if isinstance(value, bool) else str(value)
 
-        args, scratch = kept_to_the_trial(config, folder) if is_trial else (config.backend.args, [])
-        start = [str(script_of(config))] if script_of(config).is_file() else [program]
-        words = [
-            *[python_of(config)] * program.endswith(".py"),
-            *start,
-            *(_PLACEHOLDER.sub(value, w) for w in args),
-        ]
-        filled = {
-            name: _PLACEHOLDER.sub(value, text)
-            for name, text in config.backend.env.items()
-            if _PLACEHOLDER.search(text)
+        args = config.backend.args
+        scratch: list[Path] = []
+        if is_trial:
+            args, scratch = kept_to_the_trial(config, folder)
+        program = config.backend.entrypoint or ""
+        script = script_of(config)
+        words = [python_of(config)] if program.endswith(".py") else []
+        words.append(str(script) if script.is_file() else program)
+        words += [_PLACEHOLDER.sub(fill_in, word) for word in args]
+        env = {
+            name: _PLACEHOLDER.sub(fill_in, template)
+            for name, template in config.backend.env.items()
+            if _PLACEHOLDER.search(template)
         }
-        return Launch(words, filled, scratch=tuple(scratch), is_on_each_host=config.cluster.launcher != "local")
+        return Launch(words=words, env=env, scratch=tuple(scratch), is_on_each_host=config.cluster.launcher != "local")
