@@ -11,26 +11,40 @@ from pathlib import Path
 
 import torch
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
-# Room beyond the tensors' cap for a fragmented heap, thread stacks and the kernels' scratch space. A guess.
-_HEAP_SLACK, _FIXED_SLACK_BYTES = 2, 2**29
+# Parameters of mallopt, from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_MAX_C_INT = 2**31 - 1
+
+# Room beyond the tensors' cap for a fragmented heap, thread stacks and the kernels' scratch space. Both are guesses.
+_HEAP_SLACK_FACTOR = 2
+_FIXED_SLACK_BYTES = 2**29
+
+_STATM_DATA_FIELD = 5  # in /proc/self/statm: the pages of data and stack
 
 
 def num_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    """Count the cores that this process may run on."""
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def keep_freed_memory(largest_bytes: int = 2**30) -> None:
-    """By default glibc returns each large tensor to the kernel, and the next one pays for fresh pages."""
+    """Make glibc reuse the memory of freed tensors of up to `largest_bytes`.
+
+    By default glibc returns each large tensor to the kernel, and the next one pays for fresh pages.
+    """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, largest_bytes)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(_M_TRIM_THRESHOLD, _MAX_C_INT)
 
 
 def stop_threads_preempting() -> None:
-    """gloo's network thread spins on a lock, so it must not wake up by preempting the thread that holds it.
+    """Ask the scheduler not to let this process's threads preempt others when they wake up.
 
+    gloo's network thread spins on a lock, so it must not wake up by preempting the thread that holds that lock.
     Where ranks fill the cores, this halves the latency of a small collective. Threads started later inherit it.
     """
     if sys.platform == "linux":
@@ -39,21 +53,26 @@ def stop_threads_preempting() -> None:
 
 
 def limit_growth(limit_bytes: int) -> None:
-    """A backstop for the steps whose tensors are not counted: the system refuses memory well past the cap."""
+    """Make the system refuse memory well past `limit_bytes`, as a backstop for steps whose tensors are not counted."""
     if sys.platform == "linux":
-        used = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
-        _, hard = resource.getrlimit(resource.RLIMIT_DATA)
-        soft = used + _HEAP_SLACK * limit_bytes + _FIXED_SLACK_BYTES
-        resource.setrlimit(resource.RLIMIT_DATA, (soft if hard == resource.RLIM_INFINITY else min(soft, hard), hard))
+        statm_fields = Path("/proc/self/statm").read_text().split()
+        used_bytes = int(statm_fields[_STATM_DATA_FIELD]) * resource.getpagesize()
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_DATA)
+        soft_limit = used_bytes + _HEAP_SLACK_FACTOR * limit_bytes + _FIXED_SLACK_BYTES
+        if hard_limit != resource.RLIM_INFINITY:
+            soft_limit = min(soft_limit, hard_limit)
+        resource.setrlimit(resource.RLIMIT_DATA, (soft_limit, hard_limit))
 
 
 def peak_resident_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    """Return the most physical memory that this process has had."""
+    unit_bytes = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit_bytes
 
 
 @cache
 def multiplies_natively(dtype: torch.dtype) -> bool:
-    """Whether the processor has matrix instructions for `dtype`. Emulation is several times slower than fp32."""
+    """Tell whether the processor has matrix instructions for `dtype`. Emulation is several times slower than fp32."""
     if dtype == torch.bfloat16:
         return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     if dtype == torch.float16:

@@ -4,5 +4,8 @@ from torch import Tensor
 
 
 def to_host(tensor: Tensor) -> Tensor:
-    """A copy, once all the work queued before it is done. A collective among that work waits for other ranks."""
+    """Copy a tensor to the host, once all the work queued before it is done.
+
+    If that work includes a collective, this also waits for other ranks.
+    """
     return tensor.to("cpu", copy=True)
