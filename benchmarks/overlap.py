@@ -40,7 +40,7 @@ def exchanges_waited_for():
 def gathers_waited_for():
     from shardsmith.parallel import overlapping
 
-    return [patch.object(overlapping, "_by_hand", lambda x: False)]
+    return [patch.object(overlapping, "_overlaps_by_hand", lambda x: False)]
 
 
 class Case(NamedTuple):

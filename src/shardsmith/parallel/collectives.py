@@ -7,7 +7,6 @@ they are direct transfers, since gloo's own take several round trips and a hand-
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
 from typing import Any
 
 import torch
@@ -18,13 +17,17 @@ from shardsmith.devices.kernels import on_cpu
 from shardsmith.model.kernels.compiling import opaque
 
 _ops = torch.ops._c10d_functional
+_TAG = 0  # of every direct transfer. They are matched by their order
 _SMALL_BYTES = 2**18  # below this, round trips cost more than sending each rank's whole term to every other
 
+# A result that is on its way: the tensor of a functional collective, or a function that finishes direct transfers.
 Pending = Tensor | Callable[[], Tensor]
 
 
 @dataclass(frozen=True)
 class Group:
+    """A process group, with its name, its size and this process's rank as plain values that torch.compile can read."""
+
     name: str
     size: int
     rank: int
@@ -32,55 +35,77 @@ class Group:
 
     @classmethod
     def of(cls, group: dist.ProcessGroup) -> "Group":
-        return cls(group.group_name, group.size(), group.rank(), group)
+        return cls(name=group.group_name, size=group.size(), rank=group.rank(), handle=group)
 
 
 class Trade(dist.Work):
-    """`sent` and `received` have a tensor for every other rank, starting with the next one."""
+    """Direct transfers, in which this rank sends a tensor to every other rank of a group and receives one from each.
+
+    `sent` and `received` list the peers starting with the next rank, and wrapping around.
+    """
 
     def __init__(self, sent: Sequence[Tensor], received: Sequence[Tensor], group: dist.ProcessGroup) -> None:
         super().__init__()
-        self._held, self._transfers = (sent, received), []
+        self._buffers = (sent, received)  # these must stay alive until the transfers are done
         peers = [(group.rank() + step) % group.size() for step in range(1, group.size())]
-        self._transfers += [group.recv([tensor], peer, 0) for tensor, peer in zip(received, peers, strict=True)]
-        self._transfers += [group.send([tensor], peer, 0) for tensor, peer in zip(sent, peers, strict=True)]
+        receives = [group.recv([tensor], peer, _TAG) for tensor, peer in zip(received, peers, strict=True)]
+        sends = [group.send([tensor], peer, _TAG) for tensor, peer in zip(sent, peers, strict=True)]
+        self._transfers = receives + sends
 
     def wait(self, timeout: Any = None) -> bool:
+        """Wait for all the transfers, and let go of their tensors."""
         while self._transfers:
             self._transfers.pop().wait()
-        self._held = (), ()
+        self._buffers = ((), ())
         return True
 
 
-def own_and_others(whole: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, Sequence[Tensor]]:
-    parts, rank = whole.view(group.size(), -1).unbind(), group.rank()
+def split_by_rank(whole: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, Sequence[Tensor]]:
+    """Split a tensor into a flat view for each rank. Returns this rank's, and the peers' in `Trade`'s order."""
+    parts = whole.view(group.size(), -1).unbind()
+    rank = group.rank()
     return parts[rank], parts[rank + 1 :] + parts[:rank]
 
 
+def add_in_place(terms: Sequence[Tensor]) -> Tensor:
+    """Add all the terms, in their order, into the first one, and return that."""
+    total = terms[0]
+    for term in terms[1:]:
+        total.add_(term)
+    return total
+
+
 def _is_direct(x: Tensor) -> bool:
+    """Tell whether x travels by direct transfers, and not by a functional collective."""
     return on_cpu(x) and not torch.compiler.is_compiling()
 
 
-def _traded(sent: Sequence[Tensor], received: Sequence[Tensor], group: Group, result: Callable[[], Tensor]) -> Pending:
+def _start_trade(
+    sent: Sequence[Tensor], received: Sequence[Tensor], group: Group, make_result: Callable[[], Tensor]
+) -> Pending:
+    """Start direct transfers. `wait` will finish them, and then call `make_result`."""
     trade = Trade(sent, received, group.handle)
 
     def finish() -> Tensor:
         trade.wait()
-        return result()
+        return make_result()
 
     return finish
 
 
 def wait(pending: Pending) -> Tensor:
-    return _ops.wait_tensor(pending) if isinstance(pending, Tensor) else pending()
+    """Wait for a collective to finish, and return its result."""
+    if isinstance(pending, Tensor):
+        return _ops.wait_tensor(pending)
+    return pending()
 
 
 def all_reduce(x: Tensor, group: Group) -> Pending:
-    """Every rank gets the same bits."""
+    """Start to sum x over the ranks. Every rank gets the same bits."""
     x = x.contiguous()
     if _is_direct(x) and group.size == 2:
-        other = torch.empty_like(x)
-        return _traded([x], [other], group, lambda: other.add_(x))
+        peer_term = torch.empty_like(x)
+        return _start_trade([x], [peer_term], group, lambda: peer_term.add_(x))
     if _is_direct(x) and x.nbytes < _SMALL_BYTES:
         terms = all_gather(x[None], group)
         return lambda: wait(terms).sum(0)
@@ -88,41 +113,54 @@ def all_reduce(x: Tensor, group: Group) -> Pending:
 
 
 def all_reduce_in_place(x: Tensor, group: Group) -> Tensor:
+    """Start to sum x over the ranks, into x itself."""
     return _ops.all_reduce_(x, "sum", group.name)
 
 
 def all_gather(x: Tensor, group: Group) -> Pending:
+    """Start to gather all ranks' rows of x: (rows, ...) -> (ranks x rows, ...)."""
     if not _is_direct(x):
         return _ops.all_gather_into_tensor(x.contiguous(), group.size, group.name)
     whole = x.new_empty(group.size * len(x), *x.shape[1:])
-    own, others = own_and_others(whole, group.handle)
-    own.view_as(x).copy_(x)
-    return _traded([own] * len(others), others, group, lambda: whole)
+    own_part, peer_parts = split_by_rank(whole, group.handle)
+    own_part.view_as(x).copy_(x)
+    return _start_trade([own_part] * len(peer_parts), peer_parts, group, lambda: whole)
 
 
 def reduce_scatter(x: Tensor, group: Group) -> Pending:
+    """Start to sum x over the ranks, each of which gets its own rows: (ranks x rows, ...) -> (rows, ...)."""
     if not _is_direct(x):
         return _ops.reduce_scatter_tensor(x.contiguous(), "sum", group.size, group.name)
-    own, others = own_and_others(x.contiguous(), group.handle)
-    terms = [x.new_empty(len(x) // group.size, *x.shape[1:]) for _ in others]
-    return _traded(others, terms, group, lambda: reduce(Tensor.add_, [*terms, own.view_as(terms[0])]))
+    own_term, terms_for_peers = split_by_rank(x.contiguous(), group.handle)
+    received = [x.new_empty(len(x) // group.size, *x.shape[1:]) for _ in terms_for_peers]
+
+    def add_up() -> Tensor:
+        return add_in_place([*received, own_term.view_as(received[0])])
+
+    return _start_trade(terms_for_peers, received, group, add_up)
 
 
 def all_to_all(x: Tensor, group: Group) -> Tensor:
-    """x has a row for each rank."""
-    return _ops.all_to_all_single(x.contiguous(), [1] * group.size, [1] * group.size, group.name)
+    """Start to send row i of x to rank i. The result has a row from each rank."""
+    rows_per_rank = [1] * group.size
+    return _ops.all_to_all_single(x.contiguous(), rows_per_rank, rows_per_rank, group.name)
 
 
 def sum_parts(x: Tensor, group: Group, scatter: bool) -> Pending:
-    """Every rank's term of a sum -> the sum, or with `scatter` this rank's rows of it."""
+    """Start to sum x over the ranks. Each gets the whole sum, or with `scatter` only its own rows of it."""
     return reduce_scatter(x, group) if scatter else all_reduce(x, group)
 
 
 class _Enter(torch.autograd.Function):
+    """Gathers the rows if they are scattered. Its backward pass sums the ranks' gradients."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group, scattered: bool) -> Tensor:
-        ctx.group, ctx.scattered = group, scattered
-        return wait(all_gather(x, group)) if scattered else x.view_as(x)
+        ctx.group = group
+        ctx.scattered = scattered
+        if scattered:
+            return wait(all_gather(x, group))
+        return x.view_as(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -130,17 +168,23 @@ class _Enter(torch.autograd.Function):
 
 
 class _Leave(torch.autograd.Function):
+    """Sums the ranks' terms. Its backward pass gathers the gradient's rows if they are scattered."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group, scattered: bool) -> Tensor:
-        ctx.group, ctx.scattered = group, scattered
+        ctx.group = group
+        ctx.scattered = scattered
         return wait(sum_parts(x, group, scattered))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return wait(all_gather(grad, ctx.group)) if ctx.scattered else grad, None, None
+        grad_x = wait(all_gather(grad, ctx.group)) if ctx.scattered else grad
+        return grad_x, None, None
 
 
 class _Exchange(torch.autograd.Function):
+    """An all-to-all, whose backward pass is the same all-to-all."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
         ctx.group = group
@@ -151,29 +195,35 @@ class _Exchange(torch.autograd.Function):
         return wait(all_to_all(grad, ctx.group)), None
 
 
-@opaque(like=lambda x, picks, rows, *_: x.new_empty(rows, *x.shape[1:]))
+@opaque(like=lambda x, picks, num_received, *_: x.new_empty(num_received, *x.shape[1:]))
 def start_uneven_exchange(
-    x: Tensor, picks: Tensor | None, rows: int, received: Tensor, sent: Tensor, group: str
+    x: Tensor, picks: Tensor | None, num_received: int, received: Tensor, sent: Tensor, group_name: str
 ) -> Tensor:
-    """Sends `x[picks]`, or all of x, and is `Pending`. `received` and `sent`, on the host, count each rank's rows.
+    """Start an all-to-all of the rows `x[picks]`, or of all of x. The result is `Pending`.
 
-    In a graph each count would be a symbol of its own, hundreds of them. This way only the sum of the former, `rows`,
-    is one. The rows are copied in here, since the compiler would reuse a buffer of its own while that still travels.
+    `received` and `sent` are (ranks,), on the host, and count the rows that come from and go to each rank.
+
+    In a compiled graph each count would be a symbol of its own, hundreds of them. As an opaque operator, this has only
+    one: `num_received`, the sum of `received`. The rows are copied in here, since the compiler would reuse a buffer of
+    its own while that still travels.
     """
-    own = x.clone(memory_format=torch.contiguous_format) if picks is None else x.index_select(0, picks)
-    return _ops.all_to_all_single(own, received.tolist(), sent.tolist(), group)
+    outgoing = x.clone(memory_format=torch.contiguous_format) if picks is None else x.index_select(0, picks)
+    return _ops.all_to_all_single(outgoing, received.tolist(), sent.tolist(), group_name)
 
 
 def enter(x: Tensor, group: Group, scattered: bool) -> Tensor:
-    """Begins work that each rank does a part of, on all rows of x. Before it, the rows may be `scattered`."""
+    """Enter a tensor parallel region, in which each rank does a part of the work on all rows of x.
+
+    With `scattered`, which is sequence parallelism, each rank has only its own rows outside the region.
+    """
     return _Enter.apply(x, group, scattered)
 
 
 def leave(x: Tensor, group: Group, scattered: bool) -> Tensor:
-    """Ends such work, by summing the ranks' parts."""
+    """Leave a tensor parallel region by summing the ranks' x. With `scattered`, each rank gets only its own rows."""
     return _Leave.apply(x, group, scattered)
 
 
 def exchange(x: Tensor, group: Group) -> Tensor:
-    """A row for each rank -> a row from each."""
+    """Send row i of x to rank i, and return a row from each rank. Gradients flow back the same way."""
     return _Exchange.apply(x, group)

@@ -1,4 +1,4 @@
-"""Expert parallelism: each rank holds some of the experts, and tokens travel to theirs and back."""
+"""Expert parallelism: each rank holds some of the experts, and tokens travel to the experts they chose and back."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,16 +10,17 @@ from torch import Tensor, nn
 from shardsmith.architecture.kernels import EXPERT_CHUNKS
 from shardsmith.model.experts import Experts, Meanwhile
 from shardsmith.model.kernels.keeping import ALWAYS, kept
-from shardsmith.model.kernels.permuting import Fan, count_choices, fan_in, sorting
+from shardsmith.model.kernels.permuting import Fan, count_choices, fan_in, sort_order
 from shardsmith.parallel import dispatch
 from shardsmith.parallel.collectives import Group
-from shardsmith.parallel.dispatch import Counts, Delivery, InFlight, delivery, read_tables, receive, send
+from shardsmith.parallel.dispatch import Delivery, InFlight, RowCounts, plan_delivery, read_tables, receive, send
 
 
 class ExpertUnit(nn.Module):
-    """What FSDP shards over other ranks than the rest of a block.
+    """The FSDP unit of a block's experts, which is sharded over other ranks than the rest of the block.
 
-    Its hooks would break the block's graph, so the unit is called around the whole block, and not the experts in it.
+    FSDP's hooks would break the block's compiled graph. So the unit is called around the whole block, and not around
+    the experts in it.
     """
 
     def __init__(self, experts: Experts) -> None:
@@ -31,7 +32,7 @@ class ExpertUnit(nn.Module):
 
 
 class OwnExperts(nn.Module):
-    """All the experts, where they are a unit of their own."""
+    """All of a layer's experts on this rank, as an FSDP unit of their own. No token has to travel."""
 
     def __init__(self, experts: Experts) -> None:
         super().__init__()
@@ -48,57 +49,75 @@ class RemoteExperts(OwnExperts):
         super().__init__(experts)
         self._group = group
         for attribute, regions in list(experts.regions.items()):
-            share = len(regions) // group.size
-            experts.declare(attribute, regions[group.rank * share :][:share])
+            regions_per_rank = len(regions) // group.size
+            first = group.rank * regions_per_rank
+            experts.declare(attribute, regions[first : first + regions_per_rank])
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, counts: Tensor, meanwhile: Meanwhile) -> Tensor:
-        """As `Experts`, over all the group's experts."""
+        """Return the weighted sum of each token's experts' outputs, whichever ranks of the group hold those experts.
+
+        x: (tokens, hidden); chosen and weights: (tokens, top_k); counts: (experts,). The two steps of `meanwhile` run
+        while the rows go out and while they come back. Without them, one chunk of tokens travels while the experts
+        work on another.
+        """
         num_chunks = 1 if meanwhile else EXPERT_CHUNKS
         plans = kept(ALWAYS, self._plan, chosen, len(counts), num_chunks)
-        going = [kept(ALWAYS, send, plan.way, tokens) for plan, tokens in zip(plans, x.chunk(num_chunks), strict=True)]
-        for step in meanwhile[:1]:
-            step()
-        returning = [self._multiply(plan, going.pop(0)) for plan in plans]
-        for step in meanwhile[1:]:
-            step()
-        mixed = [
-            self._combine(plan, returning.pop(0), its_weights)
-            for plan, its_weights in zip(plans, weights.chunk(num_chunks), strict=True)
+        outbound = [
+            kept(ALWAYS, send, plan.way, tokens) for plan, tokens in zip(plans, x.chunk(num_chunks), strict=True)
         ]
-        return torch.cat(mixed) if len(mixed) > 1 else mixed[0]
+        if meanwhile:
+            meanwhile[0]()
 
-    def _multiply(self, plan: Delivery, going: InFlight) -> InFlight:
-        """Receive rows, pass them through this rank's experts, and send the results back."""
-        return self.local.experts.multiply(receive(plan.way, going), plan.runs, partial(send, plan.way.back()))
+        # Each chunk is popped from its list, so that its buffer is freed as soon as it has been used.
+        returning = [self._run_experts(plan, outbound.pop(0)) for plan in plans]
+        if meanwhile:
+            meanwhile[1]()
+
+        outputs = []
+        for plan, chunk_weights in zip(plans, weights.chunk(num_chunks), strict=True):
+            outputs.append(self._combine(plan, returning.pop(0), chunk_weights))
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+    def _run_experts(self, plan: Delivery, outbound: InFlight) -> InFlight:
+        """Receive rows, pass them through this rank's experts, and start to send the results back."""
+        return self.local.experts.multiply(receive(plan.way, outbound), plan.runs, partial(send, plan.way.back()))
 
     def _combine(self, plan: Delivery, returning: InFlight, weights: Tensor) -> Tensor:
-        """Receive the results of the rows that this rank sent, and add up each token's."""
-        return fan_in(receive(plan.way.back(), returning), cast(Fan, plan.way.picking), weights)
+        """Receive the results of the rows that this rank sent, and add up each token's, times their `weights`."""
+        results = receive(plan.way.back(), returning)
+        return fan_in(results, cast(Fan, plan.way.picking), weights)
 
-    def count(self, chunks: tuple[Tensor, ...], experts: int) -> tuple[Counts, ...]:
+    def count(self, chunks: tuple[Tensor, ...], num_experts: int) -> tuple[RowCounts, ...]:
         """Tell the group what the `chunks` of this rank's tokens chose. Returns the counts of each exchange of rows."""
-        by_chunk = [count_choices(chosen[None], experts).view(self._group.size, -1) for chosen in chunks]
-        outgoing = torch.stack(by_chunk, 1)
-        return (Counts(outgoing, dispatch.exchange_counts(outgoing, self._group)),)
+        by_chunk = [count_choices(chosen[None], num_experts).view(self._group.size, -1) for chosen in chunks]
+        outgoing = torch.stack(by_chunk, 1)  # (rank, chunk, that rank's experts)
+        incoming = dispatch.exchange_counts(outgoing, self._group)
+        return (RowCounts(outgoing=outgoing, incoming=incoming),)
 
-    def _plan(self, chosen: Tensor, experts: int, num_chunks: int) -> tuple[Any, ...]:
+    def _plan(self, chosen: Tensor, num_experts: int, num_chunks: int) -> tuple[Any, ...]:
+        """Return the `Delivery` of each chunk of tokens. The host waits once here, for the counts."""
         chunks = chosen.chunk(num_chunks)
-        (counts,) = self.count(chunks, experts)
-        pickings = _sorted_by_expert(chunks, experts)  # queued before the host waits
+        (counts,) = self.count(chunks, num_experts)
+        pickings = _sorted_by_expert(chunks, num_experts)  # queued before the host waits
         (table,) = read_tables(counts)
-        return tuple(
-            delivery(self._group, picking, counts.incoming[:, number], *counts.parse(table[number]))
-            for number, picking in enumerate(pickings)
-        )
+        plans = []
+        for index, picking in enumerate(pickings):
+            incoming = counts.incoming[:, index]
+            sizes, host_expert_counts = counts.parse(table[index])
+            plans.append(plan_delivery(self._group, picking, incoming, sizes, host_expert_counts))
+        return tuple(plans)
 
 
-def _sorted_by_expert(chunks: tuple[Tensor, ...], experts: int) -> list[Fan]:
-    """Return `Fan.sorted_by` of each chunk's choices, from a single sort."""
-    keys = torch.cat([chosen + number * experts for number, chosen in enumerate(chunks)])
-    order, inverse = sorting(keys, len(chunks) * experts)
-    fans, start = [], 0
+def _sorted_by_expert(chunks: tuple[Tensor, ...], num_experts: int) -> list[Fan]:
+    """Return `Fan.sorted_by` of each chunk's choices, from a single sort by (chunk, expert)."""
+    keys = torch.cat([chosen + index * num_experts for index, chosen in enumerate(chunks)])
+    order, inverse = sort_order(keys, len(chunks) * num_experts)
+    fans = []
+    start = 0
     for chosen in chunks:
-        own = slice(start, start + chosen.numel())
-        fans.append(Fan(slot_of_row=order[own] - start, row_of_slot=(inverse[own] - start).view(chosen.shape)))
-        start = own.stop
+        end = start + chosen.numel()
+        slot_of_row = order[start:end] - start
+        row_of_slot = (inverse[start:end] - start).view(chosen.shape)
+        fans.append(Fan(slot_of_row=slot_of_row, row_of_slot=row_of_slot))
+        start = end
     return fans

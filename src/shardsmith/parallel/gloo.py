@@ -5,58 +5,84 @@ computation by way of streams, which the CPU lacks.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from shardsmith.model.kernels.pointwise import add_widened
-from shardsmith.parallel.collectives import Trade, own_and_others
+from shardsmith.parallel.collectives import Trade, split_by_rank
 
 
 class AllGather:
+    """FSDP's custom all-gather, which receives straight into the output."""
+
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(size, dtype=dtype, device=device)
 
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, async_op: bool = False
     ) -> dist.Work:
-        """FSDP waits for the result just before it uses the weights, whatever `async_op` is."""
-        own, others = own_and_others(output_tensor, group)
-        return Trade([own.copy_(input_tensor)] * len(others), others, group)
+        """Start the transfers. FSDP waits for them just before it uses the weights, whatever `async_op` is."""
+        own_part, peer_parts = split_by_rank(output_tensor, group)
+        own_part.copy_(input_tensor)
+        return Trade([own_part] * len(peer_parts), peer_parts, group)
+
+
+class _Reduction(NamedTuple):
+    """A reduce-scatter that is under way."""
+
+    trade: Trade
+    total: Tensor  # so far it has only this rank's term
+    received: list[Tensor]  # the other ranks' terms, once the trade is done
 
 
 class Reductions:
-    """The one reduction of a model that may be under way."""
+    """Runs a model's reduce-scatters in the background. At most one is under way at a time."""
 
     def __init__(self) -> None:
-        self._unfinished: tuple[Trade, Tensor, list[Tensor]] | None = None
+        self._unfinished: _Reduction | None = None
 
     def start(self, total: Tensor, terms: Tensor, group: dist.ProcessGroup) -> None:
-        own, others = own_and_others(terms, group)
-        received = [torch.empty_like(own) for _ in others]
-        self._unfinished = Trade(others, received, group), total.copy_(own), received
+        """Start to sum the ranks' `terms`. After `finish`, `total` has this rank's part of the sum."""
+        own_term, terms_for_peers = split_by_rank(terms, group)
+        received = [torch.empty_like(own_term) for _ in terms_for_peers]
+        trade = Trade(terms_for_peers, received, group)
+        total.copy_(own_term)
+        self._unfinished = _Reduction(trade=trade, total=total, received=received)
 
     def finish(self) -> None:
-        if self._unfinished:
-            (trade, total, received), self._unfinished = self._unfinished, None
-            trade.wait()
-            for term in received:
-                add_widened(total, term)
+        """Wait for the reduction that is under way, if there is one, and complete its sum."""
+        reduction = self._unfinished
+        if reduction is None:
+            return
+        self._unfinished = None
+        reduction.trade.wait()
+        for term in reduction.received:
+            add_widened(reduction.total, term)
 
 
 class ReduceScatter:
-    """Sums in fp32. Gradients that are still in 16 bits travel so, which halves the traffic and changes no sum."""
+    """FSDP's custom reduce-scatter, which sums in fp32.
+
+    Gradients that are still in 16 bits travel in 16 bits, which halves the traffic and changes no sum.
+    """
 
     def __init__(self, reductions: Reductions, gradient_dtype: torch.dtype, is_read_at_once: bool) -> None:
-        self._reductions, self._gradient_dtype, self._is_read_at_once = reductions, gradient_dtype, is_read_at_once
+        """Set `is_read_at_once` if FSDP reads the result right after the call, which then has to wait for it."""
+        self._reductions = reductions
+        self._gradient_dtype = gradient_dtype
+        self._is_read_at_once = is_read_at_once
         self._is_input_next = True
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """FSDP asks for the input, and then for the output."""
+        """Allocate a buffer for FSDP, which asks first for a reduction's input, and then for its output."""
         self._reductions.finish()
-        is_input, self._is_input_next = self._is_input_next, not self._is_input_next
-        return torch.empty(size, dtype=self._gradient_dtype if is_input else dtype, device=device)
+        if self._is_input_next:
+            dtype = self._gradient_dtype
+        self._is_input_next = not self._is_input_next
+        return torch.empty(size, dtype=dtype, device=device)
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, **_: object) -> None:
         assert output_tensor.dtype == torch.float32 and self._is_input_next, "this PyTorch allocates in another order"

@@ -27,6 +27,7 @@ class LoneWeight:
     """One parameter's fp32 weights, the copy of them that the model computes with, and the sum of its gradients."""
 
     def __init__(self, allocated: nn.Parameter, dtype: torch.dtype) -> None:
+        """Take over the fp32 parameter `allocated`, for a model that computes in `dtype`."""
         self.weights = allocated.detach()
         self.parameter = allocated
         self.gradient: Tensor | None = None  # a step's first term stays in 16 bits until there is a second
@@ -39,7 +40,8 @@ class LoneWeight:
     def _take_16_bit_term(self) -> None:
         """Add the gradient that autograd has just left to the sum.
 
-        One in fp32 stays where it is until the step ends, since autograd or the zero-bubble schedule adds to it there.
+        A gradient in fp32 stays in the parameter until the step ends, since autograd or the zero-bubble schedule adds
+        to it there.
         """
         term = self.parameter.grad
         if term is None or term.dtype == torch.float32:
@@ -53,13 +55,16 @@ class LoneWeight:
             self.gradient = _sum_in_fp32(self.gradient, term)
 
     def finish_gradient(self) -> None:
+        """Leave the step's whole gradient in `gradient`, in fp32."""
         if self.parameter.grad is not None:
-            self.gradient, self.parameter.grad = self.parameter.grad, None
+            self.gradient = self.parameter.grad
+            self.parameter.grad = None
         elif self.gradient is not None:
             self.gradient = self.gradient.float()
 
     @property
     def is_released(self) -> bool:
+        """Whether the 16-bit copy has no memory at present."""
         return self.parameter.untyped_storage().nbytes() < self.parameter.nbytes
 
     def release(self) -> None:
@@ -84,7 +89,7 @@ class LoneWeights:
                 adopted.append(weight)
         self.by_parameter |= {weight.parameter: weight for weight in adopted}
         if adopted:
-            model.register_forward_pre_hook(lambda *_: _cast(adopted))
+            model.register_forward_pre_hook(lambda *_: _cast_if_released(adopted))
 
     def release(self) -> None:
         """Free the 16-bit copies, which the update would leave out of date. The next forward pass casts them anew."""
@@ -103,9 +108,12 @@ class LoneWeights:
 
 
 @torch.no_grad()
-def _cast(weights: list[LoneWeight]) -> None:
+def _cast_if_released(weights: list[LoneWeight]) -> None:
+    """Give the 16-bit copies memory again, and fill them from the fp32 weights."""
     if not weights[0].is_released:  # an earlier pass of this step has cast them
         return
     for weight in weights:
         weight.parameter.untyped_storage().resize_(weight.parameter.nbytes)
-    torch._foreach_copy_([weight.parameter for weight in weights], [weight.weights for weight in weights])
+    copies: list[Tensor] = [weight.parameter for weight in weights]
+    originals = [weight.weights for weight in weights]
+    torch._foreach_copy_(copies, originals)

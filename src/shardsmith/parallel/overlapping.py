@@ -1,7 +1,10 @@
-"""Matmuls whose rows are gathered before them, or whose sums are scattered after them, while they run."""
+"""Tensor parallel matmuls that overlap with the all-gather before them, or with the reduce-scatter after them.
+
+Accelerators that NVLink joins use PyTorch's fused operators. Eager code on the CPU multiplies this rank's own rows
+while the others travel. Anywhere else, the collective and the matmul run one after the other.
+"""
 
 from collections.abc import Callable
-from functools import reduce
 
 import torch
 import torch.distributed._symmetric_memory  # which defines the fused operators
@@ -9,48 +12,67 @@ from torch import Tensor
 
 from shardsmith.devices.kernels import kernels_for, on_cpu
 from shardsmith.model.kernels.matmul import matmul
-from shardsmith.parallel.collectives import Group, Trade, all_gather, reduce_scatter, wait
+from shardsmith.parallel.collectives import Group, Trade, add_in_place, all_gather, reduce_scatter, wait
 
-Multiply = Callable[[Tensor], Tensor]  # a matmul that is not to be taken apart, since each part would round the weight
+# A matmul with the weight that is not to be split by rows, since each part would quantize the weight to FP8 again.
+Multiply = Callable[[Tensor], Tensor]
 
 
-def _by_hand(x: Tensor) -> bool:
+def _overlaps_by_hand(x: Tensor) -> bool:
     return on_cpu(x) and not torch.compiler.is_compiling()
 
 
-def _is_fused(x: Tensor, rows: int, group: Group) -> bool:
-    """Whether PyTorch's async tensor parallelism takes it. `rows` are one rank's."""
+def _has_fused_operator(x: Tensor, rows_per_rank: int, group: Group) -> bool:
+    """Tell whether PyTorch's async tensor parallelism suits this group and this many rows."""
     kernels = kernels_for(x)
-    return kernels.linked_devices % group.size == 0 and rows >= kernels.async_tp_rows
+    is_linked = kernels.linked_devices % group.size == 0
+    return is_linked and rows_per_rank >= kernels.async_tp_rows
 
 
 def gather_and_multiply(
     x: Tensor, right: Tensor, group: Group, whole: Multiply | None, may_fuse: bool
 ) -> tuple[Tensor, Tensor]:
-    """All ranks' rows of x, and their matmul with `right`."""
-    if may_fuse and whole is None and _is_fused(x, x.shape[0], group):
-        gathered, (result,) = torch.ops.symm_mem.fused_all_gather_matmul(x.contiguous(), [right], 0, group.name)
-        return gathered, result
+    """Gather all ranks' rows of x. Returns those rows, and their matmul with `right`.
+
+    x: (rows, in); right: (in, out); the results have ranks x rows. `whole`, if given, does the matmul, with no overlap.
+    """
+    if may_fuse and whole is None and _has_fused_operator(x, x.shape[0], group):
+        gathered, (product,) = torch.ops.symm_mem.fused_all_gather_matmul(x.contiguous(), [right], 0, group.name)
+        return gathered, product
+
     pending = all_gather(x, group)
-    if whole is not None or not _by_hand(x):
+    if whole is not None:
         gathered = wait(pending)
-        return gathered, whole(gathered) if whole is not None else matmul(gathered, right)
-    own = matmul(x, right)
+        return gathered, whole(gathered)
+    if not _overlaps_by_hand(x):
+        gathered = wait(pending)
+        return gathered, matmul(gathered, right)
+
+    own_product = matmul(x, right)
     gathered = wait(pending)
-    parts = (own if rank == group.rank else matmul(rows, right) for rank, rows in enumerate(gathered.chunk(group.size)))
-    return gathered, torch.cat(list(parts))
+    products = []
+    for rank, rows in enumerate(gathered.chunk(group.size)):
+        products.append(own_product if rank == group.rank else matmul(rows, right))
+    return gathered, torch.cat(products)
 
 
 def multiply_and_scatter(x: Tensor, right: Tensor, group: Group, whole: Multiply | None, may_fuse: bool) -> Tensor:
-    """This rank's rows of the sum, over ranks, of x's matmul with `right`."""
-    if may_fuse and whole is None and _is_fused(x, x.shape[0] // group.size, group):
+    """Return this rank's rows of the sum, over ranks, of x's matmul with `right`.
+
+    x: (ranks x rows, in); right: (in, out); result: (rows, out). `whole`, if given, does the matmul, with no overlap.
+    """
+    if whole is not None:
+        return wait(reduce_scatter(whole(x), group))
+    if may_fuse and _has_fused_operator(x, x.shape[0] // group.size, group):
         return torch.ops.symm_mem.fused_matmul_reduce_scatter(x.contiguous(), right, "sum", 0, group.name)
-    if whole is not None or not _by_hand(x):
-        return wait(reduce_scatter(whole(x) if whole is not None else matmul(x, right), group))
-    parts = x.chunk(group.size)
-    others = [matmul(rows, right) for rows in parts[group.rank + 1 :] + parts[: group.rank]]
-    terms = [torch.empty_like(term) for term in others]
-    trade = Trade(others, terms, group.handle)
-    own = matmul(parts[group.rank], right)
+    if not _overlaps_by_hand(x):
+        return wait(reduce_scatter(matmul(x, right), group))
+
+    rows_by_rank = x.chunk(group.size)
+    rows_of_peers = rows_by_rank[group.rank + 1 :] + rows_by_rank[: group.rank]  # in the order that `Trade` takes
+    sent = [matmul(rows, right) for rows in rows_of_peers]
+    received = [torch.empty_like(term) for term in sent]
+    trade = Trade(sent, received, group.handle)
+    own_term = matmul(rows_by_rank[group.rank], right)
     trade.wait()
-    return reduce(Tensor.add_, [*terms, own])
+    return add_in_place([*received, own_term])

@@ -1,6 +1,5 @@
 """Pipeline parallelism, on PyTorch's schedules."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,42 +13,59 @@ from shardsmith.parallel.deferring import DeferredGradients
 from shardsmith.parallel.mesh import Mesh
 from shardsmith.parallel.stage import FrugalStage, Outbox
 
-_SCHEDULES: dict[str, Callable[..., Any]] = {
-    "gpipe": lambda stages, *args, **options: pipelining.ScheduleGPipe(stages[0], *args, **options),
-    "1f1b": lambda stages, *args, **options: pipelining.Schedule1F1B(stages[0], *args, **options),
+# PyTorch's schedules by `layout.schedule`. The first kind takes a rank's only stage, and the second a list of stages.
+_SINGLE_STAGE_SCHEDULES: dict[str, Any] = {
+    "gpipe": pipelining.ScheduleGPipe,
+    "1f1b": pipelining.Schedule1F1B,
+}
+_INTERLEAVED_SCHEDULES: dict[str, Any] = {
     "interleaved": pipelining.ScheduleInterleaved1F1B,
     "zero_bubble": pipelining.ScheduleInterleavedZeroBubble,
 }
 
 
-class Stage(nn.Module):
-    """A range of layers as a schedule calls it. Every rank has the micro batches, so it needs only their number.
+def _output_as_loss(output: Tensor, target: Tensor) -> Tensor:
+    """Serve as a schedule's loss function. The last stage's output is its loss already."""
+    return output
 
-    That is set as an attribute. The schedule passes only tensors, which FSDP would move to the device.
+
+class Stage(nn.Module):
+    """A range of layers, as a schedule calls it.
+
+    Every rank has all the micro batches, so a stage only needs the index of the current one. That is set as an
+    attribute, because the schedule passes only tensors, which FSDP would move to the device.
     """
 
     def __init__(self, index: int, model: Transformer, deferred: DeferredGradients | None) -> None:
         super().__init__()
-        self.index, self.model, self.deferred = index, model, deferred
+        self.index = index
+        self.model = model
+        self.deferred = deferred
         self.batches: list[MicroBatch] = []
         self.losses: list[Tensor] = []
-        self.number = 0
+        self.batch_index = 0
 
     def forward(self, x: Tensor | None) -> Tensor:
-        output = self.model(x, self.batches[self.number])
-        if self.model.final_norm is not None:
+        """Run the layers on the previous stage's output. The last stage returns the loss, and records it."""
+        output = self.model(x, self.batches[self.batch_index])
+        is_last_stage = self.model.final_norm is not None
+        if is_last_stage:
             self.losses.append(output.detach())
         return output
 
 
 class Pipeline:
+    """Runs this rank's stages on a step's micro batches, together with the other pipeline ranks."""
+
     def __init__(self, stages: list[Stage], mesh: Mesh, num_micro_batches: int, activation: Tensor) -> None:
-        """`activation` is like what passes between stages, on this rank's device."""
+        """Set up the schedule. `activation` is like the tensors that pass between stages, on this rank's device."""
         layout = mesh.layout
-        self.stages, self._mesh, self._device = stages, mesh, activation.device
+        self.stages = stages
+        self._mesh = mesh
+        self._device = activation.device
         self._outbox = Outbox()
         self._activation = torch.empty_like(activation, device="meta", requires_grad=True)
-        if not layout.has_lone_weights:  # which are never reduced
+        if not layout.has_lone_weights:  # lone weights' gradients are never reduced
             for stage in stages:
                 if layout.zero < 2:
                     leave_reduction_to_schedule(stage, mesh)
@@ -58,59 +74,74 @@ class Pipeline:
         self._build_schedule(num_micro_batches)
 
     def _build_schedule(self, num_micro_batches: int) -> None:
-        mesh, layout, scheduled = self._mesh, self._mesh.layout, []
-        self._unused = torch.zeros(num_micro_batches, device=self._device)  # a schedule needs inputs and targets
-        for stage in self.stages:
-            is_first, is_last = stage.index == 0, stage.index == layout.num_stages - 1
-            # With their shapes given, PyTorch does not run the stages to find them out.
-            scheduled.append(
-                FrugalStage(
-                    stage,
-                    stage.index,
-                    layout.num_stages,
-                    self._device,
-                    input_args=(self._unused[:1] if is_first else self._activation,),
-                    output_args=(torch.empty((), device="meta", requires_grad=True) if is_last else self._activation,),
-                    group=mesh.pp,
-                    dw_builder=stage.deferred.take if stage.deferred else None,
-                )
-            )
-            scheduled[-1].outbox = self._outbox if layout.schedule in ("interleaved", "zero_bubble") else None
-        # The last stage's output is its loss already, and is already divided by the global count.
-        self._schedule = _SCHEDULES[layout.schedule](
-            scheduled, num_micro_batches, lambda loss, _: loss, scale_grads=False
+        # A schedule needs inputs and targets to split into micro batches, though the stages read neither.
+        self._dummy_batch = torch.zeros(num_micro_batches, device=self._device)
+        stages = [self._wrap_for_schedule(stage) for stage in self.stages]
+        name = self._mesh.layout.schedule
+        # The loss is already divided by the global count, so the schedule must not scale the gradients.
+        if name in _INTERLEAVED_SCHEDULES:
+            schedule_class = _INTERLEAVED_SCHEDULES[name]
+            self._schedule = schedule_class(stages, num_micro_batches, _output_as_loss, scale_grads=False)
+        else:
+            schedule_class = _SINGLE_STAGE_SCHEDULES[name]
+            self._schedule = schedule_class(stages[0], num_micro_batches, _output_as_loss, scale_grads=False)
+
+    def _wrap_for_schedule(self, stage: Stage) -> FrugalStage:
+        """Wrap a stage for PyTorch. Given examples of its input and output, PyTorch does not run it to find those."""
+        layout = self._mesh.layout
+        is_first = stage.index == 0
+        is_last = stage.index == layout.num_stages - 1
+        example_input = self._dummy_batch[:1] if is_first else self._activation
+        example_output = torch.empty((), device="meta", requires_grad=True) if is_last else self._activation
+        wrapped = FrugalStage(
+            stage,
+            stage.index,
+            layout.num_stages,
+            self._device,
+            input_args=(example_input,),
+            output_args=(example_output,),
+            group=self._mesh.pp,
+            dw_builder=stage.deferred.take if stage.deferred else None,
         )
+        if layout.schedule in _INTERLEAVED_SCHEDULES:
+            wrapped.outbox = self._outbox
+        return wrapped
 
     def forward_backward(self, batches: list[MicroBatch]) -> list[Tensor]:
-        """Returns the micro batches' losses, on the last rank."""
-        if len(batches) != len(self._unused):  # the batch is ramping up
+        """Run both passes of every micro batch. The last rank returns their losses, and the others an empty list."""
+        if len(batches) != len(self._dummy_batch):  # the batch is ramping up
             self._build_schedule(len(batches))
-        self._begin(batches)
-        inputs = [self._unused] if self._mesh.pp_rank == 0 else []
-        self._schedule.step(*inputs, target=self._unused, return_outputs=False)
+        self._set_batches(batches)
+        inputs = [self._dummy_batch] if self._mesh.pp_rank == 0 else []
+        self._schedule.step(*inputs, target=self._dummy_batch, return_outputs=False)
         self._outbox.wait()
-        return self._end()
+        return self._take_losses()
 
     def forward_only(self, batches: list[MicroBatch]) -> list[Tensor]:
-        """Needs no schedule: each micro batch simply passes through the stages."""
-        self._begin(batches)
-        group, rank, layout = self._mesh.pp, self._mesh.pp_rank, self._mesh.layout
-        for number in range(len(batches)):
+        """Pass each micro batch through the stages in turn, which needs no schedule. The last rank returns losses."""
+        self._set_batches(batches)
+        layout = self._mesh.layout
+        previous_rank = (self._mesh.pp_rank - 1) % layout.pp
+        next_rank = (self._mesh.pp_rank + 1) % layout.pp
+        for batch_index in range(len(batches)):
             for stage in self.stages:
-                x, stage.number = None, number
+                stage.batch_index = batch_index
+                x = None
                 if stage.index > 0:
                     x = torch.empty_like(self._activation, device=self._device)
-                    dist.recv(x, group=group, group_src=(rank - 1) % layout.pp)
+                    dist.recv(x, group=self._mesh.pp, group_src=previous_rank)
                 x = stage(x)
                 if stage.index < layout.num_stages - 1:
-                    dist.send(x, group=group, group_dst=(rank + 1) % layout.pp)
-        return self._end()
+                    dist.send(x, group=self._mesh.pp, group_dst=next_rank)
+        return self._take_losses()
 
-    def _begin(self, batches: list[MicroBatch]) -> None:
+    def _set_batches(self, batches: list[MicroBatch]) -> None:
         for stage in self.stages:
-            stage.batches, stage.losses = batches, []
+            stage.batches = batches
+            stage.losses = []
 
-    def _end(self) -> list[Tensor]:
+    def _take_losses(self) -> list[Tensor]:
+        """Return the losses that the last stage recorded, and make the stages let go of the micro batches."""
         losses = self.stages[-1].losses
-        self._begin([])
+        self._set_batches([])
         return losses

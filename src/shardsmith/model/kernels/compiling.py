@@ -1,4 +1,4 @@
-"""What torch.compile must be told: which functions to call as they are, and which results not to keep."""
+"""Hints for torch.compile: which functions not to trace, which results not to save, and what must run after what."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -11,19 +11,26 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def opaque(like: Callable[..., Any]) -> Callable[[Function], Function]:
-    """For a function that loops over, or branches on, values on the host. Tracing it would break the graph.
+    """Make a decorator that registers a function as a custom operator, which the compiler calls without tracing it.
 
-    `like` takes the same arguments, and returns empty tensors with the results' shapes and strides. The function has
-    no gradient, and must not return its input. Run eagerly, it costs no dispatch.
+    This is for a function that loops over, or branches on, values on the host, where tracing would break the graph.
+    The function has no gradient, takes its arguments by position, and must not return its input. Run eagerly, it is
+    called directly and costs no dispatch.
+
+    `like` is the operator's fake implementation: it takes the same arguments, and returns empty tensors with the
+    results' shapes and strides.
     """
 
     def decorate(function: Function) -> Function:
         name = function.__name__.lstrip("_")
-        torch.library.custom_op(f"shardsmith::{name}", function, mutates_args=()).register_fake(like)
+        definition = torch.library.custom_op(f"shardsmith::{name}", function, mutates_args=())
+        definition.register_fake(like)
         operator = getattr(torch.ops.shardsmith, name).default
 
         def call(*arguments: Any) -> Any:
-            return operator(*arguments) if torch.compiler.is_compiling() else function(*arguments)
+            if torch.compiler.is_compiling():
+                return operator(*arguments)
+            return function(*arguments)
 
         return cast(Function, call)
 
@@ -31,23 +38,44 @@ def opaque(like: Callable[..., Any]) -> Callable[[Function], Function]:
 
 
 def not_kept(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls it. Compiled, the backward pass calls it again, and keeps only its arguments."""
+    """Call `function`. Compiled code saves only the arguments, and calls the function again in the backward pass."""
     if torch.compiler.is_compiling():
         return checkpoint(function, *arguments, use_reentrant=False)
     return function(*arguments)
 
 
-@opaque(like=lambda x, _: x.new_empty(x.shape))
-def _copy_after(x: Tensor, other: Tensor) -> Tensor:
+@opaque(like=lambda x, dependency: x.new_empty(x.shape))
+def _copy_after(x: Tensor, dependency: Tensor) -> Tensor:
+    """Copy x. The compiler cannot see that `dependency` is unused, so it computes that first."""
     return x.clone(memory_format=torch.contiguous_format)
 
 
+@opaque(like=lambda dependency: dependency.new_empty(()))
+def _one_after(dependency: Tensor) -> Tensor:
+    """Return the scalar 1. The compiler cannot see its value, so it computes `dependency` first."""
+    return dependency.new_ones(())
+
+
 def only_after(x: Tensor, other: Tensor) -> Tensor:
-    """The values of x. To the compiler they are new, and exist only once `other` does."""
-    return _copy_after(x, other) if torch.compiler.is_compiling() else x
+    """Return the values of x. To the compiler they are a new tensor, which exists only once `other` does."""
+    if torch.compiler.is_compiling():
+        return _copy_after(x, other)
+    return x
+
+
+def read_after(x: Tensor, other: Tensor) -> Tensor:
+    """Return the values of x, which the compiler may not read until `other` exists.
+
+    Unlike `only_after` this makes no copy, provided that only pointwise kernels read the result.
+    """
+    if torch.compiler.is_compiling():
+        return x * _one_after(other)
+    return x
 
 
 class _Copy(torch.autograd.Function):
+    """A copy that the compiler cannot remove, and through which the gradient passes unchanged."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         return _copy_after(x, x)
@@ -57,16 +85,6 @@ class _Copy(torch.autograd.Function):
         return grad
 
 
-def copied(x: Tensor) -> Tensor:
-    """Copy a view, so that saving it does not keep all that it is a view of. The compiler would drop a plain copy."""
+def copy_of_view(x: Tensor) -> Tensor:
+    """Copy a view, so that saving it does not hold on to its whole base. The compiler would drop a plain copy."""
     return _Copy.apply(x)
-
-
-@opaque(like=lambda other: other.new_empty(()))
-def _one_after(other: Tensor) -> Tensor:
-    return other.new_ones(())
-
-
-def read_after(x: Tensor, other: Tensor) -> Tensor:
-    """As `only_after` but with no copy, for an x that only pointwise kernels read."""
-    return x * _one_after(other) if torch.compiler.is_compiling() else x

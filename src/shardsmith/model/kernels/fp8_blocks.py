@@ -1,49 +1,58 @@
-"""The experts' rows in whole blocks. An FP8 matmul that sums over rows needs each expert's to begin at a block."""
+"""Pads the experts' rows to whole blocks. An FP8 matmul that sums over rows needs each expert's to begin at a block."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardsmith.model.kernels.fp8 import Recipe, round_tiles
+from shardsmith.model.kernels.fp8 import WHOLE, Quantized, Recipe, round_tiles
 
-SPARE_ROWS = 16  # a matmul takes a multiple of this many, so it may reach into the next run, or past the last
+SPARE_ROWS = 16  # a matmul takes a multiple of this many rows, so it may reach into the next run, or past the last
 
 
 def with_spare_rows(x: Tensor, recipe: Recipe) -> Tensor:
-    """Add rows of zeros, and columns of zeros up to the recipe's multiple."""
-    return functional.pad(x, (0, -x.shape[1] % recipe.multiple, 0, SPARE_ROWS))
+    """Add `SPARE_ROWS` rows of zeros, and columns of zeros up to the recipe's multiple."""
+    extra_columns = -x.shape[1] % recipe.multiple
+    return functional.pad(x, (0, extra_columns, 0, SPARE_ROWS))
 
 
 class Blocks:
-    """Rows, in runs, laid out so that each run begins a block. Zeros fill up its last block."""
+    """A padded layout of the experts' runs of rows, in which each run begins a block and zeros fill its last block.
 
-    def __init__(self, counts: Tensor, num_rows: int, size: int, least: int) -> None:
-        """`counts` are the runs' rows, on the device. A run has at least `least` blocks, which is 0 or 1."""
-        padded = ((counts + size - 1) // size).clamp(min=least) * size
-        ends, padded_ends = counts.cumsum(0), padded.cumsum(0)
-        shifts = (padded_ends - padded) - (ends - counts)
+    A row of the padded layout is called a place.
+    """
+
+    def __init__(self, counts: Tensor, num_rows: int, block_rows: int, min_blocks: int) -> None:
+        """Lay out runs with these `counts` of rows, which stay on the device. A run's `min_blocks` is 0 or 1."""
+        num_runs = len(counts)
+        padded_counts = ((counts + block_rows - 1) // block_rows).clamp(min=min_blocks) * block_rows
+        ends = counts.cumsum(0)
+        padded_ends = padded_counts.cumsum(0)
+        shifts = (padded_ends - padded_counts) - (ends - counts)  # (runs,): the padded start less the plain start
         rows = torch.arange(num_rows, device=counts.device)
-        self.places = rows + shifts[torch.searchsorted(ends, rows, right=True)]  # of each row
+        self.place_of_row = rows + shifts[torch.searchsorted(ends, rows, right=True)]  # (rows,)
 
         # The host must know the size without waiting, so there is room for the most blocks that the runs could need.
-        capacity = (num_rows // size + len(counts)) * size
-        first_spare_row = rows.new_full((capacity,), num_rows)
-        self.rows = first_spare_row.scatter(0, self.places, rows)  # in each place
-        is_last = torch.arange(len(counts), device=counts.device) == len(counts) - 1
-        self.ends = torch.where(is_last, capacity, padded_ends).int()  # the last run takes the blocks left over
+        num_places = (num_rows // block_rows + num_runs) * block_rows
+        first_spare_row = rows.new_full((num_places,), num_rows)  # which is zeros, and fills the empty places
+        self.row_of_place = first_spare_row.scatter(0, self.place_of_row, rows)  # (places,)
 
-    def filled(self, x: Tensor, recipe: Recipe) -> Tensor:
-        return with_spare_rows(x, recipe).index_select(0, self.rows)
+        # The last run takes the blocks that are left over.
+        is_last_run = torch.arange(num_runs, device=counts.device) == num_runs - 1
+        self.ends = torch.where(is_last_run, num_places, padded_ends).int()  # (runs,)
 
-    def rounded_transpose(self, x: Tensor, recipe: Recipe, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Round x for a sum over its rows. Returns values of (columns, places) and scales of (columns or 1, tiles)."""
-        tiles = self.filled(x, recipe).unflatten(0, (-1, recipe.multiple))  # (tiles, rows of one, columns)
-        across, along = recipe.tile
-        if along:
-            dims: tuple[int, ...] = (1,)
-        elif across:
-            dims = (0, 1)
+    def pad(self, x: Tensor, recipe: Recipe) -> Tensor:
+        """Move x's rows to their places: (rows, columns) -> (places, columns up to the recipe's multiple)."""
+        return with_spare_rows(x, recipe).index_select(0, self.row_of_place)
+
+    def quantize_transpose(self, x: Tensor, recipe: Recipe, dtype: torch.dtype) -> Quantized:
+        """Quantize x for a sum over its rows, into values of (columns, places) and scales of (columns or 1, tiles)."""
+        tiles = self.pad(x, recipe).unflatten(0, (-1, recipe.multiple))  # (tiles, a tile's places, columns)
+        dims: tuple[int, ...]
+        if recipe.tile.columns != WHOLE:
+            dims = (1,)  # a scale for each of x's columns in each tile
+        elif recipe.tile.rows != WHOLE:
+            dims = (0, 1)  # a scale for each of x's columns
         else:
-            dims = (0, 1, 2)
+            dims = (0, 1, 2)  # a single scale
         values, scales = round_tiles(tiles, dims, dtype)
-        return values.flatten(0, 1).T.contiguous(), scales[:, 0].T.contiguous()
+        return Quantized(values=values.flatten(0, 1).T.contiguous(), scales=scales[:, 0].T.contiguous())

@@ -1,4 +1,7 @@
-"""Runs a function again in the backward pass, except for the calls in it that are marked as `kept`.
+"""Selective activation checkpointing, by marked calls.
+
+`recomputed` runs a function without saving its activations, and runs it again in the backward pass. A call inside it
+that is made through `kept` may be exempt: its result is then saved, and the second run reuses that result.
 
 The marks are on calls and not on operators, so what a matmul or a collective is made of does not matter. Run eagerly,
 this needs only the hooks for saved tensors; PyTorch's selective checkpointing would enter Python for every operator.
@@ -11,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,139 +22,219 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.fx import traceback
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-# What a call's result is worth keeping: an MLP's first matmul, any other matmul or a collective, and what is never
-# repeated.
-WIDE, MATMUL, ALWAYS = range(3)
-_running = threading.local()
+# The priorities of marked calls. A call with a higher one is more worth saving.
+WIDE = 0  # an MLP's first matmul, whose result is large
+MATMUL = 1  # any other matmul, or a collective
+ALWAYS = 2  # a call that is never repeated
+
+_this_thread = threading.local()  # its `tape` is the `_Tape` whose function is running, if there is one
 
 
 class _Slot:
-    """A saved tensor that exists once the function has run again."""
+    """The place of a tensor that autograd wanted to save. It gets its value when the function runs again."""
 
     value: Tensor
 
 
-class _Filled(Exception):
-    """The rest of the function saves nothing."""
+class _Placeholder(NamedTuple):
+    """What autograd holds instead of a saved tensor."""
+
+    slot: _Slot
+    view: tuple[Any, ...] | None  # the arguments of `as_strided`, where the tensor is a view of the slot's value
 
 
-def _each(function: Callable[[Tensor], Any], result: Any) -> Any:
-    if isinstance(result, tuple):
-        parts = [_each(function, part) for part in result]
-        is_named = hasattr(result, "_fields")
-        return type(result)(*parts) if is_named else tuple(parts)
-    return function(result) if isinstance(result, Tensor) else result
+class _SavedResult(NamedTuple):
+    """The result of a marked call, for the second run to reuse."""
+
+    result: Any
+    versions: Any  # its tensors' version counters, which reveal a change in place
 
 
-def _cut_off(x: Tensor) -> Tensor:
-    """From the graph. What autograd saves depends on which tensors need gradients."""
+class _AllSlotsFilled(Exception):
+    """Stops the second run early, since the rest of the function saves nothing."""
+
+
+def _map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    """Apply `function` to a tensor, or to every tensor in nested tuples. Other values stay as they are."""
+    if isinstance(tree, tuple):
+        parts = [_map_tensors(function, part) for part in tree]
+        is_named_tuple = hasattr(tree, "_fields")
+        return type(tree)(*parts) if is_named_tuple else tuple(parts)
+    return function(tree) if isinstance(tree, Tensor) else tree
+
+
+def _detached(x: Tensor) -> Tensor:
+    """Cut x off from its graph, but leave `requires_grad` as it is, since that decides what autograd saves."""
     return x.detach().requires_grad_(x.requires_grad)
 
 
-class _Tape:
-    """Of one eager call. Both of its runs number the tensors that they save, and those given to kept calls, alike."""
+def _versions(tree: Any) -> Any:
+    return _map_tensors(lambda x: x._version, tree)
 
-    def __init__(self, least: int, function: Callable[..., Tensor], arguments: tuple[Any, ...]) -> None:
-        self._least, self._again = least, deque([partial(function, *_each(_cut_off, arguments))])
+
+class _Tape:
+    """The state of one eager call of `recomputed`, from its first run to its replay in the backward pass.
+
+    The first run makes a slot for each tensor that autograd saves, and for each tensor argument of a saved call. The
+    replay meets the same tensors in the same order, and puts each into the next slot.
+    """
+
+    def __init__(self, min_priority: int, function: Callable[..., Tensor], arguments: tuple[Any, ...]) -> None:
+        self._min_priority = min_priority
+        # This is None once the replay has begun.
+        self._pending_replay: Callable[[], Tensor] | None = partial(function, *_map_tensors(_detached, arguments))
+        # Only autograd's placeholders hold the slots, so each value is freed as soon as autograd is done with it.
         self._slots: deque[weakref.ref[_Slot]] = deque()
-        self._results: deque[tuple[Any, Any]] = deque()  # of the kept calls, with their versions
-        self._needed = 0, 0  # slots and results, up to the last slot that is used
-        self.is_in_kept_call = False
+        self._results: deque[_SavedResult] = deque()
+        # The replay stops at the last slot that has a placeholder, and needs nothing that comes after it.
+        self._num_needed_slots = 0
+        self._num_needed_results = 0
+        self._is_in_saved_call = False
+
+    def record(self, function: Callable[..., Tensor], arguments: tuple[Any, ...]) -> Tensor:
+        """Run the function for the first time, giving autograd a placeholder for each tensor that it would save."""
+        with self._active(pack=lambda _: self._placeholder(self._new_slot())):
+            result = function(*arguments)
+        self._slots = deque(islice(self._slots, self._num_needed_slots))
+        self._results = deque(islice(self._results, self._num_needed_results))
+        return result
+
+    def call(self, priority: int, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        """Make a marked call, in the first run or in the replay."""
+        if priority < self._min_priority or self._is_in_saved_call:
+            return function(*arguments)
+        if self._pending_replay is None:
+            return self._reuse_result(arguments)
+        return self._call_and_save(function, arguments)
+
+    def _call_and_save(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        """Make a call that the replay will skip. Autograd saves its tensors as usual, except for its arguments."""
+        inputs = [(x, self._new_slot()) for x in arguments if isinstance(x, Tensor)]
+
+        def pack(saved: Tensor) -> Tensor | _Placeholder:
+            for x, slot in inputs:
+                is_view_of_input = saved.untyped_storage() is x.untyped_storage() and saved.dtype == x.dtype
+                if is_view_of_input:
+                    return self._placeholder(slot, view=(saved.shape, saved.stride(), saved.storage_offset()))
+            return saved.detach()
+
+        self._is_in_saved_call = True
+        with saved_tensors_hooks(pack, self._unpack):
+            result = function(*arguments)
+        self._is_in_saved_call = False
+        inputs.clear()  # autograd may hold on to the hook, and so to this list
+        self._results.append(_SavedResult(result=_map_tensors(_detached, result), versions=_versions(result)))
+        return result
+
+    def _reuse_result(self, arguments: tuple[Any, ...]) -> Any:
+        """Skip a saved call in the replay: put its arguments into their slots, and return its first result."""
+        for x in arguments:
+            if isinstance(x, Tensor):
+                self._fill_next_slot(x)
+        result, versions = self._results.popleft()
+        assert _versions(result) == versions, "a kept result was changed in place"
+        return result
 
     @contextmanager
     def _active(self, pack: Callable[[Tensor], Any]) -> Iterator[None]:
-        _running.tape = self
+        """Send this thread's marked calls to this tape, and the tensors that autograd saves to `pack`."""
+        _this_thread.tape = self
         try:
             with saved_tensors_hooks(pack, self._unpack):
                 yield
         finally:
-            _running.tape = None
-
-    def record(self, function: Callable[..., Tensor], arguments: tuple[Any, ...]) -> Tensor:
-        with self._active(lambda _: self._use(self._new_slot())):
-            result = function(*arguments)
-        slots, results = self._needed
-        self._slots, self._results = deque(islice(self._slots, slots)), deque(islice(self._results, results))
-        return result
+            _this_thread.tape = None
 
     def _new_slot(self) -> _Slot:
-        self._slots.append(weakref.ref(slot := _Slot()))
+        slot = _Slot()
+        self._slots.append(weakref.ref(slot))
         return slot
 
-    def _use(self, slot: _Slot, view: tuple[Any, ...] | None = None) -> Any:
-        self._needed = len(self._slots), len(self._results)
-        return slot, view
+    def _placeholder(self, slot: _Slot, view: tuple[Any, ...] | None = None) -> _Placeholder:
+        """Return a placeholder for autograd to hold, and note that the replay has to get this far."""
+        self._num_needed_slots = len(self._slots)
+        self._num_needed_results = len(self._results)
+        return _Placeholder(slot=slot, view=view)
 
-    def _fill(self, x: Tensor) -> None:
-        if slot := self._slots.popleft()():
+    def _fill_next_slot(self, x: Tensor) -> None:
+        reference = self._slots.popleft()
+        slot = reference()
+        if slot is not None:
             slot.value = x.detach()
         if not self._slots:
-            raise _Filled
+            raise _AllSlotsFilled
 
-    def _unpack(self, packed: Any) -> Tensor:
+    def _replay_once(self) -> None:
+        """Run the function again to fill the slots, unless that has been done."""
+        replay = self._pending_replay
+        if replay is None:
+            return
+        self._pending_replay = None  # so that the function's arguments are freed after the replay
+        with suppress(_AllSlotsFilled), torch.enable_grad(), self._active(pack=self._fill_next_slot):
+            replay()
+
+    def _unpack(self, packed: Tensor | _Placeholder) -> Tensor:
+        """Give autograd a saved tensor. The first placeholder that it asks for starts the replay."""
         if isinstance(packed, Tensor):
             return packed
-        if self._again:
-            with suppress(_Filled), torch.enable_grad(), self._active(self._fill):
-                self._again.pop()()
-        slot, view = packed
-        return slot.value if view is None else slot.value.as_strided(*view)
-
-    def call(self, worth: int, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        if worth < self._least or self.is_in_kept_call:
-            return function(*arguments)
-        tensors = [x for x in arguments if isinstance(x, Tensor)]
-        if not self._again:
-            for x in tensors:
-                self._fill(x)
-            result, versions = self._results.popleft()
-            assert _each(lambda x: x._version, result) == versions, "a kept result was changed in place"
-            return result
-        inputs = [(x, self._new_slot()) for x in tensors]
-
-        def pack(saved: Tensor) -> Any:
-            for x, slot in inputs:
-                if saved.untyped_storage() is x.untyped_storage() and saved.dtype == x.dtype:
-                    return self._use(slot, (saved.shape, saved.stride(), saved.storage_offset()))
-            return saved.detach()
-
-        self.is_in_kept_call = True
-        with saved_tensors_hooks(pack, self._unpack):
-            result = function(*arguments)
-        self.is_in_kept_call = False
-        inputs.clear()  # autograd may hold on to the hook
-        self._results.append((_each(_cut_off, result), _each(lambda x: x._version, result)))
-        return result
+        self._replay_once()
+        if packed.view is None:
+            return packed.slot.value
+        return packed.slot.value.as_strided(*packed.view)
 
 
-def kept(worth: int, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls it. Inside `recomputed`, its result and what it saves are kept, except for its tensor arguments."""
+def _active_tape() -> _Tape | None:
+    return getattr(_this_thread, "tape", None)
+
+
+def _annotation(priority: int) -> str:
+    """Return the name that marks, in a compiled graph, the operators of a call with this priority."""
+    return f"save_priority_{priority}"
+
+
+def kept(priority: int, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function`, and mark the call as one whose result may be saved instead of being recomputed.
+
+    Inside `recomputed`, a call of a high enough priority is not repeated. Its result and its own saved activations
+    are saved, and only its tensor arguments are recomputed. Anywhere else this is a plain call.
+    """
     if torch.compiler.is_compiling():
-        with traceback.annotate({f"kept_{worth}": True}):
+        with traceback.annotate({_annotation(priority): True}):
             return function(*arguments)
-    tape = getattr(_running, "tape", None)
-    return tape.call(worth, function, arguments) if tape else function(*arguments)
+    tape = _active_tape()
+    if tape is None:
+        return function(*arguments)
+    return tape.call(priority, function, arguments)
 
 
-def are_inputs_free() -> bool:
-    """Whether a kernel should save its inputs as they came, since those may be computed again, and copies would not."""
-    return torch.compiler.is_compiling() or getattr(_running, "tape", None) is not None
+def may_recompute_inputs() -> bool:
+    """Tell whether a kernel's inputs may be recomputed in the backward pass.
+
+    If so, the kernel should save its inputs as they came, since copies of them would have to be stored.
+    """
+    return torch.compiler.is_compiling() or _active_tape() is not None
 
 
-def _policy(least: int, *_: Any, **__: Any) -> CheckpointPolicy:
-    marks = traceback.get_current_meta().get("custom", {})
-    is_kept = any(f"kept_{worth}" in marks for worth in range(least, ALWAYS + 1))
-    return CheckpointPolicy.PREFER_SAVE if is_kept else CheckpointPolicy.MUST_RECOMPUTE
+def _policy(min_priority: int, *_: Any, **__: Any) -> CheckpointPolicy:
+    """Tell the compiler whether to save the result of the operator that it is tracing."""
+    annotations = traceback.get_current_meta().get("custom", {})
+    is_saved = any(_annotation(priority) in annotations for priority in range(min_priority, ALWAYS + 1))
+    return CheckpointPolicy.PREFER_SAVE if is_saved else CheckpointPolicy.MUST_RECOMPUTE
 
 
-def _contexts(least: int) -> Any:
-    return create_selective_checkpoint_contexts(partial(_policy, least), allow_cache_entry_mutation=True)
+def _checkpoint_contexts(min_priority: int) -> Any:
+    return create_selective_checkpoint_contexts(partial(_policy, min_priority), allow_cache_entry_mutation=True)
 
 
-def recomputed(least: int, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    """Keeps its arguments, and the calls in it that are worth at least `least`. Only those may draw random numbers."""
+def recomputed(min_priority: int, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """Call `function`, and recompute its activations in the backward pass.
+
+    Only its arguments are saved, and the marked calls in it whose priority is at least `min_priority`. Nothing but
+    those calls may draw random numbers.
+    """
     if not torch.is_grad_enabled():
         return function(*arguments)
     if torch.compiler.is_compiling():
-        return checkpoint(function, *arguments, use_reentrant=False, context_fn=partial(_contexts, least))
-    return _Tape(least, function, arguments).record(function, arguments)
+        contexts = partial(_checkpoint_contexts, min_priority)
+        return checkpoint(function, *arguments, use_reentrant=False, context_fn=contexts)
+    return _Tape(min_priority, function, arguments).record(function, arguments)

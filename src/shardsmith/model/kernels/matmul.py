@@ -10,30 +10,42 @@ from shardsmith.devices.kernels import kernels_for, on_cpu
 
 
 def matmul_dtype(tensor: Tensor) -> torch.dtype:
-    """A CPU without 16-bit instructions gets fp32: the same sums as its emulation gives, three times sooner."""
-    widen = tensor.dtype in kernels_for(tensor).emulated_types
-    return torch.float32 if widen else tensor.dtype
+    """Return the type in which to multiply this tensor: its own, or fp32 on a CPU without 16-bit instructions.
+
+    There, fp32 gives the same sums as the emulation of 16 bits does, three times sooner.
+    """
+    is_emulated = tensor.dtype in kernels_for(tensor).emulated_types
+    return torch.float32 if is_emulated else tensor.dtype
 
 
 def compiles_each_shape(tensor: Tensor) -> bool:
-    """oneDNN builds a kernel for every new shape of a 16-bit matmul, which takes longer than a small matmul."""
+    """Tell whether a matmul of this tensor builds a kernel for every new shape.
+
+    oneDNN does so for 16-bit matmuls on the CPU, and that takes longer than a small matmul.
+    """
     return on_cpu(tensor) and matmul_dtype(tensor) != torch.float32
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """Return `left @ right` in the operands' type, computed in their `matmul_dtype`."""
     dtype = matmul_dtype(left)
-    return left @ right if dtype == left.dtype else (left.to(dtype) @ right.to(dtype)).to(left.dtype)
+    if dtype == left.dtype:
+        return left @ right
+    product = left.to(dtype) @ right.to(dtype)
+    return product.to(left.dtype)
 
 
 def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Return `x @ weight.T + bias`, computed in x's `matmul_dtype`. Where autograd is recording, use `linear`."""
     dtype = matmul_dtype(x)
     if dtype == x.dtype:
         return functional.linear(x, weight, bias)
-    return functional.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)).to(x.dtype)
+    result = functional.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+    return result.to(x.dtype)
 
 
 class _WidenedLinear(torch.autograd.Function):
-    """Saves the 16-bit operands, where autograd would save their fp32 copies."""
+    """A linear layer that multiplies in fp32 but saves its 16-bit operands. Autograd would save their fp32 copies."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -43,11 +55,14 @@ class _WidenedLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         x, weight = ctx.saved_tensors
-        return matmul(grad, weight), matmul(grad.T, x), grad.sum(0) if ctx.needs_input_grad[2] else None
+        grad_x = matmul(grad, weight)
+        grad_weight = matmul(grad.T, x)
+        grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
+        return grad_x, grad_weight, grad_bias
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x: (tokens, in); weight: (out, in)."""
+    """Apply a linear layer: x of (tokens, in) and a weight of (out, in) -> (tokens, out)."""
     if matmul_dtype(x) == x.dtype:
         return functional.linear(x, weight, bias)
     return _WidenedLinear.apply(x, weight, bias)

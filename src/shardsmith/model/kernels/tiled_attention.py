@@ -2,11 +2,13 @@
 
 PyTorch's flash kernel for the CPU is slower in 16 bits and on short sequences, and takes quadratic memory with a mask
 or dropout.
+
+Tensors have two layouts here. "By position" is the model's: (batch, seq, heads, dim). "By KV head" is the matmuls':
+(batch x kv_heads, seq x group, dim), where `group` heads share a KV head, and so become rows of one matmul.
 """
 
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -15,39 +17,46 @@ from torch import Tensor
 from shardsmith.architecture.kernels import attention_tile
 from shardsmith.devices.kernels import on_cpu
 from shardsmith.model.kernels.compiling import opaque
-from shardsmith.model.kernels.keeping import are_inputs_free
+from shardsmith.model.kernels.keeping import may_recompute_inputs
 from shardsmith.model.kernels.masks import Mask
 from shardsmith.model.kernels.matmul import matmul_dtype
 
 
+def _copy_scaled(source: Tensor, target: Tensor, factor: float) -> None:
+    if factor == 1:
+        target.copy_(source)
+    else:
+        torch.mul(source, factor, out=target)
+
+
 def _by_kv_head(x: Tensor, kv_heads: int, factor: float = 1) -> Tensor:
-    """(batch, seq, heads, dim) -> (batch x kv_heads, seq x group, dim): a group's heads become rows of one matmul."""
-    grouped = x.unflatten(2, (kv_heads, -1)).transpose(1, 2)
-    return _copy(grouped, x.new_empty(grouped.shape), factor).flatten(2, 3).flatten(0, 1)
+    """Copy x, times `factor`, from the layout by position into the layout by KV head."""
+    grouped = x.unflatten(2, (kv_heads, -1)).transpose(1, 2)  # (batch, kv_heads, seq, group, dim)
+    copy = x.new_empty(grouped.shape)
+    _copy_scaled(grouped, copy, factor)
+    return copy.flatten(2, 3).flatten(0, 1)
 
 
-def _put_by_position(target: Tensor, x: Tensor, factor: float = 1) -> Tensor:
-    """The inverse of `_by_kv_head`, into `target`."""
-    grouped = target.unflatten(2, (len(x) // len(target), -1)).transpose(1, 2)
-    _copy(x.view(grouped.shape), grouped, factor)
-    return target
+def _put_by_position(target: Tensor, x: Tensor, factor: float = 1) -> None:
+    """Copy x, times `factor`, from the layout by KV head into `target`, which is by position."""
+    kv_heads = len(x) // len(target)
+    grouped = target.unflatten(2, (kv_heads, -1)).transpose(1, 2)  # (batch, kv_heads, seq, group, dim)
+    _copy_scaled(x.view(grouped.shape), grouped, factor)
 
 
-def _copy(source: Tensor, target: Tensor, factor: float) -> Tensor:
-    return target.copy_(source) if factor == 1 else torch.mul(source, factor, out=target)
-
-
-def _output(query: Tensor, value: Tensor) -> Tensor:
+def _empty_output(query: Tensor, value: Tensor) -> Tensor:
     return query.new_empty(*query.shape[:3], value.shape[-1])
 
 
 @lru_cache(8)
-def _future(length: int, group: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.full((length, length), -torch.inf, dtype=dtype, device=device).triu_(1).repeat_interleave(group, 0)
+def _causal_bias(length: int, group: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return what hides later keys among a tile's own positions: (length x group, length), -inf above the diagonal."""
+    square = torch.full((length, length), -torch.inf, dtype=dtype, device=device).triu_(1)
+    return square.repeat_interleave(group, 0)
 
 
 def _accumulate(total: Tensor | None, term: Tensor, keys: slice, num_keys: int) -> Tensor:
-    """In fp32."""
+    """Add one tile's term for these `keys` to an fp32 sum of (batch x kv_heads, num_keys, dim), and return the sum."""
     if total is None and term.shape[1] == num_keys:
         return term.float()
     if total is None:
@@ -57,131 +66,222 @@ def _accumulate(total: Tensor | None, term: Tensor, keys: slice, num_keys: int) 
 
 
 class _Options(NamedTuple):
-    first_keys: Tensor | None  # these two are a `Mask`'s
-    chunk_starts: list[int]
+    """All that attention depends on besides the query, the key and the value."""
+
+    first_keys: Tensor | None  # the `Mask`'s: (batch, queries)
+    chunk_starts: list[int]  # the `Mask`'s: the position at which each chunk of queries begins
     dropout: float
-    seed: Tensor | None  # on the host
-    sinks: Tensor | None
+    seed: Tensor | None  # a scalar on the host, from which both passes draw the same dropout masks
+    sinks: Tensor | None  # (heads,)
 
 
 class _Tiles:
-    """Queries in short runs, each against only the keys that it can see."""
+    """One pass of attention over short runs of queries, each against only the keys that it can see."""
 
-    def __init__(self, query_shape: torch.Size, key: Tensor, value: Tensor, options: _Options, keeps: bool) -> None:
-        """`key` and `value` are by KV head."""
-        batch, self._queries, heads, _ = query_shape
-        dim = key.shape[2]
-        self._options, self._keeps, self._kv_heads = options, keeps, len(key) // batch
-        self._group, self._scale, self._dtype = heads // self._kv_heads, dim**-0.5, matmul_dtype(key)
-        self._key, self._value = key.to(self._dtype), value.to(self._dtype)
-        self._generator = None if options.seed is None else torch.Generator(key.device).manual_seed(int(options.seed))
+    def __init__(
+        self, query_shape: torch.Size, key: Tensor, value: Tensor, options: _Options, saves_probabilities: bool
+    ) -> None:
+        """Prepare a pass. `query_shape` is by position, and `key` and `value` are by KV head."""
+        batch, num_queries, heads, _ = query_shape
+        self._num_queries = num_queries
+        self._options = options
+        self._saves_probabilities = saves_probabilities
+        self._kv_heads = len(key) // batch
+        self._group = heads // self._kv_heads
+        self._scale = key.shape[2] ** -0.5
+        self._dtype = matmul_dtype(key)
+        self._key = key.to(self._dtype)
+        self._value = value.to(self._dtype)
+        self._generator: torch.Generator | None = None
+        if options.seed is not None:
+            self._generator = torch.Generator(key.device).manual_seed(int(options.seed))
 
     def _spans(self) -> Iterator[tuple[slice, slice]]:
-        """Of each tile's queries, and of its keys. The last comes first, so that each fits into the memory that the
-        one before has freed.
-        """
-        first_keys, starts = self._options[:2]
-        size, chunk = attention_tile(self._key.shape[1]), self._queries // len(starts)
-        for number, offset in reversed(list(product(range(len(starts)), range(0, chunk, size)))):
-            row, length, first = number * chunk + offset, min(size, chunk - offset), 0
-            # What is kept must not depend on the data, or a run could outgrow its trial.
-            if first_keys is not None and on_cpu(first_keys) and not self._keeps:
-                first = int(first_keys[:, row].min()) // size * size  # few shapes, since each needs its own kernel
-            yield slice(row, row + length), slice(first, starts[number] + offset + length)
+        """Yield each tile's slice of the queries, and its slice of the keys.
 
-    def _rows(self, x: Tensor, factor: float = 1) -> Tensor:
+        The last tile, which has the most keys, comes first, so that each fits into memory that the one before freed.
+        """
+        chunk_starts = self._options.chunk_starts
+        chunk_length = self._num_queries // len(chunk_starts)
+        tile_length = attention_tile(self._key.shape[1])
+        for chunk in reversed(range(len(chunk_starts))):
+            for offset in reversed(range(0, chunk_length, tile_length)):
+                length = min(tile_length, chunk_length - offset)
+                first_query = chunk * chunk_length + offset
+                first_key = self._first_key(first_query, tile_length)
+                end_key = chunk_starts[chunk] + offset + length
+                yield slice(first_query, first_query + length), slice(first_key, end_key)
+
+    def _first_key(self, first_query: int, tile_length: int) -> int:
+        """Return the key at which a tile begins. The mask hides all earlier keys from all of its queries."""
+        first_keys = self._options.first_keys
+        # What is saved must not depend on the data, or a run could outgrow its trial.
+        if first_keys is None or not on_cpu(first_keys) or self._saves_probabilities:
+            return 0
+        earliest = int(first_keys[:, first_query].min())
+        return earliest // tile_length * tile_length  # few shapes, since each needs its own kernel
+
+    def _keys_and_values(self, keys: slice) -> tuple[Tensor, Tensor]:
+        """Return a tile's keys and values. They are made contiguous here, since a bmm would copy them anyway."""
+        return self._key[:, keys].contiguous(), self._value[:, keys].contiguous()
+
+    def _matmul_rows(self, x: Tensor, factor: float = 1) -> Tensor:
+        """Turn a tile that is by position into rows by KV head, times `factor`, in the matmuls' type."""
         return _by_kv_head(x, self._kv_heads, factor).to(self._dtype)
 
-    def _probabilities(self, scaled_query: Tensor, key: Tensor, queries: slice, keys: slice) -> Tensor:
-        scores, length = torch.bmm(scaled_query, key.mT), queries.stop - queries.start
-        scores[..., -length:].add_(_future(length, self._group, self._dtype, key.device))
-        if (first_keys := self._options.first_keys) is not None:
-            is_earlier = torch.arange(keys.start, keys.stop, device=key.device) < first_keys[:, queries, None]
-            by_sample = scores.view(len(first_keys), -1, length, self._group, key.shape[1])
-            by_sample.masked_fill_(is_earlier[:, None, :, None], -torch.inf)
-        if self._options.sinks is None:
-            return torch.softmax(scores, -1, out=scores)
-        largest = self._by_head(scores.amax(-1)).float()
-        likeliest = self._by_head(torch.softmax(scores, -1, out=scores).amax(-1)).float()
-        left_to_keys = torch.sigmoid(largest - likeliest.log() - self._options.sinks.view(self._kv_heads, 1, -1))
-        return scores.mul_(left_to_keys.view(len(scores), -1, 1).to(self._dtype))
-
     def _by_head(self, rows: Tensor) -> Tensor:
-        """(batch x kv_heads, queries x group) -> (batch, kv_heads, queries, group)."""
+        """View (batch x kv_heads, queries x group) as (batch, kv_heads, queries, group)."""
         return rows.view(-1, self._kv_heads, rows.shape[1] // self._group, self._group)
 
+    def _probabilities(self, scaled_query: Tensor, key: Tensor, queries: slice, keys: slice) -> Tensor:
+        """Return the softmax of a tile's masked scores: (batch x kv_heads, queries x group, keys)."""
+        length = queries.stop - queries.start
+        scores = torch.bmm(scaled_query, key.mT)
+        scores[..., -length:].add_(_causal_bias(length, self._group, self._dtype, key.device))
+
+        first_keys = self._options.first_keys
+        if first_keys is not None:
+            # (batch, queries, keys)
+            is_hidden = torch.arange(keys.start, keys.stop, device=key.device) < first_keys[:, queries, None]
+            by_sample = scores.view(len(first_keys), -1, length, self._group, key.shape[1])
+            by_sample.masked_fill_(is_hidden[:, None, :, None], -torch.inf)
+
+        sinks = self._options.sinks
+        if sinks is None:
+            return torch.softmax(scores, -1, out=scores)
+        # A row's log-sum-exp is its largest score less the log of its largest probability. Beside a sink, the real
+        # keys have the share exp(lse) / (exp(lse) + exp(sink)) of the softmax.
+        max_score = self._by_head(scores.amax(-1)).float()
+        probabilities = torch.softmax(scores, -1, out=scores)
+        max_probability = self._by_head(probabilities.amax(-1)).float()
+        share_of_keys = torch.sigmoid(max_score - max_probability.log() - sinks.view(self._kv_heads, 1, -1))
+        return probabilities.mul_(share_of_keys.view(len(probabilities), -1, 1).to(self._dtype))
+
     def _dropout_factors(self, like: Tensor) -> Tensor:
-        draws, share = torch.rand(like.shape, generator=self._generator, device=like.device), self._options.dropout
-        return (draws >= share).to(like.dtype).div_(1 - share)
+        """Draw the next tile's dropout mask: 0 for a dropped probability, and 1 / (1 - dropout) for the others."""
+        dropout = self._options.dropout
+        draws = torch.rand(like.shape, generator=self._generator, device=like.device)
+        return (draws >= dropout).to(like.dtype).div_(1 - dropout)
 
     def scaled_queries(self, query: Tensor) -> Iterator[Tensor]:
-        return (self._rows(query[:, queries], self._scale) for queries, _ in self._spans())
+        """Yield each tile's queries by KV head, divided by the square root of their width."""
+        for queries, _ in self._spans():
+            yield self._matmul_rows(query[:, queries], self._scale)
 
     def forward(self, query: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor | None]]:
-        """The output, and each tile's scaled queries and, if they are kept, its probabilities."""
-        output, scaled, kept = _output(query, self._value), [], []
-        for (queries, keys), q in zip(self._spans(), self.scaled_queries(query), strict=True):
-            k, v = self._key[:, keys].contiguous(), self._value[:, keys].contiguous()  # a bmm would copy them anyway
-            weights = self._probabilities(q, k, queries, keys)
-            scaled.append(q.to(query.dtype))
-            kept.append(weights.to(query.dtype) if self._keeps else None)
+        """Return the output, each tile's scaled queries, and each tile's probabilities or None if it saves none."""
+        output = _empty_output(query, self._value)
+        saved_queries = []
+        saved_probabilities = []
+        for (queries, keys), tile_query in zip(self._spans(), self.scaled_queries(query), strict=True):
+            tile_key, tile_value = self._keys_and_values(keys)
+            probabilities = self._probabilities(tile_query, tile_key, queries, keys)
+            saved_queries.append(tile_query.to(query.dtype))
+            saved_probabilities.append(probabilities.to(query.dtype) if self._saves_probabilities else None)
             if self._options.dropout:
-                weights = weights * self._dropout_factors(weights)
-            _put_by_position(output[:, queries], torch.bmm(weights, v))
-        return output, scaled, kept
+                probabilities = probabilities * self._dropout_factors(probabilities)
+            _put_by_position(output[:, queries], torch.bmm(probabilities, tile_value))
+        return output, saved_queries, saved_probabilities
 
-    def backward(self, grad: Tensor, scaled: Iterator[Tensor], kept: Iterator[Tensor | None]) -> list[Tensor]:
+    def backward(
+        self, grad: Tensor, scaled_queries: Iterator[Tensor], saved_probabilities: Iterator[Tensor | None]
+    ) -> list[Tensor]:
+        """Return the gradients of the query, the key and the value, all by position, and that of the sinks.
+
+        A tile for which `saved_probabilities` gives None, or nothing, has its probabilities recomputed.
+        """
         _, num_keys, key_dim = self._key.shape
         grad_query = grad.new_empty(*grad.shape[:3], key_dim)
-        grad_k = grad_v = None
+        grad_key_sum = None  # these two are by KV head, in fp32
+        grad_value_sum = None
         grad_sinks = grad.new_zeros(self._kv_heads, self._group, dtype=torch.float32)
-        for (queries, keys), q in zip(self._spans(), scaled, strict=True):
-            q, k, v = q.to(self._dtype), self._key[:, keys].contiguous(), self._value[:, keys].contiguous()
-            weights = next(kept, None)
-            weights = dropped = self._probabilities(q, k, queries, keys) if weights is None else weights.to(self._dtype)
-            grad_out = self._rows(grad[:, queries])
-            grad_scores = torch.bmm(grad_out, v.mT)
+
+        for (queries, keys), tile_query in zip(self._spans(), scaled_queries, strict=True):
+            tile_query = tile_query.to(self._dtype)
+            tile_key, tile_value = self._keys_and_values(keys)
+            probabilities = next(saved_probabilities, None)
+            if probabilities is None:
+                probabilities = self._probabilities(tile_query, tile_key, queries, keys)
+            else:
+                probabilities = probabilities.to(self._dtype)
+            after_dropout = probabilities
+
+            # Back through the matmul with the values, and through dropout.
+            grad_output = self._matmul_rows(grad[:, queries])
+            grad_scores = torch.bmm(grad_output, tile_value.mT)  # so far, the gradient of the probabilities
             if self._options.dropout:
-                factors = self._dropout_factors(weights)
+                factors = self._dropout_factors(probabilities)
                 grad_scores *= factors
-                dropped = weights * factors
-            grad_v = _accumulate(grad_v, torch.bmm(dropped.mT, grad_out), keys, num_keys)
-            torch._softmax_backward_data(grad_scores, weights, -1, self._dtype, grad_input=grad_scores)
-            if self._options.sinks is not None:  # the gradients of a softmax's scores add up to 0
+                after_dropout = probabilities * factors
+            grad_value_sum = _accumulate(grad_value_sum, torch.bmm(after_dropout.mT, grad_output), keys, num_keys)
+
+            # Back through the softmax, in place.
+            torch._softmax_backward_data(grad_scores, probabilities, -1, self._dtype, grad_input=grad_scores)
+            if self._options.sinks is not None:  # the gradients of a softmax's scores, with the sink's, add up to 0
                 grad_sinks -= self._by_head(grad_scores.sum(-1, dtype=torch.float32)).sum((0, 2))
-            _put_by_position(grad_query[:, queries], torch.bmm(grad_scores, k), self._scale)
-            grad_k = _accumulate(grad_k, torch.bmm(grad_scores.mT, q), keys, num_keys)
-        assert grad_k is not None and grad_v is not None
-        by_position = len(grad), num_keys, self._kv_heads
-        grad_k, grad_v = (_put_by_position(grad.new_empty(*by_position, x.shape[2]), x) for x in (grad_k, grad_v))
-        return [grad_query, grad_k, grad_v, grad_sinks.flatten().to(grad.dtype)]
+
+            # Back through the matmul of the queries with the keys.
+            _put_by_position(grad_query[:, queries], torch.bmm(grad_scores, tile_key), self._scale)
+            grad_key_sum = _accumulate(grad_key_sum, torch.bmm(grad_scores.mT, tile_query), keys, num_keys)
+
+        assert grad_key_sum is not None and grad_value_sum is not None
+        grad_key = self._by_position(grad_key_sum, like=grad)
+        grad_value = self._by_position(grad_value_sum, like=grad)
+        del grad_key_sum, grad_value_sum
+        return [grad_query, grad_key, grad_value, grad_sinks.flatten().to(grad.dtype)]
+
+    def _by_position(self, x: Tensor, like: Tensor) -> Tensor:
+        """Copy (batch x kv_heads, keys, dim) into a new (batch, keys, kv_heads, dim), in `like`'s type."""
+        _, num_keys, dim = x.shape
+        result = like.new_empty(len(like), num_keys, self._kv_heads, dim)
+        _put_by_position(result, x)
+        return result
 
 
-class _Eager(torch.autograd.Function):
-    """Saves its operands as it has rearranged them."""
+class _SavingRearranged(torch.autograd.Function):
+    """Tiled attention that saves its operands by KV head, so that the backward pass need not rearrange them again."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, _: Any, options: _Options, keeps: bool) -> Tensor:
-        """`_` are the options' sinks, which get a gradient."""
-        ctx.options, ctx.keeps, (key, value) = options, keeps, (_by_kv_head(x, key.shape[2]) for x in (key, value))
-        output, scaled, kept = _Tiles(query.shape, key, value, options, keeps).forward(query)
-        ctx.save_for_backward(key, value, *scaled, *kept)
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,  # the options have their values. They are passed here to get a gradient
+        options: _Options,
+        saves_probabilities: bool,
+    ) -> Tensor:
+        ctx.options = options
+        ctx.saves_probabilities = saves_probabilities
+        kv_heads = key.shape[2]
+        key = _by_kv_head(key, kv_heads)
+        value = _by_kv_head(value, kv_heads)
+        tiles = _Tiles(query.shape, key, value, options, saves_probabilities)
+        output, scaled_queries, probabilities = tiles.forward(query)
+        ctx.save_for_backward(key, value, *scaled_queries, *probabilities)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        key, value, *rest = ctx.saved_tensors
-        scaled, kept = iter(rest[: len(rest) // 2]), iter(rest[len(rest) // 2 :])
-        *grads, grad_sinks = _Tiles(grad.shape, key, value, ctx.options, ctx.keeps).backward(grad, scaled, kept)
-        return *grads, None if ctx.options.sinks is None else grad_sinks, None, None
+        key, value, *by_tile = ctx.saved_tensors
+        num_tiles = len(by_tile) // 2
+        scaled_queries = iter(by_tile[:num_tiles])
+        probabilities = iter(by_tile[num_tiles:])
+        tiles = _Tiles(grad.shape, key, value, ctx.options, ctx.saves_probabilities)
+        grad_query, grad_key, grad_value, grad_sinks = tiles.backward(grad, scaled_queries, probabilities)
+        has_sinks = ctx.options.sinks is not None
+        return grad_query, grad_key, grad_value, grad_sinks if has_sinks else None, None, None
 
 
-def _fresh_tiles(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> _Tiles:
-    key, value = (_by_kv_head(x, key.shape[2]) for x in (key, value))
-    return _Tiles(query.shape, key, value, _Options(*options), keeps=False)
+def _tiles_from_inputs(query: Tensor, key: Tensor, value: Tensor, options: _Options) -> _Tiles:
+    """Prepare a pass that saves no probabilities, from operands that are by position."""
+    kv_heads = key.shape[2]
+    key = _by_kv_head(key, kv_heads)
+    value = _by_kv_head(value, kv_heads)
+    return _Tiles(query.shape, key, value, options, saves_probabilities=False)
 
 
-@opaque(like=lambda query, key, value, *_: _output(query, value))
+@opaque(like=lambda query, key, value, *_: _empty_output(query, value))
 def _tiled_forward(
     query: Tensor,
     key: Tensor,
@@ -192,10 +292,23 @@ def _tiled_forward(
     seed: Tensor | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    return _fresh_tiles(query, key, value, first_keys, chunk_starts, dropout, seed, sinks).forward(query)[0]
+    """Run the forward pass as one operator. An operator cannot take a record, so the options come one by one."""
+    options = _Options(first_keys=first_keys, chunk_starts=chunk_starts, dropout=dropout, seed=seed, sinks=sinks)
+    output, _, _ = _tiles_from_inputs(query, key, value, options).forward(query)
+    return output
 
 
-@opaque(like=lambda _, *inputs: [*(x.new_empty(x.shape) for x in inputs[:3]), inputs[0].new_empty(inputs[0].shape[2])])
+def _fake_backward(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> list[Tensor]:
+    heads = query.shape[2]
+    return [
+        query.new_empty(query.shape),
+        key.new_empty(key.shape),
+        value.new_empty(value.shape),
+        query.new_empty(heads),
+    ]
+
+
+@opaque(like=_fake_backward)
 def _tiled_backward(
     grad: Tensor,
     query: Tensor,
@@ -207,37 +320,70 @@ def _tiled_backward(
     seed: Tensor | None,
     sinks: Tensor | None,
 ) -> list[Tensor]:
-    tiles = _fresh_tiles(query, key, value, first_keys, chunk_starts, dropout, seed, sinks)
-    return tiles.backward(grad, tiles.scaled_queries(query), iter(()))
+    """Run the backward pass as one operator, and return the gradients of the query, key, value and sinks."""
+    options = _Options(first_keys=first_keys, chunk_starts=chunk_starts, dropout=dropout, seed=seed, sinks=sinks)
+    tiles = _tiles_from_inputs(query, key, value, options)
+    return tiles.backward(grad, tiles.scaled_queries(query), saved_probabilities=iter(()))
 
 
-class _InGraph(torch.autograd.Function):
-    """Saves its inputs alone, which leaves the compiler free to compute them again."""
+class _SavingInputs(torch.autograd.Function):
+    """Tiled attention that saves only its inputs, which leaves the compiler or `recomputed` free to recompute them."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
-        first_keys, ctx.chunk_starts, ctx.dropout, seed, sinks = options
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        first_keys: Tensor | None,
+        chunk_starts: list[int],
+        dropout: float,
+        seed: Tensor | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        ctx.chunk_starts = chunk_starts
+        ctx.dropout = dropout
         ctx.save_for_backward(query, key, value, first_keys, seed, sinks)
-        return _tiled_forward(query, key, value, *options)
+        return _tiled_forward(query, key, value, first_keys, chunk_starts, dropout, seed, sinks)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, first_keys, seed, sinks = ctx.saved_tensors
-        *grads, grad_sinks = _tiled_backward(
+        grad_query, grad_key, grad_value, grad_sinks = _tiled_backward(
             grad, query, key, value, first_keys, ctx.chunk_starts, ctx.dropout, seed, sinks
         )
-        return *grads, None, None, None, None, None if sinks is None else grad_sinks
+        return grad_query, grad_key, grad_value, None, None, None, None, None if sinks is None else grad_sinks
 
 
 def tiled_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, dropout: float, keeps: bool, sinks: Tensor | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Mask | None,
+    dropout: float,
+    saves_probabilities: bool,
+    sinks: Tensor | None,
 ) -> Tensor:
-    """As `attention`. Run eagerly, a short sequence `keeps` its probabilities for the backward pass. Otherwise they are
-    computed again, so that memory stays linear in its length.
+    """Compute attention tile by tile. The shapes are those of `attention`.
+
+    `saves_probabilities` is for short sequences, and counts only in eager code that is not recomputed. Otherwise the
+    backward pass recomputes the probabilities, so that memory stays linear in the sequence's length.
     """
-    first_keys, starts = (None, [0]) if mask is None else (mask.first_keys, mask.chunk_starts)
+    if mask is None:
+        first_keys = None
+        chunk_starts = [0]
+    else:
+        first_keys = mask.first_keys
+        chunk_starts = mask.chunk_starts
     seed = torch.randint(2**31, ()) if dropout else None
-    if are_inputs_free():
-        return _InGraph.apply(query, key, value, first_keys, starts, dropout, seed, sinks)
-    options = _Options(first_keys, starts, dropout, seed, None if sinks is None else sinks.detach())
-    return _Eager.apply(query, key, value, sinks, options, keeps)
+    if may_recompute_inputs():
+        return _SavingInputs.apply(query, key, value, first_keys, chunk_starts, dropout, seed, sinks)
+
+    options = _Options(
+        first_keys=first_keys,
+        chunk_starts=chunk_starts,
+        dropout=dropout,
+        seed=seed,
+        sinks=None if sinks is None else sinks.detach(),
+    )
+    return _SavingRearranged.apply(query, key, value, sinks, options, saves_probabilities)
