@@ -96,7 +96,7 @@ def _formats(then: DataSettings, now: DataSettings) -> dict[str, str]:
                 plain._unchecked = frozenset(folder_and_name(file.path) for file in match.files)
                 today = set(list_entry(match.entry, plain).files)
             others = (file for file in match.files if file not in today)
-            formats |= {path.name + ".idx" * (kind == "indexed"): kind for path, kind in others}
+            formats |= {file.path.name + ".idx" * (file.format == "indexed"): file.format for file in others}
         break
     return formats
 

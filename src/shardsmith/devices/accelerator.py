@@ -21,7 +21,7 @@ _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORC
 _MAX_HOST_THREADS = 8  # beside an accelerator they only copy batches and checkpoints
 
 
-class Memory(NamedTuple):
+class PeakMemory(NamedTuple):
     """The most memory that this process has used on its device so far."""
 
     peak_bytes: int  # of allocated tensors
@@ -147,9 +147,11 @@ class Accelerator:
         """Count the times that the allocator has had to wait for the device and empty its cache, to find room."""
         return self._module.memory_stats().get("num_alloc_retries", 0)
 
-    def memory(self) -> Memory:
+    def memory(self) -> PeakMemory:
         """Return the peaks of this process's memory on the device so far."""
-        return Memory(peak_bytes=self._module.max_memory_allocated(), reserved_bytes=self._module.max_memory_reserved())
+        return PeakMemory(
+            peak_bytes=self._module.max_memory_allocated(), reserved_bytes=self._module.max_memory_reserved()
+        )
 
 
 class Cpu(Accelerator):
@@ -187,8 +189,8 @@ class Cpu(Accelerator):
     def allocator_retries(self) -> int:
         return 0
 
-    def memory(self) -> Memory:
-        return Memory(peak_bytes=self._meter.peak_bytes, reserved_bytes=cpu.peak_resident_bytes())
+    def memory(self) -> PeakMemory:
+        return PeakMemory(peak_bytes=self._meter.peak_bytes, reserved_bytes=cpu.peak_resident_bytes())
 
 
 def find_devices(wanted: str) -> tuple[str, int]:

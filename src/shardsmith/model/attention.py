@@ -10,10 +10,10 @@ from shardsmith.architecture.attention import LATENT_NORM, AttentionSpec, Latent
 from shardsmith.model.context import Context, Rotation
 from shardsmith.model.hooks import ContextRanks, PartModule, TensorRanks, Wrapper
 from shardsmith.model.kernels.attention import attention
-from shardsmith.model.kernels.compiling import not_kept
-from shardsmith.model.kernels.keeping import ALWAYS, MATMUL, kept
+from shardsmith.model.kernels.compiling import recomputed_in_backward
 from shardsmith.model.kernels.pointwise import rotate
-from shardsmith.model.layers import Kept, Linear, Norm, optional_norm
+from shardsmith.model.kernels.selective_checkpoint import SAVE_ALWAYS, SAVE_MATMUL, saving_result
+from shardsmith.model.layers import Linear, Norm, SavedResult, optional_norm
 from shardsmith.model.weights import Regions
 
 
@@ -50,9 +50,9 @@ class AttentionCore(PartModule):
     def split_context(self, ranks: ContextRanks) -> None:
         self.kernel = ranks.attention
 
-    def keep_results(self, splits_context: bool) -> nn.Module:
+    def save_results(self, splits_context: bool) -> nn.Module:
         if not splits_context:  # whose kernels mark their own calls
-            self.kernel = partial(kept, ALWAYS, self.kernel)
+            self.kernel = partial(saving_result, SAVE_ALWAYS, self.kernel)
         return self
 
 
@@ -68,7 +68,7 @@ class PlainCore(AttentionCore):
     def forward(self, qkv: Tensor, context: Context) -> Tensor:
         heads = qkv.view(context.batch, -1, self.heads + 2 * self.kv_heads, self.head_dim)
         # The compiler does not see that the values, as a view, keep all of `qkv`, unless the kernel sends them away.
-        split = partial(not_kept, self._split) if self.kernel is attention else self._split
+        split = partial(recomputed_in_backward, self._split) if self.kernel is attention else self._split
         query, key, value = split(heads, context.rotation)
         return self.attend(query, key, value, context).reshape(len(qkv), -1)
 
@@ -125,9 +125,9 @@ class _ProjectedAttention(PartModule):
         self.core = recomputed(self.core)
         return self
 
-    def keep_results(self, splits_context: bool) -> nn.Module:
+    def save_results(self, splits_context: bool) -> nn.Module:
         if splits_context:  # as a whole, or its operands would be kept both before and after they travel
-            return Kept(self, MATMUL)
+            return SavedResult(self, SAVE_MATMUL)
         return self
 
 

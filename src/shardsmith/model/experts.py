@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from shardsmith.architecture.parts import ExpertsSpec
 from shardsmith.model.context import Context, Routing
 from shardsmith.model.hooks import ContextRanks, PartModule, StepRecord, TensorRanks
-from shardsmith.model.kernels.compiling import not_kept
+from shardsmith.model.kernels.compiling import recomputed_in_backward
 from shardsmith.model.kernels.grouped import Runs, grouped_linear, has_grouped_kernel, read_counts
-from shardsmith.model.kernels.keeping import ALWAYS, MATMUL, WIDE, kept
 from shardsmith.model.kernels.matmul import compiles_each_shape
 from shardsmith.model.kernels.permuting import Fan, count_choices, fan_in, fan_out
+from shardsmith.model.kernels.selective_checkpoint import SAVE_ALWAYS, SAVE_MATMUL, SAVE_MLP_UP, saving_result
 from shardsmith.model.layers import Linear, Mlp, activate
 from shardsmith.model.weights import Region, Regions
 
@@ -68,8 +68,8 @@ class Experts(PartModule):
 
         `chosen` and `weights` are (tokens, top_k). `counts` is (experts,), and says how often each was chosen.
         """
-        fan = kept(ALWAYS, Fan.sorted_by, chosen, len(counts))
-        runs = kept(ALWAYS, self._runs, x.detach(), counts)
+        fan = saving_result(SAVE_ALWAYS, Fan.sorted_by, chosen, len(counts))
+        runs = saving_result(SAVE_ALWAYS, self._runs, x.detach(), counts)
         mixed = fan_in(self.multiply(fan_out(x, fan), runs), fan, weights)
         for step in meanwhile:
             step()
@@ -89,10 +89,10 @@ class Experts(PartModule):
         down = self.down.unflatten(0, (len(runs.counts), -1))
         places = None
         if compiles_each_shape(x):
-            counts, places, rows = kept(ALWAYS, _padded, runs.counts, x.shape[0])
+            counts, places, rows = saving_result(SAVE_ALWAYS, _padded, runs.counts, x.shape[0])
             runs = Runs.of(counts, on_host=counts)
             # The backward pass needs the same zeros, so the compiler would keep them.
-            x = not_kept(lambda x, rows: x.new_zeros(rows, x.shape[1]), x, rows).index_put_((places,), x)
+            x = recomputed_in_backward(lambda x, rows: x.new_zeros(rows, x.shape[1]), x, rows).index_put_((places,), x)
 
         def project_up(x: Tensor) -> Tensor:
             return _add_biases(grouped_linear(x, up, runs, self.fp8), self.up_bias, runs)
@@ -103,8 +103,10 @@ class Experts(PartModule):
                 output = output.index_select(0, places)
             return output if send is None else send(output)
 
-        worth = MATMUL if send is None else ALWAYS
-        return kept(worth, project_down, activate(kept(WIDE, project_up, x), self.activation))
+        priority = SAVE_MATMUL if send is None else SAVE_ALWAYS
+        return saving_result(
+            priority, project_down, activate(saving_result(SAVE_MLP_UP, project_up, x), self.activation)
+        )
 
     def split_tensors(self, ranks: TensorRanks) -> nn.Module:
         self.bias_share = 1 / ranks.expert_parts
@@ -159,13 +161,15 @@ class Moe(PartModule):
     def forward(self, x: Tensor, context: Context, meanwhile: Meanwhile = ()) -> Tensor:
         spec = self.spec
         runs = context.batch // math.gcd(context.batch, self._token_parts)  # of tokens, each inside one sequence
-        logits = kept(ALWAYS, torch.matmul, x.float(), self.router.float().T).view(runs, -1, spec.experts)
+        logits = saving_result(SAVE_ALWAYS, torch.matmul, x.float(), self.router.float().T).view(runs, -1, spec.experts)
         if self.router_bias is not None:
             logits = logits + self.router_bias.float()
         scores = logits.softmax(-1) if spec.router == "softmax" else logits.sigmoid()
-        chosen, counts = kept(ALWAYS, self._choices, scores.detach())  # made again, a near tie might go the other way
+        chosen, counts = saving_result(
+            SAVE_ALWAYS, self._choices, scores.detach()
+        )  # made again, a near tie might go the other way
         if context.routing is not None:
-            sequence_counts = kept(ALWAYS, lambda: self._sequence_counts(counts, context.batch))
+            sequence_counts = saving_result(SAVE_ALWAYS, lambda: self._sequence_counts(counts, context.batch))
             scores = self._with_balancing_loss(scores, counts, sequence_counts, context.routing)
 
         weights = scores.gather(2, chosen).flatten(0, 1)  # (tokens, top_k)

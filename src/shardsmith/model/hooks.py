@@ -100,7 +100,7 @@ class PartModule(RegionModule):
         """Adapt to `recompute: selective`, by wrapping whatever saves much and is cheap to repeat."""
         return self
 
-    def keep_results(self, splits_context: bool) -> nn.Module:
+    def save_results(self, splits_context: bool) -> nn.Module:
         """Adapt to recomputation by operator, by marking the calls whose results are worth keeping."""
         return self
 

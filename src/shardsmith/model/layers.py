@@ -12,22 +12,22 @@ from shardsmith.architecture.specs import NormSpec, TensorSpec
 from shardsmith.config.families.gpt_oss import SWIGLU_LIMIT, SWIGLU_SLOPE
 from shardsmith.model.context import Context
 from shardsmith.model.hooks import PartModule, TensorRanks
-from shardsmith.model.kernels.keeping import ALWAYS, MATMUL, WIDE, kept
 from shardsmith.model.kernels.matmul import linear
 from shardsmith.model.kernels.pointwise import rms_norm, swiglu
+from shardsmith.model.kernels.selective_checkpoint import SAVE_ALWAYS, SAVE_MATMUL, SAVE_MLP_UP, saving_result
 from shardsmith.model.weights import Regions
 
 
-class Kept(nn.Module):
-    """Marks a module's result as one that recomputation by operator keeps, from the level of its `worth` down."""
+class SavedResult(nn.Module):
+    """Marks a module's result as one that recomputation by operator may save, with this priority."""
 
-    def __init__(self, inner: nn.Module, worth: int) -> None:
+    def __init__(self, inner: nn.Module, priority: int) -> None:
         super().__init__()
         self.inner = inner
-        self._worth = worth
+        self.priority = priority
 
     def forward(self, *inputs: Any) -> Tensor:
-        return kept(self._worth, self.inner, *inputs)
+        return saving_result(self.priority, self.inner, *inputs)
 
 
 class Affine(PartModule):
@@ -51,7 +51,7 @@ class Affine(PartModule):
 class Linear(Affine):
     """One matmul for several projections of the same input. Tensor parallelism splits it as its weight declares."""
 
-    worth = MATMUL  # of its result, to recomputation by operator
+    priority = SAVE_MATMUL  # of its result, to recomputation by operator
 
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias)
@@ -59,8 +59,8 @@ class Linear(Affine):
     def split_tensors(self, ranks: TensorRanks) -> nn.Module:
         return self if self.weight_spec.split is None else ranks.split_linear(self)
 
-    def keep_results(self, splits_context: bool) -> nn.Module:
-        return Kept(self, self.worth)
+    def save_results(self, splits_context: bool) -> nn.Module:
+        return SavedResult(self, self.priority)
 
 
 class Norm(Affine):
@@ -112,7 +112,7 @@ class Mlp(PartModule):
     def __init__(self, spec: MlpSpec, regions: Regions) -> None:
         super().__init__()
         self.up = Linear(regions, "gate", "up")
-        self.up.worth = WIDE
+        self.up.priority = SAVE_MLP_UP
         self.down = Linear(regions, "down")
         self.activation = spec.activation
 
@@ -120,4 +120,4 @@ class Mlp(PartModule):
         return self.down(activate(self.up(x), self.activation))
 
     def end_layer(self) -> None:
-        self.down.worth = ALWAYS  # so its result is neither kept nor computed again
+        self.down.priority = SAVE_ALWAYS  # so its result is neither kept nor computed again

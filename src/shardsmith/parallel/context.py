@@ -12,8 +12,8 @@ from shardsmith.architecture.shape import Shape
 from shardsmith.config.layout import Layout
 from shardsmith.model.hooks import part_modules
 from shardsmith.model.kernels.attention import attention
-from shardsmith.model.kernels.keeping import ALWAYS, kept
 from shardsmith.model.kernels.masks import Mask
+from shardsmith.model.kernels.selective_checkpoint import SAVE_ALWAYS, saving_result
 from shardsmith.model.transformer import Transformer
 from shardsmith.parallel.collectives import Group, all_reduce, enter, exchange, leave, wait
 
@@ -56,7 +56,7 @@ def _ulysses(
     if sinks is not None:
         sinks = sinks.chunk(group.size)[group.rank]
 
-    mixed = kept(ALWAYS, attention, query, key, value, mask, dropout, sinks)
+    mixed = saving_result(SAVE_ALWAYS, attention, query, key, value, mask, dropout, sinks)
     mixed = mixed.unflatten(1, (group.size, local_seq)).transpose(0, 1)
     return exchange(mixed, group).permute(1, 2, 0, 3, 4).reshape(batch, local_seq, -1, value.shape[3])
 
@@ -70,7 +70,7 @@ def _with_gathered_keys(
     kv_heads = key.shape[2]
     gathered = torch.cat([*early, *late[::-1]], 1).split([kv_heads * key.shape[3], kv_heads * value.shape[3]], 2)
     key, value = (x.unflatten(2, (kv_heads, -1)) for x in gathered)
-    return kept(ALWAYS, attention, query, key, value, mask, dropout, sinks)
+    return saving_result(SAVE_ALWAYS, attention, query, key, value, mask, dropout, sinks)
 
 
 class _ContextRanks:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from shardsmith.model.kernels.grouped import Runs, read_counts
-from shardsmith.model.kernels.keeping import ALWAYS, kept
 from shardsmith.model.kernels.permuting import Fan, inverse_permutation
+from shardsmith.model.kernels.selective_checkpoint import SAVE_ALWAYS, saving_result
 from shardsmith.parallel.collectives import Group, all_to_all, start_uneven_exchange, wait
 
 
@@ -32,7 +32,7 @@ class ExchangeSizes(NamedTuple):
         )
 
 
-class Way(NamedTuple):
+class Route(NamedTuple):
     """The route of rows: they are picked from the sender's tokens, exchanged, and put in the receiver's order."""
 
     group_name: str
@@ -40,14 +40,14 @@ class Way(NamedTuple):
     picking: Fan | None  # None sends the rows as they are
     placing: Fan | None  # a permutation, so each token has one slot. None leaves the rows as they arrive
 
-    def back(self) -> "Way":
+    def back(self) -> "Route":
         """Return the route on which each row's result gets back to the sender, in the order in which the rows left."""
         undo_placing = None
         if self.placing is not None:
             undo_placing = Fan(
                 slot_of_row=self.placing.row_of_slot[:, 0], row_of_slot=self.placing.slot_of_row[:, None]
             )
-        return Way(group_name=self.group_name, sizes=self.sizes.swapped(), picking=undo_placing, placing=None)
+        return Route(group_name=self.group_name, sizes=self.sizes.swapped(), picking=undo_placing, placing=None)
 
 
 class InFlight(NamedTuple):
@@ -114,14 +114,14 @@ class _Arrival(torch.autograd.Function):
         return pending_grad, None, None, None, None, None, None
 
 
-def send_without_gradient(way: Way, x: Tensor) -> Tensor:
+def send_without_gradient(way: Route, x: Tensor) -> Tensor:
     """Start to send x's rows. `wait` turns the result into the rows that arrive, in the order of their senders."""
     picks = None if way.picking is None else way.picking.token_of_row
     sizes = way.sizes
     return start_uneven_exchange(x, picks, sizes.num_received, sizes.received, sizes.sent, way.group_name)
 
 
-def send(way: Way, x: Tensor) -> InFlight:
+def send(way: Route, x: Tensor) -> InFlight:
     """Start to send the rows of x, which is (tokens, width).
 
     Whatever runs from here until `receive` hides the rows' travel, and its backward pass hides that of their gradients.
@@ -132,14 +132,14 @@ def send(way: Way, x: Tensor) -> InFlight:
     return InFlight(grad_link=grad_link, pending=pending)
 
 
-def receive(way: Way, in_flight: InFlight) -> Tensor:
+def receive(way: Route, in_flight: InFlight) -> Tensor:
     """Wait for the rows that `send` started, and return them in the receiver's order: (num_received, width)."""
     order = None
     inverse_order = None
     if way.placing is not None:
         order = way.placing.slot_of_row
         inverse_order = way.placing.row_of_slot[:, 0]
-    arrived = kept(ALWAYS, wait, in_flight.pending)
+    arrived = saving_result(SAVE_ALWAYS, wait, in_flight.pending)
     sizes = way.sizes
     return _Arrival.apply(
         in_flight.grad_link, arrived, order, inverse_order, sizes.sent, sizes.received, way.group_name
@@ -207,7 +207,7 @@ def _order_by_expert(incoming: Tensor, num_rows: int) -> Fan:
 class Delivery(NamedTuple):
     """The route of a chunk's rows to their experts, and the runs that the rows make there."""
 
-    way: Way
+    way: Route
     runs: Runs
 
 
@@ -220,5 +220,5 @@ def plan_delivery(
     expert alone, on the host.
     """
     placing = _order_by_expert(incoming, sizes.num_received)
-    way = Way(group_name=group.name, sizes=sizes, picking=picking, placing=placing)
+    way = Route(group_name=group.name, sizes=sizes, picking=picking, placing=placing)
     return Delivery(way=way, runs=Runs.of(incoming.sum(0), host_expert_counts))

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from shardsmith.architecture.kernels import EXPERT_CHUNKS
 from shardsmith.model.experts import Experts, Meanwhile
-from shardsmith.model.kernels.keeping import ALWAYS, kept
 from shardsmith.model.kernels.permuting import Fan, count_choices, fan_in, sort_order
+from shardsmith.model.kernels.selective_checkpoint import SAVE_ALWAYS, saving_result
 from shardsmith.parallel import dispatch
 from shardsmith.parallel.collectives import Group
 from shardsmith.parallel.dispatch import Delivery, InFlight, RowCounts, plan_delivery, read_tables, receive, send
@@ -61,9 +61,10 @@ class RemoteExperts(OwnExperts):
         work on another.
         """
         num_chunks = 1 if meanwhile else EXPERT_CHUNKS
-        plans = kept(ALWAYS, self._plan, chosen, len(counts), num_chunks)
+        plans = saving_result(SAVE_ALWAYS, self._plan, chosen, len(counts), num_chunks)
         outbound = [
-            kept(ALWAYS, send, plan.way, tokens) for plan, tokens in zip(plans, x.chunk(num_chunks), strict=True)
+            saving_result(SAVE_ALWAYS, send, plan.way, tokens)
+            for plan, tokens in zip(plans, x.chunk(num_chunks), strict=True)
         ]
         if meanwhile:
             meanwhile[0]()

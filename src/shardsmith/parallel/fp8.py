@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from shardsmith.config.values import Fp8Recipe
 from shardsmith.model.hooks import PartModule, part_modules, replace_part_modules
-from shardsmith.model.kernels.fp8 import round_tiles, type_for
+from shardsmith.model.kernels.fp8 import quantize_tiles, type_for
 from shardsmith.model.layers import Linear
 from shardsmith.parallel.linear import SplitLinear
 
@@ -39,7 +39,7 @@ def _rounded_weights(model: nn.Module) -> Iterator[Any]:
 
 def _packed(shard: Tensor, mesh: Any, size: Any, stride: Any, module: Any, policy: Any) -> tuple[Any, torch.dtype]:
     """Return the tensors that FSDP should gather in place of a shard, and the type that their bytes have."""
-    values, scales = round_tiles(shard.to(policy.param_dtype), (1,), type_for(shard))
+    values, scales = quantize_tiles(shard.to(policy.param_dtype), (1,), type_for(shard))
     return (values.view(torch.uint8), scales), values.dtype
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardsmith.model.kernels.pointwise import add_widened
+from shardsmith.model.kernels.pointwise import add_into_fp32
 from shardsmith.parallel.collectives import Trade, split_by_rank
 
 
@@ -60,7 +60,7 @@ class Reductions:
         self._unfinished = None
         reduction.trade.wait()
         for term in reduction.received:
-            add_widened(reduction.total, term)
+            add_into_fp32(reduction.total, term)
 
 
 class ReduceScatter:

@@ -11,7 +11,7 @@ from shardsmith.model.hooks import PartModule
 from shardsmith.model.kernels import fp8
 from shardsmith.model.kernels.compiling import only_after
 from shardsmith.model.kernels.matmul import affine, matmul
-from shardsmith.model.layers import Kept, Linear
+from shardsmith.model.layers import Linear, SavedResult
 from shardsmith.parallel.collectives import Group, all_gather, all_reduce, sum_parts, wait
 from shardsmith.parallel.overlapping import gather_and_multiply, multiply_and_scatter
 
@@ -111,7 +111,7 @@ class SplitLinear(PartModule):
         self.scattered = scattered
         self.may_fuse = may_fuse
         self.splits_inputs = group is not None and linear.weight_spec.split == 1
-        self.worth = linear.worth
+        self.priority = linear.priority
         self.taps: tuple[Tensor, ...] = ()  # see `parallel/deferring.py`
         for attribute in ("weight", "bias"):
             self.declare(attribute, linear.regions.get(attribute, []))
@@ -128,8 +128,8 @@ class SplitLinear(PartModule):
             return _SplitLinear.apply(x, self.weight.detach(), self.bias, options, *self.taps)
         return _SplitLinear.apply(x, self.weight, self.bias, options, None, None)
 
-    def keep_results(self, splits_context: bool) -> nn.Module:
-        return Kept(self, self.worth)
+    def save_results(self, splits_context: bool) -> nn.Module:
+        return SavedResult(self, self.priority)
 
     def operand_shapes(self, stream_rows: int) -> list[tuple[int, int]]:
         """Return the shapes of the input as it is saved, and of the output before any sum over ranks."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from shardsmith.devices.kernels import on_cpu
-from shardsmith.model.kernels.pointwise import add_widened
+from shardsmith.model.kernels.pointwise import add_into_fp32
 from shardsmith.model.weights import declared_parameters
 
 
@@ -17,7 +17,7 @@ def _sum_in_fp32(first: Tensor, second: Tensor) -> Tensor:
     """Add two 16-bit tensors without rounding their sum to 16 bits."""
     if on_cpu(first):
         total = first.float()
-        add_widened(total, second)
+        add_into_fp32(total, second)
         return total
     # An fp32 operand makes the kernel compute in fp32, so this is one pass and `first.float() + second` two.
     return torch.addcmul(first, second, first.new_ones(1, dtype=torch.float32))
@@ -50,7 +50,7 @@ class LoneWeight:
         if self.gradient is None:
             self.gradient = term
         elif self.gradient.dtype == torch.float32:
-            add_widened(self.gradient, term)
+            add_into_fp32(self.gradient, term)
         else:
             self.gradient = _sum_in_fp32(self.gradient, term)
 

@@ -11,11 +11,11 @@ from shardsmith.config.layout import Layout
 from shardsmith.model.block import Block
 from shardsmith.model.context import Context
 from shardsmith.model.hooks import replace_part_modules
-from shardsmith.model.kernels.keeping import ALWAYS, MATMUL, WIDE, recomputed
+from shardsmith.model.kernels.selective_checkpoint import SAVE_ALWAYS, SAVE_MATMUL, SAVE_MLP_UP, checkpoint_selectively
 from shardsmith.model.transformer import Transformer
 
-# For each level of recomputation by operator, the least that a result must be worth to be kept.
-_LEAST_KEPT = {"pointwise": WIDE, "mlp": MATMUL, "matmuls": ALWAYS}
+# For each level of recomputation by operator, the lowest priority of a result that is saved.
+_LOWEST_SAVED = {"pointwise": SAVE_MLP_UP, "mlp": SAVE_MATMUL, "matmuls": SAVE_ALWAYS}
 
 
 class Recomputed(nn.Module):
@@ -35,12 +35,12 @@ class Recomputed(nn.Module):
         return x
 
 
-def _recompute_by_operator(block: Block, least_kept: int, splits_context: bool) -> None:
+def _recompute_by_operator(block: Block, lowest_saved: int, splits_context: bool) -> None:
     """Repeat all of a block's forward pass, except for the calls that its modules mark as worth keeping."""
-    replace_part_modules(block, lambda module: module.keep_results(splits_context))
+    replace_part_modules(block, lambda module: module.save_results(splits_context))
 
     def compute(block: Block, x: Tensor, context: Context) -> Tensor:
-        return recomputed(least_kept, partial(Block.compute, block), x, context)
+        return checkpoint_selectively(lowest_saved, partial(Block.compute, block), x, context)
 
     block.compute = MethodType(compute, block)  # type: ignore[method-assign]
 
@@ -65,6 +65,6 @@ def apply_recompute(model: Transformer, layout: Layout) -> None:
         _recompute_layers(model, layout, has_dropout)
     elif layout.recompute == "selective":
         replace_part_modules(model, lambda module: module.recompute_core(lambda core: Recomputed([core], has_dropout)))
-    elif layout.recompute in _LEAST_KEPT:
+    elif layout.recompute in _LOWEST_SAVED:
         for block in [module for module in model.modules() if isinstance(module, Block)]:
-            _recompute_by_operator(block, _LEAST_KEPT[layout.recompute], splits_context=layout.cp > 1)
+            _recompute_by_operator(block, _LOWEST_SAVED[layout.recompute], splits_context=layout.cp > 1)

@@ -13,22 +13,22 @@ from torch import Tensor
 from shardsmith.architecture.kernels import EXPERT_CHUNKS
 from shardsmith.model.experts import Experts, Meanwhile
 from shardsmith.model.kernels.compiling import copy_of_view
-from shardsmith.model.kernels.keeping import ALWAYS, kept
 from shardsmith.model.kernels.permuting import Fan, count_choices, fan_in
+from shardsmith.model.kernels.selective_checkpoint import SAVE_ALWAYS, saving_result
 from shardsmith.parallel import dispatch
 from shardsmith.parallel.collectives import Group, wait
-from shardsmith.parallel.dispatch import Delivery, RowCounts, Way, plan_delivery, read_tables, receive, send
+from shardsmith.parallel.dispatch import Delivery, Route, RowCounts, plan_delivery, read_tables, receive, send
 from shardsmith.parallel.expert import RemoteExperts
 
 
 class _Hops(NamedTuple):
     """The two hops of one chunk of tokens."""
 
-    across: Way  # from the token's rank to its relays
+    across: Route  # from the token's rank to its relays
     within: Delivery  # from a relay to the experts of its node
 
 
-def exchange_choices(chosen: Tensor, way: Way, across: Group) -> Tensor:
+def exchange_choices(chosen: Tensor, way: Route, across: Group) -> Tensor:
     """Return the choices of the tokens that this rank relays, as (tokens, top_k).
 
     A rehearsal wraps this function, and only that wrapper reads `across`.
@@ -51,11 +51,12 @@ class RelayedExperts(RemoteExperts):
         Other work hides the hop across the network, while the hop inside a node is waited for.
         """
         num_chunks = 1 if meanwhile else EXPERT_CHUNKS
-        plans = kept(ALWAYS, self._plan, chosen, len(counts), num_chunks)
+        plans = saving_result(SAVE_ALWAYS, self._plan, chosen, len(counts), num_chunks)
         # The relay weights the results, so the weights travel with the tokens: (tokens, hidden + top_k).
         payload = torch.cat([x, weights.to(x.dtype)], 1)
         outbound = [
-            kept(ALWAYS, send, plan.across, rows) for plan, rows in zip(plans, payload.chunk(num_chunks), strict=True)
+            saving_result(SAVE_ALWAYS, send, plan.across, rows)
+            for plan, rows in zip(plans, payload.chunk(num_chunks), strict=True)
         ]
         del payload
         if meanwhile:
@@ -65,7 +66,7 @@ class RelayedExperts(RemoteExperts):
         returning = []
         for plan in plans:
             node_sums = self._relay(plan.within, receive(plan.across, outbound.pop(0)), hidden=x.shape[1])
-            returning.append(kept(ALWAYS, send, plan.across.back(), node_sums))
+            returning.append(saving_result(SAVE_ALWAYS, send, plan.across.back(), node_sums))
         if meanwhile:
             meanwhile[1]()
 
@@ -79,7 +80,7 @@ class RelayedExperts(RemoteExperts):
         """Return, for each token that has arrived, the weighted sum of the results of this node's experts."""
         tokens = payload[:, :hidden]
         weights = copy_of_view(payload[:, hidden:])
-        returning = self._run_experts(plan, kept(ALWAYS, send, plan.way, tokens))
+        returning = self._run_experts(plan, saving_result(SAVE_ALWAYS, send, plan.way, tokens))
         return self._combine(plan, returning, weights)
 
     def _nodes_of(self, chosen: Tensor, num_experts: int) -> Tensor:
@@ -125,7 +126,7 @@ class RelayedExperts(RemoteExperts):
         for index, chunk in enumerate(chunks):
             across_sizes, _ = across.parse(across_table[index])
             to_nodes = Fan.of_filled(self._nodes_of(chunk, num_experts), num_nodes, across_sizes.num_sent)
-            first_hop = Way(group_name=self._across.name, sizes=across_sizes, picking=to_nodes, placing=None)
+            first_hop = Route(group_name=self._across.name, sizes=across_sizes, picking=to_nodes, placing=None)
 
             # As a relay, this rank fills only the slots of its own node's experts.
             relayed_choices = exchange_choices(chunk, first_hop, self._across)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from shardsmith.config.layout import Layout
 from shardsmith.model.hooks import replace_part_modules
-from shardsmith.model.kernels.keeping import MATMUL, kept
 from shardsmith.model.kernels.loss import draw_labels, output_loss
+from shardsmith.model.kernels.selective_checkpoint import SAVE_MATMUL, saving_result
 from shardsmith.model.layers import Linear, Norm
 from shardsmith.model.transformer import EmbeddingTable, Transformer
 from shardsmith.model.weights import RegionModule, declared_parameters
@@ -100,10 +100,10 @@ class Summed(nn.Module):
 
     def forward(self, x: Tensor, *arguments: Any) -> Tensor:
         if self._scattered:
-            x = kept(MATMUL, enter, x, self._group, True)
+            x = saving_result(SAVE_MATMUL, enter, x, self._group, True)
         else:  # nothing travels, so there is no result to keep
             x = enter(x, self._group, False)
-        return kept(MATMUL, leave, self.inner(x, *arguments), self._group, self._scattered)
+        return saving_result(SAVE_MATMUL, leave, self.inner(x, *arguments), self._group, self._scattered)
 
 
 class _TensorRanks:

@@ -13,8 +13,8 @@ from shardsmith.config.layout import Layout
 from shardsmith.data.shuffling import derive_key
 from shardsmith.model.context import Context
 from shardsmith.model.hooks import ContextRanks, PartModule, TensorRanks, Wrapper
-from shardsmith.model.kernels.keeping import MATMUL
-from shardsmith.model.layers import Kept
+from shardsmith.model.kernels.selective_checkpoint import SAVE_MATMUL
+from shardsmith.model.layers import SavedResult
 from shardsmith.model.weights import Regions
 from shardsmith.plugins.blueprint import Blueprint, Sizes, call_module
 from shardsmith.plugins.checks import check_module
@@ -221,9 +221,9 @@ class PlainPart(PartModule):
     def recompute_core(self, recomputed: Wrapper) -> nn.Module:
         return recomputed(self) if self._blueprint.is_mixer else self
 
-    def keep_results(self, splits_context: bool) -> nn.Module:
+    def save_results(self, splits_context: bool) -> nn.Module:
         """Its own matmuls are not marked, so it is kept or repeated as a whole."""
-        return Kept(self, MATMUL)
+        return SavedResult(self, SAVE_MATMUL)
 
     def after_allocation(self, device: torch.device) -> None:
         self._constants = _constants(self._blueprint, device)

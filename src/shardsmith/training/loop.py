@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from shardsmith.devices.accelerator import Accelerator, Memory
+from shardsmith.devices.accelerator import Accelerator, PeakMemory
 from shardsmith.errors import InputError
 from shardsmith.run_folder import STOP_REASONS, RunFolder
 from shardsmith.training.allowance import Allowance
@@ -56,7 +56,7 @@ def train(job: Job, accelerator: Accelerator, stopping: Stopping, allowance: All
                 held_out = steps.held_out_losses()
         votes = [stopping.vote(trainer.step), int(bool(steps.data_faults)), retries, *accelerator.memory()]
         vote, lacks_data, retries, *memory = largest(votes, accelerator)
-        metrics.write(trainer, outcome, clock.lap(), {} if lacks_data else held_out, Memory(*memory), retries)
+        metrics.write(trainer, outcome, clock.lap(), {} if lacks_data else held_out, PeakMemory(*memory), retries)
 
         if rollback := progress.observe(outcome):
             with clock.paused():

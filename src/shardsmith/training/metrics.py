@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from shardsmith.architecture.shape import Shape
 from shardsmith.config.learning_rate import learning_rate
-from shardsmith.devices.accelerator import Memory
+from shardsmith.devices.accelerator import PeakMemory
 from shardsmith.files import append_line
 from shardsmith.run_folder import RunFolder
 from shardsmith.training.job import Job
@@ -59,7 +59,7 @@ class MetricsWriter:
         outcome: StepOutcome,
         seconds: float | None,
         held_out: dict[str, Any],
-        worst: Memory,
+        worst: PeakMemory,
         allocator_retries: int = 0,
     ) -> None:
         log.info(

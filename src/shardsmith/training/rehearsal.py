@@ -110,7 +110,7 @@ def _own_part_repeated(arrived: Tensor, outgoing: Tensor, sent: Tensor, rank: in
     return outgoing.split(sent.tolist())[rank].repeat(len(sent), 1).to(arrived.dtype)
 
 
-def _mirrored_choices(arrived: Tensor, chosen: Tensor, way: dispatch.Way, across: Group) -> Tensor:
+def _mirrored_choices(arrived: Tensor, chosen: Tensor, way: dispatch.Route, across: Group) -> Tensor:
     """Return the choices that go with `mirrored_counts`."""
     assert way.picking is not None
     return _own_part_repeated(arrived, chosen[way.picking.token_of_row], way.sizes.sent, across.rank)

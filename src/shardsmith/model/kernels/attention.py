@@ -15,9 +15,9 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 
 from shardsmith.architecture.kernels import keeps_attention_probabilities, pads_values
 from shardsmith.devices.kernels import KERNELS, kernels_for, on_cpu
-from shardsmith.model.kernels.compiling import not_kept
-from shardsmith.model.kernels.keeping import may_recompute_inputs
+from shardsmith.model.kernels.compiling import recomputed_in_backward
 from shardsmith.model.kernels.masks import Mask
+from shardsmith.model.kernels.selective_checkpoint import may_recompute_inputs
 from shardsmith.model.kernels.tiled_attention import tiled_attention
 from shardsmith.model.kernels.widened_attention import widened_flash_attention
 
@@ -87,8 +87,8 @@ def _fused_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | N
         def repeat_heads(x: Tensor) -> Tensor:
             return x.repeat_interleave(heads_per_kv_head, 1)
 
-        key = not_kept(repeat_heads, key)
-        value = not_kept(repeat_heads, value)
+        key = recomputed_in_backward(repeat_heads, key)
+        value = recomputed_in_backward(repeat_heads, value)
 
     key_dim = key.shape[3]
     value_dim = value.shape[3]

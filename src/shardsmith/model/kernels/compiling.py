@@ -37,7 +37,7 @@ def opaque(like: Callable[..., Any]) -> Callable[[Function], Function]:
     return decorate
 
 
-def not_kept(function: Callable[..., Any], *arguments: Any) -> Any:
+def recomputed_in_backward(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call `function`. Compiled code saves only the arguments, and calls the function again in the backward pass."""
     if torch.compiler.is_compiling():
         return checkpoint(function, *arguments, use_reentrant=False)

@@ -103,7 +103,7 @@ def _powers_of_two(biased_exponents: Tensor) -> Tensor:
     return (biased_exponents << _FP32_MANTISSA_BITS).view(torch.float32)
 
 
-def round_tiles(x: Tensor, dims: tuple[int, ...], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def quantize_tiles(x: Tensor, dims: tuple[int, ...], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Quantize x to `dtype`, with the least scale under which no element along `dims` overflows.
 
     Returns the values, in x's shape, and the fp32 scales, in which `dims` have size 1.
@@ -128,7 +128,7 @@ def quantize(x: Tensor, tile: Tile, dtype: torch.dtype) -> Quantized:
     row_tiles, tile_rows = _split_into_tiles(rows, tile.rows)
     column_tiles, tile_columns = _split_into_tiles(columns, tile.columns)
     tiled_shape = (*batch, row_tiles, tile_rows, column_tiles, tile_columns)
-    values, scales = round_tiles(x.reshape(tiled_shape), (-3, -1), dtype)
+    values, scales = quantize_tiles(x.reshape(tiled_shape), (-3, -1), dtype)
     return Quantized(values=values.reshape(x.shape), scales=scales[..., 0, :, 0])
 
 

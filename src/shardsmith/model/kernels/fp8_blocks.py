@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardsmith.model.kernels.fp8 import WHOLE, Quantized, Recipe, round_tiles
+from shardsmith.model.kernels.fp8 import WHOLE, Quantized, Recipe, quantize_tiles
 
 SPARE_ROWS = 16  # a matmul takes a multiple of this many rows, so it may reach into the next run, or past the last
 
@@ -54,5 +54,5 @@ class Blocks:
             dims = (0, 1)  # a scale for each of x's columns
         else:
             dims = (0, 1, 2)  # a single scale
-        values, scales = round_tiles(tiles, dims, dtype)
+        values, scales = quantize_tiles(tiles, dims, dtype)
         return Quantized(values=values.flatten(0, 1).T.contiguous(), scales=scales[:, 0].T.contiguous())

@@ -14,7 +14,7 @@ from torch.nn import functional
 from shardsmith.architecture.kernels import loss_chunk_tokens
 from shardsmith.devices.kernels import kernels_for, on_cpu
 from shardsmith.model.kernels.matmul import matmul_dtype
-from shardsmith.model.kernels.pointwise import add_widened, scramble
+from shardsmith.model.kernels.pointwise import add_into_fp32, scramble
 
 # Where a rank has only a part of the vocabulary, this turns each token's log-sum-exp over that part into the
 # log-sum-exp over the whole vocabulary. Both are (tokens, 1).
@@ -151,7 +151,7 @@ def _add_weight_gradient(total: Tensor | None, grad_logits: Tensor, x: Tensor, i
 
     if total is None:
         return (grad_logits.T @ x).float()
-    add_widened(total, grad_logits.T @ x)
+    add_into_fp32(total, grad_logits.T @ x)
     return total
 
 

@@ -122,7 +122,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, half: int) -> Tensor:
     return _Rotation.apply(x, cos, sin, half)
 
 
-def add_widened(total: Tensor, term: Tensor) -> None:
+def add_into_fp32(total: Tensor, term: Tensor) -> None:
     """Add `term`, which may have 16 bits, to the fp32 `total` in place. Both must be contiguous.
 
     The CPU would first make an fp32 copy of a whole 16-bit term, so there the term is added a piece at a time.

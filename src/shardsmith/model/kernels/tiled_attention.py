@@ -17,9 +17,9 @@ from torch import Tensor
 from shardsmith.architecture.kernels import attention_tile
 from shardsmith.devices.kernels import on_cpu
 from shardsmith.model.kernels.compiling import opaque
-from shardsmith.model.kernels.keeping import may_recompute_inputs
 from shardsmith.model.kernels.masks import Mask
 from shardsmith.model.kernels.matmul import matmul_dtype
+from shardsmith.model.kernels.selective_checkpoint import may_recompute_inputs
 
 
 def _copy_scaled(source: Tensor, target: Tensor, factor: float) -> None:
@@ -327,7 +327,7 @@ def _tiled_backward(
 
 
 class _SavingInputs(torch.autograd.Function):
-    """Tiled attention that saves only its inputs, which leaves the compiler or `recomputed` free to recompute them."""
+    """Tiled attention that saves only its inputs, which the compiler or selective checkpointing may recompute."""
 
     @staticmethod
     def forward(

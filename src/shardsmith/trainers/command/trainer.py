@@ -13,7 +13,7 @@ from shardsmith.config.values import nearest
 from shardsmith.launch.network import free_port
 from shardsmith.trainers.common.holding import Checkpoint
 from shardsmith.trainers.common.launch import Launch, python_of, script_of, trial_length
-from shardsmith.trainers.common.script_flags import kept_to_the_trial
+from shardsmith.trainers.common.script_flags import confined_to_trial
 from shardsmith.trainers.common.trainer import FEW_LEVERS, FULL_PRECISION, Dialect, Trainer, without
 from shardsmith.trainers.deepspeed.checkpoints import find_scripts_checkpoint
 
@@ -139,7 +139,7 @@ class AnyCommand(Trainer):
         args = config.backend.args
         scratch: list[Path] = []
         if is_trial:
-            args, scratch = kept_to_the_trial(config, folder)
+            args, scratch = confined_to_trial(config, folder)
         program = config.backend.entrypoint or ""
         script = script_of(config)
         words = [python_of(config)] if program.endswith(".py") else []

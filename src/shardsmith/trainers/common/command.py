@@ -56,7 +56,7 @@ class Command(NamedTuple):
     remarks: tuple[str, ...] = ()
     causes: Mapping[str, str] = MappingProxyType({})  # by flag as typed: why its value was left to a shell
     sbatch_lines: tuple[str, ...] = ()
-    moves: tuple[FolderChange, ...] = ()  # that lead to the folder in which it starts
+    folder_changes: tuple[FolderChange, ...] = ()  # that lead to the folder in which it starts
     secrets: Mapping[str, str] = MappingProxyType({})  # that the script's variables hold, with their names
 
     def read_launcher(self, reading: Reading) -> None:
@@ -68,7 +68,7 @@ class Command(NamedTuple):
                 reading.plain_words.update([word, word.partition("=")[2]])
         reading.imported.warnings += self.warnings
         reading.imported.remarks += self.remarks
-        reading.imported.start_folder = _folder_after(self.moves)
+        reading.imported.start_folder = _folder_after(self.folder_changes)
         sbatch_words = " ".join(self.sbatch_lines).split()
         reading.imported.secrets |= secrets_in_words([*self.launcher, *sbatch_words]) | dict(self.secrets)
         read_launch_sizes(reading, self.origin, self.launcher, self.slurm, self.env)
@@ -392,7 +392,7 @@ def _spelled_out(started: StartedCommand, script: Script) -> Command:
         env=_env_to_keep(command.env, words),
         unresolved={unknown.text for unknown in state.unknowns_in("".join([*words, *folder_words]))},
         sbatch_lines=tuple(script.sbatch_lines),
-        moves=tuple(change._replace(words=spell_out_all(change.words)) for change in started.folder_changes),
+        folder_changes=tuple(change._replace(words=spell_out_all(change.words)) for change in started.folder_changes),
         secrets=_secrets_in_use(started, words),
         files={state.spell_out(name): state.spell_out(text) for name, text in script.files.items()},
         unread=list(flags.unread.items()),

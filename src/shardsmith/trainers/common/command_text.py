@@ -48,7 +48,7 @@ class _Writer:
         What a variable took before one of them, such as `$(pwd)`, is still worked out before it.
         """
         lines = []
-        for change in self._command.moves:
+        for change in self._command.folder_changes:
             if change.depth != depth:
                 continue
             for expression in change.evaluated_before:
@@ -82,7 +82,7 @@ class _Writer:
 
 def command_text(command: "Command", secrets: Secrets) -> str:
     """Return the script that starts the command, and takes these secrets from its environment."""
-    if not all(change.words for change in command.moves):
+    if not all(change.words for change in command.folder_changes):
         raise InputError(f"{command.origin}: only a shell could tell which `cd` comes before the trainer. {REMEDY}")
     lines = []
     if command.sbatch_lines:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from shardsmith.errors import InputError
 from shardsmith.trainers.common.shell_values import REMEDY
 
-Kind = Callable[[Any], Any]  # a converter. It raises ValueError, saying what the value should be
+Converter = Callable[[Any], Any]  # it raises ValueError, saying what the value should be
 
 _NUMBER = re.compile(r"[-+]?((0|[1-9]\d{0,30})(\.\d*)?|\.\d+)([eE][-+]?\d{1,2})?")
 # The keys whose values are names, which stay text even where they look like numbers.
@@ -81,7 +81,7 @@ def anything(value: Any) -> Any:
     return value
 
 
-def several(convert_item: Kind, exactly: int | None = None) -> Kind:
+def several(convert_item: Converter, exactly: int | None = None) -> Converter:
     """Return a converter to a list. A single value is a list of one, unless an exact length is asked for."""
 
     def convert(value: Any) -> list[Any]:
@@ -93,7 +93,7 @@ def several(convert_item: Kind, exactly: int | None = None) -> Kind:
     return convert
 
 
-def one_of(*choices: str) -> Kind:
+def one_of(*choices: str) -> Converter:
     """Return a converter that accepts only these words."""
 
     def convert(value: Any) -> str:
@@ -212,7 +212,7 @@ class Keys:
         self._asked.update(names)
         return next((name for name in names if name in self.values), None)
 
-    def get(self, convert: Kind, *names: str, default: Any = None) -> Any:
+    def get(self, convert: Converter, *names: str, default: Any = None) -> Any:
         """Return the converted value of the first spelling that is set, or the default. Refuse a value that is bad."""
         name = self.find(*names)
         if name is None:

@@ -13,9 +13,9 @@ from shardsmith.config.model import ModelSettings
 from shardsmith.config.native import COMMAND_LINE
 from shardsmith.config.settings import Config
 from shardsmith.errors import InputError
-from shardsmith.trainers.common.keys import Keys, Kind, Unresolved, count
+from shardsmith.trainers.common.keys import Converter, Keys, Unresolved, count
 
-Rank = Literal["equal", "wins", "yields"]  # a value's precedence, against one that another file has stated
+Precedence = Literal["equal", "wins", "yields"]  # a value's precedence, against one that another file has stated
 Groups = dict[str, dict[str, Any]]  # for writing: foreign keys with their values, in sets that change together
 
 _MAX_SUGGESTIONS = 100  # each takes a search of all known keys
@@ -40,10 +40,10 @@ _DENSE_FAMILIES = {
 }
 
 
-class Plain(NamedTuple):
+class PlainKey(NamedTuple):
     """A foreign key that means just what a native one does. Tables of these are keyed by the native key."""
 
-    kind: Kind  # converts its value
+    kind: Converter  # converts its value
     names: str  # its spellings, separated by spaces, with today's first
     default: Any = None
 
@@ -66,7 +66,7 @@ def untold(key: str, value: Any, problem: str) -> dict[str, Any]:
     return {key: Untold(key=key, value=value, problem=problem)}
 
 
-def plain_values(config: Config, shape: Shape, table: Mapping[str, Plain]) -> dict[str, Any]:
+def plain_values(config: Config, shape: Shape, table: Mapping[str, PlainKey]) -> dict[str, Any]:
     """Return the values to write for a table's native keys, with the model's defaults worked out."""
     values = {}
     for key in table:
@@ -79,7 +79,7 @@ def plain_values(config: Config, shape: Shape, table: Mapping[str, Plain]) -> di
     return values
 
 
-def spelled_as(plain: Plain, given: Mapping[str, Any], otherwise: str | None = None) -> str:
+def spelled_as(plain: PlainKey, given: Mapping[str, Any], otherwise: str | None = None) -> str:
     """Return the spelling of a key that the user's file has, since that is the one that their version takes."""
     return next((name for name in plain.names.split() if name in given), otherwise or plain.name)
 
@@ -131,7 +131,7 @@ class Reading:
         if value is not None or even_none:
             self.values.setdefault(key, value)
 
-    def state(self, key: str, value: Any, where: str, rank: Rank = "equal") -> None:
+    def state(self, key: str, value: Any, where: str, rank: Precedence = "equal") -> None:
         """Set a value that a file states. If another file has stated a different one, `rank` settles the conflict."""
         if key in self.origins and self.values[key] != value:
             if key not in self.later:
@@ -141,21 +141,21 @@ class Reading:
         self.values[key] = value
         self.origins[key] = where
 
-    def _report_conflict(self, key: str, value: Any, where: str, rank: Rank) -> None:
+    def _report_conflict(self, key: str, value: Any, where: str, rank: Precedence) -> None:
         conflict = f"{self.origins[key]} gives {self.values[key]}, and {where} gives {value}"
         if rank == "equal":
             raise InputError(f"{key} is in conflict: {conflict}. Remove one, or pass {key}=VALUE.")
         winner = value if rank == "wins" else self.values[key]
         self.warn(f"For {key}, {conflict}. As upstream, this goes by {winner}.")
 
-    def put(self, key: str, value: Any, keys: Keys, *names: str, rank: Rank = "equal") -> None:
+    def put(self, key: str, value: Any, keys: Keys, *names: str, rank: Precedence = "equal") -> None:
         """Set a value that follows from the foreign keys `names`. It is stated if any is set, and otherwise assumed."""
         if value is not None and (name := keys.find(*names)):
             self.state(key, value, keys.where(name), rank)
         else:
             self.assume(key, value)
 
-    def take(self, keys: Keys, table: Mapping[str, Plain], rank: Rank = "equal") -> None:
+    def take(self, keys: Keys, table: Mapping[str, PlainKey], rank: Precedence = "equal") -> None:
         """Read each key of a table. A bad value is refused, unless an override stands in for it."""
         for key, plain in table.items():
             names = plain.names.split()
@@ -166,7 +166,7 @@ class Reading:
                 if key not in self.later:
                     raise
 
-    def take_if_usable(self, keys: Keys, table: Mapping[str, Plain]) -> None:
+    def take_if_usable(self, keys: Keys, table: Mapping[str, PlainKey]) -> None:
         """Read a table of keys that nothing else depends on. A key with no usable value is only noted."""
         for key, plain in table.items():
             names = plain.names.split()

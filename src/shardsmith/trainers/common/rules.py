@@ -10,7 +10,7 @@ from shardsmith.config.layout import Layout
 from shardsmith.trainers.common.trainer import FEW_LEVERS, Trainer
 
 # The values of layout keys that are offered by those of them that run on DeepSpeed's engine.
-ON_DEEPSPEED: dict[str, list[Any]] = FEW_LEVERS | {
+OFFERED_ON_DEEPSPEED: dict[str, list[Any]] = FEW_LEVERS | {
     "shard_size": [None],
     "schedule": ["1f1b"],
     "virtual_stages": [1],

@@ -65,7 +65,7 @@ def _copy_folder(source: Path, copy: Path) -> None:
     shutil.copytree(source.resolve(), copy, ignore=names_to_skip)
 
 
-def kept_to_the_trial(config: AnyConfig, folder: Path) -> tuple[list[str], list[Path]]:
+def confined_to_trial(config: AnyConfig, folder: Path) -> tuple[list[str], list[Path]]:
     """Return the script's arguments, changed to upload nothing and write into `folder`, and the copies made there."""
     args = config.backend.args
     copies = []

@@ -10,7 +10,7 @@ from typing import Any
 from shardsmith.config.values import flatten
 from shardsmith.trainers.common.keys import Keys, anything, count, natural, number, word
 from shardsmith.trainers.common.offloading import DEVICE, OLD_SWITCH, SECTION, offload_of
-from shardsmith.trainers.common.reading import Rank, Reading
+from shardsmith.trainers.common.reading import Precedence, Reading
 from shardsmith.trainers.deepspeed import tables
 from shardsmith.trainers.deepspeed.autotuning import read_mapped_flags, read_search
 
@@ -46,7 +46,7 @@ def read(keys: Keys, reading: Reading) -> None:
     finish(keys, reading)
 
 
-def read_engine(keys: Keys, reading: Reading, rank: Rank = "equal") -> None:
+def read_engine(keys: Keys, reading: Reading, rank: Precedence = "equal") -> None:
     """Read the batch, the clipping, the ZeRO stage and the precision. Values to search are left for `read_search`."""
     reading.take(keys, tables.SETTINGS, rank)
     if not _is_searched(keys, tables.MICRO_BATCH):
@@ -67,7 +67,7 @@ def _is_searched(keys: Keys, name: str) -> bool:
     return isinstance(value, list) or value == "all"
 
 
-def _read_precision(keys: Keys, reading: Reading, rank: Rank) -> None:
+def _read_precision(keys: Keys, reading: Reading, rank: Precedence) -> None:
     """Read the precision from whichever switch is on, and the first loss scale."""
     precision_of_switch = {tables.FP16_ENABLED: "fp16", tables.BF16_ENABLED: "bf16", "bfloat16.enabled": "bf16"}
     if keys.get(word, "fp16.type") == "bfloat16" and keys.is_on(tables.FP16_ENABLED):
@@ -88,7 +88,7 @@ def _read_precision(keys: Keys, reading: Reading, rank: Rank) -> None:
     reading.put("train.loss_scale", 2.0 ** min(power, _MAX_SCALE_POWER), keys, tables.SCALE_POWER, rank=rank)
 
 
-def read_optimizer(keys: Keys, reading: Reading, rank: Rank = "equal") -> None:
+def read_optimizer(keys: Keys, reading: Reading, rank: Precedence = "equal") -> None:
     """Read the JSON's optimizer. If the JSON has none, the script builds its own, and nothing is read."""
     optimizer_type = keys.get(word, tables.OPTIMIZER_TYPE)
     if optimizer_type is None and tables.OPTIMIZER["optimizer.lr"].name not in keys:

@@ -5,24 +5,24 @@ account for the keys that have no native meaning. Their patterns are verbose reg
 """
 
 from shardsmith.trainers.common.keys import count, natural, number, one_of, several
-from shardsmith.trainers.common.reading import Plain
+from shardsmith.trainers.common.reading import PlainKey
 
 # Plain keys, by the native key that means the same. The defaults are DeepSpeed's.
 SETTINGS = {
-    "train.global_batch": Plain(count, "train_batch_size"),
-    "train.clip_grad": Plain(number, "gradient_clipping", default=1.0),
-    "train.loss_scale_window": Plain(count, "fp16.loss_scale_window", default=1000),
+    "train.global_batch": PlainKey(count, "train_batch_size"),
+    "train.clip_grad": PlainKey(number, "gradient_clipping", default=1.0),
+    "train.loss_scale_window": PlainKey(count, "fp16.loss_scale_window", default=1000),
 }
 OPTIMIZER = {
-    "optimizer.lr": Plain(number, "optimizer.params.lr", default=1e-3),
-    "optimizer.betas": Plain(several(number, exactly=2), "optimizer.params.betas", default=[0.9, 0.999]),
-    "optimizer.eps": Plain(number, "optimizer.params.eps", default=1e-8),
-    "optimizer.weight_decay": Plain(number, "optimizer.params.weight_decay", default=0.0),
+    "optimizer.lr": PlainKey(number, "optimizer.params.lr", default=1e-3),
+    "optimizer.betas": PlainKey(several(number, exactly=2), "optimizer.params.betas", default=[0.9, 0.999]),
+    "optimizer.eps": PlainKey(number, "optimizer.params.eps", default=1e-8),
+    "optimizer.weight_decay": PlainKey(number, "optimizer.params.weight_decay", default=0.0),
 }
 SCHEDULER = {
-    "optimizer.warmup_steps": Plain(natural, "scheduler.params.warmup_num_steps", default=1000),
-    "optimizer.warmup_style": Plain(one_of("log", "linear"), "scheduler.params.warmup_type", default="log"),
-    "optimizer.decay_steps": Plain(count, "scheduler.params.total_num_steps"),
+    "optimizer.warmup_steps": PlainKey(natural, "scheduler.params.warmup_num_steps", default=1000),
+    "optimizer.warmup_style": PlainKey(one_of("log", "linear"), "scheduler.params.warmup_type", default="log"),
+    "optimizer.decay_steps": PlainKey(count, "scheduler.params.total_num_steps"),
 }
 
 # Keys whose values are converted, or may be lists of values to search.
@@ -43,8 +43,8 @@ WARMUP_MIN_LR = "scheduler.params.warmup_min_lr"
 WARMUP_MAX_LR = "scheduler.params.warmup_max_lr"
 # The cosine scheduler takes fractions of the peak rate.
 COSINE_RATIOS = {
-    "optimizer.warmup_lr": Plain(number, "scheduler.params.warmup_min_ratio", default=0.0),
-    "optimizer.min_lr": Plain(number, "scheduler.params.cos_min_ratio", default=1e-4),
+    "optimizer.warmup_lr": PlainKey(number, "scheduler.params.warmup_min_ratio", default=0.0),
+    "optimizer.min_lr": PlainKey(number, "scheduler.params.cos_min_ratio", default=1e-4),
 }
 
 # The top-level keys that mark a file as DeepSpeed's.

@@ -22,7 +22,7 @@ from shardsmith.trainers.common.keys import normal
 from shardsmith.trainers.common.launch import TRIAL_SCALE_POWER, Launch, script_of
 from shardsmith.trainers.common.logs import Step, deepspeed_step
 from shardsmith.trainers.common.offloading import Offloads
-from shardsmith.trainers.common.script_flags import kept_to_the_trial
+from shardsmith.trainers.common.script_flags import confined_to_trial
 from shardsmith.trainers.common.trainer import FEW_LEVERS, Dialect, Trainer, without
 from shardsmith.trainers.common.writing import json_text
 from shardsmith.trainers.deepspeed.autotuning import arg_mappings
@@ -148,7 +148,7 @@ class DeepSpeed(Trainer):
         """Write the layout's JSON into `folder` under `name`, and return the start of the script with that JSON."""
         settings = DEEPSPEED_JSON.settings(config, layout)
         if is_trial:
-            args, scratch = kept_to_the_trial(config, folder)
+            args, scratch = confined_to_trial(config, folder)
             scratch += swap_folders(config, settings, folder)
             settings = for_trials(settings, folder) | {"wall_clock_breakdown": True, "steps_per_print": 1}
             wrapper = folder / "batch_probe.py"

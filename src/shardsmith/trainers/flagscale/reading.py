@@ -9,7 +9,7 @@ from shardsmith.config.values import flatten
 from shardsmith.trainers.common.corpus import is_weight
 from shardsmith.trainers.common.flags import with_flags
 from shardsmith.trainers.common.hosts import read_sizes
-from shardsmith.trainers.common.keys import Keys, Kind, Unresolved, count, one_of, text, word
+from shardsmith.trainers.common.keys import Converter, Keys, Unresolved, count, one_of, text, word
 from shardsmith.trainers.common.reading import Reading
 from shardsmith.trainers.flagscale.tree import Tree, flag_of, leaf_paths, resolve
 from shardsmith.trainers.flagscale.tuner import read_tuner
@@ -125,7 +125,7 @@ def _read_task(keys: Keys, reading: Reading) -> None:
 def _read_runner(keys: Keys, reading: Reading, origin: str) -> None:
     """Read the nodes, their devices, and how they are reached. A value that cannot be resolved counts as not set."""
 
-    def runner_value(parse: Kind, name: str) -> Any:
+    def runner_value(parse: Converter, name: str) -> Any:
         path = f"experiment.runner.{name}"
         is_set = path in keys and not isinstance(keys.values[path], Unresolved)
         return keys.get(parse, path) if is_set else None

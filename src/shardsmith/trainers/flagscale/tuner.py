@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from shardsmith.config.native import COMMAND_LINE
 from shardsmith.config.values import nearest
 from shardsmith.errors import InputError
-from shardsmith.trainers.common.keys import Keys, Kind, count, natural, number, one_of, several, switch, text
+from shardsmith.trainers.common.keys import Converter, Keys, count, natural, number, one_of, several, switch, text
 from shardsmith.trainers.common.reading import Reading
 from shardsmith.trainers.megatron.recomputation import MODULE_LEVELS
 
@@ -14,7 +14,7 @@ from shardsmith.trainers.megatron.recomputation import MODULE_LEVELS
 class Dimension(NamedTuple):
     """One of the things that FlagScale's tuner varies."""
 
-    parse: Kind  # one of its values
+    parse: Converter  # one of its values
     layout_key: str | None = None  # where there is one of the same meaning
 
 

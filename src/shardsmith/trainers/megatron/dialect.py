@@ -251,7 +251,7 @@ class MegatronScript(Dialect):
         if engine is not None and (engine != settings or not Path(value_of(args, "deepspeed_config") or "").is_file()):
             json_path = path.with_suffix(".ds_config.json")
             json_files[json_path] = json_text(engine)
-            starts_elsewhere = bool(command.moves)
+            starts_elsewhere = bool(command.folder_changes)
             flags["deepspeed_config"] = str(json_path.absolute() if starts_elsewhere else json_path)
         env = config.backend.env | self.environment(config, layout, config.backend.env)
         command = command._replace(flags=with_flags(args, flags), env=env)

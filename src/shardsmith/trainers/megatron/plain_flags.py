@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from shardsmith.trainers.common.keys import Keys, Kind, count, natural, number, shares, switch, text
-from shardsmith.trainers.common.reading import Plain, Reading
+from shardsmith.trainers.common.keys import Converter, Keys, count, natural, number, shares, switch, text
+from shardsmith.trainers.common.reading import PlainKey, Reading
 
 # The values of `logged_with` that are not the name of a row in a log.
 ALWAYS = "(always)"
@@ -30,7 +30,7 @@ class PlainFlag(NamedTuple):
     """A flag that means just what one native setting does."""
 
     setting: str
-    parse: Kind
+    parse: Converter
     spellings: str  # separated by spaces, today's first
     default: Any = None  # Megatron's
     deepspeed_name: str | None = None  # the spelling to write for Megatron-DeepSpeed, if that differs
@@ -53,9 +53,9 @@ class PlainFlag(NamedTuple):
         """The last part of the setting's dotted name."""
         return self.setting.rpartition(".")[2]
 
-    def as_plain(self) -> Plain:
+    def as_plain(self) -> PlainKey:
         """Return the flag in the form that all dialects share."""
-        return Plain(self.parse, self.spellings, self.default)
+        return PlainKey(self.parse, self.spellings, self.default)
 
     def get(self, keys: Keys) -> Any:
         """Return the flag's parsed value, or Megatron's default if it is not set."""

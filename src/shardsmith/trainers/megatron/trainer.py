@@ -21,7 +21,7 @@ from shardsmith.trainers.common.holding import Checkpoint
 from shardsmith.trainers.common.launch import Launch, script_of
 from shardsmith.trainers.common.offloading import Offloads, implied_offload
 from shardsmith.trainers.common.reading import Reading
-from shardsmith.trainers.common.rules import ON_DEEPSPEED, MegatronLike, width_violations
+from shardsmith.trainers.common.rules import OFFERED_ON_DEEPSPEED, MegatronLike, width_violations
 from shardsmith.trainers.common.trainer import Dialect, Trainer, without
 from shardsmith.trainers.common.writing import json_text
 from shardsmith.trainers.deepspeed.ties import engine_ties
@@ -259,7 +259,7 @@ class MegatronDeepSpeed(Megatron):
 
     def __init__(self, args: Sequence[str], edition: Edition, config: AnyConfig) -> None:
         super().__init__(args, edition, config)
-        self.offered = without(ON_DEEPSPEED, "expert_tp", "stage_split") | {"zero": [0, 1], "cp": [1]}
+        self.offered = without(OFFERED_ON_DEEPSPEED, "expert_tp", "stage_split") | {"zero": [0, 1], "cp": [1]}
         if "deepspeed" in self.job_flags:
             self.offered = without(self.offered, "zero", "cp", "offload") | {"schedule": ["1f1b", "zero_bubble"]}
             self.offloads = Offloads(config)

@@ -10,7 +10,7 @@ from shardsmith.config.values import MAX_LAYERS
 from shardsmith.trainers.common import corpus
 from shardsmith.trainers.common.hosts import read_sizes
 from shardsmith.trainers.common.keys import Keys, anything, count, natural, number, one_of, several, text, word
-from shardsmith.trainers.common.reading import Plain, Reading
+from shardsmith.trainers.common.reading import PlainKey, Reading
 from shardsmith.trainers.deepspeed import reading as deepspeed
 from shardsmith.trainers.deepspeed import tables as deepspeed_tables
 from shardsmith.trainers.neox import tables
@@ -248,9 +248,9 @@ def _read_training(keys: Keys, reading: Reading) -> None:
     if precision := keys.get(one_of("fp16", "bfloat16", "bf16", "fp32"), "precision"):
         reading.state("train.precision", precision.replace("bfloat16", "bf16"), keys.where("precision"))
     deepspeed.read_engine(keys, reading)
-    reading.take(keys, {"train.clip_grad": Plain(number, "clip_grad")}, "yields")
+    reading.take(keys, {"train.clip_grad": PlainKey(number, "clip_grad")}, "yields")
     deepspeed.read_optimizer(keys, reading)
-    reading.take(keys, {"optimizer.lr": Plain(number, "lr")}, "yields")
+    reading.take(keys, {"optimizer.lr": PlainKey(number, "lr")}, "yields")
     reading.take(keys, deepspeed_tables.OPTIMIZER)  # the defaults hold even without an `optimizer` section
 
 

@@ -7,44 +7,44 @@ account for the keys that have no native meaning. Their patterns are verbose reg
 import re
 
 from shardsmith.trainers.common.keys import count, natural, number, shares, switch, text
-from shardsmith.trainers.common.reading import Plain
+from shardsmith.trainers.common.reading import PlainKey
 
 # Plain keys, by the native key that means the same. The defaults are NeoX's.
 SETTINGS = {
-    "model.layers": Plain(count, "num_layers"),
-    "model.hidden": Plain(count, "hidden_size"),
-    "model.heads": Plain(count, "num_attention_heads"),
-    "model.kv_heads": Plain(count, "num_kv_heads"),
-    "model.parallel_residual": Plain(switch, "gpt_j_residual", default=False),
-    "model.rotary_fraction": Plain(number, "rotary_pct", default=1.0),
-    "model.rotary_base": Plain(number, "rotary_emb_base", default=10000.0),
-    "model.qkv_bias": Plain(switch, "use_bias_in_attn_linear", default=True),
-    "model.dropout": Plain(number, "hidden_dropout", default=0.0),
-    "model.attention_dropout": Plain(number, "attention_dropout", default=0.0),
-    "data.seq_len": Plain(count, "seq_length"),
-    "data.split": Plain(shares, "split", default=[969.0, 30.0, 1.0]),
-    "data.mask_eod_loss": Plain(switch, "eod_mask_loss", default=False),
-    "train.steps": Plain(count, "train_iters"),
-    "train.seed": Plain(natural, "seed", default=1234),
-    "optimizer.min_lr": Plain(number, "min_lr", default=0.0),
-    "optimizer.weight_decay": Plain(number, "weight_decay", default=0.1),
-    "run.save_every": Plain(natural, "checkpoint_factor save_interval"),
-    "run.keep_last": Plain(count, "keep_last_n_checkpoints"),
-    "run.stop_every": Plain(count, "exit_interval"),
+    "model.layers": PlainKey(count, "num_layers"),
+    "model.hidden": PlainKey(count, "hidden_size"),
+    "model.heads": PlainKey(count, "num_attention_heads"),
+    "model.kv_heads": PlainKey(count, "num_kv_heads"),
+    "model.parallel_residual": PlainKey(switch, "gpt_j_residual", default=False),
+    "model.rotary_fraction": PlainKey(number, "rotary_pct", default=1.0),
+    "model.rotary_base": PlainKey(number, "rotary_emb_base", default=10000.0),
+    "model.qkv_bias": PlainKey(switch, "use_bias_in_attn_linear", default=True),
+    "model.dropout": PlainKey(number, "hidden_dropout", default=0.0),
+    "model.attention_dropout": PlainKey(number, "attention_dropout", default=0.0),
+    "data.seq_len": PlainKey(count, "seq_length"),
+    "data.split": PlainKey(shares, "split", default=[969.0, 30.0, 1.0]),
+    "data.mask_eod_loss": PlainKey(switch, "eod_mask_loss", default=False),
+    "train.steps": PlainKey(count, "train_iters"),
+    "train.seed": PlainKey(natural, "seed", default=1234),
+    "optimizer.min_lr": PlainKey(number, "min_lr", default=0.0),
+    "optimizer.weight_decay": PlainKey(number, "weight_decay", default=0.1),
+    "run.save_every": PlainKey(natural, "checkpoint_factor save_interval"),
+    "run.keep_last": PlainKey(count, "keep_last_n_checkpoints"),
+    "run.stop_every": PlainKey(count, "exit_interval"),
 }
 # These count only with `use_wandb`.
 WANDB = {
-    "run.wandb_project": Plain(text, "wandb_project", default="neox"),
-    "run.wandb_name": Plain(text, "wandb_run_name"),
-    "run.wandb_entity": Plain(text, "wandb_team"),
+    "run.wandb_project": PlainKey(text, "wandb_project", default="neox"),
+    "run.wandb_name": PlainKey(text, "wandb_run_name"),
+    "run.wandb_entity": PlainKey(text, "wandb_team"),
 }
 # Each value of `model.norm` has its own key for `model.norm_eps`.
 NORM_EPS = {
-    "rms": Plain(number, "rms_norm_epsilon", default=1e-8),
-    "layer": Plain(number, "layernorm_epsilon", default=1e-5),
+    "rms": PlainKey(number, "rms_norm_epsilon", default=1e-8),
+    "layer": PlainKey(number, "layernorm_epsilon", default=1e-5),
 }
-DECAY_STEPS = Plain(count, "lr_decay_iters")
-TP = Plain(count, "model_parallel_size", default=1)
+DECAY_STEPS = PlainKey(count, "lr_decay_iters")
+TP = PlainKey(count, "model_parallel_size", default=1)
 
 # Keys that map to one setting, but whose values are converted or depend on other keys.
 NORM = "norm"

@@ -20,7 +20,7 @@ from shardsmith.trainers.common.fidelity import check_model, with_any_vocabulary
 from shardsmith.trainers.common.holding import Checkpoint, job_path
 from shardsmith.trainers.common.launch import DATA_INDICES, Launch, python_of, script_of, trial_length
 from shardsmith.trainers.common.offloading import Offloads
-from shardsmith.trainers.common.rules import ON_DEEPSPEED, MegatronLike
+from shardsmith.trainers.common.rules import OFFERED_ON_DEEPSPEED, MegatronLike
 from shardsmith.trainers.common.trainer import Dialect, Trainer, without
 from shardsmith.trainers.common.writing import json_text, yaml_text
 from shardsmith.trainers.deepspeed.dialect import DEEPSPEED_JSON
@@ -118,7 +118,11 @@ class NeoX(MegatronLike):
     traits = "deepspeed"
     has_mock_data = False
     honours = ("run.stop_every",)
-    offered = without(ON_DEEPSPEED, "offload", "expert_tp") | {"cp": [1], "ep": [1], "recompute": ["none", "full"]}
+    offered = without(OFFERED_ON_DEEPSPEED, "offload", "expert_tp") | {
+        "cp": [1],
+        "ep": [1],
+        "recompute": ["none", "full"],
+    }
 
     def variant(self, config: AnyConfig, dialect: Dialect | None = None) -> Trainer:
         """Return the trainer for this job. Mamba and RWKV layers rule out ZeRO-3, and RWKV layers rule out tp."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from shardsmith.config.model import ModelSettings
 from shardsmith.config.values import nearest
-from shardsmith.trainers.common.keys import Keys, Kind, count, natural, number, one_of, several, text
+from shardsmith.trainers.common.keys import Converter, Keys, count, natural, number, one_of, several, text
 from shardsmith.trainers.common.reading import Reading
 from shardsmith.trainers.torchtitan import tables
 from shardsmith.trainers.torchtitan.asking import NEEDS_TRUST
@@ -37,7 +37,7 @@ def read(job: TitanJob, origins: str | Mapping[str, str], workdir: str, reading:
     reading.account_for_the_rest(keys, tables.IRRELEVANT)
 
 
-def _get(keys: Keys, convert: Kind, name: str) -> Any:
+def _get(keys: Keys, convert: Converter, name: str) -> Any:
     """Return a key's converted value, or torchtitan's default if the key is not set."""
     return keys.get(convert, name, default=tables.DEFAULTS.get(name))
 

@@ -7,23 +7,23 @@ import re
 from typing import Any
 
 from shardsmith.trainers.common.keys import count, natural, number
-from shardsmith.trainers.common.reading import Plain
+from shardsmith.trainers.common.reading import PlainKey
 
 # Plain keys, by the native key that means the same. The defaults are torchtitan's.
 DEGREES = {
-    "layout.tp": Plain(count, "parallelism.tensor_parallel_degree", default=1),
-    "layout.pp": Plain(count, "parallelism.pipeline_parallel_degree", default=1),
-    "layout.cp": Plain(count, "parallelism.context_parallel_degree", default=1),
-    "layout.ep": Plain(count, "parallelism.expert_parallel_degree", default=1),
+    "layout.tp": PlainKey(count, "parallelism.tensor_parallel_degree", default=1),
+    "layout.pp": PlainKey(count, "parallelism.pipeline_parallel_degree", default=1),
+    "layout.cp": PlainKey(count, "parallelism.context_parallel_degree", default=1),
+    "layout.ep": PlainKey(count, "parallelism.expert_parallel_degree", default=1),
 }
 SETTINGS = {
-    "data.seq_len": Plain(count, "training.seq_len", default=2048),
-    "train.steps": Plain(count, "training.steps", default=10000),
-    "train.seed": Plain(natural, "debug.seed"),
-    "optimizer.lr": Plain(number, "optimizer.lr", default=8e-4),
-    "optimizer.eps": Plain(number, "optimizer.eps", default=1e-8),
-    "optimizer.weight_decay": Plain(number, "optimizer.weight_decay", default=0.1),
-    "optimizer.decay_steps": Plain(count, "lr_scheduler.total_steps"),
+    "data.seq_len": PlainKey(count, "training.seq_len", default=2048),
+    "train.steps": PlainKey(count, "training.steps", default=10000),
+    "train.seed": PlainKey(natural, "debug.seed"),
+    "optimizer.lr": PlainKey(number, "optimizer.lr", default=8e-4),
+    "optimizer.eps": PlainKey(number, "optimizer.eps", default=1e-8),
+    "optimizer.weight_decay": PlainKey(number, "optimizer.weight_decay", default=0.1),
+    "optimizer.decay_steps": PlainKey(count, "lr_scheduler.total_steps"),
 }
 
 # The other keys that are both read and written. Their values are converted, or depend on other keys.

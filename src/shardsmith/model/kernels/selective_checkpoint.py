@@ -1,7 +1,8 @@
 """Selective activation checkpointing, by marked calls.
 
-`recomputed` runs a function without saving its activations, and runs it again in the backward pass. A call inside it
-that is made through `kept` may be exempt: its result is then saved, and the second run reuses that result.
+`checkpoint_selectively` runs a function without saving its activations, and runs it again in the backward pass. A call
+inside it that is made through `saving_result` may be exempt: its result is then saved, and the second run reuses that
+result.
 
 The marks are on calls and not on operators, so what a matmul or a collective is made of does not matter. Run eagerly,
 this needs only the hooks for saved tensors; PyTorch's selective checkpointing would enter Python for every operator.
@@ -23,9 +24,9 @@ from torch.fx import traceback
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 # The priorities of marked calls. A call with a higher one is more worth saving.
-WIDE = 0  # an MLP's first matmul, whose result is large
-MATMUL = 1  # any other matmul, or a collective
-ALWAYS = 2  # a call that is never repeated
+SAVE_MLP_UP = 0  # an MLP's first matmul, whose result is large
+SAVE_MATMUL = 1  # any other matmul, or a collective
+SAVE_ALWAYS = 2  # a call that is never repeated
 
 _this_thread = threading.local()  # its `tape` is the `_Tape` whose function is running, if there is one
 
@@ -73,7 +74,7 @@ def _versions(tree: Any) -> Any:
 
 
 class _Tape:
-    """The state of one eager call of `recomputed`, from its first run to its replay in the backward pass.
+    """The state of one eager call of `checkpoint_selectively`, from its first run to its replay in the backward pass.
 
     The first run makes a slot for each tensor that autograd saves, and for each tensor argument of a saved call. The
     replay meets the same tensors in the same order, and puts each into the next slot.
@@ -192,11 +193,11 @@ def _annotation(priority: int) -> str:
     return f"save_priority_{priority}"
 
 
-def kept(priority: int, function: Callable[..., Any], *arguments: Any) -> Any:
+def saving_result(priority: int, function: Callable[..., Any], *arguments: Any) -> Any:
     """Call `function`, and mark the call as one whose result may be saved instead of being recomputed.
 
-    Inside `recomputed`, a call of a high enough priority is not repeated. Its result and its own saved activations
-    are saved, and only its tensor arguments are recomputed. Anywhere else this is a plain call.
+    Inside `checkpoint_selectively`, a call of a high enough priority is not repeated. Its result and its own saved
+    activations are saved, and only its tensor arguments are recomputed. Anywhere else this is a plain call.
     """
     if torch.compiler.is_compiling():
         with traceback.annotate({_annotation(priority): True}):
@@ -218,7 +219,7 @@ def may_recompute_inputs() -> bool:
 def _policy(min_priority: int, *_: Any, **__: Any) -> CheckpointPolicy:
     """Tell the compiler whether to save the result of the operator that it is tracing."""
     annotations = traceback.get_current_meta().get("custom", {})
-    is_saved = any(_annotation(priority) in annotations for priority in range(min_priority, ALWAYS + 1))
+    is_saved = any(_annotation(priority) in annotations for priority in range(min_priority, SAVE_ALWAYS + 1))
     return CheckpointPolicy.PREFER_SAVE if is_saved else CheckpointPolicy.MUST_RECOMPUTE
 
 
@@ -226,7 +227,7 @@ def _checkpoint_contexts(min_priority: int) -> Any:
     return create_selective_checkpoint_contexts(partial(_policy, min_priority), allow_cache_entry_mutation=True)
 
 
-def recomputed(min_priority: int, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+def checkpoint_selectively(min_priority: int, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
     """Call `function`, and recompute its activations in the backward pass.
 
     Only its arguments are saved, and the marked calls in it whose priority is at least `min_priority`. Nothing but
