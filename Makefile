@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # Modules are compiled on first use. With this set, PyTorch would be compiled again at every start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test integration null-gpu counts sweep fuzz lint format bench gpu-check
+.PHONY: demo test integration null-gpu counts sweep sweep-slice fuzz lint format bench gpu-check
 
 demo: $(VENV)/.base
 	rm -rf runs/demo
@@ -33,6 +33,11 @@ sweep: $(VENV)/.dev $(VENV)/.megatron
 	$(BIN)/python -m pytest --numprocesses 2 -m sweep $(ARGS)
 	$(MAKE) null-gpu ARGS="-m sweep $(ARGS)"
 	$(MAKE) null-gpu TORCH=2.11.0 ARGS="-k 'not test_any_layout' -m '' $(ARGS)"
+
+# What CI runs of the sweep: a few cases, which change with every commit to the source.
+sweep-slice: $(VENV)/.dev $(VENV)/.megatron
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m sweep --ignore tests/null_gpu --slice 12 $(ARGS)
+	$(MAKE) null-gpu ARGS="-m sweep --slice 4 $(ARGS)"
 
 fuzz: $(VENV)/.dev
 	SHARDSMITH_FUZZ_EXAMPLES=5000 $(BIN)/python -m pytest --numprocesses 2 tests/trainers/test_fuzz.py $(ARGS)

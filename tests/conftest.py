@@ -1,3 +1,4 @@
+import hashlib
 import os
 import signal
 from importlib.metadata import version
@@ -13,6 +14,23 @@ settings.load_profile("seeded")
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and idle threads spin
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts its background jobs with Ctrl-C ignored
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slice", type=int, help="Run only this many of the selected tests, chosen by the source.")
+
+
+@pytest.hookimpl(trylast=True)  # after the selection by markers
+def pytest_collection_modifyitems(config, items):
+    """Each commit that changes the source gets another slice. It goes by content, so a rebase repeats a failure."""
+    if (size := config.getoption("slice")) is None:
+        return
+    source = hashlib.sha256()
+    for file in sorted((config.rootpath / "src").rglob("*.py")):
+        source.update(file.read_bytes())
+    drawn = sorted(items, key=lambda item: hashlib.sha256(source.digest() + item.nodeid.encode()).digest())
+    config.hook.pytest_deselected(items=drawn[size:])
+    items[:] = [item for item in items if item in drawn[:size]]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -3,13 +3,15 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from omegaconf import OmegaConf
-from support.configs import read_metrics
+from support.clusters import ssh_cluster
+from support.configs import column, read_metrics
 
 ROOT = Path(__file__).parent.parent
 README = (ROOT / "README.md").read_text()
@@ -59,6 +61,30 @@ def test_our_own_trainer(installed, tmp_path):
     assert "The winner is" in (tmp_path / "runs/demo/tune/report.html").read_text()
     assert (tmp_path / "models/demo/model.safetensors").is_file()
     assert "32 x h100-80gb" in plan and "#SBATCH --nodes=4" in job
+
+
+@pytest.mark.integration
+def test_the_example_plugin_is_tuned_on_two_hosts_and_resumes_in_another_layout(installed, tmp_path):
+    follow(["shardsmith examples"], tmp_path, installed)
+    folder = tmp_path / "examples/plugin"
+    short = ["train.steps=8", "train.precision=fp32", "tune.max_trials=2", "run.tensorboard=false"]
+    alone = ["run.dir=alone", "cluster.devices_per_node=1", "layout.micro_batch=8"]
+    follow([shlex.join(["shardsmith", "train", "plugin.yaml", *short, *alone])], folder, installed)
+
+    (cluster_folder := tmp_path / "ssh").mkdir()
+    with ssh_cluster(cluster_folder) as cluster:
+        hosts = cluster.settings(tmp_path, "host1", "host2")
+        hosts["cluster"]["setup"] = [f"export PYTHONPATH={installed['PYTHONPATH']}"]
+        OmegaConf.save(hosts, folder / "hosts.yaml")
+        words = ["tune", "plugin.yaml", "hosts.yaml", *short, "run.stop_every=4", "--train"]
+        tuned = cluster.shardsmith(*words, cwd=folder, env=installed)
+        assert {trial["status"] for trial in tuned["trials"]} >= {"ok"} and tuned["train"]["step"] == 4
+        other = ["layout.tp=2" if tuned["best"]["cp"] == 2 else "layout.cp=2"]
+        cluster.shardsmith("train", "plugin.yaml", "hosts.yaml", *short, *other, cwd=folder, env=installed)
+
+    ours, plain = read_metrics(folder / "runs/plugin"), read_metrics(folder / "alone")
+    for key in ("loss", "grad_norm", "magnitude_loss"):
+        assert column(ours, key) == pytest.approx(column(plain, key), rel=1e-3)
 
 
 @pytest.mark.sweep

@@ -91,12 +91,18 @@ def test_it_can_be_compiled(launcher, corpus, tmp_path, model, per_node):
 
 
 @pytest.mark.parametrize("level", ["matmuls", pytest.param("pointwise", marks=pytest.mark.sweep)])
-def test_recomputing_keeps_attentions_dropout(launcher, corpus, tmp_path, level):
-    more, gradients = ("model.attention_dropout=0.2", "train.steps=1"), []
+@pytest.mark.parametrize(("precision", "seq_len"), [("bf16", 1040), ("fp32", 16)])
+def test_recomputing_changes_no_bit_with_attention_dropout(launcher, corpus, tmp_path, level, precision, seq_len):
+    """In bf16 this cannot hold up to 1,024 tokens on a CPU that multiplies in fp32.
+
+    There attention saves its probabilities, and so rounds them to bf16, unless it is recomputed.
+    """
+    more = "model.attention_dropout=0.2", f"train.precision={precision}", f"data.seq_len={seq_len}", "train.steps=1"
+    gradients = []
     for recompute in ("none", level):
         config = config_for(corpus, tmp_path, "routed", *more, recompute=recompute)
         gradients.append(assemble(record(launcher, job_for(config), tmp_path), "gradients"))
-    torch.testing.assert_close(*gradients, rtol=1e-5, atol=1e-7)
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def shard_of(*regions):
 
 
 def optimizer_over(shards, *overrides):
-    config = load_config(AWKWARD, "data.synthetic=true", "model.vocab=16", *overrides)
+    config = load_config(AWKWARD, "data.synthetic=true", "model.vocab=16", *overrides, trust_remote_code=True)
     return config.optimizer.optimizer_class(shards, config.optimizer, partial(Moments, config, torch.device("cpu")))
 
 

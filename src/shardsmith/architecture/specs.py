@@ -171,7 +171,7 @@ class Part(ABC):
     @property
     @abstractmethod
     def tensors(self) -> Tensors:
-        """Its tensors, by their names inside the part."""
+        """The part's tensors, by their names inside it."""
 
     @abstractmethod
     def cost(self, load: Load) -> Cost: ...

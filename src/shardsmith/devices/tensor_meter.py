@@ -61,16 +61,16 @@ class TensorMeter(TorchDispatchMode):
         if not self._depth:
             self._original_allocate = allocate
             _dynamo_guards._empty_strided_cpu = counted_allocate
+            # FSDP frees and restores whole weights by resizing their storage, which is not an operation.
+            self._original_resize = resize
+            torch.UntypedStorage.resize_ = counted_resize  # type: ignore[method-assign, assignment]
         self._depth += 1
-        # FSDP frees and restores whole weights by resizing their storage, which is not an operation.
-        self._original_resize = resize
-        torch.UntypedStorage.resize_ = counted_resize  # type: ignore[method-assign, assignment]
         return super().__enter__()
 
     def __exit__(self, *failure: Any) -> None:
-        torch.UntypedStorage.resize_ = self._original_resize  # type: ignore[method-assign]
         self._depth -= 1
         if not self._depth:
+            torch.UntypedStorage.resize_ = self._original_resize  # type: ignore[method-assign]
             _dynamo_guards._empty_strided_cpu = self._original_allocate
         super().__exit__(*failure)
 

@@ -60,9 +60,9 @@ class Muon(Optimizer):
         self._orthogonalizer.orthogonalize_gradients(self.settings.ns_steps)
 
         # The host does not wait to hear whether the step is skipped, so that enters as a factor of 0 or 1.
-        is_taken = 1 - skip
-        step_size = is_taken * -lr
-        decay = 1 - is_taken * (lr * self.settings.weight_decay)
+        step_factor = 1 - skip
+        step_size = step_factor * -lr
+        decay = 1 - step_factor * (lr * self.settings.weight_decay)
         for shard in self.shards:
             shard.weights.mul_(decay)
             for shape, alike in groupby(shard.pieces, lambda piece: piece.region.shape):  # all experts at once

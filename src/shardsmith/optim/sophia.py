@@ -31,10 +31,10 @@ class Sophia(Optimizer):
         self.unscale_gradients(divisor, skip)
         for work in self.moments.for_update(divisor, skip, "increments", decay=1 - shrinkage, unchanged=("hessian",)):
             # The host does not wait to hear whether the step is skipped, so that enters as a factor of 0 or 1.
-            is_taken = 1 - work.skip
-            gradient_share = is_taken * (1 - settings.betas[0])
-            step_size = is_taken * -lr
-            decay = 1 - is_taken * shrinkage
+            step_factor = 1 - work.skip
+            gradient_share = step_factor * (1 - settings.betas[0])
+            step_size = step_factor * -lr
+            decay = 1 - step_factor * shrinkage
             for weights, gradient, momentum, hessian in zip(work.weights, work.gradients, *work.moments, strict=True):
                 momentum.lerp_(gradient, gradient_share)
                 curvature = torch.mul(hessian, settings.rho * batch_tokens, out=gradient).add_(_EPS)

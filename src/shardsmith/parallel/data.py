@@ -27,12 +27,13 @@ def lone_parts(model: nn.Module, layout: Layout) -> list[nn.Module]:
 
 
 def apply_data_parallel(model: Transformer, mesh: Mesh, dtype: torch.dtype, passes: int, cpu: gloo.Reductions) -> None:
-    """`passes` is the most backward passes that a step has."""
+    """Shard a model with FSDP, a unit for each block. `passes` is the most backward passes that a step has."""
     if mesh.layout.has_lone_weights:
         return
     lone = {weight for part in lone_parts(model, mesh.layout) for weight in part.parameters()}
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    layout, reshard = mesh.layout, mesh.layout.zero == 3
+    layout = mesh.layout
+    reshard = layout.zero == 3
     gradient_dtype = torch.float32 if layout.accumulates_before_reducing(passes) else dtype
 
     def shard(module: nn.Module, reshard_after_forward: bool, over: DeviceMesh = mesh.fsdp) -> None:
@@ -65,7 +66,7 @@ def apply_data_parallel(model: Transformer, mesh: Mesh, dtype: torch.dtype, pass
 
 
 def _gather_ahead(layers: list[list[FSDPModule]]) -> None:
-    """Has each block's weights, and its experts', travel while the block before computes, in both passes.
+    """Have each block's weights, and its experts', travel while the block before computes, in both passes.
 
     An accelerator's host runs ahead and does so by itself, but not after it has waited for the experts' counts.
     """
@@ -77,7 +78,7 @@ def _gather_ahead(layers: list[list[FSDPModule]]) -> None:
 
 
 def prepare_backward(model: nn.Module, zero: int, is_last: bool) -> None:
-    """Says what backward passes should communicate from now on, given whether the next is the step's last."""
+    """Say what backward passes should communicate from now on, given whether the next is the step's last."""
     assert isinstance(model, FSDPModule)
     model.set_requires_gradient_sync(is_last or zero >= 2)
     model.set_requires_all_reduce(is_last)  # between the replicas of hybrid sharding
@@ -87,18 +88,21 @@ def prepare_backward(model: nn.Module, zero: int, is_last: bool) -> None:
 
 
 def leave_reduction_to_schedule(stage: nn.Module, mesh: Mesh) -> None:
-    """For ZeRO 0 and 1. A pipeline schedule that is handed an FSDP module reduces once, after its last pass."""
+    """Set a stage up for ZeRO 0 or 1.
+
+    A pipeline schedule that is handed an FSDP module reduces once, after its last pass.
+    """
     fully_shard(stage, mesh=mesh.fsdp, reshard_after_forward=False)
 
 
 def reduce_after_every_backward(model: nn.Module, zero: int) -> None:
-    """For ZeRO 2 and 3 in a pipeline. The schedule must not see FSDP, or it would keep whole gradients and weights."""
+    """Set a stage up for ZeRO 2 or 3. The schedule must not see FSDP, or it would keep whole gradients and weights."""
     assert isinstance(model, FSDPModule)
     model.set_reshard_after_backward(zero == 3)
 
 
 def release_weights(model: nn.Module) -> None:
-    """Gathered weights that are left in place would be used again after the update, out of date."""
+    """Free the gathered weights, which would otherwise be used again after the update, out of date."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()

@@ -45,7 +45,9 @@ def _output(x: Tensor, weight: Tensor, bias: Tensor | None, options: _Options) -
 
 
 class _SplitLinear(torch.autograd.Function):
-    """Where the outputs are split, the sum of the input's gradient travels while the weight's gradient is computed.
+    """A linear layer whose communication overlaps its matmuls.
+
+    Where the outputs are split, the sum of the input's gradient travels while the weight's gradient is computed.
 
     A scattered input is saved as it came, and gathered again, which the compiler must neither merge with the first
     gather nor move into the forward pass.

@@ -22,6 +22,8 @@ class Copies(NamedTuple):
 
 
 class Piece(NamedTuple):
+    """Some rows of a shard that are one region of a named tensor."""
+
     region: Region
     rows: slice  # where it lies in the shard
     owned: bool  # of all the ranks that hold this region, exactly one owns it
@@ -44,55 +46,69 @@ class Shard:
 
 
 class NamedView(NamedTuple):
+    """The values of one region, as a view of a live tensor."""
+
     region: Region
     tensor: Tensor
     owned: bool
 
 
 def named_views(shards: Iterable[Shard], tensors: Iterable[Tensor]) -> Iterator[NamedView]:
-    """Takes apart one tensor per shard, shaped like it: its weights, its gradient, or a state of the optimizer."""
+    """Take apart one tensor for each shard, shaped like it: its weights, its gradient, or a moment of the optimizer."""
     for shard, tensor in zip(shards, tensors, strict=True):
         for piece in shard.pieces:
-            yield NamedView(piece.region, tensor[piece.rows], piece.owned)
+            yield NamedView(region=piece.region, tensor=tensor[piece.rows], owned=piece.owned)
 
 
 def stored_regions(regions: list[Region], num_shards: int, shards: range) -> Iterator[tuple[int, slice, Region]]:
-    """Of a parameter that stacks `regions`: one of `shards`, some of its rows, and what they hold."""
-    height, top = -(-sum(region.size[0] for region in regions) // num_shards), 0  # FSDP splits as torch.chunk does
+    """Say what some shards store of a parameter that stacks `regions`.
+
+    Each item has the number of one of `shards`, some of that shard's rows, and the region that those rows hold.
+    """
+    total_rows = sum(region.size[0] for region in regions)
+    shard_rows = -(-total_rows // num_shards)  # FSDP splits as torch.chunk does
+    top = 0  # the parameter's row at which the region begins
     for region in regions:
-        start, bottom = max(top, shards.start * height), min(top + region.size[0], shards.stop * height)
-        while start < bottom:
-            shard, row = divmod(start, height)
-            length = min(height - row, bottom - start)
+        start = max(top, shards.start * shard_rows)
+        end = min(top + region.size[0], shards.stop * shard_rows)
+        while start < end:
+            shard, row = divmod(start, shard_rows)
+            length = min(shard_rows - row, end - start)
             yield shard, slice(row, row + length), region.narrow(0, start - top, length)
             start += length
         top += region.size[0]
 
 
 def find_shards(model: nn.Module, copied: dict[str, Copies], lone: LoneWeights) -> list[Shard]:
-    """For a sharded model whose parameters are allocated. A parameter with no rows here is left out."""
+    """List this rank's shards of a model whose parameters are allocated. A parameter with no rows here is left out."""
     shards = []
     for module, attribute, regions in declared_parameters(model):
         holder = getattr(module, attribute)
         if isinstance(holder, DTensor):
-            weights, fsdp = holder.to_local().detach(), holder.device_mesh
-            replica, own, num_shards = fsdp.get_local_rank(0), fsdp.get_local_rank(1), fsdp.size(1)
+            weights = holder.to_local().detach()
+            mesh = holder.device_mesh  # (replicas, shards)
+            replica = mesh.get_local_rank(0)
+            own_shard = mesh.get_local_rank(1)
+            num_shards = mesh.size(1)
         else:
             holder = lone.by_parameter[holder]
             weights = holder.weights
-            replica, own, num_shards = 0, 0, 1
+            replica = 0
+            own_shard = 0
+            num_shards = 1
+
         pieces = []
-        for _, rows, region in stored_regions(regions, num_shards, range(own, own + 1)):
+        for _, rows, region in stored_regions(regions, num_shards, range(own_shard, own_shard + 1)):
             copies = copied.get(region.name)
             owned = replica == 0 and (copies is None or copies.group.rank == 0)
-            pieces.append(Piece(region, rows, owned, copies))
+            pieces.append(Piece(region=region, rows=rows, owned=owned, copies=copies))
         if pieces:
-            shards.append(Shard(holder, weights, pieces))
+            shards.append(Shard(holder=holder, weights=weights, pieces=pieces))
     return shards
 
 
 def reconcile_copies(shards: list[Shard]) -> None:
-    """Gives all copies of a region the same gradient, to the bit, so that their weights never drift apart.
+    """Give all copies of a region the same gradient, to the bit, so that their weights never drift apart.
 
     Copies that did the same work are averaged too, since an accelerator's kernels need not repeat their rounding.
     """

@@ -116,7 +116,7 @@ class Blueprint:
 
     @cached_property
     def linear_layers(self) -> dict[str, nn.Linear]:
-        """Its `nn.Linear`s, by the names of their weights."""
+        """The module's `nn.Linear`s, by the names of their weights."""
         modules = self.template.named_modules()
         return {f"{name}.weight".lstrip("."): module for name, module in modules if isinstance(module, nn.Linear)}
 

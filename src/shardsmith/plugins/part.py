@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -107,24 +108,21 @@ class PlainSpec(Part):
     def cost(self, load: Load) -> Cost:
         is_mixer = self.blueprint.is_mixer
         sizes = self.blueprint.sizes
-        traced = trace(self.blueprint, self._num_parts(load.tp, load.cp), load.element_bytes)
         tokens = load.tokens * load.cp if is_mixer else load.tokens  # that it sees, once they are gathered
-        sequences = tokens / sizes.seq_len
+        traced = trace(self.blueprint, self._num_parts(load.tp, load.cp), load.element_bytes, tokens / sizes.seq_len)
         input_bytes = tokens * sizes.hidden * load.element_bytes
 
-        saved_bytes = sequences * traced.saved_bytes
-        if input_bytes > load.stream_bytes:  # it saves a gathered copy, in place of the input that the layer counts
-            saved_bytes += input_bytes - load.stream_bytes
+        # It saves a gathered copy of its input, in place of the scattered one that the layer counts.
+        saved_bytes = traced.saved_bytes + max(0, input_bytes - load.stream_bytes)
         with_output_bytes = saved_bytes + load.stream_bytes
         return Cost(
-            matmuls=tuple(matmul._replace(rows=sequences * matmul.rows) for matmul in traced.matmuls),
-            traffic_bytes=sequences * traced.traffic_bytes * _FUSED_TRAFFIC,
+            matmuls=traced.matmuls,
+            traffic_bytes=traced.traffic_bytes * _FUSED_TRAFFIC,
             saved_bytes=saved_bytes,
-            # The backward pass holds the gradients of one operator's input and output, and of the part's.
-            scratch_bytes=2 * sequences * traced.largest_bytes + 2 * input_bytes,
+            scratch_bytes=2 * traced.largest_bytes,  # the gradients of one operator's input and output
             checkpointed_bytes=ByOperator(pointwise=with_output_bytes, mlp=with_output_bytes),
             core_saved_bytes=saved_bytes if is_mixer else 0,
-            core_flops=sequences * traced.core_flops,
+            core_flops=traced.core_flops,
             context_bytes=input_bytes if is_mixer and load.cp > 1 else 0,
         )
 
@@ -168,6 +166,8 @@ def _constants(blueprint: Blueprint, device: torch.device) -> dict[str, Tensor]:
 class PlainPart(PartModule):
     """Holds the tensors of a plug-in's module, which looks them up here, and shares its work out among ranks."""
 
+    inner: nn.Module
+
     def __init__(self, spec: PlainSpec, regions: Regions) -> None:
         super().__init__()
         self._blueprint = spec.blueprint
@@ -181,7 +181,12 @@ class PlainPart(PartModule):
         self._tensor_rank = 0
         self._tensor_size = 1
         self._context_ranks: ContextRanks | None = None
-        self.inner = spec.blueprint.bound_to(self._look_up)
+        # It is no submodule, so that nothing which walks the model's tree meets its borrowed tensors.
+        vars(self)["inner"] = spec.blueprint.bound_to(self._look_up)
+
+    def train(self, mode: bool = True) -> Self:
+        self.inner.train(mode)
+        return super().train(mode)
 
     def _look_up(self, name: str) -> Tensor:
         """Return this rank's slice of one of the module's tensors."""
@@ -222,7 +227,7 @@ class PlainPart(PartModule):
         return recomputed(self) if self._blueprint.is_mixer else self
 
     def save_results(self, splits_context: bool) -> nn.Module:
-        """Its own matmuls are not marked, so it is kept or repeated as a whole."""
+        """Mark the whole module as one call, since its own matmuls are not marked."""
         return SavedResult(self, SAVE_MATMUL)
 
     def after_allocation(self, device: torch.device) -> None:

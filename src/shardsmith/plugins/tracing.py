@@ -20,7 +20,7 @@ _aten = torch.ops.aten
 
 
 class Trace(NamedTuple):
-    """The forward pass of one whole sequence, on one rank."""
+    """The forward pass of some whole sequences, on one rank."""
 
     matmuls: tuple[Matmul, ...]  # with its weights
     core_flops: float  # of all other matmuls, convolutions and attention
@@ -75,14 +75,34 @@ class _Recorder(TorchDispatchMode):
         return result
 
 
+def trace(blueprint: Blueprint, num_parts: int, element_bytes: int, sequences: float) -> Trace:
+    """Work out the pass of so many sequences through one of `num_parts` slices of a module, in fp32 or in 16 bits.
+
+    Some tensors are shared by all sequences of a batch, so sizes lie on the line through those of one and of two.
+    """
+    one = _trace_batch(blueprint, num_parts, element_bytes, batch=1)
+    two = _trace_batch(blueprint, num_parts, element_bytes, batch=2)
+
+    def extrapolated(of_one: float, of_two: float) -> float:
+        return of_one + (of_two - of_one) * (sequences - 1)
+
+    return Trace(
+        matmuls=tuple(matmul._replace(rows=matmul.rows * sequences) for matmul in one.matmuls),
+        core_flops=one.core_flops * sequences,
+        traffic_bytes=extrapolated(one.traffic_bytes, two.traffic_bytes),
+        saved_bytes=extrapolated(one.saved_bytes, two.saved_bytes),
+        largest_bytes=extrapolated(one.largest_bytes, two.largest_bytes),
+    )
+
+
 @cache
-def trace(blueprint: Blueprint, num_parts: int, element_bytes: int) -> Trace:
-    """Trace one sequence through one of `num_parts` slices of a module, in fp32 or in 16 bits."""
+def _trace_batch(blueprint: Blueprint, num_parts: int, element_bytes: int, batch: int) -> Trace:
     dtype = torch.float32 if element_bytes == 4 else torch.bfloat16
     template = blueprint.template
     tensors: dict[str, Tensor] = {}
     module = blueprint.bound_to(tensors.__getitem__)
-    shape = (blueprint.sizes.seq_len, blueprint.sizes.hidden)
+    sizes = blueprint.sizes
+    shape = (batch, sizes.seq_len, sizes.hidden) if blueprint.is_mixer else (batch * sizes.seq_len, sizes.hidden)
 
     activity = f"in a pass on fake tensors of {dtype}, from which it is planned. Those have shapes, and no values"
     with blueprint.explaining_failure(activity), FakeTensorMode(), torch.enable_grad():
@@ -92,7 +112,7 @@ def trace(blueprint: Blueprint, num_parts: int, element_bytes: int) -> Trace:
             tensors[name] = torch.empty(buffer.shape, dtype=buffer.dtype)
         for name, tensor in tensors.items():
             tensors[name] = blueprint.slice_of(name, tensor, 0, num_parts)
-        x = torch.empty((1, *shape) if blueprint.is_mixer else shape, dtype=dtype, requires_grad=True)
+        x = torch.empty(shape, dtype=dtype, requires_grad=True)
         return _record(lambda: call_module(blueprint, module, x), x, list(tensors.values()))
 
 

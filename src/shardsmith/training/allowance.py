@@ -8,41 +8,55 @@ from torch.distributed import distributed_c10d
 from shardsmith import heartbeat
 from shardsmith.config.run import RunSettings
 
-_USUAL_STEPS = 10
+_STEPS_TO_A_HANG = 10  # a step that takes as long as this many of the longest so far has hung
 _NEVER_SECONDS = 20 * 86400  # in milliseconds it still fits 32 bits
 _MARGIN_SECONDS = 60
 
 
 class Allowance:
+    """Tells the heartbeat what this rank is doing and for how long it may, and keeps the collectives' timeout above."""
+
     def __init__(self, run: RunSettings) -> None:
-        self._run, self._longest_step, self._began = run, 0.0, time.monotonic()
-        self._is_slow = self._was_slow = True
-        self._outlast(max(run.hang_seconds, run.hang_long_seconds) if run.hang_seconds else _NEVER_SECONDS)
-
-    def _outlast(self, seconds: float) -> None:
-        """Sets the collectives' timeout. The heartbeat can say where a run hung, so it must come first."""
-        self._covered_seconds = seconds
-        self.timeout = timedelta(seconds=min(2 * seconds + _MARGIN_SECONDS, _NEVER_SECONDS))
-        # Groups that are yet to come would not take it from the world's.
-        distributed_c10d.default_pg_timeout = distributed_c10d.default_pg_nccl_timeout = self.timeout
-        for group in distributed_c10d._world.pg_map:
-            group.set_timeout(self.timeout)
-
-    def _expect(self, doing: str) -> None:
-        if seconds := self._run.hang_seconds:
-            least = self._run.hang_long_seconds if self._is_slow else 0
-            heartbeat.expect(doing, limit := max(seconds, least, _USUAL_STEPS * self._longest_step), seconds)
-            if limit > self._covered_seconds:
-                self._outlast(limit)
+        self._run = run
+        self._longest_step_seconds = 0.0
+        self._step_began = time.monotonic()
+        self._is_slow_now = True
+        self._is_next_step_slow = True
+        self._set_timeout_beyond(max(run.hang_seconds, run.hang_long_seconds) if run.hang_seconds else _NEVER_SECONDS)
 
     def for_slow_work(self, doing: str) -> None:
-        """The next step gets as long, since it may compile, or wait for a rank that is still at this."""
-        self._is_slow = self._was_slow = True
+        """Allow a long time for some work, and for the next step, which may compile or wait for a slower rank."""
+        self._is_slow_now = True
+        self._is_next_step_slow = True
         self._expect(doing)
 
     def for_step(self, step: int) -> None:
+        """Allow the time of a step."""
         now = time.monotonic()
-        if not self._is_slow:
-            self._longest_step = max(self._longest_step, now - self._began)
-        self._began, self._is_slow, self._was_slow = now, self._was_slow, False
+        if not self._is_slow_now:
+            self._longest_step_seconds = max(self._longest_step_seconds, now - self._step_began)
+        self._step_began = now
+        self._is_slow_now = self._is_next_step_slow
+        self._is_next_step_slow = False
         self._expect(f"step {step}")
+
+    def _expect(self, doing: str) -> None:
+        hang_seconds = self._run.hang_seconds
+        if not hang_seconds:
+            return
+        limit = max(hang_seconds, _STEPS_TO_A_HANG * self._longest_step_seconds)
+        if self._is_slow_now:
+            limit = max(limit, self._run.hang_long_seconds)
+        heartbeat.expect(doing, limit, hang_seconds)
+        if limit > self._covered_seconds:
+            self._set_timeout_beyond(limit)
+
+    def _set_timeout_beyond(self, seconds: float) -> None:
+        """Set the collectives' timeout. The heartbeat can say where a run hung, so its limit must be reached first."""
+        self._covered_seconds = seconds
+        self.timeout = timedelta(seconds=min(2 * seconds + _MARGIN_SECONDS, _NEVER_SECONDS))
+        # Groups that are yet to come would not take it from the world's.
+        distributed_c10d.default_pg_timeout = self.timeout
+        distributed_c10d.default_pg_nccl_timeout = self.timeout
+        for group in distributed_c10d._world.pg_map:
+            group.set_timeout(self.timeout)

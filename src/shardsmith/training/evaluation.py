@@ -15,21 +15,28 @@ from shardsmith.training.trainer import Trainer
 
 
 def validate(trainer: Trainer, sets: list[NamedSet], loader: Callable[[Samples], BatchLoader]) -> dict[str, Any]:
-    """`val_loss` and `val_losses`."""
-    sums = {one.name: trainer.summed_loss(loader(one.samples)) for one in sets}
-    whole = [sums[one.name] for one in sets if one.is_in_val_loss]
-    tokens = sum(count for _, count in whole)
-    return {
-        "val_loss": sum(loss for loss, _ in whole) / tokens if tokens else None,
-        "val_losses": {name: loss / count for name, (loss, count) in sums.items() if count},
-    }
+    """Compute the metrics `val_loss` and `val_losses`."""
+    losses = {}
+    total_loss = 0.0
+    total_tokens = 0.0
+    for named_set in sets:
+        loss, tokens = trainer.summed_loss(loader(named_set.samples))
+        if tokens:
+            losses[named_set.name] = loss / tokens
+        if named_set.is_in_val_loss:
+            total_loss += loss
+            total_tokens += tokens
+    return {"val_loss": total_loss / total_tokens if total_tokens else None, "val_losses": losses}
 
 
 def evaluate(job: Job, accelerator: Accelerator, only_further: bool) -> dict[str, Any]:
+    """Validate the checkpoint that the job has as its parent, on all of its sets or only on the further ones."""
     assert job.parent
     trainer = Trainer(job.config, accelerator)
     Checkpoint(RunFolder(Path(job.parent.run)).checkpoints, job.parent.step).fill(trainer.weights())
     sets = sets_of_files(job.further, job.config) if only_further else named_sets(job.data, job.further, job.config)
-    return validate(
-        trainer, sets, lambda samples: BatchLoader(samples, job.config, trainer.model.mesh, accelerator, False)
-    )
+
+    def loader(samples: Samples) -> BatchLoader:
+        return BatchLoader(samples, job.config, trainer.model.mesh, accelerator, ramps_up=False)
+
+    return validate(trainer, sets, loader)

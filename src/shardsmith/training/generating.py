@@ -8,6 +8,7 @@ from shardsmith.devices.accelerator import claim, find_devices
 
 
 def generate(request: dict[str, Any]) -> list[int]:
+    """Return the ids that follow a prompt's. Rows beyond the tokenizer's vocabulary are never drawn."""
     from transformers import AutoModelForCausalLM, GenerationConfig, logging
 
     logging.disable_progress_bar()
@@ -15,7 +16,7 @@ def generate(request: dict[str, Any]) -> list[int]:
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     model = AutoModelForCausalLM.from_pretrained(request["folder"], dtype=dtype).to(device)
     sampling = {"do_sample": True, "temperature": request["temperature"], "top_p": request["top_p"], "top_k": 0}
-    padding = [one for one in range(request["vocab"], model.config.vocab_size) if one != request["end"]]
+    padding = [token for token in range(request["vocab"], model.config.vocab_size) if token != request["end"]]
     model.generation_config = GenerationConfig(  # in place of a published model's own
         max_new_tokens=request["max_tokens"],
         eos_token_id=request["end"],

@@ -8,13 +8,17 @@ from pydantic import BaseModel
 from shardsmith.errors import DivergedError
 from shardsmith.training.outcome import NOT_FINITE, StepOutcome
 
-_WINDOW, _MOST_HIGH = 100, 90  # steps, and how many of them may be far above the first loss
-_FAR_FACTOR, _FAR_NATS = 2.0, 2.0  # both
+_WINDOW = 100  # steps
+_MOST_HIGH = 90  # of those, that may be far above the first loss
+# A loss is far above the first if it is so by this factor, and also by this many nats.
+_FAR_FACTOR = 2.0
+_FAR_NATS = 2.0
 _HEALTHY_NATS = 1.0  # above the best level so far
 _SMOOTHING = 0.9
 
 
 def diverged(symptom: str, healthy_step: int | None = None) -> DivergedError:
+    """Make the error for a run that has diverged, with the way to go on."""
     earlier = f"a --step up to {healthy_step}" if healthy_step else "an earlier --step"
     remedy = (
         f"Lower optimizer.lr. Then resume with --allow-changes from {earlier}, if one was saved, or in a new run.dir."
@@ -23,45 +27,61 @@ def diverged(symptom: str, healthy_step: int | None = None) -> DivergedError:
 
 
 class Health(BaseModel):
+    """A summary of a run's losses so far, which checkpoints hold."""
+
     recipe: str | None = None  # that the losses so far came from
     first_loss: float | None = None
     level: float | None = None  # a running mean
     best_level: float | None = None
-    high: str = ""  # a 1 for each of the last steps whose loss was far above the first
+    high: str = ""  # a 1 for each of the last steps whose loss was far above the first, and a 0 for each other
     healthy_step: int = 0  # the last whose loss was near the best level
 
     @classmethod
     def of(cls, state: dict[str, Any], first_loss: float | None = None) -> "Health":
-        """From a checkpoint's state."""
+        """Read it from a checkpoint's state."""
         return cls.model_validate({"first_loss": first_loss, "healthy_step": state["step"]} | state.get("health", {}))
 
     def observe(self, step: int, outcome: StepOutcome, recipe: str, vocab: int) -> None:
-        if (loss := outcome.loss) is None:
-            self.healthy_step += self.healthy_step == step - 1
+        """Take in a step."""
+        loss = outcome.loss
+        if loss is None:  # it changed nothing, so the weights are as healthy as they were
+            if self.healthy_step == step - 1:
+                self.healthy_step = step
             return
         # Weights that are large enough make the norms give 0, and so the loss of a guess.
         if (loss and outcome.grad_norm == 0) or outcome.skip_reason == NOT_FINITE:
             loss = math.inf
-        if recipe != self.recipe and math.isfinite(loss):  # other data may be harder, though not harder than guessing
-            self.first_loss = loss if self.first_loss is None else max(self.first_loss, min(loss, math.log(vocab)))
-            self.recipe, self.level, self.best_level = recipe, *[min(loss, self.first_loss)] * 2
+        if recipe != self.recipe and math.isfinite(loss):
+            self._begin_recipe(recipe, loss, vocab)
+
         first = self.first_loss or 0
-        self.high = (self.high + "01"[not loss < max(_FAR_FACTOR * first, first + _FAR_NATS)])[-_WINDOW:]
+        is_usual = loss < max(_FAR_FACTOR * first, first + _FAR_NATS)
+        self.high = (self.high + ("0" if is_usual else "1"))[-_WINDOW:]
         if self.level is not None and self.best_level is not None and loss < self.best_level + _HEALTHY_NATS:
             self.level = _SMOOTHING * self.level + (1 - _SMOOTHING) * loss
-            self.best_level, self.healthy_step = min(self.best_level, self.level), step
+            self.best_level = min(self.best_level, self.level)
+            self.healthy_step = step
 
-    def _fail(self, when: str) -> DivergedError:
-        first = "" if self.first_loss is None else f", {self.first_loss:.3g}"
-        return diverged(
-            f"{when} far above the first loss{first}, or with no usable gradient", max(0, self.healthy_step - 1)
-        )
+    def _begin_recipe(self, recipe: str, loss: float, vocab: int) -> None:
+        self.recipe = recipe
+        if self.first_loss is None:
+            self.first_loss = loss
+        else:  # other data may be harder, though not harder than guessing
+            self.first_loss = max(self.first_loss, min(loss, math.log(vocab)))
+        self.level = min(loss, self.first_loss)
+        self.best_level = self.level
 
     def check(self) -> None:
+        """Raise if nearly all recent steps were far above the first loss."""
         if self.high.count("1") >= _MOST_HIGH and self.high.endswith("1"):
-            raise self._fail(f"{_MOST_HIGH} of the last {_WINDOW} steps were")
+            raise self._divergence(f"{_MOST_HIGH} of the last {_WINDOW} steps were")
 
     def check_ending(self) -> None:
-        """One bad batch at the very end is a spike, unless the run had hardly any others."""
+        """Raise if the run has ended far above it. One bad last batch is a spike, unless there was only one other."""
         if self.high.endswith("11") or self.high == "01":
-            raise self._fail("it has ended")
+            raise self._divergence("it has ended")
+
+    def _divergence(self, when: str) -> DivergedError:
+        first = "" if self.first_loss is None else f", {self.first_loss:.3g}"
+        symptom = f"{when} far above the first loss{first}, or with no usable gradient"
+        return diverged(symptom, healthy_step=max(0, self.healthy_step - 1))

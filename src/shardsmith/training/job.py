@@ -9,6 +9,8 @@ from shardsmith.run_folder import Parent
 
 
 class Job(BaseModel):
+    """One start of a run's ranks, or one trial."""
+
     config: Config  # resolved: layout, vocabulary and device are all set
     config_text: str = ""  # as it is to be stored, without its secrets
     data: DataOrder = DataOrder()  # the default will do for synthetic data
@@ -33,4 +35,5 @@ class Job(BaseModel):
 
     @property
     def end(self) -> int:
+        """The step after which these ranks stop."""
         return self.last_step or self.config.train.steps

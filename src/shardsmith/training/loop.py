@@ -3,12 +3,13 @@
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardsmith.devices.accelerator import Accelerator, PeakMemory
 from shardsmith.errors import InputError
 from shardsmith.run_folder import STOP_REASONS, RunFolder
 from shardsmith.training.allowance import Allowance
+from shardsmith.training.guard import Rollback
 from shardsmith.training.job import Job
 from shardsmith.training.metrics import MetricsWriter, StepClock
 from shardsmith.training.outcome import StepOutcome
@@ -21,57 +22,132 @@ from shardsmith.training.trainer import Trainer
 
 
 def train(job: Job, accelerator: Accelerator, stopping: Stopping, allowance: Allowance) -> str | None:
-    """Returns why it stopped, or None if it reached the last step of its stage."""
-    config, folder = job.config, RunFolder(Path(job.config.run.dir))
-    if reason := STOP_REASONS[largest([stopping.vote(None)], accelerator)[0]]:
+    """Train on this rank. Return why it stopped, or None if it reached the last step of its stage."""
+    (vote,) = largest([stopping.vote(None)], accelerator)
+    if reason := STOP_REASONS[vote]:
         return reason
-    if limit_bytes := int((config.cluster.memory_limit_gib or 0) * 2**30):
-        accelerator.limit_memory(limit_bytes)
-    with accelerator.counting_tensors():
-        trainer = Trainer(config, accelerator)
-        progress = Progress(job, trainer, allowance)
-    if limit_bytes and config.layout.offload == "optimizer":  # the CPU's cap on growth must leave out the host's state
-        accelerator.limit_memory(limit_bytes)
-    steps, metrics = Steps(job, trainer, progress.guard, allowance), MetricsWriter(job, folder)
-    steps.read_from(progress.order)
-    metrics.tell("start", step=trainer.step)
-    if not trainer.step and (config.model.pretrained or job.parent) and steps.is_validation_due:
-        allowance.for_slow_work("validating the weights that it starts from")
-        losses = steps.held_out_losses()
-        if not largest([int(bool(steps.data_faults))], accelerator)[0]:
-            metrics.write(trainer, StepOutcome(None, None, None, {}), None, losses, accelerator.memory())
+    return _Loop(job, accelerator, stopping, allowance).run()
 
-    profiler, is_counted, is_finished = Profiler(config.run, clock := StepClock()), False, False
-    while not is_finished and not reason:
+
+class _Agreement(NamedTuple):
+    """What the ranks agree on after a step."""
+
+    stop_reason: str | None
+    lacks_data: bool
+
+
+class _Loop:
+    """One rank's part in a run. Every rank makes the same calls."""
+
+    def __init__(self, job: Job, accelerator: Accelerator, stopping: Stopping, allowance: Allowance) -> None:
+        self._job = job
+        self._accelerator = accelerator
+        self._stopping = stopping
+        self._allowance = allowance
+        config = job.config
+
+        limit_gib = config.cluster.memory_limit_gib or 0
+        limit_bytes = int(limit_gib * 2**30)
+        if limit_bytes:
+            accelerator.limit_memory(limit_bytes)
+        with accelerator.counting_tensors():
+            self._trainer = Trainer(config, accelerator)
+            self._progress = Progress(job, self._trainer, allowance)
+        if limit_bytes and config.layout.offload == "optimizer":  # the CPU's cap must leave out the host's state
+            accelerator.limit_memory(limit_bytes)
+
+        self._steps = Steps(job, self._trainer, self._progress.guard, allowance)
+        self._metrics = MetricsWriter(job, RunFolder(Path(config.run.dir)))
+        self._steps.read_from(self._progress.order)
+        self._metrics.tell("start", step=self._trainer.step)
+        self._validate_given_weights()
+        self._clock = StepClock()
+        self._profiler = Profiler(config.run, self._clock)
+        self._has_counted_tensors = False
+
+    def run(self) -> str | None:
+        """Take steps until the stage ends or there is a reason to stop, and return that reason."""
+        while True:
+            outcome, allocator_retries = self._take_step()
+            held_out = self._validate(outcome) if self._steps.is_validation_due else {}
+            stop_reason, lacks_data = self._report(outcome, held_out, allocator_retries)
+            if rollback := self._progress.observe(outcome):
+                self._roll_back(rollback)
+                continue
+
+            is_last = self._is_finished or stop_reason is not None or lacks_data
+            with self._clock.paused():
+                self._progress.save_if_due(is_last)
+            if lacks_data:
+                raise self._data_error()
+            if self._is_finished:
+                self._finish()
+                return stop_reason if self._job.last_step else None  # only a later stage can still be stopped
+            if stop_reason:
+                return stop_reason
+
+    def _validate_given_weights(self) -> None:
+        """Record the losses of weights that come from elsewhere, as step 0."""
+        has_given_weights = self._job.config.model.pretrained or self._job.parent
+        if self._trainer.step or not has_given_weights or not self._steps.is_validation_due:
+            return
+        self._allowance.for_slow_work("validating the weights that it starts from")
+        losses = self._steps.held_out_losses()
+        (num_faults,) = largest([len(self._steps.data_faults)], self._accelerator)
+        if not num_faults:
+            self._metrics.write(self._trainer, StepOutcome.not_computed(), None, losses, self._accelerator.memory())
+
+    def _take_step(self) -> tuple[StepOutcome, int]:
+        """Return what came of the next step, and how often the allocator had to free its cache in it."""
+        accelerator = self._accelerator
         retries_before = accelerator.allocator_retries()
-        with profiler.recording(trainer.step + 1), nullcontext() if is_counted else accelerator.counting_tensors():
-            outcome = steps.take()
-        retries = accelerator.allocator_retries() - retries_before
-        is_counted |= outcome.loss is not None
-        held_out: dict[str, Any] = {}
-        if steps.is_validation_due:
-            allowance.for_slow_work(f"validating after step {trainer.step}")
-            write_without = partial(metrics.write, trainer, outcome, clock.so_far(), {}, accelerator.memory())
-            with clock.paused(), progress.saving_if_it_fails(write_without):
-                held_out = steps.held_out_losses()
-        votes = [stopping.vote(trainer.step), int(bool(steps.data_faults)), retries, *accelerator.memory()]
-        vote, lacks_data, retries, *memory = largest(votes, accelerator)
-        metrics.write(trainer, outcome, clock.lap(), {} if lacks_data else held_out, PeakMemory(*memory), retries)
+        counting = nullcontext() if self._has_counted_tensors else accelerator.counting_tensors()  # which is slow
+        with self._profiler.recording(self._trainer.step + 1), counting:
+            outcome = self._steps.take()
+        if outcome.loss is not None:
+            self._has_counted_tensors = True
+        return outcome, accelerator.allocator_retries() - retries_before
 
-        if rollback := progress.observe(outcome):
-            with clock.paused():
-                progress.roll_back(rollback)
-                steps.read_from(progress.order)
-            metrics.tell("rollback", step=trainer.step, first=rollback.first, last=rollback.last)
-            continue
-        reason, wanted = STOP_REASONS[vote], job.trial_updates
-        is_finished = trainer.num_updates == wanted if wanted else trainer.step == job.end
-        with clock.paused():
-            progress.save_if_due(is_last=is_finished or reason is not None or bool(lacks_data))
-        if lacks_data:
-            raise InputError(first_of_any(steps.data_faults) + f" Step {trainer.step} is saved." * (not wanted))
-    if is_finished and not job.trial_updates:
-        largest([0], accelerator)  # until the checkpoint is complete
-        if not job.last_step:
-            progress.health.check_ending()
-    return None if is_finished and not job.last_step else reason
+    def _validate(self, outcome: StepOutcome) -> dict[str, Any]:
+        """Compute the held-out losses. If that fails, the step is still recorded and saved."""
+        self._allowance.for_slow_work(f"validating after step {self._trainer.step}")
+        seconds = self._clock.so_far()
+        record_step = partial(self._metrics.write, self._trainer, outcome, seconds, {}, self._accelerator.memory())
+        with self._clock.paused(), self._progress.saving_if_it_fails(before=record_step):
+            return self._steps.held_out_losses()
+
+    def _report(self, outcome: StepOutcome, held_out: dict[str, Any], allocator_retries: int) -> _Agreement:
+        """Pool what the ranks know in one collective, and write the step's metrics."""
+        vote = self._stopping.vote(self._trainer.step)
+        own_figures = [vote, len(self._steps.data_faults), allocator_retries, *self._accelerator.memory()]
+        vote, num_faults, allocator_retries, *memory = largest(own_figures, self._accelerator)
+        if num_faults:  # they may be of made-up samples
+            held_out = {}
+        seconds = self._clock.lap()
+        self._metrics.write(self._trainer, outcome, seconds, held_out, PeakMemory(*memory), allocator_retries)
+        return _Agreement(stop_reason=STOP_REASONS[vote], lacks_data=num_faults > 0)
+
+    def _roll_back(self, rollback: Rollback) -> None:
+        with self._clock.paused():
+            self._progress.roll_back(rollback)
+            self._steps.read_from(self._progress.order)
+        self._metrics.tell("rollback", step=self._trainer.step, first=rollback.first, last=rollback.last)
+
+    @property
+    def _is_finished(self) -> bool:
+        if self._job.trial_updates:
+            return self._trainer.num_updates == self._job.trial_updates
+        return self._trainer.step == self._job.end
+
+    def _data_error(self) -> InputError:
+        message = first_of_any(self._steps.data_faults)
+        if self._job.trial_updates:
+            return InputError(message)
+        return InputError(f"{message} Step {self._trainer.step} is saved.")
+
+    def _finish(self) -> None:
+        if self._job.trial_updates:
+            return
+        largest([0], self._accelerator)  # which waits until the checkpoint is complete
+        if not self._job.last_step:
+            self._progress.health.check_ending()

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class StepClock:
-    """From the end of one step to the end of the next. The ranks meet there, so each has the slowest's time."""
+    """Times from the end of one step to the end of the next. The ranks meet there, so each has the slowest's time."""
 
     def __init__(self) -> None:
         self._began = time.perf_counter()
@@ -31,25 +31,34 @@ class StepClock:
         return time.perf_counter() - self._began
 
     def lap(self) -> float:
-        began, self._began = self._began, time.perf_counter()
-        return self._began - began
+        """End a step, and return its seconds."""
+        now = time.perf_counter()
+        seconds = now - self._began
+        self._began = now
+        return seconds
 
     @contextmanager
     def paused(self) -> Iterator[None]:
+        """Leave the work inside out of the step's time."""
         began = time.perf_counter()
         yield
         self._began += time.perf_counter() - began
 
 
 class MetricsWriter:
-    """Every rank makes the same calls."""
+    """Writes a run's metrics. Every rank makes the same calls, and only the leading one touches the files."""
 
     def __init__(self, job: Job, folder: RunFolder) -> None:
-        self._config, self._rewarm, self._folder = job.config, job.rewarm, folder
-        flops = Shape.of(job.config).step_flops(batch=1)
-        self._ideal_sample_seconds = job.peak_flops and flops / (job.peak_flops * dist.get_world_size())
+        self._config = job.config
+        self._rewarm = job.rewarm
+        self._folder = folder
+        self._ideal_sample_seconds = None  # at the devices' peak rate
+        if job.peak_flops:
+            sample_flops = Shape.of(job.config).step_flops(batch=1)
+            self._ideal_sample_seconds = sample_flops / (job.peak_flops * dist.get_world_size())
 
     def tell(self, event: str, **details: Any) -> None:
+        """Pass an event on to the launcher."""
         if leads():
             append_line(self._folder.feed, {"event": event} | details)
 
@@ -62,17 +71,18 @@ class MetricsWriter:
         worst: PeakMemory,
         allocator_retries: int = 0,
     ) -> None:
-        log.info(
-            "step %d  loss %s  grad_norm %s  %.3f s  peak %.3f GiB",
-            *(
-                trainer.step,
-                outcome.loss,
-                outcome.grad_norm,
-                seconds or 0,
-                trainer.accelerator.memory().peak_bytes / 2**30,
-            ),
-        )
-        rate = trainer.batch_size / seconds if seconds and outcome.loss is not None else None  # samples per second
+        """Record the step that has just ended. `worst` is the memory of the fullest rank."""
+        own_peak_gib = trainer.accelerator.memory().peak_bytes / 2**30
+        figures = (trainer.step, outcome.loss, outcome.grad_norm, seconds or 0, own_peak_gib)
+        log.info("step %d  loss %s  grad_norm %s  %.3f s  peak %.3f GiB", *figures)
+
+        tokens_per_second = None
+        mfu = None
+        if seconds and outcome.loss is not None:
+            samples_per_second = trainer.batch_size / seconds
+            tokens_per_second = samples_per_second * self._config.data.seq_len
+            if self._ideal_sample_seconds:
+                mfu = samples_per_second * self._ideal_sample_seconds
         line = {
             "step": trainer.step,
             "consumed_samples": trainer.consumed_samples,
@@ -80,8 +90,8 @@ class MetricsWriter:
             "grad_norm": outcome.grad_norm,
             "lr": learning_rate(self._config, trainer.step, self._rewarm) if trainer.step else None,
             "step_seconds": seconds,
-            "tokens_per_second": rate and rate * self._config.data.seq_len,
-            "mfu": rate and self._ideal_sample_seconds and rate * self._ideal_sample_seconds,
+            "tokens_per_second": tokens_per_second,
+            "mfu": mfu,
             "peak_gib": worst.peak_bytes / 2**30,
             "reserved_gib": worst.reserved_bytes / 2**30,
             "val_loss": None,

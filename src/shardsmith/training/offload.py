@@ -23,30 +23,40 @@ class Slot(NamedTuple):
 
 
 class Link:
-    """A stream for each direction. Those of the CPU copy as they are called."""
+    """The way between a device and its host, with a stream for each direction. The CPU's copy as they are called."""
 
     def __init__(self, device: torch.device, size: int) -> None:
         self._module: Any = torch.get_device_module(device.type)
-        self._to_host, self._to_device = self._module.Stream(), self._module.Stream()
+        self._to_host = self._module.Stream()
+        self._to_device = self._module.Stream()
         pinned = device.type != "cpu" and torch.accelerator.is_available()
-        buffers = [[on_host(size, torch.float32, pinned) for _ in range(2)] for _ in range(OFFLOAD_SLOTS)]
-        self._slots = [Slot(one, other, self._module.Event(), self._module.Event()) for one, other in buffers]
+        self._slots = [
+            Slot(
+                arrived=on_host(size, torch.float32, pinned),
+                spare=on_host(size, torch.float32, pinned),
+                has_arrived=self._module.Event(),
+                has_left=self._module.Event(),
+            )
+            for _ in range(OFFLOAD_SLOTS)
+        ]
 
     def read_scalars(self, *scalars: Tensor) -> tuple[Tensor, ...]:
-        """Waits for the device."""
+        """Copy scalars to the host, which waits for the device."""
         return to_host(torch.stack(scalars)).unbind()
 
     def fetch(self, portions: list[list[Tensor]]) -> Iterator[Slot]:
-        """Waits for each in turn. Its tensors lie one after the other in a slot, until the next is asked for."""
+        """Yield a slot for each portion once that has arrived. It holds its tensors until the next is asked for."""
         self._to_host.wait_stream(self._module.current_stream())
         for number in range(-_AHEAD, len(portions)):
-            if (later := number + _AHEAD) < len(portions):
-                self._start(portions[later], self._slots[later % OFFLOAD_SLOTS])
+            later = number + _AHEAD
+            if later < len(portions):
+                self._start_fetching(portions[later], self._slots[later % OFFLOAD_SLOTS])
             if number >= 0:
-                (slot := self._slots[number % OFFLOAD_SLOTS]).has_arrived.synchronize()
+                slot = self._slots[number % OFFLOAD_SLOTS]
+                slot.has_arrived.synchronize()
                 yield slot
 
-    def _start(self, tensors: list[Tensor], slot: Slot) -> None:
+    def _start_fetching(self, tensors: list[Tensor], slot: Slot) -> None:
         slot.has_left.wait(self._to_host)  # so once this has arrived, the host may write to `spare` too
         sizes = [tensor.numel() for tensor in tensors]
         with self._module.stream(self._to_host):
@@ -55,7 +65,7 @@ class Link:
         slot.has_arrived.record(self._to_host)
 
     def send(self, slot: Slot, parts: list[Tensor], targets: list[Tensor]) -> None:
-        """`parts` lie in the slot, and `targets` are what it came from. The device's later work waits for them."""
+        """Copy parts of a slot to the tensors that it was fetched from. The device's later work waits for them."""
         with self._module.stream(self._to_device):
             for target, part in zip(targets, parts, strict=True):
                 target.copy_(part, non_blocking=True)

@@ -12,6 +12,8 @@ ROLLED_BACK = "rollback"
 
 
 class Limits(NamedTuple):
+    """A step updates the weights only if it stays below both."""
+
     loss: float
     grad_norm: float
 
@@ -20,7 +22,13 @@ NO_LIMITS = Limits(math.inf, math.inf)
 
 
 class StepOutcome(NamedTuple):
+    """What came of a step. It is the same on every rank."""
+
     loss: float | None  # None where nothing was computed
     grad_norm: float | None  # before clipping
     skip_reason: str | None
     further: dict[str, Any]  # metrics that only some models have
+
+    @classmethod
+    def not_computed(cls, skip_reason: str | None = None) -> "StepOutcome":
+        return cls(loss=None, grad_norm=None, skip_reason=skip_reason, further={})

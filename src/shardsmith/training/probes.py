@@ -24,31 +24,45 @@ from shardsmith.training.trainer import Trainer
 
 _ROUNDS = 5  # every probe runs in each, so that a slow moment of the machine spoils none of them whole
 _SECONDS_EACH = 0.015  # at least, per probe and round
+_EVERY_PRECISION = ""
 
 
 def measure(accelerator: Accelerator, precisions: list[Precision]) -> dict[str, Any]:
-    """Seconds by precision and probe, under the names that `planner.calibration` reads."""
-    sizes = calibration.CPU_SIZES if accelerator.kind == "cpu" else calibration.ACCELERATOR_SIZES
-    on_cpu, ranks = accelerator.kind == "cpu", dist.get_world_size()
-    shared = _transfers(accelerator, sizes) | (_steps(accelerator, calibration.idle_steps(ranks)) if on_cpu else {})
-    probes = {("", name): work for name, work in shared.items()}
+    """Return seconds by precision and probe, under the names that `planner.calibration` reads."""
+    on_cpu = accelerator.kind == "cpu"
+    probes = _probes(accelerator, precisions)
+    results: dict[str, Any] = {precision: {} for precision in precisions}
+    for (owner, name), times in zip(probes, _time(list(probes.values()), accelerator), strict=True):
+        # On a CPU, kernels give the shapes of the curves and whole steps their level, with the machine's usual noise.
+        seconds = min(times) if on_cpu and not name.startswith("step") else statistics.median(times)
+        for precision in precisions:
+            if owner in (_EVERY_PRECISION, precision):
+                results[precision][name] = seconds
     for precision in precisions:
-        own = _kernels(accelerator, DTYPES[precision], sizes)
-        own |= _steps(accelerator, calibration.busy_steps(ranks, precision)) if on_cpu else {}
-        probes |= {(precision, name): work for name, work in own.items()}
-    # On a CPU, kernels give the shapes of the curves and whole steps their level, with the machine's usual noise.
-    seconds = {
-        (owner, name): min(times) if on_cpu and not name.startswith("step") else statistics.median(times)
-        for (owner, name), times in zip(probes, _time(list(probes.values()), accelerator), strict=True)
-    }
-    return {
-        precision: {name: value for (owner, name), value in seconds.items() if owner in ("", precision)}
-        | {"widens": on_cpu and not multiplies_natively(DTYPES[precision])}
-        for precision in precisions
-    }
+        results[precision]["widens"] = on_cpu and not multiplies_natively(DTYPES[precision])
+    return results
+
+
+def _probes(accelerator: Accelerator, precisions: list[Precision]) -> dict[tuple[str, str], Work]:
+    """Set up the work to time, by its precision and its name. Only a CPU times whole steps."""
+    on_cpu = accelerator.kind == "cpu"
+    sizes = calibration.CPU_SIZES if on_cpu else calibration.ACCELERATOR_SIZES
+    ranks = dist.get_world_size()
+    shared = _transfers(accelerator, sizes)
+    if on_cpu:
+        shared |= _steps(accelerator, calibration.idle_steps(ranks))
+    probes = {(_EVERY_PRECISION, name): work for name, work in shared.items()}
+    for precision in precisions:
+        of_precision = _kernels(accelerator, DTYPES[precision], sizes)
+        if on_cpu:
+            of_precision |= _steps(accelerator, calibration.busy_steps(ranks, precision))
+        probes |= {(precision, name): work for name, work in of_precision.items()}
+    return probes
 
 
 def _time(probes: list[Work], accelerator: Accelerator) -> list[tuple[float, ...]]:
+    """Return each probe's seconds in each round."""
+
     def once(work: Work, repeats: int) -> float:
         def repeated() -> None:
             for _ in range(repeats):

@@ -15,10 +15,13 @@ log = logging.getLogger(__name__)
 
 
 class Profiler:
+    """Writes a trace of each of `run.profile_steps`. Its own failure never ends a run."""
+
     def __init__(self, run: RunSettings, clock: StepClock) -> None:
         self._clock = clock
         is_chosen = run.profile_ranks is None or dist.get_rank() in run.profile_ranks
-        self._steps, self._folder = set(run.profile_steps if is_chosen else []), Path(run.dir, "profiles")
+        self._steps = set(run.profile_steps if is_chosen else [])
+        self._folder = Path(run.dir, "profiles")
 
     @contextmanager
     def recording(self, step: int) -> Iterator[None]:

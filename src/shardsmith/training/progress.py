@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardsmith.checkpoint import catalog, migration
 from shardsmith.checkpoint.loading import Checkpoint
@@ -23,27 +23,45 @@ from shardsmith.training.outcome import StepOutcome
 from shardsmith.training.ranks import largest, leads
 from shardsmith.training.trainer import Trainer
 
+_AT_THE_BEGINNING = {"step": 0, "consumed_samples": 0, "consumed_tokens": 0, "updates": 0}
+
+
+class _Position(NamedTuple):
+    """What a checkpoint holds besides tensors."""
+
+    state: dict[str, Any]
+    phases: list[Phase] | None  # the history of its data's order, which format version 1 lacks
+
 
 class Progress:
-    """Every rank makes the same calls."""
+    """Starts, saves and rolls back a trainer. Every rank makes the same calls, and the leading one writes the files."""
 
     def __init__(self, job: Job, trainer: Trainer, allowance: Allowance) -> None:
-        config, self._leads, self._allowance = job.config, leads(), allowance
-        folder = RunFolder(Path(config.run.dir))
-        self._job, self._trainer, self._folder = job, trainer, folder
-        self.guard = Guard(config.guard, folder.guard, job.recipe, self._leads)
+        config = job.config
+        self._job = job
+        self._trainer = trainer
+        self._allowance = allowance
+        self._leads = leads()
+        self._folder = RunFolder(Path(config.run.dir))
+        self.guard = Guard(config.guard, self._folder.guard, job.recipe, writes=self._leads)
         run = config.run
         if job.last_step:  # a stage's last checkpoint is a milestone
             run = run.model_copy(update={"keep_steps": [*run.keep_steps, job.last_step]})
-        self._saver = None if job.trial_updates else Saver(folder.checkpoints, run)
+        self._saver = None if job.trial_updates else Saver(self._folder.checkpoints, run)
         self._go_to(job.resume_step)
-        if self._leads:  # what the earlier config said must be safe before it is replaced
-            catalog.keep_for_good(folder.checkpoints, job.milestones)
-            migration.keep_config(folder)
-            write_atomically(folder.config, job.config_text)
-        if self._leads and self._saver:
+        if self._leads:
+            self._record_start()
+
+    def _record_start(self) -> None:
+        folder = self._folder
+        config = self._job.config
+        # What the earlier config said must be safe before it is replaced.
+        catalog.keep_for_good(folder.checkpoints, self._job.milestones)
+        migration.keep_config(folder)
+        write_atomically(folder.config, self._job.config_text)
+        if self._saver:
             start = LastStart(
-                first_step=trainer.step + 1,
+                first_step=self._trainer.step + 1,
                 seq_len=config.data.seq_len,
                 global_batch=config.train.global_batch,
                 layout=config.layout.model_dump(),
@@ -51,7 +69,9 @@ class Progress:
             write_atomically(folder.last_start, start.model_dump_json(indent=1))
 
     def _go_to(self, step: int) -> None:
-        job, trainer = self._job, self._trainer
+        """Put the run where it was after one of its own checkpoints, or for step 0 at its beginning."""
+        job = self._job
+        trainer = self._trainer
         trainer.optimizer.reset()
         state, phases = self._load(self._folder.checkpoints, step) if step else self._begin()
         trainer.restore_scalars(state)
@@ -66,83 +86,99 @@ class Progress:
             if self._saver:
                 write_atomically(self._folder.data_order, self.order.model_dump_json())
 
-    def _begin(self) -> tuple[dict[str, Any], list[Phase] | None]:
-        job, model = self._job, self._trainer.model
+    def _begin(self) -> _Position:
+        """Take the first weights from a parent, from a published model, or from the seed."""
+        job = self._job
+        model = self._trainer.model
         if job.parent and not job.parent.weights_only:
             return self._load(self._folder.checkpoints_of(job.parent), job.parent.step)
         if job.parent:
             Checkpoint(self._folder.checkpoints_of(job.parent), job.parent.step).fill(self._trainer.weights())
         elif name := job.config.model.pretrained:
-            load_pretrained(source := Path(job.pretrained or fetch_weights(name)), model.shape, model.weights())
+            source = Path(job.pretrained or fetch_weights(name))
+            load_pretrained(source, model.shape, model.weights())
             if self._leads:
                 keep_settings(source, self._folder.from_hf)
         else:
             model.initialize(job.config.train.seed)
-        return {"step": 0, "consumed_samples": 0, "consumed_tokens": 0, "updates": 0}, []
+        return _Position(state=_AT_THE_BEGINNING, phases=[])
 
-    def _load(self, checkpoints: Path, step: int) -> tuple[dict[str, Any], list[Phase] | None]:
-        manifest = (checkpoint := Checkpoint(checkpoints, step)).manifest
+    def _load(self, checkpoints: Path, step: int) -> _Position:
+        checkpoint = Checkpoint(checkpoints, step)
+        manifest = checkpoint.manifest
         phases = list(map(Phase.model_validate, manifest["data"]["phases"])) if "data" in manifest else None
         state = manifest["state"] | {"consumed_tokens": catalog.consumed_tokens(manifest)}
         has_same_name = manifest["identity"]["recipe"]["optimizer.name"] == self._job.config.optimizer.name
         if has_same_name and self._trainer.optimizer.can_restore(state.get("optimizer", {})):
             checkpoint.fill(self._trainer.tensors())
-            return state, phases
-        checkpoint.fill(self._trainer.weights())
-        return state | {"updates": 0, "optimizer": {}}, phases  # another optimizer starts afresh
+        else:  # another optimizer starts afresh
+            checkpoint.fill(self._trainer.weights())
+            state |= {"updates": 0, "optimizer": {}}
+        return _Position(state=state, phases=phases)
 
     def observe(self, outcome: StepOutcome) -> Rollback | None:
-        """Returns the rollback that is now due."""
-        job, step = self._job, self._trainer.step
-        self.health.observe(step, outcome, job.recipe, self._trainer.model.shape.vocab)
+        """Take in the step that has just ended, and return the rollback that is now due."""
+        step = self._trainer.step
+        self.health.observe(step, outcome, self._job.recipe, self._trainer.model.shape.vocab)
         if self._saver:  # this step's loss was the first that the weights of the one before have had
             self._saver.retain(self.guard.safe_step, self.health.healthy_step - 1)
-        if not (rollback := self.guard.observe(step, outcome)):
+        rollback = self.guard.observe(step, outcome)
+        if rollback is None:
             self.health.check()
         return rollback
 
     def roll_back(self, rollback: Rollback) -> None:
-        """To the newest checkpoint before the stretch, or else to the beginning, but never out of this stage."""
+        """Go to the newest checkpoint before the skipped steps, or to the beginning, but never out of this stage."""
         self._allowance.for_slow_work("going back to a checkpoint")
         if self._saver:
             self._saver.wait()
         saved = catalog.saved_steps(self._folder.checkpoints) if self._leads else []  # only it knows that a save ended
         saved = [step for step in saved if step >= self._job.earliest_step]
         earliest = 0 if self._can_begin_again else min(saved, default=0)
-        (chosen,) = largest(
-            [max((s for s in saved if s < rollback.first), default=earliest)], self._trainer.accelerator
-        )
+        own_choice = max((step for step in saved if step < rollback.first), default=earliest)
+        (chosen,) = largest([own_choice], self._trainer.accelerator)
         self._go_to(chosen)
         self.guard.record_rollback(rollback, chosen)
 
     @property
     def _can_begin_again(self) -> bool:
-        if not (parent := self._job.parent):
-            return not self._job.earliest_step
+        """Whether this is the run's first stage, and what it began from is still there."""
+        parent = self._job.parent
+        if parent is None:
+            return self._job.earliest_step == 0
+        step_at_beginning = 0 if parent.weights_only else parent.step
         is_there = parent.step in catalog.saved_steps(self._folder.checkpoints_of(parent))
-        return is_there and self._job.earliest_step == parent.step * (not parent.weights_only)
+        return is_there and self._job.earliest_step == step_at_beginning
 
-    def _contents(self) -> dict[str, Any]:
-        job, trainer = self._job, self._trainer
-        schedule = {"lr": learning_rate(job.config, trainer.step, job.rewarm), "steps": job.config.train.steps}
-        state = trainer.scalars() | schedule | {"rewarm": job.rewarm, "guard": self.guard.state()}
-        state |= {"health": self.health.model_dump(), "further_samples": job.further_samples}
-        state["stage_steps"] = job.stage_steps
-        return {"state": state, "identity": job.identity, "data": self._leads and self.order.model_dump(mode="json")}
+    def _manifest(self) -> dict[str, Any]:
+        """Return all that a checkpoint holds besides tensors. Only the leading rank's is written."""
+        job = self._job
+        state = self._trainer.scalars() | {
+            "lr": learning_rate(job.config, self._trainer.step, job.rewarm),
+            "steps": job.config.train.steps,
+            "rewarm": job.rewarm,
+            "guard": self.guard.state(),
+            "health": self.health.model_dump(),
+            "further_samples": job.further_samples,
+            "stage_steps": job.stage_steps,
+        }
+        order = self.order.model_dump(mode="json") if self._leads else None
+        return {"state": state, "identity": job.identity, "data": order}
 
     def save_if_due(self, is_last: bool) -> None:
+        """Start to save in the background, if this step is one to save. After the last step, wait for that."""
         if self._saver is None:
             return
         self._saver.raise_if_failed()
-        trainer, guard = self._trainer, self.guard
-        is_due = is_last or (catalog.is_due(trainer.step, trainer.config.run) and not guard.would_spoil_checkpoints)
+        step = self._trainer.step
+        is_due = is_last or (catalog.is_due(step, self._job.config.run) and not self.guard.would_spoil_checkpoints)
         if is_due:
-            self._allowance.for_slow_work(f"saving step {trainer.step}")
-            self._saver.save(trainer.tensors(), self._contents())
+            self._allowance.for_slow_work(f"saving step {step}")
+            self._saver.save(self._trainer.tensors(), self._manifest())
         if is_last:
-            self._saver.retain(guard.safe_step, self.health.healthy_step)
+            self._saver.retain(self.guard.safe_step, self.health.healthy_step)
             if name := self._saver.wait():
-                raise diverged(f"{name} is not finite after step {trainer.step}, which was not saved")
+                raise diverged(f"{name} is not finite after step {step}, which was not saved")
         if is_due and self._leads:
             self._let_go_of_parent()
 
@@ -156,8 +192,8 @@ class Progress:
             shutil.rmtree(copy.rename(catalog.partial_folder(self._folder.checkpoints, 0)))
 
     def saving_if_it_fails(self, before: Callable[[], object]) -> AbstractContextManager[None]:
-        """For work between steps. `before` is called first if it does."""
+        """Guard work between two steps. If it fails on any rank, `before` is called and a checkpoint is saved."""
         if self._saver is None:
             return nullcontext()
         self._saver.retain(self.guard.safe_step, self.health.healthy_step)
-        return self._saver.standing_by(self._trainer.tensors(), self._contents(), before)
+        return self._saver.standing_by(self._trainer.tensors(), self._manifest(), before)

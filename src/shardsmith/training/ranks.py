@@ -13,13 +13,14 @@ from shardsmith.devices.host import to_host
 
 
 def _store(rank: int, world_size: int, timeout: timedelta) -> dist.Store | None:
-    """None leaves it to torchrun's variables."""
+    """Open the store where our own launcher has the ranks meet. None leaves that to torchrun's variables."""
     if path := os.environ.get("SHARDSMITH_RENDEZVOUS_FILE"):
         return dist.FileStore(path, world_size)
     if "SHARDSMITH_RENDEZVOUS_SOCKET" not in os.environ:
         return None
     listening = int(os.environ.pop("SHARDSMITH_RENDEZVOUS_SOCKET")) if rank == 0 else None
-    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    address = os.environ["MASTER_ADDR"]
+    port = int(os.environ["MASTER_PORT"])
     return dist.TCPStore(address, port, world_size, rank == 0, timeout, master_listen_fd=listening)
 
 
@@ -27,8 +28,9 @@ def _store(rank: int, world_size: int, timeout: timedelta) -> dist.Store | None:
 def joined(
     device_kind: str, timeout: timedelta = dist.default_pg_timeout, stays: bool = False
 ) -> Iterator[Accelerator]:
-    """Takes torchrun's variables, which every launcher sets. With `stays`, the next use finds the ranks joined."""
-    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    """Join the other ranks by torchrun's variables, which every launcher sets. With `stays`, they remain joined."""
+    rank = int(os.environ["RANK"])
+    world_size = int(os.environ["WORLD_SIZE"])
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     accelerator = claim(device_kind, int(os.environ.get("LOCAL_RANK", 0)), local_ranks)
     if not dist.is_initialized():
@@ -48,14 +50,17 @@ def leads() -> bool:
 
 
 def largest(values: list[int], accelerator: Accelerator) -> list[int]:
-    """Of each value, over all ranks. It goes by the devices: a group of hosts needs a socket for every rank."""
+    """Return each value's maximum over all ranks.
+
+    It goes by the devices, since a group of hosts would need a socket for every rank.
+    """
     tensor = accelerator.upload(torch.tensor(values))
     dist.all_reduce(tensor, dist.ReduceOp.MAX)
     return to_host(tensor).tolist()
 
 
 def first_of_any(messages: list[str]) -> str:
-    """Over all ranks, of which one at least has some."""
+    """Return the first message of the first rank that has any. At least one must."""
     gathered = [messages[:1]] * dist.get_world_size()
     dist.all_gather_object(gathered, messages[:1])
     return next(message for of_rank in gathered for message in of_rank)

@@ -27,6 +27,7 @@ from shardsmith.training.trainer import Trainer
 
 @contextmanager
 def rehearsing(config: Config, rank: int) -> Iterator[Accelerator]:
+    """Take a device, and play one rank of the config's cluster on it."""
     accelerator = claim(config.cluster.device, 0, config.cluster.devices_per_node or 1)
     if accelerator.kind == "cpu":  # a large model's freed tensors would add over half to its memory
         keep_freed_memory(largest_bytes=2**24)
@@ -37,7 +38,7 @@ def rehearsing(config: Config, rank: int) -> Iterator[Accelerator]:
 
 
 def _play_rank(rank: int, world_size: int, device: torch.device) -> None:
-    """For the rest of this process's life."""
+    """Replace all communication, for the rest of this process's life."""
     from torch.testing._internal.distributed import fake_pg  # noqa: F401  (it registers the backend)
 
     dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=world_size)
@@ -51,13 +52,13 @@ def _play_rank(rank: int, world_size: int, device: torch.device) -> None:
     _amend(Moe, "__init__", partial(_route_evenly, device=device))
     _amend(dispatch, "exchange_counts", lambda _, outgoing, group: mirrored_counts(outgoing, group))
     _amend(relay, "exchange_choices", _mirrored_choices)
-    for transfer in ("exchange", "broadcast"):
-        _amend(orthogonalizing, transfer, lambda received, *_: received.normal_(std=1e-3))
+    orthogonalizing.exchange = _made_up_exchange
+    _amend(orthogonalizing, "broadcast", lambda received, *_: received.normal_(std=1e-3))
     _amend(Trainer, "sum_over_ranks", _never_skip)
 
 
 def _amend(owner: Any, name: str, amend: Callable[..., Any]) -> None:
-    """`amend` takes the result of each call and then its positional arguments, and gives the result in its place."""
+    """Wrap a function. `amend` takes the result of each call and then its positional arguments, and returns another."""
     original = getattr(owner, name)
     setattr(owner, name, lambda *args, **options: amend(original(*args, **options), *args))
 
@@ -69,7 +70,7 @@ def _fill(receives: list[dist.P2POp], *_: Any, std: float) -> list[dist.P2POp]:
 
 
 class _InTransit(list[dist.Work]):
-    """A real transfer keeps its tensor until the schedule drops it, and a fake one does not."""
+    """Holds the tensors of fake transfers until the schedule drops them, as real transfers would."""
 
     def __init__(self, started: list[dist.Work], transfers: list[dist.P2POp], *_: Any) -> None:
         super().__init__(started)
@@ -78,6 +79,12 @@ class _InTransit(list[dist.Work]):
 
 def _echo(_: None, trade: Trade, sent: Sequence[Tensor], received: Sequence[Tensor], group: object) -> None:
     torch._foreach_copy_([x.view(-1) for x in received], [x.view(-1) for x in sent])
+
+
+def _made_up_exchange(sent: Tensor, sent_sizes: list[int], received_sizes: list[int], group: Group) -> Tensor:
+    """Stand in for Muon's all-to-all. The fake backend's own fails on a rank that sends nothing."""
+    received = sent if group.size == 1 else sent.new_empty(sum(received_sizes))
+    return received.normal_(std=1e-3)
 
 
 class EvenRouting:
@@ -95,7 +102,7 @@ class EvenRouting:
 
 
 def _route_evenly(_: None, moe: Moe, *__: Any, device: torch.device) -> None:
-    """The real choice is still made, for the time that it takes."""
+    """Replace a router's choices. The real ones are still made, for the time that they take."""
     routing = EvenRouting(moe.spec.experts, device)
     _amend(moe, "choose", lambda chosen, _: routing.like(chosen))
 

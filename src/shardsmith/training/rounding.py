@@ -19,11 +19,14 @@ from shardsmith.parallel.shards import Shard
 
 
 class Keys(NamedTuple):
+    """Hashes from which each element's random bits are made."""
+
     rows: Tensor  # of all shards, one after the other
     columns: Tensor  # by the coordinate in a whole named tensor
 
 
 def _key(*parts: int | str) -> int:
+    """Derive a key that fits an int32."""
     return derive_key(*parts) % 2**32 - 2**31
 
 
@@ -39,29 +42,41 @@ def _columns(shard: Shard) -> slice:
     return slice(region.offset[1] * inner, (region.offset[1] + region.size[1]) * inner)
 
 
+def _row_keys(shards: list[Shard], seed: int) -> Tensor:
+    """Hash each row of the shards from its tensor's name and its coordinate, which no layout changes."""
+    regions = [piece.region for shard in shards for piece in shard.pieces]
+    coordinates = [np.arange(region.size[0], dtype=np.int32) + region.offset[0] for region in regions]
+    name_keys = np.array([_key(seed, region.name) for region in regions], np.int32)
+    name_of_row = name_keys.repeat([region.size[0] for region in regions])
+    return scramble(scramble(torch.from_numpy(np.concatenate(coordinates))) ^ torch.from_numpy(name_of_row))
+
+
 class Rounding:
+    """Draws the random bits for the moments of some shards, and rounds with them."""
+
     def __init__(self, shards: list[Shard], seed: int, allocate: Callable[[int, torch.dtype], Tensor]) -> None:
-        """`allocate` gives a tensor where the moments are."""
-        self._seed, self._columns = seed, [_columns(shard) for shard in shards]
-        self._tops = [0, *accumulate(len(shard.weights) for shard in shards)]
-        regions = [piece.region for shard in shards for piece in shard.pieces]
-        coordinates = np.concatenate([np.arange(r.offset[0], r.offset[0] + r.size[0], dtype=np.int32) for r in regions])
-        names = np.array([_key(seed, r.name) for r in regions], np.int32).repeat([r.size[0] for r in regions])
-        rows = scramble(scramble(torch.from_numpy(coordinates)) ^ torch.from_numpy(names))
-        columns = scramble(torch.arange(max(one.stop for one in self._columns), dtype=torch.int32))
+        """`allocate` makes a tensor on the device that has the moments."""
+        self._seed = seed
+        self._columns = [_columns(shard) for shard in shards]
+        self._first_rows = [0, *accumulate(len(shard.weights) for shard in shards)]
+        rows = _row_keys(shards, seed)
+        columns = scramble(torch.arange(max(span.stop for span in self._columns), dtype=torch.int32))
         self._fixed = Keys(*(allocate(len(keys), torch.int32).copy_(keys) for keys in (rows, columns)))
 
     def keys(self, moment: str, count: Tensor) -> Keys:
-        """For the update with that number."""
+        """Hash the keys anew, for one moment in the update with the number `count`."""
         update = scramble(count.int() ^ _key(self._seed, "rounding", moment))
         return Keys(*(scramble(fixed ^ update) & 0xFFFF for fixed in self._fixed))
 
     def draw(self, noise: Tensor, keys: Keys, shard: int, rows: slice) -> None:
-        """Fills `noise`, which is shaped like those rows of the shard with that number."""
-        of_rows = keys.rows[self._tops[shard] :][rows, None]
-        torch.bitwise_xor(of_rows, keys.columns[self._columns[shard]], out=noise.view(len(noise), -1))
+        """Fill `noise`, which is shaped like those rows of the shard with that number."""
+        row_keys = keys.rows[self._first_rows[shard] :][rows, None]
+        torch.bitwise_xor(row_keys, keys.columns[self._columns[shard]], out=noise.view(len(noise), -1))
 
     @staticmethod
-    def store(narrow: Tensor, wide: Tensor, noise: Tensor) -> None:
-        """bf16 is the upper half of fp32, into which the noise may carry. A value that fits already stays as it is."""
-        torch.bitwise_right_shift(noise.add_(wide.view(torch.int32)), 16, out=narrow.view(torch.int16))
+    def store(in_bf16: Tensor, in_fp32: Tensor, noise: Tensor) -> None:
+        """Round into bf16, which is the upper half of fp32.
+
+        The noise may carry into it, unless the value fits already.
+        """
+        torch.bitwise_right_shift(noise.add_(in_fp32.view(torch.int32)), 16, out=in_bf16.view(torch.int16))

@@ -20,11 +20,13 @@ from shardsmith.training.trainer import Trainer
 
 
 class _SamplesOrZeros:
-    """A rank that cannot read a sample must keep in step with the others, until all can save. It makes one up."""
+    """Makes up a sample that cannot be read, since this rank must keep in step with the others until all can save."""
 
-    def __init__(self, samples: Samples, seq_len: int, faults: list[str], cached: int) -> None:
-        self.epoch_size, self._seq_len, self._faults = samples.epoch_size, seq_len, faults
-        self._read = lru_cache(cached)(samples.__getitem__)
+    def __init__(self, samples: Samples, seq_len: int, faults: list[str], num_cached: int) -> None:
+        self.epoch_size = samples.epoch_size
+        self._seq_len = seq_len
+        self._faults = faults
+        self._read = lru_cache(num_cached)(samples.__getitem__)
 
     def __getitem__(self, number: int) -> np.ndarray:
         try:
@@ -35,27 +37,57 @@ class _SamplesOrZeros:
 
 
 class Steps:
-    """After a step or a validation that leaves `data_faults`, nothing more may be computed."""
+    """Takes a run's steps and validations. After one that leaves `data_faults`, nothing more may be computed."""
 
     def __init__(self, job: Job, trainer: Trainer, guard: Guard, allowance: Allowance) -> None:
-        self._job, self._config, self._trainer = job, job.config, trainer
-        self._guard, self._allowance, self._has_estimated = guard, allowance, False
+        self._job = job
+        self._config = job.config
+        self._trainer = trainer
+        self._guard = guard
+        self._allowance = allowance
+        self._has_estimated_hessian = False
 
     def read_from(self, order: DataOrder) -> None:
-        config, trainer = self._config, self._trainer
+        """Open the data, at the start and after each rollback."""
+        config = self._config
         self.data_faults: list[str] = []
-        self._ahead: dict[int, Batch] = {}  # by its first sample
+        self._read_ahead_batch: dict[int, Batch] = {}  # by its first sample
 
         # An estimate of the Hessian takes a step's samples again, after those of the next have been read.
-        cached = 2 * config.train.global_batch // trainer.model.mesh.layout.dp
-        self._training = self._loader(open_samples(order, config, "train"), cached)
+        num_cached = 2 * config.train.global_batch // self._trainer.model.mesh.layout.dp
+        self._training = self._loader(open_samples(order, config, "train"), num_cached, ramps_up=True)
         self._test = self._loader(open_samples(order, config, "test"))
-        self._sets = named_sets(order, self._job.further, config) if config.run.eval_every else []
+        self._validation_sets = named_sets(order, self._job.further, config) if config.run.eval_every else []
 
-    def _loader(self, samples: Samples, cached: int = 0) -> BatchLoader:
-        config, trainer = self._config, self._trainer
-        safe = _SamplesOrZeros(samples, config.data.seq_len, self.data_faults, cached)
-        return BatchLoader(safe, config, trainer.model.mesh, trainer.accelerator, ramps_up=bool(cached))
+    def _loader(self, samples: Samples, num_cached: int = 0, ramps_up: bool = False) -> BatchLoader:
+        trainer = self._trainer
+        never_failing = _SamplesOrZeros(samples, self._config.data.seq_len, self.data_faults, num_cached)
+        return BatchLoader(never_failing, self._config, trainer.model.mesh, trainer.accelerator, ramps_up)
+
+    def take(self) -> StepOutcome:
+        """Take the next step, or pass over its samples if it is to be skipped."""
+        trainer = self._trainer
+        step = trainer.step + 1
+        first_sample = trainer.consumed_samples
+        if reason := self._reason_to_skip(step):
+            self._allowance.for_slow_work(f"skipping step {step}")  # the next may be the first to compute
+            trainer.advance(self._training.rampup.batch_at(first_sample))
+            self._read_ahead()
+            return StepOutcome.not_computed(reason)
+
+        self._allowance.for_step(step)
+        if step in self._config.run.profile_steps:
+            self._allowance.for_slow_work(f"profiling step {step}")
+        batch = self._read_ahead_batch.get(first_sample) or self._training.load(first_sample)
+        if self.data_faults:  # only the first after a checkpoint is not read ahead, so there is nothing to save
+            raise InputError(self.data_faults[0])
+        loss = trainer.compute_gradients(batch)
+        totals = trainer.update(loss, learning_rate(self._config, step, self._job.rewarm), self._guard.limits(step))
+        self._read_ahead()  # while the device is at work
+        outcome = trainer.read_outcome(totals)
+        if outcome.skip_reason is None and trainer.is_hessian_due:
+            self._estimate_hessian(first_sample)
+        return outcome
 
     def _reason_to_skip(self, step: int) -> str | None:
         if any(first <= step <= last for first, last in self._config.train.skip_steps):
@@ -65,34 +97,14 @@ class Steps:
     def _read_ahead(self) -> None:
         trainer = self._trainer
         if trainer.step != self._job.end and not self._reason_to_skip(trainer.step + 1):
-            self._ahead = {trainer.consumed_samples: self._training.load(trainer.consumed_samples)}
+            self._read_ahead_batch = {trainer.consumed_samples: self._training.load(trainer.consumed_samples)}
 
-    def take(self) -> StepOutcome:
-        trainer, data = self._trainer, self._training
-        step, first_sample = trainer.step + 1, trainer.consumed_samples
-        if reason := self._reason_to_skip(step):
-            self._allowance.for_slow_work(f"skipping step {step}")  # the next may be the first to compute
-            trainer.advance(data.rampup.batch_at(first_sample))
-            self._read_ahead()
-            return StepOutcome(None, None, reason, {})
-
-        self._allowance.for_step(step)
-        if step in self._config.run.profile_steps:
-            self._allowance.for_slow_work(f"profiling step {step}")
-        batch = self._ahead.get(first_sample) or data.load(first_sample)
-        if self.data_faults:  # only the first after a checkpoint is not read ahead, so there is nothing to save
-            raise InputError(self.data_faults[0])
-        loss = trainer.compute_gradients(batch)
-        totals = trainer.update(loss, learning_rate(self._config, step, self._job.rewarm), self._guard.limits(step))
-        self._read_ahead()  # while the device is at work
-        outcome = trainer.read_outcome(totals)
-        if outcome.skip_reason is None and trainer.is_hessian_due:
-            if not self._has_estimated:  # it compiles
-                self._allowance.for_slow_work("the first estimate of the Hessian")
-                self._has_estimated = True
-            trainer.estimate_hessian(data.load(first_sample, draws_labels=True))
-            trainer.accelerator.synchronize()
-        return outcome
+    def _estimate_hessian(self, first_sample: int) -> None:
+        if not self._has_estimated_hessian:  # it compiles
+            self._allowance.for_slow_work("the first estimate of the Hessian")
+            self._has_estimated_hessian = True
+        self._trainer.estimate_hessian(self._training.load(first_sample, draws_labels=True))
+        self._trainer.accelerator.synchronize()
 
     @property
     def _is_test_due(self) -> bool:
@@ -100,10 +112,16 @@ class Steps:
 
     @property
     def is_validation_due(self) -> bool:
-        """After this step."""
-        step, every = self._trainer.step, self._config.run.eval_every
-        return bool(every and (step % every == 0 or step == self._job.end) and (self._sets or self._is_test_due))
+        """Whether the step that has just been taken is followed by a validation."""
+        step = self._trainer.step
+        every = self._config.run.eval_every
+        if not every or not (self._validation_sets or self._is_test_due):
+            return False
+        return step % every == 0 or step == self._job.end
 
     def held_out_losses(self) -> dict[str, Any]:
-        losses = validate(self._trainer, self._sets, self._loader)
-        return losses | ({"test_loss": self._trainer.validate(self._test)} if self._is_test_due else {})
+        """Compute the validation losses, and after the last step the test loss, as keys of the metrics."""
+        losses = validate(self._trainer, self._validation_sets, self._loader)
+        if self._is_test_due:
+            losses["test_loss"] = self._trainer.validate(self._test)
+        return losses

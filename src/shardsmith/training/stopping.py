@@ -10,13 +10,21 @@ from shardsmith.training.job import Job
 
 
 class Stopping:
+    """Collects this rank's reasons to stop."""
+
     def __init__(self, job: Job) -> None:
-        self._run, self._began_at, self._is_trial = job.config.run, job.began_at, job.trial_updates is not None
-        self._folder, self.signals = RunFolder(Path(self._run.dir)), set[str]()
+        self.signals: set[str] = set()  # the names of those that have arrived
+        self._run = job.config.run
+        self._began_at = job.began_at
+        self._is_trial = job.trial_updates is not None
+        self._folder = RunFolder(Path(self._run.dir))
 
     def vote(self, step: int | None) -> int:
-        """An index into `STOP_REASONS`, after a step or, with None, before the first."""
-        run, reasons = self._run, set(self.signals)
+        """Return the strongest reason as an index into `STOP_REASONS`, after a step or, with None, before the first."""
+        if self._is_trial:
+            return STOP_REASONS.index(None)
+        run = self._run
+        reasons = set(self.signals)
         if step is not None and run.stop_every and step % run.stop_every == 0:
             reasons.add("run.stop_every")
         if dist.get_rank() == 0:  # one clock, and one look at the file system however many ranks there are
@@ -27,4 +35,4 @@ class Stopping:
                 reasons.add("run.kill_switch")
             if request := self._folder.read_stop_request():
                 reasons.add(request)
-        return 0 if self._is_trial else max(map(STOP_REASONS.index, reasons), default=0)
+        return max(map(STOP_REASONS.index, reasons), default=STOP_REASONS.index(None))

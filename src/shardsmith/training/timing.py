@@ -13,7 +13,7 @@ Work = Callable[[], object]
 
 
 def own_seconds(work: Work, accelerator: Accelerator) -> float:
-    """The ranks start together, and each has its own time."""
+    """Time some work on this rank. All ranks start it together."""
     if dist.is_initialized():
         dist.barrier()
     started = time.perf_counter()
@@ -23,12 +23,12 @@ def own_seconds(work: Work, accelerator: Accelerator) -> float:
 
 
 def best_seconds(work: Work, accelerator: Accelerator, tries: int) -> float:
-    """One more try comes first, which warms up."""
+    """Return the shortest time of some tries, and of one more that warms up."""
     return min(own_seconds(work, accelerator) for _ in range(tries + 1))
 
 
 def matmul_flops(accelerator: Accelerator, dtype: torch.dtype) -> float:
-    """The best rate of a large matmul on this rank's device."""
+    """Measure the best FLOPs per second of a large matmul on this rank's device."""
     side = 768 if accelerator.kind == "cpu" else 8192
     square = torch.randn(side, side, device=accelerator.device).to(dtype)
     return 2 * side**3 / best_seconds(lambda: matmul(square, square.T), accelerator, 12)

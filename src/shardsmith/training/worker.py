@@ -48,16 +48,21 @@ def _check_plugins_agree(run: RunSettings) -> None:
 
 
 def train(payload: dict[str, Any]) -> str | None:
+    """Run one rank of a `Job`, and return why it stopped early, if it did."""
     _load_plugins_of(payload["config"])
     job = Job.model_validate(payload)
     if job.earliest_step:  # this process may have held the stage before
         gc.collect()
-    (allowance := Allowance(job.config.run)).for_slow_work("starting")
-    kind, played = job.config.cluster.device, job.rehearsed_rank
-    ranks = joined(kind, allowance.timeout, job.keeps_group) if played is None else rehearsing(job.config, played)
-    with on_stop_signals((stopping := Stopping(job)).signals.add), ranks as accelerator:
+    allowance = Allowance(job.config.run)
+    allowance.for_slow_work("starting")
+    stopping = Stopping(job)
+    if job.rehearsed_rank is None:
+        ranks = joined(job.config.cluster.device, allowance.timeout, stays=job.keeps_group)
+    else:
+        ranks = rehearsing(job.config, job.rehearsed_rank)
+    with on_stop_signals(stopping.signals.add), ranks as accelerator:
         log.info("%s on %s, from step %d", accelerator.name, accelerator.device, job.resume_step + 1)
-        if job.config.run.plugins and played is None:
+        if job.config.run.plugins and job.rehearsed_rank is None:
             _check_plugins_agree(job.config.run)
         return loop.train(job, accelerator, stopping, allowance)
 
@@ -82,15 +87,20 @@ def export(request: dict[str, Any]) -> None:
 
 
 def look_at_pretrained(request: dict[str, Any]) -> dict[str, Any]:
-    folder, rope = Path(request["folder"]), None
+    """Find out what only a published model's weights, or transformers, can say of it."""
+    folder = Path(request["folder"])
+    rope_parameters = None
     if request["has_scaling"]:
         from transformers import AutoConfig  # takes seconds
 
-        theirs = AutoConfig.for_model(**text_model(read_json(folder / "config.json")))
-        theirs.standardize_rope_params()
-        rope = theirs.rope_parameters
-    found = {"has_own_head": request["is_tied"] and has_own_head(folder), "rope_parameters": rope}
-    return found | {"prediction_layers": request["prediction_layers"] and prediction_layers_in(folder)}
+        their_config = AutoConfig.for_model(**text_model(read_json(folder / "config.json")))
+        their_config.standardize_rope_params()
+        rope_parameters = their_config.rope_parameters
+    return {
+        "has_own_head": request["is_tied"] and has_own_head(folder),
+        "rope_parameters": rope_parameters,
+        "prediction_layers": prediction_layers_in(folder) if request["prediction_layers"] else 0,
+    }
 
 
 def count_devices(wanted: str) -> tuple[str, int]:
@@ -98,6 +108,7 @@ def count_devices(wanted: str) -> tuple[str, int]:
 
 
 def describe_device(kind: str) -> tuple[str, str, float, int]:
+    """Return the kind, the name and the GiB of this rank's device, and how many its host has."""
     if kind == "cpu":
         return this_cpu()
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # each of which may see only its own device
