@@ -18,7 +18,7 @@ def test_the_upper_packages_never_import_torch():
     code = """
 import importlib, pkgutil, sys, shardsmith
 for found in pkgutil.walk_packages(shardsmith.__path__, "shardsmith."):
-    if found.name.split(".")[1] not in ("training", "checkpoint", "parallel", "model", "devices", "__main__"):
+    if found.name.split(".")[1] not in ("training", "checkpoint", "parallel", "plugins", "model", "devices", "__main__"):
         importlib.import_module(found.name)
 assert all(getattr(shardsmith, name) for name in shardsmith.__all__)
 assert "torch" not in sys.modules

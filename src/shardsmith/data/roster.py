@@ -117,7 +117,7 @@ class Roster:
         known = {digest for stream in order.streams for digest in stream.parts}
         if not known:
             return {}
-        new_digests = self._files.keys() - known
+        new_digests = [digest for digest in self._files if digest not in known]
         return {file.origin.path: file for digest in new_digests for file in self._files[digest]}
 
     def _claim(self, digest: str) -> SourceFile:

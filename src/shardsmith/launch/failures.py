@@ -107,7 +107,8 @@ def describe_abort(output: str) -> dict[str, str]:
 def describe_exit(status: int) -> str:
     """Put an exit status into words that follow the name of a process."""
     if status < 0:
-        return f"was killed by {signal.Signals(-status).name}"
+        names = {named.value: named.name for named in signal.Signals}  # most real-time signals have none
+        return f"was killed by {names.get(-status, f'signal {-status}')}"
     return f"exited with status {status}"
 
 

@@ -105,10 +105,9 @@ def _consumed_tokens(line: dict[str, Any], seq_len: int | None, path: Path) -> i
     """Return the tokens that a run had trained on by a line of its metrics, which may count only samples."""
     if "consumed_tokens" not in line and not (seq_len and "consumed_samples" in line):
         raise InputError(f"{path} does not count its tokens. Compare by step.")
-    samples = line["consumed_samples"]
     if "consumed_tokens" in line:
         return line["consumed_tokens"]
-    return samples * seq_len
+    return line["consumed_samples"] * seq_len
 
 
 def last_losses(path: Path) -> tuple[int, dict[str, float]] | None:

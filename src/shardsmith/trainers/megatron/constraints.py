@@ -170,7 +170,7 @@ def _expert_needs(job_flags: Flags) -> Iterator[Need]:
 
 def _fixed_mesh_needs(job_flags: Flags) -> Iterator[Need]:
     """Yield the needs of the flags with which the job keeps its own mesh, whatever else it is told."""
-    flags = list(job_flags.keys() & {"use_mp_args_from_checkpoint_args", "enable_hetero", "use_dualpipev"})
+    flags = sorted(job_flags.keys() & {"use_mp_args_from_checkpoint_args", "enable_hetero", "use_dualpipev"})
     if "use_checkpoint_args" in job_flags and job_flags.get("ckpt_format") == "torch":
         flags.append("use_checkpoint_args")
     for flag in flags:

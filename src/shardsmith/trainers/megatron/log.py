@@ -54,6 +54,8 @@ _ONLY_WITH = {
     "fp8_format": "fp8_recipe first_last_layers_bf16",
     "use_precision_aware_optimizer": "exp_avg_dtype exp_avg_sq_dtype",
     "optimizer_cpu_offload": "optimizer_offload_fraction",
+    plain_flags.WITH_MUON: "muon_scale_mode muon_extra_scale_factor muon_tp_mode muon_scalar_optimizer",
+    plain_flags.WITH_SOPHIA: "sophiag_beta1 sophiag_beta2",
     "recompute_granularity": "recompute_modules",
     "mtp_num_layers": "mtp_use_repeated_layer",
     "window_size": "window_attn_skip_freq",
@@ -194,6 +196,10 @@ def _meaningful_rows(rows: dict[str, Any]) -> set[str]:
     set_rows = {name for name, value in rows.items() if value}
     if rows.get("position_embedding_type") == "yarn":
         set_rows.add(plain_flags.YARN_POSITIONS)
+    if rows.get("optimizer") in ("muon", "dist_muon"):
+        set_rows.add(plain_flags.WITH_MUON)
+    if rows.get("optimizer") == "sophiag":
+        set_rows.add(plain_flags.WITH_SOPHIA)
     names = plain_flags.logged_names(set_rows)
     names.update(_AS_NAMED.split(), _RENAMED.values(), TRAIT_FLAGS.split())
     for condition, dependents in _ONLY_WITH.items():

@@ -16,6 +16,8 @@ from shardsmith.trainers.common.reading import PlainKey, Reading
 ALWAYS = "(always)"
 NEVER = "(never)"
 YARN_POSITIONS = "(yarn)"  # position_embedding_type is yarn
+WITH_MUON = "(muon)"  # it is the optimizer
+WITH_SOPHIA = "(sophiag)"
 
 
 class Support(Enum):
@@ -197,17 +199,17 @@ MUON = Section(
     PlainFlag("optimizer.momentum", number, "muon_momentum", 0.9),
     PlainFlag("optimizer.nesterov", switch, "muon_nesterov muon_use_nesterov", False),
     PlainFlag("optimizer.ns_steps", count, "muon_num_ns_steps", 5),
-    logged_with=NEVER,
+    logged_with=WITH_MUON,
 )
 SOPHIA = Section(
     PlainFlag("optimizer.rho", number, "sophiag_rho", 0.01, support=Support.ALCF),
-    logged_with=NEVER,
+    logged_with=WITH_SOPHIA,
 )
 
 # schedule.py
 WARMUP = Section(
     PlainFlag("optimizer.warmup_lr", number, "lr_warmup_init", support=Support.MEGATRON_LM, to_flag=_if_set),
-    logged_with=NEVER,
+    logged_with="lr_warmup_init",
 )
 
 # attention.py
