@@ -31,11 +31,13 @@ def partial_folder(root: Path, step: int) -> Path:
 
 
 def saved_steps(root: Path) -> list[int]:
-    return sorted(int(found[1]) for path in root.glob("step-*") if (found := re.fullmatch(r"step-(\d+)", path.name)))
+    """Return the steps that have a complete checkpoint, in ascending order."""
+    matches = (re.fullmatch(r"step-(\d+)", path.name) for path in root.glob("step-*"))
+    return sorted(int(match[1]) for match in matches if match)
 
 
 def chosen_step(root: Path, wanted: int | None) -> int:
-    """The newest, unless one is wanted; 0 if there is none."""
+    """Return the step to load: the wanted one, or else the newest, or 0 if nothing is saved."""
     saved = saved_steps(root)
     if wanted is not None and wanted not in saved:
         raise InputError(f"{root} has no checkpoint of step {wanted}. It has: {saved or 'none'}.")
@@ -43,7 +45,7 @@ def chosen_step(root: Path, wanted: int | None) -> int:
 
 
 def checksum(path: Path) -> str:
-    """Guards against damage, not forgery, so the fast CRC-32 serves."""
+    """Return a file's size and CRC-32. The checksum guards against damage, not forgery, so a fast one serves."""
     crc = 0
     with path.open("rb") as file:
         while block := file.read(2**22):
@@ -52,7 +54,7 @@ def checksum(path: Path) -> str:
 
 
 def file_faults(folder: Path, checksums: dict[str, str], share: slice = slice(None)) -> list[str]:
-    """The first, if any, in this share of the files."""
+    """Check a share of a checkpoint's files. Return a list of the first fault, or an empty list."""
     for name in sorted(checksums)[share]:
         if not (folder / name).is_file():
             return [f"{name} is missing"]
@@ -64,7 +66,7 @@ def file_faults(folder: Path, checksums: dict[str, str], share: slice = slice(No
 def damaged(
     folder: Path, fault: str, find_faults: Callable[[Path, dict[str, str]], list[str]] = file_faults
 ) -> InputError:
-    """The advice is the newest other checkpoint that is whole."""
+    """Build the error for a damaged checkpoint. It advises the newest other checkpoint that is whole."""
     remedy = "No other is whole. Restore it, or choose a new run.dir."
     for step in reversed(saved_steps(folder.parent)):
         other = step_folder(folder.parent, step)
@@ -75,6 +77,7 @@ def damaged(
 
 
 def _seal(manifest: dict[str, Any]) -> str:
+    """Return the checksum of a manifest's contents."""
     return f"{zlib.crc32(json.dumps(manifest, sort_keys=True).encode()):08x}"
 
 
@@ -84,6 +87,7 @@ def write_manifest(folder: Path, contents: dict[str, Any]) -> None:
 
 
 def _sealed_manifest(folder: Path) -> dict[str, Any] | None:
+    """Read a checkpoint's manifest. Return None if it is missing or does not match its checksum."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
     except (OSError, ValueError):
@@ -92,6 +96,7 @@ def _sealed_manifest(folder: Path) -> dict[str, Any] | None:
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
+    """Read a checkpoint's manifest, refusing one that is damaged or of a newer format."""
     if (manifest := _sealed_manifest(folder)) is None:
         raise damaged(
             folder, f"{MANIFEST} {'does not match its checksum' if (folder / MANIFEST).exists() else 'is missing'}"
@@ -101,12 +106,14 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def consumed_tokens(manifest: dict[str, Any]) -> int:
-    """Version 1 has only the samples, and their last length."""
-    state, seq_len = manifest["state"], manifest["identity"]["recipe"]["data.seq_len"]
+    """Return the tokens trained on so far. Version 1 stored only the samples, and their last length."""
+    state = manifest["state"]
+    seq_len = manifest["identity"]["recipe"]["data.seq_len"]
     return int(state.get("consumed_tokens", state["consumed_samples"] * seq_len))
 
 
 def keep_for_good(root: Path, steps: list[int]) -> None:
+    """Mark the checkpoints of these steps as milestones, which are never deleted."""
     for step in set(steps) & set(saved_steps(root)):
         (step_folder(root, step) / MILESTONE).touch()
 
@@ -116,26 +123,30 @@ def is_milestone(step: int, run: RunSettings) -> bool:
 
 
 def is_due(step: int, run: RunSettings) -> bool:
+    """Tell whether the run's settings ask for a checkpoint after this step."""
     return is_milestone(step, run) or (run.save_every > 0 and step % run.save_every == 0)
 
 
 def remove_old(root: Path, run: RunSettings, safe_step: int | None = None, healthy_step: float = math.inf) -> None:
-    """Called only after a save has completed, so the newest is whole and always stays. So does the newest healthy one.
+    """Delete the checkpoints beyond `run.keep_last`, except milestones and the newest healthy one.
 
-    A rollback may need the newest checkpoint up to `safe_step`, and the one after it is next in that role.
+    This is called only after a save has completed, so the newest is whole and always stays. A rollback may need the
+    newest checkpoint up to `safe_step`, and the one after it is next in that role.
     """
     saved = saved_steps(root)
     safe_count = 0 if safe_step is None else bisect(saved, safe_step)
     spared = [] if safe_step is None else saved[max(safe_count - 1, 0) : safe_count + 1]
     spared += saved[: max(1, bisect(saved, healthy_step))][-1:]  # or else the nearest to that
-    for step in saved[: -run.keep_last] if run.keep_last else []:
+    if not run.keep_last:
+        return
+    for step in saved[: -run.keep_last]:
         if step not in spared and not (step_folder(root, step) / MILESTONE).exists():
             # Renamed first: a folder half deleted must not look like a checkpoint.
             shutil.rmtree(step_folder(root, step).rename(partial_folder(root, step)))
 
 
 def set_aside_after(root: Path, step: int) -> None:
-    """Before a run goes on from `step`: later checkpoints move to `discarded/`, and unfinished ones are deleted."""
+    """Prepare to go on from `step`: move later checkpoints to `discarded/`, and delete unfinished ones."""
     for partial in root.glob(".partial-*"):
         shutil.rmtree(partial)
     discarded = root / "discarded"

@@ -21,7 +21,8 @@ _UNLISTED_FILES = re.compile(r" and [\d,]+ more$")  # at the end of a stream's l
 
 def completed(manifest: dict[str, Any], folder: RunFolder, config: Config) -> dict[str, Any]:
     """Add to a version 2 manifest how its data was read, and at which steps its stages began."""
-    identity, state = manifest["identity"], manifest["state"]
+    identity = manifest["identity"]
+    state = manifest["state"]
     if "unchecked" not in identity["kept"]:
         order = manifest["data"]
         files = _files_trained_on(order) | _files_validated_on(folder)
@@ -33,7 +34,10 @@ def completed(manifest: dict[str, Any], folder: RunFolder, config: Config) -> di
 
 
 def _was_rebuilt(order: dict[str, Any]) -> bool:
-    """transformers rebuilt the tokenizer of all text that Shardsmith tokenized, for the cache or ahead."""
+    """Tell whether transformers rebuilt the run's tokenizer.
+
+    It did for all text that Shardsmith tokenized when such manifests were written, for the cache or ahead.
+    """
     for source in order["sources"]:
         prefix = Path(source["prefix"])
         if _IN_THE_CACHE.fullmatch(prefix.name) or ((notes := Notes.read(prefix)) and notes.is_of_rebuilt_tokenizer):
@@ -42,7 +46,10 @@ def _was_rebuilt(order: dict[str, Any]) -> bool:
 
 
 def _files_trained_on(order: dict[str, Any]) -> set[Path]:
-    """A stream of many small files names only its first few. The others are taken to be their neighbours."""
+    """List the files that a stored data order reads.
+
+    A stream of many small files names only its first few. The others are taken to be their neighbours.
+    """
     files = {Path(source["prefix"]) for source in order["sources"]}
     for stream in order["streams"]:
         named = [Path(name) for name in _UNLISTED_FILES.sub("", stream["label"]).split(", ")]
@@ -65,7 +72,10 @@ def _files_validated_on(folder: RunFolder) -> set[Path]:
 
 
 def _stage_steps(folder: RunFolder, config: Config, step: int) -> tuple[tuple[int, int], ...]:
-    """Tokens were counted as if every step had had the sizes of the config that the run last had."""
+    """Work out the steps at which stages began by a count of tokens.
+
+    Tokens were counted as if every step had had the sizes of the config that the run last had.
+    """
     if not any(stage.tokens for stage in config.data.stages):
         return ()
     stored = read_stored(folder)

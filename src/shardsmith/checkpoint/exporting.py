@@ -1,4 +1,4 @@
-"""A checkpoint's weights as Hugging Face's files, in the memory of one file."""
+"""Writes a checkpoint's weights as Hugging Face's files, holding only one file's tensors in memory at a time."""
 
 import json
 import math
@@ -17,6 +17,7 @@ FILE_BYTES = 2 * 10**9
 
 
 def _in_files(tensors: list[Stored], element_bytes: int) -> list[list[Stored]]:
+    """Group the tensors, in order, into files of at most `FILE_BYTES`. A larger tensor gets a file to itself."""
     files: list[list[Stored]] = []
     room = 0
     for stored in tensors:
@@ -29,25 +30,31 @@ def _in_files(tensors: list[Stored], element_bytes: int) -> list[list[Stored]]:
 
 
 def _read(checkpoint: Checkpoint, tensors: list[Stored], dtype: torch.dtype) -> dict[str, Tensor]:
+    """Read one file's tensors from the checkpoint, under their Hugging Face names."""
     parts = {
         part.name: torch.empty(part.shape, dtype=torch.float32 if part.spec.is_state else dtype)
         for stored in tensors
         for part in stored.parts
     }
     regions = (part for stored in tensors for part in stored.parts)
-    checkpoint.fill([NamedView(one._replace(name=f"weights/{one.name}"), parts[one.name], True) for one in regions])
+    views = []
+    for region in regions:
+        in_checkpoint = region._replace(name=f"weights/{region.name}")
+        views.append(NamedView(region=in_checkpoint, tensor=parts[region.name], owned=True))
+    checkpoint.fill(views)
     return {stored.name: stored.join([parts.pop(part.name) for part in stored.parts]) for stored in tensors}
 
 
 def export_weights(checkpoint: Checkpoint, model_type: str, shape: Shape, dtype: torch.dtype, folder: Path) -> None:
+    """Write the weights to `folder` as safetensors, with an index if they take several files."""
     files = _in_files(list(stored_tensors(model_type, shape)), dtype.itemsize)
-    homes: dict[str, str] = {}
+    weight_map: dict[str, str] = {}
     for number, tensors in enumerate(files, 1):
         name = "model.safetensors" if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
         save_file(_read(checkpoint, tensors, dtype), folder / name, {"format": "pt"})
         (folder / name).chmod(folder.stat().st_mode & 0o666)  # it comes readable by its owner alone
-        homes |= dict.fromkeys((stored.name for stored in tensors), name)
+        weight_map |= dict.fromkeys((stored.name for stored in tensors), name)
     if len(files) > 1:
         size = sum(math.prod(stored.shape) for tensors in files for stored in tensors) * dtype.itemsize
-        index = {"metadata": {"total_size": size}, "weight_map": homes}
+        index = {"metadata": {"total_size": size}, "weight_map": weight_map}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))

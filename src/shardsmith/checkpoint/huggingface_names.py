@@ -1,6 +1,6 @@
 """Which of our named tensors make up each tensor of a Hugging Face file. Loading and exporting both go by it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import NamedTuple
 
@@ -9,12 +9,16 @@ from torch import Tensor
 
 from shardsmith.architecture.shape import Shape
 from shardsmith.config.families import find_model_type
-from shardsmith.config.families.common import FUSED_EXPERTS
+from shardsmith.config.families.common import FUSED_EXPERTS, ModelType
 from shardsmith.model.weights import Region, whole_regions
+
+# The ending of our name: the ending of Hugging Face's.
+_ENDINGS = {".weight": ".weight", ".bias": ".bias", "": ""}
+_FUSED_ENDINGS = {".weight": "", ".bias": "_bias"}
 
 
 class Stored(NamedTuple):
-    """One tensor of their files: some of ours, all of one shape, stacked by rows."""
+    """One tensor of a Hugging Face file. It stacks some of our tensors, all of one shape, by rows."""
 
     name: str
     parts: list[Region]
@@ -24,48 +28,88 @@ class Stored(NamedTuple):
 
     @property
     def stacked(self) -> int:
+        """The number of our tensors in one stack."""
         return len(self.parts) // (self.experts or 1)
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The tensor's shape in the file."""
         rows, *rest = self.parts[0].shape
-        return (self.experts,) * bool(self.experts) + (rows * self.stacked, *rest)[:: -1 if self.is_transposed else 1]
+        shape = (rows * self.stacked, *rest)
+        if self.is_transposed:
+            shape = shape[::-1]
+        return (self.experts, *shape) if self.experts else shape
 
     def join(self, tensors: list[Tensor]) -> Tensor:
+        """Build the file's tensor from the values of its `parts`."""
         if self.experts:
-            one, step = self._replace(experts=0), self.stacked
-            return torch.stack([one.join(tensors[start : start + step]) for start in range(0, len(tensors), step)])
+            expert = self._replace(experts=0)
+            step = self.stacked
+            return torch.stack([expert.join(tensors[start : start + step]) for start in range(0, len(tensors), step)])
         stacked = torch.cat([tensor.unflatten(0, (self.blocks, -1)) for tensor in tensors], 1).flatten(0, 1)
         return stacked.t().contiguous() if self.is_transposed else stacked
 
     def take(self, tensor: Tensor, index: int) -> Tensor:
-        """Where it holds all experts, `tensor` is that part's expert's."""
+        """Extract `parts[index]` from the file's tensor. Where that holds all experts, pass the part's expert only."""
         stacked = tensor.t() if self.is_transposed else tensor
         return stacked.unflatten(0, (self.blocks, self.stacked, -1))[:, index % self.stacked].flatten(0, 1)
 
 
 def _with_fused_experts(tensors: dict[str, str]) -> dict[str, str]:
-    return {
-        theirs.replace("block_sparse_moe", "mlp"): ours for theirs, ours in tensors.items() if "*" not in theirs
-    } | FUSED_EXPERTS
+    """Rewrite a family's table of names for files in which one tensor holds all of a layer's experts."""
+    without_experts = {
+        hf_name.replace("block_sparse_moe", "mlp"): ours for hf_name, ours in tensors.items() if "*" not in hf_name
+    }
+    return without_experts | FUSED_EXPERTS
+
+
+def _stacking(stored_as: ModelType, shape: Shape, is_stack: bool, is_fused: bool) -> tuple[int, bool]:
+    """Return the number of blocks in which a tensor's parts alternate, and whether a layer's matrix is transposed."""
+    if is_fused and stored_as.interleaves_experts:
+        blocks = shape.ffn_hidden if is_stack else 1
+        return blocks, True
+    blocks = shape.heads if stored_as.stacks_by_head and is_stack else 1
+    return blocks, stored_as.is_transposed
+
+
+def _expert_groups(ours: str, shape: Shape, is_fused: bool) -> list[list[str]]:
+    """List what replaces `*` in our names, with one group for each tensor of the file."""
+    if "*" not in ours:
+        return [["*"]]
+    experts = [str(expert) for expert in range(shape.experts)]
+    return [experts] if is_fused else [[expert] for expert in experts]
+
+
+def _entry_tensors(
+    hf_name: str, ours: str, stored_as: ModelType, shape: Shape, depth: int, regions: Mapping[str, Region]
+) -> Iterator[Stored]:
+    """Expand one entry of `ModelType.tensors` over the layers, experts, weights and biases that the model has."""
+    in_layer = "{}" in hf_name
+    is_fused = "*" in ours and "*" not in hf_name
+    blocks, is_transposed = _stacking(stored_as, shape, is_stack=" " in ours, is_fused=is_fused)
+    layers = range(depth if in_layer else 1)
+    endings = _FUSED_ENDINGS if is_fused else _ENDINGS
+    for layer, experts, (ending, hf_ending) in product(layers, _expert_groups(ours, shape, is_fused), endings.items()):
+        prefix = f"layers.{layer}." if in_layer else ""
+        parts = [prefix + part.replace("*", expert) + ending for expert in experts for part in ours.split()]
+        if parts and parts[0] in regions:
+            yield Stored(
+                name=hf_name.format(layer).replace("*", experts[0]) + hf_ending,
+                parts=[regions[part] for part in parts],
+                is_transposed=is_transposed and in_layer,
+                blocks=blocks,
+                experts=shape.experts if is_fused else 0,
+            )
 
 
 def stored_tensors(model_type: str, shape: Shape, fuses_experts: bool = False) -> Iterator[Stored]:
-    """A family with no names for multi-token prediction leaves those layers out."""
-    regions, (_, stored_as) = whole_regions(shape.tensors), find_model_type(model_type)
+    """Yield every tensor that Hugging Face's files hold for this model.
+
+    A family with no names for multi-token prediction leaves those layers out.
+    """
+    regions = whole_regions(shape.tensors)
+    _, stored_as = find_model_type(model_type)
     names = _with_fused_experts(stored_as.tensors) if fuses_experts else stored_as.tensors
     depth = len(shape.all_specs) if "merge" in names.values() else shape.layers
-    for theirs, ours in names.items():
-        in_layer, is_fused = "{}" in theirs, "*" in ours and "*" not in theirs
-        blocks, is_transposed = shape.heads if stored_as.stacks_by_head and " " in ours else 1, stored_as.is_transposed
-        if is_fused and stored_as.interleaves_experts:
-            blocks, is_transposed = shape.ffn_hidden if " " in ours else 1, True
-        every = list(map(str, range(shape.experts))) if "*" in ours else ["*"]
-        endings = {".weight": "", ".bias": "_bias"} if is_fused else {kind: kind for kind in (".weight", ".bias", "")}
-        groups = [every] if is_fused else [[expert] for expert in every]
-        for layer, experts, (kind, ending) in product(range(depth if in_layer else 1), groups, endings.items()):
-            start = f"layers.{layer}." * in_layer
-            parts = [start + part.replace("*", expert) + kind for expert in experts for part in ours.split()]
-            if parts and parts[0] in regions:
-                name, found = theirs.format(layer).replace("*", experts[0]) + ending, [regions[one] for one in parts]
-                yield Stored(name, found, is_transposed and in_layer, blocks, shape.experts * is_fused)
+    for hf_name, ours in names.items():
+        yield from _entry_tensors(hf_name, ours, stored_as, shape, depth, regions)

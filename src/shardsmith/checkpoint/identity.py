@@ -16,25 +16,44 @@ Identity = dict[str, dict[str, Any]]
 
 WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
-_SAMPLED_BLOCKS, _BLOCK_BYTES = 16, 2**16
+_SAMPLED_BLOCKS = 16
+_BLOCK_BYTES = 2**16
+
+
+def _files_of(path: Path, patterns: tuple[str, ...]) -> list[Path]:
+    """Return the file itself, or a folder's files for the first pattern that matches any."""
+    if path.is_file():
+        return [path]
+    for pattern in patterns:
+        if files := sorted(path.glob(pattern)):
+            return files
+    return []
 
 
 def known_by_content(name: str | None, patterns: tuple[str, ...]) -> dict[str, Any] | None:
-    """A name on the hub, or a file or folder that may move. Of a large file, only some blocks are read."""
+    """Identify a name on the hub, or a file or folder that may move, by its name and a digest.
+
+    A name with no local files has no digest. Of a large file, only some blocks are read.
+    """
     if name is None:
         return None
-    path, digest = Path(name), hashlib.sha256()
-    files = [path] if path.is_file() else next(filter(None, (sorted(path.glob(one)) for one in patterns)), [])
+    digest = hashlib.sha256()
+    files = _files_of(Path(name), patterns)
     for file in files:
         with file.open("rb") as content:
-            for start in range(0, size := file.stat().st_size, max(_BLOCK_BYTES, size // _SAMPLED_BLOCKS)):
+            size = file.stat().st_size
+            for start in range(0, size, max(_BLOCK_BYTES, size // _SAMPLED_BLOCKS)):
                 content.seek(start)
                 digest.update(content.read(_BLOCK_BYTES))
     return {"name": name, "digest": digest.hexdigest()[:16] if files else None}
 
 
 def identify(config: Config) -> Identity:
-    """`model` must never change; `recipe` may, when the user says so; `kept` is only for the next start."""
+    """Return a run's identity, in three sections.
+
+    `model` must never change. `recipe` may change when the user says so. `kept` is not compared, and only informs the
+    next start.
+    """
     model = {f"model.{key}": value for key, value in Shape.of(config).plain().items()}
     model["model.from_hf"] = known_by_content(config.model.pretrained, WEIGHT_FILES)
     if config.model.positions != "learned":
@@ -60,26 +79,35 @@ def has_same_tokenizer(saved: Identity, config: Config) -> bool:
 
 
 def _is_named(value: Any) -> bool:
+    """Tell whether a value came from `known_by_content`."""
     return isinstance(value, dict) and "digest" in value
 
 
 def _is_same(old: Any, new: Any) -> bool:
+    """Compare two values of an identity. Files go by their digests, or without those by the ends of their paths."""
     if not _is_named(old) or not _is_named(new):
         return bool(old == new)
     if old["digest"] and new["digest"]:
         return bool(old["digest"] == new["digest"])
-    shorter, longer = sorted((Path(one["name"]).parts for one in (old, new)), key=len)
+    shorter, longer = sorted((Path(value["name"]).parts for value in (old, new)), key=len)
     return longer[len(longer) - len(shorter) :] == shorter
 
 
 def _differences(saved: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
-    """A key that came after the checkpoint had its default then."""
-    defaults, found = {f"model.{key}": value for key, value in Shape.defaults().items()}, {}
+    """Describe each key whose value has changed. A key that is newer than the checkpoint had its default then."""
+    defaults = {f"model.{key}": value for key, value in Shape.defaults().items()}
+    differences = {}
     for key, new in now.items():
-        if not _is_same(old := saved[key] if key in saved else defaults.get(key, default_of(key)), new):
-            old, new = (one["name"] if _is_named(one) else one for one in (old, new))
-            found[key] = f"{old} in the checkpoint, {new} now" if old != new else f"the files of {new} have changed"
-    return found
+        old = saved[key] if key in saved else defaults.get(key, default_of(key))
+        if _is_same(old, new):
+            continue
+        old_shown = old["name"] if _is_named(old) else old
+        new_shown = new["name"] if _is_named(new) else new
+        if old_shown != new_shown:
+            differences[key] = f"{old_shown} in the checkpoint, {new_shown} now"
+        else:
+            differences[key] = f"the files of {new_shown} have changed"
+    return differences
 
 
 def _listed(differences: dict[str, str]) -> list[str]:
@@ -87,6 +115,7 @@ def _listed(differences: dict[str, str]) -> list[str]:
 
 
 def check_model(saved: Identity, now: Identity, checkpoint: Path, ignored: Collection[str] = ()) -> None:
+    """Refuse a checkpoint whose model differs from the config's in any key that is not `ignored`."""
     model = {key: value for key, value in now["model"].items() if key not in ignored}
     if differences := _listed(_differences(saved["model"], model)):
         remedy = "Choose a new run.dir, or go on with the run's own config.yaml."
@@ -94,12 +123,13 @@ def check_model(saved: Identity, now: Identity, checkpoint: Path, ignored: Colle
 
 
 def recipe_changes(saved: Identity, now: Identity, checkpoint: Path) -> dict[str, str]:
+    """Describe each key of the recipe that has changed since the checkpoint. Refuse another model."""
     check_model(saved, now, checkpoint)
     return _differences(saved["model"] | saved["recipe"], now["recipe"])
 
 
 def allow(changes: dict[str, str], checkpoint: Path, allow_changes: bool) -> list[str]:
-    """Returns a line for each."""
+    """Return a line for each change of the recipe. Refuse the changes unless the user has allowed them."""
     if changes and not allow_changes:
         remedy = "Pass --allow-changes to go on with the new settings, or choose a new run.dir."
         raise InputError("\n".join([f"{checkpoint} was trained with other settings:", *_listed(changes), remedy]))

@@ -32,6 +32,8 @@ _ALLOWED = {
 
 
 class _MetadataUnpickler(pickle.Unpickler):
+    """An unpickler that builds only the classes that a checkpoint's metadata needs."""
+
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] == "pathlib" and name == "PosixPath":  # its module moves between Python releases
             return PurePosixPath
@@ -46,7 +48,10 @@ def read_metadata(path: Path) -> Metadata:
 
 
 class _Reader(dcp.FileSystemReader):
-    """PyTorch's reader would unpickle the metadata freely, and also any value that is not a tensor."""
+    """A reader that accepts only tensors, from files whose checksums were checked.
+
+    PyTorch's reader would unpickle the metadata freely, and also any value that is not a tensor.
+    """
 
     def __init__(self, folder: Path, checked_files: set[str]) -> None:
         super().__init__(folder)
@@ -68,14 +73,14 @@ class _Reader(dcp.FileSystemReader):
 
 
 def _gathered(faults: list[str]) -> list[str]:
-    """All ranks hear of any rank's fault."""
+    """Return the first fault of each rank, on all ranks."""
     gathered: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(gathered, faults[:1])
     return [fault for of_rank in gathered for fault in of_rank]
 
 
 def _file_faults(folder: Path, checksums: dict[str, str]) -> list[str]:
-    """The ranks share out the files."""
+    """Check a checkpoint's files, which the ranks share out, and return the faults on all ranks."""
     return _gathered(catalog.file_faults(folder, checksums, slice(dist.get_rank(), None, dist.get_world_size())))
 
 
@@ -85,7 +90,7 @@ def _raise_if(folder: Path, faults: list[str]) -> None:
 
 
 class Checkpoint:
-    """Every rank opens it, and then fills its own views."""
+    """A checkpoint whose files have been checked. Every rank opens it, and then fills its own views."""
 
     def __init__(self, root: Path, step: int) -> None:
         self._folder = catalog.step_folder(root, step)
@@ -94,8 +99,13 @@ class Checkpoint:
         self._reader = _Reader(self._folder, set(self.manifest["files"]))
 
     def fill(self, views: list[NamedView]) -> None:
-        """Each rank plans its own reads. `dcp.load` would send them all to rank 0, over a connection from each."""
-        planner, metadata, faults = RegionLoadPlanner([view.region for view in views]), self._reader.read_metadata(), []
+        """Copy the stored values into this rank's views.
+
+        Each rank plans its own reads. `dcp.load` would send them all to rank 0, over a connection from each.
+        """
+        planner = RegionLoadPlanner([view.region for view in views])
+        metadata = self._reader.read_metadata()
+        faults = []
         planner.set_up_planner({view.region.name: view.tensor for view in views}, metadata)
         self._reader.set_up_storage_reader(metadata, is_coordinator=False)
         try:

@@ -35,25 +35,30 @@ _FORMATS |= dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl")
 
 
 def _kept_config(folder: RunFolder) -> Path:
+    """Return the path at which the config of a version 1 run is kept."""
     return folder.checkpoints / "version-1.yaml"
 
 
 def keep_config(folder: RunFolder) -> None:
-    if (
-        folder.config.exists()
-        and not _kept_config(folder).exists()
-        and (steps := catalog.saved_steps(folder.checkpoints))
-    ):
-        with suppress(InputError):  # nothing resumes from a damaged one
-            if catalog.read_manifest(catalog.step_folder(folder.checkpoints, steps[0]))["format_version"] == 1:
-                write_atomically(_kept_config(folder), yaml.safe_dump(without_commands(read_file(folder.config))))
+    """Copy the run's config beside its checkpoints, once, if the oldest of them is of version 1."""
+    if not folder.config.exists() or _kept_config(folder).exists():
+        return
+    steps = catalog.saved_steps(folder.checkpoints)
+    if not steps:
+        return
+    with suppress(InputError):  # nothing resumes from a damaged checkpoint
+        oldest = catalog.read_manifest(catalog.step_folder(folder.checkpoints, steps[0]))
+        if oldest["format_version"] == 1:
+            write_atomically(_kept_config(folder), yaml.safe_dump(without_commands(read_file(folder.config))))
 
 
 def _its_config(folder: RunFolder, config: Config) -> Config:
+    """Return the best record of the version 1 run's settings: the kept config, the stored one, or today's."""
     return read_stored(folder, _kept_config(folder)) or read_stored(folder) or config
 
 
 def _file(path: Path) -> DataFile:
+    """Give a file the format that version 1 took from its suffix."""
     if path.suffix in (".bin", ".idx"):
         return DataFile(path.with_suffix(""), "indexed")
     name = Path(path.name.lower())
@@ -62,12 +67,15 @@ def _file(path: Path) -> DataFile:
 
 
 def _matches(data: DataSettings) -> list[Match]:
-    """Everything that an entry reached, as often as it did, and read as its suffix says."""
+    """List the data as version 1 did: every file that an entry reached, as often as it did."""
     matches = []
     for entry, weight, name in entries(data):
         path = Path(entry).expanduser()
         pattern = f"{glob.escape(str(path))}/**" if path.is_dir() else str(path)
-        if not (paths := pair_at(path) or [path] * path.is_file()):
+        paths = pair_at(path)
+        if not paths and path.is_file():
+            paths = [path]
+        if not paths:
             names = glob.glob(pattern, recursive=True) or glob.glob(f"{pattern}.idx", recursive=True)  # noqa: PTH207
             paths = [Path(name) for name in sorted(names) if Path(name).is_file()]
         if not paths:
@@ -77,7 +85,10 @@ def _matches(data: DataSettings) -> list[Match]:
 
 
 def _listings(then: DataSettings, now: DataSettings) -> Iterator[tuple[DataSettings, list[Match]]]:
-    """That the run may have had. Its data may have moved, or this start may change the mix, or both."""
+    """Yield each listing of files that the run may have had, with the settings that give it.
+
+    The run's data may have moved, or this start may change the mix, or both.
+    """
     moved = now.model_copy(update={"weights": then.weights}) if len(then.paths) == len(now.paths) else now
     for data in (then, moved, now):
         with suppress(InputError):
@@ -86,7 +97,7 @@ def _listings(then: DataSettings, now: DataSettings) -> Iterator[tuple[DataSetti
 
 
 def _formats(then: DataSettings, now: DataSettings) -> dict[str, str]:
-    """Of the files that are no longer taken, or no longer read in that way, unless they are listed."""
+    """Return `data.formats` for the files of version 1 that would now be left out or read in another way."""
     formats: dict[str, str] = {}
     for data, matches in _listings(then, now):
         for match in matches:
@@ -95,14 +106,16 @@ def _formats(then: DataSettings, now: DataSettings) -> dict[str, str]:
                 plain = data.model_copy(update={"formats": {}})
                 plain._unchecked = frozenset(folder_and_name(file.path) for file in match.files)
                 today = set(list_entry(match.entry, plain).files)
-            others = (file for file in match.files if file not in today)
-            formats |= {file.path.name + ".idx" * (file.format == "indexed"): file.format for file in others}
+            for file in match.files:
+                if file not in today:
+                    suffix = ".idx" if file.format == "indexed" else ""
+                    formats[file.path.name + suffix] = file.format
         break
     return formats
 
 
 def _reading_in_1(then: DataSettings, now: DataSettings) -> dict[str, Any]:
-    """Version 1 checked none of its files, and let transformers rebuild the tokenizer of its text."""
+    """Describe how version 1 read data: it checked no file, and let transformers rebuild the tokenizer."""
     _, matches = next(_listings(then, now), (then, []))
     files = [file for match in matches for file in match.files]
     return {
@@ -112,9 +125,11 @@ def _reading_in_1(then: DataSettings, now: DataSettings) -> dict[str, Any]:
 
 
 def upgraded(manifest: dict[str, Any], folder: RunFolder, config: Config) -> dict[str, Any]:
-    """All but the data order, for which the data must be opened."""
-    then, state = _its_config(folder, config), manifest["state"]
-    model, recipe = manifest["identity"]["model"], manifest["identity"]["recipe"]
+    """Bring a version 1 manifest up to version 2, except for the data order, for which the data must be opened."""
+    then = _its_config(folder, config)
+    state = manifest["state"]
+    model = manifest["identity"]["model"]
+    recipe = manifest["identity"]["recipe"]
     start = {"model.init_std": then.model.init_std, "model.residual_init_std": then.model.residual_init_std}
     start["model.from_hf"] = known_by_content(then.model.pretrained, WEIGHT_FILES)  # type: ignore[assignment]
     name = recipe["data.tokenizer"]
@@ -132,25 +147,33 @@ def upgraded(manifest: dict[str, Any], folder: RunFolder, config: Config) -> dic
 
 
 def data_order(manifest: dict[str, Any], folder: RunFolder, checkpoint: Path, config: Config) -> DataOrder:
-    """Of an upgraded manifest. If its data is gone, the order has no streams, and matches no mix."""
-    recipe, formats = manifest["identity"]["recipe"], manifest["identity"]["kept"]["data.formats"]
+    """Rebuild the data order of an upgraded manifest, from the listing that matches its fingerprint.
+
+    If the data is gone, the order has no streams, and matches no mix.
+    """
+    recipe = manifest["identity"]["recipe"]
+    formats = manifest["identity"]["kept"]["data.formats"]
     if recipe[_FINGERPRINT] == "synthetic":
         return DataOrder()
     fixed = {key: recipe[f"data.{key}"] for key in ("seq_len", "split", "eod_id", "special_tokens", "bos")}
     fixed |= {"formats": formats, "cache_dir": config.data.cache_dir, "synthetic": False}
     fixed["rebuild_tokenizer"] = manifest["identity"]["kept"]["data.rebuild_tokenizer"]
     train = {key: recipe[f"train.{key}"] for key in ("seed", "global_batch")}
-    stored, made_at = _its_config(folder, config), (checkpoint / catalog.MANIFEST).stat().st_mtime
+    stored = _its_config(folder, config)
+    made_at = (checkpoint / catalog.MANIFEST).stat().st_mtime
     listings = list(_listings(stored.data, config.data))
-    for data, matches in [*listings, *((data, _as_of(made_at, matches)) for data, matches in listings)]:
+    older_listings = [(data, _as_of(made_at, matches)) for data, matches in listings]
+    for data, matches in listings + older_listings:
         then = config.updated(data=dict(data) | fixed, train=train, run={"eval_batches": recipe["run.eval_batches"]})
         with suppress(InputError):
-            if fingerprint(sources := sources_of(matches, then)) == recipe[_FINGERPRINT]:
+            sources = sources_of(matches, then)
+            if fingerprint(sources) == recipe[_FINGERPRINT]:
                 order = plain_order(sources, then)
-                is_all = any(matches is whole for _, whole in listings)
-                order.mix = (
-                    mix_digest(reconcile_sources(sources_of(match_paths(then.data), then), order)) if is_all else "less"
-                )
+                if any(matches is whole for _, whole in listings):
+                    sources_today = sources_of(match_paths(then.data), then)
+                    order.mix = mix_digest(reconcile_sources(sources_today, order))
+                else:
+                    order.mix = "less"  # files have been added since, so no digest may match
                 return order
     if listings and listings[0][0] is stored.data:
         raise InputError(
@@ -162,9 +185,10 @@ def data_order(manifest: dict[str, Any], folder: RunFolder, checkpoint: Path, co
 
 
 def _as_of(time: float, matches: list[Match]) -> list[Match]:
-    """Without the files that have been added to a folder since."""
+    """Leave out of a listing the files that have been added to a folder since `time`."""
 
     def is_older(file: DataFile) -> bool:
-        return Path(f"{file.path}{'.bin' * (file.format == 'indexed')}").stat().st_mtime <= time
+        suffix = ".bin" if file.format == "indexed" else ""
+        return Path(f"{file.path}{suffix}").stat().st_mtime <= time
 
     return [match._replace(files=list(filter(is_older, match.files)) or match.files) for match in matches]

@@ -1,7 +1,7 @@
 """Hugging Face weights into any layout. Each rank maps one tensor at a time, and copies only its own region."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from shardsmith.architecture.shape import Shape
-from shardsmith.checkpoint.huggingface_names import stored_tensors
+from shardsmith.checkpoint.huggingface_names import Stored, stored_tensors
 from shardsmith.checkpoint.quantized import from_fp8, from_mxfp4
 from shardsmith.config.families.common import Json
 from shardsmith.errors import InputError, in_one_line
@@ -18,6 +18,7 @@ from shardsmith.huggingface.hub import read_json
 from shardsmith.huggingface.kinds import text_model
 from shardsmith.parallel.shards import NamedView
 
+_NAMES_SHOWN = 3  # in an error
 _EMBEDDINGS = ("wte", "embed_in", "embed_tokens")
 _NOT_NEEDED = re.compile(
     r""".*\.(attn|attention)\.(masked_)?bias | .*\.inv_freq  # buffers that old releases saved
@@ -29,11 +30,15 @@ _OF_QUANTIZED = re.compile("_(scale_inv|blocks|scales)$")
 
 
 def _plain_name(name: str) -> str:
-    """A file saved from the bare model lacks the first part, and the output layer has two spellings."""
+    """Reduce a tensor's name to the form that all files share.
+
+    A file saved from the bare model lacks the first part, and the output layer has two spellings.
+    """
     return re.sub(r"^((transformer|gpt_neox|model|language_model)\.)+", "", name).replace("embed_out.", "lm_head.")
 
 
 def _weight_files(folder: Path) -> list[Path]:
+    """List a folder's files of weights, preferring safetensors."""
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).is_file():
             return [folder / name]
@@ -50,6 +55,7 @@ def _map_tensor(path: Path, name: str) -> Tensor:
 
 
 def _readers(path: Path) -> dict[str, Callable[[], Tensor]]:
+    """Map the name of each tensor in a file to a function that reads it."""
     try:
         if path.suffix == ".bin":
             tensors = torch.load(path, "cpu", weights_only=True, mmap=True)
@@ -65,17 +71,21 @@ def _all_readers(folder: Path) -> dict[str, Callable[[], Tensor]]:
 
 
 def has_own_head(folder: Path) -> bool:
-    """Whether it stores an output layer that differs from its embedding, as transformers then keeps both."""
+    """Tell whether the files hold an output layer that differs from the embedding. transformers then keeps both."""
     readers = _all_readers(folder)
-    stored = [readers[name]() for name in (f"{one}.weight" for one in (*_EMBEDDINGS, "lm_head")) if name in readers]
+    names = [f"{module}.weight" for module in (*_EMBEDDINGS, "lm_head")]
+    stored = [readers[name]() for name in names if name in readers]
     return len(stored) == 2 and not torch.equal(stored[0], stored[1].to(stored[0].dtype))
 
 
 def prediction_layers_in(folder: Path) -> int:
+    """Count the multi-token prediction layers that a folder's files hold."""
     return sum(name.endswith(".eh_proj.weight") for name in _all_readers(folder))
 
 
 def _read(readers: dict[str, Callable[[], Tensor]], name: str, expert: int | None, quantization: Json) -> Tensor:
+    """Read a tensor, or one expert's part of it, and dequantize it if it is stored in MXFP4 or FP8."""
+
     def part(ending: str = "") -> Tensor:
         return readers[name + ending]() if expert is None else readers[name + ending]()[expert]
 
@@ -86,29 +96,48 @@ def _read(readers: dict[str, Callable[[], Tensor]], name: str, expert: int | Non
     return part()
 
 
+def _check_names(folder: Path, shape: Shape, held: set[str], expected: set[str]) -> None:
+    """Refuse files that lack some of the model's tensors, or hold tensors for which the model has no place."""
+    unused_depths = range(shape.prediction_layers, prediction_layers_in(folder))
+    unused_layers = tuple(f"layers.{shape.layers + depth}." for depth in unused_depths)
+    spare = {name for name in held - expected if not name.startswith(unused_layers)}
+    if shape.tied_embeddings:
+        spare.discard("lm_head.weight")
+    for names, fault in ((expected - held, "lacks"), (spare, "has weights that the model lacks:")):
+        if names:
+            more = ", ..." if len(names) > _NAMES_SHOWN else ""
+            raise InputError(f"{folder} {fault} {', '.join(sorted(names)[:_NAMES_SHOWN])}{more}.")
+
+
+def _expected_tensors(folder: Path, shape: Shape, hf_config: Json, names: Iterable[str]) -> dict[str, Stored]:
+    """Return the tensors that the model needs, by plain name, after checking them against the files' `names`."""
+    held = {_OF_QUANTIZED.sub("", name) for name in names if not _NOT_NEEDED.fullmatch(name)}
+    is_fused = any(name.endswith("experts.gate_up_proj") for name in held)
+    tensors = stored_tensors(text_model(hf_config)["model_type"], shape, is_fused)
+    expected = {_plain_name(stored.name): stored for stored in tensors}
+    _check_names(folder, shape, held, set(expected))
+    return expected
+
+
 @torch.no_grad()
 def load_pretrained(folder: Path, shape: Shape, views: list[NamedView]) -> None:
-    readers, stated = _all_readers(folder), read_json(folder / "config.json")
-    held = {_OF_QUANTIZED.sub("", name) for name in readers if not _NOT_NEEDED.fullmatch(name)}
-    is_fused = any(name.endswith("experts.gate_up_proj") for name in held)
-    expected = {_plain_name(one.name): one for one in stored_tensors(text_model(stated)["model_type"], shape, is_fused)}
-    unwanted = tuple(
-        f"layers.{shape.layers + k}." for k in range(shape.prediction_layers, prediction_layers_in(folder))
-    )
-    spare = {name for name in held - expected.keys() if not name.startswith(unwanted)}
-    spare -= {"lm_head.weight"} if shape.tied_embeddings else set()
-    for names, fault in ((expected.keys() - held, "lacks"), (spare, "has weights that the model lacks:")):
-        if names:
-            raise InputError(f"{folder} {fault} {', '.join(sorted(names)[:3])}{', ...' * (len(names) > 3)}.")
+    """Fill this rank's views from the weights in a Hugging Face folder."""
+    readers = _all_readers(folder)
+    hf_config = read_json(folder / "config.json")
+    expected = _expected_tensors(folder, shape, hf_config, readers)
+    places = {}  # our name: the file's tensor that holds it, and its index among that tensor's parts
+    for name, stored in expected.items():
+        for index, part in enumerate(stored.parts):
+            places[part.name] = name, index
 
-    homes = {part.name: (name, index) for name, one in expected.items() for index, part in enumerate(one.parts)}
     for region, target, _ in views:
-        if region.name not in homes:
+        if region.name not in places:
             raise InputError(f"{folder} has no weights for {region.name}.")
-        name, index = homes[region.name]
+        name, index = places[region.name]
         stored = expected[name]
         expert = index // stored.stacked if stored.experts else None
-        tensor = _read(readers, name, expert, stated.get("quantization_config") or {})
-        if tensor.shape != (needed := stored.shape[bool(stored.experts) :]):
+        tensor = _read(readers, name, expert, hf_config.get("quantization_config") or {})
+        needed = stored.shape[1:] if stored.experts else stored.shape
+        if tensor.shape != needed:
             raise InputError(f"{folder}: {name} is {tuple(tensor.shape)}, and the model needs {needed}.")
         target.copy_(stored.take(tensor, index)[region.slices])

@@ -25,7 +25,7 @@ def _chunk(region: Region) -> ChunkStorageMetadata:
 
 
 class RegionSavePlanner(DefaultSavePlanner):
-    """The state dict has each region's values under the region's name. All are written as fp32."""
+    """Plans the writing of regions, all as fp32. The state dict has each region's values under its name."""
 
     def __init__(self, regions: list[Region]) -> None:
         super().__init__(flatten_state_dict=False)
@@ -35,14 +35,18 @@ class RegionSavePlanner(DefaultSavePlanner):
     def create_local_plan(self) -> SavePlan:
         items = []
         for region in self._regions:
-            chunk, properties = _chunk(region), TensorProperties(torch.float32)
+            chunk = _chunk(region)
+            properties = TensorProperties(torch.float32)
             data = TensorWriteData(chunk, properties, torch.Size(region.shape))
             items.append(WriteItem(MetadataIndex(region.name, chunk.offsets), WriteItemType.SHARD, tensor_data=data))
         self.plan = SavePlan(items)
         return self.plan
 
     def own_metadata(self, plan: SavePlan) -> Metadata:
-        """Of this rank's regions alone. PyTorch's planner would refuse tensors that they do not fill."""
+        """Build the metadata of this rank's regions alone.
+
+        PyTorch's planner would refuse tensors that those regions do not fill.
+        """
         tensors: dict[str, Any] = {}
         for item in plan.items:
             data = item.tensor_data
@@ -51,7 +55,10 @@ class RegionSavePlanner(DefaultSavePlanner):
         return Metadata(tensors)
 
     def lookup_object(self, index: MetadataIndex) -> torch.Tensor:
-        """The writer asks for a tensor once it has written the last, but would hold on to them all."""
+        """Return a region's values in fp32, and free the fp32 copy of the region before.
+
+        The writer asks for a tensor once it has written the last, but would hold on to them all.
+        """
         if self._widened is not None:
             self._widened.untyped_storage().resize_(0)
         tensor = self.state_dict[index.fqn]
@@ -60,6 +67,8 @@ class RegionSavePlanner(DefaultSavePlanner):
 
 
 class RegionLoadPlanner(DefaultLoadPlanner):
+    """Plans the reading of regions from whichever stored chunks overlap them."""
+
     def __init__(self, regions: list[Region]) -> None:
         super().__init__(flatten_state_dict=False)
         self._regions = regions

@@ -38,9 +38,13 @@ _STANDBY_POLL_SECONDS = 1.0  # all ranks do this one
 
 
 class _Save:
+    """One save in progress: the host's copy of the regions that this rank owns, and the manifest's contents."""
+
     def __init__(self, number: int, views: list[NamedView], contents: dict[str, Any]) -> None:
         owned = [view for view in views if view.owned]
-        self.number, self.contents, self.step = number, contents, contents["state"]["step"]
+        self.number = number
+        self.contents = contents
+        self.step = contents["state"]["step"]
         self.planner = RegionSavePlanner([view.region for view in owned])
         self.planner.set_up_planner({view.region.name: to_host(view.tensor) for view in owned})
         self.retention: Future[tuple[int | None, int]] = Future()
@@ -48,33 +52,45 @@ class _Save:
 
 
 class Saver:
-    """Every rank makes the same calls. One save is in flight at a time."""
+    """Writes a run's checkpoints in the background.
+
+    Every rank makes the same calls. One save is in flight at a time.
+    """
 
     def __init__(self, root: Path, run: RunSettings) -> None:
-        self._root, self._run = root, run
-        self._rank, self._num_ranks, self._numbers = dist.get_rank(), dist.get_world_size(), itertools.count()
-        # A launcher that restarts its ranks may keep its store.
-        dist.broadcast_object_list(start := [os.urandom(8).hex()])
-        self._store = dist.PrefixStore(f"saves/{start[0]}", dist.distributed_c10d._get_default_store())
+        self._root = root
+        self._run = run
+        self._rank = dist.get_rank()
+        self._num_ranks = dist.get_world_size()
+        self._numbers = itertools.count()
+        # A launcher that restarts its ranks may keep its store, so each start has its own prefix there.
+        start_id = [os.urandom(8).hex()]
+        dist.broadcast_object_list(start_id)
+        self._store = dist.PrefixStore(f"saves/{start_id[0]}", dist.distributed_c10d._get_default_store())
         self._in_flight: _Save | None = None
 
     def save(self, views: list[NamedView], contents: dict[str, Any]) -> None:
-        """`contents` are the manifest's. A call of `retain` must follow."""
+        """Start saving the views, with `contents` in the manifest. A call of `retain` must follow."""
         self.wait()
         self._in_flight = _Save(next(self._numbers), views, contents)
         _in_background(self._write, self._in_flight)
 
     def retain(self, safe_step: int | None, healthy_step: int) -> None:
-        """Lets the save in flight end by deleting old checkpoints. The arguments are `catalog.remove_old`'s."""
+        """Let the save in flight end by deleting old checkpoints. The arguments are those of `catalog.remove_old`."""
         if self._in_flight and not self._in_flight.retention.done():
             self._in_flight.retention.set_result((safe_step, healthy_step))
 
     def wait(self) -> str | None:
-        """On rank 0, returns the name of a tensor that was not finite, if that kept the last save from being made."""
-        save, self._in_flight = self._in_flight, None
+        """Wait for the save in flight.
+
+        On rank 0, return the name of a tensor that was not finite, if that kept the save from being made.
+        """
+        save = self._in_flight
+        self._in_flight = None
         return save.done.result() if save else None
 
     def raise_if_failed(self) -> None:
+        """Raise the error of a save that has already failed, without waiting for one that is still running."""
         if self._in_flight and self._in_flight.done.done():
             self.wait()
 
@@ -82,11 +98,16 @@ class Saver:
     def standing_by(
         self, views: list[NamedView], contents: dict[str, Any], before: Callable[[], object]
     ) -> Iterator[None]:
-        """Saves if the work inside fails on any rank. Threads do it, as the others may be stuck in a collective."""
+        """Save the views if the work inside fails on any rank, calling `before` first.
+
+        Threads do the saving, since the other ranks may be stuck in a collective.
+        """
         self.wait()
-        save, is_over = _Save(next(self._numbers), views, contents), threading.Event()
+        save = _Save(next(self._numbers), views, contents)
+        is_over = threading.Event()
         save.retention.cancel()
-        failed, saved = f"{save.number}/failed", f"{save.number}/saved"
+        failed = f"{save.number}/failed"
+        saved = f"{save.number}/saved"
 
         def watch() -> None:
             while not is_over.wait(_STANDBY_POLL_SECONDS):
@@ -107,7 +128,9 @@ class Saver:
             is_over.set()
 
     def _write(self, save: _Save) -> None:
-        partial, final = (path(self._root, save.step) for path in (catalog.partial_folder, catalog.step_folder))
+        """Write this rank's files and report them in the store. Rank 0 then completes the checkpoint."""
+        partial = catalog.partial_folder(self._root, save.step)
+        final = catalog.step_folder(self._root, save.step)
         try:
             tensors = save.planner.state_dict.items()
             part = {"not finite": next((name for name, tensor in tensors if not tensor.isfinite().all()), None)}
@@ -122,7 +145,11 @@ class Saver:
             save.done.set_exception(RunError(f"Could not save {final}: {cause}. Older checkpoints are intact."))
 
     def _complete(self, save: _Save, partial: Path, final: Path) -> str | None:
-        """A rank that fails ends the run itself."""
+        """Wait for every rank's files, write the manifest, and give the folder its final name.
+
+        If a tensor is not finite, delete the folder and return that tensor's name. A rank that fails ends the run
+        itself, so this wait needs no timeout.
+        """
         keys = [f"{save.number}/{rank}" for rank in range(self._num_ranks)]
         parts = [json.loads(self._await(key)) for key in keys]
         for key in keys:
@@ -144,18 +171,22 @@ class Saver:
         return None
 
     def _await(self, key: str) -> bytes:
+        """Wait until a key is in the store, and return its value."""
         while not self._store.check([key]):
             time.sleep(_POLL_SECONDS)
         return self._store.get(key)
 
 
 def _in_background(work: Callable[..., object], *arguments: object) -> None:
-    """A daemon, or a rank 0 that has failed would wait at its exit for ranks that are gone."""
+    """Run `work` in a daemon thread.
+
+    With any other, a rank 0 that has failed would wait at its exit for ranks that are gone.
+    """
     threading.Thread(target=work, args=arguments, name="checkpoint", daemon=True).start()
 
 
 def _why_unwritable(folder: Path) -> str | None:
-    """PyTorch's writer loses the system's error, so this asks again."""
+    """Try a write to the folder, and describe the system's error, if any. PyTorch's writer loses that error."""
     try:
         with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
             for _ in range(2):  # the first may be cut short without an error
@@ -167,7 +198,7 @@ def _why_unwritable(folder: Path) -> str | None:
 
 
 def _write_part(folder: Path, planner: RegionSavePlanner, rank: int) -> dict[str, str]:
-    """A rank's tensors, and metadata that lists only those. Returns the checksums of the former."""
+    """Write a rank's tensors, and metadata that lists only those. Return the checksums of the tensors' files."""
     writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)  # 0: the tensors are on the host already
     writer.set_up_storage_writer(rank == 0, rank=rank, use_collectives=False)
     plan = writer.prepare_local_plan(planner.create_local_plan())
@@ -176,11 +207,12 @@ def _write_part(folder: Path, planner: RegionSavePlanner, rank: int) -> dict[str
     finally:
         planner.state_dict.clear()
     writer.finish(planner.own_metadata(plan), [results])
-    return {name: catalog.checksum(folder / name) for name in {one.storage_data.relative_path for one in results}}
+    names = {result.storage_data.relative_path for result in results}
+    return {name: catalog.checksum(folder / name) for name in names}
 
 
 def _merge_metadata(folder: Path, num_ranks: int) -> dict[str, str]:
-    """Into the one file that a checkpoint has. Returns its checksum."""
+    """Merge the ranks' metadata into the one file that a checkpoint has. Return that file's name and checksum."""
     whole = read_metadata(folder / "__0.metadata")
     for rank in range(1, num_ranks):
         part = read_metadata(folder / f"__{rank}.metadata")
@@ -192,7 +224,8 @@ def _merge_metadata(folder: Path, num_ranks: int) -> dict[str, str]:
         assert isinstance(tensor, dcp.TensorStorageMetadata)
         assert sum(math.prod(chunk.sizes) for chunk in tensor.chunks) == math.prod(tensor.size), f"{name} is not whole"
     whole.storage_meta = None  # the folder's passing name
-    with (path := folder / ".metadata").open("wb") as file:
+    path = folder / ".metadata"
+    with path.open("wb") as file:
         pickle.dump(whole, file)
         file.flush()
         os.fsync(file.fileno())
