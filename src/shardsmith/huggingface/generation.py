@@ -11,26 +11,46 @@ _TOKENS = ("bos_token", "eos_token", "pad_token")
 
 
 def token_ids(source: Path) -> Json:
+    """Return the ids of the start, end and padding tokens that a model's config.json states."""
     stated = read_json(source / "config.json")
     return {key: stated[key] for key in (f"{name}_id" for name in _TOKENS) if key in stated}
 
 
 def also_ending_at(settings: Json, eod_id: int | None) -> Json:
-    """The model has now learnt to end a document with this id."""
-    ends = [] if (given := settings.get("eos_token_id")) is None else given if isinstance(given, list) else [given]
-    return settings if eod_id in (None, *ends) else settings | {"eos_token_id": [*ends, eod_id] if ends else eod_id}
+    """Add `eod_id` to the ids that end generation, since the model has now learnt to end a document with it."""
+    end_ids = settings.get("eos_token_id")
+    if end_ids is None:
+        end_ids = []
+    elif not isinstance(end_ids, list):
+        end_ids = [end_ids]
+    if eod_id is None or eod_id in end_ids:
+        return settings
+    return settings | {"eos_token_id": [*end_ids, eod_id] if end_ids else eod_id}
 
 
 def carry_over(source: Path, output: Path, eod_id: int | None) -> None:
-    """A tokenizer that the run named by its file alone has no chat template, and no names for its special tokens."""
+    """Copy a published model's generation settings, chat template and special tokens' names into an export.
+
+    A tokenizer that the run named by its file alone has no chat template, and no names for its special tokens.
+    """
     if (path := source / "generation_config.json").is_file():
         (output / path.name).write_text(json.dumps(also_ending_at(read_json(path), eod_id), indent=2))
     template = output / "chat_template.jinja"
     if (source / template.name).is_file() and not template.exists():
         shutil.copyfile(source / template.name, template)
     if (path := source / "tokenizer_config.json").is_file() and (output / "tokenizer.json").is_file():
-        theirs, ours = read_json(path), read_json(output / path.name)
-        known = [token["content"] for token in read_json(output / "tokenizer.json")["added_tokens"]]
-        names = [name for name in _TOKENS if theirs.get(name) in known] + ["chat_template"] * (not template.exists())
-        ours |= {name: theirs[name] for name in names if theirs.get(name) and not ours.get(name)}
-        (output / path.name).write_text(json.dumps(ours, indent=2))
+        _complete_tokenizer_config(read_json(path), output, needs_template=not template.exists())
+
+
+def _complete_tokenizer_config(published: Json, output: Path, needs_template: bool) -> None:
+    """Fill the gaps of an export's tokenizer_config.json, naming only special tokens that its tokenizer has."""
+    path = output / "tokenizer_config.json"
+    exported = read_json(path)
+    added_tokens = [token["content"] for token in read_json(output / "tokenizer.json")["added_tokens"]]
+    names = [name for name in _TOKENS if published.get(name) in added_tokens]
+    if needs_template:
+        names.append("chat_template")
+    for name in names:
+        if published.get(name) and not exported.get(name):
+            exported[name] = published[name]
+    path.write_text(json.dumps(exported, indent=2))

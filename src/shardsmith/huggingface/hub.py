@@ -31,7 +31,10 @@ def download(name: str, patterns: list[str]) -> Path:
     repository, at, revision = name.partition("@")
     if at and not revision:
         raise InputError(f"{name!r} names no revision after its @. Add a branch, a tag or a commit, or remove the @.")
-    (disable_progress_bars if patterns == ["config.json"] else enable_progress_bars)()
+    if patterns == ["config.json"]:
+        disable_progress_bars()
+    else:
+        enable_progress_bars()
     try:
         return Path(snapshot_download(repository, revision=revision or None, allow_patterns=patterns))
     except Exception as error:  # the hub's client and its HTTP library have many
@@ -65,9 +68,10 @@ def tokenizer_for_others(name: str) -> str:
 
 
 def fetch_weights(name: str) -> Path:
-    """A local folder with the model's config and weights."""
-    stated = read_json((Path(name) if Path(name).is_dir() else download(name, ["config.json"])) / "config.json")
-    if (method := (stated.get("quantization_config") or {"quant_method": "fp8"}).get("quant_method")) not in _CONVERTED:
+    """Return a local folder with the model's config and weights, downloading them if need be."""
+    folder = Path(name) if Path(name).is_dir() else download(name, ["config.json"])
+    quantization = read_json(folder / "config.json").get("quantization_config")
+    if quantization and (method := quantization.get("quant_method")) not in _CONVERTED:
         remedy = "Name its unquantized weights, or set model.load_weights=false."
         raise InputError(
             f"{name} is quantized by {method}, and only {' and '.join(_CONVERTED)} are converted. {remedy}"
@@ -79,6 +83,7 @@ def fetch_weights(name: str) -> Path:
 
 
 def read_json(path: Path) -> Json:
+    """Read a file that must hold a JSON object."""
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -89,7 +94,7 @@ def read_json(path: Path) -> Json:
 
 
 def keep_settings(source: Path, folder: Path) -> None:
-    """What an export needs of the model that a run started from, which may be gone by then."""
+    """Copy into `folder` what an export needs of the model that a run started from, which may be gone by then."""
     for name in SETTINGS_FILES:
         (folder / name).unlink(missing_ok=True)
         if (source / name).is_file():

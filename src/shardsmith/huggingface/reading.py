@@ -5,7 +5,7 @@ from pathlib import Path
 
 from shardsmith.architecture.parts import GATED
 from shardsmith.config.families import FAMILIES, find_model_type
-from shardsmith.config.families.common import Json
+from shardsmith.config.families.common import Json, ModelType
 from shardsmith.config.model import LAYER_LISTS, ModelSettings
 from shardsmith.config.settings import describe_setting
 from shardsmith.config.validation import Draft
@@ -24,7 +24,7 @@ _OFF_WHEN_NULL |= set(LAYER_LISTS)
 
 
 def _at_depth(chosen: list[int], layers: int, depth: int) -> list[int]:
-    """Those layers, in a model of another depth. A pattern that repeats goes on."""
+    """Carry a choice among `layers` layers over to a model of `depth` layers. A pattern that repeats goes on."""
     is_in = [index in chosen for index in range(layers)]
     period = next((step for step in range(1, layers // 2 + 1) if is_in[step:] == is_in[:-step]), None)
     return [index for index in range(depth) if (index % period if period else index) in chosen]
@@ -40,101 +40,163 @@ def published_model(name: str, is_scaled: bool = True) -> Json:
     except InputError as error:
         raise InputError(f"model.from_hf = {error}") from None
     try:
-        found = model_of(theirs := read_json(path))
+        hf_config = read_json(path)
+        published = model_of(hf_config)
         if not is_scaled:  # DeepSeek's also scales the scores
-            unscaled = theirs | dict.fromkeys(["rope_scaling", "rope_parameters"])
-            found["attention_scale"] = model_of(unscaled)["attention_scale"]
+            unscaled = hf_config | dict.fromkeys(["rope_scaling", "rope_parameters"])
+            published["attention_scale"] = model_of(unscaled)["attention_scale"]
     except (ValueError, TypeError, KeyError, AttributeError, IndexError, ZeroDivisionError) as error:
         raise InputError(f"model.from_hf = {name!r} cannot be used: {error} ({path}).") from None
-    return found
+    return published
+
+
+def _check_fits_weights(name: str, published: Json, stated: Json, origins: dict[str, str]) -> None:
+    """Refuse a setting of the user's with which the published weights could not be loaded."""
+    for key in sorted(published.keys() & stated.keys() - FREE_TO_CHANGE):
+        if stated[key] != published[key] and (stated[key], published[key]) != (None, []):
+            problem = f"does not fit the weights of {name}, which have {published[key]}."
+            remedy = "Remove it, or set model.load_weights=false."
+            raise InputError(describe_setting(f"model.{key}", stated[key], origins, f"{problem} {remedy}"))
 
 
 def with_pretrained_shape(draft: Draft) -> Draft:
-    """Puts the settings of `model.from_hf` under the user's own. A run's resolved config has all, and needs no hub."""
-    given = draft.values.get("model")
-    if not isinstance(given, dict) or not isinstance(name := given.get("from_hf"), str):
+    """Put the settings of `model.from_hf` under the user's own.
+
+    A run's resolved config has them all already, and needs no hub.
+    """
+    stated = draft.values.get("model")
+    if not isinstance(stated, dict) or not isinstance(name := stated.get("from_hf"), str):
         return draft
-    if given.keys() >= _IN_EVERY_RESOLVED:
+    if stated.keys() >= _IN_EVERY_RESOLVED:
         return draft
     data = draft.values.setdefault("data", {})
-    found = published_model(name, is_scaled=given.get("rotary_scaling", True) is not None)
-    given = {key: value for key, value in given.items() if value is not None or key in _OFF_WHEN_NULL}
-    for key in sorted(found.keys() & given.keys() - FREE_TO_CHANGE) if given.get("load_weights", True) else []:
-        if given[key] != found[key] and (given[key], found[key]) != (None, []):
-            problem = f"does not fit the weights of {name}, which have {found[key]}."
-            remedy = "Remove it, or set model.load_weights=false."
-            raise InputError(describe_setting(f"model.{key}", given[key], draft.origins, f"{problem} {remedy}"))
-    if isinstance(depth := given.get("layers"), int) and depth <= MAX_LAYERS:
-        found |= {key: _at_depth(found[key], found["layers"], depth) for key in LAYER_LISTS}
-    draft.values["model"] = found | given
+    published = published_model(name, is_scaled=stated.get("rotary_scaling", True) is not None)
+    stated = {key: value for key, value in stated.items() if value is not None or key in _OFF_WHEN_NULL}
+    if stated.get("load_weights", True):
+        _check_fits_weights(name, published, stated, draft.origins)
+    if isinstance(depth := stated.get("layers"), int) and depth <= MAX_LAYERS:
+        published |= {key: _at_depth(published[key], published["layers"], depth) for key in LAYER_LISTS}
+    draft.values["model"] = published | stated
     if isinstance(data, dict):
         data.setdefault("tokenizer", name)
-    draft.origins = {f"model.{key}": f"{name}/config.json" for key in found} | draft.origins
+    draft.origins = {f"model.{key}": f"{name}/config.json" for key in published} | draft.origins
     return draft
 
 
-def model_of(theirs: Json) -> Json:
-    """A value for every key of our `model` section that decides what the weights compute."""
-    family, kind = find_model_type((theirs := text_model(theirs)).get("model_type", ""))
+def model_of(hf_config: Json) -> Json:
+    """Read from a config.json a value for every key of our `model` section that decides what the weights compute."""
+    hf_config = text_model(hf_config)
+    family, model_type = find_model_type(hf_config.get("model_type", ""))
     for name, only in ONLY.items():
-        if theirs.get(name) not in (None, only):
+        if hf_config.get(name) not in (None, only):
             raise ValueError(f"it sets {name}, which our model lacks")
 
-    model = {key: field.default for key, field in ModelSettings.model_fields.items() if key not in FREE_TO_CHANGE}
-    model = {key: [] if value == () else value for key, value in model.items()}
-    model |= FAMILIES[family].preset | {"family": family}
+    model = _family_defaults(family)
     is_gated = model["activation"] in GATED
-    model |= {key: theirs.get(name, default) for key, (name, default) in kind.keys.items()}
-    if "experts" in kind.keys:
-        model["experts"] = theirs.get("num_local_experts", model["experts"])
-    if kind.name == "gpt2":
-        model["ffn_hidden"] = model["ffn_hidden"] or 4 * model["hidden"]
-    for key in ("layers", "hidden", "heads", "vocab", "ffn_hidden"):
-        if not isinstance(model[key], int):
-            raise ValueError(f"it gives no whole number for {kind.keys[key][0]}")
-    model |= kind.read(theirs, model)
+    model |= _mapped_keys(hf_config, model_type)
+    _check_sizes(model, model_type)
+    model |= model_type.read(hf_config, model)
     if len(model["dense_layers"]) == model["layers"]:
         model |= {"experts": 0, "top_k": 0, "ffn_hidden": model["dense_ffn_hidden"], "dense_layers": []}
     model["kv_heads"] = model["kv_heads"] or model["heads"]
     model["head_dim"] = model["head_dim"] or model["hidden"] // model["heads"]
-    if "activation" in kind.keys:
-        named = [ours for ours, names in ACTIVATIONS.items() if model["activation"] in names]
-        if not (fitting := [ours for ours in named if (ours in GATED) == is_gated]):
-            raise ValueError(f"our model lacks its activation, {model['activation']}")
-        model["activation"] = fitting[0]
-    rotary = _rotary_of(theirs, model, "rotary_fraction" in kind.keys) if "rotary_base" in kind.keys else {}
-    return model | rotary
+    if "activation" in model_type.keys:
+        model["activation"] = _activation_of(model["activation"], is_gated)
+    if "rotary_base" in model_type.keys:
+        model |= _rotary_of(hf_config, model, has_fraction="rotary_fraction" in model_type.keys)
+    return model
 
 
-def _rotary_of(theirs: Json, model: Json, has_fraction: bool) -> Json:
-    """As transformers 5 gathers under `rope_parameters` what 4 spread over several keys."""
-    by_kind, rope = theirs.get("rope_parameters") or {}, theirs.get("rope_scaling") or {}
-    in_window = by_kind.get("sliding_attention")
-    rope = (by_kind.get("full_attention") or {}) | rope if in_window else rope or by_kind
-    positions, found = model["max_positions"], {"rotary_base": rope.get("rope_theta", model["rotary_base"])}
-    if in_window and in_window.get("rope_type", "default") == "default":
-        found["window_rotary_base"] = in_window.get("rope_theta", model.get("window_rotary_base"))
-    elif in_window and in_window != rope:
-        raise ValueError("our model lacks a rotary scaling of their own for the layers with a window")
-    elif in_window:
-        found["window_rotary_base"] = None
+def _family_defaults(family: str) -> Json:
+    """Return a family's preset, over the defaults of the keys that pretrained weights fix."""
+    model = {key: field.default for key, field in ModelSettings.model_fields.items() if key not in FREE_TO_CHANGE}
+    model = {key: [] if value == () else value for key, value in model.items()}
+    return model | FAMILIES[family].preset | {"family": family}
+
+
+def _mapped_keys(hf_config: Json, model_type: ModelType) -> Json:
+    """Read the settings that have a key of their own in a config.json."""
+    model: Json = {key: hf_config.get(name, default) for key, (name, default) in model_type.keys.items()}
+    if "experts" in model_type.keys:
+        model["experts"] = hf_config.get("num_local_experts", model["experts"])
+    if model_type.name == "gpt2":
+        model["ffn_hidden"] = model["ffn_hidden"] or 4 * model["hidden"]
+    return model
+
+
+def _check_sizes(model: Json, model_type: ModelType) -> None:
+    for key in ("layers", "hidden", "heads", "vocab", "ffn_hidden"):
+        if not isinstance(model[key], int):
+            raise ValueError(f"it gives no whole number for {model_type.keys[key][0]}")
+
+
+def _activation_of(hf_name: str, is_gated: bool) -> str:
+    """Return our name for an activation. Hugging Face's name does not tell whether the MLP has a gate."""
+    for activation, hf_names in ACTIVATIONS.items():
+        if hf_name in hf_names and (activation in GATED) == is_gated:
+            return activation
+    raise ValueError(f"our model lacks its activation, {hf_name}")
+
+
+def _rotary_of(hf_config: Json, model: Json, has_fraction: bool) -> Json:
+    """Read the rotary settings. transformers 5 gathers under `rope_parameters` what 4 spread over several keys."""
+    parameters = hf_config.get("rope_parameters") or {}
+    rope = hf_config.get("rope_scaling") or {}
+    window_rope = parameters.get("sliding_attention")
+    if window_rope:
+        rope = (parameters.get("full_attention") or {}) | rope
+    elif not rope:
+        rope = parameters
+
+    positions = model["max_positions"]
+    rotary = {"rotary_base": rope.get("rope_theta", model["rotary_base"])}
+    if window_rope:
+        rotary["window_rotary_base"] = _window_base(window_rope, rope, model)
     if has_fraction:
-        found["rotary_fraction"] = rope.get("partial_rotary_factor", model["rotary_fraction"])
-    if (style := rope.get("rope_type", rope.get("type", "default"))) == "default":
-        return found
-    is_partial = not has_fraction and (theirs | rope).get("partial_rotary_factor") not in (None, 1)
+        rotary["rotary_fraction"] = rope.get("partial_rotary_factor", model["rotary_fraction"])
+    style = rope.get("rope_type", rope.get("type", "default"))
+    if style == "default":
+        return rotary
+    is_partial = not has_fraction and (hf_config | rope).get("partial_rotary_factor") not in (None, 1)
     if style not in ("linear", "dynamic", *BAND) or is_partial:
         raise ValueError(f"our model lacks its kind of rotary scaling ({style})")
-    scaling = {"type": style, "factor": rope.get("factor")}
-    if style != "linear":
-        stated = theirs.get(name := "original_max_position_embeddings", rope.get(name)) if style in BAND else None
-        scaling["original_positions"] = stated or positions
+    return rotary | {"rotary_scaling": _scaling_of(hf_config, rope, style, positions)}
+
+
+def _window_base(window_rope: Json, rope: Json, model: Json) -> float | None:
+    """Return the rotary base of the layers with a window, or None if they are scaled as the other layers are."""
+    if window_rope.get("rope_type", "default") == "default":
+        return window_rope.get("rope_theta", model.get("window_rotary_base"))
+    if window_rope != rope:
+        raise ValueError("our model lacks a rotary scaling of their own for the layers with a window")
+    return None
+
+
+def _scaling_of(hf_config: Json, rope: Json, style: str, positions: int) -> Json:
+    """Read `model.rotary_scaling`, leaving out the keys that have their defaults."""
+    scaling: Json = {"type": style, "factor": rope.get("factor")}
+    if style in BAND:
+        name = "original_max_position_embeddings"
+        scaling["original_positions"] = hf_config.get(name, rope.get(name)) or positions
+    elif style == "dynamic":
+        scaling["original_positions"] = positions
     if style == "yarn":
-        factor = scaling["factor"] = rope.get("factor") or positions / scaling["original_positions"]
-        scales = [
-            1 + 0.1 * rope[key] * math.log(max(1, factor)) for key in ("mscale", "mscale_all_dim") if rope.get(key)
-        ]
-        scaling["attention_factor"] = rope.get("attention_factor") or (scales[0] / scales[1] if scales[1:] else None)
-    scaling |= dict(zip(["slow_turns", "fast_turns"], map(rope.get, BAND.get(style, ())), strict=False))
+        scaling["factor"] = rope.get("factor") or positions / scaling["original_positions"]
+        scaling["attention_factor"] = _yarn_attention_factor(rope, scaling["factor"])
+    if style in BAND:
+        slow_name, fast_name = BAND[style]
+        scaling["slow_turns"] = rope.get(slow_name)
+        scaling["fast_turns"] = rope.get(fast_name)
     scaling = {key: value for key, value in scaling.items() if value}
-    return found | {"rotary_scaling": scaling | ({} if rope.get("truncate", True) else {"truncate": False})}
+    if not rope.get("truncate", True):
+        scaling["truncate"] = False
+    return scaling
+
+
+def _yarn_attention_factor(rope: Json, factor: float) -> float | None:
+    """Return YaRN's factor on queries and keys: as stated, or as the ratio of DeepSeek's two scales, or else None."""
+    weights = [rope[key] for key in ("mscale", "mscale_all_dim") if rope.get(key)]
+    scales = [1 + 0.1 * weight * math.log(max(1, factor)) for weight in weights]
+    if rope.get("attention_factor"):
+        return rope["attention_factor"]
+    return scales[0] / scales[1] if len(scales) == 2 else None

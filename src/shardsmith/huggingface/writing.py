@@ -11,56 +11,77 @@ from shardsmith.huggingface.reading import model_of
 
 
 def _rope_scaling(scaling: RotaryScaling) -> Json:
+    """Write `model.rotary_scaling` as a config.json's `rope_scaling`."""
     rope: Json = {"rope_type": scaling.type, "factor": scaling.factor}
     if scaling.type in BAND:
         rope |= dict(zip(BAND[scaling.type], scaling.band, strict=True))
         rope["original_max_position_embeddings"] = scaling.original_positions
-    rope |= {} if scaling.truncate else {"truncate": False}
-    return rope | ({"attention_factor": scaling.attention_factor} if scaling.attention_factor else {})
+    if not scaling.truncate:
+        rope["truncate"] = False
+    if scaling.attention_factor:
+        rope["attention_factor"] = scaling.attention_factor
+    return rope
 
 
-def _written_as(kind: ModelType, shape: Shape) -> Json:
-    """With transformers 4's keys, which 5 and other programs read as well."""
+def _written_as(model_type: ModelType, shape: Shape) -> Json:
+    """Write a config.json of this model type, with transformers 4's keys, which 5 and other programs read as well."""
     scaling = shape.rotary_scaling
     values = shape.plain() | {"activation": ACTIVATIONS.get(shape.activation, [None])[0]}
     values["max_positions"] = max(shape.max_positions, shape.seq_len)
     if scaling and scaling.type == "dynamic":  # which takes this key for the original context
         values["max_positions"] = scaling.original_positions
-    theirs: Json = {"model_type": kind.name, "architectures": [kind.architecture]}
-    theirs |= {name: values[key] for key, (name, _) in kind.keys.items()}
-    if kind.name == "gpt2":
-        return theirs | {"embd_pdrop": shape.dropout}
-    own = kind.write(values)
-    rope = scaling and _rope_scaling(scaling) | own.get("rope_scaling", {})
-    return theirs | own | {"rope_theta": shape.rotary_base, "rope_scaling": rope}
+    hf_config: Json = {"model_type": model_type.name, "architectures": [model_type.architecture]}
+    hf_config |= {name: values[key] for key, (name, _) in model_type.keys.items()}
+    if model_type.name == "gpt2":
+        return hf_config | {"embd_pdrop": shape.dropout}
+    family_keys = model_type.write(values)
+    rope = None
+    if scaling:
+        rope = _rope_scaling(scaling) | family_keys.get("rope_scaling", {})
+    return hf_config | family_keys | {"rope_theta": shape.rotary_base, "rope_scaling": rope}
 
 
 def _computed(shape: Shape) -> Json:
-    """What decides its logits, in one form where there are several."""
+    """Return the settings that decide a model's logits, in one form where there are several."""
     values = {key: value for key, value in shape.plain().items() if key not in FREE_TO_CHANGE}
-    values |= {"window": shape.window, "attention_scale": float(f"{shape.attention_scale or shape.head_dim**-0.5:.9g}")}
-    in_window = (
-        (shape.window_rotary_base, None) if shape.window_rotary_base else (shape.rotary_base, shape.rotary_scaling)
-    )
-    values["window_rotary_base"] = shape.window and (in_window[0], bool(in_window[1]))
-    unused = ["rotary_fraction"] * (shape.positions == "learned") + ["normalize_top_k"] * (not shape.experts)
-    return {key: value for key, value in values.items() if key not in unused}
+    values["window"] = shape.window
+    attention_scale = shape.attention_scale or shape.head_dim**-0.5
+    values["attention_scale"] = float(f"{attention_scale:.9g}")
+    # For the layers with a window: their base, and whether they are scaled.
+    if not shape.window:
+        values["window_rotary_base"] = shape.window
+    elif shape.window_rotary_base:
+        values["window_rotary_base"] = (shape.window_rotary_base, False)
+    else:
+        values["window_rotary_base"] = (shape.rotary_base, bool(shape.rotary_scaling))
+    if shape.positions == "learned":
+        values.pop("rotary_fraction", None)
+    if not shape.experts:
+        values.pop("normalize_top_k", None)
+    return values
 
 
 def config_json(config: Config) -> Json:
-    """Of the model's own family if that computes the same, or else of another that does."""
-    ours, misfits = _computed(shape := Shape.of(config)), []
-    own = FAMILIES[config.model.family]
-    others = [one for one in FAMILIES.values() if one is not own]
-    for kind in (kind for family in [own, *others] for kind in family.model_types):
+    """Write a config.json that computes the same as the model: of its own family if possible, or else of another.
+
+    Each candidate is read back, and compared with the model.
+    """
+    shape = Shape.of(config)
+    wanted = _computed(shape)
+    own_family = FAMILIES[config.model.family]
+    other_families = [family for family in FAMILIES.values() if family is not own_family]
+    model_types = [model_type for family in [own_family, *other_families] for model_type in family.model_types]
+    misfits = []
+    for model_type in model_types:
         try:
-            read_back = _computed(
-                Shape.of_model(ModelSettings(**model_of(theirs := _written_as(kind, shape))), shape.seq_len)
-            )
+            hf_config = _written_as(model_type, shape)
+            settings = ModelSettings(**model_of(hf_config))
+            read_back = _computed(Shape.of_model(settings, shape.seq_len))
         except (ValueError, TypeError):
             continue
-        if not (lost := [key for key, value in ours.items() if read_back.get(key) != value]):
-            return theirs
+        lost = [key for key, value in wanted.items() if read_back.get(key) != value]
+        if not lost:
+            return hf_config
         misfits.append([f"model.{key} = {getattr(shape, key)}" for key in lost])
     raise InputError(
         f"transformers has no architecture with this model's options. Its {config.model.family} "
