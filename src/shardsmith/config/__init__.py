@@ -1,1 +1,1 @@
-"""The typed settings, what follows from them, and the rules for a valid layout."""
+"""The typed settings, the files that hold them, and where each value came from."""

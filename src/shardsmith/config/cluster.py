@@ -19,6 +19,7 @@ from shardsmith.config.values import MAX_DEVICES, Count, Devices, Folder, Listed
 
 _SLURM_TIME = re.compile(r"(?:(\d+)-)?(\d+(?::\d+){0,2})")
 _USUAL_SAVE_SECONDS = 300
+_SECONDS_PER_DAY = 86400
 
 
 def _one_line(text: str) -> str:
@@ -27,31 +28,44 @@ def _one_line(text: str) -> str:
     return text
 
 
+def _split_line(value: Any) -> Any:
+    """Split a line into words as a shell would. Leave a list as it is."""
+    return shlex.split(value) if isinstance(value, str) else value
+
+
 Line = Annotated[str, AfterValidator(_one_line)]
-Words = Annotated[list[Line], BeforeValidator(lambda given: shlex.split(given) if isinstance(given, str) else given)]
+Words = Annotated[list[Line], BeforeValidator(_split_line)]
 
 
 def _slurm_seconds(time: str) -> int:
-    if not (found := _SLURM_TIME.fullmatch(time)):
+    """Convert a time limit, in any of sbatch's forms, to seconds."""
+    match = _SLURM_TIME.fullmatch(time)
+    if not match:
         raise ValueError("should be minutes, hours:minutes:seconds, or days-hours:minutes")
-    parts = [int(part) for part in found[2].split(":")]
-    units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
-    return 86400 * int(found[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
+    days, clock = match.groups()
+    parts = [int(part) for part in clock.split(":")]
+    starts_with_hours = days or len(parts) == 3
+    unit_seconds = (3600, 60, 1) if starts_with_hours else (60, 1)
+    clock_seconds = sum(part * unit for part, unit in zip(parts, unit_seconds, strict=False))
+    return _SECONDS_PER_DAY * int(days or 0) + clock_seconds
 
 
 class SlurmSettings(Section):
+    """The `cluster.slurm` section: what a job asks of sbatch."""
+
     partition: Line | None = None
-    """The queue. Default: the cluster's."""
+    """The Slurm partition to queue in. Default: the cluster's default partition."""
     account: Line | None = None
-    """What is charged. Default: the user's."""
+    """The Slurm account to charge. Default: the user's default account."""
     time: str | None = None
-    """The limit of each turn in the queue, as sbatch takes it, such as `12:00:00`. Default: the partition's."""
+    """The time limit of each Slurm job, as sbatch takes it, such as `12:00:00`. Default: the partition's limit."""
     save_seconds: Annotated[Count, Field(le=65535)] | None = None
-    """How long before that limit the job begins to save. Default: 300, or a quarter of `time` if that is less."""
+    """How many seconds before the time limit the job begins to save. Default: 300, or a quarter of `time` if that is
+    less."""
     exclusive: bool = True
-    """Asks for whole nodes. Otherwise, ask for enough cores and memory in `options`."""
+    """Whether to ask for whole nodes. If not, ask for enough cores and memory in `options`."""
     options: Words = []
-    """More of sbatch's options, such as `--qos=high`. They win over Shardsmith's."""
+    """Further options for sbatch, such as `--qos=high`. They win over those that Shardsmith passes."""
 
     @field_validator("time")
     @classmethod
@@ -71,47 +85,55 @@ class SlurmSettings(Section):
 
     @property
     def warning_seconds(self) -> int:
+        """How long before the time limit Slurm warns the job, so that it can save."""
         quarter = _slurm_seconds(self.time or "0") // 4
         return self.save_seconds or min(_USUAL_SAVE_SECONDS, quarter or _USUAL_SAVE_SECONDS)
 
 
 class ClusterSettings(Settings):
+    """The `cluster` section: the machines and devices, and how to reach them."""
+
     device: Literal["auto", "cpu", "cuda", "xpu", "hpu"] = setting("auto", SPEED)
-    """What runs it. ROCm is `cuda`."""
+    """The kind of device to run on. For ROCm, use `cuda`."""
     hardware: str | None = setting(None, OPERATION | PATH_OR_NAME)
-    """What the planner assumes: a profile's name or file. Default: this machine."""
+    """The hardware profile that the planner assumes, by name or as a file. Default: this machine."""
     network_gbps: Rate | None = setting(None, OPERATION)
-    """Gigabits per second between nodes, per node. Default: the profile's."""
+    """Each node's bandwidth to other nodes, in gigabits per second. Default: the hardware profile's."""
     price_per_device_hour: Rate | None = setting(None, OPERATION)
-    """In any currency. `plan` then gives the run's cost."""
+    """The price of one device for an hour, in any currency. `plan` then gives the run's cost."""
     nodes: Devices = setting(1, SPEED)
-    """Machines. Left out, it is all those of a hostfile or an allocation; with fewer, the rest are spares."""
+    """The number of machines. Left out, it is all those of a hostfile or an allocation; with fewer, the rest are
+    spares."""
     devices_per_node: Devices | None = setting(None, SPEED)
-    """On cpu: processes, which may outnumber the cores. Default: the layout's; all accelerators; up to 4 on cpu."""
+    """The number of devices on each machine. On cpu these are processes, which may outnumber the cores. Default: as
+    many as the layout needs, or else all accelerators, or up to 4 on cpu."""
     memory_limit_gib: Rate | None = setting(None, SPEED)
-    """Per device; enforced, on cpu too."""
+    """The memory that each device may use, in GiB. The limit is enforced, on cpu too."""
     launcher: Literal["local", "ssh", "slurm"] = setting("local", OPERATION)
     """What starts the ranks. With a hostfile, the default is `ssh`."""
     hostfile: Folder | None = setting(None, OPERATION | PATH)
     """For `ssh`: a file with a line such as `host slots=8` for each machine."""
     ssh_options: Words = setting([], OPERATION | COMMAND)
-    """Given to ssh, such as `-p 2222`."""
+    """Options to pass to ssh, such as `-p 2222`."""
     setup: Annotated[list[str], Listed] = setting([], OPERATION | COMMAND)
     """Shell lines for the top of the sbatch script, or for each ssh host, such as `module load cuda`."""
     slurm: SlurmSettings = setting(SlurmSettings(), OPERATION | COMMAND)
-    """See the next table."""
+    """The settings for Slurm: see the table `cluster.slurm`."""
 
     @field_validator("slurm", mode="before")
     @classmethod
-    def _may_be_empty(cls, given: Any) -> Any:
-        return {} if given is None else given
+    def _may_be_empty(cls, section: Any) -> Any:
+        """Accept a `slurm:` with no keys under it, which YAML reads as null."""
+        return {} if section is None else section
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.nodes * (self.devices_per_node or 1) > MAX_DEVICES:
+        devices_per_node = self.devices_per_node or 1
+        if self.nodes * devices_per_node > MAX_DEVICES:
             raise SettingError("nodes", f"makes more devices than the limit of {MAX_DEVICES:,}.")
         return self
 
     @property
     def is_remote(self) -> bool:
+        """Whether the ranks may run on other machines than this one."""
         return self.launcher != "local" or self.nodes > 1

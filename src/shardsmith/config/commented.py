@@ -11,10 +11,12 @@ from pydantic import BaseModel
 from shardsmith.config.documents import parse_value
 from shardsmith.config.settings import Config
 
-_WIDTH, _COMMENT_COLUMN = 120, 32
+_WIDTH = 120
+_COMMENT_COLUMN = 32
 
 
 def _on_one_line(value: Any) -> str:
+    """Write a value as YAML on one line, quoting text only where it could be read as something else."""
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_on_one_line, value))}]"
     if isinstance(value, dict):
@@ -29,26 +31,34 @@ def _on_one_line(value: Any) -> str:
 
 
 def _with_comment(line: str, comment: str) -> Iterator[str]:
+    """Yield a line with its comment beside it, and then the rest of a comment that does not fit."""
     first, *rest = textwrap.wrap(comment, _WIDTH - _COMMENT_COLUMN - 2)
     yield f"{line:{_COMMENT_COLUMN - 2}}  # {first}"
     yield from (f"{'':{_COMMENT_COLUMN}}# {more}" for more in rest)
 
 
 def _lines(section: type[BaseModel], values: dict[str, Any], offered: Collection[str], prefix: str) -> Iterator[str]:
+    """Yield a section's keys that have a value, and commented out, those that are only offered."""
     indent = "  " * prefix.count(".")
     for name, field in section.model_fields.items():
-        key, kind = prefix + name, field.annotation
-        if name not in values and not any(f"{one}.".startswith(f"{key}.") for one in offered):
+        key = prefix + name
+        is_offered = any(f"{offered_key}.".startswith(f"{key}.") for offered_key in offered)
+        if name not in values and not is_offered:
             continue
-        if isinstance(kind, type) and issubclass(kind, BaseModel):
+        annotation = field.annotation
+        if isinstance(annotation, type) and issubclass(annotation, BaseModel):
             yield f"{indent}{name}:" if prefix else f"\n{name}:"
-            yield from _lines(kind, values.get(name) or {}, offered, f"{key}.")
+            yield from _lines(annotation, values.get(name) or {}, offered, f"{key}.")
         else:
-            line = f"{indent}{'# ' * (name not in values)}{name}: {_on_one_line(values.get(name, field.default))}"
+            comment_mark = "" if name in values else "# "
+            line = f"{indent}{comment_mark}{name}: {_on_one_line(values.get(name, field.default))}"
             yield from _with_comment(line, " ".join(str(field.description).split()))
 
 
 def to_commented_yaml(heading: list[str], values: dict[str, Any], offered: Collection[str]) -> str:
-    """`offered` are dotted keys. Where `values` lacks one, it is shown with its default."""
+    """Write `values` as YAML under a heading, with each key's meaning beside it.
+
+    `offered` are dotted keys. Where `values` lacks one, it is shown commented out, with its default.
+    """
     comments = [f"# {line}" for paragraph in heading for line in paragraph.splitlines()]
     return "\n".join([*comments, *_lines(Config, values, offered, ""), ""])

@@ -12,6 +12,8 @@ class Consumed(NamedTuple):
 
 
 class History(NamedTuple):
+    """What a resumed run knows of its past, from which its tokens and stages are counted on."""
+
     consumed: Consumed = Consumed()  # by the checkpoint that the run goes on from
     # The first step of each stage that has begun by a count of tokens, as (tokens, step).
     stage_steps: tuple[tuple[int, int], ...] = ()

@@ -1,4 +1,4 @@
-"""Hostfiles: `host slots=8`, and in FlagScale's also `type=A100`."""
+"""Reads hostfiles, whose lines are `host slots=8`. FlagScale's may add `type=A100`."""
 
 import re
 from pathlib import Path
@@ -16,14 +16,17 @@ THIS_MACHINE = ("localhost", "127.0.0.1")
 
 
 class Hosts(NamedTuple):
+    """The machines of a hostfile, which all have the same number and type of devices."""
+
     origin: str
     names: list[str]
     slots: int | None
     device: str | None
 
     def settings(self) -> dict[str, Any]:
-        """Of the `cluster` section."""
-        profile = self.device and _USUAL_PROFILES.get(self.device.lower(), self.device.lower())
+        """Return the keys of the `cluster` section that follow from these hosts."""
+        device = (self.device or "").lower()
+        profile = _USUAL_PROFILES.get(device, device)
         values = {"nodes": len(self.names), "devices_per_node": self.slots, "hardware": profile}
         if len(self.names) > 1 or self.names[0] not in THIS_MACHINE:
             values |= {"launcher": "ssh", "hostfile": str(Path(self.origin).absolute())}
@@ -35,18 +38,24 @@ def is_hostfile(text: str) -> bool:
 
 
 def parse(text: str, origin: str) -> Hosts:
+    """Parse a hostfile, refusing one whose hosts repeat or differ."""
     hosts: dict[str, tuple[int | None, str | None]] = {}
-    for number, line in enumerate(text.splitlines(), 1):
-        if not (line := line.partition("#")[0].strip()):
+    for number, whole_line in enumerate(text.splitlines(), 1):
+        line = whole_line.partition("#")[0].strip()
+        if not line:
             continue
-        if not (found := _LINE.fullmatch(line)):
+        match = _LINE.fullmatch(line)
+        if not match:
             raise InputError(f"{origin}, line {number}, should be like `host slots=8`, and is {line[:60]!r}.")
-        if found[1] in hosts:
-            raise InputError(f"{origin}, line {number}, repeats the host {found[1]}. Remove one.")
-        hosts[found[1]] = int(found[2]) if found[2] else None, found[3]
-    if len(kinds := set(hosts.values())) != 1:
+        name, slots, device = match.groups()
+        if name in hosts:
+            raise InputError(f"{origin}, line {number}, repeats the host {name}. Remove one.")
+        hosts[name] = (int(slots) if slots else None, device)
+    machines = set(hosts.values())
+    if len(machines) != 1:
         raise InputError(f"{origin} should list one or more hosts, all with the same slots and type.")
-    return Hosts(origin, list(hosts), *kinds.pop())
+    num_slots, device_type = machines.pop()
+    return Hosts(origin=origin, names=list(hosts), slots=num_slots, device=device_type)
 
 
 def read(path: str) -> Hosts:
@@ -54,10 +63,19 @@ def read(path: str) -> Hosts:
 
 
 def with_hostfile(draft: Draft) -> Draft:
-    """`cluster.hostfile` gives the keys that the config leaves out. With none left out, only a launch needs it."""
+    """Fill in the `cluster` keys that a draft leaves out from its `cluster.hostfile`.
+
+    If none is left out, the file is not read here, since only a launch needs it.
+    """
     cluster = draft.values.get("cluster")
-    if isinstance(cluster, dict) and isinstance(name := cluster.get("hostfile"), str) and name:
-        given = {key: value for key, value in cluster.items() if value is not None}
-        if given.get("launcher", "ssh") == "ssh" and not given.keys() >= {"launcher", "nodes", "devices_per_node"}:
-            cluster.update(read(str(Path(name).expanduser())).settings() | given)
+    if not isinstance(cluster, dict):
+        return draft
+    path = cluster.get("hostfile")
+    if not isinstance(path, str) or not path:
+        return draft
+    stated = {key: value for key, value in cluster.items() if value is not None}
+    is_complete = stated.keys() >= {"launcher", "nodes", "devices_per_node"}
+    if stated.get("launcher", "ssh") == "ssh" and not is_complete:
+        hosts = read(str(Path(path).expanduser()))
+        cluster.update(hosts.settings() | stated)
     return draft

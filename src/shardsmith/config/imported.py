@@ -7,6 +7,8 @@ NOT_A_GPT = "another kind of model than a decoder-only transformer"  # a reason 
 
 
 class Unhonoured(NamedTuple):
+    """A foreign key that Shardsmith's trainer does not follow, with the reason."""
+
     key: str
     value: Any
     reason: str
@@ -15,6 +17,8 @@ class Unhonoured(NamedTuple):
 
 @dataclass
 class Imported:
+    """All that was learnt from another trainer's files, besides the native settings themselves."""
+
     dialect: str | None = None  # None for a hostfile alone
     kind: str | None = None  # of the trainer that reads it
     document: Any = None  # what the dialect's module needs to write it back, besides the next two
@@ -22,16 +26,16 @@ class Imported:
     settings: dict[str, Any] = field(default_factory=dict)  # the DeepSpeed JSON, or NeoX's files
     engine_origin: str = ""  # the DeepSpeed JSON's file
     start_folder: str | None = "."  # where a script's `cd`s lead. None where only a shell could tell
-    values: dict[str, Any] = field(default_factory=dict)  # what they say, under dotted native keys
+    values: dict[str, Any] = field(default_factory=dict)  # what the files say, under dotted native keys
     unhonoured: list[Unhonoured] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     hints: dict[str, str] = field(default_factory=dict)  # native key: why the files do not give it
     references: dict[tuple[str, str], str] = field(default_factory=dict)  # as in `config.secrets`
     secrets: dict[str, str] = field(default_factory=dict)  # of a script's variables and its launcher, likewise
-    measured_seconds: float | None = None  # per step, if they are a log
-    overridden: list[str] = field(default_factory=list)  # the native keys that were set over them
-    is_told: bool = False  # the user has seen the above
-    action: str = "run"  # FlagScale's
-    runs_best: bool = False  # FlagScale's
+    measured_seconds: float | None = None  # per step, if the files are a log
+    overridden: list[str] = field(default_factory=list)  # the native keys that were set over the files' values
+    is_told: bool = False  # the user has been shown the remarks and warnings
+    action: str = "run"  # FlagScale's `action`
+    runs_best: bool = False  # FlagScale's tuner is asked to train with the best layout
     results_dir: str | None = None  # of DeepSpeed's `autotuning` block

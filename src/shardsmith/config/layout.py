@@ -15,8 +15,12 @@ if TYPE_CHECKING:
 
 Allowed = Mapping[str, Sequence[Any]]  # layout key: the only values that it may take
 
+_USUAL_VIRTUAL_STAGES = {"interleaved": (2, 4), "zero_bubble": (1, 2)}  # the other schedules have one stage per rank
+
 
 class Key(NamedTuple):
+    """The declaration of one layout key: its type, its documentation, and the values to search."""
+
     kind: Any  # of its value in a config
     meaning: str  # for the docs
     # To search: a list, which `tune.space` replaces, or a function that heeds it itself. The mesh's keys have none.
@@ -27,57 +31,97 @@ class Key(NamedTuple):
 
 @cache
 def divisors(number: int) -> list[int]:
+    """Return a number's divisors, in ascending order."""
     small = [factor for factor in range(1, math.isqrt(number) + 1) if number % factor == 0]
     return sorted({*small, *(number // factor for factor in small)})
 
 
 def spelled(value: Any) -> str:
-    """As one word of a command line."""
+    """Write a layout key's value as one word of a command line."""
     if isinstance(value, tuple | list):
         return f"[{','.join(map(str, value))}]"
     return "null" if value is None else str(value).lower()
 
 
 def _micro_batches(layout: "Layout", work: "Workload", allowed: Allowed) -> Sequence[int]:
+    """List the micro batch sizes to search: those that divide a data parallel rank's share of the batch."""
     return allowed.get("micro_batch", divisors(work.global_batch // layout.dp))
 
 
 def _zero_stages(layout: "Layout", work: "Workload", allowed: Allowed) -> Sequence[int]:
-    """One rank shards nothing. There, only stage 3 differs, by letting go of the 16-bit weights."""
+    """List the ZeRO stages to search.
+
+    A single rank shards nothing. There, only stage 3 differs from the others, by letting go of the 16-bit weights.
+    """
     stages = sorted(allowed.get("zero", range(4)))
-    return stages if layout.dp * layout.cp > 1 else stages[:1] + [3] * (3 in stages[1:] and not work.on_cpu)
+    if layout.dp * layout.cp > 1:
+        return stages
+    if 3 in stages[1:] and not work.on_cpu:
+        return [stages[0], 3]
+    return stages[:1]
 
 
 def _shard_sizes(layout: "Layout", work: "Workload", allowed: Allowed) -> Sequence[int | None]:
-    """Stages 2 and 3 talk at every micro batch, so keeping that inside a node can pay."""
+    """List the sizes of ZeRO's group to search.
+
+    Stages 2 and 3 communicate at every micro batch, so keeping the group inside a node can pay.
+    """
     in_node = work.devices_per_node // layout.tp
     usual = [None, in_node] if layout.zero >= 2 and 1 < in_node < layout.dp * layout.cp else [None]
     return allowed.get("shard_size", usual) if layout.zero else usual
 
 
 def virtual_stage_counts(layout: "Layout", work: "Workload", allowed: Allowed) -> Sequence[int]:
-    if (sizes := allowed.get("stage_layers")) is not None:
-        fitting = [size for size in sizes if not size or work.shape.layers % (size * layout.pp) == 0]
-        return sorted({work.shape.layers // (size * layout.pp) if size else 1 for size in fitting})
-    usual = {"interleaved": [2, 4], "zero_bubble": [1, 2]}.get(layout.schedule)
-    if usual and any(splits := allowed.get("stage_split", [])):
-        usual = sorted({max(1, len(split) // layout.pp) for split in splits if split} | {*usual * (None in splits)})
-    return allowed.get("virtual_stages", usual) if usual else [1]
+    """List the numbers of stages per pipeline rank to search."""
+    if (stage_sizes := allowed.get("stage_layers")) is not None:
+        return _counts_for_stage_sizes(stage_sizes, work.shape.layers, layout.pp)
+    usual = _USUAL_VIRTUAL_STAGES.get(layout.schedule)
+    if not usual:
+        return [1]
+    splits = allowed.get("stage_split", [])
+    if any(splits):
+        counts = {max(1, len(split) // layout.pp) for split in splits if split}
+        if None in splits:  # the default split, which suits any count
+            counts.update(usual)
+        return allowed.get("virtual_stages", sorted(counts))
+    return allowed.get("virtual_stages", list(usual))
+
+
+def _counts_for_stage_sizes(stage_sizes: Sequence[int], layers: int, pp: int) -> list[int]:
+    """Convert layers per virtual stage to stages per rank. A size of 0 stands for no interleaving."""
+    counts = set()
+    for size in stage_sizes:
+        if not size:
+            counts.add(1)
+        elif layers % (size * pp) == 0:
+            counts.add(layers // (size * pp))
+    return sorted(counts)
 
 
 def _recomputed_layers(layout: "Layout", work: "Workload", allowed: Allowed) -> Sequence[int]:
-    """`block` takes half a stage. Where that is no layer, it is tried only if it was asked for."""
-    usual = 1 if layout.recompute_method == "uniform" else work.shape.layers // layout.pp // 2
-    return allowed.get("recompute_layers", [usual] if usual else [1] * ("recompute_method" in allowed))
+    """List the values of `recompute_layers` to search.
+
+    `block` takes half a stage. Where that is no layer, `block` is tried only if it was asked for.
+    """
+    if "recompute_layers" in allowed:
+        return allowed["recompute_layers"]
+    if layout.recompute_method == "uniform":
+        return [1]
+    if half_stage := work.shape.layers // layout.pp // 2:
+        return [half_stage]
+    return [1] if "recompute_method" in allowed else []
 
 
 def _offloads(layout: "Layout", work: "Workload", allowed: Allowed) -> Sequence[str]:
-    """On the CPU, the device is the host."""
+    """List the kinds of offloading to search. On the CPU there is none, since the device is the host."""
     return allowed.get("offload", ["none"] if work.on_cpu else ["none", "optimizer"])
 
 
 def _ep_per_node(layout: "Layout", work: "Workload", allowed: Allowed) -> Sequence[int | None]:
-    """Relaying can pay where the experts span several nodes, and a token chooses several of them."""
+    """List the values of `ep_per_node` to search.
+
+    Relaying can pay where the experts span several nodes, and a token chooses several experts.
+    """
     in_node = work.devices_per_node // layout.expert_parts
     spans_nodes = 1 <= in_node < layout.ep and layout.ep % in_node == 0
     may_pay = work.trainer.has_own_transfers and spans_nodes and work.shape.top_k > 1
@@ -105,7 +149,8 @@ class Layout(NamedTuple):
         kinds.Width, "Sequences per forward pass. Gradients accumulate up to the global batch.", _micro_batches,
     )] = 1  # fmt: skip
     zero: Annotated[int, Key(
-        kinds.ZeroStage, "Shard nothing (0), optimizer state (1), also gradients (2), also weights (3).", _zero_stages,
+        kinds.ZeroStage, "ZeRO stage: shard nothing (0), optimizer state (1), also gradients (2), also weights (3).",
+        _zero_stages,
     )] = 0  # fmt: skip
     shard_size: Annotated[int | None, Key(
         kinds.Count, "ZeRO shards over this many ranks and replicates beyond. Default: all of `dp x cp`.",
@@ -129,27 +174,28 @@ class Layout(NamedTuple):
     )] = "none"  # fmt: skip
     recompute_method: Annotated[str, Key(
         kinds.RecomputeMethod,
-        "With `full`. `uniform`: all layers, in groups of `recompute_layers`. `block`: that many layers per stage.",
+        "With `recompute: full`, `uniform` recomputes all layers, in groups of `recompute_layers`, and `block` "
+        "recomputes that many layers per stage.",
         ["uniform", "block"], applies=lambda layout: layout.recompute == "full", refines="recompute",
     )] = "uniform"  # fmt: skip
     recompute_layers: Annotated[int, Key(
-        kinds.Count, "See `recompute_method`.",
+        kinds.Count, "With `recompute: full`, the layers per group or per stage: see `recompute_method`.",
         _recomputed_layers, applies=lambda layout: layout.recompute == "full", refines="recompute",
     )] = 1  # fmt: skip
     expert_tp: Annotated[int | None, Key(
-        kinds.Devices, "Of the `tp` ranks, those that split one expert; the others split the tokens. Default: `tp`.",
+        kinds.Devices, "How many of the `tp` ranks split one expert; the others split the tokens. Default: `tp`.",
     )] = None  # fmt: skip
     stage_split: Annotated[tuple[int, ...] | None, Key(
         kinds.StageSplit, "The layers of each stage, as a list. The first and the last may have 0. Default: by cost.",
         [None], applies=lambda layout: layout.pp > 1, refines="schedule",
     )] = None  # fmt: skip
     offload: Annotated[str, Key(
-        kinds.Offload, "With `optimizer`, its state and the update are on the host.", _offloads,
+        kinds.Offload, "With `optimizer`, the optimizer's state and its update are on the host.", _offloads,
     )] = "none"  # fmt: skip
     ep_per_node: Annotated[int | None, Key(
         kinds.Devices,
-        "Of the `ep` ranks, those in one node. A token is sent once to each such node, and fanned out inside it. "
-        "Default: with a stated `ep`, it is sent once for each of its experts.",
+        "How many of the `ep` ranks are in one node. A token is sent once to each such node, and fanned out inside "
+        "it. Default: with a stated `ep`, a token is sent once for each of its experts.",
         _ep_per_node, applies=lambda layout: layout.ep > 1,
     )] = None  # fmt: skip
     async_tp: Annotated[bool, Key(
@@ -160,16 +206,17 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, config: "AnyConfig") -> "Layout":
-        """The keys that the config sets, and the plainest value for each of the others."""
+        """Build the layout of the keys that a config sets, with the plainest value for each of the others."""
         options = tuple(sorted(config.backend.options.items()))
         return cls(**config.layout.model_dump(exclude_none=True), options=options)
 
     def settings(self) -> dict[str, Any]:
-        """The config's `layout` section."""
+        """Return this layout as a config's `layout` section."""
         return dict(zip(KEYS, self, strict=False))
 
     @property
     def set_options(self) -> dict[str, Any]:
+        """The other trainer's options that have a value."""
         return {name: value for name, value in self.options if value is not None}
 
     @property
@@ -186,28 +233,31 @@ class Layout(NamedTuple):
 
     @property
     def expert_parts(self) -> int:
-        """Ranks that split one expert."""
+        """The number of ranks that split one expert."""
         return self.expert_tp or self.tp
 
     @property
     def expert_ranks(self) -> int:
-        """Those of a stage that bring tokens of their own to the experts. `ep` is carved out of them."""
+        """The number of a stage's ranks that bring their own tokens to the experts. `ep` is carved out of them."""
         return self.dp * self.cp * (self.tp // self.expert_parts)
 
     @property
     def num_shards(self) -> int:
-        """Ranks that ZeRO spreads one parameter over."""
+        """The number of ranks that ZeRO spreads one parameter over."""
         return (self.shard_size or self.dp * self.cp) if self.zero else 1
 
     @property
     def expert_shards(self) -> int:
-        """The same for a part of an expert. Its holders include the tensor ranks that do not split it."""
+        """The number of ranks that ZeRO spreads a part of an expert over.
+
+        The holders of that part include the tensor parallel ranks that do not split the expert.
+        """
         shards = self.num_shards * (self.tp // self.expert_parts if self.num_shards > 1 else 1)
         return shards // math.gcd(shards, self.ep)
 
     @property
     def ep_nodes(self) -> int:
-        """The nodes that a token may be relayed to. With 1, it goes straight to its experts."""
+        """The number of nodes that a token may be relayed to. With 1, it goes straight to its experts."""
         return self.ep // (self.ep_per_node or self.ep)
 
     @property
@@ -217,7 +267,7 @@ class Layout(NamedTuple):
 
     @property
     def has_lone_weights(self) -> bool:
-        """Whether that holds for all the weights."""
+        """Whether every weight, and not only the experts', is on one rank alone."""
         return self.has_lone_experts and self.dp * self.cp == 1
 
     def num_micro_batches(self, global_batch: int) -> int:
@@ -228,13 +278,15 @@ class Layout(NamedTuple):
         return self.zero < 2 and (num_micro_batches > 1 or self.pp > 1)
 
     def stream_tokens(self, seq_len: int) -> int:
-        """Rows of the residual stream that a rank holds for one micro batch."""
+        """Count the rows of the residual stream that a rank holds for one micro batch."""
         return self.micro_batch * seq_len // self.cp // (self.tp if self.sequence_parallel else 1)
 
     def notable(self) -> dict[str, Any]:
-        """The keys that tell this layout from the plainest one."""
+        """Return the keys worth showing: dp, micro_batch, zero, and any other that is not at its default."""
         always = ("dp", "micro_batch", "zero")
-        return {key: v for key, v in self.settings().items() if key in always or v != self._field_defaults[key]}
+        return {
+            key: value for key, value in self.settings().items() if key in always or value != self._field_defaults[key]
+        }
 
     def __str__(self) -> str:
         options = {name.removeprefix("zero_optimization."): value for name, value in self.set_options.items()}
@@ -247,21 +299,24 @@ DECLARED: dict[str, Key] = {name: Layout.__annotations__[name].__metadata__[0] f
 
 
 def _as_list(name: str, key: Key) -> Any:
-    """A value past a key's limit is no error here: the rules drop it."""
-    kind: Any = kinds.Count if key.kind in (kinds.Devices, kinds.Width, kinds.Layers) else key.kind
-    kind = kind | None if Layout._field_defaults[name] is None else kind
-    return Annotated[list[kind] | None, kinds.Listed]
+    """Return the type of a key's list in `tune.space`. A value past the key's limit is no error: the rules drop it."""
+    item_type: Any = key.kind
+    if item_type in (kinds.Devices, kinds.Width, kinds.Layers):
+        item_type = kinds.Count
+    if Layout._field_defaults[name] is None:
+        item_type = item_type | None
+    return Annotated[list[item_type] | None, kinds.Listed]
 
 
-_ones: Any = {name: (key.kind | None, Field(None, description=key.meaning)) for name, key in DECLARED.items()}
-_lists: Any = {name: (_as_list(name, key), None) for name, key in DECLARED.items()}
+_layout_fields: Any = {name: (key.kind | None, Field(None, description=key.meaning)) for name, key in DECLARED.items()}
+_space_fields: Any = {name: (_as_list(name, key), None) for name, key in DECLARED.items()}
 
 
-class LayoutSettings(create_model("Ones", __base__=kinds.Section, **_ones)):  # type: ignore[misc]
-    """The keys that the user sets."""
+class LayoutSettings(create_model("Ones", __base__=kinds.Section, **_layout_fields)):  # type: ignore[misc]
+    """The `layout` section: the layout keys that the user sets."""
 
 
-class SpaceSettings(create_model("Lists", __base__=kinds.Section, **_lists)):  # type: ignore[misc]
-    """For each layout key, the values that the tuner may try."""
+class SpaceSettings(create_model("Lists", __base__=kinds.Section, **_space_fields)):  # type: ignore[misc]
+    """The `tune.space` section: for each layout key, the values that the tuner may try."""
 
     stage_layers: Annotated[list[kinds.Natural] | None, kinds.Listed] = None

@@ -6,17 +6,20 @@ from typing import NamedTuple
 from shardsmith.config.rampup import Rampup
 from shardsmith.config.settings import Config
 
+# For each style of decay: the share of the way from `min_lr` to the peak that is left, as progress goes from 0 to 1.
 _REMAINING = {
     "linear": lambda progress: 1 - progress,
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
     "exponential": lambda progress: 2 * 0.5**progress - 1,
 }
-_LEAST_JUMP = 1.01
-_REWARM_SHARE, _REWARM_STEPS = 0.1, (10, 1000)  # of the steps that are left, in a run that had no warm-up
+_LEAST_JUMP = 1.01  # a rate that would rise by a smaller factor needs no second warm-up
+_REWARM_SHARE = 0.1  # of the steps that are left, in a run that had no warm-up
+_MIN_REWARM_STEPS = 10
+_MAX_REWARM_STEPS = 1000
 
 
 class Rewarm(NamedTuple):
-    """From the rate that a run had reached, up to a curve that has since been stretched."""
+    """A second warm-up, from the rate that a run had reached up to a curve that has since been stretched."""
 
     step: int
     lr: float
@@ -24,15 +27,21 @@ class Rewarm(NamedTuple):
 
 
 def rewarm_after(config: Config, step: int, lr: float) -> Rewarm | None:
-    """None if the curve is no higher than `lr` at this step, or if the run ends there."""
-    if (left := config.train.steps - step) <= 0 or learning_rate(config, step) <= _LEAST_JUMP * lr:
+    """Plan the second warm-up of a run that goes on from `step` at the rate `lr`.
+
+    Return None if the curve is no higher than `lr` at this step, or if the run ends there.
+    """
+    steps_left = config.train.steps - step
+    if steps_left <= 0 or learning_rate(config, step) <= _LEAST_JUMP * lr:
         return None
-    least, most = _REWARM_STEPS
-    steps = max(least, config.optimizer.warmup_steps or min(most, round(_REWARM_SHARE * left)))
-    return Rewarm(step, lr, max(2, min(steps, left // 2)))
+    steps = config.optimizer.warmup_steps or min(_MAX_REWARM_STEPS, round(_REWARM_SHARE * steps_left))
+    steps = max(_MIN_REWARM_STEPS, steps)
+    steps = max(2, min(steps, steps_left // 2))
+    return Rewarm(step=step, lr=lr, steps=steps)
 
 
 def learning_rate(config: Config, step: int, rewarm: Rewarm | None = None) -> float:
+    """Return the learning rate of a step, which a second warm-up may hold below the schedule's curve."""
     curve = _on_the_curve(config, step)
     if rewarm is None or step >= rewarm.step + rewarm.steps:
         return curve
@@ -56,12 +65,18 @@ def plateau_end(config: Config) -> float:
 
 
 def _on_the_curve(config: Config, step: int) -> float:
-    """Steps count from 1. The warm-up ends at the peak, and the decay reaches `min_lr` after its last step."""
-    settings, rampup = config.optimizer, Rampup.of(config.train)
+    """Return the schedule's rate at a step, counted from 1.
+
+    The warm-up ends at the peak, and the decay reaches `min_lr` after its last step.
+    """
+    settings = config.optimizer
+    rampup = Rampup.of(config.train)
     # In full batches, which without a ramp-up are steps.
-    before, after = (rampup.samples_after(n) / rampup.global_batch for n in (step - 1, step))
-    start: float
-    start, end, style = settings.warmup_steps, decay_end(config), str(settings.schedule)
+    before = rampup.samples_after(step - 1) / rampup.global_batch
+    after = rampup.samples_after(step) / rampup.global_batch
+    start: float = settings.warmup_steps  # of the decay
+    end = decay_end(config)
+    style = str(settings.schedule)
     if after <= start:
         is_log = settings.warmup_style == "log" and start > 1
         share = math.log(max(1, after)) / math.log(start) if is_log else after / start

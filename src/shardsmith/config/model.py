@@ -43,23 +43,28 @@ from shardsmith.config.values import (
 
 
 class RotaryScaling(Section):
+    """The `model.rotary_scaling` section: how rotary positions are stretched over a longer context."""
+
     type: Literal["linear", "llama3", "yarn", "dynamic"]
-    """As transformers defines them. `dynamic` goes by `data.seq_len`."""
+    """The kind of scaling, as transformers defines it. `dynamic` takes its length from `data.seq_len`."""
     factor: Positive
     """How many times longer the context becomes."""
     original_positions: Count | None = None
-    """The context before scaling. All but `linear` need it."""
+    """The context length before scaling. Every type but `linear` needs it."""
     slow_turns: Positive = 1.0
-    """A frequency with fewer turns in that context is scaled in full: `low_freq_factor`, or yarn's `beta_slow`."""
+    """A frequency with fewer turns than this in the original context is scaled in full. This is `low_freq_factor`, or
+    yarn's `beta_slow`."""
     fast_turns: Positive | None = None
-    """One with more is left alone: `high_freq_factor`, or yarn's `beta_fast`. Default: 4; for yarn, 32."""
+    """A frequency with more turns than this is not scaled. This is `high_freq_factor`, or yarn's `beta_fast`. Default:
+    4; for yarn, 32."""
     attention_factor: Positive | None = None
-    """yarn only: multiplies queries and keys. Default: 1 + ln(`factor`) / 10."""
+    """yarn only: the factor on queries and keys. Default: 1 + ln(`factor`) / 10."""
     truncate: bool = True
-    """yarn only: its ramp begins and ends at whole pairs of channels."""
+    """yarn only: whether the ramp between the two kinds of frequency begins and ends at whole pairs of channels."""
 
     @property
     def band(self) -> tuple[float, float]:
+        """`slow_turns` and `fast_turns`, with the default filled in."""
         return self.slow_turns, self.fast_turns or (32.0 if self.type == "yarn" else 4.0)
 
     @model_validator(mode="after")
@@ -77,22 +82,28 @@ _NOT_LAYERS = "should be a list of layers counted from 0, or a slice in quotes, 
 
 
 def _slice_of(text: str) -> slice:
-    if not (found := re.fullmatch(r"(\d{0,9}):(\d{0,9})(?::([1-9]\d{0,8})?)?", text.strip())):
+    """Parse a slice in Python's notation, such as `5::6`."""
+    match = re.fullmatch(r"(\d{0,9}):(\d{0,9})(?::([1-9]\d{0,8})?)?", text.strip())
+    if not match:
         raise ValueError(_NOT_LAYERS)
-    return slice(*(int(edge) if edge else None for edge in found.groups()))
+    return slice(*(int(edge) if edge else None for edge in match.groups()))
 
 
-def _some_layers(given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-    if isinstance(given, str) and not given.isdecimal():
-        _slice_of(given)
-        return given
-    if isinstance(given, dict):  # as YAML reads a bare `3:`
+def _some_layers(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    """Validate a choice of layers. A slice stays text, and anything else must be a list of numbers."""
+    if isinstance(value, str) and not value.isdecimal():
+        _slice_of(value)
+        return value
+    if isinstance(value, dict):  # as YAML reads a bare `3:`
         raise ValueError(_NOT_LAYERS)
-    return validate(() if given is None else given)
+    return validate(() if value is None else value)
 
 
 def layers_in(chosen: tuple[int, ...] | str, layers: int) -> tuple[int, ...]:
-    return tuple(range(layers)[_slice_of(chosen)] if isinstance(chosen, str) else sorted(set(chosen)))
+    """Return the sorted numbers of the layers that a list or a slice chooses, in a model of this depth."""
+    if isinstance(chosen, str):
+        return tuple(range(layers)[_slice_of(chosen)])
+    return tuple(sorted(set(chosen)))
 
 
 # Numbers, or a slice of them, which suits any depth.
@@ -101,10 +112,12 @@ LayerType = Annotated[str, AfterValidator(check_layer_type)]
 
 
 class ModelSettings(Settings):
+    """The `model` section. The defaults are Llama's, and `family` changes them."""
+
     family: str = setting("llama", WEIGHTS | FREE_FOR_PRETRAINED)
     """A preset of the block's options; see [the families](models.md)."""
     layers: Layers = setting(REQUIRED, WEIGHTS)
-    """Transformer blocks."""
+    """The number of transformer blocks."""
     hidden: Width = setting(REQUIRED, WEIGHTS)
     """Width of the residual stream."""
     layer_types: Annotated[tuple[LayerType, ...], Listed, Field(max_length=MAX_LAYERS)] = setting((), WEIGHTS)
@@ -112,27 +125,28 @@ class ModelSettings(Settings):
     parts: dict[str, dict[str, Any]] = setting({}, WEIGHTS)
     """The settings of the mixers and MLPs that plug-ins add, under their names."""
     heads: Width = setting(REQUIRED, WEIGHTS)
-    """Query heads."""
+    """The number of query heads."""
     kv_heads: Width | None = setting(None, WEIGHTS)
-    """Key and value heads. Default: `heads`."""
+    """The number of key and value heads. Default: `heads`."""
     head_dim: Width | None = setting(None, WEIGHTS)
-    """Default: `hidden / heads`."""
+    """The width of one attention head. Default: `hidden / heads`."""
     ffn_hidden: Width | None = setting(None, WEIGHTS)
-    """Real width of one branch, or of one expert. Default: 4 x `hidden`; with a gate, 8/3 x, rounded up to 64."""
+    """The inner width of the MLP or of one expert; a gate has this width again. Default: 4 x `hidden`; with a gate, 8/3
+    x `hidden`, rounded up to a multiple of 64."""
     vocab: Width | None = setting(None, WEIGHTS)
-    """Token ids. Default: the tokenizer's."""
+    """The group_size of the vocabulary. Default: the tokenizer's."""
     tied_embeddings: bool = setting(False, WEIGHTS)
     """The output layer shares the embedding's weights."""
     dropout: Share = setting(0.0, LEARNING | FREE_FOR_PRETRAINED)
-    """On the embeddings and on each branch's output."""
+    """The dropout rate on the embeddings and on each branch's output."""
     attention_dropout: Share | None = setting(None, LEARNING | FREE_FOR_PRETRAINED)
-    """On the attention probabilities. Default: `dropout`."""
+    """The dropout rate on the attention probabilities. Default: `dropout`."""
     experts: Experts = setting(0, WEIGHTS)
     """Experts per layer; 0 is a dense model."""
     dense_layers: SomeLayers = setting((), WEIGHTS, needs="experts")
     """With experts: the layers that have one MLP instead. A list, counted from 0, or a slice such as `":3"`."""
     dense_ffn_hidden: Width | None = setting(None, WEIGHTS, needs="dense_layers")
-    """The width of those. Default: `ffn_hidden`."""
+    """The inner width of the MLPs in `dense_layers`. Default: `ffn_hidden`."""
     top_k: Natural = setting(0, WEIGHTS)
     """Experts per token."""
     normalize_top_k: bool = setting(True, WEIGHTS)
@@ -140,41 +154,43 @@ class ModelSettings(Settings):
     balance_loss: NonNegative = setting(0.01, LEARNING | FREE_FOR_PRETRAINED | DETAIL)
     """Weight of the loss that evens out the experts' load."""
     balance_bias: bool = setting(False, WEIGHTS | DETAIL, needs="experts")
-    """Evens out their load with a bias on the choice alone, which follows each step's counts."""
+    """Evens out the experts' load with a bias that affects only which are chosen, and follows each step's token
+    counts."""
     balance_bias_rate: NonNegative = setting(0.001, LEARNING | FREE_FOR_PRETRAINED | DETAIL, needs="balance_bias")
-    """How far that bias moves in a step."""
+    """How far `balance_bias` moves in a step."""
     router: Literal["softmax", "sigmoid"] = setting("softmax", WEIGHTS, needs="experts")
-    """Turns the router's logits into scores."""
+    """The function that turns the router's logits into scores."""
     router_bias: bool = setting(False, WEIGHTS, needs="experts")
-    """A learned bias on those logits."""
+    """Adds a learned bias to the router's logits."""
     expert_groups: Count = setting(1, WEIGHTS, needs="experts")
     """The experts form this many groups, each ranked by the sum of its two best scores."""
     top_groups: Count = setting(1, WEIGHTS, needs="experts")
-    """A token's experts come from this many of them."""
+    """A token's experts come from this many of the `expert_groups`."""
     routed_scale: Positive = setting(1.0, WEIGHTS, needs="experts")
     """Multiplies the chosen experts' weights."""
     shared_experts: Natural = setting(0, WEIGHTS)
-    """Further experts, which every token passes through."""
+    """The number of shared experts, which every token passes through besides its chosen ones."""
     shared_ffn_hidden: Annotated[Natural, Field(le=2**24)] | None = setting(None, WEIGHTS, needs="experts")
-    """Their width together. Default: `shared_experts` x `ffn_hidden`."""
+    """The inner width of all shared experts together. Default: `shared_experts` x `ffn_hidden`."""
     shared_gate: bool = setting(False, WEIGHTS, needs="shared_ffn_hidden")
-    """A learned sigmoid gate on their output."""
+    """Puts a learned sigmoid gate on the shared experts' output."""
     prediction_layers: Annotated[Natural, Field(le=16)] = setting(0, WEIGHTS | FREE_FOR_PRETRAINED)
     """Multi-token prediction: further layers like the last, each of which predicts one token further ahead."""
     prediction_loss: NonNegative = setting(0.3, LEARNING | FREE_FOR_PRETRAINED, needs="prediction_layers")
-    """Weight of the mean of their losses."""
+    """The weight of the multi-token prediction layers' mean loss."""
     norm: Literal["rms", "layer"] = setting("rms", WEIGHTS)
     """RMSNorm, or LayerNorm with a bias."""
     norm_eps: Positive = setting(1e-5, WEIGHTS | DETAIL)
     """Added to the norm's variance."""
     norm_placement: Literal["before", "after", "both"] = setting("before", WEIGHTS)
-    """Of each branch: on its input, on its output, or on both."""
+    """Where each branch has its norm: on its input, on its output, or on both."""
     zero_centered_norm: bool = setting(False, WEIGHTS)
     """A norm's gain is 1 + its weight, as in Gemma."""
     scale_embeddings: bool = setting(False, WEIGHTS)
     """Multiplies the embeddings by sqrt(`hidden`)."""
     activation: Literal["swiglu", "geglu", "clamped_swiglu", "gelu", "gelu_tanh"] = setting("swiglu", WEIGHTS)
-    """Of the MLP. The first three have a gate: geglu's is gelu_tanh, and clamped_swiglu is gpt-oss's."""
+    """The MLP's activation. `swiglu`, `geglu` and `clamped_swiglu` are gated. `geglu` uses `gelu_tanh`, and
+    `clamped_swiglu` is that of gpt-oss."""
     positions: Literal["rotary", "learned"] = setting("rotary", WEIGHTS)
     """How the model knows a token's position."""
     max_positions: Width | None = setting(None, WEIGHTS | FREE_FOR_PRETRAINED | DETAIL)
@@ -190,23 +206,25 @@ class ModelSettings(Settings):
     window: Width | None = setting(None, LEARNING | FREE_FOR_PRETRAINED)
     """A query sees only this many keys, its own included. Default: all."""
     full_attention_layers: SomeLayers = setting((), WEIGHTS, needs="window")
-    """Layers without that window, as a list or a slice such as `"5::6"`."""
+    """Layers that see all keys despite `window`, as a list or a slice such as `"5::6"`."""
     window_rotary_base: Positive | None = setting(None, LEARNING | PER_CHECKPOINT | FREE_FOR_PRETRAINED, needs="window")
-    """Layers with the window use this base, with no scaling. Default: they rotate as the others do."""
+    """Layers with the window use this rotary base, with no scaling. Default: they rotate as the other layers do."""
     attention_sinks: bool = setting(False, WEIGHTS)
     """A learned score per head takes part in the softmax, and has no value."""
     attention_scale: Positive | None = setting(None, LEARNING | PER_CHECKPOINT)
-    """Multiplies the scores. Default: 1 / sqrt(`head_dim`)."""
+    """The factor on the attention scores. Default: 1 / sqrt(`head_dim`)."""
     kv_lora_rank: Width | None = setting(None, WEIGHTS)
     """Latent attention: all heads' keys and values come from this many channels."""
     q_lora_rank: Width | None = setting(None, WEIGHTS, needs="kv_lora_rank")
-    """With it: so do the queries, from this many. Default: straight from the stream."""
+    """Latent attention: all heads' queries come from this many channels. Default: they come straight from the residual
+    stream."""
     rotary_head_dim: Width = setting(64, WEIGHTS, needs="kv_lora_rank")
-    """With it: the last of a head's `head_dim` channels, which are rotated, and which all keys share."""
+    """Latent attention: how many of a head's `head_dim` channels, at its end, are rotated. All heads' keys share those
+    channels."""
     value_head_dim: Width | None = setting(None, WEIGHTS, needs="kv_lora_rank")
-    """With it: of a head's values. Default: `head_dim` less `rotary_head_dim`."""
+    """Latent attention: the width of a head's values. Default: `head_dim` less `rotary_head_dim`."""
     rotary_interleaved: bool = setting(True, WEIGHTS, needs="kv_lora_rank")
-    """With it: neighbouring channels turn together, as in DeepSeek's weights."""
+    """Latent attention: neighbouring channels are rotated as a pair, as in DeepSeek's weights."""
     parallel_residual: bool = setting(False, WEIGHTS)
     """Attention and the MLP both read the block's input."""
     qkv_bias: bool = setting(False, WEIGHTS)
@@ -218,56 +236,76 @@ class ModelSettings(Settings):
     qk_norm: bool = setting(False, WEIGHTS)
     """RMSNorm on each query and key head."""
     qk_norm_over: Literal["head", "width"] = setting("head", WEIGHTS, needs="qk_norm")
-    """With `width`, that norm spans all heads, as in OLMo."""
+    """What `qk_norm` normalises: each `head` alone, or the whole `width` of all heads, as in OLMo."""
     init_std: Positive = setting(0.02, WEIGHTS | FREE_FOR_PRETRAINED | DETAIL)
-    """Of the initial weights."""
+    """The standard deviation of the initial weights."""
     residual_init_std: Positive | None = setting(None, WEIGHTS | FREE_FOR_PRETRAINED | DETAIL)
-    """Of the layers that write to the residual stream. Default: `init_std` / sqrt(2 x `layers`), as in GPT-2."""
+    """The initial standard deviation of the layers that write to the residual stream. Default: `init_std` / sqrt(2 x
+    `layers`), as in GPT-2."""
     from_hf: Folder | None = setting(None, WEIGHTS | FREE_FOR_PRETRAINED | PATH_OR_NAME)
-    """A Hugging Face folder, `org/name` or `org/name@revision`. It gives the keys above, tokenizer and weights."""
+    """A Hugging Face folder, `org/name` or `org/name@revision`. It gives the model's other keys, its tokenizer and its
+    weights."""
     load_weights: bool = setting(True, WEIGHTS | FREE_FOR_PRETRAINED)
     """False takes only the shape and the tokenizer from `from_hf`."""
 
     @property
     def pretrained(self) -> str | None:
-        """Where the initial weights come from, if they are not random."""
+        """The Hugging Face model that gives the initial weights, or None if they are random."""
         return self.from_hf if self.load_weights else None
 
     @model_validator(mode="before")
     @classmethod
-    def _apply_family(cls, given: Any) -> Any:
-        if isinstance(given, dict) and isinstance(family := given.get("family"), str) and family in FAMILIES:
-            return FAMILIES[family].preset | given
-        return given
+    def _apply_family(cls, value: Any) -> Any:
+        """Put the family's preset under the keys that the user gave."""
+        if isinstance(value, dict) and isinstance(family := value.get("family"), str) and family in FAMILIES:
+            return FAMILIES[family].preset | value
+        return value
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.head_dim is None and self.hidden % self.heads:
-            raise SettingError("heads", f"does not divide model.hidden = {self.hidden}. Change one, or set head_dim.")
-        if self.heads % (self.kv_heads or self.heads):
-            raise SettingError("kv_heads", f"does not divide model.heads = {self.heads}. Choose one of its divisors.")
-        if len(self.layer_types) > self.layers:
-            raise SettingError("layer_types", f"lists more than the {self.layers} model.layers. Shorten it.")
-        rotated = int((self.head_dim or self.hidden // self.heads) * self.rotary_fraction)
-        for key in LAYER_LISTS:
-            if max(layers_in(getattr(self, key), self.layers), default=0) >= self.layers:
-                raise SettingError(key, f"should be among the layers 0 to {self.layers - 1}.")
+        self._check_heads()
+        self._check_layer_lists()
         if self.kv_lora_rank:
             self._check_latent()
-        elif self.positions == "rotary" and (rotated == 0 or rotated % 2):
-            raise SettingError(
-                "rotary_fraction" if self.rotary_fraction < 1 else "head_dim" if self.head_dim else "heads",
-                f"leaves {rotated} channels of each head to rotate, and rotary positions need a positive even number.",
-            )
-        if self.experts and not 1 <= self.top_k <= self.experts:
-            raise SettingError("top_k", f"should be between 1 and model.experts = {self.experts}.")
-        if self.top_k and not self.experts:
-            raise SettingError("top_k", "needs model.experts. Set both, or both to 0.")
+        elif self.positions == "rotary":
+            self._check_rotated_channels()
         if self.experts:
             self._check_experts()
+        elif self.top_k:
+            raise SettingError("top_k", "needs model.experts. Set both, or both to 0.")
         if self.parallel_residual and self.norm_placement == "after":
             raise SettingError("norm_placement", "cannot go with parallel_residual. Change one.")
         return self
+
+    def _check_heads(self) -> None:
+        if self.head_dim is None and self.hidden % self.heads:
+            raise SettingError("heads", f"does not divide model.hidden = {self.hidden}. Change one, or set head_dim.")
+        kv_heads = self.kv_heads or self.heads
+        if self.heads % kv_heads:
+            raise SettingError("kv_heads", f"does not divide model.heads = {self.heads}. Choose one of its divisors.")
+
+    def _check_layer_lists(self) -> None:
+        if len(self.layer_types) > self.layers:
+            raise SettingError("layer_types", f"lists more than the {self.layers} model.layers. Shorten it.")
+        for key in LAYER_LISTS:
+            if max(layers_in(getattr(self, key), self.layers), default=0) >= self.layers:
+                raise SettingError(key, f"should be among the layers 0 to {self.layers - 1}.")
+
+    def _check_rotated_channels(self) -> None:
+        """Check that whole pairs of channels are rotated. The error blames the key that decided their number."""
+        head_dim = self.head_dim or self.hidden // self.heads
+        rotated = int(head_dim * self.rotary_fraction)
+        if rotated > 0 and rotated % 2 == 0:
+            return
+        if self.rotary_fraction < 1:
+            key = "rotary_fraction"
+        elif self.head_dim:
+            key = "head_dim"
+        else:
+            key = "heads"
+        raise SettingError(
+            key, f"leaves {rotated} channels of each head to rotate, and rotary positions need a positive even number."
+        )
 
     def _check_latent(self) -> None:
         head_dim = self.head_dim or self.hidden // self.heads
@@ -281,10 +319,12 @@ class ModelSettings(Settings):
                 raise SettingError(key, "cannot go with latent attention. Remove it, or set model.kv_lora_rank=null.")
 
     def _check_experts(self) -> None:
+        if not 1 <= self.top_k <= self.experts:
+            raise SettingError("top_k", f"should be between 1 and model.experts = {self.experts}.")
         if len(layers_in(self.dense_layers, self.layers)) == self.layers:
             raise SettingError("dense_layers", "leaves no layer with experts. Shorten it, or add layers.")
-        size, left_over = divmod(self.experts, self.expert_groups)
-        if left_over or (self.expert_groups > 1 and size < 2):
+        group_size, left_over = divmod(self.experts, self.expert_groups)
+        if left_over or (self.expert_groups > 1 and group_size < 2):
             raise SettingError("expert_groups", f"should divide model.experts = {self.experts} into twos or more.")
-        if not self.top_k <= self.top_groups * size <= self.experts:
+        if not self.top_k <= self.top_groups * group_size <= self.experts:
             raise SettingError("top_groups", f"should hold top_k = {self.top_k} experts, and be at most expert_groups.")

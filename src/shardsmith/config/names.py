@@ -1,4 +1,4 @@
-"""What a source is called, where the user has not said."""
+"""Default names for sources of data, where the user has given none."""
 
 import glob
 from collections import Counter
@@ -9,8 +9,10 @@ from pathlib import Path, PurePath
 
 def short_name(entry: str) -> str:
     """Name an entry of `data.paths` by its last plain part: `data/web/*.jsonl` and `web.jsonl.gz` are both `web`."""
-    plain = [part for part in PurePath(entry).parts if not glob.has_magic(part)]
-    return (plain[-1].partition(".")[0] if plain else "") or entry
+    plain_parts = [part for part in PurePath(entry).parts if not glob.has_magic(part)]
+    if not plain_parts:
+        return entry
+    return plain_parts[-1].partition(".")[0] or entry
 
 
 def names_of(entries: list[str]) -> list[str]:
@@ -24,7 +26,8 @@ def free_name(name: str, entry: str, taken: Collection[str]) -> str:
     for candidate in (name, entry):
         if candidate not in taken:
             return candidate
-    return next(numbered for number in count(2) if (numbered := f"{entry} ({number})") not in taken)
+    numbered = (f"{entry} ({number})" for number in count(2))
+    return next(candidate for candidate in numbered if candidate not in taken)
 
 
 def folder_and_name(path: Path) -> str:

@@ -22,19 +22,23 @@ from shardsmith.config.values import escape_references, flatten
 from shardsmith.errors import InputError, first_line
 
 COMMAND_LINE = "command line"
+_OVERRIDE = re.compile(r"(\+*|~)([\w.-]+)(?:=(.*))?", re.DOTALL)
+_LONGEST_FILE_NAME = 255
 _MAY_BE_LINES = ("backend.args", "cluster.ssh_options", "cluster.slurm.options")  # that become lists of words
 
 OmegaConf.register_new_resolver("python_stdlib", lambda: sysconfig.get_path("stdlib"), replace=True)
 
 
 class Override(NamedTuple):
+    """One `key=value` argument of the command line."""
+
     sign: str  # Hydra's: `+` adds a key, and `~` removes one
     key: str
     value: Any
 
 
 def sections(document: Document) -> dict[str, Any]:
-    """A section whose keys are all commented out reads as null, and changes nothing."""
+    """Return a native file's sections. One whose keys are all commented out reads as null, and is left out."""
     document.refuse_repeats()
     return {name: section for name, section in document.values.items() if section is not None}
 
@@ -44,16 +48,22 @@ def read_file(path: Path) -> dict[str, Any]:
 
 
 def as_override(argument: str | Path) -> Override | None:
-    found = isinstance(argument, str) and re.fullmatch(r"(\+*|~)([\w.-]+)(?:=(.*))?", argument, re.DOTALL)
-    if not found or (found[3] is None and found[1] != "~") or Path(str(argument)[:255]).is_file():
+    """Parse an argument as `key=value` or `~key`. Return None if it is neither, or if it names a file."""
+    match = _OVERRIDE.fullmatch(argument) if isinstance(argument, str) else None
+    if not match:
         return None
-    if found[2].count(".") >= MAX_DEPTH:
-        raise InputError(f"{COMMAND_LINE}: {found[2][:40]}... is past the limit of nesting, {MAX_DEPTH} deep.")
-    return Override(found[1], found[2], parse_value(found[3] or "", f"{COMMAND_LINE}: the value of {found[2]}"))
+    sign, key, text = match.groups()
+    if text is None and sign != "~":
+        return None
+    if Path(str(argument)[:_LONGEST_FILE_NAME]).is_file():
+        return None
+    if key.count(".") >= MAX_DEPTH:
+        raise InputError(f"{COMMAND_LINE}: {key[:40]}... is past the limit of nesting, {MAX_DEPTH} deep.")
+    return Override(sign=sign, key=key, value=parse_value(text or "", f"{COMMAND_LINE}: the value of {key}"))
 
 
 def _keep_latest_length(merged: Any, latest: dict[str, Any]) -> None:
-    """Of `train.steps` and `train.tokens`, either replaces the other from an earlier file."""
+    """Let `train.steps` or `train.tokens` in the latest layer replace the other from an earlier layer."""
     for key, other in (("steps", "tokens"), ("tokens", "steps")):
         if (
             latest.get(f"train.{key}") is not None
@@ -64,15 +74,20 @@ def _keep_latest_length(merged: Any, latest: dict[str, Any]) -> None:
 
 
 def merge(layers: Iterable[tuple[str, dict[str, Any]]], origins: dict[str, str]) -> Draft:
-    """Merges (origin, values) pairs, later over earlier, and then resolves `${...}`. `origins` are the first's."""
+    """Merge (origin, values) layers, later over earlier, and then resolve `${...}`.
+
+    `origins` says where each key of the first layer came from.
+    """
     merged: Any = OmegaConf.create()
+    origins = dict(origins)
     for number, (origin, values) in enumerate(layers):
         try:
             merged = OmegaConf.merge(merged, values)
             _keep_latest_length(merged, flatten(values))
         except (OmegaConfBaseException, TypeError) as error:
             raise InputError(f"{origin} cannot be merged in: {first_line(error)}") from None
-        origins = origins | dict.fromkeys(flatten(values) if number else [], origin)
+        if number > 0:
+            origins.update(dict.fromkeys(flatten(values), origin))
     unresolved: Any = OmegaConf.to_container(merged)
     check_references(unresolved, lambda key: origins.get(key, "config"))
     try:
@@ -80,21 +95,25 @@ def merge(layers: Iterable[tuple[str, dict[str, Any]]], origins: dict[str, str])
     except OmegaConfBaseException as error:
         key = str(error.full_key).partition("[")[0]
         raise InputError(f"{origins.get(key, 'config')}: {key} has no value: {first_line(error)}") from None
-    return Draft(resolved, origins, references=_references(unresolved, resolved))
+    return Draft(values=resolved, origins=origins, references=_references(unresolved, resolved))
 
 
 def _mark(name: str, *default: Any) -> Any:
+    """Resolve `${oc.env:name,default}` to a mark that holds those arguments, or to the default if that applies."""
     if default and name not in os.environ:
         return default[0]
-    kept = ["null" if one is None else repr(one) for one in default if MARK not in str(one)]
-    return f"{MARK}{','.join([name, *kept])}{MARK}"
+    arguments = [name]
+    for value in default:
+        if MARK not in str(value):
+            arguments.append("null" if value is None else repr(value))
+    return f"{MARK}{','.join(arguments)}{MARK}"
 
 
 OmegaConf.register_new_resolver("shardsmith.mark", _mark, replace=True)
 
 
 def marking_environment(value: Any) -> Any:
-    """So that resolving gives a mark where it would give a variable's value."""
+    """Rewrite each `${oc.env:...}`, so that resolving gives a mark where it would give a variable's value."""
     if isinstance(value, dict):
         return {key: marking_environment(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -103,36 +122,51 @@ def marking_environment(value: Any) -> Any:
 
 
 def _references(unresolved: dict[str, Any], resolved: dict[str, Any]) -> References:
-    """The commands' texts that took something from the environment, directly or by way of other keys."""
-    found: References = {}
+    """Find the commands' texts that took something from the environment, directly or by way of other keys."""
+    references: References = {}
+    marking = marking_environment(unresolved)
+    if marking == unresolved:
+        return references
+    root = OmegaConf.create(marking)
+    for section, names in COMMAND_KEYS.items():
+        if not isinstance(resolved.get(section), dict):
+            continue
+        for name in names:
+            if name in resolved[section]:
+                references |= _references_at(root[section], name, resolved[section][name], f"{section}.{name}")
+    return references
 
-    def visit(node: Any, name: Any, value: Any, key: str) -> None:
-        try:
-            item = node[name]
-        except OmegaConfBaseException:  # a resolver that needs the real value, as for a number
-            return
-        if isinstance(value, dict | list) and OmegaConf.is_config(item):
-            for inner in value if isinstance(value, dict) else range(len(value)):
-                visit(item, inner, value[inner], f"{key}.{inner}" if isinstance(value, dict) else key)
-        elif isinstance(item, str) and MARK in item and isinstance(value, str):
-            found[key, value] = item
-            if key in _MAY_BE_LINES and not isinstance(name, int):
-                with suppress(ValueError):  # which validation reports
-                    words = zip(shlex.split(value), shlex.split(item), strict=True)
-                    found.update({(key, word): mark for word, mark in words if MARK in mark})
 
-    if (marking := marking_environment(unresolved)) != unresolved:
-        root = OmegaConf.create(marking)
-        for section, names in COMMAND_KEYS.items():
-            for name in [
-                name for name in names if isinstance(resolved.get(section), dict) and name in resolved[section]
-            ]:
-                visit(root[section], name, resolved[section][name], f"{section}.{name}")
-    return found
+def _references_at(node: Any, name: str | int, value: Any, key: str) -> References:
+    """Pair each text in `value` with its marked form, which is under `node[name]`. A list's items share its `key`."""
+    references: References = {}
+    try:
+        marked = node[name]
+    except OmegaConfBaseException:  # a resolver that needs the real value, as for a number
+        return references
+    if isinstance(value, dict) and OmegaConf.is_config(marked):
+        for inner_name, item in value.items():
+            references |= _references_at(marked, inner_name, item, f"{key}.{inner_name}")
+    elif isinstance(value, list) and OmegaConf.is_config(marked):
+        for index, item in enumerate(value):
+            references |= _references_at(marked, index, item, key)
+    elif isinstance(marked, str) and MARK in marked and isinstance(value, str):
+        references[key, value] = marked
+        if key in _MAY_BE_LINES and not isinstance(name, int):
+            references |= _references_of_words(key, value, marked)
+    return references
+
+
+def _references_of_words(key: str, line: str, marked_line: str) -> References:
+    """Pair each word of a line that will be split into words with its marked form."""
+    with suppress(ValueError):  # which validation reports
+        pairs = zip(shlex.split(line), shlex.split(marked_line), strict=True)
+        return {(key, word): marked for word, marked in pairs if MARK in marked}
+    return {}
 
 
 def escaped(value: Any) -> Any:
-    """Keeps a literal `${` from being read as an interpolation."""
+    """Escape each literal `${` in a tree of values, so that it is not read as an interpolation."""
     if isinstance(value, dict):
         return {key: escaped(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -143,8 +177,10 @@ def escaped(value: Any) -> Any:
 
 
 def to_yaml(values: AnyConfig | dict[str, Any]) -> str:
+    """Write a config, without its secrets, or else plain values, as native YAML."""
     if isinstance(values, BaseModel):
         of_script = values._imported.secrets if values._imported else None
         values = without_secrets(values.model_dump(mode="json"), values._references, of_script)
-        values["tune"]["space"] = {key: v for key, v in values["tune"]["space"].items() if v is not None}
+        space = values["tune"]["space"]
+        values["tune"]["space"] = {key: choices for key, choices in space.items() if choices is not None}
     return OmegaConf.to_yaml(escaped(values))

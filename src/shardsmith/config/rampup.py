@@ -7,6 +7,8 @@ from shardsmith.config.settings import TrainSettings
 
 
 class Rampup(NamedTuple):
+    """A batch that grows from `start` to `global_batch` by `increment`, in equal stages over so many `samples`."""
+
     global_batch: int
     start: int
     increment: int = 1
@@ -14,13 +16,21 @@ class Rampup(NamedTuple):
 
     @classmethod
     def of(cls, train: TrainSettings) -> Self:
-        return cls(train.global_batch, *train.rampup_batch or [train.global_batch])
+        if not train.rampup_batch:
+            return cls(global_batch=train.global_batch, start=train.global_batch)
+        start, increment, samples = train.rampup_batch
+        return cls(global_batch=train.global_batch, start=start, increment=increment, samples=samples)
 
     @property
     def _num_stages(self) -> int:
         return (self.global_batch - self.start) // self.increment
 
+    def _first_sample(self, stage: int) -> int:
+        """Return the number of consumed samples at which a stage, counted from 0, begins."""
+        return -(-stage * self.samples // self._num_stages)
+
     def batch_at(self, consumed: int) -> int:
+        """Return the global batch of the step that follows so many consumed samples."""
         if consumed >= self.samples:
             return self.global_batch
         return self.start + consumed * self._num_stages // self.samples * self.increment
@@ -28,14 +38,15 @@ class Rampup(NamedTuple):
     def thresholds(self) -> dict[int, int]:
         """Map each number of consumed samples at which the batch changes, starting with 0, to the batch from there."""
         stages = range(1, self._num_stages + 1)
-        firsts = [-(-stage * self.samples // self._num_stages) for stage in stages]
+        firsts = [self._first_sample(stage) for stage in stages]
         return {consumed: self.batch_at(consumed) for consumed in [0, *firsts]}
 
     def _stages(self, consumed: int) -> Iterator[tuple[int, int]]:
         """Yield each batch size below the full one that is still to come, with its number of steps."""
         while (batch := self.batch_at(consumed)) < self.global_batch:
-            end = -(-((batch - self.start) // self.increment + 1) * self.samples // self._num_stages)
-            yield batch, (steps := -(-(end - consumed) // batch))
+            next_stage = (batch - self.start) // self.increment + 1
+            steps = -(-(self._first_sample(next_stage) - consumed) // batch)
+            yield batch, steps
             consumed += batch * steps
 
     def samples_after(self, steps: int, consumed: int = 0) -> int:

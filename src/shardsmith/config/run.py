@@ -22,12 +22,14 @@ from shardsmith.errors import StoppedError
 
 
 class RunSettings(Settings):
+    """The `run` section: the run's folder, and when it saves, validates, logs and stops."""
+
     dir: Folder = setting("runs/default", OPERATION)
-    """Holds everything that the run writes."""
+    """The folder that holds everything that the run writes."""
     init_from: Folder | None = setting(None, OPERATION)
     """Another run's `checkpoints/step-N`, or its folder for the newest. This run goes on from there."""
     init_weights_only: bool = setting(False, OPERATION)
-    """Takes only its weights, and starts at step 0 with a fresh optimizer and the data's beginning."""
+    """Takes only the weights from `init_from`, and starts at step 0 with a fresh optimizer and the data's beginning."""
     plugins: Annotated[list[Folder], Listed] = setting([], OPERATION | PATH_OR_NAME)
     """Python modules or files that add mixers, MLPs, optimizers, loss terms, formats or families: see
     [plug-ins](plugins.md)."""
@@ -40,7 +42,7 @@ class RunSettings(Settings):
     save_every: Natural = setting(1000, OPERATION)
     """Steps between checkpoints; 0 is none. The last step is always saved."""
     keep_last: Count | None = setting(3, OPERATION)
-    """Checkpoints kept; null keeps all."""
+    """The number of recent checkpoints to keep; null keeps all."""
     keep_every: Count | None = setting(None, OPERATION)
     """Milestones: steps that are a multiple of this are saved and kept for good."""
     keep_steps: Annotated[list[Count], Listed] = setting([], OPERATION)
@@ -58,9 +60,9 @@ class RunSettings(Settings):
     max_restarts: Natural | None = setting(None, OPERATION)
     """Restarts after a fault, counted afresh after each new checkpoint. Default: 3 over ssh or Slurm, and else none."""
     hang_seconds: Positive | None = setting(300.0, OPERATION)
-    """A rank has hung when a step takes longer than this and than ten usual steps; null is never."""
+    """A rank has hung when a step takes longer than both this many seconds and ten usual steps; null is never."""
     hang_long_seconds: Positive = setting(1800.0, OPERATION)
-    """The same for starting, compiling, validating, loading and saving."""
+    """The limit that replaces `hang_seconds` while a rank is starting, compiling, validating, loading or saving."""
     on_event: str | None = setting(None, OPERATION | COMMAND)
     """A shell command, called on a failure, a rollback, a restart and the end."""
     tensorboard: bool = setting(True, OPERATION)
@@ -68,30 +70,33 @@ class RunSettings(Settings):
     wandb_project: str | None = setting(None, OPERATION)
     """Log to this wandb project."""
     wandb_name: str | None = setting(None, OPERATION)
-    """The run's name there. Default: that of `dir`."""
+    """The run's name in wandb. Default: the name of `dir`."""
     wandb_entity: str | None = setting(None, OPERATION)
-    """The team or user. Default: wandb's."""
+    """The wandb team or user. Default: the one that wandb chooses."""
     wandb_dir: Folder | None = setting(None, OPERATION | PATH)
-    """Where the client keeps its `wandb` folder. Default: `dir`."""
+    """Where wandb's client keeps its `wandb` folder. Default: `dir`."""
     profile_steps: Annotated[list[Count], Listed] = setting([], OPERATION)
     """PyTorch's profiler writes a trace of each of these steps to `profiles/`."""
     profile_ranks: Annotated[list[Natural] | None, Listed] = setting([0], OPERATION)
-    """The ranks that do so; null is all."""
+    """The ranks that write a trace at `profile_steps`; null is all."""
 
     @property
     def kill_switch_is_on(self) -> bool:
         return bool(self.kill_switch and Path(self.kill_switch).exists())
 
     def obey_kill_switch(self) -> None:
+        """Raise `StoppedError` if the kill switch's file exists."""
         if self.kill_switch_is_on:
             raise StoppedError(f"Stopped by the kill switch. Remove {self.kill_switch}, and the same command goes on.")
 
 
 class GuardSettings(Settings):
+    """The `guard` section: how spikes of the loss or the gradient norm are detected and undone."""
+
     enabled: bool = setting(False, OPERATION)
     """Skip an update whose loss or gradient norm is far above its history, and roll back when that persists."""
     window: Annotated[Count, Field(ge=10, le=10_000)] = setting(50, OPERATION)
-    """Accepted steps in the history. Nothing is judged until there are 10."""
+    """The number of accepted steps in the guard's history. No step is judged until there are 10."""
     loss_sigmas: Positive = setting(8.0, OPERATION)
     """A loss is a spike when it is this many times its noise above its level, and also 10% above it."""
     norm_factor: Annotated[Positive, Field(gt=1)] = setting(10.0, OPERATION)
@@ -99,6 +104,7 @@ class GuardSettings(Settings):
     patience: Count = setting(5, OPERATION)
     """Spikes in a row that cause a rollback."""
     margin: Natural = setting(10, OPERATION)
-    """Steps before the first of them that are skipped as well, since the harm may come before it shows."""
+    """The number of steps before the first spike that a rollback skips as well, since the harm may come before it
+    shows."""
     max_rollbacks: Annotated[Natural, Field(le=10)] = setting(3, OPERATION)
     """Rollbacks in a row, each with twice the patience and margin, before the run fails."""

@@ -27,17 +27,19 @@ MARK = "\0"
 References = dict[tuple[str, str], str]  # (dotted key, text): that text with marks
 Secrets = Mapping[str, str]  # each secret text: the name of the variable that stands for it
 
-_NAME = re.compile(
+_SECRET_NAME = re.compile(
     r"""((?<![A-Z])|API|ACCESS|PRIVATE)KEY(?![A-Z]) | TOKEN(?!IZ|S) | SECRET | PASS(WORD|WD|PHRASE) | (?<![A-Z])PASS$
     | _PWD | CREDENTIAL | (?<![A-Z])O?AUTH(?!OR(?!IZ)) | COOKIE | WEBHOOK""",
     re.IGNORECASE | re.VERBOSE,
 )
-_ONLY_ABOUT_ONE = re.compile(
+# Names such as TOKEN_FILE or MAX_TOKEN, which mention a secret's word and hold none.
+_NAME_ABOUT_A_SECRET = re.compile(
     r"_(FILE|PATH|DIR|SOCK|LEN|LENGTH|SIZE|LIMIT|COUNT|BUDGET|TYPE|METHOD|MODE)$|(^|_)(MAX|NUM|[BE]OS|EOD|PAD)_TOKEN",
     re.IGNORECASE,
 )
 _REVISION = re.compile("COMMIT|SHA|HASH|REV", re.IGNORECASE)
-_VALUE = re.compile(r"(?<=://)[^\s/:@$\0]+:[^\s/@$\0]+(?=@)|\b(?:hf_|sk-|ghp_|xox[bp]-)[\w-]{16,}")
+# A URL's `user:password`, or a token with a known prefix.
+_SECRET_VALUE = re.compile(r"(?<=://)[^\s/:@$\0]+:[^\s/@$\0]+(?=@)|\b(?:hf_|sk-|ghp_|xox[bp]-)[\w-]{16,}")
 _LONG_HEX = re.compile(r"(?<![\w/])[0-9a-f]{40}(?![\w/])")  # wandb's keys, and git's commits
 _ASSIGNMENT = re.compile(r"""\b(\w+)=("[^"$\0]+"|'[^'\0]+'|[^\s;&|"'$\0]+)""")
 _LOGIN = re.compile(rf"\blogin\b[^\n;&|]*?({_LONG_HEX.pattern})")
@@ -51,29 +53,53 @@ class Reference(str):
     """Text whose `${...}` are meant as references."""
 
 
+def _is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name)) and not _NAME_ABOUT_A_SECRET.search(name)
+
+
 def is_secret(name: str, value: Any) -> bool:
-    if len(text := str(value)) < _SHORTEST or text.lower() in ("true", "false"):
+    """Tell whether a variable holds a secret, by its name or by the look of its value."""
+    text = str(value)
+    if len(text) < _SHORTEST or text.lower() in ("true", "false"):
         return False
-    looks_like_one = _VALUE.search(text) or (_LONG_HEX.search(text) and not _REVISION.search(name))
-    return bool(looks_like_one or (_NAME.search(name) and not _ONLY_ABOUT_ONE.search(name)))
+    if _SECRET_VALUE.search(text):
+        return True
+    if _LONG_HEX.search(text) and not _REVISION.search(name):
+        return True
+    return _is_secret_name(name)
+
+
+def _longest_first(secrets: dict[str, str]) -> dict[str, str]:
+    """Order secrets so that one that contains another is replaced before it."""
+    return dict(sorted(secrets.items(), key=lambda item: -len(item[0])))
 
 
 def _secrets_in(shell: str) -> dict[str, str]:
-    found = dict.fromkeys([*_VALUE.findall(shell), *_LOGIN.findall(shell)], "SECRET")
-    assigned = ((name, value.strip("'\"")) for name, value in _ASSIGNMENT.findall(shell))
-    return found | {value: name for name, value in assigned if is_secret(name, value)}
+    """Find the secrets in shell text: tokens, the keys of logins, and the values of secret variables."""
+    secrets = dict.fromkeys([*_SECRET_VALUE.findall(shell), *_LOGIN.findall(shell)], "SECRET")
+    for name, quoted in _ASSIGNMENT.findall(shell):
+        value = quoted.strip("'\"")
+        if is_secret(name, value):
+            secrets[value] = name
+    return secrets
 
 
 def _variables(marked: str) -> list[str]:
-    return [one.partition(",")[0] for one in marked.split(MARK)[1::2]]
+    """List the names of the variables in a marked text, without their defaults."""
+    return [mark.partition(",")[0] for mark in marked.split(MARK)[1::2]]
 
 
 def find_secrets(env: Mapping[str, Any], setup: str | None, references: References | None = None) -> dict[str, str]:
-    """Each secret text, the longest first, with the name of the variable that stands for it."""
+    """Find the secrets in a trainer's environment, its setup, and the variables that a config refers to.
+
+    Each secret text, the longest first, maps to the name of the variable that stands for it.
+    """
     referred = {name: os.environ.get(name, "") for text in (references or {}).values() for name in _variables(text)}
-    found = _secrets_in(setup or "")
-    found |= {str(value): name for name, value in [*referred.items(), *env.items()] if is_secret(name, value)}
-    return dict(sorted(found.items(), key=lambda item: -len(item[0])))
+    secrets = _secrets_in(setup or "")
+    for name, value in [*referred.items(), *env.items()]:
+        if is_secret(name, value):
+            secrets[str(value)] = name
+    return _longest_first(secrets)
 
 
 def variable_for(key: str) -> str:
@@ -81,8 +107,9 @@ def variable_for(key: str) -> str:
     return re.sub(r"\W+", "_", key).strip("_").upper()
 
 
-def _ends_as_a_secrets(name: str) -> bool:
-    return any(found.end() == len(name) for found in _NAME.finditer(name))
+def _has_secret_ending(name: str) -> bool:
+    """Tell whether a name ends in a word such as KEY, TOKEN or PASSWORD."""
+    return any(match.end() == len(name) for match in _SECRET_NAME.finditer(name))
 
 
 def is_secret_setting(key: str, value: Any) -> bool:
@@ -93,50 +120,62 @@ def is_secret_setting(key: str, value: Any) -> bool:
     name = variable_for(key)
     if not isinstance(value, str) or "$" in value or MARK in value or not is_secret(name, value):
         return False
-    if not _ends_as_a_secrets(name):
+    if not _has_secret_ending(name):
         return False
     return not (name.endswith(("KEY", "TOKEN")) and _FIELD_OR_PIECE.fullmatch(value))
 
 
 def _tokens_in(text: str) -> Iterator[str]:
     """Find tokens and URLs' passwords by their look. Names such as `ckpt/hf_llama3_8b_converted` only resemble one."""
-    for found in _VALUE.finditer(text):
-        before = text[: found.start()]
+    for match in _SECRET_VALUE.finditer(text):
+        token = match[0]
+        before = text[: match.start()]
         is_in_path = before.endswith("/") and not before.endswith("://")
-        is_a_name = found[0].startswith("hf_") and bool(re.search("[_-]", found[0].removeprefix("hf_")))
+        is_a_name = token.startswith("hf_") and bool(re.search("[_-]", token.removeprefix("hf_")))
         if not is_in_path and not is_a_name:
-            yield found[0]
+            yield token
+
+
+def _flag_and_value(before: str, word: str) -> tuple[str, str]:
+    """Split a word of a command into its flag and its value. The flag may be the word before, or empty."""
+    follows_flag = before.startswith("-") and "=" not in before
+    if follows_flag and not word.startswith("-"):
+        return before, word
+    flag, equals, value = word.partition("=")
+    return (flag, value) if equals else ("", word)
 
 
 def secrets_in_words(words: Sequence[str]) -> dict[str, str]:
     """Find the secrets that are typed into a command's words, each named after its flag or its variable."""
-    found: dict[str, str] = {}
+    secrets: dict[str, str] = {}
     for before, word in zip(["", *words], words, strict=False):
-        flag, value = before, word
-        if word.startswith("-") or not before.startswith("-") or "=" in before:
-            flag, _, value = word.partition("=") if "=" in word else ("", "", word)
-        found |= dict.fromkeys(_tokens_in(value), variable_for(flag) or "SECRET")
+        flag, value = _flag_and_value(before, word)
+        secrets |= dict.fromkeys(_tokens_in(value), variable_for(flag) or "SECRET")
         for name, assigned in re.findall(r"(?:^|,)([A-Z_][A-Z\d_]*)=([^,$]+)", value):  # as after `-e` or `--export`
             if is_secret_setting(name, assigned):
-                found[assigned] = name
+                secrets[assigned] = name
         if is_secret_setting(flag, value):
-            found[value] = variable_for(flag)
-    return found
+            secrets[value] = variable_for(flag)
+    return secrets
 
 
 def secret_variables(variables: Mapping[str, str]) -> dict[str, str]:
     """Find the secrets among a shell's variables. PWD or PATH may hold a folder whose name only resembles a token."""
-    found: dict[str, str] = {}
+    secrets: dict[str, str] = {}
     for name, value in sorted(variables.items()):
         if not is_secret(name, value):
             continue
-        is_named_so = _NAME.search(name) and not _ONLY_ABOUT_ONE.search(name)
         is_a_setting = value.startswith("-") or _FIELD_OR_PIECE.fullmatch(value)
-        if is_a_setting and not _ends_as_a_secrets(name):  # as in TOKEN_DISPATCHER=alltoall
+        if is_a_setting and not _has_secret_ending(name):  # as in TOKEN_DISPATCHER=alltoall
             continue
-        if is_named_so or _LONG_HEX.fullmatch(value) or any(_tokens_in(value)):
-            found[value] = name
-    return found
+        if _is_secret_name(name) or _LONG_HEX.fullmatch(value) or any(_tokens_in(value)):
+            secrets[value] = name
+    return secrets
+
+
+def _mark_matches(pattern: str, text: str, secrets: Secrets) -> str:
+    """Replace each match of a pattern, which must be one of the secrets, by a mark with its variable's name."""
+    return re.sub(pattern, lambda match: f"{MARK}{secrets[match[0]]}{MARK}", text)
 
 
 def with_marks(text: str, secrets: Secrets) -> str:
@@ -150,9 +189,7 @@ def with_marks(text: str, secrets: Secrets) -> str:
     if not patterns:
         return text
     pieces = text.split(MARK)
-    pieces[::2] = [
-        re.sub("|".join(patterns), lambda found: f"{MARK}{secrets[found[0]]}{MARK}", piece) for piece in pieces[::2]
-    ]
+    pieces[::2] = [_mark_matches("|".join(patterns), piece, secrets) for piece in pieces[::2]]  # those between marks
     return MARK.join(pieces)
 
 
@@ -170,37 +207,41 @@ def words_with_marks(words: Sequence[str], secrets: Secrets) -> list[str]:
     return result
 
 
-def _as_words(given: Any) -> list[str]:
+def _as_words(value: Any) -> list[str]:
     """Return a list of words that a config may also give as one line."""
-    if isinstance(given, str):
-        return [word.strip("'\"") for word in given.split()]
-    return [str(word) for word in given] if isinstance(given, list) else []
+    if isinstance(value, str):
+        return [word.strip("'\"") for word in value.split()]
+    return [str(word) for word in value] if isinstance(value, list) else []
+
+
+def _secrets_in_arguments(commands: Mapping[str, Any]) -> dict[str, str]:
+    """Find the secrets that are typed into a config's lists of arguments, and into a trainer's own settings."""
+    flat = flatten(commands)
+    secrets: dict[str, str] = {}
+    for key in ("backend.args", "cluster.ssh_options", "cluster.slurm.options"):
+        secrets |= secrets_in_words(_as_words(flat.get(key)))
+    for key, value in flat.items():
+        if key.startswith(("backend.settings.", "backend.options.")) and isinstance(value, str):
+            trainers_key = key.split(".", 2)[2]
+            secrets |= secrets_in_words([f"{trainers_key}={value}"])
+    return secrets
 
 
 def all_secrets(values: Mapping[str, Any], references: References, of_script: Secrets | None = None) -> dict[str, str]:
     """Gather the secrets of a config's plain values, of its launch script and of our environment, the longest first."""
     commands = {name: values[name] for name in COMMAND_KEYS if isinstance(values.get(name), dict)}
-    flat = flatten(commands)
-    typed: dict[str, str] = {}
-    for key in ("backend.args", "cluster.ssh_options", "cluster.slurm.options"):
-        typed |= secrets_in_words(_as_words(flat.get(key)))
-    for key, value in flat.items():
-        if key.startswith(("backend.settings.", "backend.options.")) and isinstance(value, str):
-            own_key = key.split(".", 2)[2]
-            typed |= secrets_in_words([f"{own_key}={value}"])
-
     backend = commands.get("backend", {})
-    found = dict(of_script or {})
-    found |= typed_secrets(values)
-    found |= find_secrets(backend.get("env") or {}, backend.get("setup"), references)
+    secrets = dict(of_script or {})
+    secrets |= typed_secrets(values)
+    secrets |= find_secrets(backend.get("env") or {}, backend.get("setup"), references)
     for secret, name in secret_variables(os.environ).items():
         if len(secret) >= _SHORTEST_INSIDE or re.search(rf"\b{re.escape(secret)}\b", str(commands)):
-            found[secret] = name
-    for secret, name in typed.items():
-        if secret not in found:
-            is_taken = name in found.values() or os.environ.get(name, secret) != secret
-            found[secret] = f"{name}_{len(found)}" if is_taken else name
-    return dict(sorted(found.items(), key=lambda item: -len(item[0])))
+            secrets[secret] = name
+    for secret, name in _secrets_in_arguments(commands).items():
+        if secret not in secrets:
+            is_taken = name in secrets.values() or os.environ.get(name, secret) != secret
+            secrets[secret] = f"{name}_{len(secrets)}" if is_taken else name
+    return _longest_first(secrets)
 
 
 def secrets_of(config: "AnyConfig") -> dict[str, str]:
@@ -238,28 +279,38 @@ def redact_output(line: str, secrets: Secrets) -> str:
 
 
 def redact(text: str, secrets: Mapping[str, str]) -> str:
+    """Replace each secret in a text by `$NAME`, turning single quotes around it into double ones."""
     for value, name in secrets.items():
         text = text.replace(f"'{value}'", f'"${name}"').replace(value, f"${name}")
     return text
 
 
 def _outside_harmless_assignments(shell: str, change: Callable[[str], str]) -> str:
-    """A variable that merely shares a secret's value keeps it."""
-    result, start = "", 0
-    for found in _ASSIGNMENT.finditer(shell):
-        if not is_secret(found[1], found[2].strip("'\"")):
-            result, start = result + change(shell[start : found.start()]) + found[0], found.end()
-    return result + change(shell[start:])
+    """Apply `change` to shell text, except to assignments that are not secret.
+
+    So a variable that merely shares a secret's value keeps it.
+    """
+    pieces = []
+    start = 0
+    for assignment in _ASSIGNMENT.finditer(shell):
+        name, quoted = assignment.groups()
+        if not is_secret(name, quoted.strip("'\"")):
+            pieces += [change(shell[start : assignment.start()]), assignment[0]]
+            start = assignment.end()
+    pieces.append(change(shell[start:]))
+    return "".join(pieces)
 
 
 def redact_shell(shell: str, env: Mapping[str, Any]) -> str:
+    """Replace the secrets of a shell text and of its environment by their variables."""
     return _outside_harmless_assignments(shell, lambda part: redact(part, find_secrets(env, shell)))
 
 
 def typed_secrets(values: Mapping[str, Any]) -> dict[str, str]:
-    """In the lines that Shardsmith itself runs, each with a name of its own."""
+    """Find the secrets typed into `cluster.setup` and `run.on_event`, and give each a distinct name."""
     setup = (values.get("cluster") or {}).get("setup") or []
-    lines = [*([setup] if isinstance(setup, str) else setup), (values.get("run") or {}).get("on_event") or ""]
+    on_event = (values.get("run") or {}).get("on_event") or ""
+    lines = [setup, on_event] if isinstance(setup, str) else [*setup, on_event]
     named: dict[str, str] = {}
     for value, name in _secrets_in("\n".join(map(str, lines))).items():
         named[value] = f"{name}_{len(named)}" if name in named.values() else name
@@ -267,11 +318,11 @@ def typed_secrets(values: Mapping[str, Any]) -> dict[str, str]:
 
 
 def marked(key: str, line: str, references: References, typed: Mapping[str, str]) -> str:
-    """A line of `cluster.setup` or `run.on_event`, with a mark for all that must come from the environment."""
+    """Put marks in a line of `cluster.setup` or `run.on_event`, for all that must come from the environment."""
 
     def mark(part: str) -> str:
         pattern = "|".join(map(re.escape, sorted(typed, key=len, reverse=True)))
-        return re.sub(pattern, lambda found: f"{MARK}{typed[found[0]]}{MARK}", part) if typed else part
+        return _mark_matches(pattern, part, typed) if typed else part
 
     return _outside_harmless_assignments(references.get((key, line), line), mark)
 
@@ -282,24 +333,37 @@ def as_line(words: Sequence[str]) -> str:
 
 
 def as_word(text: str) -> str:
-    """Marked text as one word of a shell's."""
-    pieces = enumerate(text.split(MARK))
-    return "".join(f'"${{{one.partition(",")[0]}?}}"' if at % 2 else shlex.quote(one) for at, one in pieces if one)
+    """Quote marked text as one word for a shell, which fails if a marked variable is not set."""
+    word = ""
+    for index, piece in enumerate(text.split(MARK)):
+        if not piece:
+            continue
+        is_mark = index % 2 == 1
+        if is_mark:
+            name = piece.partition(",")[0]
+            word += f'"${{{name}?}}"'
+        else:
+            word += shlex.quote(piece)
+    return word
 
 
 def as_shell(text: str) -> str:
-    """Marked shell text that does what it would with the values in place, inside any quotes."""
+    """Turn marked shell text into a command that does what it would with the values in place, inside any quotes."""
     return f"eval {as_word(text)}" if MARK in text else text
 
 
 def as_reference(text: str) -> str:
-    pieces = enumerate(text.split(MARK))
-    written = "".join(f"${{oc.env:{one}}}" if at % 2 else escape_references(one) for at, one in pieces)
-    return Reference(written) if MARK in text else text
+    """Turn each mark in a text into a config's `${oc.env:NAME}`."""
+    if MARK not in text:
+        return text
+    pieces = text.split(MARK)
+    pieces[::2] = [escape_references(plain) for plain in pieces[::2]]
+    pieces[1::2] = [f"${{oc.env:{mark}}}" for mark in pieces[1::2]]
+    return Reference("".join(pieces))
 
 
 def map_commands(values: dict[str, Any], change: Callable[[str, str], Any]) -> dict[str, Any]:
-    """`change` gets each text under `COMMAND_KEYS`, with its dotted key. The items of a list share the list's."""
+    """Replace each text under `COMMAND_KEYS` by `change(dotted key, text)`. A list's items share its key."""
 
     def visit(key: str, value: Any) -> Any:
         if isinstance(value, dict):
@@ -308,11 +372,12 @@ def map_commands(values: dict[str, Any], change: Callable[[str, str], Any]) -> d
             return [visit(key, item) for item in value]
         return change(key, value) if isinstance(value, str) else value
 
-    sections = {name: values[name] for name in COMMAND_KEYS if isinstance(values.get(name), dict)}
-    return values | {
-        name: section | {key: visit(f"{name}.{key}", section[key]) for key in COMMAND_KEYS[name] if key in section}
-        for name, section in sections.items()
-    }
+    changed = dict(values)
+    for name, keys in COMMAND_KEYS.items():
+        section = values.get(name)
+        if isinstance(section, dict):
+            changed[name] = section | {key: visit(f"{name}.{key}", section[key]) for key in keys if key in section}
+    return changed
 
 
 def without_secrets(values: dict[str, Any], references: References, of_script: Secrets | None = None) -> dict[str, Any]:
@@ -342,13 +407,16 @@ def without_secrets(values: dict[str, Any], references: References, of_script: S
     values = map_commands(values, stored)
     if env:
         stored_env = values["backend"]["env"].items()
-        values["backend"]["env"] = {k: v for k, v in stored_env if isinstance(v, Reference) or not is_secret(k, v)}
+        values["backend"]["env"] = {
+            name: text for name, text in stored_env if isinstance(text, Reference) or not is_secret(name, text)
+        }
     return values
 
 
 def without_commands(values: dict[str, Any]) -> dict[str, Any]:
-    return values | {
-        name: {key: value for key, value in values[name].items() if key not in keys}
-        for name, keys in COMMAND_KEYS.items()
-        if name in values
-    }
+    """Return a config's plain values without any of `COMMAND_KEYS`."""
+    stripped = dict(values)
+    for name, keys in COMMAND_KEYS.items():
+        if name in values:
+            stripped[name] = {key: value for key, value in values[name].items() if key not in keys}
+    return stripped

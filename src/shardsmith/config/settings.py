@@ -51,29 +51,30 @@ from shardsmith.optim import OPTIMIZERS
 from shardsmith.optim.base import Optimizer
 
 Name = Annotated[str, Field(min_length=1, max_length=200)]
+_LONGEST_SHOWN_VALUE = 80  # characters, in an error message
 
 
 class DataStage(Section):
-    """A key that is left out stays as it was in the stage before."""
+    """One entry of `data.stages`. A key that is left out stays as it was in the stage before."""
 
     step: Steps | None = None
-    """Its first step."""
+    """The first step of the stage."""
     tokens: Tokens | None = None
-    """In place of `step`: it begins once the run has had this many, as in `300B`."""
+    """In place of `step`: the stage begins once the run has had this many tokens, as in `300B`."""
     paths: Annotated[list[str] | None, Listed] = None
-    """Other sources. One that an earlier stage had goes on from where it stood."""
+    """The stage's sources. One that an earlier stage had goes on from where it stood."""
     names: Annotated[list[Name] | None, Listed] = None
-    """As in `data`."""
+    """Replaces `data.names`, for this stage's paths."""
     weights: Annotated[list[NonNegative] | None, Listed] = None
-    """As in `data`, for this stage's paths."""
+    """Replaces `data.weights`, for this stage's paths."""
     seq_len: Width | None = None
-    """As in `data`."""
+    """Replaces `data.seq_len`."""
     global_batch: Width | None = None
-    """As in `train`."""
+    """Replaces `train.global_batch`."""
     rotary_base: Positive | None = None
-    """As in `model`."""
+    """Replaces `model.rotary_base`."""
     rotary_scaling: RotaryScaling | None = None
-    """As in `model`."""
+    """Replaces `model.rotary_scaling`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -85,23 +86,26 @@ class DataStage(Section):
 
 
 class DataSettings(Settings):
+    """The `data` section: the sources, how they are tokenized, and how samples are cut from them."""
+
     paths: Annotated[list[str], Listed] = setting([], TOKENS)
     """Files of text or of tokens, or .bin/.idx prefixes; folders and patterns too."""
     names: Annotated[list[Name] | None, Listed] = setting(None, OPERATION)
-    """One per path, for `val_losses`. Paths may share one. Default: its file's or folder's."""
+    """One name per path, under which `val_losses` reports it. Paths may share a name. Default: the name of the path's
+    file or folder."""
     weights: Annotated[list[NonNegative] | None, Listed] = setting(None, TOKENS)
     """One relative weight per path. Default: each in proportion to its size."""
     formats: dict[str, str] = setting({}, TOKENS | NOT_EXPORTED)
-    """A file's `name` or `folder/name`: `text`, `jsonl`, `parquet`, `arrow`, `indexed`, `tokens` or a plug-in's format.
-    It is read so, and never left out."""
+    """Maps a file's `name` or `folder/name` to its format: `text`, `jsonl`, `parquet`, `arrow`, `indexed`, `tokens` or
+    a plug-in's format. Such a file is read in that format, and never left out."""
     format_options: dict[str, dict[str, Any]] = setting({}, TOKENS)
     """The settings of the formats that plug-ins add, under their names."""
     token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = setting(None, TOKENS | EVAL_OVERRIDE)
-    """Of files of tokens that do not state theirs. Default: the widest that suits the vocabulary."""
+    """The type of the ids in token files that do not state it. Default: the widest that suits the vocabulary."""
     validation_paths: dict[Name, Annotated[list[str], Listed, Field(min_length=1)]] = setting(
         {}, OPERATION | NOT_IN_TRIALS
     )
-    """Name: files that are validated on and never trained on. A list gives each path its own name."""
+    """Maps a name to files that are validated on and never trained on. A plain list gives each path its own name."""
     stages: Annotated[list[DataStage], Field(max_length=1000)] = setting([], TOKENS | NOT_IN_TRIALS)
     """Later stages, in order: see the table `data.stages`."""
     file_list: Folder | None = setting(None, TOKENS | PATH)
@@ -109,14 +113,15 @@ class DataSettings(Settings):
     synthetic: bool = setting(False, TOKENS)
     """Random tokens in place of `paths`, to plan and tune before the data exists."""
     tokenizer: Folder = setting("bytes", LEARNING | EVAL_OVERRIDE | NOT_EXPORTED | PATH_OR_NAME)
-    """`bytes`, a Hugging Face name or folder, a tokenizer.json or .model, or GPT-2's vocab.json. Tokens need none."""
+    """`bytes`, a Hugging Face name or folder, a tokenizer.json or .model, or GPT-2's vocab.json. Files of tokens need
+    no tokenizer."""
     merge_file: Folder | None = setting(None, TOKENS | NOT_EXPORTED | PATH)
     """GPT-2's merges.txt, which goes with its vocab.json."""
     trust_remote_code: bool = setting(False, OPERATION | NOT_EXPORTED)
     """Lets a tokenizer's own Python code run."""
     rebuild_tokenizer: bool | None = setting(None, TOKENS | PER_CHECKPOINT | NOT_EXPORTED)
-    """transformers rebuilds a folder's tokenizer.json by the model's type, which may change the ids. Default: only for
-    a run or for prepared data that began so."""
+    """Lets transformers rebuild a folder's tokenizer.json by the model's type, which may change the ids. Default: only
+    for a run or for prepared data that began that way."""
     text_key: str = setting("text", TOKENS | EVAL_OVERRIDE | NOT_EXPORTED)
     """The field or column that holds a document. A table without `text` is read by its `input_ids`."""
     cache_dir: Folder | None = setting(None, OPERATION | EVAL_OVERRIDE | NOT_EXPORTED | PATH)
@@ -136,7 +141,8 @@ class DataSettings(Settings):
     mask_documents: bool = setting(False, LEARNING | SPEED)
     """Attention and positions restart at each document."""
     document_tokens: Count | None = setting(None, OPERATION)
-    """For predictions with that mask: a typical token's document's length. `train` and `tune` measure it by default."""
+    """The length of the document that a typical token is in, for predictions with `mask_documents`. `train` and `tune`
+    measure it by default."""
     mask_eod_loss: bool = setting(False, LEARNING | NUMBERS)
     """No loss on predicting a document's first token."""
 
@@ -155,10 +161,12 @@ class DataSettings(Settings):
 
     @field_validator("validation_paths", mode="before")
     @classmethod
-    def _with_names(cls, given: Any) -> Any:
-        paths = [given] if isinstance(given, str) else given
-        is_list = isinstance(paths, list) and all(isinstance(path, str) for path in paths)
-        return dict(zip(names_of(paths), paths, strict=True)) if is_list else paths
+    def _with_names(cls, value: Any) -> Any:
+        """Accept one path or a list of paths, by giving each its default name."""
+        paths = [value] if isinstance(value, str) else value
+        if isinstance(paths, list) and all(isinstance(path, str) for path in paths):
+            return dict(zip(names_of(paths), paths, strict=True))
+        return paths
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -176,17 +184,20 @@ class DataSettings(Settings):
 
 
 class TrainSettings(Settings):
+    """The `train` section: the batch, the run's length, the precision and the loss."""
+
     global_batch: Width = setting(REQUIRED, LEARNING | SPEED | EVAL_OVERRIDE)
     """Sequences per step, over all devices."""
     rampup_batch: tuple[Count, Count, Count] | None = setting(None, LEARNING | NOT_IN_TRIALS)
     """`[start, increment, samples]`: the batch grows to `global_batch` in equal stages over that many samples. The
     optimizer's steps then count samples, in units of `global_batch`."""
     steps: Steps = setting(1000, OPERATION)
-    """Length of the run. Raising it continues a finished one."""
+    """The length of the run in steps. Raising it continues a finished run."""
     tokens: Tokens | None = setting(None, OPERATION, exclude=True)
-    """In place of `steps`, as in `15T` or `300B`. It is turned into the steps that reach it."""
+    """In place of `steps`: the length of the run in tokens, as in `15T` or `300B`. It is turned into the steps that
+    reach it."""
     precision: Precision = setting("bf16", SPEED | EVAL_OVERRIDE)
-    """Of the computation. Weights and gradient sums stay fp32."""
+    """The precision of the computation. Weights and gradient sums stay fp32."""
     fp8: Fp8Recipe | None = setting(None, SPEED | EVAL_OVERRIDE)
     """On top of bf16: the recipe by which the blocks' matmuls round their operands to 8 bits."""
     seed: Annotated[Natural, Field(lt=2**63)] = setting(1234, LEARNING | NUMBERS)
@@ -204,16 +215,18 @@ class TrainSettings(Settings):
     loss_scale_window: Count = setting(1000, NUMBERS)
     """fp16 only: steps without an overflow after which the scale doubles."""
     skip_steps: list[tuple[Count, Count]] = setting([], OPERATION | NOT_IN_TRIALS)
-    """`[[first, last], ...]`, from 1 and inclusive: nothing is computed, while the data and the schedule advance."""
+    """Ranges of steps to skip, as `[[first, last], ...]`, counted from 1 and inclusive. Nothing is computed in them,
+    while the data and the schedule advance."""
 
     @property
     def numbers(self) -> str:
+        """The precision in words, such as `bf16 with rowwise FP8`."""
         return f"{self.precision} with {self.fp8} FP8" if self.fp8 else self.precision
 
     @field_validator("skip_steps", mode="before")
     @classmethod
     def _are_ranges(cls, ranges: Any) -> Any:
-        if not isinstance(ranges, list | tuple) or not all(isinstance(one, list | tuple) for one in ranges):
+        if not isinstance(ranges, list | tuple) or not all(isinstance(item, list | tuple) for item in ranges):
             raise ValueError("should be a list of ranges, such as [[10, 20], [35, 35]]")
         return ranges
 
@@ -231,6 +244,8 @@ class TrainSettings(Settings):
 
 
 class OptimizerSettings(Settings):
+    """The `optimizer` section: the optimizer, and the schedule of its learning rate."""
+
     name: str = setting("adamw", LEARNING | SPEED)
     """`adamw`, `sophia` for SophiaG, `muon` for the layers' matrices with AdamW for the rest, or a plug-in's."""
     options: dict[str, Any] = setting({}, LEARNING | SPEED)
@@ -238,33 +253,33 @@ class OptimizerSettings(Settings):
     lr: NonNegative = setting(3e-4, LEARNING)
     """Peak learning rate."""
     min_lr: NonNegative = setting(0.0, LEARNING)
-    """Where the decay ends."""
+    """The learning rate at which the decay ends."""
     schedule: Literal["cosine", "constant", "linear", "wsd", "inverse_sqrt"] = setting("cosine", LEARNING)
-    """What follows the warm-up. `wsd` stays at the peak, then falls."""
+    """How the learning rate changes after the warm-up. `wsd` stays at the peak, then falls."""
     warmup_steps: Natural = setting(0, LEARNING)
-    """Steps of rise to the peak."""
+    """The number of steps over which the learning rate rises to its peak."""
     warmup_style: Literal["linear", "log"] = setting("linear", LEARNING)
-    """The shape of that rise. `log` is DeepSpeed's default."""
+    """The shape of the warm-up. `log` is DeepSpeed's default."""
     warmup_lr: NonNegative = setting(0.0, LEARNING)
-    """Where it starts."""
+    """The learning rate at which the warm-up starts."""
     decay_steps: Count | None = setting(None, LEARNING)
     """The step at which the decay ends. Default: `train.steps`."""
     wsd_decay_fraction: Annotated[Positive, Field(le=1)] = setting(0.1, LEARNING)
     """Share of `decay_steps` that `wsd` spends falling."""
     decay_start: Natural | None = setting(None, LEARNING)
-    """In place of that share: the step after which `wsd` falls."""
+    """In place of `wsd_decay_fraction`: the step after which `wsd` falls."""
     anneal_steps: Steps | None = setting(None, OPERATION)
     """With `run.init_from`: fall from the parent's rate to `min_lr` over this many steps, and end there."""
     wsd_decay_style: Literal["linear", "cosine", "exponential"] = setting("linear", LEARNING)
-    """The shape of that fall."""
+    """The shape of the fall at the end of a `wsd` schedule."""
     betas: tuple[Share, Share] = setting((0.9, 0.95), LEARNING)
     """Decay rates of the two moments. Sophia's default is `[0.965, 0.99]`."""
     eps: Positive = setting(1e-8, LEARNING)
     """Added to AdamW's denominator."""
     weight_decay: NonNegative = setting(0.1, LEARNING)
-    """Decoupled, on matrices only."""
+    """The decoupled weight decay, which applies to matrices only."""
     state_precision: Literal["fp32", "bf16"] = setting("fp32", SPEED)
-    """Of the moments between updates."""
+    """The precision in which the optimizer's moments are stored between updates."""
     rho: Positive = setting(0.05, LEARNING)
     """Sophia only: the larger it is, the fewer coordinates are clipped."""
     hessian_every: Count = setting(10, LEARNING)
@@ -279,14 +294,15 @@ class OptimizerSettings(Settings):
     """Muon only: a matrix's rate is `lr` times 0.2 sqrt(its longer side), which suits AdamW's `lr`, or with `original`
     times sqrt(max(1, out / in))."""
     matrix_lr_scale: Positive = setting(1.0, LEARNING)
-    """Muon only: a further factor on that rate. Weight decay goes by `lr` alone."""
+    """Muon only: a further factor on the matrices' learning rate. Weight decay goes by `lr` alone."""
 
     @model_validator(mode="before")
     @classmethod
-    def _with_its_defaults(cls, given: Any) -> Any:
-        if isinstance(given, dict) and (name := str(given.get("name"))) in OPTIMIZERS:
-            return OPTIMIZERS[name].defaults | given
-        return given
+    def _with_its_defaults(cls, values: Any) -> Any:
+        """Put the chosen optimizer's defaults under the keys that the user gave."""
+        if isinstance(values, dict) and (name := str(values.get("name"))) in OPTIMIZERS:
+            return OPTIMIZERS[name].defaults | values
+        return values
 
     @property
     def optimizer_class(self) -> type[Optimizer]:
@@ -307,7 +323,7 @@ class OptimizerSettings(Settings):
 
     @property
     def newton_schulz_steps(self) -> int:
-        """The iterations with which it orthogonalises the layers' matrices. It is 0 for an optimizer that does not."""
+        """The iterations with which the optimizer orthogonalises the layers' matrices, or 0 if it does not."""
         return self.optimizer_class.newton_schulz_steps(self)
 
     @property
@@ -324,8 +340,9 @@ class OptimizerSettings(Settings):
 
 
 class AnyConfig(Section):
-    """Every section but the model and its data. Alone, it is for a script whose model is its own affair, which can be
-    tuned and run, but not planned.
+    """A config with every section but the model and its data.
+
+    Alone, it is for a script that defines its own model, which can be tuned and run, but not planned.
     """
 
     train: TrainSettings
@@ -344,44 +361,50 @@ class AnyConfig(Section):
     _history: History = PrivateAttr(History())
 
     def __eq__(self, other: object) -> bool:
-        """Where the values came from makes no difference."""
+        """Compare the settings only. Where the values came from makes no difference."""
         return isinstance(other, AnyConfig) and self.model_dump() == other.model_dump()
 
     def value(self, key: str) -> Any:
-        found: Any = self
+        """Return the value of a dotted key."""
+        node: Any = self
         for part in key.split("."):
-            found = getattr(found, part)
-        return found
+            node = getattr(node, part)
+        return node
 
     def blame(self, key: str, problem: str) -> InputError:
-        """An error that names the key, its value and the file that set it."""
-        if isinstance(value := self.value(key), list):
-            value = [one.model_dump(exclude_none=True) if isinstance(one, Section) else one for one in value]
+        """Build an error that names the key, its value and the file that set it."""
+        value = self.value(key)
+        if isinstance(value, list):
+            value = [item.model_dump(exclude_none=True) if isinstance(item, Section) else item for item in value]
         return InputError(describe_setting(key, value, self._origins, problem))
 
     def check_nodes_can_be_reached(self, or_else: str = "") -> None:
+        """Refuse several nodes with the local launcher. `or_else` adds another remedy to the message."""
         if self.cluster.nodes > 1 and self.cluster.launcher == "local":
             remedy = f"Set cluster.hostfile or cluster.launcher=slurm{or_else}"
             raise self.blame("cluster.nodes", f"needs a launcher that reaches them. {remedy}.")
 
     def updated(self, **sections: dict[str, Any]) -> Self:
-        """A copy with some keys of some sections replaced by values that are known to be valid."""
+        """Return a copy with some keys of some sections replaced. The new values are not validated."""
         return self.model_copy(
             update={name: getattr(self, name).model_copy(update=values) for name, values in sections.items()}
         )
 
     @property
     def num_devices(self) -> int:
-        return self.cluster.nodes * (self.cluster.devices_per_node or 1)
+        devices_per_node = self.cluster.devices_per_node or 1
+        return self.cluster.nodes * devices_per_node
 
 
 class _ModelAndData(Section):
+    """The sections that `Config` adds. As its last base, this puts them first in files and in messages."""
+
     model: ModelSettings
     data: DataSettings
 
 
 class Config(AnyConfig, _ModelAndData):
-    """The last base's sections come first, in files and in messages."""
+    """A whole config, with the model and its data."""
 
     @property
     def sizes(self) -> tuple[int, int]:
@@ -397,9 +420,21 @@ class Config(AnyConfig, _ModelAndData):
 SomeConfig = TypeVar("SomeConfig", bound=AnyConfig)
 
 
+def _shown(value: Any) -> str:
+    """Write a value for an error message, with YAML's null, true and false, and cut short if it is long."""
+    if value is None:
+        return "null"
+    if isinstance(value, bool):
+        return str(value).lower()
+    text = repr(value)
+    if len(text) > _LONGEST_SHOWN_VALUE:
+        return text[: _LONGEST_SHOWN_VALUE - len("...")] + "..."
+    return text
+
+
 def describe_setting(key: str, value: Any, origins: dict[str, str], problem: str) -> str:
+    """Write `origin: key = value problem`, where the origin is the file that set the key, if that is known."""
     origin = next((origin for name, origin in origins.items() if f"{name}.".startswith(f"{key}.")), None)
     origin = origin or origins.get(key.rpartition(".")[0])  # a config.json gives its rotary scaling as a whole
-    shown = "null" if value is None else str(value).lower() if isinstance(value, bool) else repr(value)
-    shown = shown if len(shown) <= 80 else shown[:77] + "..."
-    return f"{origin + ': ' if origin else ''}{key} = {shown} {problem}"
+    prefix = f"{origin}: " if origin else ""
+    return f"{prefix}{key} = {_shown(value)} {problem}"

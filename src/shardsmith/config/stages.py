@@ -11,19 +11,28 @@ from shardsmith.config.consumed import Consumed, History
 from shardsmith.config.layout import KEYS
 from shardsmith.config.names import free_name, names_of
 from shardsmith.config.rampup import Rampup
-from shardsmith.config.settings import Config, DataStage
+from shardsmith.config.settings import Config, DataSettings, DataStage
 
 # What a stage may set, and in which section.
-SECTIONS = dict.fromkeys(["paths", "names", "weights", "seq_len"], "data") | {"global_batch": "train"}
-SECTIONS |= {"rotary_base": "model", "rotary_scaling": "model"}
+SECTIONS = {
+    "paths": "data",
+    "names": "data",
+    "weights": "data",
+    "seq_len": "data",
+    "global_batch": "train",
+    "rotary_base": "model",
+    "rotary_scaling": "model",
+}
 _MIX = ("paths", "names", "weights")
 _NO_END = 10**18
 
 
 class Stage(NamedTuple):
+    """A stretch of steps over which a run's data, sizes and rotary settings stay the same."""
+
     first: int  # step
     last: int
-    known: Consumed  # by a step that is one of this stage, or the one before it. Its other counts follow from these
+    known: Consumed  # the counts after one of this stage's steps, or the step before it; the others follow from them
     config: Config  # with no stages of its own. `train.steps` is still the whole run's
     tokens: int | None = None  # at which it begins, unless it begins at a step
 
@@ -35,6 +44,7 @@ class Stage(NamedTuple):
         return rampup.samples_after(step - self.known.step, self.known.samples)
 
     def tokens_after(self, step: int) -> int:
+        """Count the tokens that the run has consumed after one of this stage's steps."""
         return self.known.tokens + (self.samples_after(step) - self.known.samples) * self.config.data.seq_len
 
     def step_reaching(self, tokens: int) -> int:
@@ -46,6 +56,7 @@ class Stage(NamedTuple):
 
 
 def _with(config: Config, values: dict[str, Any]) -> Config:
+    """Return a config with some of a stage's keys replaced. A key that `SECTIONS` lacks is one of `data`."""
     sections: dict[str, dict[str, Any]] = {"data": {}, "train": {}, "model": {}}
     for key, value in values.items():
         sections[SECTIONS.get(key, "data")][key] = value
@@ -53,6 +64,7 @@ def _with(config: Config, values: dict[str, Any]) -> Config:
 
 
 def _values(config: Config, keys: Collection[str]) -> dict[str, Any]:
+    """Return a config's values for some of a stage's keys."""
     return {key: config.value(f"{SECTIONS.get(key, 'data')}.{key}") for key in keys}
 
 
@@ -67,25 +79,40 @@ def with_layout_for(config: Config, sizes: tuple[int, int]) -> Config:
     return config.updated(layout=dict.fromkeys(chosen), tune={"chosen": [], "layout_sizes": sizes})
 
 
-def _staged(config: Config, given: list[DataStage]) -> list[Config]:
+def _staged(config: Config, stages: list[DataStage]) -> list[Config]:
     """Return the config before the first of these stages, and in each. A path keeps the name and weight it last had."""
     configs = [_with(config, {"stages": []})]
-    known: dict[str, dict[str, Any]] = {"names": {}, "weights": {}}
-    for number, stage in enumerate(given, 1):
-        data, values = configs[-1].data, {key: value for key, value in stage if key in SECTIONS and value is not None}
-        for key, by_path in known.items():
-            by_path |= dict(zip(data.paths, getattr(data, key) or [], strict=False))
-        if paths := stage.paths:
-            names = _names_beside(known["names"], paths) if known["names"] else None
-            weights = [known["weights"].get(path) for path in paths] if data.weights and paths[1:] else None
-            if weights and not stage.weights and (None in weights or not any(weights)):
-                raise config.blame("data.stages", f"needs weights for the paths of stage {number}, as before it.")
+    known_names: dict[str, str] = {}
+    known_weights: dict[str, float] = {}
+    for number, stage in enumerate(stages, 1):
+        data = configs[-1].data
+        known_names.update(zip(data.paths, data.names or [], strict=False))
+        known_weights.update(zip(data.paths, data.weights or [], strict=False))
+        values = {key: value for key, value in stage if key in SECTIONS and value is not None}
+        if stage.paths:
+            names = _names_beside(known_names, stage.paths) if known_names else None
+            weights = None
+            if data.weights and len(stage.paths) > 1 and not stage.weights:
+                weights = _inherited_weights(config, number, stage.paths, known_weights)
             values = {"names": names, "weights": weights, "file_list": None} | values
-        configs.append(changed := _with(configs[-1], values))
-        count = len(changed.data.paths)
-        for key in [key for key in known if len(getattr(changed.data, key) or range(count)) != count]:
-            raise config.blame("data.stages", f"should have {key} for {count} paths in stage {number}.")
-    return [with_layout_for(one, config.sizes) for one in configs]
+        configs.append(_with(configs[-1], values))
+        _check_one_per_path(config, number, configs[-1].data)
+    return [with_layout_for(staged, config.sizes) for staged in configs]
+
+
+def _inherited_weights(config: Config, number: int, paths: list[str], known: dict[str, float]) -> list[float | None]:
+    """Return the weights that a stage's paths last had. Refuse the stage if a path has had none, or all have 0."""
+    weights = [known.get(path) for path in paths]
+    if None in weights or not any(weights):
+        raise config.blame("data.stages", f"needs weights for the paths of stage {number}, as before it.")
+    return weights
+
+
+def _check_one_per_path(config: Config, number: int, data: DataSettings) -> None:
+    """Refuse a stage whose names or weights are not as many as its paths."""
+    for key, values in (("names", data.names), ("weights", data.weights)):
+        if values and len(values) != len(data.paths):
+            raise config.blame("data.stages", f"should have {key} for {len(data.paths)} paths in stage {number}.")
 
 
 def _names_beside(known: dict[str, str], paths: list[str]) -> list[str]:
@@ -100,20 +127,21 @@ def all_stages(config: Config, refuses_disorder: bool = False) -> list[Stage]:
 
     Tokens are counted on from the config's history. Until that is known, stages may only seem to be out of order.
     """
-    consumed, stage_steps = config._history.consumed, dict(config._history.stage_steps)
+    consumed = config._history.consumed
+    step_by_tokens = dict(config._history.stage_steps)
 
     def from_checkpoint(stage: Stage) -> Stage:
         return stage._replace(known=consumed) if stage.known.step < consumed.step else stage
 
     first_config, *configs = _staged(config, config.data.stages)
     stages = [Stage(first=1, last=_NO_END, known=Consumed(), config=first_config)]
-    for number, (given, changed) in enumerate(zip(config.data.stages, configs, strict=True), 1):
+    for number, (entry, changed) in enumerate(zip(config.data.stages, configs, strict=True), 1):
         before = stages.pop()
-        first = given.step or stage_steps.get(given.tokens or 0)
+        first = entry.step or step_by_tokens.get(entry.tokens or 0)
         if first is None or first > consumed.step:
             before = from_checkpoint(before)
         if first is None:
-            first = before.step_reaching(given.tokens or 0) + 1
+            first = before.step_reaching(entry.tokens or 0) + 1
         is_early = first < before.first or (first == before.first and number > 1)
         if is_early and refuses_disorder:
             raise config.blame("data.stages", f"is out of order: stage {number} would begin at step {first:,}.")
@@ -121,30 +149,32 @@ def all_stages(config: Config, refuses_disorder: bool = False) -> list[Stage]:
         if first > before.first:
             stages.append(before._replace(last=first - 1))
         known = Consumed(step=first - 1, samples=before.samples_after(first - 1), tokens=before.tokens_after(first - 1))
-        stages.append(Stage(first=first, last=_NO_END, known=known, config=changed, tokens=given.tokens))
+        stages.append(Stage(first=first, last=_NO_END, known=known, config=changed, tokens=entry.tokens))
     return [*stages[:-1], from_checkpoint(stages[-1])]
 
 
 def stages_of(config: Config, after: int = 0) -> list[Stage]:
     """Return the stages that the run reaches. With `after`, they have only their steps past that one."""
     steps = config.train.steps
-    reached = [one for one in all_stages(config) if one.last > after and one.first <= steps]
-    return [one._replace(first=max(one.first, after + 1), last=min(one.last, steps)) for one in reached]
+    reached = [stage for stage in all_stages(config) if stage.last > after and stage.first <= steps]
+    return [stage._replace(first=max(stage.first, after + 1), last=min(stage.last, steps)) for stage in reached]
 
 
 def stage_at(config: Config, step: int) -> Stage:
-    return next(one for one in all_stages(config) if step <= one.last)
+    """Return the stage that a step belongs to."""
+    return next(stage for stage in all_stages(config) if step <= stage.last)
 
 
 def stage_steps(config: Config, step: int) -> tuple[tuple[int, int], ...]:
     """Return `History.stage_steps` as it is at this step."""
-    return tuple((one.tokens, one.first) for one in all_stages(config) if one.tokens and one.first <= step)
+    return tuple((stage.tokens, stage.first) for stage in all_stages(config) if stage.tokens and stage.first <= step)
 
 
 def with_token_budget(config: Config, tokens: int) -> Config:
     """Set `train.steps` to the step by which the run has had so many tokens."""
-    ahead = [one for one in all_stages(config) if one.last >= config._history.consumed.step]
-    steps = next(step for one in ahead if (step := one.step_reaching(tokens)) <= one.last)
+    ahead = [stage for stage in all_stages(config) if stage.last >= config._history.consumed.step]
+    last_stage = next(stage for stage in ahead if stage.step_reaching(tokens) <= stage.last)
+    steps = last_stage.step_reaching(tokens)
     return config.updated(train={"steps": steps, "tokens": None}, run={"token_budget": (tokens, steps)})
 
 
@@ -161,42 +191,56 @@ def counted_from(config: Config, history: History) -> Config:
 
 
 def as_whole(staged: Config, whole: Config) -> Config:
-    """With what has been worked out for one stage, and again with all stages."""
+    """Put the stages of `whole` back into one stage's config, keeping all else that was worked out for that stage."""
     return _with(staged, _values(whole, [*SECTIONS, "stages", "file_list"])) if whole.data.stages else staged
 
 
 def begun_after(config: Config, step: int, tokens: int) -> list[DataStage]:
     """Return the stages that have begun by the step that follows this one, when the run has had so many tokens."""
-    return [one for one in config.data.stages if (one.step <= step + 1 if one.step else (one.tokens or 0) <= tokens)]
+
+    def has_begun(stage: DataStage) -> bool:
+        if stage.step:
+            return stage.step <= step + 1
+        return (stage.tokens or 0) <= tokens
+
+    return [stage for stage in config.data.stages if has_begun(stage)]
 
 
 def outline(config: Config, step: int, tokens: int) -> dict[str, Any]:
-    """What a stage could change, and the `stages` that have begun, as JSON that is the same from any folder."""
+    """Return the keys that a stage could change, and the `stages` that have begun.
+
+    The result is JSON that is the same from any working directory.
+    """
 
     def plain(values: dict[str, Any]) -> dict[str, Any]:
         paths = [os.path.realpath(Path(path).expanduser()) for path in values["paths"] or []]
         return dict(to_jsonable_python(values | {"paths": paths}))
 
-    return plain(_values(config, SECTIONS)) | {
-        "stages": [plain(dict(one)) for one in begun_after(config, step, tokens)]
-    }
+    begun = [plain(dict(stage)) for stage in begun_after(config, step, tokens)]
+    return plain(_values(config, SECTIONS)) | {"stages": begun}
 
 
 def changed_in_vain(now: dict[str, Any], had: dict[str, Any]) -> set[str]:
-    """Of two outlines: the keys that differ, though the same stages have since replaced them."""
-    if not (stages := had["stages"]) or now["stages"][: len(stages)] != stages:
+    """Compare two outlines, and return the keys whose change has no effect, since a past stage has replaced them."""
+    stages = had["stages"]
+    if not stages or now["stages"][: len(stages)] != stages:
         return set()
-    replaced = {key for stage in stages for key in SECTIONS if stage[key] or (stage["paths"] and key in _MIX)}
+    replaced: set[str] = set()
+    for stage in stages:
+        replaced.update(key for key in SECTIONS if stage[key])
+        if stage["paths"]:
+            replaced.update(_MIX)
     return {key for key in replaced if now[key] not in (None, had[key])}
 
 
 def from_step(config: Config, step: int, tokens: int, restated: Collection[str]) -> Config:
-    """For a run that starts after `step`: the stages that have begun are folded in.
+    """Return the config of a run that starts after `step`, with the stages that have begun folded into it.
 
     The `restated` keys keep the config's own values, whatever those stages say.
     """
     begun = begun_after(config, step, tokens)
-    now, keys = _staged(config, begun)[-1], set(restated)
+    now = _staged(config, begun)[-1]
+    keys = set(restated)
     if now.data.paths != config.data.paths and (of_mix := keys & set(_MIX)):
         if "paths" not in keys:
             problem = f"is for data.paths, but by step {step + 1:,} a stage has other paths. Give data.paths with it."

@@ -1,4 +1,4 @@
-"""A config that a run wrote. It is about the folder that holds it, wherever that and the working directory now are."""
+"""Reads the config that a run wrote. It refers to the folder that holds it, wherever that folder has moved."""
 
 import glob
 from collections.abc import Iterator
@@ -21,21 +21,27 @@ _NAMES_OR_PATHS = keys_with(PATH_OR_NAME, Config)
 
 
 def is_written_out(values: dict[str, Any]) -> bool:
-    """As only Shardsmith does it."""
+    """Tell whether Shardsmith wrote these values, by a set of keys that no user would type together."""
     return flatten(values).keys() >= {"tune.chosen", "run.dir", "run.hang_long_seconds", "guard.max_rollbacks"}
 
 
 def _is_there(path: Path) -> bool:
+    """Tell whether an entry of `data.paths` reaches anything, as a path, a .bin/.idx prefix or a pattern."""
     return path.exists() or Path(f"{path}.idx").exists() or any(glob.iglob(str(path)))  # noqa: PTH207
 
 
 def _bases(folder: Path, written: Path, started_in: str | None) -> Iterator[Path]:
-    """Where its relative paths may start: the same way up from it, if all has moved together, or where they did."""
+    """Yield the folders from which a stored config's relative paths may start, the likeliest first.
+
+    If all has moved together, that is as far above the run's `folder` as the `written` run.dir is deep. Next come the
+    folder in which the run started, and the working directory.
+    """
     if started_in and written.is_relative_to(started_in):
         written = written.relative_to(started_in)
     if not written.is_absolute() and ".." not in written.parts and len(written.parts) < len(folder.parts):
         yield [folder, *folder.parents][len(written.parts)]
-    yield from [Path(started_in)] if started_in else []
+    if started_in:
+        yield Path(started_in)
     yield Path.cwd()
 
 
@@ -46,37 +52,67 @@ def _rebased_if_there(value: str | list[str], base: Path) -> str | list[str]:
     return str(base / value) if (base / value).exists() else value
 
 
+def _rebased_entries(entries: list[str], base: Path) -> list[str]:
+    """Put entries of `data.paths` under `base`, keeping a slash at the end."""
+    rebased = []
+    for entry in entries:
+        slash = "/" if entry.endswith("/") else ""
+        rebased.append(f"{base / Path(entry).expanduser()}{slash}")
+    return rebased
+
+
+def _rebased_data(data: dict[str, Any], base: Path) -> dict[str, Any]:
+    """Return the changes, by dotted key, that put the `data` section's lists of paths under `base`."""
+    changes: dict[str, Any] = {}
+    if paths := data.get("paths"):
+        changes["data.paths"] = _rebased_entries(paths, base)
+    if held_out := data.get("validation_paths"):
+        changes["data.validation_paths"] = {name: _rebased_entries(entries, base) for name, entries in held_out.items()}
+    if stages := data.get("stages"):
+        changes["data.stages"] = []
+        for stage in stages:
+            stage_paths = stage.get("paths")
+            if stage_paths:
+                stage_paths = _rebased_entries(stage_paths, base)
+            changes["data.stages"].append(stage | {"paths": stage_paths})
+    return changes
+
+
+def _base_with_data(flat: dict[str, Any], root: Path) -> Path:
+    """Return the first of `_bases` from which all the training data is found, or else the working directory."""
+    entries = [*(flat.get("data.paths") or []), flat.get("data.file_list")]
+    needed = [Path(entry).expanduser() for entry in entries if entry]
+    for base in _bases(root, Path(flat["run.dir"]), flat.get("run.started_in")):
+        if all(_is_there(base / path) for path in needed):
+            return base
+    return Path.cwd()
+
+
 def at_home(values: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
-    flat, root = flatten(values), folder.root.resolve()
-    paths, written = list(flat.get("data.paths") or []), Path(flat["run.dir"])
-    needed = [one for one in [*paths, flat.get("data.file_list")] if one]
-    bases = list(_bases(root, written, flat.get("run.started_in")))
-    base = next((one for one in bases if all(_is_there(one / Path(path).expanduser()) for path in needed)), bases[-1])
+    """Point a stored config's `run.dir` at the folder that holds it, and make its paths work from here."""
+    flat = flatten(values)
+    root = folder.root.resolve()
+    written = Path(flat["run.dir"])
+    base = _base_with_data(flat, root)
     changes: dict[str, Any] = {"run.dir": str(written if written.resolve() == root else folder.root)}
     if base != Path.cwd():
         changes |= {key: str(base / flat[key]) for key in _PATHS if flat.get(key)}
         changes |= {key: _rebased_if_there(flat[key], base) for key in _NAMES_OR_PATHS if flat.get(key)}
-
-        def based(entries: list[str]) -> list[str]:
-            return [str(base / Path(one).expanduser()) + "/" * one.endswith("/") for one in entries]
-
-        data = values.get("data", {})
-        changes |= {"data.paths": based(paths)} if paths else {}
-        if held_out := data.get("validation_paths"):
-            changes["data.validation_paths"] = {name: based(entries) for name, entries in held_out.items()}
-        if stages := data.get("stages"):
-            changes["data.stages"] = [one | {"paths": one.get("paths") and based(one["paths"])} for one in stages]
+        changes |= _rebased_data(values.get("data", {}), base)
     return with_changes(values, native.escaped(changes), keeps_none=True)
 
 
 def as_layer(values: dict[str, Any], origin: str) -> dict[str, Any]:
-    """Of any native file."""
+    """Prepare a native file's values for merging. Only a run's own stored config is changed, by `at_home`."""
     folder = RunFolder.holding(Path(origin))
     return at_home(values, folder) if folder and is_written_out(values) else values
 
 
 def doubt_about(values: dict[str, Any], origin: str) -> str | None:
-    """A run's config under another name, inside a copy of that run, could mean either of the two."""
+    """Return a message if it is unclear which run a config means, or else None.
+
+    A run's config under another name, inside a copy of that run, could mean either of the two.
+    """
     holder = RunFolder(Path(origin).parent)
     if is_written_out(values) and not RunFolder.holding(Path(origin)) and holder.has_been_used:
         named = RunFolder(Path(values["run"].get("started_in") or "", values["run"]["dir"]))
@@ -86,14 +122,21 @@ def doubt_about(values: dict[str, Any], origin: str) -> str | None:
 
 
 def run_config(folder: RunFolder, path: Path | None = None) -> Config:
-    """To look at, and not to run: its commands may refer to an environment that is not here."""
-    if not is_written_out(values := native.read_file(path := path or folder.config)):
+    """Read a run's stored config, to look at and not to run.
+
+    Its commands are left out, since they may refer to an environment that is not here.
+    """
+    path = path or folder.config
+    values = native.read_file(path)
+    if not is_written_out(values):
         raise InputError(f"{path} is not one that Shardsmith's trainer wrote. Give a run's run.dir.")
-    return with_shape(complete(native.merge([("", {}), (str(path), at_home(without_commands(values), folder))], {})))
+    values = at_home(without_commands(values), folder)
+    draft = native.merge([("", {}), (str(path), values)], origins={})
+    return with_shape(complete(draft))
 
 
 def read_stored(folder: RunFolder, path: Path | None = None) -> Config | None:
-    """The same, for where a run can do without."""
+    """Read a run's stored config as `run_config` does, or return None if it cannot be read."""
     with suppress(InputError):
         return run_config(folder, path)
     return None

@@ -46,7 +46,7 @@ class Draft:
 
 @dataclass(frozen=True)
 class Review:
-    """What `config show` prints."""
+    """What `config show` prints about a config that may be incomplete."""
 
     config: dict[str, Any]
     missing: list[str]
@@ -55,23 +55,27 @@ class Review:
 
 
 def known_keys(section: type[BaseModel] = Config, prefix: str = "") -> list[str]:
+    """List the dotted key of every setting and section."""
     keys = []
     for name, info in section.model_fields.items():
         keys.append(prefix + name)
-        for kind in get_args(info.annotation) or [info.annotation]:
-            if isinstance(kind, type) and issubclass(kind, BaseModel):
-                keys += known_keys(kind, f"{prefix}{name}.")
+        for member in get_args(info.annotation) or [info.annotation]:
+            if isinstance(member, type) and issubclass(member, BaseModel):
+                keys += known_keys(member, f"{prefix}{name}.")
     return keys
 
 
 def default_of(key: str) -> Any:
+    """Return a setting's default as JSON would hold it, or None if the setting is required or unknown."""
     section, _, name = key.partition(".")
-    field = Config.model_fields[section].annotation.model_fields.get(name)  # type: ignore[union-attr]
-    return field and json.loads(json.dumps(None if field.is_required() else field.get_default()))
+    info = Config.model_fields[section].annotation.model_fields.get(name)  # type: ignore[union-attr]
+    if info is None or info.is_required():
+        return None
+    return json.loads(json.dumps(info.get_default()))
 
 
 def _nearest_key(key: str) -> str:
-    """The same name in another section is a likelier intent than a look-alike name."""
+    """Guess which setting an unknown key means. The same name in another section is likelier than a look-alike."""
     keys = known_keys()
     leaf = key.rpartition(".")[2].replace("-", "_").lower()
     leaf = _USUAL_NAMES.get(leaf, leaf)
@@ -82,8 +86,10 @@ def _nearest_key(key: str) -> str:
 
 
 def _explain(error: Any, draft: Draft) -> str:
+    """Reword one of pydantic's errors, so that it names the file, the key, the value and a remedy."""
     key = ".".join(part for part in error["loc"] if isinstance(part, str))
-    value, cause = error["input"], error.get("ctx", {}).get("error")
+    value = error["input"]
+    cause = error.get("ctx", {}).get("error")
     if error["type"] == "extra_forbidden":
         problem = f"is not a setting. Did you mean {_nearest_key(key)}?"
     elif error["type"] == "model_type":
@@ -97,10 +103,14 @@ def _explain(error: Any, draft: Draft) -> str:
             family = FAMILIES.get(value.get("family", default_of("model.family")))
             preset = family.preset if family else {}
             value = {cause.key: default_of(f"model.{cause.key}")} | preset | value
-        key, value, problem = f"{key}.{cause.key}", value.get(cause.key), str(cause)
+        key = f"{key}.{cause.key}"
+        value = value.get(cause.key)
+        problem = str(cause)
     else:
         problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
-        problem = problem[0].lower() + problem[1:] + ("" if problem.endswith((".", "?")) else ".")
+        problem = problem[0].lower() + problem[1:]
+        if not problem.endswith((".", "?")):
+            problem += "."
     return describe_setting(key, value, draft.origins, problem)
 
 
@@ -111,6 +121,7 @@ def _is_set_over(config: AnyConfig, written: str, *prefixes: str) -> bool:
 
 
 def _with_tokens_as_steps(config: AnyConfig) -> AnyConfig:
+    """Turn `train.tokens`, or a stored budget of tokens, into `train.steps`."""
     if (tokens := config.train.tokens) is None:
         return _with_stored_budget(config) if isinstance(config, Config) else config
     if "steps" in config.train.model_fields_set:
@@ -122,7 +133,10 @@ def _with_tokens_as_steps(config: AnyConfig) -> AnyConfig:
 
 
 def _with_stored_budget(config: Config) -> Config:
-    """A stored config has its budget of tokens as steps. Other steps replace the budget, and other sizes keep it."""
+    """Update the budget of tokens that a stored config holds as steps.
+
+    Other steps replace the budget, and other sizes keep it.
+    """
     if not config.run.token_budget:
         return config
     tokens, steps = config.run.token_budget
@@ -134,14 +148,45 @@ def _with_stored_budget(config: Config) -> Config:
 
 
 def _check_stages(config: Config) -> None:
+    """Refuse stages that go with a batch ramp-up, or that are out of order in a new run."""
     if config.train.rampup_batch:
         raise config.blame("train.rampup_batch", "cannot go with data.stages. Give the ramp as stages.")
     goes_on = config.run.init_from or RunFolder(Path(config.run.dir)).checkpoints.exists()
     all_stages(config, refuses_disorder=not goes_on)  # otherwise the order follows from the checkpoint's counts
 
 
+def _missing_keys(failure: ValidationError, draft: Draft) -> list[str]:
+    """Return the required keys that a draft lacks. If validation failed for any other reason too, raise for that."""
+    missing = []
+    faults = []
+    for error in failure.errors():
+        if error["type"] == "missing" and isinstance(error["loc"][-1], str):
+            missing.append(".".join(map(str, error["loc"])))
+        else:
+            faults.append(_explain(error, draft))
+    if faults:
+        lines = faults[:_MAX_ERRORS_SHOWN]
+        if len(faults) > _MAX_ERRORS_SHOWN:
+            lines.append(f"... and {len(faults) - _MAX_ERRORS_SHOWN} more.")
+        raise InputError("\n".join(lines)) from None
+    return missing
+
+
+def _with_users_changes(config: AnyConfig, origins: dict[str, str]) -> AnyConfig:
+    """Drop what a file that Shardsmith wrote says about keys that the user has since set over it."""
+    writer = origins.get("tune.chosen")
+    if writer is None:
+        return config
+    still_chosen = [key for key in config.tune.chosen if origins.get(f"layout.{key}", writer) == writer]
+    config = config.updated(tune={"chosen": still_chosen})
+    is_branch = writer not in (origins.get("run.init_from"), origins.get("run.dir"))
+    if is_branch and origins.get("run.init_weights_only") == writer:  # how that run began, and not how its branch does
+        config = config.updated(run={"init_weights_only": False})
+    return config
+
+
 def _validate(draft: Draft) -> tuple[AnyConfig | None, list[str]]:
-    """The config, or else the required keys that it lacks. Any other fault raises."""
+    """Return the config, or else None and the required keys that the draft lacks. Any other fault raises."""
     config: AnyConfig
     if not draft.plugins:  # otherwise `with_plugins` does, once they have run
         check_names(draft.values, draft.origins, has_plugins=False)
@@ -151,38 +196,29 @@ def _validate(draft: Draft) -> tuple[AnyConfig | None, list[str]]:
         else:
             config = AnyConfig.model_validate({"train": {}} | draft.values)
     except ValidationError as failure:
-        missing, faults = [], []
-        for error in failure.errors():
-            if error["type"] == "missing" and isinstance(error["loc"][-1], str):
-                missing.append(".".join(map(str, error["loc"])))
-            else:
-                faults.append(_explain(error, draft))
-        if faults:
-            more = [f"... and {len(faults) - _MAX_ERRORS_SHOWN} more."] * (len(faults) > _MAX_ERRORS_SHOWN)
-            raise InputError("\n".join(faults[:_MAX_ERRORS_SHOWN] + more)) from None
-        return None, missing
-    if (writer := draft.origins.get("tune.chosen")) is not None:  # a key that is set over that file is the user's
-        chosen = [key for key in config.tune.chosen if draft.origins.get(f"layout.{key}", writer) == writer]
-        config = config.updated(tune={"chosen": chosen})
-        origins = [draft.origins.get(f"run.{key}") for key in ("init_weights_only", "init_from", "dir")]
-        if origins[0] == writer and writer not in origins[1:]:  # how that run began, and not how its branch does
-            config = config.updated(run={"init_weights_only": False})
+        return None, _missing_keys(failure, draft)
+    config = _with_users_changes(config, draft.origins)
     config._origins.update(draft.origins)
     if isinstance(config, Config) and config.data.stages:
         _check_stages(config)
     elif _is_set_over(config, "tune.layout_sizes", "layout."):  # a layout that the user gives is for the job as it is
         config = config.updated(tune={"layout_sizes": None})
     config = _with_tokens_as_steps(config)
-    config._imported, config._references = draft.imported, draft.references
-    return config if config.run.plugins else with_plugins(config, is_trusted=False), []
+    config._imported = draft.imported
+    config._references = draft.references
+    if not config.run.plugins:
+        config = with_plugins(config, is_trusted=False)
+    return config, []
 
 
 def _lack(missing: list[str], hints: dict[str, str]) -> InputError:
+    """Build the error for missing keys, with any hints on why the user's files do not give them."""
     remedy = f"The config lacks {', '.join(missing)}. Add each to a file, or pass it as {missing[0]}=VALUE."
     return InputError("\n".join([remedy, *(hints[key] for key in missing if key in hints)]))
 
 
 def complete(draft: Draft) -> AnyConfig:
+    """Validate a draft into a config, refusing one that lacks a required key."""
     config, missing = _validate(draft)
     if config is None:
         raise _lack(missing, draft.imported.hints if draft.imported else {})
@@ -190,6 +226,7 @@ def complete(draft: Draft) -> AnyConfig:
 
 
 def with_shape(config: AnyConfig) -> Config:
+    """Return the config as one with a model and data, or refuse it if it has none."""
     if not isinstance(config, Config):
         raise _lack(_SHAPE_KEYS, {})
     return config
@@ -213,10 +250,16 @@ def review(draft: Draft, is_trusted: bool = False) -> Review:
         missing = _SHAPE_KEYS + missing  # but only to plan
     if not any(map(data.get, ("paths", "file_list", "synthetic"))):
         missing.append("data.paths")
-    return Review(values, missing, [item._asdict() for item in imported.unhonoured], imported.measured_seconds)
+    return Review(
+        config=values,
+        missing=missing,
+        not_honoured=[item._asdict() for item in imported.unhonoured],
+        measured_step_seconds=imported.measured_seconds,
+    )
 
 
 def refuse_to_learn_something_else(config: AnyConfig) -> None:
+    """Refuse to train from a foreign config with features that our trainer lacks, unless the user waives them."""
     backend = config.backend
     waived = {key.lstrip("-").replace("-", "_") for key in backend.waive}
     if "all" not in waived and (keys := [key for key in backend.lacking if key not in waived]):

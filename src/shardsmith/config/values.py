@@ -9,6 +9,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+_TOKEN_COUNT = re.compile(r"(\d[\d_]{0,24}(?:\.\d{1,18})?(?:e\+?\d\d?)?) ?([kmbgt]?)")
+_SUFFIX_FACTORS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
+
 
 def _refuse_bool(value: Any) -> Any:
     if isinstance(value, bool):
@@ -21,11 +24,14 @@ def _as_list(value: Any) -> Any:
 
 
 def _with_suffix(value: Any) -> Any:
+    """Convert a count of tokens such as `1.5T` to an integer."""
     if not isinstance(value, str):
         return value
-    if not (found := re.fullmatch(r"(\d[\d_]{0,24}(?:\.\d{1,18})?(?:e\+?\d\d?)?) ?([kmbgt]?)", value.lower())):
+    match = _TOKEN_COUNT.fullmatch(value.lower())
+    if not match:
         raise ValueError("should be a number of tokens, such as 500M, 300B or 1.5T")
-    return int(Decimal(found[1]) * 1000 ** {"": 0, "k": 1, "m": 2, "b": 3, "g": 3, "t": 4}[found[2]])
+    number, suffix = match.groups()
+    return int(Decimal(number) * _SUFFIX_FACTORS[suffix])
 
 
 Number = Annotated[float, BeforeValidator(_refuse_bool), Field(allow_inf_nan=False)]
@@ -60,11 +66,13 @@ RecomputeMethod = Literal["uniform", "block"]
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested sections, as dotted keys."""
+    """Turn nested sections into dotted keys. An empty section stays as a value."""
     flat: dict[str, Any] = {}
     for name, value in values.items():
-        is_section = isinstance(value, Mapping) and value
-        flat |= flatten(value, f"{prefix}{name}.") if is_section else {f"{prefix}{name}": value}
+        if isinstance(value, Mapping) and value:
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = value
     return flat
 
 
@@ -72,7 +80,7 @@ Dotted = BeforeValidator(lambda value: flatten(value) if isinstance(value, Mappi
 
 
 class SettingError(ValueError):
-    """A check across the keys of one section, blaming one of them."""
+    """The failure of a check across the keys of one section, which blames one of those keys."""
 
     def __init__(self, key: str, message: str) -> None:
         super().__init__(message)
@@ -80,13 +88,16 @@ class SettingError(ValueError):
 
 
 def escape_references(text: str) -> str:
-    """Keeps a literal `${` from being read as an interpolation."""
+    """Escape each literal `${` in a text, so that it is not read as an interpolation."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
+    """Return the choice that most resembles a word, for "Did you mean"."""
     return difflib.get_close_matches(word, list(choices), n=1, cutoff=0)[0]
 
 
 class Section(BaseModel):
+    """The base of every section: it is frozen, refuses unknown keys, and takes its docs from docstrings."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, coerce_numbers_to_str=True)

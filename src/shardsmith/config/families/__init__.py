@@ -11,8 +11,11 @@ FAMILIES = Registry[Family](
 
 
 def find_model_type(name: str) -> tuple[str, ModelType]:
-    """With the name of its family."""
-    known = {kind.name: (family, kind) for family, entry in FAMILIES.items() for kind in entry.model_types}
+    """Look up a config.json's `model_type`. Return the name of its family, and how its files hold that family."""
+    known = {}
+    for family_name, family in FAMILIES.items():
+        for model_type in family.model_types:
+            known[model_type.name] = family_name, model_type
     if name not in known:
         raise ValueError(f"its model_type is {name!r}, and we read {', '.join(known)}")
     return known[name]

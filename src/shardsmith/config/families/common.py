@@ -13,10 +13,12 @@ class ModelType(NamedTuple):
     name: str
     architecture: str
     keys: Keys
-    # Theirs: ours, stacked. `{}` is a layer's number, and `*` an expert's; where theirs lacks it, it holds all experts.
+    # A tensor's name in the files: the names of our tensors that it stacks, with spaces between. `{}` is a layer's
+    # number, and `*` an expert's. Where only our names have a `*`, the file's tensor holds all experts.
     tensors: dict[str, str]
-    # For what `keys` cannot say: (their config, our settings so far) to more of ours, and our shape to more of theirs.
-    read: Callable[[Json, Json], Json] = lambda theirs, model: {}
+    # For what `keys` cannot say. `read` takes a config.json and our settings so far, and returns more settings.
+    # `write` takes our shape, and returns more keys of the config.json.
+    read: Callable[[Json, Json], Json] = lambda hf_config, model: {}
     write: Callable[[Json], Json] = lambda shape: {}
     is_transposed: bool = False  # a layer's matrices are (in, out)
     stacks_by_head: bool = False  # and not all queries, then all keys, then all values
@@ -24,11 +26,14 @@ class ModelType(NamedTuple):
 
 
 class Family(NamedTuple):
+    """A model family: a preset of the `model` section, and the ways in which Hugging Face's files hold it."""
+
     preset: dict[str, Any]  # its differences from Llama, whose options are the defaults of `ModelSettings`
     model_types: tuple[ModelType, ...] = ()
 
 
 def sizes(positions: int) -> Keys:
+    """Return the keys that nearly every config.json has. `positions` is the default context length."""
     return {
         "layers": ("num_hidden_layers", None),
         "hidden": ("hidden_size", None),
@@ -44,6 +49,7 @@ def sizes(positions: int) -> Keys:
 
 
 def llama_like(positions: int, kv_heads: int | None, norm_eps: float = 1e-6, head_dim: int | None = None) -> Keys:
+    """Return the keys of a config.json like Llama's. The arguments are that model type's defaults."""
     return sizes(positions) | {
         "kv_heads": ("num_key_value_heads", kv_heads),
         "head_dim": ("head_dim", head_dim),
@@ -77,19 +83,31 @@ FUSED_EXPERTS = {
 
 
 def shared_tensors(name: str) -> dict[str, str]:
+    """Return the names of the shared experts' tensors, for files that call that module `name`."""
     return {f"model.layers.{{}}.mlp.{name}.{part}_proj": f"mlp.shared.{part}" for part in ("gate", "up", "down")}
 
 
-def read_windows(theirs: Json, model: Json, window: int | None, is_full: Callable[[int], bool]) -> Json:
-    """`is_full` is for a file that does not list its layers' types."""
-    kinds, layers = theirs.get("layer_types"), range(model["layers"])
-    if strange := set(kinds or []) - {"full_attention", "sliding_attention"}:
-        raise ValueError(f"our model lacks its {min(strange)} layers")
-    full = [index for index in layers if (kinds[index] == "full_attention" if kinds else is_full(index))]
-    return {"window": window, "full_attention_layers": full} if window and len(full) < len(layers) else {"window": None}
+def read_windows(hf_config: Json, model: Json, window: int | None, is_full: Callable[[int], bool]) -> Json:
+    """Read `window` and `full_attention_layers`. `is_full` decides for a file that does not list its layers' types."""
+    layer_types = hf_config.get("layer_types")
+    layers = range(model["layers"])
+    if unknown := set(layer_types or []) - {"full_attention", "sliding_attention"}:
+        raise ValueError(f"our model lacks its {min(unknown)} layers")
+    if layer_types:
+        full_layers = [index for index in layers if layer_types[index] == "full_attention"]
+    else:
+        full_layers = [index for index in layers if is_full(index)]
+    if window and len(full_layers) < len(layers):
+        return {"window": window, "full_attention_layers": full_layers}
+    return {"window": None}
 
 
 def write_windows(shape: Json) -> Json:
-    is_full = [not shape["window"] or index in shape["full_attention_layers"] for index in range(shape["layers"])]
-    kinds = ["full_attention" if one else "sliding_attention" for one in is_full]
-    return {"layer_types": kinds} | ({"sliding_window": shape["window"]} if shape["window"] else {})
+    """Write a config.json's `layer_types`, and its `sliding_window` if the model has one."""
+    layer_types = []
+    for index in range(shape["layers"]):
+        is_full = not shape["window"] or index in shape["full_attention_layers"]
+        layer_types.append("full_attention" if is_full else "sliding_attention")
+    if shape["window"]:
+        return {"layer_types": layer_types, "sliding_window": shape["window"]}
+    return {"layer_types": layer_types}

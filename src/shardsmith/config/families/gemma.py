@@ -13,11 +13,21 @@ from shardsmith.config.families.common import (
     write_windows,
 )
 
-_PRESET: dict[str, Any] = {"activation": "geglu", "norm_placement": "both", "norm_eps": 1e-6, "rotary_base": 1e6}
-_PRESET |= {"window": 1024, "full_attention_layers": "5::6", "window_rotary_base": 1e4}
-_PRESET |= dict.fromkeys(["qk_norm", "zero_centered_norm", "scale_embeddings", "tied_embeddings"], True)
+_PRESET: dict[str, Any] = {
+    "activation": "geglu",
+    "norm_placement": "both",
+    "norm_eps": 1e-6,
+    "rotary_base": 1e6,
+    "window": 1024,
+    "full_attention_layers": "5::6",
+    "window_rotary_base": 1e4,
+    "qk_norm": True,
+    "zero_centered_norm": True,
+    "scale_embeddings": True,
+    "tied_embeddings": True,
+}
 # The files of its models that also see images leave out every default.
-_KEYS = (llama_like(131072, 4, head_dim=256) | BIASES) | {
+_KEYS = (llama_like(positions=131072, kv_heads=4, head_dim=256) | BIASES) | {
     "layers": ("num_hidden_layers", 26),
     "hidden": ("hidden_size", 2304),
     "heads": ("num_attention_heads", 8),
@@ -35,9 +45,13 @@ _TENSORS = LLAMA_TENSORS | {
 }
 
 
-def _read(theirs: Json, model: Json) -> Json:
-    every, divisor = theirs.get("sliding_window_pattern", 6), theirs.get("query_pre_attn_scalar", 256)
-    windows = read_windows(theirs, model, theirs.get("sliding_window", 4096), lambda index: (index + 1) % every == 0)
+def _read(hf_config: Json, model: Json) -> Json:
+    """Read the windows, and the scale of the attention scores."""
+    every = hf_config.get("sliding_window_pattern", 6)
+    divisor = hf_config.get("query_pre_attn_scalar", 256)
+    windows = read_windows(
+        hf_config, model, hf_config.get("sliding_window", 4096), lambda index: (index + 1) % every == 0
+    )
     return windows | {"attention_scale": None if divisor == model["head_dim"] else divisor**-0.5}
 
 
@@ -47,4 +61,18 @@ def _write(shape: Json) -> Json:
     return write_windows(shape) | {"query_pre_attn_scalar": divisor, "rope_local_base_freq": local_base}
 
 
-FAMILIES = {"gemma3": Family(_PRESET, (ModelType("gemma3_text", "Gemma3ForCausalLM", _KEYS, _TENSORS, _read, _write),))}
+FAMILIES = {
+    "gemma3": Family(
+        preset=_PRESET,
+        model_types=(
+            ModelType(
+                name="gemma3_text",
+                architecture="Gemma3ForCausalLM",
+                keys=_KEYS,
+                tensors=_TENSORS,
+                read=_read,
+                write=_write,
+            ),
+        ),
+    )
+}

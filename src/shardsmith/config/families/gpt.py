@@ -11,8 +11,15 @@ from shardsmith.config.families.common import (
 
 _QKV = "attention.query attention.key attention.value"
 
-_GPT2: dict[str, Any] = {"norm": "layer", "activation": "gelu_tanh", "positions": "learned", "tied_embeddings": True}
-_GPT2 |= dict.fromkeys(["qkv_bias", "attention_out_bias", "mlp_bias"], True)
+_GPT2: dict[str, Any] = {
+    "norm": "layer",
+    "activation": "gelu_tanh",
+    "positions": "learned",
+    "tied_embeddings": True,
+    "qkv_bias": True,
+    "attention_out_bias": True,
+    "mlp_bias": True,
+}
 _GPT2_KEYS = {
     "layers": ("n_layer", 12),
     "hidden": ("n_embd", 768),
@@ -40,9 +47,14 @@ _GPT2_TENSORS = {
     "transformer.h.{}.mlp.c_proj": "mlp.down",
 }
 
-_NEOX = _GPT2 | {"activation": "gelu", "positions": "rotary", "rotary_fraction": 0.25}
-_NEOX |= {"parallel_residual": True, "tied_embeddings": False}
-_NEOX_KEYS = sizes(2048) | {
+_NEOX = _GPT2 | {
+    "activation": "gelu",
+    "positions": "rotary",
+    "rotary_fraction": 0.25,
+    "parallel_residual": True,
+    "tied_embeddings": False,
+}
+_NEOX_KEYS = sizes(positions=2048) | {
     "activation": ("hidden_act", "gelu"),
     "dropout": ("hidden_dropout", 0.0),
     "norm_eps": ("layer_norm_eps", 1e-5),
@@ -64,8 +76,24 @@ _NEOX_TENSORS = {
 }
 
 FAMILIES = {
-    "gpt2": Family(_GPT2, (ModelType("gpt2", "GPT2LMHeadModel", _GPT2_KEYS, _GPT2_TENSORS, is_transposed=True),)),
+    "gpt2": Family(
+        preset=_GPT2,
+        model_types=(
+            ModelType(
+                name="gpt2", architecture="GPT2LMHeadModel", keys=_GPT2_KEYS, tensors=_GPT2_TENSORS, is_transposed=True
+            ),
+        ),
+    ),
     "neox": Family(
-        _NEOX, (ModelType("gpt_neox", "GPTNeoXForCausalLM", _NEOX_KEYS, _NEOX_TENSORS, stacks_by_head=True),)
+        preset=_NEOX,
+        model_types=(
+            ModelType(
+                name="gpt_neox",
+                architecture="GPTNeoXForCausalLM",
+                keys=_NEOX_KEYS,
+                tensors=_NEOX_TENSORS,
+                stacks_by_head=True,
+            ),
+        ),
     ),
 }

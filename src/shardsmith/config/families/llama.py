@@ -1,4 +1,4 @@
-"""Llama, and those that differ from it in one thing."""
+"""Llama, and the families that differ little from it: Mistral, Mixtral and SmolLM3."""
 
 from shardsmith.config.families.common import (
     BIASES,
@@ -12,8 +12,8 @@ from shardsmith.config.families.common import (
     write_windows,
 )
 
-_LLAMA_KEYS = llama_like(2048, None) | BIASES | {"mlp_bias": ("mlp_bias", False)}
-_MIXTRAL_KEYS = llama_like(131072, 8, 1e-5) | ROUTER
+_LLAMA_KEYS = llama_like(positions=2048, kv_heads=None) | BIASES | {"mlp_bias": ("mlp_bias", False)}
+_MIXTRAL_KEYS = llama_like(positions=131072, kv_heads=8, norm_eps=1e-5) | ROUTER
 _MIXTRAL_KEYS |= {"experts": ("num_local_experts", 8), "rotary_base": ("rope_theta", 1e6)}
 _MIXTRAL_TENSORS = LLAMA_TENSORS | {
     "model.layers.{}.block_sparse_moe.gate": "mlp.router",
@@ -22,17 +22,20 @@ _MIXTRAL_TENSORS = LLAMA_TENSORS | {
     "model.layers.{}.block_sparse_moe.experts.*.w2": "mlp.experts.*.down",
 }
 _MIXTRAL_KEYS["window"] = ("sliding_window", None)
-_MISTRAL_KEYS = llama_like(131072, 8) | {"window": ("sliding_window", 4096)}
-_SMOLLM3_KEYS = _LLAMA_KEYS | llama_like(32768, 4)
+_MISTRAL_KEYS = llama_like(positions=131072, kv_heads=8) | {"window": ("sliding_window", 4096)}
+_SMOLLM3_KEYS = _LLAMA_KEYS | llama_like(positions=32768, kv_heads=4)
 _SMOLLM3_KEYS |= {"tied_embeddings": ("tie_word_embeddings", True), "rotary_base": ("rope_theta", 2e6)}
 
 
-def _read_smollm3(theirs: Json, model: Json) -> Json:
-    every, layers = theirs.get("no_rope_layer_interval", 4), range(model["layers"])
-    rotates = theirs.get("no_rope_layers") or [(index + 1) % every for index in layers]  # 1 is a layer that does
-    window = theirs.get("sliding_window") if theirs.get("use_sliding_window") else None
+def _read_smollm3(hf_config: Json, model: Json) -> Json:
+    """Read which layers get no rotary positions, and which have a window."""
+    every = hf_config.get("no_rope_layer_interval", 4)
+    layers = range(model["layers"])
+    # Despite its name, `no_rope_layers` has a 1 for each layer that is rotated.
+    rotates = hf_config.get("no_rope_layers") or [(index + 1) % every for index in layers]
+    window = hf_config.get("sliding_window") if hf_config.get("use_sliding_window") else None
     unrotated = [index for index in layers if not rotates[index]]
-    return {"unrotated_layers": unrotated} | read_windows(theirs, model, window, lambda index: bool(rotates[index]))
+    return {"unrotated_layers": unrotated} | read_windows(hf_config, model, window, lambda index: bool(rotates[index]))
 
 
 def _write_smollm3(shape: Json) -> Json:
@@ -42,18 +45,29 @@ def _write_smollm3(shape: Json) -> Json:
 
 FAMILIES = {
     "llama": Family(
-        {},
-        (
-            ModelType("llama", "LlamaForCausalLM", _LLAMA_KEYS, LLAMA_TENSORS),
-            ModelType("mistral", "MistralForCausalLM", _MISTRAL_KEYS, LLAMA_TENSORS),
+        preset={},
+        model_types=(
+            ModelType(name="llama", architecture="LlamaForCausalLM", keys=_LLAMA_KEYS, tensors=LLAMA_TENSORS),
+            ModelType(name="mistral", architecture="MistralForCausalLM", keys=_MISTRAL_KEYS, tensors=LLAMA_TENSORS),
         ),
     ),
     "mixtral": Family(
-        {"rotary_base": 1e6, "experts": 8, "top_k": 2},
-        (ModelType("mixtral", "MixtralForCausalLM", _MIXTRAL_KEYS, _MIXTRAL_TENSORS),),
+        preset={"rotary_base": 1e6, "experts": 8, "top_k": 2},
+        model_types=(
+            ModelType(name="mixtral", architecture="MixtralForCausalLM", keys=_MIXTRAL_KEYS, tensors=_MIXTRAL_TENSORS),
+        ),
     ),
     "smollm3": Family(
-        {"norm_eps": 1e-6, "rotary_base": 5e6, "tied_embeddings": True, "unrotated_layers": "3::4"},
-        (ModelType("smollm3", "SmolLM3ForCausalLM", _SMOLLM3_KEYS, LLAMA_TENSORS, _read_smollm3, _write_smollm3),),
+        preset={"norm_eps": 1e-6, "rotary_base": 5e6, "tied_embeddings": True, "unrotated_layers": "3::4"},
+        model_types=(
+            ModelType(
+                name="smollm3",
+                architecture="SmolLM3ForCausalLM",
+                keys=_SMOLLM3_KEYS,
+                tensors=LLAMA_TENSORS,
+                read=_read_smollm3,
+                write=_write_smollm3,
+            ),
+        ),
     ),
 }

@@ -13,10 +13,15 @@ from shardsmith.config.families.common import (
     write_windows,
 )
 
-_OLMO2: dict[str, Any] = {"norm_placement": "after", "qk_norm": True, "qk_norm_over": "width"}
-_OLMO2 |= {"norm_eps": 1e-6, "rotary_base": 5e5}
+_OLMO2: dict[str, Any] = {
+    "norm_placement": "after",
+    "qk_norm": True,
+    "qk_norm_over": "width",
+    "norm_eps": 1e-6,
+    "rotary_base": 5e5,
+}
 _OLMO3 = _OLMO2 | {"window": 4096, "full_attention_layers": "3::4", "window_rotary_base": 5e5}
-_OLMO2_KEYS = llama_like(2048, None, 1e-5) | BIASES
+_OLMO2_KEYS = llama_like(positions=2048, kv_heads=None, norm_eps=1e-5) | BIASES
 _OLMO3_KEYS = _OLMO2_KEYS | {"rotary_base": ("rope_theta", 5e5)}
 _TENSORS = LLAMA_TENSORS | {
     "model.layers.{}.post_attention_layernorm": "attention_out_norm",
@@ -24,18 +29,34 @@ _TENSORS = LLAMA_TENSORS | {
 }
 
 
-def _read(theirs: Json, model: Json) -> Json:
-    windows = read_windows(theirs, model, theirs.get("sliding_window", 4096), lambda index: index % 4 == 3)
+def _read(hf_config: Json, model: Json) -> Json:
+    """Read OLMo 3's windows. Layers with a window have the same rotary base as the others, but no scaling."""
+    windows = read_windows(hf_config, model, hf_config.get("sliding_window", 4096), lambda index: index % 4 == 3)
     return windows | {"window_rotary_base": model["rotary_base"]}
 
 
 def _write(shape: Json) -> Json:
     bases = {"full": shape["rotary_base"], "sliding": shape["window_rotary_base"] or shape["rotary_base"]}
-    by_kind = {f"{kind}_attention": {"rope_type": "default", "rope_theta": base} for kind, base in bases.items()}
-    return write_windows(shape) | {"rope_parameters": by_kind}
+    by_layer_type = {f"{span}_attention": {"rope_type": "default", "rope_theta": base} for span, base in bases.items()}
+    return write_windows(shape) | {"rope_parameters": by_layer_type}
 
 
 FAMILIES = {
-    "olmo2": Family(_OLMO2, (ModelType("olmo2", "Olmo2ForCausalLM", _OLMO2_KEYS, _TENSORS),)),
-    "olmo3": Family(_OLMO3, (ModelType("olmo3", "Olmo3ForCausalLM", _OLMO3_KEYS, _TENSORS, _read, _write),)),
+    "olmo2": Family(
+        preset=_OLMO2,
+        model_types=(ModelType(name="olmo2", architecture="Olmo2ForCausalLM", keys=_OLMO2_KEYS, tensors=_TENSORS),),
+    ),
+    "olmo3": Family(
+        preset=_OLMO3,
+        model_types=(
+            ModelType(
+                name="olmo3",
+                architecture="Olmo3ForCausalLM",
+                keys=_OLMO3_KEYS,
+                tensors=_TENSORS,
+                read=_read,
+                write=_write,
+            ),
+        ),
+    ),
 }
