@@ -10,12 +10,12 @@ Values = dict[str, list[Any]]  # layout key: the only values that it may take
 
 
 def as_they_are(layout: Layout, *keys: str) -> Values:
-    """Holds each of those keys at its value in the layout."""
+    """Hold each of these keys at its value in the layout."""
     return {key: [getattr(layout, key)] for key in keys}
 
 
 def listed(words: Iterable[str]) -> str:
-    """Joins words as in `tp, pp and zero`."""
+    """Join words as in `tp, pp and zero`."""
     *others, last = words
     return f"{', '.join(others)} and {last}" if others else last
 
@@ -34,27 +34,28 @@ class Hold(NamedTuple):
 
     @property
     def consequence(self) -> str:
-        """What is wrong with a layout that breaks it."""
+        """What is wrong with a layout that breaks this hold, as the end of a sentence."""
         return "cannot load the job's checkpoint" if self.is_for_checkpoint else "would change what the job learns"
 
     def broken_keys(self, layout: Layout) -> list[str]:
+        """Return the held keys that apply to the layout and have a value there that is not allowed."""
         applying = [key for key in self.values if DECLARED[key].applies(layout)]
         return [key for key in applying if getattr(layout, key) not in self.values[key]]
 
 
 def refusal(problem: str, holds: Iterable[Hold]) -> InputError:
-    """An error for a job whose held keys leave it no layout."""
+    """Build the error for a job whose held keys leave it no layout."""
     return InputError("\n".join([problem, *map(str, holds)]))
 
 
 def within(space: Values, holds: list[Hold]) -> Values:
-    """The part of a search space that keeps every hold."""
+    """Return the part of a search space that keeps every hold. Refuse a space in which a key has no value left."""
     narrowed = dict(space)
     for hold in holds:
         for key, values in hold.values.items():
             narrowed[key] = [value for value in narrowed.get(key, values) if value in values]
             if not narrowed[key]:
-                holding = [one for one in holds if key in one.values]
+                holding = [other for other in holds if key in other.values]
                 raise refusal(f"tune.space.{key} has no value that this job may take.", holding)
         if "virtual_stages" in hold.values:
             narrowed.pop("stage_layers", None)  # which would replace it

@@ -10,22 +10,29 @@ ASYNC_TP_ROWS = 512  # a rank's least for async tensor parallelism; a guess at w
 # is another pass over the experts' weights.
 EXPERT_CHUNKS = 2
 _NEWTON_SCHULZ_ELEMENTS = 2**25  # in a batch of matrices; a guess at what fills an accelerator
+_FLEX_MIN_HEAD_DIM = 16
 
 # FlexAttention's lists of blocks; a (queries, keys) tensor for PyTorch's fused kernels; or none, for tiles of queries.
 MaskForm = Literal["blocks", "square", "tiles"]
 
 
 def is_compiled(setting: bool | None, on_cpu: bool) -> bool:
-    """`setting` is `train.compile`."""
+    """Tell whether the blocks are compiled. `setting` is `train.compile`, whose default is on accelerators only."""
     return not on_cpu if setting is None else setting
 
 
 def mask_form(on_cpu: bool, has_flex_attention: bool, head_dim: int, dropout: float, sinks: bool = False) -> MaskForm:
-    """For attention that is not plainly causal. FlexAttention has no dropout, and no heads under 16 channels. The
-    fused kernels have no sinks."""
+    """Choose the form of the mask for attention that is not plainly causal.
+
+    FlexAttention has no dropout, and no heads under 16 channels. The fused kernels have no sinks.
+    """
     if on_cpu or (dropout and sinks):
         return "tiles"
-    return "square" if dropout else "blocks" if has_flex_attention and head_dim >= 16 else "tiles"
+    if dropout:
+        return "square"
+    if has_flex_attention and head_dim >= _FLEX_MIN_HEAD_DIM:
+        return "blocks"
+    return "tiles"
 
 
 def pads_values(key_dim: int, value_dim: int, element_bytes: int, on_cpu: bool, has_cudnn: bool) -> bool:
@@ -42,29 +49,51 @@ def pads_values(key_dim: int, value_dim: int, element_bytes: int, on_cpu: bool, 
 
 
 def attention_tile(keys: int) -> int:
-    """Query positions per matmul on the CPU; measured. Each tile passes over the keys, and half wastes a square."""
-    return 64 if keys <= 512 else 128 if keys <= 2048 else 256
+    """Return the number of query positions per matmul on the CPU.
+
+    The sizes were measured. Each tile passes over the keys, and wastes half of its square on the diagonal.
+    """
+    if keys <= 512:
+        return 64
+    if keys <= 2048:
+        return 128
+    return 256
 
 
 def keeps_attention_probabilities(keys: int, element_bytes: int) -> bool:
-    """On the CPU. Up to this size they take about as much memory as the rest of a layer's activations."""
+    """Tell whether attention on the CPU saves its probabilities for the backward pass.
+
+    Up to this size they take about as much memory as the rest of a layer's activations.
+    """
     return keys * element_bytes <= 2048
 
 
 def loss_chunk_tokens(tokens: int, width: int, on_cpu: bool) -> int:
-    """Tokens whose logits exist at once: enough for an efficient matmul.
+    """Return the number of tokens whose logits exist at once: enough for an efficient matmul.
 
     Several chunks need an fp32 sum of the table's gradient, which is as large as the logits of 2 x `width` tokens. So
     fewer tokens than that take less memory, and less time, as one chunk.
     """
-    usual = 512 if on_cpu else 4096
-    return tokens if tokens <= 2 * width else -(-tokens // max(2, -(-tokens // usual)))
+    if tokens <= 2 * width:
+        return tokens
+    usual_tokens = 512 if on_cpu else 4096
+    num_chunks = max(2, -(-tokens // usual_tokens))
+    return -(-tokens // num_chunks)
 
 
 def newton_schulz_batches(counts: Mapping[tuple[int, ...], int], num_workers: int) -> list[tuple[tuple[int, ...], int]]:
-    """From the number of matrices of each shape: how many a rank takes at once. The costliest batches come first."""
-    sizes = {
-        shape: max(1, min(-(-count // num_workers), _NEWTON_SCHULZ_ELEMENTS // math.prod(shape)))
-        for shape, count in counts.items()
-    }
-    return sorted(sizes.items(), key=lambda batch: -batch[1] * math.prod(batch[0]) * min(batch[0]))
+    """Pair each shape of matrix with how many of them a rank orthogonalises at once, the costliest batch first.
+
+    `counts` has the number of matrices of each shape.
+    """
+    batches = []
+    for shape, count in counts.items():
+        per_worker = -(-count // num_workers)
+        filling_device = _NEWTON_SCHULZ_ELEMENTS // math.prod(shape)
+        batches.append((shape, max(1, min(per_worker, filling_device))))
+
+    def cost(batch: tuple[tuple[int, ...], int]) -> int:
+        shape, size = batch
+        return size * math.prod(shape) * min(shape)
+
+    return sorted(batches, key=cost, reverse=True)

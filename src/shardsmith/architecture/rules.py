@@ -11,11 +11,9 @@ from shardsmith.architecture.stages import stage_layers
 from shardsmith.config.layout import Layout
 from shardsmith.config.settings import AnyConfig, Config
 
-__all__ = ["ANY_TRAINER", "TrainerRules", "Violation", "Workload", "mesh_violations", "violations"]
-
 
 class TrainerRules:
-    """What one trainer adds to the rules of all."""
+    """The layout rules that one trainer adds to those of all trainers. This base class adds none."""
 
     name = "this trainer"
     shares_out_tokens = False  # to experts that tp does not split, also without sequence parallelism
@@ -23,41 +21,46 @@ class TrainerRules:
     has_own_transfers = False  # so `ep_per_node` and `async_tp` can be told to it
 
     def mesh_violations(self, layout: Layout, work: "Workload") -> Iterator[Violation]:
+        """Yield the trainer's objections to the sizes of the mesh's axes."""
         yield from ()
 
     def schedule_violations(self, layout: Layout, work: "Workload") -> Iterator[Violation]:
+        """Yield the trainer's objections to the pipeline schedule. This is asked only when pp is above 1."""
         yield from ()
 
     def violations(self, layout: Layout, work: "Workload") -> Iterator[Violation]:
+        """Yield the trainer's other objections. This is asked only when the stages are valid."""
         yield from ()
 
     def fixed_keys(self, config: AnyConfig) -> list[str]:
-        """The layout keys that there is no way to tell it."""
+        """Return the layout keys that there is no way to pass to the trainer."""
         return []
 
     def how_to_free(self, key: str) -> str:
+        """Return the advice for a user who tries to search one of the `fixed_keys`."""
         return "Remove it."
 
     def holds(self, config: AnyConfig) -> list[Hold]:
-        """The keys that a search must leave alone, for the sake of what the job learns or of its checkpoint."""
+        """Return the keys that a search must leave alone, for the sake of what the job learns or of its checkpoint."""
         return []
 
     def freed_holds(self, config: AnyConfig) -> list[str]:
-        """A sentence for each hold on what is learned that the user has lifted in `tune.space`."""
+        """Return a sentence for each hold on what is learned that the user has lifted in `tune.space`."""
         return []
 
     def allowed_values(self, config: AnyConfig) -> Values:
-        """The values that a search may give each key. A key that is left out may take any."""
+        """Return the values that a search may give each key. A key that is left out may take any."""
         return within(self.space_values(config), self.holds(config))
 
     def space_values(self, config: AnyConfig) -> Values:
-        """`tune.space`, within what the trainer can be told."""
-        space, own = config.tune.space.model_dump(exclude_none=True), Layout.of(config)
-        fixed = {key: [getattr(own, key)] for key in self.fixed_keys(config)}
+        """Return `tune.space`, with each key that cannot be passed to the trainer held at the config's value."""
+        space = config.tune.space.model_dump(exclude_none=True)
+        layout = Layout.of(config)
+        fixed = {key: [getattr(layout, key)] for key in self.fixed_keys(config)}
         for key, values in fixed.items():
             if space.get(key, values) != values:
                 raise config.blame(f"tune.space.{key}", f"cannot be told to {self.name}. {self.how_to_free(key)}")
-        if not own.async_tp:  # whoever switches it off may have seen it hang, so no trial takes it
+        if not layout.async_tp:  # whoever switches it off may have seen it hang, so no trial takes it
             space.setdefault("async_tp", [False])
         return space | fixed
 
@@ -66,7 +69,7 @@ ANY_TRAINER = TrainerRules()
 
 
 class Workload(NamedTuple):
-    """What a layout has to fit."""
+    """What a layout has to fit: the model, the batch, the devices and the trainer."""
 
     shape: Shape
     global_batch: int
@@ -78,15 +81,22 @@ class Workload(NamedTuple):
 
     @classmethod
     def of(cls, config: Config, trainer: TrainerRules) -> "Workload":
-        devices = config.num_devices, config.cluster.devices_per_node or 1
-        return cls(Shape.of(config), config.train.global_batch, *devices, trainer, config.train.rampup_batch)
+        return cls(
+            shape=Shape.of(config),
+            global_batch=config.train.global_batch,
+            num_devices=config.num_devices,
+            devices_per_node=config.cluster.devices_per_node or 1,
+            trainer=trainer,
+            rampup_batch=config.train.rampup_batch,
+        )
 
     def common_micro_batches(self, layout: Layout) -> int:
-        """The largest count that divides that of every step."""
+        """Return the largest number that divides every step's count of micro batches, also during a ramp-up."""
         return layout.num_micro_batches(math.gcd(*self.rampup_batch[:2]) if self.rampup_batch else self.global_batch)
 
 
 def violations(layout: Layout, work: Workload) -> Iterator[Violation]:
+    """Yield every reason why the layout cannot run the workload. A valid layout yields nothing."""
     yield from mesh_violations(layout, work)
     yield from _data_rules(layout, work)
     yield from _sequence_rules(layout, work)
@@ -100,8 +110,9 @@ def violations(layout: Layout, work: Workload) -> Iterator[Violation]:
 
 
 def mesh_violations(layout: Layout, work: Workload) -> Iterator[Violation]:
-    """The rules that depend only on dp, tp, pp, cp, ep and expert_tp."""
-    shape, (dp, tp, pp, cp, ep) = work.shape, layout[:5]
+    """Yield the violations that depend only on dp, tp, pp, cp, ep and expert_tp."""
+    shape = work.shape
+    dp, tp, pp, cp = layout[:4]
     if layout.num_devices != work.num_devices:
         key = next((key for key in ("tp", "pp", "cp") if work.num_devices % getattr(layout, key)), "dp")
         yield Violation(
@@ -119,6 +130,14 @@ def mesh_violations(layout: Layout, work: Workload) -> Iterator[Violation]:
         yield Violation("cp", f"cp must divide data.seq_len = {shape.seq_len}")
     elif not shape.exchanges_heads(tp, cp) and shape.seq_len % (2 * cp):
         yield Violation("cp", f"where cp does not divide the heads, 2 x cp must divide data.seq_len = {shape.seq_len}")
+    yield from _expert_rules(layout, shape)
+    yield from work.trainer.mesh_violations(layout, work)
+
+
+def _expert_rules(layout: Layout, shape: Shape) -> Iterator[Violation]:
+    """Check that the experts divide among the `ep` ranks, and that those ranks fit into the mesh."""
+    tp = layout.tp
+    ep = layout.ep
     if (shape.experts or 1) % ep:
         yield Violation(
             "ep", f"ep must divide model.experts = {shape.experts}" if shape.experts else "ep needs experts"
@@ -130,10 +149,10 @@ def mesh_violations(layout: Layout, work: Workload) -> Iterator[Violation]:
     elif layout.expert_ranks % ep:
         ranks = "dp x cp" if layout.expert_parts == tp else "dp x cp x tp / expert_tp"
         yield Violation("ep", f"ep must divide {ranks} = {layout.expert_ranks}")
-    yield from work.trainer.mesh_violations(layout, work)
 
 
 def _data_rules(layout: Layout, work: Workload) -> Iterator[Violation]:
+    """Check that the batch divides into micro batches, and the data parallel ranks into ZeRO's groups."""
     if work.global_batch % (layout.dp * layout.micro_batch):
         product = f"dp x micro_batch = {layout.dp} x {layout.micro_batch}"
         yield Violation("micro_batch", f"{product} must divide train.global_batch = {work.global_batch}")
@@ -147,6 +166,7 @@ def _data_rules(layout: Layout, work: Workload) -> Iterator[Violation]:
 
 
 def _sequence_rules(layout: Layout, work: Workload) -> Iterator[Violation]:
+    """Check that sequence parallelism is on where it is needed, and that it divides the tokens."""
     if layout.expert_parts < layout.tp and not (layout.sequence_parallel or work.trainer.shares_out_tokens):
         yield Violation("expert_tp", "expert_tp below tp needs sequence_parallel, which gives each rank its own tokens")
     if layout.sequence_parallel:
@@ -158,6 +178,7 @@ def _sequence_rules(layout: Layout, work: Workload) -> Iterator[Violation]:
 
 
 def _transfer_rules(layout: Layout, trainer: TrainerRules) -> Iterator[Violation]:
+    """Check `ep_per_node` and `async_tp`, which only some trainers can be told."""
     if layout.ep_per_node is not None and layout.ep == 1:
         yield Violation("ep_per_node", "ep_per_node needs ep above 1")
     elif layout.ep_per_node is not None and layout.ep % layout.ep_per_node:
@@ -171,8 +192,9 @@ def _transfer_rules(layout: Layout, trainer: TrainerRules) -> Iterator[Violation
 
 
 def _schedule_rules(layout: Layout, work: Workload) -> Iterator[Violation]:
-    schedule, pp = layout.schedule, layout.pp
-    if pp == 1:
+    """Check that the pipeline schedule goes with the other keys."""
+    schedule = layout.schedule
+    if layout.pp == 1:
         for key in ("schedule", "virtual_stages", "stage_split"):
             if getattr(layout, key) != Layout._field_defaults[key]:
                 yield Violation(key, f"{key} needs pp above 1")
@@ -191,7 +213,9 @@ def _needs_layers(shape: Shape) -> str:
 
 
 def _stage_rules(layout: Layout, work: Workload) -> Iterator[Violation]:
-    split, shape = layout.stage_split, work.shape
+    """Check that the model's layers can be split into the pipeline's stages."""
+    split = layout.stage_split
+    shape = work.shape
     if split is None:
         if layout.num_stages > shape.layers + 2:
             yield Violation("virtual_stages", _needs_layers(shape))
@@ -204,6 +228,7 @@ def _stage_rules(layout: Layout, work: Workload) -> Iterator[Violation]:
 
 
 def _recompute_rules(layout: Layout, shape: Shape) -> Iterator[Violation]:
+    """Check the keys that refine `recompute: full`."""
     if layout.recompute != "full":
         for key in ("recompute_method", "recompute_layers"):
             if getattr(layout, key) != Layout._field_defaults[key]:

@@ -9,32 +9,45 @@ from shardsmith.config.layout import Stages
 
 @lru_cache(maxsize=1024)
 def stage_layers(shape: Shape, stages: Stages, by_cost: bool = True) -> tuple[range, ...]:
-    """The layers of each stage; stage s runs on pipeline rank s % pp. Our own trainer splits by cost."""
+    """Return the layers of each stage.
+
+    Stage s runs on pipeline rank s % pp. Shardsmith's trainer splits by cost, and others by count.
+    """
     pp, virtual_stages, counts = stages
     if counts is None:
         has_choice = by_cost and pp * virtual_stages < shape.layers + 2
-        counts = (
-            _by_cost(shape, pp, virtual_stages) if has_choice else split_by_count(shape.layers, pp * virtual_stages)
-        )
+        if has_choice:
+            counts = _by_cost(shape, pp, virtual_stages)
+        else:
+            counts = split_by_count(shape.layers, pp * virtual_stages)
     return tuple(range(start, end) for start, end in pairwise([0, *accumulate(counts)]))
 
 
 def uneven_ends(layers: int, pp: int) -> tuple[int, int]:
-    """Megatron's first and last stage. It needs those between to be equal; where they are not, the last is below 1."""
+    """Return the numbers of layers in Megatron's first and last stage.
+
+    Megatron needs the stages between to be equal. Where they cannot be, the second number is below 1.
+    """
     first = split_by_count(layers, pp)[0]
-    return first, layers - first - (pp - 2) * -(-layers // pp)
+    per_middle_stage = -(-layers // pp)
+    return first, layers - first - (pp - 2) * per_middle_stage
 
 
 @lru_cache(maxsize=1024)
 def _by_cost(shape: Shape, pp: int, virtual_stages: int) -> tuple[int, ...]:
-    """The last stage starts with the output layer's cost, and may end with no layers. Each layer, at their mean cost,
-    goes to the cheapest stage; between equals, to the least busy rank and then to the later stage, which has fewer
-    activations in flight."""
+    """Count the layers of each stage so that the stages' FLOPs are as even as possible.
+
+    The last stage starts with the output layer's cost, and may end with no layers. Each layer, at the layers' mean
+    cost, goes to the cheapest stage. Between equals, it goes to the least busy rank and then to the later stage, which
+    has fewer activations in flight.
+    """
     num_stages = pp * virtual_stages
     # Costs are times the number of layers, so that they stay whole. Kernels skip attention's masked half.
     costs = [layer.flops - layer.core_flops // 2 for layer in shape.all_specs]
     layer_cost = sum(costs[: shape.layers])
-    counts, stage_costs, rank_costs = [0] * num_stages, [0] * num_stages, [0] * pp
+    counts = [0] * num_stages
+    stage_costs = [0] * num_stages
+    rank_costs = [0] * pp
     stage_costs[-1] = rank_costs[-1] = (shape.logit_flops + sum(costs[shape.layers :])) * shape.layers
     for _ in range(shape.layers):
         stage = min(range(num_stages), key=lambda s: (stage_costs[s], rank_costs[s % pp], -s))
@@ -46,9 +59,14 @@ def _by_cost(shape: Shape, pp: int, virtual_stages: int) -> tuple[int, ...]:
 
 @lru_cache(maxsize=1024)
 def split_by_count(layers: int, num_stages: int) -> tuple[int, ...]:
-    """The two ends take turns to give up what does not divide, down to a layer each; then the stages next to them."""
+    """Count the layers of each stage so that the counts are as even as possible.
+
+    The two end stages take turns to give up what does not divide, down to a layer each. Then the stages next to them
+    do.
+    """
     most = -(-layers // num_stages)
-    counts, spare = [most] * num_stages, max(most - 1, 1)
+    counts = [most] * num_stages
+    spare = max(most - 1, 1)  # the layers that one stage can give up
     for turn in range(most * num_stages - layers):
         depth = turn // (2 * spare)
         counts[depth if turn % 2 else -1 - depth] -= 1

@@ -7,7 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from shardsmith.architecture.holds import Values, refusal, within
-from shardsmith.architecture.rules import Violation, violations
+from shardsmith.architecture.rules import violations
+from shardsmith.architecture.specs import Violation
 from shardsmith.config.layout import KEYS, Layout, LayoutSettings, divisors, spelled
 from shardsmith.config.settings import Config, SomeConfig
 from shardsmith.errors import InputError, first_line

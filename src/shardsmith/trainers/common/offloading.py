@@ -7,7 +7,7 @@ leaves the JSON alone.
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from shardsmith.architecture.rules import Violation
+from shardsmith.architecture.specs import Violation
 from shardsmith.config.layout import Layout
 from shardsmith.config.settings import AnyConfig
 from shardsmith.config.values import flatten

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from shardsmith.architecture.rules import Violation, Workload
+from shardsmith.architecture.rules import Workload
 from shardsmith.architecture.shape import Shape
+from shardsmith.architecture.specs import Violation
 from shardsmith.architecture.stages import stage_layers
 from shardsmith.config.layout import Layout
 from shardsmith.trainers.common.trainer import FEW_LEVERS, Trainer

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from shardsmith.architecture.holds import Hold, Values, listed
-from shardsmith.architecture.rules import TrainerRules, Violation, Workload
+from shardsmith.architecture.rules import TrainerRules, Workload
+from shardsmith.architecture.specs import Violation
 from shardsmith.config.documents import Document, with_changes
 from shardsmith.config.hostfile import Hosts
 from shardsmith.config.layout import Layout, spelled

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from shardsmith.architecture.holds import Hold
-from shardsmith.architecture.rules import Violation, Workload
+from shardsmith.architecture.rules import Workload
 from shardsmith.architecture.shape import Shape
+from shardsmith.architecture.specs import Violation
 from shardsmith.config.layout import Layout
 from shardsmith.config.settings import AnyConfig
 from shardsmith.config.validation import with_shape

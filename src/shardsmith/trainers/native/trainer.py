@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from shardsmith.architecture.rules import Violation, Workload
+from shardsmith.architecture.rules import Workload
+from shardsmith.architecture.specs import Violation
 from shardsmith.config.layout import Layout
 from shardsmith.trainers.common.trainer import Trainer
 

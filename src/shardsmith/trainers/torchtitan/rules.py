@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from shardsmith.architecture.rules import Violation, Workload
+from shardsmith.architecture.rules import Workload
 from shardsmith.architecture.shape import Shape
+from shardsmith.architecture.specs import Violation
 from shardsmith.config.layout import Layout
 from shardsmith.trainers.torchtitan import tables
 from shardsmith.trainers.torchtitan.job import TitanJob

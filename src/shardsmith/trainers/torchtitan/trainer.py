@@ -12,7 +12,8 @@ from typing import Any
 import tomlkit
 
 from shardsmith.architecture.holds import Hold
-from shardsmith.architecture.rules import Violation, Workload
+from shardsmith.architecture.rules import Workload
+from shardsmith.architecture.specs import Violation
 from shardsmith.config.documents import nest
 from shardsmith.config.layout import Layout
 from shardsmith.config.settings import AnyConfig, Config
