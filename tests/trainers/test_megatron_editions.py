@@ -119,6 +119,13 @@ def log_of(tmp_path, *after, **rows):
     return log
 
 
+def test_a_log_gives_the_settings_of_its_own_optimizer_and_of_its_warm_up(tmp_path):
+    rows = {"muon_momentum": 0.8, "muon_scale_mode": "shape_scaling", "lr": 1e-3, "lr_warmup_init": 1e-5}
+    muon = load_config(log_of(tmp_path, optimizer="muon", **rows)).optimizer
+    assert (muon.momentum, muon.adjust_lr, muon.warmup_lr) == (0.8, "original", 1e-5)
+    assert "muon" not in " ".join(load_config(log_of(tmp_path, optimizer="adam", **rows)).backend.args)
+
+
 def test_a_log_is_exported_as_a_command_that_megatron_takes(tmp_path, caplog):
     rows = {"layernorm_epsilon": 1e-6, "pipeline_model_parallel_size": 2, "virtual_pipeline_model_parallel_size": 2}
     (text,) = export_config(load_config(log_of(tmp_path, **rows)), "megatron", tmp_path / "a.sh").values()
