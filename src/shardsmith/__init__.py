@@ -11,7 +11,7 @@ _PUBLIC = {
     "tune": "api.tuning",
     "rehearse": "api.rehearsing",
     "evaluate": "api.evaluating",
-    "generate": "api.evaluating",
+    "generate": "api.generating",
     "submit": "supervisor.queueing",
     "Search": "tuner.search",
     "Forecast": "tuner.forecast",

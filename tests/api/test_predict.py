@@ -13,8 +13,9 @@ import pytest
 from support.configs import shardsmith, small_config
 
 from shardsmith import InputError, load_config, plan
+from shardsmith.api.learning import learn_profile
 from shardsmith.api.past_runs import read_past
-from shardsmith.api.predicting import learn_profile, predict_runs
+from shardsmith.api.predicting import predict_runs
 from shardsmith.config.cluster import ClusterSettings
 from shardsmith.files import write_csv
 from shardsmith.planner.hardware import built_in, load_hardware

@@ -15,7 +15,8 @@ from support.configs import column, on_ranks, read_metrics, save_config, small_c
 
 from shardsmith import InputError, load_config, plan
 from shardsmith.api.data import inspect_step
-from shardsmith.api.evaluating import _config_for, evaluate_with, generate_with
+from shardsmith.api.evaluating import _config_for, evaluate_with
+from shardsmith.api.generating import generate_with
 from shardsmith.api.model_export import export_with
 from shardsmith.config.stages import stages_of
 from shardsmith.report.comparing import compare

@@ -1,4 +1,4 @@
-"""Loading a config, and deciding whether the code that it names may run."""
+"""Loads a config, and decides whether the code that it names may run."""
 
 import logging
 import os
@@ -47,13 +47,14 @@ def config_to_run(config: ConfigLike, trust_remote_code: bool = False) -> AnyCon
 
 
 def config_to_inspect(config: ConfigLike, trust_remote_code: bool = False) -> AnyConfig:
-    """Do the same for a verb that only looks at a job. It refuses plug-ins that nobody has trusted."""
+    """Turn the argument of a verb that only looks at a job into a config. Refuse plug-ins that nobody trusted."""
     if not isinstance(config, AnyConfig):
         config = load_config(_as_source(config), trust_remote_code=trust_remote_code)
     return with_plugins(config, trust_remote_code)
 
 
 def _as_source(source: str | os.PathLike[str] | Mapping[str, Any]) -> ConfigSource:
+    """Make a string a path, so that it is never read as an override."""
     return source if isinstance(source, Mapping) else Path(source)
 
 

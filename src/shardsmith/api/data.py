@@ -1,11 +1,10 @@
-"""`data prepare` and `data inspect`."""
+"""The verbs for datasets: `data prepare` tokenizes files into one, and `data inspect` shows documents or samples."""
 
 import logging
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from itertools import chain, takewhile
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +17,12 @@ from shardsmith.config.settings import Config, DataSettings
 from shardsmith.config.stages import stage_at
 from shardsmith.config.stored import run_config
 from shardsmith.config.validation import complete, with_shape
-from shardsmith.data.documents import format_of
+from shardsmith.data.documents import DataFile, format_of
 from shardsmith.data.indexed import IndexedDataset
 from shardsmith.data.listing import log_matches, match_paths, pair_at
 from shardsmith.data.loss_masks import masked_tables
 from shardsmith.data.objections import raise_first
+from shardsmith.data.order import DataOrder
 from shardsmith.data.provenance import Notes, digest_of
 from shardsmith.data.samples import StoredSamples
 from shardsmith.data.tokenizers import Tokenizer, TokenizerChoice, load_tokenizer
@@ -38,42 +38,49 @@ from shardsmith.trainers.loading import read_draft
 
 log = logging.getLogger(__name__)
 
-_PAIR = (".bin", ".idx")
-
-
-def _is_config(argument: str) -> bool:
-    found = as_override(argument)
-    return found.key.partition(".")[0] in Config.model_fields if found else argument.endswith((".yaml", ".yml"))
-
-
-def _prefix(path: Path) -> Path:
-    return path.with_suffix("") if path.suffix in _PAIR else path
+_DATASET_SUFFIXES = (".bin", ".idx")
 
 
 def data_settings(arguments: Sequence[str], options: dict[str, Any]) -> DataSettings:
-    """Of configs and overrides that may lack all else. The other arguments are `paths`, and None is no option."""
-    given = {key: value for key, value in options.items() if value is not None}
+    """Build the data settings of `data prepare` from its arguments and options.
+
+    An argument is a config or an override, of which only the section `data` is needed, or else a path of data.
+    `options` are keys of that section, and win over the configs unless they are None.
+    """
+    stated = {key: value for key, value in options.items() if value is not None}
     if paths := [argument for argument in arguments if not _is_config(argument)]:
-        given |= {"paths": paths, "names": None, "weights": None, "stages": [], "file_list": None}
+        stated |= {"paths": paths, "names": None, "weights": None, "stages": [], "file_list": None}
     draft = read_draft([argument for argument in arguments if _is_config(argument)])
-    data, model = draft.values.get("data", {}), draft.values.get("model")
+    model_section = draft.values.get("model")
+    data_section = draft.values.get("data", {})
+    if isinstance(data_section, dict):  # anything else is left for validation to refuse
+        data_section = {"seq_len": 1} | data_section | stated
+
+    # Only a whole config can be validated, so the other sections get placeholders.
     draft.values = {
         "model": {"layers": 1, "hidden": 2, "heads": 1},
         "train": {"global_batch": 1},
         "run": {"plugins": draft.plugins},
+        "data": data_section,
     }
-    draft.values["data"] = {"seq_len": 1} | data | given if isinstance(data, dict) else data
-    settings = with_shape(with_plugins(complete(draft), is_trusted=bool(given.get("trust_remote_code")))).data
-    continues_weights = isinstance(model, dict) and model.get("from_hf") and model.get("load_weights", True)
-    return settings.model_copy(update={"bos": starts_documents(settings, bool(continues_weights))})
+    config = with_plugins(complete(draft), is_trusted=bool(stated.get("trust_remote_code")))
+    data = with_shape(config).data
+    return data.model_copy(update={"bos": starts_documents(data, _loads_pretrained_weights(model_section))})
 
 
-def _refuse_to_replace(prefix: Path) -> None:
-    if there := pair_at(prefix):
-        with suppress(InputError):
-            if Notes.read(prefix, digest_of(IndexedDataset(prefix).tokens)):
-                return
-        raise not_replaceable_error(there[-1], "data prepare")
+def _is_config(argument: str) -> bool:
+    """Tell a config file or an override from a path of data."""
+    if override := as_override(argument):
+        section = override.key.partition(".")[0]
+        return section in Config.model_fields
+    return argument.endswith((".yaml", ".yml"))
+
+
+def _loads_pretrained_weights(model_section: Any) -> bool:
+    """Say whether a config's `model`, which has not been validated, starts from a Hugging Face model's weights."""
+    if not isinstance(model_section, dict):
+        return False
+    return bool(model_section.get("from_hf") and model_section.get("load_weights", True))
 
 
 def prepare(
@@ -81,78 +88,113 @@ def prepare(
     output: Path,
     append_eod: bool = True,
     workers: int | None = None,
-    on_progress: Callable[[int, int], object] = lambda done, total: None,
+    on_progress: Callable[[int, int], object] = lambda read_bytes, total_bytes: None,
     force: bool = False,
 ) -> dict[str, Any]:
-    """Tokenizes `data.paths` into one dataset. `on_progress` gets the bytes that are read, and their total."""
-    started, prefix = time.perf_counter(), _prefix(output)
-    if output.is_dir():
-        raise InputError(f"{output} is a folder. Give the files' prefix, such as {output / 'corpus'}.")
-    if not data.paths or data.weights:
-        problem = "one dataset cannot keep data.weights. Prepare each path alone" if data.paths else "name some files"
-        raise InputError(f"To prepare data, {problem}.")
+    """Tokenize `data.paths` into one indexed dataset. `on_progress` gets the bytes read so far, and their total."""
+    started = time.perf_counter()
+    prefix = _dataset_prefix(output)
+    _check_can_prepare(data, output)
     if not force:
         _refuse_to_replace(prefix)
+
     matches = match_paths(data.model_copy(update={"synthetic": False}), ignores_datasets=True)
-    files, recipe = [file for match in matches for file in match.files], Recipe.of(data)
+    files = [file for match in matches for file in match.files]
+    recipe = Recipe.of(data)
     raise_first(masked_tables(files), data)
-    tokenizer, eod_id = load_tokenizer(recipe.tokenizer), recipe.eod_id
-    if append_eod and eod_id is None and not all(file.holds_ids(data.text_key) for file in files):
-        raise InputError(f"{data.tokenizer} has no token that ends a document. Pass --eod-id, or --no-append-eod.")
-    if append_eod and (eod_id or 0) >= tokenizer.vocab:
-        log.warning("The id %d is beyond the tokenizer's %d, so model.vocab must cover it.", eod_id, tokenizer.vocab)
+    tokenizer = load_tokenizer(recipe.tokenizer)
+    if append_eod:
+        _check_eod_id(recipe.eod_id, tokenizer, files, data)
+    else:
+        recipe = recipe._replace(eod_id=None)
     log_matches(matches)
-    done, total = 0, sum(file.path.stat().st_size for file in files)
 
-    def advance(more: int) -> None:
-        nonlocal done
-        on_progress(done := done + more, total)
+    total_bytes = sum(file.path.stat().st_size for file in files)
+    read_bytes = 0
 
-    recipe = recipe if append_eod else recipe._replace(eod_id=None)
-    log_special_tokens(write_tokens(files, recipe, prefix, workers, advance).special_tokens)
-    made_with = {"tokenizer": data.tokenizer, "vocab": tokenizer.vocab, "eod_id": recipe.eod_id}
-    return (
-        {"prefix": str(prefix)}
-        | _counts(IndexedDataset(prefix))
-        | made_with
-        | {"seconds": time.perf_counter() - started}
-    )
+    def advance(num_bytes: int) -> None:
+        nonlocal read_bytes
+        read_bytes += num_bytes
+        on_progress(read_bytes, total_bytes)
 
-
-def _counts(dataset: IndexedDataset) -> dict[str, Any]:
-    sizes = {"documents": dataset.num_documents, "sequences": len(dataset.lengths), "tokens": len(dataset.tokens)}
-    return sizes | {"dtype": dataset.tokens.dtype.name}
-
-
-def _shown(tokens: np.ndarray, tokenizer: Tokenizer | None, limit: int) -> dict[str, Any]:
-    ids = tokens[: limit or None].tolist()
-    is_decodable = tokenizer and all(0 <= one < tokenizer.vocab for one in ids)
-    return {"tokens": len(tokens), "ids": ids, "text": tokenizer.decode(ids) if tokenizer and is_decodable else None}
-
-
-def inspect_dataset(prefix: Path, choice: TokenizerChoice | None, count: int, max_tokens: int) -> dict[str, Any]:
-    """Counts, and the start of `count` evenly spread documents. Without a tokenizer, ids that are bytes are decoded."""
-    if prefix.is_file() and format_of(prefix) == "tokens":
-        raise InputError(f"{prefix} has tokens, and no index of documents. See its samples with --step N and a config.")
-    dataset, tokenizer = IndexedDataset(_prefix(prefix)), load_tokenizer(choice or TokenizerChoice())
-    count = min(count, dataset.num_documents)
-    numbers = [index * dataset.num_documents // count for index in range(count)]
-    return _counts(dataset) | {
-        "samples": [
-            {"document": number} | _shown(dataset.document(number), tokenizer, max_tokens) for number in numbers
-        ]
+    written = write_tokens(files, recipe, prefix, workers, advance)
+    log_special_tokens(written.special_tokens)
+    return {
+        "prefix": str(prefix),
+        **_counts(IndexedDataset(prefix)),
+        "tokenizer": data.tokenizer,
+        "vocab": tokenizer.vocab,
+        "eod_id": recipe.eod_id,
+        "seconds": time.perf_counter() - started,
     }
 
 
-def _sample_range(config: Config, step: int, lines: Iterable[dict[str, Any]]) -> tuple[int, int]:
-    """The run's own count holds even where its batch was changed on the way."""
-    ends = deque([(0, 0)], 2)
-    ends.extend((line["step"], line["consumed_samples"]) for line in takewhile(lambda one: one["step"] <= step, lines))
-    last, consumed = ends[-1]
-    if last == step and len(ends) > 1 and ends[0][0] == step - 1:
-        return ends[0][1], consumed
-    before, after, then = (stage_at(config, one).samples_after(one) for one in (step - 1, step, last))
-    return consumed + before - then, consumed + after - then
+def _dataset_prefix(path: Path) -> Path:
+    """Return an indexed dataset's prefix, given that or either of its two files."""
+    return path.with_suffix("") if path.suffix in _DATASET_SUFFIXES else path
+
+
+def _check_can_prepare(data: DataSettings, output: Path) -> None:
+    """Refuse an output that is a folder, and settings that one dataset cannot stand for."""
+    if output.is_dir():
+        raise InputError(f"{output} is a folder. Give the files' prefix, such as {output / 'corpus'}.")
+    if not data.paths:
+        raise InputError("To prepare data, name some files.")
+    if data.weights:
+        raise InputError("To prepare data, one dataset cannot keep data.weights. Prepare each path alone.")
+
+
+def _refuse_to_replace(prefix: Path) -> None:
+    """Refuse a prefix that has files, unless they are a dataset that `data prepare` wrote and nobody has changed."""
+    existing = pair_at(prefix)
+    if not existing:
+        return
+    with suppress(InputError):
+        if Notes.read(prefix, digest_of(IndexedDataset(prefix).tokens)):
+            return
+    raise not_replaceable_error(existing[-1], "data prepare")
+
+
+def _check_eod_id(eod_id: int | None, tokenizer: Tokenizer, files: list[DataFile], data: DataSettings) -> None:
+    """Refuse text if no token can end its documents, and warn of such a token that the tokenizer does not have."""
+    if eod_id is None and not all(file.holds_ids(data.text_key) for file in files):
+        raise InputError(f"{data.tokenizer} has no token that ends a document. Pass --eod-id, or --no-append-eod.")
+    if (eod_id or 0) >= tokenizer.vocab:
+        log.warning("The id %d is beyond the tokenizer's %d, so model.vocab must cover it.", eod_id, tokenizer.vocab)
+
+
+def _counts(dataset: IndexedDataset) -> dict[str, Any]:
+    """Count a dataset's documents, sequences and tokens, and name the type of its tokens."""
+    return {
+        "documents": dataset.num_documents,
+        "sequences": len(dataset.lengths),
+        "tokens": len(dataset.tokens),
+        "dtype": dataset.tokens.dtype.name,
+    }
+
+
+def inspect_dataset(prefix: Path, choice: TokenizerChoice | None, count: int, max_tokens: int) -> dict[str, Any]:
+    """Return a dataset's counts, and the starts of `count` evenly spread documents.
+
+    Without a choice of tokenizer, ids that are bytes are decoded.
+    """
+    if prefix.is_file() and format_of(prefix) == "tokens":
+        raise InputError(f"{prefix} has tokens, and no index of documents. See its samples with --step N and a config.")
+    dataset = IndexedDataset(_dataset_prefix(prefix))
+    tokenizer = load_tokenizer(choice or TokenizerChoice())
+    count = min(count, dataset.num_documents)
+    documents = []
+    for index in range(count):
+        number = index * dataset.num_documents // count
+        documents.append({"document": number, **_excerpt(dataset.document(number), tokenizer, max_tokens)})
+    return {**_counts(dataset), "samples": documents}
+
+
+def _excerpt(tokens: np.ndarray, tokenizer: Tokenizer, max_tokens: int) -> dict[str, Any]:
+    """Describe the first `max_tokens` tokens, or all for 0: their ids, and their text if the tokenizer has them all."""
+    ids = tokens[: max_tokens or None].tolist()
+    is_decodable = all(0 <= token_id < tokenizer.vocab for token_id in ids)
+    return {"tokens": len(tokens), "ids": ids, "text": tokenizer.decode(ids) if is_decodable else None}
 
 
 def inspect_step(
@@ -163,11 +205,12 @@ def inspect_step(
     max_tokens: int,
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
-    """The samples of a step, for a config or a run's folder."""
-    if is_of_the_run := len(sources) == 1 and Path(sources[0]).is_dir():
+    """Return the first `count` samples that a step trains on. `sources` are those of a config, or a run's folder."""
+    is_run_folder = len(sources) == 1 and Path(sources[0]).is_dir()
+    if is_run_folder:
         config = run_config(RunFolder(Path(sources[0])))
     else:
-        config = with_shape(load_config(*(RunFolder(Path(s)).config if Path(s).is_dir() else s for s in sources)))
+        config = with_shape(load_config(*map(_config_source, sources)))
     config = with_plugins(config, trust_remote_code)
     if config.data.synthetic:
         raise config.blame("data.synthetic", "gives random tokens, which show nothing.")
@@ -175,25 +218,65 @@ def inspect_step(
         log.warning(
             "Step %d is past train.steps = %d. These are the samples that it would read.", step, config.train.steps
         )
-    config, order, goes_on = order_to_inspect(config, is_of_the_run)
-    samples, tokenizer = (
-        StoredSamples(order, config, "train"),
-        load_tokenizer(choice or TokenizerChoice.of(config.data)),
-    )
-    lines: Iterable[dict[str, Any]] = LineFollower(RunFolder(Path(config.run.dir)).metrics) if goes_on else []
-    if (parent := parent_of(config)) and not parent.weights_only:
-        if step <= parent.step:
-            raise InputError(f"This run begins after step {parent.step:,}. Inspect its parent, {parent.run}.")
-        lines = chain([{"step": parent.step, "consumed_samples": parent.samples}], lines)
-    first, end = _sample_range(config, step, lines)
-    found = []
+
+    config, order, continues_run = order_to_inspect(config, is_run_folder)
+    samples = StoredSamples(order, config, "train")
+    tokenizer = load_tokenizer(choice or TokenizerChoice.of(config.data))
+    first, end = _sample_range(config, step, _recorded_steps(config, step, continues_run))
+    excerpts = []
     for number in range(first, end)[:count]:
-        source, position = samples.locate(number)
-        if source.origins:
-            file, position = source.file_at(position)
-        else:  # its files are not on record
-            window = order.locate("train", number)
-            file, position = order.streams[window.stream].label, window.start
-        place = {"sample": number, "source": file, "position": position}
-        found.append(place | _shown(samples[number], tokenizer, max_tokens))
-    return {"step": step, "first_sample": first, "batch": end - first, "samples": found}
+        file, position = _place_of_sample(number, samples, order)
+        excerpt = _excerpt(samples[number], tokenizer, max_tokens)
+        excerpts.append({"sample": number, "source": file, "position": position, **excerpt})
+    return {"step": step, "first_sample": first, "batch": end - first, "samples": excerpts}
+
+
+def _config_source(source: str) -> str | Path:
+    """Let a run's folder stand for the config that is stored in it."""
+    return RunFolder(Path(source)).config if Path(source).is_dir() else source
+
+
+def _recorded_steps(config: Config, step: int, continues_run: bool) -> Iterable[dict[str, Any]]:
+    """Return a run's lines of metrics, after one for where it left its parent. Refuse a `step` of the parent's."""
+    lines: Iterable[dict[str, Any]] = []
+    if continues_run:
+        lines = LineFollower(RunFolder(Path(config.run.dir)).metrics)
+    parent = parent_of(config)
+    if not parent or parent.weights_only:
+        return lines
+    if step <= parent.step:
+        raise InputError(f"This run begins after step {parent.step:,}. Inspect its parent, {parent.run}.")
+    return chain([{"step": parent.step, "consumed_samples": parent.samples}], lines)
+
+
+def _sample_range(config: Config, step: int, lines: Iterable[dict[str, Any]]) -> tuple[int, int]:
+    """Return the number of a step's first sample, and of the sample after its last.
+
+    The counts in the run's `lines` of metrics come first, since they hold even if its batch was changed on the way.
+    The config gives the batches of the steps that have no line.
+    """
+    last = {"step": 0, "consumed_samples": 0}
+    before_last = None
+    for line in lines:
+        if line["step"] > step:
+            break
+        before_last = last
+        last = line
+    if last["step"] == step and before_last and before_last["step"] == step - 1:
+        return before_last["consumed_samples"], last["consumed_samples"]
+
+    def planned_after(number: int) -> int:
+        return stage_at(config, number).samples_after(number)
+
+    offset = last["consumed_samples"] - planned_after(last["step"])
+    return planned_after(step - 1) + offset, planned_after(step) + offset
+
+
+def _place_of_sample(number: int, samples: StoredSamples, order: DataOrder) -> tuple[str, int]:
+    """Return the file in which a training sample starts, and the position of its first token there."""
+    source, position = samples.locate(number)
+    if source.origins:
+        return source.file_at(position)
+    # The source's files are not on record, so its stream is named instead.
+    window = order.locate("train", number)
+    return order.streams[window.stream].label, window.start

@@ -1,16 +1,15 @@
-"""`eval` and `generate`, which ask things of a checkpoint."""
+"""Computes a checkpoint's loss on validation data, for `eval`."""
 
 import logging
 import math
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
 from shardsmith.api.configs import load_config
-from shardsmith.api.model_export import tokenizer_of, write_model
+from shardsmith.api.model_export import tokenizer_of
 from shardsmith.config import native
 from shardsmith.config.effects import EVAL_OVERRIDE, keys_with
 from shardsmith.config.layout import Layout
@@ -19,10 +18,11 @@ from shardsmith.config.settings import Config
 from shardsmith.config.validation import with_shape
 from shardsmith.data.listing import match_held_out
 from shardsmith.data.mixing import lost_held_out, relocated, with_held_out
-from shardsmith.data.tokenizers import ByteTokenizer, Tokenizer, TokenizerChoice
+from shardsmith.data.order import DataOrder
+from shardsmith.data.source import Source
+from shardsmith.data.tokenizers import ByteTokenizer, Tokenizer
 from shardsmith.data.validation import NamedSet, further_sets, named_sets, set_of_files, sets_of_files
 from shardsmith.errors import InputError
-from shardsmith.files import cache_folder
 from shardsmith.launch.clusters import must_queue, open_launcher, refuse_joining
 from shardsmith.launch.launcher import WORKER, Launcher
 from shardsmith.planner.choice import choose_layout
@@ -34,55 +34,35 @@ from shardsmith.training.job import Job
 
 log = logging.getLogger(__name__)
 
-_FREE = ("layout.", "cluster.", *keys_with(EVAL_OVERRIDE, Config))
-_ALL = 2**62
+_OVERRIDABLE_KEYS = ("layout.", "cluster.", *keys_with(EVAL_OVERRIDE, Config))
+_KEYS_THAT_DROP_THE_LAYOUT = ("layout", "cluster", "train.global", "data.seq")  # as prefixes
+_ALL_SAMPLES = 2**62  # a limit that no file reaches
+_NUM_BYTE_IDS = 256  # the byte tokenizer's ids from here on are special tokens
+_MAX_EXPONENT = 700  # math.exp overflows a little above this
 
 
-def _config_for(stored: Config, overrides: Sequence[str], has_files: bool) -> Config:
-    """On this machine, unless the overrides say where. The run's layout holds only if they say nothing of either."""
-    keys = [override.key for override in map(native.as_override, overrides) if override]
-    for key in [key for key in keys if not f"{key}.".startswith(_FREE)]:
-        raise InputError(f"eval takes no {key}. It takes {', '.join(one.rstrip('.') for one in _FREE)}.")
-    values = stored.model_dump(mode="json", exclude={"backend"})
-    is_moved = any(key.startswith(("layout", "cluster", "train.global", "data.seq")) for key in keys)
-    if stored.cluster.is_remote or is_moved:
-        values |= {
-            "layout": {},
-            "tune": {},
-            "cluster": {} if stored.cluster.is_remote else {"device": stored.cluster.device},
-        }
-    values["train"]["rampup_batch"] = None
-    values["run"]["token_budget"] = None
-    if has_files:  # the run's own data need not be there
-        values["data"] |= {"synthetic": True, "validation_paths": {}}
-    config = with_shape(
-        placed(load_config(native.escaped(values), *overrides, trust_remote_code=stored._has_run_plugins))
-    )
-    config.data._unchecked = stored.data._unchecked
-    return config
+class Scores(TypedDict):
+    """How well a checkpoint predicts some data."""
+
+    loss: float  # in nats per token
+    perplexity: float
+    bits_per_byte: float | None  # None without a tokenizer to count the bytes with
+    tokens: int  # how many were predicted
 
 
-def _tokens_and_bytes(named: NamedSet, config: Config, tokenizer: Tokenizer | None) -> tuple[int, int]:
-    """Of those that are predicted. The tokens around a document count, and have no bytes."""
-    data, tokens, size = config.data, 0, 0
-    for number in range(named.samples.epoch_size):
-        sample = named.samples[number]
-        tokens += int(np.count_nonzero(sample[:-1] != data.eod_id)) if data.mask_eod_loss else len(sample) - 1
-        if isinstance(tokenizer, ByteTokenizer):
-            size += int(np.count_nonzero(sample[1:] < 256))
-        elif tokenizer:  # after the first, so that a space before the second is kept
-            marks = {data.eod_id, tokenizer.eod_id, tokenizer.bos_id}
-            first, whole = (
-                [one for one in part.tolist() if one not in marks and one < tokenizer.vocab]
-                for part in (sample[:1], sample)
-            )
-            size += len(tokenizer.decode(whole).encode()) - len(tokenizer.decode(first).encode())
-    return tokens, size
+class EvaluateResult(Scores):
+    """The scores of a checkpoint over all the validation data, and for each source."""
+
+    step: int
+    losses: dict[str, float]  # by source
+    sources: dict[str, Scores]
 
 
-def _figures(loss: float, tokens: int, size: int) -> dict[str, Any]:
-    bits = loss * tokens / size / math.log(2) if size else None
-    return {"loss": loss, "perplexity": math.exp(min(loss, 700)), "bits_per_byte": bits, "tokens": tokens}
+class _Size(NamedTuple):
+    """The amount of data that is predicted. The tokens around a document count, and have no bytes."""
+
+    num_tokens: int
+    num_bytes: int
 
 
 def evaluate(
@@ -92,8 +72,11 @@ def evaluate(
     overrides: Sequence[str] = (),
     *,
     trust_remote_code: bool = False,
-) -> dict[str, Any]:
-    """On the run's validation data, or on all of each of `files`. It writes nothing into the run's folder."""
+) -> EvaluateResult:
+    """Score a run's newest checkpoint, or that of `step`, on its validation data or on all of each of `files`.
+
+    Nothing is written into the run's folder.
+    """
     refuse_joining("eval")
     saved, stored = stored_at(RunFolder(run_dir), step, trust_remote_code)
     config = _config_for(stored, overrides, bool(files))
@@ -103,78 +86,147 @@ def evaluate(
         return evaluate_with(launcher, saved, config, files)
 
 
-def evaluate_with(launcher: Launcher, saved: Saved, config: Config, files: Sequence[str] = ()) -> dict[str, Any]:
-    config = (resolved := resolve(config, launcher)).config
+def _config_for(stored: Config, overrides: Sequence[str], has_files: bool) -> Config:
+    """Turn a run's stored config into that of an evaluation, which runs here unless the overrides say where.
+
+    The run's layout holds only if the run was on this machine, and no override touches what the layout depends on.
+    """
+    keys = [override.key for override in map(native.as_override, overrides) if override]
+    for key in keys:
+        if not f"{key}.".startswith(_OVERRIDABLE_KEYS):
+            allowed = ", ".join(prefix.rstrip(".") for prefix in _OVERRIDABLE_KEYS)
+            raise InputError(f"eval takes no {key}. It takes {allowed}.")
+
+    values = stored.model_dump(mode="json", exclude={"backend"})
+    if stored.cluster.is_remote or any(key.startswith(_KEYS_THAT_DROP_THE_LAYOUT) for key in keys):
+        values["layout"] = {}
+        values["tune"] = {}
+        values["cluster"] = {} if stored.cluster.is_remote else {"device": stored.cluster.device}
+    values["train"]["rampup_batch"] = None
+    values["run"]["token_budget"] = None
+    if has_files:  # the run's own data need not be there
+        values["data"] |= {"synthetic": True, "validation_paths": {}}
+
+    loaded = load_config(native.escaped(values), *overrides, trust_remote_code=stored._has_run_plugins)
+    config = with_shape(placed(loaded))
+    config.data._unchecked = stored.data._unchecked
+    return config
+
+
+def evaluate_with(launcher: Launcher, saved: Saved, config: Config, files: Sequence[str] = ()) -> EvaluateResult:
+    """Score a checkpoint on the ranks of a launcher that is already open."""
+    resolved = resolve(config, launcher)
+    config = resolved.config
     job = Job(config=with_layout(config, choose_layout(config, resolved.predictor)))
-    job.parent = Parent(str(saved.run.root.resolve()), saved.step, weights_only=True)
-    tokenizer = None if config.data.synthetic and not files else tokenizer_of(config, None, is_quiet=True)
+    job.parent = Parent(run=str(saved.run.root.resolve()), step=saved.step, weights_only=True)
+    tokenizer = None
+    if files or not config.data.synthetic:
+        tokenizer = tokenizer_of(config, None, is_quiet=True)
+
     if files:
-        texts = [file for match in match_held_out("eval", list(files), config.data) for file in match.texts]
-        if not tokenizer and not all(file.holds_ids(config.data.text_key) for file in texts):
+        if not tokenizer:
+            _refuse_text(files, saved, config)
+        job.further = _orders_of_files(files, config)
+        sets = sets_of_files(job.further, config)
+    else:
+        job.data, job.further = _validation_orders(saved, config, resolved.sources)
+        sets = named_sets(job.data, job.further, config)
+        if not sets:
+            raise InputError(f"{saved.run.root} has no validation data. Name some files to evaluate on.")
+
+    log.info("Evaluating step %d of %s, with %s", saved.step, saved.run.root, Layout.of(job.config))
+    request = {"job": job.model_dump(mode="json"), "only_further": bool(files)}
+    metrics = launcher.run(f"{WORKER}:evaluate", request, config.num_devices)[0]
+    sizes = {named_set.name: _size_of(named_set, config, tokenizer) for named_set in sets}
+    by_source = {name: _scores(loss, sizes[name]) for name, loss in metrics["val_losses"].items()}
+    overall = _overall_scores(metrics["val_loss"], sets, sizes, by_source)
+    return {"step": saved.step, **overall, "losses": metrics["val_losses"], "sources": by_source}
+
+
+def _refuse_text(files: Sequence[str], saved: Saved, config: Config) -> None:
+    """Refuse files that need tokenizing, for a run that names no tokenizer."""
+    for match in match_held_out("eval", list(files), config.data):
+        if not all(file.holds_ids(config.data.text_key) for file in match.texts):
             raise InputError(
                 f"{saved.run.root} names no tokenizer. To read text, pass the data.tokenizer= of its tokens."
             )
-        named = zip(names_of(list(dict.fromkeys(files))), dict.fromkeys(files), strict=True)
-        job.further = {name: set_of_files(name, [entry], config, _ALL) for name, entry in named}
-        sets = sets_of_files(job.further, config)
-    else:
-        job.data, recipe = relocated(saved.order(config), resolved.sources), saved.manifest["identity"]["recipe"]
-        if lost := lost_held_out(job.data):
-            raise InputError(f"The run's validation set drew on {lost[0]}, whose tokens are gone. Name some files.")
-        is_same = all(recipe[key] == config.value(key) for key in ("data.seq_len", "run.eval_batches"))
-        job.data = job.data if is_same else with_held_out(job.data, config)
-        job.further = further_sets(config, job.data, saved.state.get("further_samples") if is_same else None)
-        if not (sets := named_sets(job.data, job.further, config)):
-            raise InputError(f"{saved.run.root} has no validation data. Name some files to evaluate on.")
-    log.info("Evaluating step %d of %s, with %s", saved.step, saved.run.root, Layout.of(job.config))
-    request = {"job": job.model_dump(mode="json"), "only_further": bool(files)}
-    found = launcher.run(f"{WORKER}:evaluate", request, config.num_devices)[0]
-    sizes = {one.name: _tokens_and_bytes(one, config, tokenizer) for one in sets}
-    by_name = {name: _figures(loss, *sizes[name]) for name, loss in found["val_losses"].items()}
-    whole = [sizes[one.name] for one in sets if one.is_in_val_loss] or list(sizes.values())
-    tokens, size = map(sum, zip(*whole, strict=True))
-    loss = found["val_loss"] or sum(one["loss"] * one["tokens"] for one in by_name.values()) / tokens
-    return {"step": saved.step, **_figures(loss, tokens, size), "losses": found["val_losses"], "sources": by_name}
 
 
-def generate(run_dir: Path, prompt: str, step: int | None = None, **options: Any) -> dict[str, Any]:
-    """Samples a continuation with transformers, from an export that is deleted afterwards."""
-    with Launcher() as launcher:
-        return generate_with(launcher, run_dir, prompt, step, **options)
+def _orders_of_files(files: Sequence[str], config: Config) -> dict[str, DataOrder]:
+    """Make a named validation set of all the samples of each file."""
+    paths = list(dict.fromkeys(files))
+    return {
+        name: set_of_files(name, [path], config, _ALL_SAMPLES)
+        for name, path in zip(names_of(paths), paths, strict=True)
+    }
 
 
-def generate_with(
-    launcher: Launcher,
-    run_dir: Path,
-    prompt: str,
-    step: int | None = None,
-    max_tokens: int = 100,
-    temperature: float = 0.8,
-    top_p: float = 0.95,
-    seed: int = 0,
-    choice: TokenizerChoice | None = None,
-    trust_remote_code: bool = False,
-) -> dict[str, Any]:
-    saved, config = stored_at(RunFolder(run_dir), step, trust_remote_code)
-    if (tokenizer := tokenizer_of(config, choice, is_quiet=True)) is None:
-        raise InputError(f"{run_dir} names no tokenizer. Pass the --tokenizer that made its data.")
-    end = tokenizer.eod_id if config.data.eod_id is None else config.data.eod_id
-    start = [tokenizer.bos_id] if config.data.bos and tokenizer.bos_id is not None else []
-    given = tokenizer.encode(prompt.encode(errors="replace").decode())[0].tolist()
-    if not (ids := start + given or [end] * (end is not None)) or max(ids) >= (config.model.vocab or 0):
-        raise InputError("The prompt is empty, or has tokens beyond the model's vocabulary.")
-    if (
-        config.model.positions == "learned"
-        and (max_tokens := min(max_tokens, (config.model.max_positions or 0) - len(ids))) < 1
-    ):
-        raise InputError(f"The prompt's {len(ids):,} tokens fill the model's {config.model.max_positions:,} positions.")
-    (scratch := cache_folder()).mkdir(parents=True, exist_ok=True)  # /tmp is often too small for weights
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        write_model(launcher, saved, config, Path(folder), "fp32", special_ids={"eos_token_id": end})
-        sampling = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
-        request = {"folder": folder, "ids": ids, "end": end, "vocab": tokenizer.vocab} | sampling
-        new = launcher.run(f"{WORKER}:generate", request)[0]
-    new = [one for one in new if one != end]
-    before, whole = tokenizer.decode(given), tokenizer.decode(given + new)  # together, for the space between them
-    continuation = whole.removeprefix(before) if whole.startswith(before) else tokenizer.decode(new)
-    return {"step": saved.step, "prompt": prompt, "continuation": continuation, "ids": new}
+def _validation_orders(saved: Saved, config: Config, sources: list[Source]) -> tuple[DataOrder, dict[str, DataOrder]]:
+    """Return the order that has a run's held-out samples, and the sets of its `data.validation_paths`.
+
+    They have the very samples that the run validated on, unless an override changed their length or their number.
+    """
+    order = relocated(saved.order(config), sources)
+    if lost := lost_held_out(order):
+        raise InputError(f"The run's validation set drew on {lost[0]}, whose tokens are gone. Name some files.")
+    recipe = saved.manifest["identity"]["recipe"]
+    if all(recipe[key] == config.value(key) for key in ("data.seq_len", "run.eval_batches")):
+        return order, further_sets(config, order, saved.state.get("further_samples"))
+    order = with_held_out(order, config)
+    return order, further_sets(config, order, None)
+
+
+def _size_of(named_set: NamedSet, config: Config, tokenizer: Tokenizer | None) -> _Size:
+    """Count the tokens of a set that are predicted, and the bytes of their text. Without a tokenizer that is 0."""
+    data = config.data
+    num_tokens = 0
+    num_bytes = 0
+    for number in range(named_set.samples.epoch_size):
+        sample = named_set.samples[number]
+        if data.mask_eod_loss:
+            num_tokens += int(np.count_nonzero(sample[:-1] != data.eod_id))
+        else:
+            num_tokens += len(sample) - 1
+        if tokenizer:
+            num_bytes += _predicted_bytes(sample, tokenizer, data.eod_id)
+    return _Size(num_tokens=num_tokens, num_bytes=num_bytes)
+
+
+def _predicted_bytes(sample: np.ndarray, tokenizer: Tokenizer, eod_id: int | None) -> int:
+    """Count the bytes of a sample's text after its first token, which is not predicted."""
+    if isinstance(tokenizer, ByteTokenizer):
+        return int(np.count_nonzero(sample[1:] < _NUM_BYTE_IDS))
+    special_ids = {eod_id, tokenizer.eod_id, tokenizer.bos_id}
+
+    def text_bytes(tokens: np.ndarray) -> int:
+        ids = [token_id for token_id in tokens.tolist() if token_id not in special_ids and token_id < tokenizer.vocab]
+        return len(tokenizer.decode(ids).encode())
+
+    # Decoding from the second token on would lose a space before it.
+    return text_bytes(sample) - text_bytes(sample[:1])
+
+
+def _scores(loss: float, size: _Size) -> Scores:
+    """Derive the other scores from a mean loss over data of this size."""
+    bits_per_byte = None
+    if size.num_bytes:
+        bits_per_byte = loss * size.num_tokens / size.num_bytes / math.log(2)
+    perplexity = math.exp(min(loss, _MAX_EXPONENT))
+    return Scores(loss=loss, perplexity=perplexity, bits_per_byte=bits_per_byte, tokens=size.num_tokens)
+
+
+def _overall_scores(
+    val_loss: float | None, sets: list[NamedSet], sizes: dict[str, _Size], by_source: dict[str, Scores]
+) -> Scores:
+    """Score the sets that make up the run's `val_loss`. If there are none, score all sets, weighted by their tokens."""
+    counted = [sizes[named_set.name] for named_set in sets if named_set.is_in_val_loss]
+    if not counted:
+        counted = list(sizes.values())
+    total = _Size(
+        num_tokens=sum(size.num_tokens for size in counted),
+        num_bytes=sum(size.num_bytes for size in counted),
+    )
+    if val_loss:
+        return _scores(val_loss, total)
+    summed_loss = sum(scores["loss"] * scores["tokens"] for scores in by_source.values())
+    return _scores(summed_loss / total.num_tokens, total)

@@ -1,11 +1,11 @@
-"""`export`: a checkpoint as a Hugging Face folder."""
+"""Writes a checkpoint as a Hugging Face folder, for `export`."""
 
 import json
 import logging
 import os
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from shardsmith.api.tokenizer_export import check_ids, start_token_of, write_tokenizer
 from shardsmith.config.families.common import Json
@@ -25,40 +25,12 @@ log = logging.getLogger(__name__)
 _DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
-def tokenizer_of(config: Config, choice: TokenizerChoice | None, is_quiet: bool = False) -> Tokenizer | None:
-    if choice is None and config.data.tokenizer == "bytes":  # which beside indexed data is only the default
-        if config.model.vocab == ByteTokenizer.vocab or config.data.eod_id == ByteTokenizer.eod_id:
-            return ByteTokenizer()
-        if not is_quiet:
-            log.warning("The run names no tokenizer, so the folder has none. Pass --tokenizer to add the data's.")
-        return None
-    try:
-        own = TokenizerChoice.of(config.data)
-        tokenizer = load_tokenizer(choice._replace(rebuild_tokenizer=own.rebuild_tokenizer) if choice else own)
-    except InputError as error:
-        raise InputError(f"{error}\nPass --tokenizer if it has moved.") from None
-    if tokenizer.vocab > (config.model.vocab or 0):
-        log.warning("The tokenizer has %d ids, and the model only %d.", tokenizer.vocab, config.model.vocab)
-    return tokenizer
+class ExportResult(TypedDict):
+    """The Hugging Face folder that an export wrote."""
 
-
-def _source_of(config: Config, folder: RunFolder) -> Path | None:
-    """The folder with the settings of the model whose weights the run started from."""
-    if not (name := config.model.pretrained):
-        return None
-    try:
-        local = next((one for one in (folder.from_hf, Path(name)) if one.is_dir()), None)
-        return local or download(name, SETTINGS_FILES)
-    except InputError:
-        log.warning("%s is gone, so its generation config, chat template and token ids are not carried over.", name)
-        return None
-
-
-def _token_ids(config: Config, tokenizer: Tokenizer | None, source: Path | None) -> Json:
-    end = tokenizer.eod_id if config.data.eod_id is None and tokenizer else config.data.eod_id
-    start = end if tokenizer is None or tokenizer.bos_id is None else tokenizer.bos_id
-    theirs = token_ids(source) if source else {}
-    return also_ending_at({"eos_token_id": end, "bos_token_id": start} | theirs, config.data.eod_id)
+    folder: str  # as an absolute path
+    step: int
+    architecture: str  # the model's class in transformers
 
 
 def export(
@@ -68,8 +40,8 @@ def export(
     precision: Precision = "fp32",
     tokenizer: TokenizerChoice | None = None,
     trust_remote_code: bool = False,
-) -> dict[str, Any]:
-    """Writes a checkpoint as a Hugging Face folder, which appears only when it is whole."""
+) -> ExportResult:
+    """Write a run's newest checkpoint, or that of `step`, as a Hugging Face folder that appears only when whole."""
     with Launcher() as launcher:
         return export_with(launcher, run_dir, output, step, precision, tokenizer, trust_remote_code)
 
@@ -82,15 +54,16 @@ def export_with(
     precision: Precision = "fp32",
     choice: TokenizerChoice | None = None,
     trust_remote_code: bool = False,
-) -> dict[str, Any]:
+) -> ExportResult:
+    """Export a checkpoint on a rank of a launcher that is already open."""
     folder = RunFolder(run_dir)
     output = output.resolve()
     saved, config = stored_at(folder, step, trust_remote_code)
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"{output} is there already. Remove it, or choose another folder.")
-    source = _source_of(config, folder)
+    pretrained = _pretrained_folder(config, folder)
     tokenizer = tokenizer_of(config, choice)
-    special_ids = _token_ids(config, tokenizer, source)
+    special_ids = _token_ids(config, tokenizer, pretrained)
 
     partial = output.with_name(f".{output.name}.{os.getpid()}.partial")
     partial.mkdir(parents=True)
@@ -98,31 +71,87 @@ def export_with(
         architecture = write_model(launcher, saved, config, partial, precision, special_ids)
         if tokenizer:
             write_tokenizer(tokenizer, start_token_of(config, tokenizer, saved.sources), partial)
-        if source:
-            carry_over(source, partial, config.data.eod_id)
-        trusts_code = (choice or config.data).trust_remote_code
-        instead = check_ids(tokenizer, partial, trusts_code) if tokenizer else None
+        if pretrained:
+            carry_over(pretrained, partial, config.data.eod_id)
+        other_loader = None
+        if tokenizer:
+            trusts_code = choice.trust_remote_code if choice else config.data.trust_remote_code
+            other_loader = check_ids(tokenizer, partial, trusts_code)
         partial.rename(output)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    if instead:
-        log.warning("AutoTokenizer gives other ids for %s than the run trained on. Load %s instead.", output, instead)
-    return {"folder": str(output), "step": saved.step, "architecture": architecture}
+    if other_loader:
+        log.warning(
+            "AutoTokenizer gives other ids for %s than the run trained on. Load %s instead.", output, other_loader
+        )
+    return ExportResult(folder=str(output), step=saved.step, architecture=architecture)
 
 
 def write_model(
     launcher: Launcher, saved: Saved, config: Config, output: Path, precision: Precision, special_ids: Json
 ) -> str:
     """Write a checkpoint's weights and config.json into a folder, and return the name of their architecture."""
-    theirs = config_json(config) | {"torch_dtype": _DTYPE_NAMES[precision]} | special_ids
+    hf_config = config_json(config) | {"torch_dtype": _DTYPE_NAMES[precision]} | special_ids
     request = {
         "checkpoints": str(saved.folder.parent),
         "step": saved.step,
         "folder": str(output),
         "precision": precision,
         "config": config.model_dump(),
-        "model_type": theirs["model_type"],
+        "model_type": hf_config["model_type"],
     }
     launcher.run(f"{WORKER}:export", request)
-    (output / "config.json").write_text(json.dumps(theirs, indent=2, sort_keys=True))
-    return str(theirs["architectures"][0])
+    (output / "config.json").write_text(json.dumps(hf_config, indent=2, sort_keys=True))
+    return str(hf_config["architectures"][0])
+
+
+def tokenizer_of(config: Config, choice: TokenizerChoice | None, is_quiet: bool = False) -> Tokenizer | None:
+    """Load the tokenizer that the user chose, or else the run's. Return None if the run names none."""
+    if choice is None and config.data.tokenizer == "bytes":
+        # Beside indexed data, "bytes" may be only the default.
+        if config.model.vocab == ByteTokenizer.vocab or config.data.eod_id == ByteTokenizer.eod_id:
+            return ByteTokenizer()
+        if not is_quiet:
+            log.warning("The run names no tokenizer, so the folder has none. Pass --tokenizer to add the data's.")
+        return None
+
+    if choice:
+        choice = choice._replace(rebuild_tokenizer=bool(config.data.rebuild_tokenizer))
+    else:
+        choice = TokenizerChoice.of(config.data)
+    try:
+        tokenizer = load_tokenizer(choice)
+    except InputError as error:
+        raise InputError(f"{error}\nPass --tokenizer if it has moved.") from None
+    if tokenizer.vocab > (config.model.vocab or 0):
+        log.warning("The tokenizer has %d ids, and the model only %d.", tokenizer.vocab, config.model.vocab)
+    return tokenizer
+
+
+def _pretrained_folder(config: Config, run: RunFolder) -> Path | None:
+    """Find a folder with the settings of the Hugging Face model whose weights the run started from, if any."""
+    name = config.model.pretrained
+    if not name:
+        return None
+    for folder in (run.from_hf, Path(name)):
+        if folder.is_dir():
+            return folder
+    try:
+        return download(name, SETTINGS_FILES)
+    except InputError:
+        log.warning("%s is gone, so its generation config, chat template and token ids are not carried over.", name)
+        return None
+
+
+def _token_ids(config: Config, tokenizer: Tokenizer | None, pretrained: Path | None) -> Json:
+    """Return the ids of the special tokens for config.json. Those of a pretrained model come before the run's."""
+    eos_id = config.data.eod_id
+    if eos_id is None and tokenizer:
+        eos_id = tokenizer.eod_id
+    bos_id = eos_id
+    if tokenizer and tokenizer.bos_id is not None:
+        bos_id = tokenizer.bos_id
+    special_ids = {"eos_token_id": eos_id, "bos_token_id": bos_id}
+    if pretrained:
+        special_ids |= token_ids(pretrained)
+    return also_ending_at(special_ids, config.data.eod_id)

@@ -1,9 +1,12 @@
-"""What a user has already run, as evidence for the planner: tables, run and tuning folders, and trainers' logs."""
+"""Reads what a user has already run, as evidence for the planner: tables, run and tuning folders, and trainers' logs.
+
+The message of an `InputError` here often begins with "it", since `read_past` puts the path or the row before it.
+"""
 
 import logging
 import math
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -31,56 +34,74 @@ from shardsmith.tuner.journal import read_journal
 
 log = logging.getLogger(__name__)
 
-_LAST_STEPS = 20  # of a run, whose speed may have drifted since the earlier ones
-_FINISHED, _RAN_OUT = ("", "ok", "success", "finished", "completed", "done"), ("oom", "outofmemory")
-_NAME_A_CARD = "does not say which card it ran on. Pass cluster.hardware, as in cluster.hardware=h100-80gb."
+_LAST_STEPS = 20  # only these steps of a run count, since its speed may have drifted since the earlier ones
+_FINISHED_STATUSES = ("", "ok", "success", "finished", "completed", "done")
+_OUT_OF_MEMORY_STATUSES = ("oom", "outofmemory")
+_MAX_FIGURE = 1e12  # no real time, rate or size in a table is this large
+_SIMILAR_LETTERS = 8  # a heading that shares this many first letters with a known column was probably meant as it
+_MAX_FAILURES_SHOWN = 5
+_NO_CARD = "it does not say which card it ran on. Pass cluster.hardware, as in cluster.hardware=h100-80gb."
+
+
+def read_past(paths: Sequence[Path], card: Hardware | None) -> list[Past]:
+    """Read the measured runs at some paths. `card` is the hardware of the runs that name none.
+
+    A path that teaches nothing is left out with a warning, as long as another path teaches something.
+    """
+    pasts = []
+    failures = []
+    for path in dict.fromkeys(paths):
+        try:
+            pasts_of_path = list(_read_path(path, card))
+        except InputError as error:
+            if not path.exists():
+                raise InputError(f"{path}: {error}") from None
+            names_the_path = str(error).startswith(str(path))
+            failures.append(str(error) if names_the_path else f"{path}: {error}")
+            continue
+        if not pasts_of_path:
+            failures.append(f"{path}: it has no measured run.")
+        pasts += pasts_of_path
+    if not pasts:
+        raise InputError("\n".join(["There is nothing to learn from.", *failures[:_MAX_FAILURES_SHOWN]]))
+    for failure in failures:
+        log.warning("Left out %s", failure)
+    return pasts
+
+
+def _read_path(path: Path, card: Hardware | None) -> Iterator[Past]:
+    """Yield the runs of a folder, a log or a table, whichever the path is."""
+    if path.is_dir():
+        yield from _read_folder(path, card)
+    elif not path.is_file():
+        raise InputError("there is no such file or folder.")
+    elif megatron_log.is_log(path):
+        yield _read_megatron_log(path, card)
+    elif titan_log.is_log(path):
+        yield _read_titan_log(path, card)
+    else:
+        yield from _read_table(path)
 
 
 def trainer_name(run: Run) -> str:
-    """Trainers that the planner does not know are told apart too."""
-    return kin if (kin := kin_of(run.framework)) != "default" else run.framework.lower() or kin
+    """Name the trainer of a table's run. Trainers that the planner does not know are told apart too."""
+    kin = kin_of(run.framework)
+    if kin == "default" and run.framework:
+        return run.framework.lower()
+    return kin
 
 
-def _figure(cells: Mapping[str, Any], name: str, decimal_mark: str | None) -> float | None:
-    if not (cell := str(cells.get(column_name(name), "")).strip()):
-        return None
-    number = plain_number(name, cell, has_decimals=True, mark=decimal_mark)
-    try:
-        value = float(number)
-    except ValueError:
-        value = math.nan
-    if not 0 < value < 1e12:
-        raise InputError(f"{name} = {cell!r} should be a positive number, written as 12500 or 12.5.")
-    return value
-
-
-def past_of_row(run: Run, given: Mapping[str, Any], case: Case, decimal_mark: str | None = ".") -> Past:
-    cells = {column_name(heading): cell for heading, cell in given.items()}
-    if (status := column_name(str(cells.get("status", "")))) not in (*_FINISHED, *_RAN_OUT):
-        raise InputError(f"status = {cells['status']!r} is neither ok nor oom.")
-    if ran_out := status in _RAN_OUT:  # whatever its other cells say
-        cells = {}
-    seconds, peak = _figure(cells, "step_time_s", decimal_mark), _figure(cells, "peak_memory_gib", decimal_mark)
-    if not seconds and (rate := _figure(cells, "tokens_per_s_per_gpu", decimal_mark)):
-        seconds = run.global_batch * run.seq_len / run.layout.num_devices / rate
-    if not (seconds or peak or status):
-        raise InputError("it has no step_time_s, tokens_per_s_per_gpu, peak_memory_gib or status.")
-    counter = kind if (kind := str(cells.get("memorykind")).strip().lower()) in ("allocated", "reserved") else "device"
-    return Past(trainer_name(run), *case, seconds, peak, counter, ran_out, kin_of_run(run))
-
-
-def _of_table(path: Path) -> Iterator[Past]:
-    failures, rows = [], list(read_runs(path))
-    for heading in rows[0].cells if rows else ():
-        present, name = set(map(column_name, rows[0].cells)), column_name(heading)
-        for meant in [
-            one for one in MEASURED if column_name(one) not in present and name.startswith(column_name(one)[:8])
-        ]:
-            raise InputError(f"its column {heading!r} is not one that is read. If it is {meant}, name it so.")
+def _read_table(path: Path) -> Iterator[Past]:
+    """Yield the runs of a table, and warn of the rows that cannot be used."""
+    rows = list(read_runs(path))
+    if rows:
+        _refuse_misspelt_headings(list(rows[0].cells))
+    failures = []
     for row in rows:
+        if row.run is None:
+            failures.append(f"{row.where}: {row.reason}")
+            continue
         try:
-            if row.run is None:
-                raise InputError(row.reason)
             yield past_of_row(row.run, row.cells, row.run.case(traits_of_run(row.run)), row.decimal_mark)
         except InputError as error:
             failures.append(f"{row.where}: {error}")
@@ -88,15 +109,98 @@ def _of_table(path: Path) -> Iterator[Past]:
         log.warning("%d row(s) teach nothing. The first is %s", len(failures), failures[0])
 
 
-def _of_config(config: Config, card: Hardware | None, layout: Layout, **measured: Any) -> Past:
-    is_unnamed = config.cluster.hardware is None
-    card = card if card and is_unnamed and config.cluster.device in ("auto", card.device) else None
-    setting = setting_of(config, (card or hardware_of(config)).model_copy(update={"learned": {}}))
-    return Past(traits_name(config), setting, layout._replace(options=()), is_here=is_unnamed and not card, **measured)
+def _refuse_misspelt_headings(headings: Sequence[str]) -> None:
+    """Refuse a heading that looks like that of a measurement which the table lacks, since it would be ignored."""
+    present = set(map(column_name, headings))
+    absent = [column for column in MEASURED if column_name(column) not in present]
+    for heading in headings:
+        for column in absent:
+            if column_name(heading).startswith(column_name(column)[:_SIMILAR_LETTERS]):
+                raise InputError(f"its column {heading!r} is not one that is read. If it is {column}, name it so.")
 
 
-def _with_sizes(config: Config, seq_len: int, global_batch: int) -> Config:
-    return config.updated(data={"seq_len": seq_len, "stages": []}, train={"global_batch": global_batch})
+def past_of_row(run: Run, row_cells: Mapping[str, Any], case: Case, decimal_mark: str | None = ".") -> Past:
+    """Read the measurements in a table's row. `run` and `case` are what the row's other cells describe."""
+    cells = {column_name(heading): cell for heading, cell in row_cells.items()}
+    status = column_name(str(cells.get("status", "")))
+    if status not in (*_FINISHED_STATUSES, *_OUT_OF_MEMORY_STATUSES):
+        raise InputError(f"status = {cells['status']!r} is neither ok nor oom.")
+    ran_out = status in _OUT_OF_MEMORY_STATUSES
+    if ran_out:  # whatever its other cells say
+        cells = {}
+
+    step_seconds = _figure(cells, "step_time_s", decimal_mark)
+    peak_gib = _figure(cells, "peak_memory_gib", decimal_mark)
+    if not step_seconds and (tokens_per_device_second := _figure(cells, "tokens_per_s_per_gpu", decimal_mark)):
+        tokens_per_device = run.global_batch * run.seq_len / run.layout.num_devices
+        step_seconds = tokens_per_device / tokens_per_device_second
+    if not (step_seconds or peak_gib or status):
+        raise InputError("it has no step_time_s, tokens_per_s_per_gpu, peak_memory_gib or status.")
+
+    counter = str(cells.get("memorykind")).strip().lower()
+    if counter not in ("allocated", "reserved"):
+        counter = "device"
+    return Past(
+        trainer=trainer_name(run),
+        setting=case.setting,
+        layout=case.layout,
+        seconds=step_seconds,
+        peak_gib=peak_gib,
+        counter=counter,
+        ran_out=ran_out,
+        kin=kin_of_run(run),
+    )
+
+
+def _figure(cells: Mapping[str, Any], column: str, decimal_mark: str | None) -> float | None:
+    """Read the positive number in a row's column. Return None if the cell is empty or absent."""
+    cell = str(cells.get(column_name(column), "")).strip()
+    if not cell:
+        return None
+    number = plain_number(column, cell, has_decimals=True, mark=decimal_mark)
+    try:
+        value = float(number)
+    except ValueError:
+        value = math.nan
+    if not 0 < value < _MAX_FIGURE:
+        raise InputError(f"{column} = {cell!r} should be a positive number, written as 12500 or 12.5.")
+    return value
+
+
+def _read_folder(path: Path, card: Hardware | None) -> Iterator[Past]:
+    """Yield the run in a folder and the trials of its search, or the trials in a search's own folder."""
+    run = RunFolder(path)
+    searches = [folder for folder in (TuneFolder(path), run.tune) if folder.journal.exists()]
+    if run.config.exists():
+        yield from _read_run(run, card)
+    elif not searches:
+        raise InputError("it is neither a run's folder nor a search's.")
+    for folder in searches:
+        yield from _read_search(folder, card)
+
+
+def _read_run(folder: RunFolder, card: Hardware | None) -> Iterator[Past]:
+    """Yield what a run's last steps measured, or that it ran out of memory. A run may show neither."""
+    lines = last_lines(folder.metrics)[-_LAST_STEPS:]
+    last_step = lines[-1]["step"] if lines else 0
+    config, first_step = _as_last_started(folder, last_step)
+    lines = [line for line in lines if line["step"] >= first_step]
+    if step_seconds := _times_of_full_steps(lines, config.train.global_batch):
+        peak_gib = max(line["peak_gib"] or 0 for line in lines)
+        past = _unmeasured_past(config, card, Layout.of(config))
+        yield past._replace(seconds=statistics.median(step_seconds), peak_gib=peak_gib or None)
+    elif any(_scan_log(path).out_of_memory for path in folder.logs.glob("rank-*.log")):
+        yield _unmeasured_past(config, card, Layout.of(config))._replace(ran_out=True)
+
+
+def _times_of_full_steps(lines: Iterable[dict[str, Any]], global_batch: int) -> list[float]:
+    """Return the seconds of the steps, among lines of metrics, that had the whole batch and were not skipped."""
+    step_seconds = []
+    for previous, line in pairwise(lines):
+        batch = line["consumed_samples"] - previous["consumed_samples"]
+        if batch == global_batch and not line["skip_reason"]:
+            step_seconds.append(line["step_seconds"])
+    return step_seconds
 
 
 def _as_last_started(folder: RunFolder, last_step: int) -> tuple[Config, int]:
@@ -116,102 +220,82 @@ def _as_last_started(folder: RunFolder, last_step: int) -> tuple[Config, int]:
     return stage.config, stage.first
 
 
-def _of_run(folder: RunFolder, card: Hardware | None) -> Iterator[Past]:
-    lines = last_lines(folder.metrics)[-_LAST_STEPS:]
-    config, first_step = _as_last_started(folder, lines[-1]["step"] if lines else 0)
-    lines = [line for line in lines if line["step"] >= first_step]
-    whole = [
-        line
-        for before, line in pairwise(lines)
-        if line["consumed_samples"] - before["consumed_samples"] == config.train.global_batch
-        and not line["skip_reason"]
-    ]
-    if whole:
-        seconds = statistics.median(line["step_seconds"] for line in whole)
-        peak = max(line["peak_gib"] or 0 for line in lines)
-        yield _of_config(config, card, Layout.of(config), seconds=seconds, peak_gib=peak or None)
-    elif any(_followed(path).out_of_memory for path in folder.logs.glob("rank-*.log")):
-        yield _of_config(config, card, Layout.of(config), ran_out=True)
+def _with_sizes(config: Config, seq_len: int, global_batch: int) -> Config:
+    """Return a config without stages that has this sequence length and batch."""
+    return config.updated(data={"seq_len": seq_len, "stages": []}, train={"global_batch": global_batch})
 
 
-def _of_search(folder: TuneFolder, card: Hardware | None) -> Iterator[Past]:
+def _read_search(folder: TuneFolder, card: Hardware | None) -> Iterator[Past]:
+    """Yield the trials of a search that finished or ran out of memory. A stopped trial's one step says little."""
     identity, entries = read_journal(folder)
-    if not (written := [*folder.root.glob("best.yaml"), *sorted(folder.trials.glob("*/config.yaml"))]):
+    config_files = [*folder.root.glob("best.yaml"), *sorted(folder.trials.glob("*/config.yaml"))]
+    if not config_files:
         raise InputError("it has no config of its trials, and no winner.")
-    config = run_config(RunFolder(folder.root.parent), written[0])
+    config = run_config(RunFolder(folder.root.parent), config_files[0])
     if config.data.stages:  # the winner's config has them all, and the search was of one
         config = _with_sizes(config, identity["data.seq_len"], identity["train.global_batch"])
     if config.backend.step_pattern and config.backend.step_unit not in ("s", "ms"):
         raise InputError("its trials measured a metric, and no time.")
+
     card = recognise(str(identity.get("the device"))) or card
     counter = "reserved" if trainer_of(config).reports_reserved else "allocated"
-    for entry in entries:  # a stopped trial's one step says little
-        if not entry.repeat and entry.result.status in ("ok", "oom"):
-            ran_out = entry.result.status == "oom"
-            measured = {"seconds": None if ran_out else entry.result.step_seconds, "peak_gib": entry.result.peak_gib}
-            yield _of_config(config, card, entry.layout, counter=counter, ran_out=ran_out, **measured)
+    for entry in entries:
+        if entry.repeat or entry.result.status not in ("ok", "oom"):
+            continue
+        ran_out = entry.result.status == "oom"
+        yield _unmeasured_past(config, card, entry.layout)._replace(
+            seconds=None if ran_out else entry.result.step_seconds,
+            peak_gib=entry.result.peak_gib,
+            counter=counter,
+            ran_out=ran_out,
+        )
 
 
-def _followed(path: Path, offset: int = 0) -> Logs:
-    for _ in (logs := Logs([path], megatron_step, offset)).new_lines(is_finished=True):
+def _unmeasured_past(config: Config, card: Hardware | None, layout: Layout) -> Past:
+    """Describe a run of a config, without its measurements. `card` counts only if the config allows it."""
+    names_hardware = config.cluster.hardware is not None
+    if card and (names_hardware or config.cluster.device not in ("auto", card.device)):
+        card = None
+    hardware = (card or hardware_of(config)).model_copy(update={"learned": {}})
+    setting = setting_of(config, hardware)
+    return Past(
+        trainer=traits_name(config),
+        setting=setting,
+        layout=layout._replace(options=()),
+        is_here=not names_hardware and not card,
+    )
+
+
+def _scan_log(path: Path, offset: int = 0) -> Logs:
+    """Read a log from `offset` to its end, for its peak memory and any sign of running out of memory."""
+    logs = Logs([path], megatron_step, offset)
+    for _ in logs.new_lines(is_finished=True):
         pass
     return logs
 
 
-def _of_megatron_log(path: Path, card: Hardware | None) -> Past:
+def _read_megatron_log(path: Path, card: Hardware | None) -> Past:
+    """Read the last start in a log of Megatron's, which prints its arguments but not its hardware."""
     if card is None:
-        raise InputError(f"it {_NAME_A_CARD}")
-    config, logs = with_shape(load_config(path)), _followed(path, megatron_log.last_start(path))
+        raise InputError(_NO_CARD)
+    config = with_shape(load_config(path))
+    logs = _scan_log(path, megatron_log.last_start(path))
     if config.model.vocab is None:
         raise InputError("it does not give the vocabulary's size.")
     per_node = math.gcd(config.num_devices, card.devices_per_node)
     config = config.updated(cluster={"nodes": config.num_devices // per_node, "devices_per_node": per_node})
-    seconds = config._imported.measured_seconds if config._imported else None
-    if not (seconds or logs.out_of_memory):
+    step_seconds = config._imported.measured_seconds if config._imported else None
+    if not (step_seconds or logs.out_of_memory):
         raise InputError(f"it has no timed step. {megatron_log.JOIN_LOGS}")
-    ran_out = bool(logs.out_of_memory) and not seconds
-    return _of_config(config, card, Layout.of(config), seconds=seconds, peak_gib=logs.peak_gib, ran_out=ran_out)
+    past = _unmeasured_past(config, card, Layout.of(config))
+    return past._replace(seconds=step_seconds, peak_gib=logs.peak_gib, ran_out=not step_seconds)
 
 
-def _of_titan_log(path: Path, card: Hardware | None) -> Past:
+def _read_titan_log(path: Path, card: Hardware | None) -> Past:
+    """Read a log of torchtitan's as a row of a table. The card that the log names wins over `card`."""
     cells = titan_log.read_log(path)
-    if not (own := recognise(cells.get("gpu", "")) or card):
-        raise InputError(f"it {_NAME_A_CARD}")
-    run = parse_run(cells | {"gpu": own.name}, own)
-    return past_of_row(run, cells, run.case(traits_of_run(run), own))
-
-
-def _of_path(path: Path, card: Hardware | None) -> Iterator[Past]:
-    if path.is_dir():
-        searches = [one for one in (TuneFolder(path), RunFolder(path).tune) if one.journal.exists()]
-        if not (searches or RunFolder(path).config.exists()):
-            raise InputError("it is neither a run's folder nor a search's.")
-        yield from _of_run(RunFolder(path), card) if RunFolder(path).config.exists() else ()
-        yield from (past for folder in searches for past in _of_search(folder, card))
-    elif not path.is_file():
-        raise InputError("there is no such file or folder.")
-    elif megatron_log.is_log(path):
-        yield _of_megatron_log(path, card)
-    elif titan_log.is_log(path):
-        yield _of_titan_log(path, card)
-    else:
-        yield from _of_table(path)
-
-
-def read_past(paths: Sequence[Path], card: Hardware | None) -> list[Past]:
-    """`card` is for the runs that name none. One of several paths that teaches nothing is named, and left out."""
-    pasts, failures = [], []
-    for path in dict.fromkeys(paths):
-        try:
-            found = list(_of_path(path, card))
-            failures += [f"{path}: it has no measured run."] * (not found)
-            pasts += found
-        except InputError as error:
-            if not path.exists():
-                raise InputError(f"{path}: {error}") from None
-            failures.append(str(error) if str(error).startswith(str(path)) else f"{path}: {error}")
-    if not pasts:
-        raise InputError("\n".join(["There is nothing to learn from.", *failures[:5]]))
-    for failure in failures:
-        log.warning("Left out %s", failure)
-    return pasts
+    hardware = recognise(cells.get("gpu", "")) or card
+    if not hardware:
+        raise InputError(_NO_CARD)
+    run = parse_run(cells | {"gpu": hardware.name}, hardware)
+    return past_of_row(run, cells, run.case(traits_of_run(run), hardware))

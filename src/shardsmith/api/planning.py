@@ -1,4 +1,4 @@
-"""`plan`. It imports no torch, needs no device, and opens no data."""
+"""Predicts each layout's time and memory, for `plan`. It imports no torch, needs no device, and opens no data."""
 
 import logging
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ from shardsmith.planner.choice import choose_layout, own_layout, pick, search_sp
 from shardsmith.planner.deadline import fewest_devices
 from shardsmith.planner.doubt import grounds
 from shardsmith.planner.holds import explain_holds
-from shardsmith.planner.predictor import Predictor
+from shardsmith.planner.predictor import Prediction, Predictor
 from shardsmith.planner.survey import survey
 from shardsmith.report.plans import describe_layout, job_in_words, whole_steps
 from shardsmith.resolve.branching import as_branch
@@ -28,11 +28,14 @@ from shardsmith.trainers.registry import traits_name
 
 log = logging.getLogger(__name__)
 
-_WORTH_A_TRIAL = 0.98
+_WORTH_A_TRIAL = 0.98  # a layout that may not fit is shown if it takes less than this share of the best one's time
+_SECONDS_PER_DAY = 86400
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The predictions for a job. Each layout is a row, with the keys that `plan --json` prints."""
+
     layouts: list[dict[str, Any]]  # those that fit, fastest first, and the config's own if it fits
     best: Config | None  # with the pick as its layout; None when nothing fits
     own: dict[str, Any] | None  # the config's own layout, if it sets any key
@@ -45,49 +48,146 @@ class Plan:
     notes: list[str] = field(default_factory=list)  # the keys that another trainer's job holds, and how to free them
 
 
+class _Ranking:
+    """The layouts of a job with one stage, in the order of their predicted step times."""
+
+    def __init__(self, config: Config, predictor: Predictor) -> None:
+        self._config = config
+        self._predictor = predictor
+        self.configured = own_layout(config, predictor)  # None if the config sets no key of `layout`
+        self.predictions = search_space(config, predictor)  # fastest first
+        self._fitting = [layout for layout, prediction in self.predictions.items() if prediction.fits]
+        self.pick = pick(self.predictions) if self._fitting else None
+
+    def rows(self, top: int) -> list[dict[str, Any]]:
+        """Describe the `top` fastest layouts that fit, and the pick and the config's layout wherever they rank."""
+        return [
+            self._row(layout, rank)
+            for rank, layout in enumerate(self._ranked(), start=1)
+            if rank <= top or layout in (self.configured, self.pick)
+        ]
+
+    def configured_row(self, rows: list[dict[str, Any]]) -> dict[str, Any] | None:
+        """Find the config's layout among `rows`. If it does not fit, describe it without a rank."""
+        if self.configured is None:
+            return None
+        for row in rows:
+            if row["is_own"]:
+                return row
+        return self._row(self.configured, rank=None)
+
+    def doubtful_row(self) -> dict[str, Any] | None:
+        """Describe the fastest layout that might just fit, if it would clearly beat all those that do."""
+        if not self._fitting:
+            return None
+        fastest = next(layout for layout, prediction in self.predictions.items() if prediction.fit != "no")
+        best_fitting_seconds = self.predictions[self._fitting[0]].step_seconds
+        if self.predictions[fastest].step_seconds < _WORTH_A_TRIAL * best_fitting_seconds:
+            return self._row(fastest, rank=None)
+        return None
+
+    def _ranked(self) -> list[Layout]:
+        """List the layouts that fit, fastest first. The config's layout counts even if it is outside the space."""
+        if self.configured is None or self.configured in self.predictions:
+            return self._fitting
+        prediction = self._predictor.predict(self.configured)
+        if not prediction.fits:
+            return self._fitting
+        predictions: dict[Layout, Prediction] = self.predictions | {self.configured: prediction}
+        return sorted([*self._fitting, self.configured], key=lambda layout: predictions[layout])
+
+    def _row(self, layout: Layout, rank: int | None) -> dict[str, Any]:
+        """Describe a layout. The config's layout also gets the step time of the log that the config came from."""
+        row = {
+            "rank": rank,
+            **describe_layout(layout, self._predictor, self._config),
+            "is_pick": layout == self.pick,
+            "is_own": layout == self.configured,
+        }
+        if layout == self.configured and (logged_seconds := _logged_seconds(self._config)):
+            row["measured_step_seconds"] = logged_seconds
+        return row
+
+
 def plan(config: ConfigLike, *, top: int = 10, trust_remote_code: bool = False) -> Plan:
-    """Ranks the layouts of `tune.space` by predicted step time."""
-    given = with_shape(config_to_inspect(config, trust_remote_code))
-    resolved, (first, *later) = _resolve(given)
-    whole, resolved = resolved.config, _of_first(resolved, first)
-    config, predictor = resolved.config, resolved.predictor
-    own = own_layout(config, predictor)
-    found = search_space(config, predictor)
-    chosen = pick(found) if any(prediction.fits for prediction in found.values()) else None
-    fitting = [layout for layout, prediction in found.items() if prediction.fits]
-    ranked = fitting
-    if own is not None and own not in found and (prediction := predictor.predict(own)).fits:
-        ranked = sorted([*fitting, own], key=lambda layout: found.get(layout, prediction))
+    """Rank the layouts of `tune.space` by predicted step time, and list the `top` fastest that fit."""
+    stated_config = with_shape(config_to_inspect(config, trust_remote_code))
+    whole_run, stages = _resolve_stages(stated_config)
+    _log_job(whole_run, stages)
+    first_stage = _resolve_first_stage(whole_run, stages[0])
+    config = first_stage.config
+    predictor = first_stage.predictor
+    trainer = first_stage.trainer
 
-    def row(layout: Layout, rank: int | None) -> dict[str, Any]:
-        marks = {"is_pick": layout == chosen, "is_own": layout == own}
-        logged = {"measured_step_seconds": seconds} if layout == own and (seconds := _logged_seconds(config)) else {}
-        return {"rank": rank, **describe_layout(layout, predictor, config), **marks, **logged}
+    ranking = _Ranking(config, predictor)
+    rows = ranking.rows(top)
+    advice = []
+    hint = None
+    best = None
+    stage_rows = []
+    if ranking.pick is None:
+        advice = what_would_fit(predictor, trainer.allowed_values(config), ranking.predictions)
+    else:
+        hint = what_fp8_would_gain(predictor, ranking.pick, trainer.offered_settings.get("train.fp8"))
+        # A vocabulary's size that resolving took from the tokenizer stays unset, as the user left it.
+        best = with_layout(whole_run.config.updated(model={"vocab": stated_config.model.vocab}), ranking.pick)
+        if len(stages) > 1:
+            stage_rows = _stage_rows(stages, ranking.configured or ranking.pick)
 
-    rows = [row(layout, rank) for rank, layout in enumerate(ranked, 1) if rank <= top or layout in (own, chosen)]
-    own_row = own and next((one for one in rows if one["is_own"]), row(own, None))
-    advice = [] if chosen else what_would_fit(predictor, resolved.trainer.allowed_values(config), found)
-    hardware, recipes = predictor.setting.hardware, resolved.trainer.offered_settings.get("train.fp8")
-    hint = chosen and what_fp8_would_gain(predictor, chosen, recipes)
-    best = chosen and with_layout(whole.updated(model={"vocab": given.model.vocab}), chosen)
-    fastest = next((layout for layout, prediction in found.items() if prediction.fit != "no"), None)
-    is_faster = fastest and fitting and found[fastest].step_seconds < _WORTH_A_TRIAL * found[fitting[0]].step_seconds
-    doubtful = row(fastest, None) if fastest and is_faster else None
-    subject = f"{resolved.on(hardware.name)}; {job_in_words([first, *later])}"
-    stages = _stage_rows([first, *later], own or chosen) if later and chosen else []
-    notes = explain_holds(config, resolved.trainer, predictor)
-    notes += resolved.trainer.later_change(config, chosen) if chosen else []
+    notes = explain_holds(config, trainer, predictor)
+    if ranking.pick is not None:
+        notes += trainer.later_change(config, ranking.pick)
     return Plan(
-        rows, best, own_row or None, advice, subject, grounds(predictor.setting), hint or None, doubtful, stages, notes
+        layouts=rows,
+        best=best,
+        own=ranking.configured_row(rows),
+        advice=advice,
+        subject=f"{first_stage.on(predictor.setting.hardware.name)}; {job_in_words(stages)}",
+        provenance=grounds(predictor.setting),
+        hint=hint or None,
+        doubtful=ranking.doubtful_row(),
+        stages=stage_rows,
+        notes=notes,
     )
 
 
-def _alone(stage: Stage) -> Config:
-    return stage.config.updated(train={"steps": stage.last - stage.first + 1})
+def _resolve_stages(config: AnyConfig) -> tuple[ResolvedModel, list[Stage]]:
+    """Resolve a whole run, and list its stages. Those of a branch have only the steps after its parent's."""
+    config = with_shape(config)
+    tell_of_import(config, "Approximated")
+    parent = parent_of(config) if config.run.init_from else None
+    resolved = resolve(as_branch(config) if parent else config)
+    steps_done = parent.step if parent and not parent.weights_only else 0
+    return resolved, stages_of(resolved.config, steps_done)
 
 
-def _of_first(resolved: ResolvedModel, first: Stage) -> ResolvedModel:
-    return resolve(_alone(first)) if resolved.config.data.stages or first.first > 1 else resolved
+def _log_job(resolved: ResolvedModel, stages: list[Stage]) -> None:
+    """Say what is being planned, on which hardware, and what the planner assumes of the documents."""
+    config = resolved.config
+    setting = resolved.predictor.setting
+    log.info(
+        "%s, %s parameters, %s, %s, with the %s trainer's traits",
+        config.model.family,
+        f"{setting.shape.num_parameters / 1e6:,.1f}M",
+        config.train.numbers,
+        job_in_words(stages),
+        traits_name(config),
+    )
+    log.info("%d x %s", config.num_devices, grounds(setting))
+    if config.data.mask_documents and config.data.document_tokens is None and setting.traits.is_ours:
+        log.info("Documents are taken to fill whole samples. Shorter ones save attention: set data.document_tokens.")
+
+
+def _with_steps_of(stage: Stage, config: Config) -> Config:
+    """Return a config whose run is as long as this stage alone."""
+    return config.updated(train={"steps": stage.last - stage.first + 1})
+
+
+def _resolve_first_stage(whole_run: ResolvedModel, first: Stage) -> ResolvedModel:
+    """Resolve a run's first stage as a run of its own, unless it is the whole run."""
+    if whole_run.config.data.stages or first.first > 1:
+        return resolve(_with_steps_of(first, first.config))
+    return whole_run
 
 
 def _stage_rows(stages: list[Stage], first_layout: Layout) -> list[dict[str, Any]]:
@@ -95,89 +195,92 @@ def _stage_rows(stages: list[Stage], first_layout: Layout) -> list[dict[str, Any
     planned: dict[tuple[int, int], tuple[ResolvedModel, Layout]] = {}
     rows = []
     for stage in stages:
-        seq_len, global_batch = sizes = stage.config.sizes
+        sizes = stage.config.sizes
         if sizes not in planned:
             resolved = resolve(stage.config)
             is_like_first = sizes == stages[0].config.sizes
             layout = first_layout if is_like_first else choose_layout(resolved.config, resolved.predictor)
-            planned[sizes] = resolved, layout
+            planned[sizes] = (resolved, layout)
         resolved, layout = planned[sizes]
-        config = resolved.config.updated(train={"steps": stage.last - stage.first + 1})
+        seq_len, global_batch = sizes
         row = {"first_step": stage.first, "last_step": stage.last, "seq_len": seq_len, "global_batch": global_batch}
-        rows.append(row | describe_layout(layout, resolved.predictor, config))
+        rows.append(row | describe_layout(layout, resolved.predictor, _with_steps_of(stage, resolved.config)))
     return rows
-
-
-def within_days(config: AnyConfig, days: float) -> Config:
-    """The config on the fewest devices that are predicted to end the run by then. Its own layout is dropped."""
-    (resolved, ahead), given = _resolve(config, is_quiet=True), with_shape(config)
-    stages = list(map(_alone, ahead))
-    flops = [Shape.of(one).step_flops(one.train.global_batch) * whole_steps(one) for one in stages]
-    heaviest = stages[flops.index(max(flops))]  # it decides, and has its share of the days
-    step_seconds = days * 86400 * max(flops) / sum(flops) / whole_steps(heaviest)
-    setting = (resolve(heaviest) if stages[1:] else resolved).predictor.setting
-    found = fewest_devices(setting, resolved.trainer.allowed_values(heaviest), step_seconds)
-    work = found.predictor.setting.work
-    cluster = {"nodes": work.num_devices // work.devices_per_node, "devices_per_node": work.devices_per_node}
-    log.info("The fewest devices that are predicted to end it within %g days: %s.", days, f"{work.num_devices:,}")
-    if given.layout.model_dump(exclude_none=True):
-        log.info("The config's layout is for its own devices, and is left out. To hold a key, set it in tune.space.")
-    if given.cluster.hardware is None and work.num_devices > work.devices_per_node:
-        raise given.blame("cluster.hardware", "is needed, since that takes several machines. Name their profile.")
-    held = {key for hold in resolved.trainer.holds(heaviest) for key in hold.values}
-    return given.updated(cluster=cluster, layout={key: None for key in KEYS if key not in held}, tune={"chosen": []})
 
 
 def _logged_seconds(config: Config) -> float | None:
-    """Of a log that the config came from, unless that was of another model, batch, layout or number of devices."""
-    if not (imported := config._imported) or not (seconds := imported.measured_seconds):
+    """Return the step time in the log that a config came from, if any.
+
+    It is None if overrides have since changed the model, the batch, the layout or the number of devices.
+    """
+    imported = config._imported
+    if not imported or not imported.measured_seconds:
         return None
-    of_the_job = [key for key in keys_with(SPEED, Config) if not key.startswith(("cluster.", "backend."))]
-    timed = ("model.", "layout.", *of_the_job)
-    overridden = [key for key in imported.overridden if key.startswith(timed)]
-    devices = imported.values["cluster.nodes"] * imported.values["cluster.devices_per_node"]
-    return seconds if not overridden and devices == config.num_devices else None
+    speed_keys = [key for key in keys_with(SPEED, Config) if not key.startswith(("cluster.", "backend."))]
+    prefixes = ("model.", "layout.", *speed_keys)
+    is_changed = any(key.startswith(prefixes) for key in imported.overridden)
+    logged_devices = imported.values["cluster.nodes"] * imported.values["cluster.devices_per_node"]
+    if is_changed or logged_devices != config.num_devices:
+        return None
+    return imported.measured_seconds
+
+
+def within_days(config: AnyConfig, days: float) -> Config:
+    """Put a config on the fewest devices that are predicted to end its run within `days`, and drop its layout."""
+    whole_run, stages = _resolve_stages(config)
+    config = with_shape(config)
+    heaviest, step_seconds = _heaviest_stage(stages, days)
+    resolved = resolve(heaviest) if len(stages) > 1 else whole_run
+    smallest = fewest_devices(resolved.predictor.setting, whole_run.trainer.allowed_values(heaviest), step_seconds)
+    work = smallest.predictor.setting.work
+
+    log.info("The fewest devices that are predicted to end it within %g days: %s.", days, f"{work.num_devices:,}")
+    if config.layout.model_dump(exclude_none=True):
+        log.info("The config's layout is for its own devices, and is left out. To hold a key, set it in tune.space.")
+    if config.cluster.hardware is None and work.num_devices > work.devices_per_node:
+        raise config.blame("cluster.hardware", "is needed, since that takes several machines. Name their profile.")
+    held_keys = {key for hold in whole_run.trainer.holds(heaviest) for key in hold.values}
+    return config.updated(
+        cluster={"nodes": work.num_devices // work.devices_per_node, "devices_per_node": work.devices_per_node},
+        layout={key: None for key in KEYS if key not in held_keys},
+        tune={"chosen": []},
+    )
+
+
+def _heaviest_stage(stages: list[Stage], days: float) -> tuple[Config, float]:
+    """Return the config of the stage with the most FLOPs, and the seconds that each of its steps may take.
+
+    That stage decides the number of devices. Its share of the days is its share of the run's FLOPs.
+    """
+    configs = [_with_steps_of(stage, stage.config) for stage in stages]
+    flops = [Shape.of(config).step_flops(config.train.global_batch) * whole_steps(config) for config in configs]
+    heaviest = configs[flops.index(max(flops))]
+    stage_seconds = days * _SECONDS_PER_DAY * max(flops) / sum(flops)
+    return heaviest, stage_seconds / whole_steps(heaviest)
 
 
 def plan_device_counts(config: AnyConfig, counts: Iterable[int]) -> list[dict[str, Any]]:
-    """The pick for each number of devices. Where nothing fits, `layout` is None and `reason` says why."""
-    resolved, (first, *later) = _resolve(config)
-    if later:
+    """Describe the pick for each number of devices. Where nothing fits, `layout` is None and `reason` says why."""
+    whole_run, stages = _resolve_stages(config)
+    _log_job(whole_run, stages)
+    if len(stages) > 1:
         log.info("This compares the first stage alone.")
-    resolved = _of_first(resolved, first)
-    config, predictor, rows = resolved.config, resolved.predictor, []
-    for hold in resolved.trainer.holds(config):
+    first_stage = _resolve_first_stage(whole_run, stages[0])
+    for hold in first_stage.trainer.holds(first_stage.config):
         log.info("%s", hold)
-    for count in counts:
-        scaled = Predictor(with_devices(predictor.setting, count))
-        found = survey(scaled, resolved.trainer.allowed_values(config))
-        if count % scaled.setting.work.devices_per_node:
-            reason = f"not whole nodes of {scaled.setting.work.devices_per_node}"
-        elif not found:
-            reason = "no valid layout for this model and batch"
-        elif found[layout := pick(found)].fit == "no":
-            reason = f"needs {found[layout].need}"
-        else:
-            rows.append({"devices": count, **describe_layout(layout, scaled, config), "reason": None})
-            continue
-        rows.append({"devices": count, "layout": None, "reason": reason})
-    return rows
+    return [{"devices": count, **_pick_on_devices(first_stage, count)} for count in counts]
 
 
-def _resolve(config: AnyConfig, is_quiet: bool = False) -> tuple[ResolvedModel, list[Stage]]:
-    """Also returns its stages: of a branch, only the steps after its parent's."""
-    tell_of_import(config := with_shape(config), "Approximated")
-    parent = parent_of(config) if config.run.init_from else None
-    config, predictor = (resolved := resolve(as_branch(config) if parent else config)).config, resolved.predictor
-    stages = stages_of(config, parent.step if parent and not parent.weights_only else 0)
-    if is_quiet:
-        return resolved, stages
-    size, trainer = predictor.setting.shape.num_parameters, traits_name(config)
-    log.info(
-        "%s, %s parameters, %s, %s, with the %s trainer's traits",
-        *(config.model.family, f"{size / 1e6:,.1f}M", config.train.numbers, job_in_words(stages), trainer),
-    )
-    log.info("%d x %s", config.num_devices, grounds(predictor.setting))
-    if config.data.mask_documents and config.data.document_tokens is None and predictor.setting.traits.is_ours:
-        log.info("Documents are taken to fill whole samples. Shorter ones save attention: set data.document_tokens.")
-    return resolved, stages
+def _pick_on_devices(resolved: ResolvedModel, num_devices: int) -> dict[str, Any]:
+    """Describe the pick for a job on this many devices, or say why there is none."""
+    predictor = Predictor(with_devices(resolved.predictor.setting, num_devices))
+    predictions = survey(predictor, resolved.trainer.allowed_values(resolved.config))
+    devices_per_node = predictor.setting.work.devices_per_node
+    if num_devices % devices_per_node:
+        return {"layout": None, "reason": f"not whole nodes of {devices_per_node}"}
+    if not predictions:
+        return {"layout": None, "reason": "no valid layout for this model and batch"}
+    layout = pick(predictions)
+    if predictions[layout].fit == "no":
+        return {"layout": None, "reason": f"needs {predictions[layout].need}"}
+    return {**describe_layout(layout, predictor, resolved.config), "reason": None}

@@ -1,11 +1,13 @@
-"""`rehearse`, and what `tune --rehearse` shares with it."""
+"""Measures a large layout on one device, for `rehearse` and `tune --rehearse`."""
 
 import logging
+import math
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 from shardsmith.api.configs import ConfigLike, config_to_run
+from shardsmith.config.layout import Layout
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.validation import with_shape
 from shardsmith.data.mixing import plain_order
@@ -15,7 +17,7 @@ from shardsmith.launch.clusters import refuse_joining
 from shardsmith.launch.launcher import Launcher
 from shardsmith.locks import hold_folder
 from shardsmith.planner.choice import choose_layout
-from shardsmith.planner.predictor import Prediction
+from shardsmith.planner.predictor import Fit, Prediction
 from shardsmith.resolve.resolving import ResolvedModel, resolve
 from shardsmith.run_folder import RunFolder
 from shardsmith.trainers.common.trials import Limits
@@ -27,76 +29,118 @@ from shardsmith.training.job import Job
 log = logging.getLogger(__name__)
 
 
-def ours_alone(config: AnyConfig) -> Config:
+class RehearseResult(TypedDict):
+    """What a rehearsal measured, on its worst pipeline stage. The `predicted` keys are the planner's."""
+
+    layout: dict[str, Any]  # as a config's `layout` section
+    devices: int  # of the whole layout
+    evidence: Literal["rehearsed"]
+    rehearsed_on: str  # the name of the one device
+    peak_gib: float  # of tensors
+    reserved_gib: float  # by the allocator
+    compute_seconds: float  # of a step
+    room_gib: float  # what tensors may take on the cluster's device
+    fit: Fit
+    predicted_peak_gib: float
+    predicted_communication_seconds: float
+    predicted_idle_seconds: float
+    predicted_step_seconds: float  # the measured computing, and the predicted communication and idling
+    stages: list[dict[str, Any]]  # a row for each pipeline stage that ran
+
+
+def rehearse(config: ConfigLike, *, trust_remote_code: bool = False) -> RehearseResult:
+    """Run one rank of each distinct pipeline stage on one device, to measure its memory and its compute time."""
+    config = rehearsable(config_to_run(config, trust_remote_code))
+    with Launcher() as launcher:
+        return rehearse_with(launcher, config)
+
+
+def rehearsable(config: AnyConfig) -> Config:
+    """Return a config if this process can rehearse it, and refuse it otherwise."""
     refuse_joining("A rehearsal")
     if not trainer_of(config).is_ours:
         raise config.blame("backend.kind", "cannot be rehearsed. Pass backend.kind=native, for Shardsmith's trainer.")
     return with_shape(config)
 
 
-def set_stage(config: Config, launcher: Launcher) -> tuple[ResolvedModel, RehearsalBackend]:
+def prepare_rehearsal(config: Config, launcher: Launcher) -> tuple[ResolvedModel, RehearsalBackend]:
+    """Resolve a job for its cluster, and make the backend that runs its ranks on the device at hand."""
     tell_of_import(config, "Measured without")
     resolved = resolve(config, launcher, rehearses=True)
-    device, sources, setting = resolved.device, resolved.sources, resolved.predictor.setting
-    here = resolved.config.updated(cluster={"device": device.kind}, data={"synthetic": not sources})
-    backend = RehearsalBackend(Job(config=here, data=plain_order(sources, here)), launcher, setting)
+    device = resolved.device
+    setting = resolved.predictor.setting
+    local_config = resolved.config.updated(cluster={"device": device.kind}, data={"synthetic": not resolved.sources})
+    job = Job(config=local_config, data=plain_order(resolved.sources, local_config))
+    backend = RehearsalBackend(job, launcher, setting)
     if not backend.waiting.is_on_its_device:
         log.warning("The times will be those of this %s, and say little of a %s.", device.name, setting.hardware.name)
     return resolved, backend
 
 
-def rehearse(config: ConfigLike, *, trust_remote_code: bool = False) -> dict[str, Any]:
-    """Runs one rank of each distinct pipeline stage on one device. The `predicted` keys are the planner's."""
-    config = ours_alone(config_to_run(config, trust_remote_code))
-    with Launcher() as launcher:
-        return rehearse_with(launcher, config)
-
-
-def rehearse_with(launcher: Launcher, config: Config) -> dict[str, Any]:
-    resolved, backend = set_stage(config, launcher)
-    config, device, predictor = resolved.config, resolved.device, resolved.predictor
-    layout, folder = choose_layout(config, predictor), Path(config.run.dir, "rehearse").absolute()
+def rehearse_with(launcher: Launcher, config: Config) -> RehearseResult:
+    """Rehearse a config's layout, or else the planner's pick, on a launcher that is already open."""
+    resolved, backend = prepare_rehearsal(config, launcher)
+    predictor = resolved.predictor
+    layout = choose_layout(resolved.config, predictor)
     log.info("Rehearsing %s: %s", resolved.on(predictor.setting.hardware.name), layout)
-    limits = Limits(config.tune.trial_seconds or float("inf"), predictor.predict(layout).step_seconds)
+    rows = [_stage_row(stage) for stage in _run_stages(resolved, backend, layout)]
+
+    peak_gib = max(row["peak_gib"] for row in rows)
+    compute_seconds = max(row["compute_seconds"] for row in rows)
+    communication_seconds, idle_seconds = backend.waiting.seconds(layout, compute_seconds)
+    step_seconds = compute_seconds + communication_seconds + idle_seconds
+    room_gib = predictor.room_gib_for(layout)
+    return RehearseResult(
+        layout=layout.settings(),
+        devices=layout.num_devices,
+        evidence="rehearsed",
+        rehearsed_on=resolved.device.name,
+        peak_gib=peak_gib,
+        reserved_gib=max(row["reserved_gib"] for row in rows),
+        compute_seconds=compute_seconds,
+        room_gib=room_gib,
+        fit=Prediction(step_seconds=step_seconds, peak_gib=peak_gib, room_gib=room_gib).fit,
+        predicted_peak_gib=predictor.peak_gib(layout),
+        predicted_communication_seconds=communication_seconds,
+        predicted_idle_seconds=idle_seconds,
+        predicted_step_seconds=step_seconds,
+        stages=rows,
+    )
+
+
+def _run_stages(resolved: ResolvedModel, backend: RehearsalBackend, layout: Layout) -> list[RehearsedStage]:
+    """Run a layout's distinct pipeline stages under `run.dir`/rehearse, and raise if one of them fails."""
+    config = resolved.config
+    folder = Path(config.run.dir, "rehearse").absolute()
+    limits = Limits(
+        max_seconds=config.tune.trial_seconds or math.inf,
+        expected_step_seconds=resolved.predictor.predict(layout).step_seconds,
+    )
     with hold_folder(folder, "rehearsal"):
         for earlier in folder.glob("stage-*"):
             shutil.rmtree(earlier)
         stages = backend.stages(layout, folder, limits)
-    if (last := stages[-1].result).status != "ok":
-        raise (OutOfMemoryError if last.status == "oom" else RunError)(last.reason or "", Path(last.log or folder))
-    for one in stages:
-        if one.result.reason:
-            log.warning("On rank %d, %s.", one.rank, one.result.reason)
-    rows = [_stage_row(one) for one in stages]
-    worst = {key: max(row[key] for row in rows) for key in ("peak_gib", "reserved_gib", "compute_seconds")}
-    communication, idle = backend.waiting.seconds(layout, worst["compute_seconds"])
-    step_seconds = worst["compute_seconds"] + communication + idle
-    room_gib = predictor.room_gib_for(layout)
-    return {
-        "layout": layout.settings(),
-        "devices": layout.num_devices,
-        "evidence": "rehearsed",
-        "rehearsed_on": device.name,
-        **worst,
-        "room_gib": room_gib,
-        "fit": Prediction(step_seconds, worst["peak_gib"], room_gib).fit,
-        "predicted_peak_gib": predictor.peak_gib(layout),
-        "predicted_communication_seconds": communication,
-        "predicted_idle_seconds": idle,
-        "predicted_step_seconds": step_seconds,
-        "stages": rows,
-    }
+
+    last = stages[-1].result  # no stage runs after one that failed
+    if last.status != "ok":
+        error_type = OutOfMemoryError if last.status == "oom" else RunError
+        raise error_type(last.reason or "", Path(last.log or folder))
+    for stage in stages:
+        if stage.result.reason:
+            log.warning("On rank %d, %s.", stage.rank, stage.result.reason)
+    return stages
 
 
 def _stage_row(rehearsed: RehearsedStage) -> dict[str, Any]:
-    stage, rank, folder, result = rehearsed
+    """Describe one pipeline stage, with what its rank measured."""
+    last_metrics = last_lines(RunFolder(rehearsed.folder).metrics)[-1]
     return {
-        "stage": stage.position,
-        "rank": rank,
-        "layers": stage.layers,
-        "stands_for": stage.alike,
-        "peak_gib": result.peak_gib,
-        "reserved_gib": last_lines(RunFolder(folder).metrics)[-1]["reserved_gib"],
-        "compute_seconds": result.step_seconds,
-        "spread_seconds": result.spread_seconds,
+        "stage": rehearsed.stage.position,
+        "rank": rehearsed.rank,
+        "layers": rehearsed.stage.layers,
+        "stands_for": rehearsed.stage.alike,
+        "peak_gib": rehearsed.result.peak_gib,
+        "reserved_gib": last_metrics["reserved_gib"],
+        "compute_seconds": rehearsed.result.step_seconds,
+        "spread_seconds": rehearsed.result.spread_seconds,
     }

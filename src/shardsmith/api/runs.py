@@ -1,4 +1,4 @@
-"""`status` and `stop`, which take a run's folder."""
+"""Reports on a run and ends it, for `status` and `stop`. Both work from the run's folder and Slurm's queue."""
 
 import logging
 import shutil
@@ -16,57 +16,108 @@ from shardsmith.supervisor.status import ALIVE, read_status
 
 log = logging.getLogger(__name__)
 
-_LEAVING_SECONDS = 10  # that a job may stay in the queue after its trainer has ended
-
-
-def _standing(folder: RunFolder) -> dict[str, Any]:
-    """What the trainer last said, or else what its Slurm job is doing. `in_queue` is that job's id, until it ends."""
-    if not folder.slurm.job.exists() or not shutil.which("squeue"):
-        return read_status(folder.status) | {"in_queue": None}
-    job = queued_job(folder.slurm) or {}
-    said = read_status(folder.status) if folder.status.exists() else {"written_at": 0}
-    in_queue = {"in_queue": job["id"] if job["state"] else None}
-    if said["written_at"] > folder.slurm.job.stat().st_mtime:
-        if said["state"] in ALIVE and said["job"] == job["id"] and job["state"] not in ("RUNNING", "COMPLETING"):
-            said |= {"state": "dead", "reason": "its Slurm job has ended"}
-        has_just_ended = job["state"] != "PENDING" and time.time() < said["written_at"] + _LEAVING_SECONDS
-        if said["state"] in ALIVE or not job["state"] or has_just_ended:
-            return said | in_queue
-    state = {None: "stopped", "COMPLETING": "stopped", "RUNNING": "starting"}.get(job["state"], "queued")
-    doing = {None: "has ended", "RUNNING": "is setting up or tuning"}.get(job["state"], f"is {job['state']}")
-    reason = f"Slurm job {job['id']} {doing}; see {folder.slurm.log(job['id'])}"
-    return {"state": state, "reason": reason, "host": None, "pid": None, "steps": job["steps"]} | in_queue
+_LEAVING_SECONDS = 10  # how long a job may stay in the queue after its trainer has ended
+_QUEUE_POLL_SECONDS = 2  # each look at the queue is a request to Slurm's controller
+_FILE_POLL_SECONDS = 0.2
 
 
 def status(run_dir: Path) -> dict[str, Any]:
+    """Say whether a run is alive, how far it has come, and how long it has left."""
     folder = RunFolder(run_dir)
-    said, lines = _standing(folder), last_lines(folder.metrics)
-    computed = [line for line in lines if line["tokens_per_second"]]
-    step, is_alive = lines[-1]["step"] if lines else 0, said["state"] in ALIVE
+    standing = _standing(folder)
+    is_alive = standing["state"] in ALIVE
+    lines = last_lines(folder.metrics)
+    step = lines[-1]["step"] if lines else 0
     checkpoint = catalog.chosen_step(folder.checkpoints, None)
-    step_seconds = statistics.median(line["step_seconds"] for line in computed) if computed else None
+
+    computed = [line for line in lines if line["tokens_per_second"]]
+    latest = dict.fromkeys(("loss", "tokens_per_second", "mfu"))
+    seconds_left = None
+    if computed:
+        latest = {key: computed[-1][key] for key in latest}
+        steps_done = step if is_alive else checkpoint  # a run that has ended would go on from its checkpoint
+        step_seconds = statistics.median(line["step_seconds"] for line in computed)
+        seconds_left = step_seconds * (standing["steps"] - steps_done)
     return {
-        **{key: said[key] for key in ("state", "reason", "host", "pid")},
+        "state": standing["state"],
+        "reason": standing["reason"],
+        "host": standing["host"],
+        "pid": standing["pid"],
         "alive": is_alive,
         "stopping": is_alive and folder.read_stop_request() is not None,
         "step": step,
-        "steps": said["steps"],
-        **{key: computed[-1][key] if computed else None for key in ("loss", "tokens_per_second", "mfu")},
+        "steps": standing["steps"],
+        **latest,
         "checkpoint": checkpoint or None,
         "seconds_since_step": time.time() - folder.metrics.stat().st_mtime if lines else None,
-        "seconds_left": step_seconds and step_seconds * (said["steps"] - (step if is_alive else checkpoint)),
+        "seconds_left": seconds_left,
     }
 
 
 def stop(run_dir: Path, wait: bool = False) -> dict[str, Any]:
-    """Asks a live run to save and end, or cancels its Slurm job if that is not training. Returns its status."""
+    """Ask a live run to save and end, or cancel its Slurm job if that is not training. Return the run's status."""
     folder = RunFolder(run_dir)
-    if (said := _standing(folder))["state"] in ALIVE and said["pid"]:
+    standing = _standing(folder)
+    if standing["state"] in ALIVE and standing["pid"]:
         folder.request_stop("shardsmith stop")
-    elif said["in_queue"]:
-        slurm.cancel(said["in_queue"])
+    elif standing["in_queue"]:
+        slurm.cancel(standing["in_queue"])
     else:
         log.info("There is nothing to stop.")
-    while wait and ((said := _standing(folder))["state"] in ALIVE or said["in_queue"]):
-        time.sleep(2 if said["in_queue"] else 0.2)
+    if wait:
+        _wait_until_ended(folder)
     return status(run_dir)
+
+
+def _wait_until_ended(folder: RunFolder) -> None:
+    """Return once a run's trainer has ended and its Slurm job, if any, has left the queue."""
+    while True:
+        standing = _standing(folder)
+        if standing["in_queue"]:
+            time.sleep(_QUEUE_POLL_SECONDS)
+        elif standing["state"] in ALIVE:
+            time.sleep(_FILE_POLL_SECONDS)
+        else:
+            return
+
+
+def _standing(folder: RunFolder) -> dict[str, Any]:
+    """Return the status that a run's trainer last wrote, or else one that says what its Slurm job is doing.
+
+    The added key `in_queue` is that job's id, until the job ends.
+    """
+    if not folder.slurm.job.exists() or not shutil.which("squeue"):
+        return read_status(folder.status) | {"in_queue": None}
+    job = queued_job(folder.slurm) or {}
+    standing = _trainer_status(folder, job) or _job_status(folder, job)
+    return standing | {"in_queue": job["id"] if job["state"] else None}
+
+
+def _trainer_status(folder: RunFolder, job: dict[str, Any]) -> dict[str, Any] | None:
+    """Return the status that the trainer of a submitted run wrote, or None if its Slurm job has newer news."""
+    if not folder.status.exists():
+        return None
+    written = read_status(folder.status)
+    if written["written_at"] <= folder.slurm.job.stat().st_mtime:  # it is from before the submission
+        return None
+    if written["state"] in ALIVE and written["job"] == job["id"] and job["state"] not in ("RUNNING", "COMPLETING"):
+        written |= {"state": "dead", "reason": "its Slurm job has ended"}
+    has_just_ended = job["state"] != "PENDING" and time.time() < written["written_at"] + _LEAVING_SECONDS
+    if written["state"] in ALIVE or not job["state"] or has_just_ended:
+        return written
+    return None
+
+
+def _job_status(folder: RunFolder, job: dict[str, Any]) -> dict[str, Any]:
+    """Make a run's status from the state of its Slurm job, which is None once the job has left the queue."""
+    if job["state"] is None:
+        state = "stopped"
+        activity = "has ended"
+    elif job["state"] == "RUNNING":
+        state = "starting"
+        activity = "is setting up or tuning"
+    else:
+        state = "stopped" if job["state"] == "COMPLETING" else "queued"
+        activity = f"is {job['state']}"
+    reason = f"Slurm job {job['id']} {activity}; see {folder.slurm.log(job['id'])}"
+    return {"state": state, "reason": reason, "host": None, "pid": None, "steps": job["steps"]}

@@ -1,4 +1,4 @@
-"""The tokenizer of an export, which must give the ids that the run trained on."""
+"""Writes the tokenizer of an export, which must give the ids that the run trained on."""
 
 import json
 import logging
@@ -50,28 +50,32 @@ def write_tokenizer(tokenizer: Tokenizer, start_id: int | None, folder: Path) ->
     from tokenizers.processors import TemplateProcessing
 
     definition = Definition.from_file(str(folder / DEFINITION_FILE))
-    start = [] if start_id is None else [start_id]
-    if definition.encode("").ids == start:
+    start_ids = [] if start_id is None else [start_id]
+    if definition.encode("").ids == start_ids:
         return
-    first = ["start"] if start else []
+    before_text = []
+    special_tokens = []
+    if start_id is not None:
+        before_text.append("start")
+        special_tokens.append({"id": "start", "ids": [start_id], "tokens": [definition.id_to_token(start_id)]})
     definition.post_processor = TemplateProcessing(
-        single=[*first, "$A"],
-        pair=[*first, "$A", *first, "$B"],
-        special_tokens=[{"id": "start", "ids": [one], "tokens": [definition.id_to_token(one)]} for one in start],
+        single=[*before_text, "$A"],
+        pair=[*before_text, "$A", *before_text, "$B"],
+        special_tokens=special_tokens,
     )
     definition.save(str(folder / DEFINITION_FILE))
 
 
 def check_ids(tokenizer: Tokenizer, folder: Path, trusts_code: bool) -> str | None:
-    """See that `AutoTokenizer` gives the run's ids for a whole export. If it cannot be made to, return what does."""
+    """Make `AutoTokenizer` give the run's ids for a finished export. If that fails, say what to load instead."""
     if _gives_the_same_ids(tokenizer, folder, trusts_code):
         return None
     if not (folder / DEFINITION_FILE).is_file():
         return "the run's own data.tokenizer"
     # For some model types, such as qwen2, transformers 5 heeds the folder only if that names a class of its own.
     settings = read_json(folder / SETTINGS_FILE)
-    own_class = {"auto_map": {"AutoTokenizer": [None, f"{_MODULE}.TokenizerAsTrained"]}}
-    (folder / SETTINGS_FILE).write_text(json.dumps(settings | own_class, indent=2))
+    naming_a_class = {"auto_map": {"AutoTokenizer": [None, f"{_MODULE}.TokenizerAsTrained"]}}
+    (folder / SETTINGS_FILE).write_text(json.dumps(settings | naming_a_class, indent=2))
     if _gives_the_same_ids(tokenizer, folder, trusts_code=False):
         (folder / f"{_MODULE}.py").write_text(_MODULE_TEXT)  # which is run only with trust_remote_code
         return None
@@ -82,14 +86,15 @@ def check_ids(tokenizer: Tokenizer, folder: Path, trusts_code: bool) -> str | No
 
 
 def _gives_the_same_ids(tokenizer: Tokenizer, folder: Path, trusts_code: bool) -> bool:
+    """Say whether `AutoTokenizer` loads a folder with the run's vocabulary, and encodes sample texts alike."""
     from transformers import AutoTokenizer
 
     try:
-        theirs: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusts_code)
+        exported: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusts_code)
     except Exception as error:  # a class that rebuilds a foreign vocabulary can fail in any way
         log.debug("AutoTokenizer cannot load %s: %s", folder, error)
         return False
-    if max(theirs.get_vocab().values()) + 1 != tokenizer.vocab:
+    if max(exported.get_vocab().values()) + 1 != tokenizer.vocab:
         return False
-    their_ids = sample_ids(lambda text: theirs.encode(text, add_special_tokens=False))
-    return their_ids == sample_ids(lambda text: tokenizer.encode(text)[0])
+    exported_ids = sample_ids(lambda text: exported.encode(text, add_special_tokens=False))
+    return exported_ids == sample_ids(lambda text: tokenizer.encode(text)[0])

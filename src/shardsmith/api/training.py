@@ -1,8 +1,9 @@
-"""`train`."""
+"""Trains a config, for `train`: on our own ranks, or by starting another trainer's program."""
 
 import logging
 
 from shardsmith.api.configs import ConfigLike, config_to_run
+from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.validation import refuse_to_learn_something_else, with_shape
 from shardsmith.errors import InputError
 from shardsmith.launch.clusters import open_launcher
@@ -28,18 +29,29 @@ def train(
     on_step: StepCallback | None = None,
     trust_remote_code: bool = False,
 ) -> TrainResult:
-    """Trains, resuming from `run.dir` if it holds a checkpoint: the newest, or that of `step`.
+    """Train, resuming from `run.dir` if it holds a checkpoint: the newest, or that of `step`.
 
     `allow_changes` lets a resume change the data, seed, batch or schedule. `on_step` gets each line of metrics.
     A config for another trainer runs that trainer if it has a `backend.entrypoint`, and otherwise ours.
     """
     config = placed(config_to_run(config, trust_remote_code))
     if not trainer_of(config).is_ours and config.backend.entrypoint:
-        if step is not None:
-            raise InputError("--step is for Shardsmith's trainer. Another resumes by its own settings.")
-        with requeued_if_cut_short(config):
-            return TrainResult(train_external(config), {})
-    config = with_shape(config)
+        return _train_with_its_program(config, step)
+    return _train_on_our_ranks(with_shape(config), step, allow_changes, on_step)
+
+
+def _train_with_its_program(config: AnyConfig, step: int | None) -> TrainResult:
+    """Run the program that `backend.entrypoint` names, which keeps its own metrics and checkpoints."""
+    if step is not None:
+        raise InputError("--step is for Shardsmith's trainer. Another resumes by its own settings.")
+    with requeued_if_cut_short(config):
+        return TrainResult(config=train_external(config), metrics={})
+
+
+def _train_on_our_ranks(
+    config: Config, step: int | None, allow_changes: bool, on_step: StepCallback | None
+) -> TrainResult:
+    """Run Shardsmith's trainer. If torchrun or srun started this process as a rank, it joins the others."""
     refuse_to_learn_something_else(config)
     if not trainer_of(config).is_ours:
         log.info("No backend.entrypoint names the config's own trainer, so Shardsmith's runs it.")
@@ -48,12 +60,10 @@ def train(
     place = place_from_launcher()
     if not place and config.run.kill_switch_is_on:  # joined ranks decide together
         return result_of(config, "run.kill_switch", leads=True)
+
     with requeued_if_cut_short(config) as tell_stop, on_stop_signals(leave_at_once):
-        with (
-            JoinedLauncher(place, config.run.dir)
-            if place
-            else open_launcher(config.cluster, run=config.run) as launcher
-        ):
+        opening = JoinedLauncher(place, config.run.dir) if place else open_launcher(config.cluster, run=config.run)
+        with opening as launcher:
             result = train_with(launcher, config, step, allow_changes, on_step)
         tell_stop(result.stopped_by)
     return result

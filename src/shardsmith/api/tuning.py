@@ -1,4 +1,4 @@
-"""`tune`."""
+"""Searches for the fastest layout by measuring, for `tune`: with our trainer, another trainer, or rehearsals."""
 
 import logging
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from shardsmith.api.configs import ConfigLike, config_to_run
-from shardsmith.api.rehearsing import ours_alone, set_stage
+from shardsmith.api.rehearsing import prepare_rehearsal, rehearsable
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.stages import stages_of
 from shardsmith.config.validation import with_shape
@@ -44,36 +44,105 @@ def tune(
     on_progress: ProgressCallback | None = None,
     trust_remote_code: bool = False,
 ) -> TuneResult:
-    """Measures layouts, going on from the journal under `run.dir`/tune, and writes the results beside it.
+    """Measure layouts, going on from the journal under `run.dir`/tune, and write the results beside it.
 
-    With `rehearse`, each is rehearsed on one device instead. `on_progress` is called before each trial, with the rows
-    so far and a line about what is to run.
+    With `rehearse`, each layout is rehearsed on one device instead. `on_progress` is called before each trial, with
+    the rows so far and a line about what is to run.
     """
     config = config_to_run(config, trust_remote_code)
     config.run.obey_kill_switch()
     refuse_joining("tune")
     if rehearse:
-        config = ours_alone(config)
+        config = rehearsable(config)
         with Launcher() as launcher:
             return rehearse_layouts(launcher, config, on_progress)
     config = placed(config)
     with requeued_if_cut_short(config):
-        if (trainer := trainer_of(config)).is_ours:
-            with open_launcher(config.cluster, run=config.run) as launcher:
-                return tune_with(launcher, with_shape(config), on_progress)
-        trainer.check_can_start(config)
-        trainer.check_can_measure(config)
-        tell_of_import(config, None)
-        with _holding(config) as folder, open_launcher(config.cluster, [PROGRAM_RANK], config.run) as launcher:
-            config, device = (resolved := resolve(config, launcher)).config, resolved.device
-            with ExternalBackend(config, launcher) as backend:
-                subject = Subject(resolved, backend, datasheet_flops(config, device), trial_identity(config, device))
-                return search(subject, folder, on_progress)
+        if trainer_of(config).is_ours:
+            return _tune_on_our_ranks(config, on_progress)
+        return _tune_with_its_program(config, on_progress)
+
+
+def _tune_on_our_ranks(config: AnyConfig, on_progress: ProgressCallback | None) -> TuneResult:
+    """Search with trials that are forks of our own worker."""
+    with open_launcher(config.cluster, run=config.run) as launcher:
+        return tune_with(launcher, with_shape(config), on_progress)
+
+
+def _tune_with_its_program(config: AnyConfig, on_progress: ProgressCallback | None) -> TuneResult:
+    """Search with trials that each start another trainer's program, and read its log."""
+    trainer = trainer_of(config)
+    trainer.check_can_start(config)
+    trainer.check_can_measure(config)
+    tell_of_import(config, None)
+    with _held_tune_folder(config) as folder, open_launcher(config.cluster, [PROGRAM_RANK], config.run) as launcher:
+        resolved = resolve(config, launcher)
+        with ExternalBackend(resolved.config, launcher) as backend:
+            subject = Subject(
+                resolved=resolved,
+                backend=backend,
+                peak_flops=datasheet_flops(resolved.config, resolved.device),
+                identity=trial_identity(resolved.config, resolved.device),
+            )
+            return search(subject, folder, on_progress)
+
+
+def tune_with(launcher: Launcher, config: Config, on_progress: ProgressCallback | None = None) -> TuneResult:
+    """Search with our own trainer, on a launcher that is already open."""
+    tell_of_import(config, "Measured without")
+    with _held_tune_folder(config) as folder:
+        whole, config = _whole_and_tuned(filled_in(config), folder)
+        resolved = resolve(config, launcher)
+        pretrained = config.model.pretrained
+        if pretrained and Path(pretrained).is_dir() and not Saved.of(config):
+            resolved = as_stored(resolved, Path(pretrained), launcher)
+
+        config = resolved.config
+        sources = resolved.sources
+        job = Job(
+            config=config,
+            data=plain_order(sources, config),
+            peak_flops=peak_flops(config, resolved.device, launcher),
+        )
+        identity = trial_identity(config, resolved.device) | {
+            "the data's fingerprint": fingerprint(sources) if sources else "synthetic",
+            "PyTorch": version("torch"),
+        }
+        subject = Subject(
+            resolved=resolved,
+            backend=NativeBackend(job, launcher),
+            peak_flops=job.peak_flops,
+            identity=identity,
+            whole=whole,
+        )
+        return search(subject, folder, on_progress)
+
+
+def rehearse_layouts(launcher: Launcher, config: Config, on_progress: ProgressCallback | None = None) -> TuneResult:
+    """Search with trials that are rehearsals on one device, on a launcher that is already open."""
+    with _held_tune_folder(config) as folder:
+        whole, config = _whole_and_tuned(filled_in(config), folder.rehearsal)
+        resolved, backend = prepare_rehearsal(config, launcher)
+        local_config = resolved.config.updated(cluster={"device": resolved.device.kind})
+        identity = trial_identity(local_config, resolved.device, is_rehearsal=True)
+        hardware = resolved.predictor.setting.hardware
+        identity["the predicted links"] = f"{hardware.link_gb_per_second:g} GB/s and {hardware.network_gbps:g} Gbit/s"
+        subject = Subject(
+            resolved=resolved,
+            backend=backend,
+            peak_flops=None,
+            identity=identity,
+            is_rehearsal=True,
+            whole=whole,
+        )
+        return search(subject, folder, on_progress)
 
 
 @contextmanager
-def _holding(config: AnyConfig) -> Iterator[TuneFolder]:
-    with hold_folder((folder := RunFolder(Path(config.run.dir)).tune).root, "tuner"):
+def _held_tune_folder(config: AnyConfig) -> Iterator[TuneFolder]:
+    """Lock the folder of a config's search against other tuners, and yield it."""
+    folder = RunFolder(Path(config.run.dir)).tune
+    with hold_folder(folder.root, "tuner"):
         yield folder
 
 
@@ -88,28 +157,3 @@ def _whole_and_tuned(config: Config, folder: TuneFolder) -> tuple[Config, Config
             log.info("Going on with the search for the first stage. Remove %s to tune for the longest.", folder.root)
             return whole, stages_of(whole)[0].config
     return whole, stage_to_tune(whole).config
-
-
-def rehearse_layouts(launcher: Launcher, config: Config, on_progress: ProgressCallback | None = None) -> TuneResult:
-    with _holding(config) as folder:
-        whole, config = _whole_and_tuned(filled_in(config), folder.rehearsal)
-        resolved, backend = set_stage(config, launcher)
-        device, hardware = resolved.device, resolved.predictor.setting.hardware
-        identity = trial_identity(resolved.config.updated(cluster={"device": device.kind}), device, is_rehearsal=True)
-        identity["the predicted links"] = f"{hardware.link_gb_per_second:g} GB/s and {hardware.network_gbps:g} Gbit/s"
-        return search(Subject(resolved, backend, None, identity, is_rehearsal=True, whole=whole), folder, on_progress)
-
-
-def tune_with(launcher: Launcher, config: Config, on_progress: ProgressCallback | None = None) -> TuneResult:
-    tell_of_import(config, "Measured without")
-    with _holding(config) as folder:
-        whole, config = _whole_and_tuned(filled_in(config), folder)
-        resolved = resolve(config, launcher)
-        if config.model.pretrained and Path(config.model.pretrained).is_dir() and not Saved.of(config):
-            resolved = as_stored(resolved, Path(config.model.pretrained), launcher)
-        config, device, sources = resolved.config, resolved.device, resolved.sources
-        job = Job(config=config, data=plain_order(sources, config), peak_flops=peak_flops(config, device, launcher))
-        data = {"the data's fingerprint": fingerprint(sources) if sources else "synthetic", "PyTorch": version("torch")}
-        identity = trial_identity(config, device) | data
-        subject = Subject(resolved, NativeBackend(job, launcher), job.peak_flops, identity, whole=whole)
-        return search(subject, folder, on_progress)

@@ -1,4 +1,4 @@
-"""Arguments that several commands share."""
+"""Declares the arguments that several commands share."""
 
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,6 +16,7 @@ OptionalSources = Annotated[list[str] | None, _SOURCES]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value on stdout, and all else on stderr.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace a file that this command did not write.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the sbatch script, and submit nothing.")]
+CheckpointStep = Annotated[int | None, typer.Option(help="Default: the newest checkpoint.")]
 TokenizerName = Annotated[
     str | None,
     typer.Option(
@@ -35,15 +36,16 @@ TrustConfigCode = Annotated[
 
 
 class TakesCommand(TyperCommand):
-    """Keeps `--` among the sources, where it marks the start of the user's own launch line."""
+    """A command that keeps `--` among its sources, where it marks the start of the user's own launch line."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Double the first `--`, since the parser drops one."""
         if "--" in args:
             args.insert(args.index("--"), "--")
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: Any) -> Any:
-        """In front of a launch line, srun may have started us on every node. Then one task acts for all."""
+        """Run the command. If srun started it on every node, in front of a launch line, one task acts for all."""
         if "--" not in ctx.params["sources"]:
             return super().invoke(ctx)
         from shardsmith.launch.leading import one_task_leads
@@ -53,8 +55,11 @@ class TakesCommand(TyperCommand):
 
 
 def tokenizer_choice(name: str | None, merge_file: str | None, trust_remote_code: bool) -> "TokenizerChoice | None":
+    """Gather the options that choose a tokenizer. Return None if the user named none."""
     from shardsmith.data.tokenizers import TokenizerChoice
 
-    if name is None and merge_file:
+    if name is not None:
+        return TokenizerChoice(name=name, merge_file=merge_file, trust_remote_code=trust_remote_code)
+    if merge_file:
         raise typer.BadParameter("--merge-file goes with --tokenizer.")
-    return None if name is None else TokenizerChoice(name, merge_file, trust_remote_code)
+    return None

@@ -1,13 +1,16 @@
-"""`config show` and `config export`."""
+"""The commands `config show` and `config export`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from shardsmith.cli.arguments import Force, Json, Sources, TrustConfigCode
 from shardsmith.cli.output import Output
 from shardsmith.errors import InputError
+
+if TYPE_CHECKING:
+    from shardsmith.config.validation import Review
 
 
 def show(sources: Sources, trust_remote_code: TrustConfigCode = False, json: Json = False) -> None:
@@ -20,11 +23,17 @@ def show(sources: Sources, trust_remote_code: TrustConfigCode = False, json: Jso
     output = Output(json, prints_a_file=True)
     review = review_config(*sources, trust_remote_code=trust_remote_code)
     if not json:
-        notes = [f"# missing: {key}" for key in review.missing]
-        notes += [f"# not honoured: {item['key']}: {item['reason']}" for item in review.not_honoured]
-        notes += [f"# measured: {review.measured_step_seconds:.4g} s a step"] if review.measured_step_seconds else []
-        print("\n".join([to_yaml(review.config).rstrip(), *(" ".join(note.splitlines()) for note in notes)]))
+        print("\n".join([to_yaml(review.config).rstrip(), *_comments(review)]))
     output.result(asdict(review))
+
+
+def _comments(review: "Review") -> list[str]:
+    """Return the YAML comments that follow a config, each on one line: what it lacks, and what its import found."""
+    notes = [f"missing: {key}" for key in review.missing]
+    notes += [f"not honoured: {item['key']}: {item['reason']}" for item in review.not_honoured]
+    if review.measured_step_seconds:
+        notes.append(f"measured: {review.measured_step_seconds:.4g} s a step")
+    return ["# " + " ".join(note.splitlines()) for note in notes]
 
 
 def export(
@@ -42,7 +51,8 @@ def export(
     from shardsmith.trainers.exporting import export_config
 
     output = Output(json, prints_a_file=True)
-    files = export_config(load_config(*sources, trust_remote_code=trust_remote_code), to, write or Path("stdout"))
+    config = load_config(*sources, trust_remote_code=trust_remote_code)
+    files = export_config(config, to, write or Path("stdout"))
     if write:
         with writing("config export", files, force):
             for path, text in files.items():

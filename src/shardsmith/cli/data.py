@@ -1,4 +1,4 @@
-"""`data prepare` and `data inspect`."""
+"""The commands `data prepare` and `data inspect`."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,9 +9,7 @@ from shardsmith.cli.arguments import Force, Json, MergeFile, TokenizerName, Trus
 from shardsmith.cli.output import Output
 from shardsmith.errors import InputError
 
-
-def _counts(found: dict[str, Any]) -> str:
-    return "{documents:,} documents, {sequences:,} sequences, {tokens:,} tokens of {dtype}".format(**found)
+_DEFAULT_DOCUMENTS = 3  # how many of a dataset's documents are shown
 
 
 def prepare(
@@ -38,13 +36,22 @@ def prepare(
     from shardsmith.report.progress import reading_progress
 
     output = Output(json)
-    options = {"tokenizer": tokenizer, "merge_file": merge_file, "trust_remote_code": trust_remote_code or None}
-    settings = data.data_settings(inputs, options | {"text_key": text_key, "eod_id": eod_id, "bos": bos})
+    options = {
+        "tokenizer": tokenizer,
+        "merge_file": merge_file,
+        "trust_remote_code": trust_remote_code or None,  # without the flag, a config decides
+        "text_key": text_key,
+        "eod_id": eod_id,
+        "bos": bos,
+    }
+    settings = data.data_settings(inputs, options)
     output.say(f"Tokenizing with {settings.tokenizer}")
-    with reading_progress(output.console) as show:
-        made = data.prepare(settings, prefix, append_eod, workers, show, force)
-    output.say(f"Wrote {made['prefix']}.bin and .idx in {made['seconds']:,.1f} s: {_counts(made)}")
-    output.result(made)
+    with reading_progress(output.console) as show_progress:
+        dataset = data.prepare(
+            settings, prefix, append_eod=append_eod, workers=workers, on_progress=show_progress, force=force
+        )
+    output.say(f"Wrote {dataset['prefix']}.bin and .idx in {dataset['seconds']:,.1f} s: {_describe_counts(dataset)}")
+    output.result(dataset)
 
 
 def inspect(
@@ -60,21 +67,45 @@ def inspect(
     """Show a dataset's counts and some documents, or the samples of one step."""
     from shardsmith.api import data
 
-    output, choice = Output(json), tokenizer_choice(tokenizer, merge_file, trust_remote_code)
-    is_folder = Path(sources[0]).is_dir() and not Path(f"{sources[0]}.idx").is_file()
+    output = Output(json)
+    choice = tokenizer_choice(tokenizer, merge_file, trust_remote_code)
     if step is not None:
-        found = data.inspect_step(sources, step, choice, samples, max_tokens, trust_remote_code)
-        output.say(f"Step {step} has {found['batch']} samples.")
-    elif len(sources) > 1 or is_folder or sources[0].endswith((".yaml", ".yml")):
-        raise InputError("Give one dataset's prefix, or add --step N to look into a run or a config.")
+        result = data.inspect_step(sources, step, choice, samples, max_tokens, trust_remote_code)
+        output.say(f"Step {step} has {result['batch']} samples.")
     else:
-        found = data.inspect_dataset(Path(sources[0]), choice, 3 if samples is None else samples, max_tokens)
-        output.say(_counts(found))
-    for one in [] if json else found["samples"]:
-        place = "sample {sample:,}: {source} at token {position:,}" if step else "document {document:,}"
-        is_cut = len(one["ids"]) < one["tokens"]
-        output.say(f"\n{place.format(**one)}, {one['tokens']:,} tokens")
-        output.say(repr(one["ids"] if one["text"] is None else one["text"]) + " ..." * is_cut)  # escapes control codes
-    if any(one["text"] is None for one in found["samples"]):
+        count = _DEFAULT_DOCUMENTS if samples is None else samples
+        result = data.inspect_dataset(_only_prefix(sources), choice, count, max_tokens)
+        output.say(_describe_counts(result))
+    if not json:
+        for excerpt in result["samples"]:
+            _show_excerpt(excerpt, output)
+    if any(excerpt["text"] is None for excerpt in result["samples"]):
         output.say("\nPass the --tokenizer that made this data to see it as text.")
-    output.result(found)
+    output.result(result)
+
+
+def _only_prefix(sources: list[str]) -> Path:
+    """Return the one dataset that the arguments name. Refuse a run's folder or a config, which need `--step`."""
+    first = sources[0]
+    is_folder = Path(first).is_dir() and not Path(f"{first}.idx").is_file()
+    if len(sources) > 1 or is_folder or first.endswith((".yaml", ".yml")):
+        raise InputError("Give one dataset's prefix, or add --step N to look into a run or a config.")
+    return Path(first)
+
+
+def _describe_counts(dataset: dict[str, Any]) -> str:
+    return "{documents:,} documents, {sequences:,} sequences, {tokens:,} tokens of {dtype}".format(**dataset)
+
+
+def _show_excerpt(excerpt: dict[str, Any], output: Output) -> None:
+    """Print where a sample or a document is, and its start as text, or else as ids."""
+    if "sample" in excerpt:
+        place = f"sample {excerpt['sample']:,}: {excerpt['source']} at token {excerpt['position']:,}"
+    else:
+        place = f"document {excerpt['document']:,}"
+    output.say(f"\n{place}, {excerpt['tokens']:,} tokens")
+    content = excerpt["ids"] if excerpt["text"] is None else excerpt["text"]
+    line = repr(content)  # which escapes control codes
+    if len(excerpt["ids"]) < excerpt["tokens"]:
+        line += " ..."
+    output.say(line)

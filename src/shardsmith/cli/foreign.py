@@ -1,20 +1,25 @@
-"""Commands that take the words of another tool's."""
+"""The commands `run` and `deepspeed`, which take the command lines of FlagScale and of DeepSpeed's autotuner."""
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from shardsmith.cli.arguments import Json
 from shardsmith.cli.output import Output
-from shardsmith.cli.running import queue, show_training, show_tuning
+from shardsmith.cli.running import queue_if_needed, show_training, show_tuning
 from shardsmith.errors import InputError
+
+if TYPE_CHECKING:
+    from shardsmith.config.settings import AnyConfig
 
 _ACTIONS = ("auto_tune", "run", "test", "dryrun")
 
 
 class Autotuning(StrEnum):
+    """The values of DeepSpeed's `--autotuning`."""
+
     tune = "tune"
     run = "run"
 
@@ -29,33 +34,48 @@ def run(
 ) -> None:
     """FlagScale's command line."""
     from shardsmith.api.configs import load_config
-    from shardsmith.supervisor.external import write_script
     from shardsmith.trainers.flagscale.dialect import FLAGSCALE_TREE
     from shardsmith.trainers.registry import dialect_of
 
-    output, name = Output(json), config_name if config_name.endswith((".yaml", ".yml")) else f"{config_name}.yaml"
-    config = load_config(config_path / name, *overrides or [])
-    if (imported := config._imported) is None or dialect_of(config) is not FLAGSCALE_TREE:
-        raise InputError(f"{config_path / name} is not FlagScale's. Use `shardsmith tune` or `shardsmith train`.")
+    output = Output(json)
+    overrides = overrides or []
+    file_name = config_name if config_name.endswith((".yaml", ".yml")) else f"{config_name}.yaml"
+    entry_file = config_path / file_name
+    config = load_config(entry_file, *overrides)
+    imported = config._imported
+    if imported is None or dialect_of(config) is not FLAGSCALE_TREE:
+        raise InputError(f"{entry_file} is not FlagScale's. Use `shardsmith tune` or `shardsmith train`.")
     if imported.action not in _ACTIONS:
         raise InputError(f"action={imported.action} is not one that Shardsmith has. Use {', '.join(_ACTIONS)}.")
-    words = [f"--config-path={config_path}", f"--config-name={config_name}", *(overrides or [])]
-    if queue(
-        config, output, ["run"], words, dry_run=imported.action == "dryrun" and config.cluster.launcher == "slurm"
-    ):
+
+    arguments = [f"--config-path={config_path}", f"--config-name={config_name}", *overrides]
+    prints_sbatch_script = imported.action == "dryrun" and config.cluster.launcher == "slurm"
+    if queue_if_needed(config, output, ["run"], arguments, dry_run=prints_sbatch_script):
         return
     if imported.action == "auto_tune":
-        is_synthetic = config.value("data.synthetic")
-        if is_synthetic and imported.runs_best:
-            output.say("The data is synthetic, so run_best is off.")
-        output.result(show_tuning(config, output, then_train=imported.runs_best and not is_synthetic))
-        output.say(f"history.csv and the tasks' logs are in {config.run.dir}/auto_tuner")
+        _auto_tune(config, output, runs_best=imported.runs_best)
     elif imported.action == "dryrun":
-        script = write_script(config)
-        output.say(f"{script.read_text()}\nNothing was run. The script is {script}")
-        output.result({"script": str(script)})
+        _show_script(config, output)
     else:
         output.result(show_training(config, output))
+
+
+def _auto_tune(config: "AnyConfig", output: Output, runs_best: bool) -> None:
+    """Carry out FlagScale's `action=auto_tune`. With `runs_best` the winner then trains, if the data is real."""
+    is_synthetic = config.value("data.synthetic")
+    if is_synthetic and runs_best:
+        output.say("The data is synthetic, so run_best is off.")
+    output.result(show_tuning(config, output, then_train=runs_best and not is_synthetic))
+    output.say(f"history.csv and the tasks' logs are in {config.run.dir}/auto_tuner")
+
+
+def _show_script(config: "AnyConfig", output: Output) -> None:
+    """Carry out FlagScale's `action=dryrun`: write and print the script that would start the job."""
+    from shardsmith.supervisor.external import write_script
+
+    script = write_script(config)
+    output.say(f"{script.read_text()}\nNothing was run. The script is {script}")
+    output.result({"script": str(script)})
 
 
 def deepspeed(
@@ -71,25 +91,39 @@ def deepspeed(
     json: Json = False,
 ) -> None:
     """Stands in for `deepspeed --autotuning tune|run`."""
-    from shardsmith.api.configs import load_config
-    from shardsmith.config.native import escaped
     from shardsmith.resolve.devices import find_device
     from shardsmith.trainers.common.flags import deepspeed_flag
 
     output = Output(json)
+    overrides = overrides or []
     if not deepspeed_flag(args):
         raise InputError("The script's arguments should name its JSON, with --deepspeed_config FILE.")
-    sizes = {"nodes": nodes, "devices_per_node": per_node or (None if hostfile else find_device("auto").number)}
-    cluster = {key: value for key, value in (sizes | {"hostfile": hostfile}).items() if value}
-    given: dict[str, Any] = {"backend": {"kind": "deepspeed", "entrypoint": script, "args": args}, "cluster": cluster}
-    config = load_config(escaped(given), *overrides or [])
-    assert config._imported
-    config._imported.results_dir = config._imported.results_dir or "autotuning_results"
-    if "run.dir" not in config._origins:
-        config = config.updated(run={"dir": config._imported.results_dir})
+    cluster = {"nodes": nodes, "devices_per_node": per_node, "hostfile": hostfile}
+    if not per_node and not hostfile:
+        cluster["devices_per_node"] = find_device("auto").number
+    config = _deepspeed_config(script, args, cluster, overrides)
+
+    # A Slurm job would run this same command.
     options = {"autotuning": autotuning.value, "num_gpus": per_node, "num_nodes": nodes, "hostfile": hostfile}
-    words = [f"--{name}={value}" for name, value in options.items() if value] + [
-        f"--set={one}" for one in overrides or []
-    ]
-    if not queue(config, output, ["deepspeed"], [*words, script, *args]):
+    flags = [f"--{name}={value}" for name, value in options.items() if value]
+    flags += [f"--set={override}" for override in overrides]
+    if not queue_if_needed(config, output, ["deepspeed"], [*flags, script, *args]):
         output.result(show_tuning(config, output, then_train=autotuning == Autotuning.run))
+
+
+def _deepspeed_config(script: str, args: list[str], cluster: dict[str, Any], overrides: list[str]) -> "AnyConfig":
+    """Build the config of a DeepSpeed script. Unless it sets `run.dir`, it runs where DeepSpeed puts its results."""
+    from shardsmith.api.configs import load_config
+    from shardsmith.config.native import escaped
+
+    values = {
+        "backend": {"kind": "deepspeed", "entrypoint": script, "args": args},
+        "cluster": {key: value for key, value in cluster.items() if value},
+    }
+    config = load_config(escaped(values), *overrides)
+    imported = config._imported
+    assert imported
+    imported.results_dir = imported.results_dir or "autotuning_results"
+    if "run.dir" in config._origins:
+        return config
+    return config.updated(run={"dir": imported.results_dir})

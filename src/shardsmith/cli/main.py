@@ -1,17 +1,21 @@
-"""The commands. Each imports what it needs when it runs, so that `--help` is instant."""
+"""Puts the commands together as one program, and turns errors and signals into its exit status."""
 
 import errno
 import io
 import signal
 import sys
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
-from shardsmith.cli import configs, data, foreign, planning, running, runs, starting
+from shardsmith.cli import calibrating, configs, data, foreign, planning, running, runs, starting
 from shardsmith.cli.arguments import TakesCommand
 from shardsmith.errors import InputError, RunError, StoppedError, describe_os_error
 from shardsmith.signals import STOP_SIGNALS
+
+_FAILURE_STATUS = 1
+_BAD_INPUT_STATUS = 2
+_SIGNAL_STATUS_BASE = 128  # as in a shell, the signal's number is added
 
 app = typer.Typer(
     help="Pretrains language models, and finds the fastest way to spread one over the devices at hand.",
@@ -28,11 +32,21 @@ app.add_typer(config_app, name="config")
 data_app = typer.Typer(help="Tokenize text, or look into a dataset.", no_args_is_help=True, rich_markup_mode=None)
 app.add_typer(data_app, name="data")
 
-for command in (
-    *(starting.init, planning.plan, running.tune, running.train, running.rehearse, runs.status, runs.stop),
-    *(runs.export, runs.generate, runs.compare, planning.calibrate, planning.predict, starting.examples, foreign.run),
-):
-    app.command(cls=TakesCommand if command in (planning.plan, running.tune, running.train) else None)(command)
+# `--help` lists the commands in this order.
+app.command()(starting.init)
+app.command(cls=TakesCommand)(planning.plan)
+app.command(cls=TakesCommand)(running.tune)
+app.command(cls=TakesCommand)(running.train)
+app.command()(running.rehearse)
+app.command()(runs.status)
+app.command()(runs.stop)
+app.command()(runs.export)
+app.command()(runs.generate)
+app.command()(runs.compare)
+app.command()(calibrating.calibrate)
+app.command()(calibrating.predict)
+app.command()(starting.examples)
+app.command()(foreign.run)
 app.command("eval")(runs.evaluate)
 app.command(context_settings={"allow_interspersed_args": False})(foreign.deepspeed)
 config_app.command(cls=TakesCommand)(configs.show)
@@ -42,6 +56,7 @@ data_app.command()(data.inspect)
 
 
 def _show_version(is_wanted: bool) -> None:
+    """Print the versions and exit, if `--version` was passed."""
     if is_wanted:
         from importlib.metadata import version
 
@@ -53,11 +68,11 @@ def _show_version(is_wanted: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    pass
+    """Declare the options that come before any command."""
 
 
 class _UntilItCloses(io.FileIO):
-    """Standard output or error. When its reader or its terminal has gone, the work goes on unseen."""
+    """Standard output or error that drops its text once its reader or terminal has gone, so the work goes on."""
 
     def write(self, content: Any) -> int:
         try:
@@ -68,22 +83,37 @@ class _UntilItCloses(io.FileIO):
             return len(content)
 
 
-def _lasting(stream: Any) -> Any:
+def _tolerant(stream: Any) -> Any:
+    """Wrap a standard stream so that neither a closed pipe nor a letter that its encoding lacks is an error."""
     if not isinstance(stream, io.TextIOWrapper):
         return stream
-    raw = io.BufferedWriter(_UntilItCloses(stream.fileno(), "w", closefd=False))
-    # A terminal's encoding may lack the data's letters.
-    return io.TextIOWrapper(raw, stream.encoding, "backslashreplace", line_buffering=True)
+    buffer = io.BufferedWriter(_UntilItCloses(stream.fileno(), "w", closefd=False))
+    return io.TextIOWrapper(buffer, encoding=stream.encoding, errors="backslashreplace", line_buffering=True)
+
+
+def _exit_on_signal(number: int, _frame: object) -> NoReturn:
+    """Exit by an exception, which unwinds the stack and so ends the ranks."""
+    sys.exit(_SIGNAL_STATUS_BASE + number)
+
+
+def _fail(message: object, status: int) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(status)
 
 
 def main() -> None:
+    """Run the command line. An expected error is printed as a message, without a traceback."""
     for number in set(STOP_SIGNALS) - {signal.SIGUSR1}:
-        signal.signal(number, lambda got, _: sys.exit(128 + got))  # unwinds, and so ends the ranks
-    sys.stdout, sys.stderr = _lasting(sys.stdout), _lasting(sys.stderr)
+        signal.signal(number, _exit_on_signal)
+    sys.stdout = _tolerant(sys.stdout)
+    sys.stderr = _tolerant(sys.stderr)
     try:
         app(prog_name="shardsmith")
     except StoppedError as stop:
         print(stop, file=sys.stderr)
-    except (InputError, RunError, OSError) as error:
-        print(f"error: {describe_os_error(error) if isinstance(error, OSError) else error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+    except InputError as error:
+        _fail(error, _BAD_INPUT_STATUS)
+    except RunError as error:
+        _fail(error, _FAILURE_STATUS)
+    except OSError as error:
+        _fail(describe_os_error(error), _FAILURE_STATUS)

@@ -1,4 +1,4 @@
-"""`train`, `tune` and `rehearse`."""
+"""The commands `train`, `tune` and `rehearse`, and what other commands share with them."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,17 +13,25 @@ if TYPE_CHECKING:
     from shardsmith.config.settings import AnyConfig
     from shardsmith.supervisor.queueing import Submission
 
+_FIT_IN_WORDS = {"safe": "fits", "narrow": "barely fits", "no": "does not fit"}
 
-def show_submission(submission: "Submission", output: Output) -> dict[str, Any]:
+
+def show_submission(submission: "Submission", output: Output) -> None:
+    """Report a submitted Slurm job, or print the script of a dry run."""
     if submission.job_id:
         output.say(f"Submitted Slurm job {submission.job_id}. Its output goes to {submission.log}")
     else:
         output.say(submission.script.rstrip())
-    return vars(submission)
+    output.result(vars(submission))
 
 
-def queue(config: "AnyConfig", output: Output, words: list[str], sources: list[str], dry_run: bool = False) -> bool:
-    """Submits the command, if it has to wait for an allocation. `words` are its name and flags."""
+def queue_if_needed(
+    config: "AnyConfig", output: Output, command: list[str], sources: list[str], dry_run: bool = False
+) -> bool:
+    """Submit a command to Slurm if it has to wait for an allocation, and say whether nothing is left to do.
+
+    `command` is its name and its flags. A dry run prints the script instead of submitting it.
+    """
     from shardsmith.launch.clusters import must_queue
     from shardsmith.supervisor.queueing import submit
 
@@ -31,22 +39,25 @@ def queue(config: "AnyConfig", output: Output, words: list[str], sources: list[s
         raise config.blame("cluster.launcher", "has no script for --dry-run to print. Pass cluster.launcher=slurm.")
     if not dry_run and not must_queue(config.cluster):
         return False
-    is_foreign = config._imported and config._imported.dialect  # its files say more than a copy of the config would
-    output.result(
-        show_submission(submit(config, *words, sources=sources if is_foreign else None, dry_run=dry_run), output)
-    )
+    # Another trainer's files say more than a copy of the config would, so the job reads them again.
+    is_foreign = config._imported and config._imported.dialect
+    submission = submit(config, *command, sources=sources if is_foreign else None, dry_run=dry_run)
+    show_submission(submission, output)
     return True
 
 
-def show_training(config: "AnyConfig", output: Output, **options: Any) -> dict[str, Any]:
+def show_training(
+    config: "AnyConfig", output: Output, step: int | None = None, allow_changes: bool = False
+) -> dict[str, Any]:
+    """Train with a progress bar, and return the summary that `--json` prints."""
     from shardsmith.api.training import train
     from shardsmith.report.progress import training_progress
     from shardsmith.resolve.saved import filled_in
 
-    steps = filled_in(config, options.get("step")).train.steps
-    with training_progress(output.console, steps) as show:
+    steps = filled_in(config, step).train.steps
+    with training_progress(output.console, steps) as show_progress:
         try:
-            result = train(config, on_step=show, **options)
+            result = train(config, step=step, allow_changes=allow_changes, on_step=show_progress)
         except KeyboardInterrupt:
             output.say("Interrupted. The same command goes on from the last checkpoint, if there is one.")
             raise
@@ -57,6 +68,7 @@ def show_training(config: "AnyConfig", output: Output, **options: Any) -> dict[s
 
 
 def show_tuning(config: "AnyConfig", output: Output, then_train: bool, rehearses: bool = False) -> dict[str, Any]:
+    """Tune with a live table, train with the winner if asked, and return the summary that `--json` prints."""
     from shardsmith.api.tuning import tune
     from shardsmith.config.validation import refuse_to_learn_something_else
     from shardsmith.report.progress import tuning_progress
@@ -69,16 +81,19 @@ def show_tuning(config: "AnyConfig", output: Output, then_train: bool, rehearses
         refuse_to_learn_something_else(config)  # now, and not after the search
         with owning_its_start_early(config):
             check_can_resume(config)
-    with tuning_progress(output.console) as show:
+    with tuning_progress(output.console) as show_progress:
         try:
-            result = tune(config, rehearse=rehearses, on_progress=show)
+            result = tune(config, rehearse=rehearses, on_progress=show_progress)
         except KeyboardInterrupt:
             output.say("Interrupted. The same command goes on, and repeats no finished trial.")
             raise
-    output.table("Rehearsed:" if rehearses else "Measured:", trial_table(result.trials, output.console.width))
+    title = "Rehearsed:" if rehearses else "Measured:"
+    output.table(title, trial_table(result.trials, output.console.width))
     output.say("\n".join(["", *result.verdict, f"best.yaml, results.csv and report.html are in {result.folder}"]))
-    summary = {"best": result.best.layout.model_dump(), "trials": result.trials}
-    return summary | {"train": show_training(result.best, output)} if then_train else summary
+    summary: dict[str, Any] = {"best": result.best.layout.model_dump(), "trials": result.trials}
+    if then_train:
+        summary["train"] = show_training(result.best, output)
+    return summary
 
 
 def train(
@@ -94,9 +109,14 @@ def train(
     """Train, resuming from run.dir if it holds a checkpoint."""
     from shardsmith.api.configs import load_to_run
 
-    output, config = Output(json), load_to_run(*sources, trust_remote_code=trust_remote_code)
-    flags = [*[f"--step={step}"] * (step is not None), *["--allow-changes"] * allow_changes]
-    if not queue(config, output, ["train", *flags], sources, dry_run):
+    output = Output(json)
+    config = load_to_run(*sources, trust_remote_code=trust_remote_code)
+    command = ["train"]
+    if step is not None:
+        command.append(f"--step={step}")
+    if allow_changes:
+        command.append("--allow-changes")
+    if not queue_if_needed(config, output, command, sources, dry_run):
         output.result(show_training(config, output, step=step, allow_changes=allow_changes))
 
 
@@ -111,10 +131,12 @@ def tune(
     """Measure layouts, and write the results under run.dir/tune. Goes on from where it was stopped."""
     from shardsmith.api.configs import load_to_run
 
-    output, config = Output(json), load_to_run(*sources, trust_remote_code=trust_remote_code)
+    output = Output(json)
+    config = load_to_run(*sources, trust_remote_code=trust_remote_code)
     if rehearses and (then_train or dry_run):
         raise InputError("--rehearse runs here, on one device. Use --train or --dry-run in a later command.")
-    if rehearses or not queue(config, output, ["tune", *["--train"] * then_train], sources, dry_run):
+    command = ["tune", "--train"] if then_train else ["tune"]
+    if rehearses or not queue_if_needed(config, output, command, sources, dry_run):
         output.result(show_tuning(config, output, then_train, rehearses))
 
 
@@ -128,13 +150,13 @@ def rehearse(sources: Sources, trust_remote_code: TrustParentCode = False, json:
     from shardsmith.report.tables import stage_table
 
     output = Output(json)
-    found = rehearsing.rehearse(load_to_run(*sources, trust_remote_code=trust_remote_code))
-    output.table(f"Measured on one {found['rehearsed_on']}:", stage_table(found["stages"]))
-    fits = {"safe": "fits", "narrow": "barely fits", "no": "does not fit"}[found["fit"]]
+    result = rehearsing.rehearse(load_to_run(*sources, trust_remote_code=trust_remote_code))
+    output.table(f"Measured on one {result['rehearsed_on']}:", stage_table(result["stages"]))
+    fits = _FIT_IN_WORDS[result["fit"]]
     output.say(
         "\nMeasured: a peak of {peak_gib:.3g} GiB, which {fits} in {room_gib:.3g},"
         " and {compute_seconds:.3g} s of computing."
         "\nPredicted: {predicted_communication_seconds:.3g} s of communication and {predicted_idle_seconds:.3g} s idle,"
-        " which makes {predicted_step_seconds:.3g} s a step.".format(**found, fits=fits)
+        " which makes {predicted_step_seconds:.3g} s a step.".format(**result, fits=fits)
     )
-    output.result(found)
+    output.result(result)

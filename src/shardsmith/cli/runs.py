@@ -1,4 +1,4 @@
-"""`status`, `stop`, `export`, `eval`, `generate` and `compare`, which take the folders of runs."""
+"""The commands `status`, `stop`, `export`, `eval`, `generate` and `compare`, which take the folders of runs."""
 
 from datetime import timedelta
 from enum import StrEnum
@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from shardsmith.cli.arguments import (
+    CheckpointStep,
     Force,
     Json,
     MergeFile,
@@ -18,38 +19,59 @@ from shardsmith.cli.arguments import (
 )
 from shardsmith.cli.output import Output
 
+_STATUS_FIGURES = {"loss": "loss {:.4f}", "tokens_per_second": "{:,.0f} tokens/s", "mfu": "MFU {:.0%}"}
+_COMPARE_PREFIX = Path("compare")
+
 
 class Precision(StrEnum):
+    """The types in which an export can store weights."""
+
     fp32 = "fp32"
     bf16 = "bf16"
     fp16 = "fp16"
 
 
 class Axis(StrEnum):
+    """What `compare` can draw curves against."""
+
     step = "step"
     tokens = "tokens"
 
 
-def _show(found: dict[str, Any], output: Output) -> None:
-    state = "stopping" if found["stopping"] else found["state"]
-    detail = f"process {found['pid']} on {found['host']}" if found["alive"] and found["pid"] else found["reason"]
+def _show_status(run_status: dict[str, Any], output: Output) -> None:
+    """Print a run's state, its progress, its newest checkpoint and the time that it has left."""
+    state = "stopping" if run_status["stopping"] else run_status["state"]
+    if run_status["alive"] and run_status["pid"]:
+        detail = f"process {run_status['pid']} on {run_status['host']}"
+    else:
+        detail = run_status["reason"]
     output.say(f"{state} ({detail})" if detail else state)
-    parts = [f"step {found['step']:,} of {found['steps']:,} ({found['step'] / found['steps']:.0%})"]
-    if found["seconds_since_step"] is not None:
-        parts[0] += f", {timedelta(seconds=max(0, round(found['seconds_since_step'])))} ago"
-    figures = {"loss": "loss {:.4f}", "tokens_per_second": "{:,.0f} tokens/s", "mfu": "MFU {:.0%}"}
-    output.say("  ".join(parts + [form.format(found[key]) for key, form in figures.items() if found[key] is not None]))
-    output.say(f"newest checkpoint: {found['checkpoint'] or 'none'}")
-    if found["seconds_left"]:
-        output.say(f"about {timedelta(seconds=round(found['seconds_left']))} of training left")
-    output.result(found)
+    output.say(_describe_progress(run_status))
+    output.say(f"newest checkpoint: {run_status['checkpoint'] or 'none'}")
+    if run_status["seconds_left"]:
+        output.say(f"about {timedelta(seconds=round(run_status['seconds_left']))} of training left")
+    output.result(run_status)
+
+
+def _describe_progress(run_status: dict[str, Any]) -> str:
+    """Word a run's last step in one line, with its age and the figures that it has."""
+    step = run_status["step"]
+    steps = run_status["steps"]
+    line = f"step {step:,} of {steps:,} ({step / steps:.0%})"
+    if run_status["seconds_since_step"] is not None:
+        age = timedelta(seconds=max(0, round(run_status["seconds_since_step"])))
+        line += f", {age} ago"
+    for key, template in _STATUS_FIGURES.items():
+        if run_status[key] is not None:
+            line += "  " + template.format(run_status[key])
+    return line
 
 
 def status(run_dir: Path, json: Json = False) -> None:
     """Show where a run stands, and whether it is alive."""
     from shardsmith.api import runs
 
-    _show(runs.status(run_dir), Output(json))
+    _show_status(runs.status(run_dir), Output(json))
 
 
 def stop(
@@ -61,13 +83,13 @@ def stop(
     from shardsmith.api import runs
 
     output = Output(json)
-    _show(runs.stop(run_dir, wait), output)
+    _show_status(runs.stop(run_dir, wait), output)
 
 
 def export(
     run_dir: Path,
     out_dir: Path,
-    step: Annotated[int | None, typer.Option(help="Default: the newest checkpoint.")] = None,
+    step: CheckpointStep = None,
     precision: Annotated[Precision, typer.Option(help="Of the stored weights.")] = Precision.fp32,
     tokenizer: TokenizerName = None,
     merge_file: MergeFile = None,
@@ -78,16 +100,12 @@ def export(
     from shardsmith.api import model_export
 
     output = Output(json)
-    made = model_export.export(
-        run_dir,
-        out_dir,
-        step,
-        precision.value,
-        tokenizer_choice(tokenizer, merge_file, trust_remote_code),
-        trust_remote_code,
+    choice = tokenizer_choice(tokenizer, merge_file, trust_remote_code)
+    result = model_export.export(
+        run_dir, out_dir, step, precision=precision.value, tokenizer=choice, trust_remote_code=trust_remote_code
     )
-    output.say(f"Wrote step {made['step']} as a {made['architecture']} to {made['folder']}")
-    output.result(made)
+    output.say(f"Wrote step {result['step']} as a {result['architecture']} to {result['folder']}")
+    output.result(result)
 
 
 def evaluate(
@@ -95,7 +113,7 @@ def evaluate(
     sources: Annotated[
         list[str] | None, typer.Argument(metavar="[FILE | key=value]...", help="Default: the run's validation data.")
     ] = None,
-    step: Annotated[int | None, typer.Option(help="Default: the newest checkpoint.")] = None,
+    step: CheckpointStep = None,
     trust_remote_code: TrustConfigCode = False,
     json: Json = False,
 ) -> None:
@@ -104,22 +122,23 @@ def evaluate(
     from shardsmith.config.native import as_override
     from shardsmith.report.tables import loss_table
 
-    output, overrides = Output(json), [word for word in sources or [] if as_override(word)]
-    found = evaluating.evaluate(
-        run_dir,
-        step,
-        [word for word in sources or [] if word not in overrides],
-        overrides,
-        trust_remote_code=trust_remote_code,
-    )
-    output.table(f"Step {found['step']:,}:", loss_table(found))
-    output.result(found)
+    output = Output(json)
+    files = []
+    overrides = []
+    for argument in sources or []:
+        if as_override(argument):
+            overrides.append(argument)
+        else:
+            files.append(argument)
+    result = evaluating.evaluate(run_dir, step, files, overrides, trust_remote_code=trust_remote_code)
+    output.table(f"Step {result['step']:,}:", loss_table(dict(result)))
+    output.result(result)
 
 
 def generate(
     run_dir: Path,
     prompt: str,
-    step: Annotated[int | None, typer.Option(help="Default: the newest checkpoint.")] = None,
+    step: CheckpointStep = None,
     max_tokens: Annotated[int, typer.Option(min=1, max=2**20, help="It also ends where a document does.")] = 100,
     temperature: Annotated[float, typer.Option(min=0, max=100, help="0 takes the likeliest token.")] = 0.8,
     top_p: Annotated[float, typer.Option(min=0, max=1, help="Of the probability, the share to draw from.")] = 0.95,
@@ -130,14 +149,34 @@ def generate(
     json: Json = False,
 ) -> None:
     """Sample a continuation from a checkpoint."""
-    from shardsmith.api import evaluating
+    from shardsmith.api import generating
 
-    output, choice = Output(json), tokenizer_choice(tokenizer, merge_file, trust_remote_code)
-    sampling = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
-    found = evaluating.generate(run_dir, prompt, step, choice=choice, trust_remote_code=trust_remote_code, **sampling)
-    text = prompt + found["continuation"]  # in which no control code may reach the terminal
-    output.say("".join(one if one.isprintable() or one in "\n\t" else repr(one)[1:-1] for one in text))
-    output.result(found)
+    output = Output(json)
+    choice = tokenizer_choice(tokenizer, merge_file, trust_remote_code)
+    result = generating.generate(
+        run_dir,
+        prompt,
+        step,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        seed=seed,
+        choice=choice,
+        trust_remote_code=trust_remote_code,
+    )
+    output.say(_printable(prompt + result["continuation"]))
+    output.result(result)
+
+
+def _printable(text: str) -> str:
+    """Escape the control codes in a model's text, which must not reach the terminal. Newlines and tabs stay."""
+    pieces = []
+    for character in text:
+        if character.isprintable() or character in "\n\t":
+            pieces.append(character)
+        else:
+            pieces.append(repr(character)[1:-1])  # without the quotes
+    return "".join(pieces)
 
 
 def compare(
@@ -149,9 +188,9 @@ def compare(
     ] = "loss",
     against: Annotated[Axis, typer.Option(help="What the curves are drawn and matched by.")] = Axis.step,
     tolerance: Annotated[float, typer.Option(min=0, help="Relative to the reference's value.")] = 0.01,
-    prefix: Annotated[Path, typer.Option("--output", "-o", help="Writes this with .csv and .html added.")] = Path(
-        "compare"
-    ),
+    prefix: Annotated[
+        Path, typer.Option("--output", "-o", help="Writes this with .csv and .html added.")
+    ] = _COMPARE_PREFIX,
     check: Annotated[bool, typer.Option("--check", help="Exit with status 1 if they part.")] = False,
     force: Force = False,
     json: Json = False,
@@ -160,8 +199,8 @@ def compare(
     from shardsmith.report import comparing
 
     output = Output(json)
-    found = comparing.compare(run_dirs, metric, tolerance, prefix, force, against.value)
-    output.say("\n".join([*found["verdict"], f"Wrote {found['csv']} and {found['page']}"]))
-    output.result(found)
-    if check and not found["agree"]:
+    result = comparing.compare(run_dirs, metric, tolerance, prefix, force, against.value)
+    output.say("\n".join([*result["verdict"], f"Wrote {result['csv']} and {result['page']}"]))
+    output.result(result)
+    if check and not result["agree"]:
         raise typer.Exit(1)

@@ -1,0 +1,107 @@
+"""Samples text from a checkpoint, for `generate`."""
+
+import tempfile
+from pathlib import Path
+from typing import Any, TypedDict
+
+from shardsmith.api.model_export import tokenizer_of, write_model
+from shardsmith.config.settings import Config
+from shardsmith.data.tokenizers import Tokenizer, TokenizerChoice
+from shardsmith.errors import InputError
+from shardsmith.files import cache_folder
+from shardsmith.launch.launcher import WORKER, Launcher
+from shardsmith.resolve.saved import stored_at
+from shardsmith.run_folder import RunFolder
+
+
+class GenerateResult(TypedDict):
+    """The text with which a checkpoint continued a prompt."""
+
+    step: int
+    prompt: str
+    continuation: str
+    ids: list[int]  # of the continuation, without the token that ended it
+
+
+def generate(run_dir: Path, prompt: str, step: int | None = None, **options: Any) -> GenerateResult:
+    """Sample a continuation with transformers, from an export that is deleted afterwards."""
+    with Launcher() as launcher:
+        return generate_with(launcher, run_dir, prompt, step, **options)
+
+
+def generate_with(
+    launcher: Launcher,
+    run_dir: Path,
+    prompt: str,
+    step: int | None = None,
+    max_tokens: int = 100,
+    temperature: float = 0.8,
+    top_p: float = 0.95,
+    seed: int = 0,
+    choice: TokenizerChoice | None = None,
+    trust_remote_code: bool = False,
+) -> GenerateResult:
+    """Sample a continuation on a rank of a launcher that is already open."""
+    saved, config = stored_at(RunFolder(run_dir), step, trust_remote_code)
+    tokenizer = tokenizer_of(config, choice, is_quiet=True)
+    if tokenizer is None:
+        raise InputError(f"{run_dir} names no tokenizer. Pass the --tokenizer that made its data.")
+    eod_id = tokenizer.eod_id if config.data.eod_id is None else config.data.eod_id
+    valid_prompt = prompt.encode(errors="replace").decode()  # a command line can hold bytes that are not UTF-8
+    prompt_ids = tokenizer.encode(valid_prompt)[0].tolist()
+    input_ids = _input_ids(prompt_ids, config, tokenizer, eod_id)
+    max_tokens = _within_positions(max_tokens, len(input_ids), config)
+
+    scratch = cache_folder()  # /tmp is often too small for weights
+    scratch.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        write_model(launcher, saved, config, Path(folder), "fp32", special_ids={"eos_token_id": eod_id})
+        request = {
+            "folder": folder,
+            "ids": input_ids,
+            "end": eod_id,
+            "vocab": tokenizer.vocab,
+            "max_tokens": max_tokens,
+            "temperature": temperature,
+            "top_p": top_p,
+            "seed": seed,
+        }
+        sampled_ids = launcher.run(f"{WORKER}:generate", request)[0]
+
+    new_ids = [token_id for token_id in sampled_ids if token_id != eod_id]
+    continuation = _continuation(prompt_ids, new_ids, tokenizer)
+    return GenerateResult(step=saved.step, prompt=prompt, continuation=continuation, ids=new_ids)
+
+
+def _input_ids(prompt_ids: list[int], config: Config, tokenizer: Tokenizer, eod_id: int | None) -> list[int]:
+    """Return the ids that the model starts from. An empty prompt starts as a new document does."""
+    input_ids = prompt_ids
+    if config.data.bos and tokenizer.bos_id is not None:
+        input_ids = [tokenizer.bos_id, *prompt_ids]
+    if not input_ids and eod_id is not None:
+        input_ids = [eod_id]
+    if not input_ids or max(input_ids) >= (config.model.vocab or 0):
+        raise InputError("The prompt is empty, or has tokens beyond the model's vocabulary.")
+    return input_ids
+
+
+def _within_positions(max_tokens: int, num_input_tokens: int, config: Config) -> int:
+    """Limit the number of new tokens to the positions that a model with learned positions has left."""
+    model = config.model
+    if model.positions != "learned":
+        return max_tokens
+    max_tokens = min(max_tokens, (model.max_positions or 0) - num_input_tokens)
+    if max_tokens < 1:
+        raise InputError(
+            f"The prompt's {num_input_tokens:,} tokens fill the model's {model.max_positions:,} positions."
+        )
+    return max_tokens
+
+
+def _continuation(prompt_ids: list[int], new_ids: list[int], tokenizer: Tokenizer) -> str:
+    """Decode the new tokens. They are decoded together with the prompt, which keeps a space between the two."""
+    prompt_text = tokenizer.decode(prompt_ids)
+    whole_text = tokenizer.decode(prompt_ids + new_ids)
+    if whole_text.startswith(prompt_text):
+        return whole_text.removeprefix(prompt_text)
+    return tokenizer.decode(new_ids)
