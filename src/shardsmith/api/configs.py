@@ -4,15 +4,15 @@ import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, overload
 
 from shardsmith.config.cluster import ClusterSettings
 from shardsmith.config.documents import with_changes
 from shardsmith.config.plugins import needs_plugins, with_plugins
 from shardsmith.config.secrets import References
-from shardsmith.config.settings import AnyConfig
+from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.stored import read_stored
-from shardsmith.config.validation import Draft, Review, check, complete, review
+from shardsmith.config.validation import Draft, Review, check, complete, review, with_shape
 from shardsmith.errors import InputError
 from shardsmith.run_folder import RunFolder, named_checkpoint
 from shardsmith.trainers.loading import ConfigSource, read_draft
@@ -20,17 +20,29 @@ from shardsmith.trainers.loading import ConfigSource, read_draft
 log = logging.getLogger(__name__)
 
 ConfigLike = AnyConfig | str | os.PathLike[str] | Mapping[str, Any]  # a config, or one source of `load_config`
+RunLike = AnyConfig | str | os.PathLike[str]  # a run's folder, or a config with that `run.dir`
 
 
-def load_config(*sources: ConfigSource, trust_remote_code: bool = False) -> AnyConfig:
+@overload
+def load_config(*sources: ConfigSource, trust_remote_code: bool = False, needs_model: Literal[True]) -> Config: ...
+@overload
+def load_config(*sources: ConfigSource, trust_remote_code: bool = False, needs_model: bool = False) -> AnyConfig: ...
+
+
+def load_config(*sources: ConfigSource, trust_remote_code: bool = False, needs_model: bool = False) -> AnyConfig:
     """Read files of any dialect. Native files and mappings merge over them left to right, and then the overrides.
 
     With `trust_remote_code`, its plug-ins run now, and so does a config that is another trainer's Python code.
-    Otherwise the plug-ins run when `train`, `tune` or `rehearse` gets the config.
+    Otherwise the plug-ins run when `train`, `tune`, `rehearse` or `submit` gets the config.
+
+    The config of a script that builds its own model has no sections `model` and `data`. `needs_model` refuses such a
+    config, so that the result is known to be a `Config`.
     """
     draft = _with_parents_plugins(read_draft(sources, trust_remote_code), trust_remote_code)
     config = complete(draft)
-    return with_plugins(config, is_trusted=True) if trust_remote_code else config
+    if trust_remote_code:
+        config = with_plugins(config, is_trusted=True)
+    return with_shape(config) if needs_model else config
 
 
 def load_to_run(*sources: ConfigSource, trust_remote_code: bool = False) -> AnyConfig:
@@ -51,6 +63,11 @@ def config_to_inspect(config: ConfigLike, trust_remote_code: bool = False) -> An
     if not isinstance(config, AnyConfig):
         config = load_config(_as_source(config), trust_remote_code=trust_remote_code)
     return with_plugins(config, trust_remote_code)
+
+
+def run_dir_of(run: RunLike) -> Path:
+    """Turn the argument of a verb that reads a checkpoint into the run's folder. Of a config, nothing else counts."""
+    return Path(run.run.dir) if isinstance(run, AnyConfig) else Path(run)
 
 
 def _as_source(source: str | os.PathLike[str] | Mapping[str, Any]) -> ConfigSource:

@@ -2,13 +2,13 @@
 
 import logging
 import math
+import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple, TypedDict
 
 import numpy as np
 
-from shardsmith.api.configs import load_config
+from shardsmith.api.configs import RunLike, load_config, run_dir_of
 from shardsmith.api.model_export import tokenizer_of
 from shardsmith.config import native
 from shardsmith.config.effects import EVAL_OVERRIDE, keys_with
@@ -66,24 +66,24 @@ class _Size(NamedTuple):
 
 
 def evaluate(
-    run_dir: Path,
+    run_dir: RunLike,
     step: int | None = None,
-    files: Sequence[str] = (),
+    files: Sequence[str | os.PathLike[str]] = (),
     overrides: Sequence[str] = (),
     *,
     trust_remote_code: bool = False,
 ) -> EvaluateResult:
     """Score a run's newest checkpoint, or that of `step`, on its validation data or on all of each of `files`.
 
-    Nothing is written into the run's folder.
+    `run_dir` is the run's folder, or a config with that `run.dir`. Nothing is written into it.
     """
     refuse_joining("eval")
-    saved, stored = stored_at(RunFolder(run_dir), step, trust_remote_code)
+    saved, stored = stored_at(RunFolder(run_dir_of(run_dir)), step, trust_remote_code)
     config = _config_for(stored, overrides, bool(files))
     if must_queue(config.cluster):
         raise config.blame("cluster.launcher", "needs an allocation. Run eval inside one, or without that key.")
     with open_launcher(config.cluster) as launcher:
-        return evaluate_with(launcher, saved, config, files)
+        return evaluate_with(launcher, saved, config, [os.fspath(file) for file in files])
 
 
 def _config_for(stored: Config, overrides: Sequence[str], has_files: bool) -> Config:

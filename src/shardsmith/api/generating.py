@@ -2,9 +2,10 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import TypedDict
 
-from shardsmith.api.model_export import tokenizer_of, write_model
+from shardsmith.api.configs import RunLike, run_dir_of
+from shardsmith.api.model_export import as_choice, tokenizer_of, write_model
 from shardsmith.config.settings import Config
 from shardsmith.data.tokenizers import Tokenizer, TokenizerChoice
 from shardsmith.errors import InputError
@@ -23,10 +24,36 @@ class GenerateResult(TypedDict):
     ids: list[int]  # of the continuation, without the token that ended it
 
 
-def generate(run_dir: Path, prompt: str, step: int | None = None, **options: Any) -> GenerateResult:
-    """Sample a continuation with transformers, from an export that is deleted afterwards."""
+def generate(
+    run_dir: RunLike,
+    prompt: str,
+    step: int | None = None,
+    *,
+    max_tokens: int = 100,
+    temperature: float = 0.8,
+    top_p: float = 0.95,
+    seed: int = 0,
+    tokenizer: str | TokenizerChoice | None = None,
+    trust_remote_code: bool = False,
+) -> GenerateResult:
+    """Sample a continuation from a run's newest checkpoint, or that of `step`.
+
+    `run_dir` is the run's folder, or a config with that `run.dir`. `tokenizer` replaces the run's `data.tokenizer`.
+    A `temperature` of 0 takes the likeliest token. transformers samples, from an export that is deleted afterwards.
+    """
     with Launcher() as launcher:
-        return generate_with(launcher, run_dir, prompt, step, **options)
+        return generate_with(
+            launcher,
+            run_dir_of(run_dir),
+            prompt,
+            step,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            seed=seed,
+            choice=as_choice(tokenizer, trust_remote_code),
+            trust_remote_code=trust_remote_code,
+        )
 
 
 def generate_with(

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 from typing import TypedDict
 
+from shardsmith.api.configs import RunLike, run_dir_of
 from shardsmith.api.tokenizer_export import check_ids, start_token_of, write_tokenizer
 from shardsmith.config.families.common import Json
 from shardsmith.config.settings import Config
@@ -34,16 +35,20 @@ class ExportResult(TypedDict):
 
 
 def export(
-    run_dir: Path,
-    output: Path,
+    run_dir: RunLike,
+    output: str | os.PathLike[str],
     step: int | None = None,
     precision: Precision = "fp32",
-    tokenizer: TokenizerChoice | None = None,
+    tokenizer: str | TokenizerChoice | None = None,
     trust_remote_code: bool = False,
 ) -> ExportResult:
-    """Write a run's newest checkpoint, or that of `step`, as a Hugging Face folder that appears only when whole."""
+    """Write a run's newest checkpoint, or that of `step`, as a Hugging Face folder that appears only when whole.
+
+    `run_dir` is the run's folder, or a config with that `run.dir`. `tokenizer` replaces the run's `data.tokenizer`.
+    """
+    choice = as_choice(tokenizer, trust_remote_code)
     with Launcher() as launcher:
-        return export_with(launcher, run_dir, output, step, precision, tokenizer, trust_remote_code)
+        return export_with(launcher, run_dir_of(run_dir), Path(output), step, precision, choice, trust_remote_code)
 
 
 def export_with(
@@ -103,6 +108,13 @@ def write_model(
     launcher.run(f"{WORKER}:export", request)
     (output / "config.json").write_text(json.dumps(hf_config, indent=2, sort_keys=True))
     return str(hf_config["architectures"][0])
+
+
+def as_choice(tokenizer: str | TokenizerChoice | None, trust_remote_code: bool) -> TokenizerChoice | None:
+    """Read the `tokenizer` of a verb. A string means what it does in `data.tokenizer`."""
+    if isinstance(tokenizer, str):
+        return TokenizerChoice(name=tokenizer, trust_remote_code=trust_remote_code)
+    return tokenizer
 
 
 def tokenizer_of(config: Config, choice: TokenizerChoice | None, is_quiet: bool = False) -> Tokenizer | None:

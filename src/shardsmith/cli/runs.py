@@ -161,7 +161,7 @@ def generate(
         temperature=temperature,
         top_p=top_p,
         seed=seed,
-        choice=choice,
+        tokenizer=choice,
         trust_remote_code=trust_remote_code,
     )
     output.say(_printable(prompt + result["continuation"]))
