@@ -58,7 +58,7 @@ def rehearse(config: ConfigLike, *, trust_remote_code: bool = False) -> Rehearse
 def rehearsable(config: AnyConfig) -> Config:
     """Return a config if this process can rehearse it, and refuse it otherwise."""
     refuse_joining("A rehearsal")
-    if not trainer_of(config).is_ours:
+    if not trainer_of(config).can_rehearse:
         raise config.blame("backend.kind", "cannot be rehearsed. Pass backend.kind=native, for Shardsmith's trainer.")
     return with_shape(config)
 

@@ -35,7 +35,7 @@ def train(
     A config for another trainer runs that trainer if it has a `backend.entrypoint`, and otherwise ours.
     """
     config = placed(config_to_run(config, trust_remote_code))
-    if not trainer_of(config).is_ours and config.backend.entrypoint:
+    if trainer_of(config).starts_own_program(config):
         return _train_with_its_program(config, step)
     return _train_on_our_ranks(with_shape(config), step, allow_changes, on_step)
 
@@ -53,7 +53,7 @@ def _train_on_our_ranks(
 ) -> TrainResult:
     """Run Shardsmith's trainer. If torchrun or srun started this process as a rank, it joins the others."""
     refuse_to_learn_something_else(config)
-    if not trainer_of(config).is_ours:
+    if not trainer_of(config).runs_in_our_ranks:
         log.info("No backend.entrypoint names the config's own trainer, so Shardsmith's runs it.")
         config = config.updated(backend={"kind": "native", "args": [], "settings": {}})
     tell_of_import(config, "Waived")

@@ -58,7 +58,7 @@ def tune(
             return rehearse_layouts(launcher, config, on_progress)
     config = placed(config)
     with requeued_if_cut_short(config):
-        if trainer_of(config).is_ours:
+        if trainer_of(config).runs_in_our_ranks:
             return _tune_on_our_ranks(config, on_progress)
         return _tune_with_its_program(config, on_progress)
 

@@ -77,7 +77,7 @@ def show_tuning(config: "AnyConfig", output: Output, then_train: bool, rehearses
     from shardsmith.resolve.resuming import check_can_resume
     from shardsmith.trainers.registry import trainer_of
 
-    if then_train and trainer_of(config).is_ours:
+    if then_train and trainer_of(config).reads_run_folder:
         refuse_to_learn_something_else(config)  # now, and not after the search
         with owning_its_start_early(config):
             check_can_resume(config)
