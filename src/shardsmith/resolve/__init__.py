@@ -1,1 +1,1 @@
-"""From what the user gave to a job with nothing left open."""
+"""Turns what the user gave into a job with nothing left open: its model, data, devices and starting checkpoint."""

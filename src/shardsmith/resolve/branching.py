@@ -1,4 +1,4 @@
-"""The config of a branch, which goes on from its parent's step with its parent's counts."""
+"""The config of a branch: a run that goes on from a step of its parent, with the parent's counts."""
 
 from pathlib import Path
 
@@ -11,63 +11,92 @@ from shardsmith.resolve.parents import SET_BY_ANNEALING, parent_of
 from shardsmith.run_folder import Parent, RunFolder
 
 
-def _going_on(config: Config, parent: Parent) -> Config:
-    """What is given along with `run.init_from`, or differs from the parent's config, holds over the stages so far."""
-    now, origins = outline(config, parent.step, parent.tokens), config._origins
-
-    def is_given(key: str) -> bool:
-        inherited = origins.get("data.stages") if now["stages"] else None
-        return origins.get(key) == origins.get("run.init_from") and origins.get(key) not in (None, inherited)
-
-    given = {key for key, section in SECTIONS.items() if is_given(f"{section}.{key}")}
-    before = parent.outline or now
-    branch = from_step(config, parent.step, parent.tokens, given | changed_in_vain(now, before))
-    # The copy that a queued job reads has every key, and says itself whether its layout is for other sizes.
-    says_its_sizes = config.tune.layout_sizes and is_given("tune.layout_sizes")
-    if any(is_given(f"layout.{key}") for key in KEYS) and not says_its_sizes:
-        branch = branch.updated(tune={"layout_sizes": None})
-    else:
-        branch = with_layout_for(branch, (before["seq_len"], before["global_batch"]))
-    return counted_from(branch, History(Consumed(step=parent.step, samples=parent.samples, tokens=parent.tokens)))
-
-
-def _refuse_overruled(given: Config, annealed: Config, parent: Parent) -> None:
-    """A key that comes along with `optimizer.anneal_steps`, and is not the parent's, would be lost."""
-    for key in SET_BY_ANNEALING:
-        is_along = key in given._origins and given._origins[key] == given._origins.get("optimizer.anneal_steps")
-        if is_along and given.value(key) not in (
-            annealed.value(key),
-            (parent.outline or {}).get(key, given.value(key)),
-        ):
-            raise given.blame(key, f"cannot go with optimizer.anneal_steps, which makes it {annealed.value(key)}.")
-
-
 def as_branch(config: Config) -> Config:
-    """With its parent's step pinned, the stages so far folded in, and `optimizer.anneal_steps` as a schedule."""
-    parent, steps = parent_of(config), config.optimizer.anneal_steps
+    """Return the config as it goes on from its parent. A config without a parent is returned as it is.
+
+    The parent's step is pinned in `run.init_from`, the stages up to that step are folded in, and
+    `optimizer.anneal_steps` becomes a schedule.
+    """
+    parent = parent_of(config)
+    anneal_steps = config.optimizer.anneal_steps
     if config.run.init_weights_only and not parent:
         raise config.blame("run.init_weights_only", "needs run.init_from.")
-    if steps and (not parent or parent.weights_only):
+    if anneal_steps and (not parent or parent.weights_only):
         problem = "counts from a parent's step, so it needs run.init_from, without run.init_weights_only."
         raise config.blame("optimizer.anneal_steps", problem)
     if not parent:
         return config
-    config = config.updated(
-        run={"init_from": str(catalog.step_folder(RunFolder(Path(parent.run)).checkpoints, parent.step))}
-    )
+
+    checkpoint = catalog.step_folder(RunFolder(Path(parent.run)).checkpoints, parent.step)
+    config = config.updated(run={"init_from": str(checkpoint)})
     if parent.weights_only:
         return config
-    config = _going_on(config, parent)
-    if steps:
-        schedule = {"schedule": "wsd", "decay_start": parent.step, "decay_steps": None, "warmup_steps": 0}
-        rates = {"lr": parent.lr, "min_lr": min(parent.lr, config.optimizer.min_lr), "anneal_steps": None}
-        given = config
-        config = config.updated(
-            optimizer=schedule | rates, train={"steps": parent.step + steps}, run={"token_budget": None}
-        )
-        _refuse_overruled(given, config, parent)
+
+    config = _from_parents_step(config, parent)
+    if anneal_steps:
+        config = _annealed(config, parent, anneal_steps)
     if config.train.steps <= parent.step:
-        raise config.blame(
-            "train.steps", f"counts from the parent's beginning, and that is at step {parent.step:,}. Raise it."
-        )
+        problem = f"counts from the parent's beginning, and that is at step {parent.step:,}. Raise it."
+        raise config.blame("train.steps", problem)
     return config
+
+
+def _from_parents_step(config: Config, parent: Parent) -> Config:
+    """Fold the stages up to the parent's step into the config, and count samples and tokens on from there.
+
+    A setting wins over those stages if it is given along with `run.init_from`, or differs from the parent's config.
+    """
+    origins = config._origins
+    branch_outline = outline(config, parent.step, parent.tokens)
+    parent_outline = parent.outline or branch_outline
+    origin_of_stages = origins.get("data.stages") if branch_outline["stages"] else None
+
+    def is_given_for_branch(key: str) -> bool:
+        origin = origins.get(key)
+        return origin == origins.get("run.init_from") and origin not in (None, origin_of_stages)
+
+    winning_keys = {key for key, section in SECTIONS.items() if is_given_for_branch(f"{section}.{key}")}
+    winning_keys |= changed_in_vain(branch_outline, parent_outline)
+    branch = from_step(config, parent.step, parent.tokens, winning_keys)
+
+    gives_layout = any(is_given_for_branch(f"layout.{key}") for key in KEYS)
+    # The copy that a queued job reads has every key, and says itself whether its layout is for other sizes.
+    gives_layout_sizes = config.tune.layout_sizes and is_given_for_branch("tune.layout_sizes")
+    if gives_layout and not gives_layout_sizes:
+        branch = branch.updated(tune={"layout_sizes": None})
+    else:
+        branch = with_layout_for(branch, (parent_outline["seq_len"], parent_outline["global_batch"]))
+
+    consumed = Consumed(step=parent.step, samples=parent.samples, tokens=parent.tokens)
+    return counted_from(branch, History(consumed=consumed))
+
+
+def _annealed(config: Config, parent: Parent, anneal_steps: int) -> Config:
+    """Return the config with a learning rate that decays from the parent's over `anneal_steps`, where the run ends."""
+    annealed = config.updated(
+        optimizer={
+            "schedule": "wsd",
+            "decay_start": parent.step,
+            "decay_steps": None,
+            "warmup_steps": 0,
+            "lr": parent.lr,
+            "min_lr": min(parent.lr, config.optimizer.min_lr),
+            "anneal_steps": None,
+        },
+        train={"steps": parent.step + anneal_steps},
+        run={"token_budget": None},
+    )
+    _refuse_overruled_settings(config, annealed, parent)
+    return annealed
+
+
+def _refuse_overruled_settings(config: Config, annealed: Config, parent: Parent) -> None:
+    """Refuse a value that annealing would replace, if it comes with `optimizer.anneal_steps` and isn't the parent's."""
+    origins = config._origins
+    parent_outline = parent.outline or {}
+    for key in SET_BY_ANNEALING:
+        value = config.value(key)
+        comes_with_annealing = key in origins and origins[key] == origins.get("optimizer.anneal_steps")
+        is_inherited = value == parent_outline.get(key, value)
+        if comes_with_annealing and not is_inherited and value != annealed.value(key):
+            raise config.blame(key, f"cannot go with optimizer.anneal_steps, which makes it {annealed.value(key)}.")

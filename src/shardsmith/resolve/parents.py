@@ -1,4 +1,4 @@
-"""`run.init_from`: which checkpoint a branch starts from, and how the branch makes that its own."""
+"""`run.init_from`: which checkpoint a branch starts from, and how the branch keeps a copy of it in its own folder."""
 
 import hashlib
 import json
@@ -22,6 +22,7 @@ from shardsmith.run_folder import Parent, RunFolder, named_checkpoint
 log = logging.getLogger(__name__)
 
 SET_BY_ANNEALING = ("optimizer.lr", "optimizer.schedule", "train.steps")
+_DIGEST_LENGTH = 16  # hexadecimal digits
 
 
 def parent_of(config: Config) -> Parent | None:
@@ -31,59 +32,68 @@ def parent_of(config: Config) -> Parent | None:
     has_saved = bool(catalog.saved_steps(folder.checkpoints))
     if not config.run.init_from:
         return recorded if has_saved else None
-    run, step = named_checkpoint(Path(config.run.init_from))
-    if folder.root.resolve() == run or RunFolder(run).owns(folder.root.resolve()):
+
+    named_root, named_step = named_checkpoint(Path(config.run.init_from))
+    named_run = RunFolder(named_root)
+    if folder.root.resolve() == named_root or named_run.owns(folder.root.resolve()):
         raise config.blame("run.dir", "is that of run.init_from. Give the new run a folder of its own.")
-    if recorded and step in (None, recorded.step) and recorded.weights_only == config.run.init_weights_only:
-        can_do_without = has_saved or folder.parent_checkpoint.exists()
-        if run == Path(recorded.run) or (can_do_without and _has_moved_to(RunFolder(run), recorded)):
+    if recorded and named_step in (None, recorded.step) and recorded.weights_only == config.run.init_weights_only:
+        has_own_start = has_saved or folder.parent_checkpoint.exists()
+        if named_root == Path(recorded.run) or (has_own_start and _has_moved_to(named_run, recorded)):
             return recorded
     if has_saved:
         remedy = "Choose a new run.dir, or set run.init_from=null to go on from those."
         raise config.blame("run.init_from", f"is not where {folder.root} began, which has checkpoints. {remedy}")
-    if not (step := catalog.chosen_step(RunFolder(run).checkpoints, step)):
+    return _read_parent(named_run, named_step, config)
+
+
+def _read_parent(run: RunFolder, wanted_step: int | None, config: Config) -> Parent:
+    """Describe `run` at the wanted step, or at its newest checkpoint, as the parent of the branch with this config."""
+    step = catalog.chosen_step(run.checkpoints, wanted_step)
+    if not step:
         problem = "should be a run's folder that has a checkpoint, or one of its checkpoints/step-N."
         raise config.blame("run.init_from", f"{problem} A copied step-N goes in a folder named checkpoints.")
-    return _describe(RunFolder(run), step, config)
-
-
-def _describe(run: RunFolder, step: int, config: Config) -> Parent:
     manifest = catalog.read_manifest(catalog.step_folder(run.checkpoints, step))
     state = manifest["state"]
-    line = run.metrics_of(step) or {}
+    metrics = run.metrics_of(step) or {}
     tokens = catalog.consumed_tokens(manifest)
-    had = None
+    parent_outline = None
     if stored := read_stored(run):
-        had = outline(stored, step, tokens) | {key: stored.value(key) for key in SET_BY_ANNEALING}
+        parent_outline = outline(stored, step, tokens) | {key: stored.value(key) for key in SET_BY_ANNEALING}
     return Parent(
         run=str(run.root),
         step=step,
         weights_only=config.run.init_weights_only,
         samples=state["consumed_samples"],
         tokens=tokens,
-        lr=state.get("lr", line.get("lr", config.optimizer.lr)),
-        outline=had,
+        lr=state.get("lr", metrics.get("lr", config.optimizer.lr)),
+        outline=parent_outline,
         digest=_digest(manifest),
-        loss=line.get("loss"),
+        loss=metrics.get("loss"),
     )
 
 
 def _digest(manifest: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(manifest["files"], sort_keys=True).encode()).hexdigest()[:16]
+    """Return a digest of a checkpoint's list of files, by which it is known at any path."""
+    files = json.dumps(manifest["files"], sort_keys=True)
+    return hashlib.sha256(files.encode()).hexdigest()[:_DIGEST_LENGTH]
 
 
 def _has_moved_to(run: RunFolder, parent: Parent) -> bool:
-    """Know a parent at another path: by its checkpoint, or else by its loss at that step, or else by its name."""
+    """Return whether `run` is the parent at another path, going by its checkpoint, or its loss, or else its name."""
     if parent.digest and parent.step in catalog.saved_steps(run.checkpoints):
-        return _digest(catalog.read_manifest(catalog.step_folder(run.checkpoints, parent.step))) == parent.digest
+        manifest = catalog.read_manifest(catalog.step_folder(run.checkpoints, parent.step))
+        return _digest(manifest) == parent.digest
     if parent.loss is not None and run.metrics.exists():
-        return (run.metrics_of(parent.step) or {}).get("loss") == parent.loss
-    return run.root.name == Path(parent.run).name and not (run.root.exists() and Path(parent.run).exists())
+        metrics = run.metrics_of(parent.step) or {}
+        return metrics.get("loss") == parent.loss
+    recorded_root = Path(parent.run)
+    return run.root.name == recorded_root.name and not (run.root.exists() and recorded_root.exists())
 
 
 @contextmanager
 def owning_its_start(config: Config) -> Iterator[None]:
-    """Make the checkpoint that a branch starts from its own, unless it has saved one. A refusal inside undoes that.
+    """Keep a branch's starting checkpoint in its own folder, unless it has saved one. A refusal inside undoes that.
 
     The caller holds the run's folder.
     """
@@ -91,20 +101,21 @@ def owning_its_start(config: Config) -> Iterator[None]:
     if catalog.saved_steps(folder.checkpoints):
         yield
         return
-    if not (parent := parent_of(config)):
+    parent = parent_of(config)
+    if not parent:
         yield
-        _forget_parent(folder)  # that of an earlier try
+        _forget_parent(folder)  # an earlier try may have recorded one
         return
-    is_new = folder.read_parent() != parent
+    is_new_parent = folder.read_parent() != parent
     try:
-        if is_new:
+        if is_new_parent:
             _forget_parent(folder)
             _record_parent(folder, parent)
         elif not folder.parent_checkpoint.exists():
             _link_checkpoint(folder, parent)
         yield
     except InputError:
-        if is_new:
+        if is_new_parent:
             _forget_parent(folder, is_half_recorded=True)
         raise
 
@@ -121,6 +132,7 @@ def owning_its_start_early(config: AnyConfig) -> Iterator[None]:
 
 
 def _forget_parent(folder: RunFolder, is_half_recorded: bool = False) -> None:
+    """Remove what `_record_parent` put into a run's folder."""
     if folder.parent.exists() or is_half_recorded:
         folder.guard.unlink(missing_ok=True)
         shutil.rmtree(folder.from_hf, ignore_errors=True)
@@ -130,17 +142,20 @@ def _forget_parent(folder: RunFolder, is_half_recorded: bool = False) -> None:
 
 def _record_parent(folder: RunFolder, parent: Parent) -> None:
     """Take the parent's checkpoint, its guard's decisions, which also skip steps ahead, and its published settings."""
-    source = RunFolder(Path(parent.run))
+    parent_run = RunFolder(Path(parent.run))
     _link_checkpoint(folder, parent)
-    if source.guard.exists() and not parent.weights_only:
-        write_atomically(folder.guard, source.guard.read_text())
-    if source.from_hf.is_dir():
-        shutil.copytree(source.from_hf, folder.from_hf, dirs_exist_ok=True)
+    if parent_run.guard.exists() and not parent.weights_only:
+        write_atomically(folder.guard, parent_run.guard.read_text())
+    if parent_run.from_hf.is_dir():
+        shutil.copytree(parent_run.from_hf, folder.from_hf, dirs_exist_ok=True)
     folder.write_parent(parent)
 
 
 def _link_checkpoint(folder: RunFolder, parent: Parent) -> None:
-    """Hard links take no time and no room. A checkpoint's files are never changed, so they are as good as a copy."""
+    """Hard-link the parent's checkpoint into the branch's folder, and copy the files that cannot be linked.
+
+    Links take no time and no room. A checkpoint's files are never changed, so links are as good as a copy.
+    """
     checkpoints = RunFolder(Path(parent.run)).checkpoints
     source = catalog.step_folder(checkpoints, catalog.chosen_step(checkpoints, parent.step))
     partial = folder.parent_checkpoint.with_name(".parent-checkpoint.partial")
@@ -148,10 +163,13 @@ def _link_checkpoint(folder: RunFolder, parent: Parent) -> None:
     try:
         shutil.rmtree(partial, ignore_errors=True)
         target.mkdir(parents=True)
-        unlinked = [file for file in source.iterdir() if file.is_file() and not _try_to_link(file, target / file.name)]
-        if unlinked:
+        to_copy = []
+        for file in source.iterdir():
+            if file.is_file() and not _try_to_link(file, target / file.name):
+                to_copy.append(file)
+        if to_copy:
             log.info("Copying %s, since it cannot be linked into %s.", source, folder.root)
-        for file in unlinked:
+        for file in to_copy:
             shutil.copy2(file, target)
         partial.rename(folder.parent_checkpoint)
     except OSError as error:
@@ -161,6 +179,7 @@ def _link_checkpoint(folder: RunFolder, parent: Parent) -> None:
 
 
 def _try_to_link(file: Path, link: Path) -> bool:
+    """Make a hard link to `file`, and return whether that worked."""
     try:
         os.link(file.resolve(), link)
     except OSError:  # it is on another file system, or another user's

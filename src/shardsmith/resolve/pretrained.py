@@ -3,8 +3,10 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from shardsmith.config.model import ModelSettings
+from shardsmith.config.settings import Config
 from shardsmith.errors import InputError
 from shardsmith.huggingface.hub import read_json
 from shardsmith.huggingface.kinds import text_model
@@ -18,25 +20,35 @@ log = logging.getLogger(__name__)
 
 
 def as_stored(resolved: ResolvedModel, folder: Path, launcher: AnyLauncher) -> ResolvedModel:
-    """The model that transformers would build from this folder, but for the user's own changes."""
+    """Return the job with the model that transformers would build from `folder`, but for the user's own changes."""
     config = resolved.config
-    request = {"is_tied": config.model.tied_embeddings, "has_scaling": bool(config.model.rotary_scaling)}
-    request["prediction_layers"] = bool(config.model.prediction_layers)
-    found = launcher.run(f"{WORKER}:look_at_pretrained", request | {"folder": str(folder)})[0]
-    if (layers := found["prediction_layers"]) < config.model.prediction_layers:
+    request = {
+        "is_tied": config.model.tied_embeddings,
+        "has_scaling": bool(config.model.rotary_scaling),
+        "prediction_layers": bool(config.model.prediction_layers),
+        "folder": str(folder),
+    }
+    findings = launcher.run(f"{WORKER}:look_at_pretrained", request)[0]
+    if findings["prediction_layers"] < config.model.prediction_layers:
         log.warning("%s lacks the weights of its multi-token prediction, so it loads without.", config.model.from_hf)
-        config = config.updated(model={"prediction_layers": layers})
-    if found["has_own_head"]:
+        config = config.updated(model={"prediction_layers": findings["prediction_layers"]})
+    if findings["has_own_head"]:
         log.info("%s stores an output layer that differs from its embedding, so they stay apart.", config.model.from_hf)
         config = config.updated(model={"tied_embeddings": False})
-    if found["rope_parameters"]:
-        written = text_model(read_json(folder / "config.json"))
-        plain = {key: value for key, value in written.items() if key not in ("rope_scaling", "rope_theta")}
-        try:
-            ours, theirs = (ModelSettings(**model_of(one)) for one in (written, plain | found))
-        except ValueError as error:
-            raise InputError(f"model.from_hf = {config.model.from_hf!r} cannot be used: {error}.") from None
-        as_read = [key for key in ROTARY_KEYS if getattr(config.model, key) == getattr(ours, key)]
-        config = config.updated(model={key: getattr(theirs, key) for key in as_read})
+    if findings["rope_parameters"]:
+        config = _with_rotary_of_transformers(config, folder, findings)
     predictor = predictor_for(with_document_length(config, resolved.sources), resolved.device)
     return replace(resolved, config=config, predictor=predictor)
+
+
+def _with_rotary_of_transformers(config: Config, folder: Path, findings: dict[str, Any]) -> Config:
+    """Take the rotary settings as transformers completes them, except those that the user has changed."""
+    config_json = text_model(read_json(folder / "config.json"))
+    without_rotary = {key: value for key, value in config_json.items() if key not in ("rope_scaling", "rope_theta")}
+    try:
+        as_written = ModelSettings(**model_of(config_json))
+        as_completed = ModelSettings(**model_of(without_rotary | findings))
+    except ValueError as error:
+        raise InputError(f"model.from_hf = {config.model.from_hf!r} cannot be used: {error}.") from None
+    unchanged_keys = [key for key in ROTARY_KEYS if getattr(config.model, key) == getattr(as_written, key)]
+    return config.updated(model={key: getattr(as_completed, key) for key in unchanged_keys})

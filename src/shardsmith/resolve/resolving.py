@@ -1,4 +1,4 @@
-"""From what the user gave to a job whose model, data, devices and hardware are all known."""
+"""Turns a config into a job whose model, data, devices and hardware are all known."""
 
 import logging
 from dataclasses import dataclass
@@ -29,27 +29,9 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def with_layout(config: SomeConfig, layout: Layout) -> SomeConfig:
-    config = config.updated(layout=layout.settings(), backend={"options": config.backend.options | layout.set_options})
-    if isinstance(config, Config) and config.layout_yields:
-        return config.updated(tune={"layout_sizes": None})
-    return config
-
-
-def predictor_for(config: Config, device: Device) -> Predictor:
-    """For a job that is about to run on `device`."""
-    hardware = hardware_of(config, device)
-    if hardware.device != device.kind:
-        log.warning(
-            "cluster.hardware is a %s profile, and this runs on %s, so it is not used.", hardware.device, device.kind
-        )
-        hardware = hardware_of(config.updated(cluster={"hardware": None}), device)
-    return Predictor(setting_of(config, hardware))
-
-
 @dataclass(frozen=True)
 class Resolved:
-    """A script with a model of its own can be resolved only this far."""
+    """A job whose trainer and devices are known. A script with a model of its own can be resolved only this far."""
 
     config: AnyConfig  # with its devices. Only its layout is still to be chosen
     trainer: Trainer
@@ -61,6 +43,8 @@ class Resolved:
 
 @dataclass(frozen=True)
 class ResolvedModel(Resolved):
+    """A job whose model is known too, so that the planner can predict it."""
+
     config: Config
     predictor: Predictor
     sources: "list[Source]"  # empty where the data is synthetic, or is not ours to read
@@ -69,27 +53,11 @@ class ResolvedModel(Resolved):
         return self.on(self.config.cluster.device)
 
     def on(self, device: str) -> str:
-        config, size = self.config, self.predictor.setting.shape.num_parameters
+        """Describe the job in a line, calling its devices by this name."""
+        config = self.config
+        millions = self.predictor.setting.shape.num_parameters / 1e6
         devices = f"{config.num_devices} x {device}"
-        return f"{config.model.family}, {size / 1e6:,.1f}M parameters, {config.train.numbers}, on {devices}"
-
-
-def _check_kind_of_model(config: AnyConfig, is_measured: bool) -> None:
-    waived = config.backend.waive
-    for key in [
-        key for key, why in config.backend.lacking.items() if why == NOT_A_GPT and not {key, "all"} & {*waived}
-    ]:
-        if not is_measured:
-            remedy = f"`tune` can still measure it. To plan a GPT of its sizes, pass 'backend.waive=[{key}]'."
-            raise InputError(f"The planner cannot model this job: {key} makes it {NOT_A_GPT}. {remedy}")
-        log.warning("%s makes this %s. The predictions are a GPT's, and only order the trials.", key, NOT_A_GPT)
-
-
-def _warn_of_idle_settings(config: Config) -> None:
-    shape = Shape.of_model(config.model, config.data.seq_len)
-    for key, needed in idle_settings(config.model, shape).items():
-        if not config._origins.get(f"model.{key}", "").endswith("/config.json"):  # which states what it does not use
-            log.warning("%s", config.blame(f"model.{key}", f"has no effect without model.{needed}."))
+        return f"{config.model.family}, {millions:,.1f}M parameters, {config.train.numbers}, on {devices}"
 
 
 @overload
@@ -99,36 +67,100 @@ def resolve(config: AnyConfig, launcher: AnyLauncher) -> Resolved: ...
 
 
 def resolve(config: AnyConfig, launcher: AnyLauncher | None = None, rehearses: bool = False) -> Resolved:
-    """Without a launcher, for a plan: it opens no data, looks for no device, and need not import numpy."""
-    trainer, sources, device = trainer_of(config), [], None
-    _check_kind_of_model(config, is_measured=bool(launcher))
+    """Check a config, and settle its model, data, devices and hardware.
+
+    Without a launcher the job is resolved for a plan, which opens no data, looks for no device, and need not import
+    numpy. With `rehearses`, the job keeps the cluster that it describes, and gets the one device that is here.
+    """
+    trainer = trainer_of(config)
+    _check_model_is_gpt(config, is_measured=bool(launcher))
     trainer.check_settings(config)
     if isinstance(config, Config):
         _warn_of_idle_settings(config)
     if limits := trainer.limits():
         log.info("Your flags narrow the layouts: %s.", "; ".join(limits))
-    if isinstance(config, Config) and launcher and trainer.is_ours:
-        from shardsmith.data.sources import prepare_sources
-        from shardsmith.resolve.data import resolve_model, with_document_length
 
-        config = resolve_model(config)
-        if not rehearses or config.data.mask_documents:  # no other text changes time or memory
-            sources = prepare_sources(config)  # while the fork server is still importing
-        if rehearses:
-            device = device_to_rehearse_on(config, launcher)
-        else:
-            config = resolve_devices(config, launcher)
-            device = look_at_device(config.cluster.device, launcher)
-            predictor = predictor_for(with_document_length(config, sources), device)
-            return ResolvedModel(config, trainer, device, predictor, sources)
-    elif launcher:
-        config, device = devices_for_another_trainer(config, launcher)
-        if not isinstance(config, Config):
-            return Resolved(config, trainer, device)
-    if (config := with_shape(config)).model.vocab is None:
+    if not launcher:
+        return _resolve_by_profile(config, trainer, device=None, sources=[])
+    if isinstance(config, Config) and trainer.is_ours:
+        return _resolve_for_our_ranks(config, trainer, launcher, rehearses)
+    config, device = devices_for_another_trainer(config, launcher)
+    if not isinstance(config, Config):
+        return Resolved(config=config, trainer=trainer, device=device)
+    return _resolve_by_profile(config, trainer, device, sources=[])
+
+
+def _resolve_for_our_ranks(config: Config, trainer: Trainer, launcher: AnyLauncher, rehearses: bool) -> ResolvedModel:
+    """Resolve a job that Shardsmith's own ranks are about to run, which takes opening its data."""
+    from shardsmith.data.sources import prepare_sources
+    from shardsmith.resolve.data import resolve_model, with_document_length
+
+    config = resolve_model(config)
+    sources = []
+    if not rehearses or config.data.mask_documents:  # without masks, the text changes neither time nor memory
+        sources = prepare_sources(config)  # while the fork server is still importing
+    if rehearses:
+        return _resolve_by_profile(config, trainer, device_to_rehearse_on(config, launcher), sources)
+    config = resolve_devices(config, launcher)
+    device = look_at_device(config.cluster.device, launcher)
+    predictor = predictor_for(with_document_length(config, sources), device)
+    return ResolvedModel(config=config, trainer=trainer, device=device, predictor=predictor, sources=sources)
+
+
+def _resolve_by_profile(
+    config: AnyConfig, trainer: Trainer, device: Device | None, sources: "list[Source]"
+) -> ResolvedModel:
+    """Resolve a job by its hardware profile, which gives the device and the count of devices where they are open."""
+    config = with_shape(config)
+    if config.model.vocab is None:
         from shardsmith.data.tokenizers import with_vocabulary
 
         config = with_vocabulary(config)
-    config = with_device_count(config, hardware := hardware_of(config, device))
-    device = device or Device(hardware.device, hardware.name, hardware.memory_gib, hardware.devices_per_node)
-    return ResolvedModel(config, trainer, device, Predictor(setting_of(config, hardware)), sources)
+    hardware = hardware_of(config, device)
+    config = with_device_count(config, hardware)
+    if device is None:
+        device = Device(
+            kind=hardware.device, name=hardware.name, memory_gib=hardware.memory_gib, number=hardware.devices_per_node
+        )
+    predictor = Predictor(setting_of(config, hardware))
+    return ResolvedModel(config=config, trainer=trainer, device=device, predictor=predictor, sources=sources)
+
+
+def with_layout(config: SomeConfig, layout: Layout) -> SomeConfig:
+    """Return the config with this layout and its options. The layout then counts as being for the config's sizes."""
+    config = config.updated(layout=layout.settings(), backend={"options": config.backend.options | layout.set_options})
+    if isinstance(config, Config) and config.layout_yields:
+        return config.updated(tune={"layout_sizes": None})
+    return config
+
+
+def predictor_for(config: Config, device: Device) -> Predictor:
+    """Return the predictor for a job that is about to run on `device`. A profile of another kind is not used."""
+    hardware = hardware_of(config, device)
+    if hardware.device != device.kind:
+        log.warning(
+            "cluster.hardware is a %s profile, and this runs on %s, so it is not used.", hardware.device, device.kind
+        )
+        hardware = hardware_of(config.updated(cluster={"hardware": None}), device)
+    return Predictor(setting_of(config, hardware))
+
+
+def _check_model_is_gpt(config: AnyConfig, is_measured: bool) -> None:
+    """Refuse to plan an imported job whose model is not a GPT. One that is to be measured gets only a warning."""
+    waived = config.backend.waive
+    for key, reason in config.backend.lacking.items():
+        if reason != NOT_A_GPT or key in waived or "all" in waived:
+            continue
+        if not is_measured:
+            remedy = f"`tune` can still measure it. To plan a GPT of its sizes, pass 'backend.waive=[{key}]'."
+            raise InputError(f"The planner cannot model this job: {key} makes it {NOT_A_GPT}. {remedy}")
+        log.warning("%s makes this %s. The predictions are a GPT's, and only order the trials.", key, NOT_A_GPT)
+
+
+def _warn_of_idle_settings(config: Config) -> None:
+    """Warn of each model setting that has no effect without another, unless a published config.json set it."""
+    shape = Shape.of_model(config.model, config.data.seq_len)
+    for key, needed_key in idle_settings(config.model, shape).items():
+        origin = config._origins.get(f"model.{key}", "")
+        if not origin.endswith("/config.json"):  # such files state settings that they do not use
+            log.warning("%s", config.blame(f"model.{key}", f"has no effect without model.{needed_key}."))

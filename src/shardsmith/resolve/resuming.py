@@ -1,4 +1,4 @@
-"""Whether a config may go on from a run's checkpoint, and what the run carries over."""
+"""Whether a config may go on from a checkpoint, and what the run carries over: its data order, rate and milestones."""
 
 import logging
 import shutil
@@ -30,77 +30,50 @@ from shardsmith.training.job import Job
 
 log = logging.getLogger(__name__)
 
-_CHANGED = "Resuming with changed settings:", "Unlike its parent:"
+# A change of one of these draws the samples of the held-out sets anew.
+_KEYS_THAT_REDRAW = {"data.seq_len", "run.eval_batches"}
 
 
 def check_can_resume(config: AnyConfig, step: int | None = None, allow_changes: bool = False) -> None:
-    """For before a search or a queue, which would be spent in vain. The data is not opened, so it is not compared."""
-    if saved := Saved.of(config := as_branch(with_shape(config)), step):
-        allow(saved.changes(config := resolve_model(saved.fill_in(config))), saved.folder, allow_changes)
+    """Refuse a resume or a branch now, before a search or a wait in the queue is spent in vain.
+
+    The data is not opened, so it is not compared.
+    """
+    config = as_branch(with_shape(config))
+    if saved := Saved.of(config, step):
+        config = resolve_model(saved.fill_in(config))
+        allow(saved.changes(config), saved.folder, allow_changes)
         saved.check_changes_take_effect(config, allow_changes)
         saved.check_length(config)
     elif parent := parent_of(config):
-        check_parents_model(saved := Saved.of_parent(parent, config), resolve_model(saved.fill_in(config)), parent)
+        saved = Saved.of_parent(parent, config)
+        check_parents_model(saved, resolve_model(saved.fill_in(config)), parent)
 
 
 def check_parents_model(saved: Saved, config: Config, parent: Parent) -> None:
-    ignored = ("model.from_hf", "model.init_std", "model.residual_init_std") if parent.weights_only else ()
-    check_model(saved.manifest["identity"], identify(config), saved.folder, ignored)
+    """Refuse a branch whose model is not the one in its parent's checkpoint."""
+    ignored_keys = ("model.from_hf", "model.init_std", "model.residual_init_std") if parent.weights_only else ()
+    check_model(saved.manifest["identity"], identify(config), saved.folder, ignored_keys)
 
 
-def _data_changes(before: DataOrder, order: DataOrder, sources: list[Source]) -> dict[str, str]:
-    def drawn(one: DataOrder) -> set[int]:
-        return {number for phase in one.phases[-1:] for number, weight in enumerate(phase.units) if weight}
-
-    sums = {(source.digest, source.checksum) for source in before.sources if source.checksum is not None}
-    summed = {digest for digest, _ in sums}
-    edited = [s.label for s in sources if s.checksum and s.digest in summed and (s.digest, s.checksum) not in sums]
-    found = {"edited": edited}
-    if before.mix != order.mix:
-        for how, numbers in (("added", drawn(order) - drawn(before)), ("removed", drawn(before) - drawn(order))):
-            found[how] = [order.streams[number].label for number in sorted(numbers)]
-    said = "; ".join(f"{some_of(names)} {how}" for how, names in found.items() if names)
-    changes = {"data.paths and data.weights": said or "another mix"} if said or before.mix != order.mix else {}
-    if before.mix == "unknown":
-        changes["val_loss"] = "will be of another set, and all data starts anew, since the checkpoint's is gone"
-    if lost := lost_held_out(order):
-        remedy = "If they have only moved, list them with a weight of 0 to keep it"
-        changes["val_loss"] = f"will be of another set, since the tokens of {some_of(lost)} are gone. {remedy}"
-    return changes
+def new_job(config: Config, sources: list[Source], parent: Saved | None) -> Job:
+    """Make the job of a run that begins at step 0. A `parent` gives it only its weights."""
+    order = _first_order(config, sources, parent)
+    _back_up_users_config(RunFolder(Path(config.run.dir)))
+    identity = identify(config)
+    return Job(config=config, data=order, identity=identity, recipe=_recipe_digest(repr(identity), order.mix))
 
 
-def order_after(saved: Saved, config: Config, sources: list[Source]) -> tuple[DataOrder, dict[str, str]]:
-    """Also returns all that the config changes."""
-    changes, before = saved.changes(config), saved.order(config)
-    order = continued(before, sources, config, saved.state["consumed_samples"])
-    changes |= _data_changes(before, order, sources)
-    if changes.keys() & {"val_loss", "data.seq_len", "run.eval_batches"}:
-        return with_held_out(order, config), changes
-    kept = {split: draw for split, draw in order.held_out.items() if draw.size}
-    return order.model_copy(update={"held_out": with_held_out(order, config).held_out | kept}), changes
+def _back_up_users_config(folder: RunFolder) -> None:
+    """Copy a config.yaml that the user wrote into the run's folder, since the run is about to replace it."""
+    backup = folder.config.with_suffix(".given.yaml")
+    if folder.config.is_file() and not backup.exists() and not read_stored(folder):
+        shutil.copy(folder.config, backup)
 
 
-def _milestones(saved: Saved, config: Config, was_asked_for: bool) -> list[int]:
-    """What the last start kept is not deleted merely because this one leaves a key out."""
-    runs = [one.run for one in (config, read_stored(saved.run)) if one]
-    usual = default_of("run.keep_last")
-    keeps_all = runs[0].keep_last == usual and (runs[-1].keep_last is None or runs[-1].keep_last > usual)
-    steps = catalog.saved_steps(saved.run.checkpoints)
-    kept = [step for step in steps if keeps_all or any(catalog.is_milestone(step, run) for run in runs)]
-    stage_ends = [stage.last for stage in stages_of(config)[:-1] if stage.last <= saved.step]
-    asked_for = [saved.step] if was_asked_for else []
-    return kept + stage_ends + asked_for
-
-
-def _rewarm(saved: Saved, config: Config, changes: dict[str, str]) -> Rewarm | None:
-    """A rate that the user has changed, in a run of the same length, is taken at its word."""
-    state = saved.state
-    if state["steps"] == config.train.steps and "optimizer.decay_steps" not in changes:
-        return state["rewarm"] and Rewarm(*state["rewarm"])
-    if rewarm := rewarm_after(config, saved.step, state["lr"]):
-        message = "The longer run has a higher learning rate here, so it warms up again from %.3g, over %d steps."
-        log.info(message, rewarm.lr, rewarm.steps)
-    return rewarm
+def _recipe_digest(*parts: str) -> str:
+    """Return a job's `recipe`: a digest that stays the same over all starts that change no setting and no data."""
+    return f"{derive_key(*parts):016x}"
 
 
 def _first_order(config: Config, sources: list[Source], parent: Saved | None) -> DataOrder:
@@ -108,51 +81,55 @@ def _first_order(config: Config, sources: list[Source], parent: Saved | None) ->
     if parent is None or not sources:
         return new_order(sources, config)
     try:
-        before = parent.order(config)
+        parent_order = parent.order(config)
     except InputError:  # format version 1 has no order of its own
         raise InputError(
             f"The data of {parent.run.root} has changed, so the tokens that it held out are not known. Put that data "
             "back. If this run has other data, move the parent's to another path."
         ) from None
-    return inherited_order(before, sources, config)
-
-
-def new_job(config: Config, sources: list[Source], parent: Saved | None) -> Job:
-    """Make the job of a run that begins at step 0. A `parent` gives it only its weights."""
-    folder, order = RunFolder(Path(config.run.dir)), _first_order(config, sources, parent)
-    if folder.config.is_file() and not folder.config.with_suffix(".given.yaml").exists() and not read_stored(folder):
-        shutil.copy(folder.config, folder.config.with_suffix(".given.yaml"))  # the user's own, about to be replaced
-    identity = identify(config)
-    return Job(config=config, data=order, identity=identity, recipe=f"{derive_key(repr(identity), order.mix):016x}")
+    return inherited_order(parent_order, sources, config)
 
 
 def resumed_job(
     whole: Config, config: Config, sources: list[Source], saved: Saved, was_asked_for: bool, allow_changes: bool
 ) -> Job:
-    """`config` is of the stage that comes next, and has these sources. What a stage changes needs no leave."""
-    then, is_branch = stage_at(whole, saved.step), saved.parent is not None
-    begins_stage = then.last == saved.step < config.train.steps
-    before = (then.config, prepare_sources(then.config, is_quiet=True)) if begins_stage and not is_branch else None
-    (order, changes), identity = order_after(saved, *before or (config, sources)), identify(config)
-    if lines := allow(changes, saved.folder, allow_changes or is_branch):
-        log.log(logging.INFO if is_branch else logging.WARNING, "\n".join([_CHANGED[is_branch], *lines]))
-    if before:
+    """Make the job of a run that goes on from `saved`, which is its own checkpoint or its parent's.
+
+    `whole` has all the run's stages. `config` is of the stage that comes next, and has these `sources`.
+    `was_asked_for` says that the user named the checkpoint's step.
+    """
+    is_branch = saved.parent is not None
+    saved_stage = stage_at(whole, saved.step)
+    begins_stage = not is_branch and saved_stage.last == saved.step < config.train.steps
+    changes_seq_len = config.data.seq_len != saved_stage.config.data.seq_len
+
+    # What a new stage changes needs no --allow-changes, so the checkpoint is compared with the stage that saved it.
+    if begins_stage:
+        earlier_sources = prepare_sources(saved_stage.config, is_quiet=True)
+        order, changes = _continued_order(saved, saved_stage.config, earlier_sources)
+    else:
+        order, changes = _continued_order(saved, config, sources)
+    identity = identify(config)
+    _accept_changes(changes, saved, allow_changes)
+    if begins_stage:
         order = continued(order, sources, config, saved.state["consumed_samples"])
-        if config.data.seq_len != then.config.data.seq_len:
+        if changes_seq_len:
             order = with_held_out(order, config)
+
     saved.check_length(config)
-    health, recipe = Health.of(saved.state), saved.state["guard"]["recipe"]
+    health = Health.of(saved.state)
     if saved.step == config.train.steps:
         health.check_ending()
-    is_drawn_anew = (
-        changes.keys() & {"data.seq_len", "run.eval_batches"} or config.data.seq_len != then.config.data.seq_len
-    )
+    recipe = saved.state["guard"]["recipe"]
+    if changes or begins_stage:
+        recipe = _recipe_digest(repr(identity), order.mix, recipe)
+    redraws_held_out = changes_seq_len or changes.keys() & _KEYS_THAT_REDRAW
     return Job(
         config=config,
         data=order,
-        further_samples=None if is_drawn_anew else saved.state.get("further_samples"),
+        further_samples=None if redraws_held_out else saved.state.get("further_samples"),
         identity=identity,
-        recipe=f"{derive_key(repr(identity), order.mix, recipe):016x}" if changes or before else recipe,
+        recipe=recipe,
         resume_step=0 if is_branch else saved.step,
         milestones=[] if is_branch else _milestones(saved, whole, was_asked_for),
         first_loss=health.first_loss,
@@ -160,27 +137,143 @@ def resumed_job(
     )
 
 
-def _order_now(config: Config, saved: Saved | None, is_of_the_run: bool) -> tuple[DataOrder, bool]:
-    folder, sources = RunFolder(Path(config.run.dir)), prepare_sources(config)
-    parent = saved if saved and saved.gives_only_weights else None
-    saved = None if parent else saved
-    if folder.data_order.exists():
-        before = DataOrder.model_validate_json(folder.data_order.read_bytes())
+def _accept_changes(changes: dict[str, str], saved: Saved, allow_changes: bool) -> None:
+    """Log how a config differs from its checkpoint, or refuse that. A branch may always differ from its parent."""
+    is_branch = saved.parent is not None
+    lines = allow(changes, saved.folder, allow_changes or is_branch)
+    if not lines:
+        return
+    if is_branch:
+        log.info("\n".join(["Unlike its parent:", *lines]))
     else:
-        before = saved.order(config) if saved else DataOrder()
-    known = {digest for stream in before.streams for digest in stream.parts}
-    if is_of_the_run and before.phases:  # whatever has been added to its folders since
-        return relocated(before, sources), True
-    if saved and any(part.digest in known for source in reconcile_sources(sources, before) for part in source.parts):
-        return continued(before, sources, config, saved.state["consumed_samples"]), True
-    return _first_order(config, sources, parent), False
+        log.warning("\n".join(["Resuming with changed settings:", *lines]))
+
+
+def _continued_order(saved: Saved, config: Config, sources: list[Source]) -> tuple[DataOrder, dict[str, str]]:
+    """Return the data order that goes on from a checkpoint, and all that the config changes, by key."""
+    changes = saved.changes(config)
+    saved_order = saved.order(config)
+    order = continued(saved_order, sources, config, saved.state["consumed_samples"])
+    changes |= _data_changes(saved_order, order, sources)
+    redrawn = with_held_out(order, config)
+    if "val_loss" in changes or changes.keys() & _KEYS_THAT_REDRAW:
+        return redrawn, changes
+    earlier_draws = {split: draw for split, draw in order.held_out.items() if draw.size}
+    return order.model_copy(update={"held_out": redrawn.held_out | earlier_draws}), changes
+
+
+def _data_changes(saved_order: DataOrder, order: DataOrder, sources: list[Source]) -> dict[str, str]:
+    """Describe how the training data and the validation set differ from those of a checkpoint."""
+    has_other_mix = saved_order.mix != order.mix
+    labels_by_change = {"edited": _edited_labels(saved_order, sources)}
+    if has_other_mix:
+        drawn_before = _drawn_streams(saved_order)
+        drawn_now = _drawn_streams(order)
+        labels_by_change["added"] = [order.streams[number].label for number in sorted(drawn_now - drawn_before)]
+        labels_by_change["removed"] = [order.streams[number].label for number in sorted(drawn_before - drawn_now)]
+    summary = "; ".join(f"{some_of(labels)} {change}" for change, labels in labels_by_change.items() if labels)
+
+    changes = {}
+    if summary or has_other_mix:
+        changes["data.paths and data.weights"] = summary or "another mix"
+    if saved_order.mix == "unknown":
+        changes["val_loss"] = "will be of another set, and all data starts anew, since the checkpoint's is gone"
+    if lost := lost_held_out(order):
+        remedy = "If they have only moved, list them with a weight of 0 to keep it"
+        changes["val_loss"] = f"will be of another set, since the tokens of {some_of(lost)} are gone. {remedy}"
+    return changes
+
+
+def _drawn_streams(order: DataOrder) -> set[int]:
+    """Return the numbers of the streams that the order's last phase draws from."""
+    if not order.phases:
+        return set()
+    return {number for number, weight in enumerate(order.phases[-1].units) if weight}
+
+
+def _edited_labels(saved_order: DataOrder, sources: list[Source]) -> list[str]:
+    """Return the labels of the sources that a checkpoint knows by their digest, but with another checksum."""
+    saved_pairs = {(source.digest, source.checksum) for source in saved_order.sources if source.checksum is not None}
+    saved_digests = {digest for digest, _ in saved_pairs}
+    return [
+        source.label
+        for source in sources
+        if source.checksum and source.digest in saved_digests and (source.digest, source.checksum) not in saved_pairs
+    ]
+
+
+def _milestones(saved: Saved, config: Config, was_asked_for: bool) -> list[int]:
+    """Return the steps whose checkpoints a resumed run must not delete.
+
+    What the last start kept is not deleted merely because this start leaves a key out.
+    """
+    last_start = (read_stored(saved.run) or config).run
+    default_keep_last = default_of("run.keep_last")
+    kept_more_before = last_start.keep_last is None or last_start.keep_last > default_keep_last
+    keeps_all = config.run.keep_last == default_keep_last and kept_more_before
+    milestones = [
+        step
+        for step in catalog.saved_steps(saved.run.checkpoints)
+        if keeps_all or catalog.is_milestone(step, config.run) or catalog.is_milestone(step, last_start)
+    ]
+    milestones += [stage.last for stage in stages_of(config)[:-1] if stage.last <= saved.step]
+    if was_asked_for:
+        milestones.append(saved.step)
+    return milestones
+
+
+def _rewarm(saved: Saved, config: Config, changes: dict[str, str]) -> Rewarm | None:
+    """Return the warm-up from the checkpoint's learning rate to that of a stretched schedule, if one is needed.
+
+    A rate that the user has changed, in a run of the same length, is taken at its word.
+    """
+    state = saved.state
+    if state["steps"] == config.train.steps and "optimizer.decay_steps" not in changes:
+        return Rewarm(*state["rewarm"]) if state["rewarm"] else None
+    rewarm = rewarm_after(config, saved.step, state["lr"])
+    if rewarm:
+        message = "The longer run has a higher learning rate here, so it warms up again from %.3g, over %d steps."
+        log.info(message, rewarm.lr, rewarm.steps)
+    return rewarm
 
 
 def order_to_inspect(config: Config, is_of_the_run: bool) -> tuple[Config, DataOrder, bool]:
-    """That of the run in `run.dir`, going on with this config. If that has other data, a new run's, and False."""
-    saved = Saved.to_start_from(config := as_branch(config))
-    config = resolve_model(saved.fill_in(config) if saved else config)
-    step, consumed, _ = config._history.consumed
-    stages = [stage for stage in all_stages(config) if stage.last >= step]
-    order, goes_on = _order_now(stages[0].config, saved, is_of_the_run)
-    return config, through_stages(order, stages, step, consumed)[0], goes_on
+    """Return the resolved config, its data order through all stages, and whether that continues the run in `run.dir`.
+
+    If that run has other data, the order is a new run's. `is_of_the_run` says that the config is the run's own.
+    """
+    config = as_branch(config)
+    saved = Saved.to_start_from(config)
+    if saved:
+        config = saved.fill_in(config)
+    config = resolve_model(config)
+    consumed = config._history.consumed
+    stages = [stage for stage in all_stages(config) if stage.last >= consumed.step]
+    order, continues_run = _current_order(stages[0].config, saved, is_of_the_run)
+    order, _ = through_stages(order, stages, consumed.step, consumed.samples)
+    return config, order, continues_run
+
+
+def _current_order(config: Config, start: Saved | None, is_of_the_run: bool) -> tuple[DataOrder, bool]:
+    """Return the data order of a run's current stage, and whether that continues the run in `run.dir`."""
+    folder = RunFolder(Path(config.run.dir))
+    sources = prepare_sources(config)
+    weights_parent = start if start and start.gives_only_weights else None
+    saved = None if weights_parent else start
+    if folder.data_order.exists():
+        saved_order = DataOrder.model_validate_json(folder.data_order.read_bytes())
+    elif saved:
+        saved_order = saved.order(config)
+    else:
+        saved_order = DataOrder()
+    if is_of_the_run and saved_order.phases:  # whatever has been added to its folders since
+        return relocated(saved_order, sources), True
+    if saved and _shares_data(saved_order, sources):
+        return continued(saved_order, sources, config, saved.state["consumed_samples"]), True
+    return _first_order(config, sources, weights_parent), False
+
+
+def _shares_data(order: DataOrder, sources: list[Source]) -> bool:
+    """Return whether any part of these sources is in one of the order's streams."""
+    known_digests = {digest for stream in order.streams for digest in stream.parts}
+    return any(part.digest in known_digests for source in reconcile_sources(sources, order) for part in source.parts)

@@ -27,13 +27,13 @@ log = logging.getLogger(__name__)
 
 
 class Saved(NamedTuple):
-    """A checkpoint, as today's format has it."""
+    """An opened checkpoint, whose manifest has every key of the current format."""
 
-    run: RunFolder  # that saved it
+    run: RunFolder  # the run that saved it
     step: int
     folder: Path
     manifest: dict[str, Any]
-    parent: Parent | None = None  # if it is the checkpoint that a branch starts from
+    parent: Parent | None = None  # set if this is the checkpoint that a branch starts from
 
     @classmethod
     def of(cls, config: Config, wanted: int | None = None) -> "Saved | None":
@@ -42,23 +42,28 @@ class Saved(NamedTuple):
 
     @classmethod
     def within(cls, run: RunFolder, config: Config, wanted: int | None) -> "Saved | None":
+        """Open the newest checkpoint of `run`, or that of the `wanted` step."""
         step = catalog.chosen_step(run.checkpoints, wanted)
-        return cls._opened(run, run.checkpoints, step, config) if step else None
+        return cls._open(run, run.checkpoints, step, config) if step else None
 
     @classmethod
     def of_parent(cls, parent: Parent, config: Config) -> "Saved":
+        """Open the checkpoint of `parent` from which the branch with this config starts."""
         checkpoints = RunFolder(Path(config.run.dir)).checkpoints_of(parent)
         step = catalog.chosen_step(checkpoints, parent.step)
-        return cls._opened(RunFolder(Path(parent.run)), checkpoints, step, config)._replace(parent=parent)
+        saved = cls._open(RunFolder(Path(parent.run)), checkpoints, step, config)
+        return saved._replace(parent=parent)
 
     @classmethod
     def to_start_from(cls, config: Config, wanted: int | None = None) -> "Saved | None":
         """Open the run's own checkpoint, or else its parent's."""
         parent = parent_of(config)
-        return cls.of(config, wanted) or (cls.of_parent(parent, config) if parent else None)
+        if saved := cls.of(config, wanted):
+            return saved
+        return cls.of_parent(parent, config) if parent else None
 
     @classmethod
-    def _opened(cls, run: RunFolder, checkpoints: Path, step: int, config: Config) -> "Saved":
+    def _open(cls, run: RunFolder, checkpoints: Path, step: int, config: Config) -> "Saved":
         folder = catalog.step_folder(checkpoints, step)
         manifest = catalog.read_manifest(folder)
         if manifest["format_version"] == 1:
@@ -67,73 +72,108 @@ class Saved(NamedTuple):
 
     @property
     def state(self) -> dict[str, Any]:
+        """The training loop's own state: its counts, its learning rate and its guard."""
         return dict(self.manifest["state"])
 
     @property
     def gives_only_weights(self) -> bool:
+        """Whether a branch takes the weights of this checkpoint, and nothing else."""
         return self.parent is not None and self.parent.weights_only
 
     @property
     def history(self) -> History:
-        tokens = catalog.consumed_tokens(self.manifest)
-        consumed = Consumed(step=self.step, samples=self.state["consumed_samples"], tokens=tokens)
-        return History(consumed, stage_steps=tuple((tokens, step) for tokens, step in self.state["stage_steps"]))
+        """What the run had consumed by this step, and the steps at which its stages began."""
+        consumed = Consumed(
+            step=self.step, samples=self.state["consumed_samples"], tokens=catalog.consumed_tokens(self.manifest)
+        )
+        stage_steps = tuple((tokens, step) for tokens, step in self.state["stage_steps"])
+        return History(consumed=consumed, stage_steps=stage_steps)
 
     @property
     def sources(self) -> list[Source]:
-        """The sources that the run had then. Format version 1 does not list them."""
-        return [Source.model_validate(one) for one in self.manifest.get("data", {}).get("sources", [])]
+        """The sources that the run had at this step. Format version 1 does not list them."""
+        stored_sources = self.manifest.get("data", {}).get("sources", [])
+        return [Source.model_validate(source) for source in stored_sources]
 
     def order(self, config: Config) -> DataOrder:
+        """Return the run's data order. Format version 1 stores none, so its order is rebuilt from the config's data."""
         if self.manifest["format_version"] == 1:
-            return migration.data_order(self.manifest, self.run, self.folder, self._reading_as_then(config))
+            return migration.data_order(self.manifest, self.run, self.folder, self._with_saved_reading(config))
         return DataOrder.model_validate(self.manifest["data"])
 
-    def _reading_as_then(self, config: Config, keeps_unchecked: bool = True) -> Config:
-        identity, data = self.manifest["identity"], config.data
-        had = identity["recipe"] | identity["kept"]
-        kept = {"formats": had["data.formats"] | data.formats, "bos": had["data.bos"] if data.bos is None else data.bos}
+    def _with_saved_reading(self, config: Config, keeps_unchecked: bool = True) -> Config:
+        """Return the config, reading its data as the run did wherever the config does not say otherwise.
+
+        With `keeps_unchecked`, files that the run already trained on stay exempt from the checks that refuse data.
+        """
+        identity = self.manifest["identity"]
+        saved_values = identity["recipe"] | identity["kept"]
+        data = config.data
+        reading = {
+            "formats": saved_values["data.formats"] | data.formats,
+            "bos": saved_values["data.bos"] if data.bos is None else data.bos,
+        }
         if "special_tokens" not in data.model_fields_set:
-            kept["special_tokens"] = had["data.special_tokens"]
-        if data.rebuild_tokenizer is None and had["data.rebuild_tokenizer"] and has_same_tokenizer(identity, config):
-            kept["rebuild_tokenizer"] = True
-        config = config.updated(data=kept)
+            reading["special_tokens"] = saved_values["data.special_tokens"]
+        inherits_rebuilding = data.rebuild_tokenizer is None and saved_values["data.rebuild_tokenizer"]
+        if inherits_rebuilding and has_same_tokenizer(identity, config):
+            reading["rebuild_tokenizer"] = True
+        config = config.updated(data=reading)
         if keeps_unchecked:
-            config.data._unchecked = frozenset(had["unchecked"])
+            config.data._unchecked = frozenset(saved_values["unchecked"])
         return config
 
     def fill_in(self, config: Config) -> Config:
-        """Keep how text is read, unless the config says otherwise, and an untied head. Count tokens on from here."""
-        config = self._reading_as_then(config, keeps_unchecked=not self.gives_only_weights)
-        # Published weights may have turned out to have an output layer of their own, or no layers that look ahead.
-        model = self.manifest["identity"]["model"]
-        lacked = [key for key in ("tied_embeddings", "prediction_layers") if not model.get(f"model.{key}")]
-        stored = {key: ModelSettings.model_fields[key].default for key in lacked if config.model.pretrained}
-        config = config.updated(model=stored)
-        return config if self.parent else counted_from(config, self.history)  # a branch's config has its parent's
+        """Return the config with what this checkpoint settles: how text is read, and the counts so far.
+
+        Published weights may also have turned out to have an untied output layer, or no multi-token prediction.
+        """
+        config = self._with_saved_reading(config, keeps_unchecked=not self.gives_only_weights)
+        saved_model = self.manifest["identity"]["model"]
+        switched_off = {}
+        for key in ("tied_embeddings", "prediction_layers"):
+            if config.model.pretrained and not saved_model.get(f"model.{key}"):
+                switched_off[key] = ModelSettings.model_fields[key].default
+        config = config.updated(model=switched_off)
+        if self.parent:  # a branch's config already has its parent's counts
+            return config
+        return counted_from(config, self.history)
 
     def changes(self, config: Config) -> dict[str, str]:
-        """Of the settings. Raises for those that cannot be allowed."""
-        changes = recipe_changes(self.manifest["identity"], identify(stage_at(config, self.step).config), self.folder)
+        """Describe each setting that differs from the checkpoint's, by key. Refuse those that can never change."""
+        identity = identify(stage_at(config, self.step).config)
+        changes = recipe_changes(self.manifest["identity"], identity, self.folder)
         if "data.split" in changes:
             changes["data.split"] += ", which holds only for data that is new to the run"
         return changes
 
     def check_changes_take_effect(self, config: Config, allow_changes: bool) -> None:
-        """Other paths count as a change only when changes are meant, since the first stage's data may have moved."""
-        if config.data.stages and (stored := read_stored(self.run)):
-            now, had = (outline(one, self.step, catalog.consumed_tokens(self.manifest)) for one in (config, stored))
-            for key in sorted(changed_in_vain(now, had) - (set() if allow_changes else {"paths"})):
-                problem = f"would change nothing, since a stage has replaced it by step {self.step + 1:,}."
-                raise config.blame(f"{SECTIONS[key]}.{key}", f"{problem} Add a stage that begins there, and sets it.")
+        """Refuse a changed setting that a stage has already replaced by this step.
+
+        Other paths count as a change only when changes are meant, since the first stage's data may have moved.
+        """
+        if not config.data.stages:
+            return
+        stored = read_stored(self.run)
+        if not stored:
+            return
+        tokens = catalog.consumed_tokens(self.manifest)
+        idle_keys = changed_in_vain(outline(config, self.step, tokens), outline(stored, self.step, tokens))
+        if not allow_changes:
+            idle_keys = idle_keys - {"paths"}
+        if idle_keys:
+            key = min(idle_keys)
+            problem = f"would change nothing, since a stage has replaced it by step {self.step + 1:,}."
+            raise config.blame(f"{SECTIONS[key]}.{key}", f"{problem} Add a stage that begins there, and sets it.")
 
     def check_length(self, config: Config) -> None:
+        """Refuse a run that would end before this checkpoint's step."""
         if self.step > config.train.steps:
             raise config.blame("train.steps", f"is before {self.folder}. Raise it, or resume from another with --step.")
 
 
 def stored_at(folder: RunFolder, step: int | None, trust_remote_code: bool = False) -> tuple[Saved, Config]:
-    """Open a checkpoint, with the run's config as it was at that step, to look at."""
+    """Open a checkpoint to look at, and return it with the run's config as it was at that step."""
     if not catalog.chosen_step(folder.checkpoints, step):
         raise InputError(
             f"{folder.root} has no checkpoints folder with one in it. Give the run.dir, and --step to choose."
@@ -142,23 +182,26 @@ def stored_at(folder: RunFolder, step: int | None, trust_remote_code: bool = Fal
     saved = Saved.within(folder, config, step)
     assert saved
     config._history = saved.history
+
+    identity = saved.manifest["identity"]
+    saved_values = identity["model"] | identity["recipe"] | identity["kept"]
     values = stage_at(config, saved.step).config.model_dump()
-    had = (
-        saved.manifest["identity"]["model"] | saved.manifest["identity"]["recipe"] | saved.manifest["identity"]["kept"]
-    )
-    for key in had.keys() & set(keys_with(PER_CHECKPOINT, Config)):
+    for key in saved_values.keys() & set(keys_with(PER_CHECKPOINT, Config)):
         section, _, name = key.partition(".")
-        values[section][name] = had[key]
-    if had.get("run.plugin_digests", {}) != config.run.plugin_digests:
+        values[section][name] = saved_values[key]
+    if saved_values.get("run.plugin_digests", {}) != config.run.plugin_digests:
         log.warning("The plug-ins' source is not what it was when step %d was saved.", saved.step)
-    then = with_plugins(Config.model_validate(values), trust_remote_code)
-    then.data._unchecked = frozenset(had["unchecked"])
-    return saved, then
+    config_at_step = with_plugins(Config.model_validate(values), trust_remote_code)
+    config_at_step.data._unchecked = frozenset(saved_values["unchecked"])
+    return saved, config_at_step
 
 
 def filled_in(config: SomeConfig, step: int | None = None) -> SomeConfig:
-    """Settle what a config's checkpoint or parent does, before it is written out and nothing counts as left out."""
-    with suppress(InputError):  # which is for a resume to report
+    """Return the config with what its checkpoint or its parent settles, if it has either.
+
+    Call this before a config is written out, since no key of the written copy counts as left out.
+    """
+    with suppress(InputError):  # which is for the resume itself to report
         if isinstance(config, Config) and trainer_of(config).is_ours:
             branch = as_branch(config)
             if saved := Saved.to_start_from(branch, step):

@@ -1,4 +1,4 @@
-"""What a run of several stages needs before it trains one: the data of those that follow."""
+"""Looks ahead through the stages of a run: the data that they will draw, and which of them has the most work."""
 
 import logging
 from collections import defaultdict
@@ -15,51 +15,74 @@ log = logging.getLogger(__name__)
 
 
 def through_stages(order: DataOrder, stages: list[Stage], step: int, consumed: int) -> tuple[DataOrder, int]:
-    """`order` holds from this step, in the first of the stages. Returns the order and the samples at their end."""
-    sources: dict[str, list[Source]] = {}  # many stages may differ only in their batch
+    """Extend a data order through these stages, and return it with the count of samples at their end.
+
+    `order` holds from `step`, which is in the first of the stages, and by which `consumed` samples have been drawn.
+    """
+    sources_by_data: dict[str, list[Source]] = {}  # many stages may differ only in their batch
     for number, stage in enumerate(stages):
-        if number:
-            if (data := stage.config.data.model_dump_json()) not in sources:
-                sources[data] = prepare_sources(stage.config, is_quiet=True)
-            order = continued(order, sources[data], stage.config, consumed)
-        consumed += stage.samples_after(stage.last) - stage.samples_after(max(step, stage.first - 1))
+        if number > 0:
+            data_json = stage.config.data.model_dump_json()
+            if data_json not in sources_by_data:
+                sources_by_data[data_json] = prepare_sources(stage.config, is_quiet=True)
+            order = continued(order, sources_by_data[data_json], stage.config, consumed)
+        last_done_step = max(step, stage.first - 1)
+        consumed += stage.samples_after(stage.last) - stage.samples_after(last_done_step)
     return order, consumed
 
 
 def epochs(order: DataOrder, consumed: int) -> dict[str, float]:
-    """By each source's name: the tokens that it has given after so many samples, over those that it has."""
-    given, sizes = defaultdict[str, int](int), defaultdict[str, int](int)
-    ends = [*(phase.first_sample for phase in order.phases[1:]), consumed]
-    for phase, end in zip(order.phases, ends, strict=True):
-        for stream, count in zip(order.streams, phase.blend.counts(end - phase.first_sample), strict=False):
-            given[stream.name or stream.label] += count * phase.seq_len
-    for stream in order.streams:
-        sizes[stream.name or stream.label] += stream.sections * stream.ends[0]
-    present = {stream.name or stream.label for stream in order.streams if stream.extents}
-    return {name: tokens / max(1, sizes[name]) for name, tokens in given.items() if tokens or name in present}
+    """Return the epochs of each source after `consumed` samples: the tokens drawn from it, over those that it has."""
+    names = [stream.name or stream.label for stream in order.streams]
+    drawn_tokens: defaultdict[str, int] = defaultdict(int)
+    phase_ends = [*(phase.first_sample for phase in order.phases[1:]), consumed]
+    for phase, end in zip(order.phases, phase_ends, strict=True):
+        sample_counts = phase.blend.counts(end - phase.first_sample)
+        for name, num_samples in zip(names, sample_counts, strict=False):
+            drawn_tokens[name] += num_samples * phase.seq_len
+
+    training_tokens: defaultdict[str, int] = defaultdict(int)
+    present_names = set()
+    for name, stream in zip(names, order.streams, strict=True):
+        training_tokens[name] += stream.sections * stream.ends[0]
+        if stream.extents:
+            present_names.add(name)
+    return {
+        name: tokens / max(1, training_tokens[name])
+        for name, tokens in drawn_tokens.items()
+        if tokens or name in present_names
+    }
 
 
 def stage_to_tune(config: Config) -> Stage:
-    """Pick a stage with the sizes at which most of the run's remaining work is done, and say so."""
+    """Pick the longest stage with the sizes at which most of the run's remaining work is done, and say so."""
     stages = stages_of(config)
-    done = config._history.consumed.step
-    if done >= config.train.steps:
-        done = 0
+    done_steps = config._history.consumed.step
+    if done_steps >= config.train.steps:  # a finished run is weighed as a whole
+        done_steps = 0
+    # Both are by a stage's sizes: (sequence length, global batch).
     step_flops: dict[tuple[int, int], float] = {}
-    work = defaultdict[tuple[int, int], float](float)
+    remaining_flops: defaultdict[tuple[int, int], float] = defaultdict(float)
     for stage in stages:
         sizes = stage.config.sizes
         if sizes not in step_flops:
             step_flops[sizes] = Shape.of(stage.config).step_flops(stage.config.train.global_batch)
-        work[sizes] += step_flops[sizes] * max(0, stage.last - max(done, stage.first - 1))
-    heaviest = max(work, key=work.__getitem__)
-    if len(work) > 1:
-        share = f"{work[heaviest] / sum(work.values()):.0%}"
+        remaining_steps = max(0, stage.last - max(done_steps, stage.first - 1))
+        remaining_flops[sizes] += step_flops[sizes] * remaining_steps
+
+    heaviest_sizes = max(remaining_flops, key=lambda sizes: remaining_flops[sizes])
+    if len(remaining_flops) > 1:
+        seq_len, global_batch = heaviest_sizes
+        share = remaining_flops[heaviest_sizes] / sum(remaining_flops.values())
         message = "Tuning for sequence %s and global batch %s, which have %s of the work that is left."
-        log.info(message, *(f"{size:,}" for size in heaviest), share)
-    return max((one for one in stages if one.config.sizes == heaviest), key=lambda one: one.last - one.first)
+        log.info(message, f"{seq_len:,}", f"{global_batch:,}", f"{share:.0%}")
+    heaviest_stages = [stage for stage in stages if stage.config.sizes == heaviest_sizes]
+    return max(heaviest_stages, key=lambda stage: stage.last - stage.first)
 
 
 def warn_of_unreached(config: Config) -> None:
-    if late := [stage.first for stage in all_stages(config) if stage.first > config.train.steps]:
-        log.warning("The stage from step %d is not reached, since train.steps is %d.", late[0], config.train.steps)
+    """Warn of the first stage that would begin after the run's last step."""
+    late_starts = [stage.first for stage in all_stages(config) if stage.first > config.train.steps]
+    if late_starts:
+        message = "The stage from step %d is not reached, since train.steps is %d."
+        log.warning(message, late_starts[0], config.train.steps)
