@@ -1,1 +1,1 @@
-"""Keeps a run alive."""
+"""Keeps a run alive: follows its ranks, feeds the loggers, restarts it after a fault, and submits and requeues it."""

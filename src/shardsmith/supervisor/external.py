@@ -1,4 +1,4 @@
-"""Runs another trainer, or writes the script that would."""
+"""Runs a job on another trainer, or writes the script that would start a job."""
 
 import logging
 import shlex
@@ -28,58 +28,79 @@ from shardsmith.tuner import shapeless
 log = logging.getLogger(__name__)
 
 
-def _layout_of(resolved: Resolved) -> tuple[AnyConfig, Layout]:
-    config = without_outdated_choices(resolved.config)
-    if isinstance(resolved, ResolvedModel):
-        return config, choose_layout(resolved.config, resolved.predictor)
-    given = {key: [value] for key, value in config.layout.model_dump(exclude_none=True).items()}
-    only_own = config.updated(tune={"space": SpaceSettings(**given)})
-    return config, shapeless.own_layout(config, shapeless.search_space(only_own))
-
-
-def _set_in_vain(config: AnyConfig, trainer: Trainer) -> list[str]:
-    keys = ["guard.enabled", "run.on_event", "run.profile_steps", "run.max_restarts"]
-    keys += ["model.from_hf"] * bool(isinstance(config, Config) and config.model.pretrained)
-    keys += ["data.validation_paths"] * isinstance(config, Config)
-    keys += ["train.skip_steps", "run.kill_switch", "run.stop_after_minutes", "run.wandb_project", "run.stop_every"]
-    theirs = [*trainer.honours, *(config._imported.values if config._imported else [])]
-    return [key for key in keys if config.value(key) and key not in theirs]
-
-
 def train_external(config: AnyConfig) -> AnyConfig:
-    """Returns the config as it ran. The trainer saves and resumes by its own settings."""
-    (trainer := trainer_of(config)).check_can_start(config)
+    """Train with another trainer, which saves and resumes by its own settings. Return the config as it ran."""
+    trainer = trainer_of(config)
+    trainer.check_can_start(config)
     refuse_joining(f"{trainer.name}'s back end")
     tell_of_import(config, None)
     with open_launcher(config.cluster, [PROGRAM_RANK], config.run) as launcher:
-        config, layout = _layout_of(resolve(config, launcher))
+        resolved = resolve(config, launcher)
+        config = without_outdated_choices(resolved.config)
+        layout = _choose_layout(config, resolved)
         config = with_layout(config, layout)
         refuse_to_train_otherwise(config, layout)
         log.info("Training with %s: %s", trainer.name, layout)
-        if ours_alone := _set_in_vain(config, trainer):
-            log.warning("Only Shardsmith's own trainer honours %s.", ", ".join(ours_alone))
-        with hold_folder(folder := Path(config.run.dir), "trainer"):
-            ExternalBackend(config, launcher).train(layout, folder, lambda line: log.info("%s", line))
+        if ignored_keys := _ignored_keys(config, trainer):
+            log.warning("Only Shardsmith's own trainer honours %s.", ", ".join(ignored_keys))
+        folder = Path(config.run.dir)
+        with hold_folder(folder, "trainer"):
+            ExternalBackend(config, launcher).train(layout, folder, on_line=lambda line: log.info("%s", line))
     return config
 
 
+def _choose_layout(config: AnyConfig, resolved: Resolved) -> Layout:
+    """Fill in the open layout keys: by the planner if the model is known, and otherwise with the plainest values."""
+    if isinstance(resolved, ResolvedModel):
+        return choose_layout(resolved.config, resolved.predictor)
+    stated_values = {key: [value] for key, value in config.layout.model_dump(exclude_none=True).items()}
+    pinned = config.updated(tune={"space": SpaceSettings(**stated_values)})
+    return shapeless.own_layout(config, shapeless.search_space(pinned))
+
+
+def _ignored_keys(config: AnyConfig, trainer: Trainer) -> list[str]:
+    """Return the keys that the config sets, and that this trainer neither honours nor had in its own files."""
+    keys = ["guard.enabled", "run.on_event", "run.profile_steps", "run.max_restarts"]
+    if isinstance(config, Config):
+        if config.model.pretrained:
+            keys.append("model.from_hf")
+        keys.append("data.validation_paths")
+    keys += ["train.skip_steps", "run.kill_switch", "run.stop_after_minutes", "run.wandb_project", "run.stop_every"]
+    honoured_keys = set(trainer.honours)
+    if config._imported:
+        honoured_keys.update(config._imported.values)
+    return [key for key in keys if config.value(key) and key not in honoured_keys]
+
+
 def write_script(config: AnyConfig) -> Path:
-    """Writes what would start the run, and runs nothing."""
+    """Write the shell script that would start the run, and return its path. Nothing is run."""
     folder = Path(config.run.dir, "dryrun").absolute()
     if trainer_of(config).is_ours:
-        refuse_to_learn_something_else(config)
-        tell_of_import(config, "Waived")
-        write_atomically(folder / "config.yaml", to_yaml(config))
-        line = shlex.join([sys.executable, "-m", "shardsmith", "train", str(folder / "config.yaml")])
+        line = _line_for_our_ranks(config, folder)
     else:
-        tell_of_import(config, None)
-        if not script_of(config).is_file():
-            log.warning("The entry point %s is not there.", script_of(config))
-        if config.cluster.devices_per_node is None:
-            config = config.updated(cluster={"devices_per_node": find_device(config.cluster.device).number})
-        if config.cluster.nodes > 1:
-            log.info("Run it on every node, with PET_NODE_RANK and PET_MASTER_ADDR set for torchrun.")
-        layout = layout_for(config, MEGATRON_SCRIPT)
-        line = launch_of(config, layout, folder).line(config)
-    write_atomically(script := folder / "run.sh", f"#!/usr/bin/env bash\n{line}\n")
+        line = _line_for_program(config, folder)
+    script = folder / "run.sh"
+    write_atomically(script, f"#!/usr/bin/env bash\n{line}\n")
     return script
+
+
+def _line_for_our_ranks(config: AnyConfig, folder: Path) -> str:
+    """Write the config into `folder`, and return the `shardsmith train` command that reads it."""
+    refuse_to_learn_something_else(config)
+    tell_of_import(config, "Waived")
+    config_path = folder / "config.yaml"
+    write_atomically(config_path, to_yaml(config))
+    return shlex.join([sys.executable, "-m", "shardsmith", "train", str(config_path)])
+
+
+def _line_for_program(config: AnyConfig, folder: Path) -> str:
+    """Write another trainer's files into `folder`, and return the command that starts it."""
+    tell_of_import(config, None)
+    if not script_of(config).is_file():
+        log.warning("The entry point %s is not there.", script_of(config))
+    if config.cluster.devices_per_node is None:
+        config = config.updated(cluster={"devices_per_node": find_device(config.cluster.device).number})
+    if config.cluster.nodes > 1:
+        log.info("Run it on every node, with PET_NODE_RANK and PET_MASTER_ADDR set for torchrun.")
+    layout = layout_for(config, MEGATRON_SCRIPT)
+    return launch_of(config, layout, folder).line(config)

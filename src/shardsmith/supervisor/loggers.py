@@ -19,61 +19,80 @@ from shardsmith.files import write_atomically
 log = logging.getLogger(__name__)
 
 _CLOSING_SECONDS = 60
+_WANDB_ID_FILE = ".wandb-id"  # its first line is the id, and its second the folder for which the id was made
+_WANDB_ID_LENGTH = 12
 
 
 class Logger(Protocol):
+    """A service that charts a run's metrics."""
+
     def go_on_after(self, step: int) -> None:
-        """What was logged for later steps no longer holds."""
+        """Note that training goes on after `step`, so that what was logged for later steps no longer holds."""
 
-    def write(self, step: int, figures: dict[str, float]) -> None: ...
+    def write(self, step: int, figures: dict[str, float]) -> None:
+        """Log the figures of one step."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Send what is still pending."""
 
 
 class TensorBoard:
+    """Writes a file of TensorBoard's events for each start of a run."""
+
     def __init__(self, config: Config) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.record_writer import RecordWriter
 
-        (folder := Path(config.run.dir, "tensorboard")).mkdir(exist_ok=True)
+        folder = Path(config.run.dir, "tensorboard")
+        folder.mkdir(exist_ok=True)
         path = folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"  # read in the order of their names
-        self._event, self._file = Event, RecordWriter(path.open("wb", buffering=0))
-        self._add(file_version="brain.Event:2")
+        self._event_class = Event
+        self._writer = RecordWriter(path.open("wb", buffering=0))
+        self._add_event(file_version="brain.Event:2")
 
-    def _add(self, **fields: Any) -> None:
-        self._file.write(self._event(wall_time=time.time(), **fields).SerializeToString())
+    def _add_event(self, **fields: Any) -> None:
+        event = self._event_class(wall_time=time.time(), **fields)
+        self._writer.write(event.SerializeToString())
 
     def go_on_after(self, step: int) -> None:
-        self._add(step=step + 1, session_log={"status": "START"})
+        self._add_event(step=step + 1, session_log={"status": "START"})
 
     def write(self, step: int, figures: dict[str, float]) -> None:
-        self._add(step=step, summary={"value": [{"tag": tag, "simple_value": one} for tag, one in figures.items()]})
+        values = [{"tag": tag, "simple_value": figure} for tag, figure in figures.items()]
+        self._add_event(step=step, summary={"value": values})
 
     def close(self) -> None:
-        self._file.close()
+        self._writer.close()
+
+
+def _read_wandb_id_file(folder: Path) -> list[str]:
+    """Return the lines of a run's file with its wandb id. Without that file, the id is empty."""
+    path = folder / _WANDB_ID_FILE
+    return path.read_text().split("\n") if path.exists() else [""]
 
 
 def _wandb_id(folder: Path) -> str:
-    """A run that has moved keeps its id. A copy gets its own, or it would write into the original's charts."""
+    """Return the wandb id of the run in `folder`, and record it there.
 
-    def read(place: Path) -> list[str]:
-        return (place / ".wandb-id").read_text().split("\n") if (place / ".wandb-id").exists() else [""]
-
-    run_id, *made_in = read(folder)
-    if not run_id or any(Path(place) != folder and read(Path(place))[0] == run_id for place in made_in):
-        run_id = uuid.uuid4().hex[:12]
-    write_atomically(folder / ".wandb-id", f"{run_id}\n{folder}")
+    A run that has moved keeps its id. A copy gets its own, or it would write into the original's charts.
+    """
+    run_id, *origins = _read_wandb_id_file(folder)
+    other_folders = [Path(origin) for origin in origins if Path(origin) != folder]
+    if not run_id or any(_read_wandb_id_file(other)[0] == run_id for other in other_folders):
+        run_id = uuid.uuid4().hex[:_WANDB_ID_LENGTH]
+    write_atomically(folder / _WANDB_ID_FILE, f"{run_id}\n{folder}")
     return run_id
 
 
 class Wandb:
-    """All starts of a run are one run there. Its own step never goes back, so the charts go by our `step`."""
+    """Logs all starts of a run as one run of wandb. Since wandb's own step never goes back, charts go by our `step`."""
 
     def __init__(self, config: Config) -> None:
         import wandb
 
         run = config.run
-        (folder := Path(run.wandb_dir or run.dir)).mkdir(parents=True, exist_ok=True)
+        folder = Path(run.wandb_dir or run.dir)
+        folder.mkdir(parents=True, exist_ok=True)
         values = without_commands(config.model_dump(mode="json", exclude={"run": {"started_in"}}))
         self._run = wandb.init(
             project=run.wandb_project,
@@ -83,7 +102,8 @@ class Wandb:
             id=_wandb_id(Path(run.dir).resolve()),
             resume="allow",
             config=values,
-            settings=wandb.Settings(console="off", silent=True, x_disable_meta=True),  # whose argv may hold secrets
+            # wandb's metadata has the command line, which may hold secrets.
+            settings=wandb.Settings(console="off", silent=True, x_disable_meta=True),
         )
         self._run.define_metric("*", step_metric="step")
 
@@ -97,10 +117,13 @@ class Wandb:
         self._run.finish()
 
 
-class _Background:
+class _LoggerThread:
+    """Builds and calls one logger on a thread of its own. A logger that fails is dropped, with a warning."""
+
     def __init__(self, name: str, build: Callable[[], Logger]) -> None:
-        self._name, self._has_failed = name, False
-        self._calls: queue.SimpleQueue[Callable[[Logger], object] | None] = queue.SimpleQueue()
+        self._name = name
+        self._has_failed = False
+        self._calls: queue.SimpleQueue[Callable[[Logger], object] | None] = queue.SimpleQueue()  # None ends them
         self._thread = threading.Thread(target=self._serve, args=(build,), daemon=True)
         self._thread.start()
 
@@ -112,14 +135,15 @@ class _Background:
             logger.close()
         except Exception as error:
             self._has_failed = True
-            reason = first_line(error)
-            log.warning("%s failed, and training goes on without it: %s", self._name, reason)
+            log.warning("%s failed, and training goes on without it: %s", self._name, first_line(error))
 
     def send(self, call: Callable[[Logger], object]) -> None:
+        """Queue a function to be called with the logger, and return at once."""
         if not self._has_failed:
             self._calls.put(call)
 
     def close(self) -> None:
+        """Wait a limited time for the queued calls, and for the logger to close."""
         self._calls.put(None)
         self._thread.join(_CLOSING_SECONDS)
         if self._thread.is_alive():
@@ -127,28 +151,30 @@ class _Background:
 
 
 class Loggers:
-    """Those that the config asks for."""
+    """All the loggers that a config asks for."""
 
     def __init__(self, config: Config) -> None:
-        wanted: dict[Callable[[Config], Logger], object] = {
-            TensorBoard: config.run.tensorboard,
-            Wandb: config.run.wandb_project,
-        }
-        self._loggers = [_Background(kind.__name__, partial(kind, config)) for kind, is_on in wanted.items() if is_on]
+        self._threads: list[_LoggerThread] = []
+        if config.run.tensorboard:
+            self._threads.append(_LoggerThread("TensorBoard", partial(TensorBoard, config)))
+        if config.run.wandb_project:
+            self._threads.append(_LoggerThread("Wandb", partial(Wandb, config)))
 
     def go_on_after(self, step: int) -> None:
-        for logger in self._loggers:
-            logger.send(lambda one: one.go_on_after(step))
+        """Tell each logger that training goes on after `step`."""
+        for thread in self._threads:
+            thread.send(lambda logger: logger.go_on_after(step))
 
     def write(self, line: dict[str, Any]) -> None:
+        """Hand the numbers in one line of metrics to each logger."""
         figures = {key: value for key, value in line.items() if isinstance(value, int | float) and key != "step"}
-        figures |= {
-            f"val_losses/{name}": loss for name, loss in (line.get("val_losses") or {}).items() if loss is not None
-        }
+        for name, loss in (line.get("val_losses") or {}).items():
+            if loss is not None:
+                figures[f"val_losses/{name}"] = loss
         figures["skipped"] = float(line["skip_reason"] is not None)
-        for logger in self._loggers:
-            logger.send(lambda one: one.write(line["step"], figures))
+        for thread in self._threads:
+            thread.send(lambda logger: logger.write(line["step"], figures))
 
     def close(self) -> None:
-        for logger in self._loggers:
-            logger.close()
+        for thread in self._threads:
+            thread.close()

@@ -1,4 +1,4 @@
-"""Submitting a command to Slurm, and finding its job in the queue."""
+"""Submits a command to Slurm, and finds its job in the queue."""
 
 import json
 import logging
@@ -46,89 +46,134 @@ from shardsmith.trainers.registry import setting_of, trainer_of
 
 log = logging.getLogger(__name__)
 
+_ANY_HARDWARE = "a100-80gb"  # for checking a layout's rules, which are the same on all hardware
+
 
 @dataclass(frozen=True)
 class Submission:
-    script: str  # its text
+    """A job that was handed to Slurm, or that a dry run would have handed to it."""
+
+    script: str  # the text of the batch script
     job_id: str | None = None  # None after a dry run
     log: str | None = None  # where the job's output goes
 
 
 def queued_job(folder: SlurmFolder) -> dict[str, Any] | None:
-    """The job that was last submitted for this run, with its `state`, which is None once it has left the queue."""
+    """Return the job that was last submitted for a run. Its `state` is None once it has left the queue."""
     if not folder.job.exists():
         return None
     job = json.loads(folder.job.read_bytes())
-    return dict(job, state=slurm.state_in_queue(job["id"], str(folder.script)))  # a copied run has no job
+    state = slurm.state_in_queue(job["id"], str(folder.script))  # by its script too, since a copied run has no job
+    return dict(job, state=state)
 
 
 def submit(
     config: AnyConfig, command: str = "train", *flags: str, dry_run: bool = False, sources: Sequence[str] | None = None
 ) -> Submission:
-    """Queues `shardsmith COMMAND CONFIG FLAGS` with Slurm. The job reads a copy of the config as it is now, or else
-    `sources`, which keep what a foreign file has beyond it.
+    """Queue `shardsmith COMMAND CONFIG FLAGS` with Slurm.
+
+    The job reads a copy of the config as it is now, or else `sources`, which keep what a foreign file has beyond it.
     """
     folder = RunFolder(Path(config.run.dir)).slurm
     config = filled_in(config, _step_in(flags)).updated(run={"started_in": str(Path.cwd())})
     if not dry_run:
         config.run.obey_kill_switch()
         _check_before_queueing(config, [command, *flags])
-    secrets = find_secrets(config.backend.env, config.backend.setup) | typed_secrets(config.model_dump())
-    words = (
-        [command, *flags, *sources]
-        if sources and "--" in sources
-        else [command, *(sources or [str(folder.config)]), *flags]
+
+    if not sources:
+        words = [command, str(folder.config), *flags]
+    elif "--" in sources:  # whatever follows that mark belongs to a launch line
+        words = [command, *flags, *sources]
+    else:
+        words = [command, *sources, *flags]
+    typed = find_secrets(config.backend.env, config.backend.setup) | typed_secrets(config.model_dump())
+    known = secrets_of(config)
+    words = words_with_marks(words, known)
+    return _submit(
+        cluster=_without_secrets_for_script(config.cluster, config._references, typed, known),
+        folder=folder,
+        words=words,
+        config_text=to_yaml(config),
+        dry_run=dry_run,
+        env=_as_variables(typed, known),
+        steps=config.train.steps,
+        around_sbatch=owning_its_start_early(config) if _trains([command, *flags]) else None,
     )
-    hidden = secrets_of(config)
-    exported = {name: value for value, name in [*hidden.items(), *secrets.items()]}  # which the files leave out
-    words = words_with_marks(words, hidden)
-    cluster = _for_a_script(config.cluster, config._references, secrets, hidden)
-    owning = owning_its_start_early(config) if {"train", "--train"} & {command, *flags} else None
-    return _submit(cluster, folder, words, to_yaml(config), dry_run, exported, config.train.steps, owning)
-
-
-def _step_in(words: Sequence[str]) -> int | None:
-    found = re.search(r"--step[= ](\d+)", " ".join(words))
-    return int(found[1]) if found else None
-
-
-def _for_a_script(cluster: ClusterSettings, references: References, typed: Secrets, hidden: Secrets) -> ClusterSettings:
-    """The job inherits our environment, so the script can refer to it. `hidden` are all known secrets."""
-    setup = [as_shell(with_marks(marked("cluster.setup", line, references, typed), hidden)) for line in cluster.setup]
-    options = [sbatch_option(f" {option}", hidden)[1:] for option in cluster.slurm.options]
-    refuse_secrets_in(" ".join(options), hidden, "cluster.slurm.options, in the job's script,")
-    return cluster.model_copy(update={"setup": setup, "slurm": cluster.slurm.model_copy(update={"options": options})})
-
-
-def _check_before_queueing(config: AnyConfig, words: Sequence[str]) -> None:
-    """What can be found wrong now should not cost a wait in the queue."""
-    if not (trainer := trainer_of(config)).is_ours and config.backend.entrypoint:
-        trainer.check_can_start(config)
-    elif isinstance(config, Config):
-        matches = match_paths(config.data)
-        if any(match.texts for match in matches):
-            warn_of_unused_vocabulary(config)
-        if trainer.is_ours:
-            check_files(matches, config.data)
-        if trainer.is_ours and {"train", "--train"} & {*words}:
-            check_can_resume(config, _step_in(words), "--allow-changes" in words)
-        if config.cluster.devices_per_node and config.model.vocab and config.layout.model_dump(exclude_none=True):
-            choose_layout(config, Predictor(setting_of(config, built_in("a100-80gb"))))  # any hardware has its rules
 
 
 def submit_calibration(cluster: ClusterSettings, references: References, flags: list[str], dry_run: bool) -> Submission:
+    """Queue `shardsmith calibrate` with Slurm, for this cluster."""
     if cluster.launcher != "slurm":
         raise InputError("Only Slurm has a script for --dry-run to print. Pass cluster.launcher=slurm.")
     folder = RunFolder(Path("runs/calibrate")).slurm
-    secrets = typed_secrets(values := {"cluster": cluster.model_dump(mode="json")})
-    hidden = all_secrets(values, references)
-    exported = {name: value for value, name in [*hidden.items(), *secrets.items()]}
-    text = to_yaml(without_secrets(values, references))
-    words = ["calibrate", str(folder.config), *flags]
-    return _submit(_for_a_script(cluster, references, secrets, hidden), folder, words, text, dry_run, exported)
+    values = {"cluster": cluster.model_dump(mode="json")}
+    typed = typed_secrets(values)
+    known = all_secrets(values, references)
+    config_text = to_yaml(without_secrets(values, references))
+    return _submit(
+        cluster=_without_secrets_for_script(cluster, references, typed, known),
+        folder=folder,
+        words=["calibrate", str(folder.config), *flags],
+        config_text=config_text,
+        dry_run=dry_run,
+        env=_as_variables(typed, known),
+    )
+
+
+def _trains(words: Sequence[str]) -> bool:
+    """Return whether a command with these words trains: `train`, or `tune --train`."""
+    return "train" in words or "--train" in words
+
+
+def _step_in(words: Sequence[str]) -> int | None:
+    """Return the value of `--step` among a command's words."""
+    match = re.search(r"--step[= ](\d+)", " ".join(words))
+    return int(match[1]) if match else None
+
+
+def _as_variables(typed: Secrets, known: Secrets) -> dict[str, str]:
+    """Return the environment variables that carry to a job the secrets which its files leave out."""
+    return {name: value for value, name in [*known.items(), *typed.items()]}
+
+
+def _without_secrets_for_script(
+    cluster: ClusterSettings, references: References, typed: Secrets, known: Secrets
+) -> ClusterSettings:
+    """Replace each secret in the setup and in Slurm's options by a variable, since the job inherits our environment.
+
+    `typed` are the secrets that stand in the config itself, and `known` are all secrets.
+    """
+    setup = []
+    for line in cluster.setup:
+        marked_line = with_marks(marked("cluster.setup", line, references, typed), known)
+        setup.append(as_shell(marked_line))
+    options = [sbatch_option(f" {option}", known)[1:] for option in cluster.slurm.options]
+    refuse_secrets_in(" ".join(options), known, "cluster.slurm.options, in the job's script,")
+    slurm_settings = cluster.slurm.model_copy(update={"options": options})
+    return cluster.model_copy(update={"setup": setup, "slurm": slurm_settings})
+
+
+def _check_before_queueing(config: AnyConfig, words: Sequence[str]) -> None:
+    """Refuse what can be found wrong now, so that it does not cost a wait in the queue."""
+    trainer = trainer_of(config)
+    if not trainer.is_ours and config.backend.entrypoint:
+        trainer.check_can_start(config)
+        return
+    if not isinstance(config, Config):
+        return
+    matches = match_paths(config.data)
+    if any(match.texts for match in matches):
+        warn_of_unused_vocabulary(config)
+    if trainer.is_ours:
+        check_files(matches, config.data)
+    if trainer.is_ours and _trains(words):
+        check_can_resume(config, _step_in(words), allow_changes="--allow-changes" in words)
+    if config.cluster.devices_per_node and config.model.vocab and config.layout.model_dump(exclude_none=True):
+        choose_layout(config, Predictor(setting_of(config, built_in(_ANY_HARDWARE))))
 
 
 def _submit(
+    *,
     cluster: ClusterSettings,
     folder: SlurmFolder,
     words: list[str],
@@ -136,28 +181,35 @@ def _submit(
     dry_run: bool,
     env: dict[str, str],
     steps: int = 1,
-    owning: AbstractContextManager[None] | None = None,
+    around_sbatch: AbstractContextManager[None] | None = None,
 ) -> Submission:
-    """`owning` is entered for the submission itself, once it is clear that the run has no other job."""
-    kind = load_hardware(cluster.hardware).device if cluster.device == "auto" and cluster.hardware else cluster.device
-    script = sbatch.script_text(cluster, folder, kind == "cuda", [sys.executable, "-m", "shardsmith", *words])
-    if kind != "cpu" and not re.search(r"^#SBATCH (--gres|--gpus|-G)", script, re.MULTILINE):
+    """Write the config and the batch script for `shardsmith WORDS` into `folder`, and submit the script.
+
+    `around_sbatch` is entered for the submission itself, once it is clear that the run has no other job.
+    """
+    device = cluster.device
+    if device == "auto" and cluster.hardware:
+        device = load_hardware(cluster.hardware).device
+    script = sbatch.script_text(cluster, folder, device == "cuda", [sys.executable, "-m", "shardsmith", *words])
+    if device != "cpu" and not re.search(r"^#SBATCH (--gres|--gpus|-G)", script, re.MULTILINE):
         log.warning("The job asks for no GPUs. If it should, set cluster.device=cuda and cluster.devices_per_node.")
     if dry_run:
-        return Submission(script)
+        return Submission(script=script)
     with hold_folder(folder.root, "submission"):
-        if (job := queued_job(folder)) and job["state"]:
+        job = queued_job(folder)
+        if job and job["state"]:
             remedy = f"Wait for it, or end it with `shardsmith stop {folder.root.parent}`."
             raise InputError(f"Job {job['id']} of this run is still in the queue ({job['state']}). {remedy}")
         write_atomically(folder.config, config_text)
         write_atomically(folder.script, script)
-        with owning or nullcontext():
+        with around_sbatch or nullcontext():
             job_id = _sbatch(folder, env)
         write_atomically(folder.job, json.dumps({"id": job_id, "steps": steps}))
-    return Submission(script, job_id, str(folder.log(job_id)))
+    return Submission(script=script, job_id=job_id, log=str(folder.log(job_id)))
 
 
 def _sbatch(folder: SlurmFolder, env: dict[str, str]) -> str:
+    """Submit the folder's script, and return the job's id. A refusal by Slurm counts as bad input."""
     try:
         return slurm.submit(folder.script, env)
     except RunError as refusal:

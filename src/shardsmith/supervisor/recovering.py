@@ -15,46 +15,70 @@ from shardsmith.training.job import Job
 
 log = logging.getLogger(__name__)
 
-_RETURN_SECONDS = 20  # times the restarts before: for a host that is out of reach to come back
+_HOST_RETURN_SECONDS = 20  # the wait for a host that is out of reach grows by this with each earlier restart
+_POLL_SECONDS = 0.5
 
 
 class Recovery:
+    """Decides after each fault of one job whether its ranks start again, and gets the job ready for that."""
+
     def __init__(self, job: Job, launcher: AnyLauncher, folder: RunFolder, restarts: Restarts) -> None:
-        self._job, self._launcher, self._folder, self._restarts = job, launcher, folder, restarts
-        self._suspects: set[str] = set()
+        self._job = job
+        self._launcher = launcher
+        self._folder = folder
+        self._restarts = restarts
+        self._suspect_hosts: set[str] = set()  # each has had a fault before
         self.has_begun = False
 
     def note_start(self) -> None:
-        """From now on the newest checkpoint is this run's, even if it began from an earlier one."""
+        """Note that the ranks have begun. The newest checkpoint is now this run's, even if it began from an older."""
         self.has_begun = True
         self._restarts.note_training()
 
-    def after(self, fault: RunError, watch: Callable[[], object]) -> bool:
-        """Gets the job ready to start again, if it should."""
-        config, launcher, restarts = self._job.config, self._launcher, self._restarts
-        if isinstance(fault, OutOfMemoryError | DivergedError) or not isinstance(launcher, Launcher):
+    def prepare_restart(self, fault: RunError, watch: Callable[[], object]) -> bool:
+        """Return whether the job should start again, and if so get it ready. `watch` is called during any wait."""
+        if isinstance(fault, OutOfMemoryError | DivergedError):  # these would only happen again
             return False
-        if config.run.kill_switch_is_on:
+        if not isinstance(self._launcher, Launcher) or self._job.config.run.kill_switch_is_on:
             return False
-        spare = None
+
+        spare_host = None
+        is_out_of_reach = fault.log is None
         if isinstance(fault, HostError):
-            could_leave, spare = note_faulty_node(config, fault), launcher.replace(fault.host)
-            if could_leave and not spare and (fault.log is None or fault.host in self._suspects):
+            can_requeue = note_faulty_node(self._job.config, fault)
+            spare_host = self._launcher.replace(fault.host)
+            if can_requeue and not spare_host and (is_out_of_reach or fault.host in self._suspect_hosts):
                 return False  # other nodes are worth the wait in the queue
-            self._suspects.add(fault.host)
-        if not restarts.take():
-            if restarts.limit:
-                log.warning(
-                    "Giving up after %d restart(s) with no new checkpoint. See run.max_restarts.", restarts.count
-                )
+            self._suspect_hosts.add(fault.host)
+        if not self._take_restart():
             return False
+
         if self.has_begun:
             self._job.resume_step = catalog.chosen_step(self._folder.checkpoints, None)
-        start = f"after step {self._job.resume_step}" if self._job.resume_step else "from the beginning"
-        log.warning("%s", fault)
-        log.info("Restart %d of %d, %s%s.", restarts.count, restarts.limit, start, f", with {spare}" if spare else "")
-        until = time.monotonic() + _RETURN_SECONDS * (restarts.count - 1) * (fault.log is None and not spare)
-        while time.monotonic() < until and not self._folder.read_stop_request():
-            watch()
-            time.sleep(0.5)
+        self._log_restart(fault, spare_host)
+        if is_out_of_reach and not spare_host:
+            self._wait_for_host(watch)
         return True
+
+    def _take_restart(self) -> bool:
+        """Use up one of the allowed restarts. If none is left, say so and return False."""
+        restarts = self._restarts
+        if restarts.take():
+            return True
+        if restarts.limit:
+            log.warning("Giving up after %d restart(s) with no new checkpoint. See run.max_restarts.", restarts.count)
+        return False
+
+    def _log_restart(self, fault: RunError, spare_host: str | None) -> None:
+        start = f"after step {self._job.resume_step}" if self._job.resume_step else "from the beginning"
+        replacement = f", with {spare_host}" if spare_host else ""
+        log.warning("%s", fault)
+        log.info("Restart %d of %d, %s%s.", self._restarts.count, self._restarts.limit, start, replacement)
+
+    def _wait_for_host(self, watch: Callable[[], object]) -> None:
+        """Give a host that is out of reach time to come back. A request to stop ends the wait."""
+        earlier_restarts = self._restarts.count - 1
+        deadline = time.monotonic() + _HOST_RETURN_SECONDS * earlier_restarts
+        while time.monotonic() < deadline and not self._folder.read_stop_request():
+            watch()
+            time.sleep(_POLL_SECONDS)

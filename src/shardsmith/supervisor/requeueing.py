@@ -1,4 +1,4 @@
-"""Inside a Slurm job: putting it back in the queue when it is cut short, and without its faulty nodes."""
+"""Puts the Slurm job that this process is in back in the queue when it is cut short, without its faulty nodes."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -17,12 +17,16 @@ log = logging.getLogger(__name__)
 
 
 def note_faulty_node(config: AnyConfig, fault: HostError) -> bool:
-    """Returns whether the job could wait for other nodes, and go on without this one."""
-    if config.cluster.launcher != "slurm" or not (job := slurm.Job.own()).is_running:
+    """Exclude a node from the run's next submission. Return whether the job could be requeued to go on without it."""
+    if config.cluster.launcher != "slurm":
+        return False
+    job = slurm.Job.own()
+    if not job.is_running:
         return False
     folder = RunFolder(Path(config.run.dir)).slurm
-    if fault.host not in (known := sbatch.faulty_nodes(folder)):
-        if not job.can_do_without([*known, fault.host]):
+    excluded = sbatch.faulty_nodes(folder)
+    if fault.host not in excluded:
+        if not job.can_do_without([*excluded, fault.host]):
             log.warning("%s is not excluded from the next submission: the partition has too few others.", fault.host)
             return False
         folder.root.mkdir(parents=True, exist_ok=True)
@@ -36,11 +40,14 @@ def note_faulty_node(config: AnyConfig, fault: HostError) -> bool:
 
 @contextmanager
 def requeued_if_cut_short(config: AnyConfig) -> Iterator[Callable[[str | None], object]]:
-    """The work tells the function that it is given why it stopped early, if it did."""
+    """Requeue the Slurm job if the work inside is ended by a time limit, a preemption or a node's fault.
+
+    This yields a function, which work that returns normally calls with the reason why it stopped early, or with None.
+    """
     if config.cluster.launcher != "slurm" or not slurm.current_job_id() or place_from_launcher():
-        yield lambda _: None
+        yield lambda reason: None
         return
-    Restarts(config, RunFolder(Path(config.run.dir)))  # which notes how far the run has come
+    Restarts(config, RunFolder(Path(config.run.dir)))  # making this records how far the run has come
     try:
         with on_stop_signals(leave_at_once):
             yield lambda reason: _requeue_after_stop(config, reason)
@@ -56,22 +63,31 @@ def requeued_if_cut_short(config: AnyConfig) -> Iterator[Callable[[str | None], 
 
 
 def _requeue_after_stop(config: AnyConfig, reason: str | None) -> None:
-    """SIGUSR1 warns of the time limit. SIGTERM comes with a preemption, at that limit, and from scancel."""
-    if reason in ("SIGUSR1", "SIGTERM"):
-        job = slurm.Job.own()
-        if job.is_preempted:
-            _requeue(config, "its preemption", is_fault=None)
-        elif job.is_out_of_time or (job.is_running and reason == "SIGUSR1"):
-            _requeue(config, "its time limit" if job.is_out_of_time else reason, is_fault=False)
+    """Requeue the job if the signal that stopped it came from a preemption or from its time limit.
+
+    SIGUSR1 warns of the time limit. SIGTERM comes with a preemption, at that limit, and from scancel.
+    """
+    if reason not in ("SIGUSR1", "SIGTERM"):
+        return
+    job = slurm.Job.own()
+    if job.is_preempted:
+        _requeue(config, "its preemption", counts_as_restart=False)
+    elif job.is_out_of_time:
+        _requeue(config, "its time limit")
+    elif job.is_running and reason == "SIGUSR1":
+        _requeue(config, reason)
 
 
-def _requeue(config: AnyConfig, cause: str, is_fault: bool | None) -> None:
-    """With `is_fault` None, it does not count as a restart."""
-    folder, job = RunFolder(Path(config.run.dir)), slurm.Job.own()
+def _requeue(config: AnyConfig, cause: str, *, is_fault: bool = False, counts_as_restart: bool = True) -> None:
+    """Put the job back in the queue, unless the kill switch, Slurm or `run.max_restarts` forbids that."""
+    folder = RunFolder(Path(config.run.dir))
+    job = slurm.Job.own()
     if config.run.kill_switch_is_on or not job.may_requeue or not (job.is_running or job.is_out_of_time):
         return
-    if is_fault is not None and not (restarts := Restarts(config, folder)).take(is_fault):
-        log.warning("Not requeued: %d restart(s) got the run no further. See run.max_restarts.", restarts.count)
-        return
+    if counts_as_restart:
+        restarts = Restarts(config, folder)
+        if not restarts.take(is_fault):
+            log.warning("Not requeued: %d restart(s) got the run no further. See run.max_restarts.", restarts.count)
+            return
     log.info("Requeueing job %s after %s.", job.id, cause)
     job.requeue(without=sbatch.faulty_nodes(folder.slurm))

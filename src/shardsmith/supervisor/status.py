@@ -15,51 +15,63 @@ from shardsmith.files import check_format_version, write_atomically
 from shardsmith.launch import slurm
 
 FORMAT_VERSION = 1
-_BEAT_SECONDS, _SILENT_SECONDS = 10, 120
+_HEARTBEAT_SECONDS = 10
+_MAX_SILENT_SECONDS = 120  # after which a run on another machine counts as dead
+_START_TIME_TOLERANCE_SECONDS = 2  # a process whose start differs by more has only been given the same pid
 
 State = Literal["starting", "running", "finished", "stopped", "failed"]
 ALIVE = ("starting", "running")
 
 
 class StatusWriter:
-    """While the run is alive it keeps writing: from another machine, that is the only sign of life."""
+    """Writes a run's status, again and again while it is alive: from another machine that is the only sign of life."""
 
     def __init__(self, path: Path, steps: int) -> None:
-        me = psutil.Process()
-        process = {"host": socket.gethostname(), "pid": me.pid, "process_began_at": me.create_time()}
+        process = psutil.Process()
         self._path = path
-        self._fixed = {"format_version": FORMAT_VERSION, "steps": steps, "job": slurm.current_job_id()} | process
-        self._lock, self._has_ended = threading.RLock(), threading.Event()
+        self._fixed_fields = {
+            "format_version": FORMAT_VERSION,
+            "steps": steps,
+            "job": slurm.current_job_id(),
+            "host": socket.gethostname(),
+            "pid": process.pid,
+            "process_began_at": process.create_time(),
+        }
+        self._lock = threading.RLock()
+        self._has_ended = threading.Event()
         self.write("starting")
         threading.Thread(target=self._beat, daemon=True).start()
 
     def write(self, state: State, reason: str | None = None) -> None:
+        """Write the run's state. One that is not among `ALIVE` also ends the heartbeat."""
         with self._lock:
             self._state = state
             if state not in ALIVE:
                 self._has_ended.set()
-            said = {"state": state, "reason": reason, "written_at": time.time()}
-            write_atomically(self._path, json.dumps(self._fixed | said, indent=1))
+            status = self._fixed_fields | {"state": state, "reason": reason, "written_at": time.time()}
+            write_atomically(self._path, json.dumps(status, indent=1))
 
     def _beat(self) -> None:
-        while not self._has_ended.wait(_BEAT_SECONDS):
+        while not self._has_ended.wait(_HEARTBEAT_SECONDS):
             with self._lock, contextlib.suppress(OSError):  # a full disk is for the ranks to report
                 if self._state in ALIVE:
                     self.write(self._state)
 
 
 def _is_alive(status: dict[str, Any]) -> bool:
+    """Return whether the process that wrote a status still runs. One on another machine is judged by its heartbeat."""
     if status["host"] != socket.gethostname():
-        return time.time() < status["written_at"] + _SILENT_SECONDS
+        return time.time() < status["written_at"] + _MAX_SILENT_SECONDS
     try:
         process = psutil.Process(status["pid"])
-        return abs(process.create_time() - status["process_began_at"]) < 2 and process.status() != psutil.STATUS_ZOMBIE
+        is_same_process = abs(process.create_time() - status["process_began_at"]) < _START_TIME_TOLERANCE_SECONDS
+        return is_same_process and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
 
 
 def read_status(path: Path) -> dict[str, Any]:
-    """A run that was alive and has no process any more is `dead`."""
+    """Read a run's status. A run that last called itself alive, and has no process any more, gets the state `dead`."""
     try:
         status = json.loads(path.read_bytes())
     except FileNotFoundError:

@@ -22,128 +22,191 @@ from shardsmith.training.job import Job
 
 log = logging.getLogger(__name__)
 
-_RETRYING_STEPS = 3  # the allocator settles in the first two
+_RETRYING_STEPS_TO_WARN = 3  # in a row; the allocator settles in the first two
 
 StepCallback = Callable[[dict[str, Any]], object]
 Watch = Callable[[], None]
 
 
 class Supervisor:
-    """Holds the run's folder from the command's start to its end."""
+    """Looks after a run from the command's start to its end.
+
+    It holds the run's folder, writes its status, restarts its ranks after a fault, and passes what they report on to
+    the loggers, to `run.on_event` and to the caller's `on_step`.
+    """
+
+    _status: StatusWriter  # set by `in_charge`
+    # These are set by `run`, for each stage.
+    _loggers: Loggers
+    _recovery: Recovery
+    _is_resuming: bool
 
     def __init__(self, config: Config, folder: RunFolder, on_step: StepCallback | None) -> None:
-        self._config, self._folder, self._on_step = config, folder, on_step
-        self._feed, self._step = LineFollower(folder.feed), 0
+        self._config = config
+        self._folder = folder
+        self._on_step = on_step
+        self._feed = LineFollower(folder.feed)
+        self._step = 0  # the last that the ranks reported
         self._stopped_by: str | None = None
         self._retrying_steps = 0  # in a row
-        self._has_trained = self._has_begun = False
-        self._raised_once_saved: BaseException | None = None
+        self._has_launched_ranks = False
+        self._have_ranks_begun = False
+        self._error_to_raise_once_saved: BaseException | None = None
 
     @contextmanager
     def in_charge(self) -> Iterator[None]:
-        folder, is_new = self._folder, not self._folder.root.exists()
+        """Hold the run's folder, and record in its status how the work inside ends."""
+        folder = self._folder
+        is_new_folder = not folder.root.exists()
         with hold_folder(folder.root, "trainer"):
             self._remove_messages()
-            earlier = folder.status.read_text() if folder.status.exists() else None
+            earlier_status = folder.status.read_text() if folder.status.exists() else None
             self._status = StatusWriter(folder.status, self._config.train.steps)
             try:
                 yield
             except (RunError, InputError) as error:
-                self._end("failed", str(error), "failure", str(error))
-                if earlier and isinstance(error, InputError) and not self._has_begun:  # a refusal changes nothing
-                    write_atomically(folder.status, earlier)
-                if is_new and {path.stem for path in folder.root.iterdir()} <= {folder.status.stem, ".trainer"}:
-                    shutil.rmtree(folder.root, ignore_errors=True)  # bad input leaves nothing behind
+                self._end("failed", reason=str(error), event="failure", message=str(error))
+                is_refusal = isinstance(error, InputError) and not self._have_ranks_begun
+                if earlier_status and is_refusal:  # a refusal changes nothing
+                    write_atomically(folder.status, earlier_status)
+                if is_new_folder:
+                    self._remove_folder_if_unused()
                 raise
             except BaseException as error:
-                reason = error.name if isinstance(error, StopSignal) else repr(error)
-                self._end("stopped", "Ctrl-C" if isinstance(error, KeyboardInterrupt) else reason)
+                self._end("stopped", reason=_describe_interruption(error))
                 raise
-            ending = f"stopped by {self._stopped_by}" if self._stopped_by else "finished"
-            state: State = "stopped" if self._stopped_by else "finished"
-            self._end(
-                state, self._stopped_by, "end" if self._has_trained else None, f"{ending} after step {self._step}"
-            )
+            self._end_without_error()
 
     def run(self, job: Job, recovery: Recovery, train: Callable[[Watch], str | None]) -> str | None:
-        """`train` runs the ranks, calling the function that it is given meanwhile, and returns why they stopped."""
-        self._resumes = bool(job.resume_step) and not self._has_trained  # a stage's start is no restart
-        self._recovery, self._step, self._has_trained = recovery, job.resume_step, True
+        """Train one stage, with any restarts that it needs. Return why it stopped early, or None if it did not.
+
+        `train` runs the ranks once, calls the function that it is given meanwhile, and returns why they stopped.
+        """
+        self._is_resuming = bool(job.resume_step) and not self._has_launched_ranks  # a stage's start is no restart
+        self._recovery = recovery
+        self._step = job.resume_step
+        self._has_launched_ranks = True
         with (
             on_stop_signals(self._folder.request_stop),
-            on_first_interrupt(self._save_first),
-            closing(Loggers(job.config)) as self._loggers,
+            on_first_interrupt(self._save_before_interrupt),
+            closing(Loggers(job.config)) as loggers,
         ):
+            self._loggers = loggers
             self._status.write("running")
-            while True:
-                try:
-                    reason = train(self._watch)
-                    self._stopped_by = reason and self._folder.strongest_reason(reason)  # one may come as they save
-                    break
-                except RunError as fault:
-                    self._watch()
-                    fault.stopped_by = self._folder.read_stop_request()
-                    if fault.stopped_by or not recovery.after(fault, self._watch):
-                        raise
-                    announce(self._config.run, "failure", self._step, str(fault))
-        if self._raised_once_saved:
-            raise self._raised_once_saved
+            reason = self._train_with_restarts(train)
+            # A stronger reason may have come while the ranks were saving.
+            self._stopped_by = self._folder.strongest_reason(reason) if reason else None
+        if self._error_to_raise_once_saved:
+            raise self._error_to_raise_once_saved
         return self._stopped_by
 
-    def _save_first(self) -> bool:
-        """Ranks that another launcher started get the Ctrl-C too, and die of it."""
-        if not self._has_begun or place_from_launcher():
+    def _train_with_restarts(self, train: Callable[[Watch], str | None]) -> str | None:
+        """Call `train` until it returns, or until a fault after which there is to be no restart."""
+        while True:
+            try:
+                return train(self._read_feed)
+            except RunError as fault:
+                self._read_feed()
+                fault.stopped_by = self._folder.read_stop_request()
+                if fault.stopped_by or not self._recovery.prepare_restart(fault, self._read_feed):
+                    raise
+                announce(self._config.run, "failure", self._step, str(fault))
+
+    def _save_before_interrupt(self) -> bool:
+        """Answer a first Ctrl-C by asking the ranks to save and stop. Return False if they cannot do that.
+
+        Ranks that another launcher started get the Ctrl-C too, and die of it.
+        """
+        if not self._have_ranks_begun or place_from_launcher():
             return False
         log.info("Saving after this step. Another Ctrl-C stops at once.")
-        self._raised_once_saved = KeyboardInterrupt()
+        self._error_to_raise_once_saved = KeyboardInterrupt()
         self._folder.request_stop("Ctrl-C")
         return True
 
-    def _remove_messages(self) -> None:
-        for used in (self._folder.stop_request, self._folder.feed):
-            used.unlink(missing_ok=True)
-
-    def _watch(self) -> None:
+    def _read_feed(self) -> None:
+        """Act on each line that the ranks have added to their feed: a step, a rollback or their start."""
         for line in self._feed.read_new():
-            event, self._step = line.pop("event"), line["step"]
+            event = line.pop("event")
+            self._step = line["step"]
             if event == "step":
                 self._loggers.write(line)
                 self._watch_allocator(line)
-                self._call_back(line)
+                self._call_on_step(line)
                 continue
-            self._has_begun = True
+            self._have_ranks_begun = True
             self._loggers.go_on_after(self._step)
             if event == "rollback":
-                message = (
-                    f"Spikes persist: back to step {self._step}, and {line['first']} to {line['last']} are skipped."
-                )
-                log.warning("%s", message)
-                announce(self._config.run, "rollback", self._step, message)
-                continue
-            if self._resumes or self._recovery.has_begun:
-                announce(self._config.run, "restart", self._step, f"resumed after step {self._step}")
-            self._recovery.note_start()
+                self._report_rollback(line)
+            else:
+                self._report_start()
+
+    def _report_rollback(self, line: dict[str, Any]) -> None:
+        message = f"Spikes persist: back to step {self._step}, and {line['first']} to {line['last']} are skipped."
+        log.warning("%s", message)
+        announce(self._config.run, "rollback", self._step, message)
+
+    def _report_start(self) -> None:
+        if self._is_resuming or self._recovery.has_begun:
+            announce(self._config.run, "restart", self._step, f"resumed after step {self._step}")
+        self._recovery.note_start()
 
     def _watch_allocator(self, line: dict[str, Any]) -> None:
         """Warn, once, when the allocator has had to retry in several steps in a row."""
-        if self._retrying_steps == _RETRYING_STEPS:
+        if self._retrying_steps == _RETRYING_STEPS_TO_WARN:
             return
-        self._retrying_steps = self._retrying_steps + 1 if line.get("allocator_retries") else 0
-        if self._retrying_steps == _RETRYING_STEPS:
-            log.warning("Since step %d, %s.", self._step - _RETRYING_STEPS + 1, ALLOCATOR_RETRY_REASON)
+        if line.get("allocator_retries"):
+            self._retrying_steps += 1
+        else:
+            self._retrying_steps = 0
+        if self._retrying_steps == _RETRYING_STEPS_TO_WARN:
+            log.warning("Since step %d, %s.", self._step - _RETRYING_STEPS_TO_WARN + 1, ALLOCATOR_RETRY_REASON)
 
-    def _call_back(self, line: dict[str, Any]) -> None:
+    def _call_on_step(self, line: dict[str, Any]) -> None:
+        """Hand a line of metrics to `on_step`. If that raises, the run saves and stops before the error goes on."""
+        if not self._on_step:
+            return
         try:
-            if self._on_step:
-                self._on_step(line)
+            self._on_step(line)
         except Exception as error:
-            self._on_step, self._raised_once_saved = None, error
+            self._on_step = None
+            self._error_to_raise_once_saved = error
             self._folder.request_stop("on_step")
 
+    def _remove_messages(self) -> None:
+        """Remove the two files through which the launcher and the ranks talk."""
+        self._folder.stop_request.unlink(missing_ok=True)
+        self._folder.feed.unlink(missing_ok=True)
+
+    def _remove_folder_if_unused(self) -> None:
+        """Remove the run's folder if it holds only the status and the lock, so that bad input leaves nothing behind."""
+        folder = self._folder
+        stems = {path.stem for path in folder.root.iterdir()}
+        if stems <= {folder.status.stem, ".trainer"}:
+            shutil.rmtree(folder.root, ignore_errors=True)
+
+    def _end_without_error(self) -> None:
+        event: Event | None = "end" if self._has_launched_ranks else None
+        if self._stopped_by:
+            message = f"stopped by {self._stopped_by} after step {self._step}"
+            self._end("stopped", reason=self._stopped_by, event=event, message=message)
+        else:
+            self._end("finished", reason=None, event=event, message=f"finished after step {self._step}")
+
     def _end(self, state: State, reason: str | None, event: Event | None = None, message: str = "") -> None:
+        """Write the run's last status, and announce the event, if there is one."""
         try:
             self._remove_messages()
             self._status.write(state, reason)
         finally:  # a full disk is just what the user would want to hear of
             if event:
                 announce(self._config.run, event, self._step, message)
+
+
+def _describe_interruption(error: BaseException) -> str:
+    """Return the reason that the status gives for an exception which is neither a fault nor bad input."""
+    if isinstance(error, KeyboardInterrupt):
+        return "Ctrl-C"
+    if isinstance(error, StopSignal):
+        return error.name
+    return repr(error)

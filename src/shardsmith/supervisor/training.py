@@ -3,6 +3,7 @@
 import logging
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,15 @@ from shardsmith.run_folder import RunFolder
 from shardsmith.supervisor.recovering import Recovery
 from shardsmith.supervisor.restarts import Restarts
 from shardsmith.supervisor.supervising import StepCallback, Supervisor, Watch
+from shardsmith.training.job import Job
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class TrainResult:
+    """How a run ended."""
+
     config: AnyConfig  # resolved
     metrics: dict[str, Any]  # the last line of metrics.jsonl; empty for another trainer
     stopped_by: str | None = None  # why it saved and stopped before its last step
@@ -32,38 +36,48 @@ class TrainResult:
 def train_with(
     launcher: AnyLauncher, config: Config, step: int | None, allow_changes: bool, on_step: StepCallback | None
 ) -> TrainResult:
-    """The ranks are started once for each stage."""
-    folder, config = RunFolder(Path(config.run.dir)), as_branch(config)
-    is_joined = isinstance(launcher, JoinedLauncher)
+    """Train a run to its end, or until it is asked to stop. The ranks are started once for each stage.
+
+    Under another launcher, such as torchrun, every rank runs this function, and only rank 0 supervises.
+    """
+    folder = RunFolder(Path(config.run.dir))
+    config = as_branch(config)
     leads = not isinstance(launcher, JoinedLauncher) or launcher.place.rank == 0
     supervisor = Supervisor(filled_in(config, step), folder, on_step)
     with supervisor.in_charge() if leads else nullcontext():
         restarts = Restarts(config, folder)
-        job = training_job(
-            launcher, config, None if restarts.has_trained_before_requeue else step, allow_changes, leads
-        )
-
-        def run_ranks(watch: Watch = lambda: None) -> str | None:
-            if job.resume_step >= job.end:  # also after a fault that follows the last save
-                return None
-            payload = job.model_dump(mode="json") | {"keeps_group": is_joined and bool(job.last_step)}
-            return launcher.run(f"{WORKER}:train", payload, job.config.num_devices, folder.logs, watch)[0]
-
+        if restarts.has_trained_before_requeue:  # going back to that step again would undo the work since
+            step = None
+        job = training_job(launcher, config, step, allow_changes, leads)
         while True:
-            if not leads or job.resume_step >= job.end:
-                stopped_by = run_ranks()
-            else:
+            run_ranks = partial(_run_ranks, launcher, job, folder)
+            if leads and job.resume_step < job.end:
                 stopped_by = supervisor.run(job, Recovery(job, launcher, folder, restarts), run_ranks)
+            else:
+                stopped_by = run_ranks()
             if stopped_by or not job.last_step:
                 return result_of(job.config, stopped_by, leads)
-            before, job = job, training_job(launcher, config, None, False, leads, is_first=False)
-            job.began_at, job.peak_flops = before.began_at, before.peak_flops
+            next_job = training_job(launcher, config, step=None, allow_changes=False, leads=leads, is_first=False)
+            next_job.began_at = job.began_at
+            next_job.peak_flops = job.peak_flops
+            job = next_job
+
+
+def _run_ranks(launcher: AnyLauncher, job: Job, folder: RunFolder, watch: Watch = lambda: None) -> str | None:
+    """Run a job's ranks once, calling `watch` meanwhile. Return why they stopped early, or None if they did not."""
+    if job.resume_step >= job.end:  # also after a fault that follows the last save
+        return None
+    # Joined ranks live on into the next stage, which needs their process group.
+    keeps_group = isinstance(launcher, JoinedLauncher) and bool(job.last_step)
+    payload = job.model_dump(mode="json") | {"keeps_group": keeps_group}
+    return launcher.run(f"{WORKER}:train", payload, job.config.num_devices, folder.logs, watch)[0]
 
 
 def result_of(config: Config, stopped_by: str | None, leads: bool) -> TrainResult:
+    """Say how to go on if the run was stopped, and return its result. Only the process that `leads` reads metrics."""
     if stopped_by == "run.kill_switch":
         log.info("Stopped by the kill switch. Remove %s, and the same command goes on.", config.run.kill_switch)
     elif stopped_by:
         log.info("Stopped by %s. The same command goes on from here.", stopped_by)
     lines = last_lines(RunFolder(Path(config.run.dir)).metrics) if leads else []
-    return TrainResult(config, lines[-1] if lines else {}, stopped_by)
+    return TrainResult(config=config, metrics=lines[-1] if lines else {}, stopped_by=stopped_by)
