@@ -1,4 +1,4 @@
-"""`config export`, and what to know before using its result."""
+"""`config export`: writes a job in another trainer's dialect, and reads that back to find what it would lose."""
 
 import logging
 from pathlib import Path
@@ -22,13 +22,17 @@ from shardsmith.trainers.registry import DIALECTS, TRAINERS
 
 log = logging.getLogger(__name__)
 
-# Besides the model, which each trainer checks before it starts.
+# The settings that decide what is learned, besides the model, which each trainer checks before it starts.
 _DECIDE_LEARNING = ("train.z_loss", "optimizer.name", "optimizer.schedule", "data.mask_documents", "data.mask_eod_loss")
 
 
 def export_config(config: AnyConfig, name: str, path: Path, is_winner: bool = False) -> dict[Path, str]:
-    """Return the text of each file, the one at `path` first. A setting that would not read back is named."""
-    if (dialect := DIALECTS.get(name)) is None:
+    """Return the text of each file of a job in the dialect `name`, with the file at `path` first.
+
+    A setting that would not read back is named in a warning. `is_winner` marks the result of a search.
+    """
+    dialect = DIALECTS.get(name)
+    if dialect is None:
         raise InputError(f"{name!r} is not a dialect that Shardsmith writes. Choose one of {', '.join(DIALECTS)}.")
     if config.run.plugins:
         raise config.blame("run.plugins", f"cannot be told to {name}. Only Shardsmith's trainer runs plug-ins.")
@@ -37,23 +41,38 @@ def export_config(config: AnyConfig, name: str, path: Path, is_winner: bool = Fa
         config = with_vocabulary(config)
         if not is_winner:
             _check_end_of_documents(config, dialect)
-    _reader_of(config, dialect).check_settings(config)
-    layout = None if _says_it_already(config, dialect) else layout_for(config, dialect)
-    files = dialect.write(config, layout, path, secrets={})  # without them, it could not be read back
-    read_back = _read_back(config, files, dialect)
+    _trainer_reading(dialect, config).check_settings(config)
+    layout = None if _files_hold_layout(config, dialect) else layout_for(config, dialect)
+
+    # This first copy keeps its secrets, since without them it could not be read back.
+    read_back = _read_back(config, dialect.write(config, layout, path, secrets={}), dialect)
     # A winner's switch was the search's own, and a script that takes a JSON stops as it sees fit.
-    needs_switch = config.run.kill_switch and not is_winner and not "run.".startswith(dialect.leaves_to_script)
+    needs_switch = config.run.kill_switch and not is_winner and not dialect.is_left_to_script("run.")
     if needs_switch and not read_back.run.kill_switch:
         raise config.blame("run.kill_switch", f"cannot be told to {name}, which has none. Pass run.kill_switch=null.")
+    _warn_of_differences(config, read_back, dialect, layout)
+    return _write_without_secrets(config, dialect, layout, path)
+
+
+def _warn_of_differences(config: AnyConfig, read_back: AnyConfig, dialect: Dialect, layout: Layout | None) -> None:
+    """Warn of what the exported files lose or leave out, and of whatever else to know before using them."""
     if lost := _lost_settings(config, read_back, dialect):
-        log.warning("The %s form cannot say: %s.", name, ", ".join(lost))
-    if config.backend.lacking and not (config._imported and config._imported.kind == dialect.kind):
-        log.warning("The %s form leaves out: %s.", name, ", ".join(config.backend.lacking))
+        log.warning("The %s form cannot say: %s.", dialect.name, ", ".join(lost))
+    is_for_original_trainer = config._imported and config._imported.kind == dialect.kind
+    if config.backend.lacking and not is_for_original_trainer:
+        log.warning("The %s form leaves out: %s.", dialect.name, ", ".join(config.backend.lacking))
     for sentence in dialect.remarks(config, layout):
         log.warning("%s", sentence)
     if layout and (warning := checkpoint_warning(config, layout)):
         log.warning("%s", warning)
-    env = {key: config._references.get((f"backend.env.{key}", one), one) for key, one in config.backend.env.items()}
+
+
+def _write_without_secrets(config: AnyConfig, dialect: Dialect, layout: Layout | None, path: Path) -> dict[Path, str]:
+    """Return the text of each file, in which secrets and references to the environment are left to the shell."""
+    env = {
+        name: config._references.get((f"backend.env.{name}", value), value)
+        for name, value in config.backend.env.items()
+    }
     secrets = secrets_of(config)
     files = dialect.write(config.updated(backend={"env": env}), layout, path, secrets)
     for file, text in files.items():
@@ -63,7 +82,8 @@ def export_config(config: AnyConfig, name: str, path: Path, is_winner: bool = Fa
 
 def refuse_to_train_otherwise(config: AnyConfig, layout: Layout) -> None:
     """Refuse to train with another trainer whose files would lack a setting that decides what is learned."""
-    if (dialect := DIALECTS.get(config.backend.kind)) is None:  # any command has only its own template
+    dialect = DIALECTS.get(config.backend.kind)
+    if dialect is None:  # the user's own command has only its template
         return
     path = Path(f"job{dialect.suffix_for(config)}")
     files = dialect.write(config, layout, path, secrets={})
@@ -73,39 +93,65 @@ def refuse_to_train_otherwise(config: AnyConfig, layout: Layout) -> None:
         return
     wanted = _comparable(config)
     for key in _DECIDE_LEARNING:
-        if key in wanted and key in told and wanted[key] != told[key] and not key.startswith(dialect.leaves_to_script):
+        if key in wanted and key in told and wanted[key] != told[key] and not dialect.is_left_to_script(key):
             problem = f"cannot be told to {dialect.name}, which would train with {told[key]}."
             raise config.blame(key, f"{problem} Change it, or pass backend.kind=native, for Shardsmith's trainer.")
 
 
-def _says_it_already(config: AnyConfig, dialect: Dialect) -> bool:
-    """Whether the files to be written back hold the config's layout and batch."""
-    if (imported := config._imported) is None or imported.dialect != dialect.name or config.tune.chosen:
+def _files_hold_layout(config: AnyConfig, dialect: Dialect) -> bool:
+    """Return whether the config came in this dialect, from files that still hold its layout and its batch."""
+    imported = config._imported
+    if imported is None or imported.dialect != dialect.name or config.tune.chosen:
         return False
-    is_as_read = all(imported.values.get(f"layout.{key}") == value for key, value in config.layout)
-    is_as_read &= imported.values.get("optimizer.state_precision", "fp32") == config.optimizer.state_precision
-    if isinstance(config, Config) and (config.layout.pp or 1) > 1:  # the files place the layers that they had
-        is_as_read &= imported.values.get("model.layers") == config.model.layers
-    return is_as_read and imported.values.get("train.global_batch") in (None, config.train.global_batch)
+    as_read = imported.values
+    if any(as_read.get(f"layout.{key}") != value for key, value in config.layout):
+        return False
+    if as_read.get("optimizer.state_precision", "fp32") != config.optimizer.state_precision:
+        return False
+    has_pipeline = (config.layout.pp or 1) > 1
+    if isinstance(config, Config) and has_pipeline and as_read.get("model.layers") != config.model.layers:
+        return False  # the files place the layers that they had
+    return as_read.get("train.global_batch") in (None, config.train.global_batch)
 
 
 def layout_for(config: AnyConfig, dialect: Dialect) -> Layout:
-    """The config's own, with the plainest value for each key that it leaves out."""
-    layout, given = Layout.of(config), config.layout.model_dump()
-    if given["dp"] is None:
+    """Return the config's layout, with the plainest value for each open key. Refuse one that the dialect cannot run."""
+    layout = Layout.of(config)
+    if config.layout.dp is None:
         if config.cluster.devices_per_node is None and dialect.needs_devices:
             raise config.blame("cluster.devices_per_node", "is needed to work out the accumulation. Set it.")
         layout = layout._replace(dp=max(1, config.num_devices // layout.num_devices))
-    if left_out := [key for key in ("micro_batch", "zero") if given[key] is None]:
+    if left_out := [key for key in ("micro_batch", "zero") if getattr(config.layout, key) is None]:
         log.info("The config has no %s, so this is %s. `shardsmith plan -o` chooses.", " or ".join(left_out), layout)
     if isinstance(config, Config):
-        devices = config.num_devices if config.cluster.devices_per_node else layout.num_devices
-        work = Workload.of(config, _reader_of(config, dialect))._replace(num_devices=devices)
+        num_devices = config.num_devices if config.cluster.devices_per_node else layout.num_devices
+        work = Workload.of(config, _trainer_reading(dialect, config))._replace(num_devices=num_devices)
         for key, rule in violations(layout, work):
             raise config.blame(f"layout.{key}", f"cannot be written for {dialect.name}: {rule}.")
     elif config.train.global_batch % (layout.dp * layout.micro_batch):
         raise config.blame("layout.micro_batch", f"times dp = {layout.dp} must divide train.global_batch.")
     return layout
+
+
+def _comparable(config: AnyConfig) -> dict[str, Any]:
+    """Return the settings that have an effect, each in one spelling, so that two configs of one job compare equal."""
+    values = flatten(config.model_dump(mode="json", include={"train", "optimizer", "layout", "data"}))
+    layout = Layout.of(config)
+    if layout.expert_parts == layout.tp:
+        values["layout.expert_tp"] = None
+    values["run.init_from"] = config.run.init_from
+    values["guard.enabled"] = config.guard.enabled
+    values["optimizer.decay_steps"] = config.optimizer.decay_steps or config.train.steps
+    model = {}
+    if isinstance(config, Config):
+        values["model.from_hf"] = config.model.pretrained
+        values["run.eval_batches"] = config.run.eval_batches if config.run.eval_every else 0
+        values["data.split"] = [*config.data.split, 0, 0][:3]  # training, validation and test
+        values |= _comparable_schedule(config)
+        model = comparable_model(Shape.of(config))
+    ignored_keys = _keys_not_compared(config)
+    values = {key: value for key, value in values.items() if key not in ignored_keys and value is not None}
+    return values | {f"model.{key}": value for key, value in model.items()}
 
 
 def _comparable_schedule(config: Config) -> dict[str, Any]:
@@ -119,83 +165,83 @@ def _comparable_schedule(config: Config) -> dict[str, Any]:
     }
 
 
-def _comparable(config: AnyConfig) -> dict[str, Any]:
-    values = flatten(config.model_dump(mode="json", include={"train", "optimizer", "layout", "data"}))
-    if (layout := Layout.of(config)).expert_parts == layout.tp:
-        values["layout.expert_tp"] = None
-    values["run.init_from"] = config.run.init_from
-    values["guard.enabled"] = config.guard.enabled
-    if isinstance(config, Config):
-        values["model.from_hf"] = config.model.pretrained
-        values["run.eval_batches"] = config.run.eval_batches * bool(config.run.eval_every)
-        values["data.split"] = [*config.data.split, 0, 0][:3]
-    values["optimizer.decay_steps"] = config.optimizer.decay_steps or config.train.steps
-    if isinstance(config, Config):
-        values |= _comparable_schedule(config)
-    without_effect = {
-        "train.loss_scale train.loss_scale_window": config.train.precision != "fp16",
-        "optimizer.wsd_decay_fraction optimizer.decay_start optimizer.wsd_decay_style": config.optimizer.schedule
-        != "wsd",
-        "optimizer.decay_steps optimizer.min_lr": config.optimizer.schedule == "constant",
-        "optimizer.decay_steps": config.optimizer.schedule == "inverse_sqrt",
-        "layout.dp": True,
-        " ".join(keys_with(NOT_EXPORTED, Config)): True,
-        "layout.stage_split": True,  # the rules have refused one that cannot be said, and the usual one reads as none
-        " ".join(f"optimizer.{key}" for key in config.optimizer.unused_keys): True,
-    }
-    ignored = {key for keys, holds in without_effect.items() if holds for key in keys.split()}
-    model = comparable_model(Shape.of(config)) if isinstance(config, Config) else {}
-    values = {key: value for key, value in values.items() if key not in ignored and value is not None}
-    return values | {f"model.{key}": value for key, value in model.items()}
+def _keys_not_compared(config: AnyConfig) -> set[str]:
+    """Return the keys that no export is expected to keep, and those that have no effect in this config."""
+    keys = set(keys_with(NOT_EXPORTED, Config))
+    keys.add("layout.dp")
+    keys.add("layout.stage_split")  # the rules have refused one that cannot be said, and the usual one reads as none
+    keys |= {f"optimizer.{key}" for key in config.optimizer.unused_keys}
+    if config.train.precision != "fp16":
+        keys |= {"train.loss_scale", "train.loss_scale_window"}
+    schedule = config.optimizer.schedule
+    if schedule != "wsd":
+        keys |= {"optimizer.wsd_decay_fraction", "optimizer.decay_start", "optimizer.wsd_decay_style"}
+    if schedule == "constant":
+        keys |= {"optimizer.decay_steps", "optimizer.min_lr"}
+    if schedule == "inverse_sqrt":
+        keys.add("optimizer.decay_steps")
+    return keys
 
 
-def _read_back(config: AnyConfig, files: dict[Path, str], dialect: Dialect) -> AnyConfig:
-    again = Files()
-    for number, text in enumerate(files.values()):
-        add_file(again, text, f"export {number}{dialect.suffix_for(config)}")
-    again.layers.append(("", {"cluster": config.cluster.model_dump()} | dialect.needed_to_read(config)))
-    return complete(draft_of(again, []))
+def _read_back(config: AnyConfig, texts: dict[Path, str], dialect: Dialect) -> AnyConfig:
+    """Load the exported texts of a config, as if a user had given them for the same cluster."""
+    files = Files()
+    for number, text in enumerate(texts.values()):
+        add_file(files, text, f"export {number}{dialect.suffix_for(config)}")
+    files.layers.append(("", {"cluster": config.cluster.model_dump()} | dialect.needed_to_read(config)))
+    return complete(draft_of(files, []))
 
 
 def _check_end_of_documents(config: Config, dialect: Dialect) -> None:
     """Refuse an end token other than the named tokenizer's own, by which another trainer masks."""
     data = config.data
     is_used = data.mask_documents or data.mask_eod_loss
-    if data.eod_id is None or not is_used or data.tokenizer == "bytes" or "data.".startswith(dialect.leaves_to_script):
+    if data.eod_id is None or not is_used or data.tokenizer == "bytes" or dialect.is_left_to_script("data."):
         return
     if config._imported and config._imported.values.get("data.eod_id") == data.eod_id:
         return
-    if (own := load_tokenizer(TokenizerChoice.of(data)).eod_id) != data.eod_id:
-        problem = f"cannot be told to {dialect.name}, which ends documents with the tokenizer's own id, {own}."
+    tokenizers_id = load_tokenizer(TokenizerChoice.of(data)).eod_id
+    if tokenizers_id != data.eod_id:
+        problem = (
+            f"cannot be told to {dialect.name}, which ends documents with the tokenizer's own id, {tokenizers_id}."
+        )
         raise config.blame("data.eod_id", problem)
 
 
 def _lost_settings(config: AnyConfig, read_back: AnyConfig, dialect: Dialect) -> list[str]:
-    before, after = _comparable(config), _comparable(read_back)
+    """Describe each setting that the exported files read back otherwise, and each difference that they add."""
+    before = _comparable(config)
+    after = _comparable(read_back)
+    lost = []
+    for key, value in before.items():
+        default = Layout._field_defaults.get(key.removeprefix("layout."))
+        if not dialect.is_left_to_script(key) and not is_same(value, after.get(key, default)):
+            lost.append(f"{key} = {value}")
+    for key, reason in read_back.backend.lacking.items():
+        if key not in config.backend.lacking:
+            lost.append(f"the same ({reason})")
+    return lost
 
-    def is_kept(key: str) -> bool:
-        return is_same(before[key], after.get(key, Layout._field_defaults.get(key.removeprefix("layout."))))
 
-    before = {key: value for key, value in before.items() if not key.startswith(dialect.leaves_to_script)}
-    differences = [why for key, why in read_back.backend.lacking.items() if key not in config.backend.lacking]
-    return [f"{key} = {before[key]}" for key in before if not is_kept(key)] + [
-        f"the same ({why})" for why in differences
-    ]
-
-
-def _reader_of(config: AnyConfig, dialect: Dialect) -> Trainer:
+def _trainer_reading(dialect: Dialect, config: AnyConfig) -> Trainer:
+    """Return the trainer that would read this config once it is written in `dialect`."""
     return TRAINERS[dialect.kind].variant(config, dialect)
 
 
 def checkpoint_warning(config: AnyConfig, layout: Layout) -> str | None:
-    """Whether the trainer that the files are for can load, in this layout, what it saved in theirs."""
-    if not (imported := config._imported) or not imported.dialect:
+    """Return a warning if an imported job's trainer could not load, in this layout, what it saves in the job's own."""
+    imported = config._imported
+    if not imported or not imported.dialect:
         return None
     trainer = TRAINERS[imported.values["backend.kind"]].variant(config)
     checkpoint = trainer.find_checkpoint(config) or trainer.checkpoint_of(config, trainer.own_layout(config))
-    if not checkpoint or not (keys := checkpoint.as_hold().broken_keys(layout)):
+    if not checkpoint:
         return None
-    before = {key: " or ".join(map(spelled, values)) for key, values in checkpoint.values.items()}
-    changed = ", ".join(f"{key} {before[key]} to {spelled(getattr(layout, key))}" for key in keys)
+    changes = []
+    for key in checkpoint.as_hold().broken_keys(layout):
+        loadable = " or ".join(map(spelled, checkpoint.values[key]))
+        changes.append(f"{key} {loadable} to {spelled(getattr(layout, key))}")
+    if not changes:
+        return None
     what = f"its checkpoint in {checkpoint.folder}" if checkpoint.folder else "what it saves in the job's own layout"
-    return f"This changes {changed}, so {trainer.name} cannot resume from {what}. {checkpoint.conversion}"
+    return f"This changes {', '.join(changes)}, so {trainer.name} cannot resume from {what}. {checkpoint.conversion}"

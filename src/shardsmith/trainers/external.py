@@ -1,4 +1,4 @@
-"""What the back ends of other trainers share: a trial read from their output, and a real run."""
+"""Runs another trainer's program: as a trial, which is read from its output, or as a real run."""
 
 import math
 import shutil
@@ -6,6 +6,7 @@ import signal
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 from shardsmith.config.layout import Layout
 from shardsmith.config.secrets import secrets_of
@@ -26,36 +27,162 @@ from shardsmith.trainers.deepspeed.ties import EXPERTS
 from shardsmith.trainers.registry import trainer_of
 
 _WARMUP_STEPS = 2
-_START_SECONDS = 900  # they may compile kernels and index their data
+_START_SECONDS = 900  # other trainers may compile kernels and index their data
 _GRACE_SECONDS = 30  # for a real run to save when it is interrupted
+_KILLED_STATUSES = (-signal.SIGKILL, 128 + signal.SIGKILL)  # as Python and as a shell report it
 
 
 def launch_of(config: AnyConfig, layout: Layout, folder: Path, is_trial: bool = False) -> Launch:
-    """Writes the files that it needs into `folder`."""
-    launch = trainer_of(config).launch(config, layout, folder.absolute(), is_trial)
-    return launch.without_uploads(folder.absolute()) if is_trial else launch
+    """Return how to start the config's trainer in this layout, and write the files that it needs into `folder`."""
+    folder = folder.absolute()
+    launch = trainer_of(config).launch(config, layout, folder, is_trial)
+    return launch.without_uploads(folder) if is_trial else launch
+
+
+class _Outcome(NamedTuple):
+    """How a program ended, and the log that shows it."""
+
+    status: Status
+    log: Path
+    reason: str  # empty if there is nothing to explain
+
+
+class _TrialReader:
+    """Collects the step times and losses of a running trial from its logs."""
+
+    def __init__(self, config: AnyConfig, logs: Logs, limits: Limits) -> None:
+        self._logs = logs
+        self._wanted_steps = config.tune.trial_steps
+        self._is_time = config.backend.step_unit in ("s", "ms")
+        if not self._is_time:  # another metric cannot be compared with the expected or the best step time
+            limits = Limits(max_seconds=limits.max_seconds)
+        self.pace = Pace(limits, _START_SECONDS, _WARMUP_STEPS, self._wanted_steps)
+        self.losses: list[float | None] = []  # None for one that is not finite
+
+    def read(self) -> None:
+        """Take in the steps that the logs have gained."""
+        for step in self._logs.new_steps():
+            self.pace.add_step(step.figure, step.is_update, self._is_time)
+            if step.is_update and step.loss is not None:
+                self.losses.append(step.loss if math.isfinite(step.loss) else None)
+
+    def watch(self) -> None:
+        """Read the logs, and raise `TrialEnded` once the trial has enough steps or has broken a limit."""
+        self.read()
+        if len(self.pace.timings) >= self._wanted_steps:
+            raise TrialEnded("ok", "")
+        self.pace.check()
 
 
 class ExternalBackend(ExitStack):
-    """`launcher` has `PROGRAM_RANK` imported. Leaving this ends the warmer one that it may have started for trials."""
+    """Runs the trials of a search, or a real run, on another trainer.
+
+    `launcher` must have `PROGRAM_RANK` imported. For trials, this may start a second launcher that has the trainer's
+    modules imported too. Leaving the context ends that one, and deletes the data's index files.
+    """
 
     def __init__(self, config: AnyConfig, launcher: Launcher) -> None:
         super().__init__()
-        self._launcher, self._is_warm = launcher, False
-        self._config, self._trainer, backend = config, trainer_of(config), config.backend
+        self._config = config
+        self._trainer = trainer_of(config)
+        self._launcher = launcher
+        self._has_preloaded = False  # whether `_launcher` is that second one
         self._secrets = secrets_of(config)
-        self._read_step = pattern_step(backend) if backend.step_pattern else self._trainer.read_step
-        self._indices: Path | None = None  # the data's, in the last trial's folder
+        self._read_step = pattern_step(config.backend) if config.backend.step_pattern else self._trainer.read_step
+        self._scratch_folders: tuple[Path, ...] = ()  # of the last start
+        self._indices: Path | None = None  # the data's index files, in the last trial's folder
         self._are_indices_whole = False
         self.callback(self._delete_indices)
 
-    def _delete_indices(self) -> None:
-        if self._indices:
-            shutil.rmtree(self._indices, ignore_errors=True)
-        self._indices = None
+    def measure(self, layout: Layout, folder: Path, limits: Limits) -> Measurement:
+        """Run one trial, writing only under `folder`."""
+        self._hand_on_indices(folder)
+        programs, logs = self._prepare(layout, folder, is_trial=True)
+        reader = _TrialReader(self._config, logs, limits)
+        try:
+            outcome = self._run_trial(programs, logs, reader)
+        finally:
+            for scratch in self._scratch_folders:
+                shutil.rmtree(scratch, ignore_errors=True)
+        if logs.main:  # it took a step. A trial that took none may have been ended while it wrote the indices
+            self._are_indices_whole = True
+        if not self._are_indices_whole:
+            self._delete_indices()
+
+        if logs.batch.get("has_experts"):
+            self._refuse_to_vary_micro_batch(layout)
+        check_batch(logs.batch, layout, self._config.train.global_batch, folder, self._trainer.batch_remedy)
+        if outcome.status not in ("ok", "stopped"):
+            return Measurement(status=outcome.status, reason=outcome.reason, log=str(outcome.log))
+        return Measurement(
+            status=outcome.status,
+            timings=reader.pace.timings[: self._config.tune.trial_steps],
+            peak_gib=logs.peak_gib,
+            reason=outcome.reason or None,
+            log=str(logs.main),
+            losses=reader.losses,
+        )
+
+    def train(self, layout: Layout, folder: Path, on_line: Callable[[str], object]) -> None:
+        """Run the job to its end. `on_line` gets the output of the two ranks that report: the first and the last."""
+        programs, logs = self._prepare(layout, folder, is_trial=False)
+
+        def pass_on_lines() -> None:
+            for path, line in logs.new_lines():
+                if path in (logs.paths[0], logs.paths[-1]):
+                    on_line(line)
+
+        failure = programs.run(self._launcher, logs.paths[0].parent, pass_on_lines, _GRACE_SECONDS)
+        pass_on_lines()
+        if failure:
+            outcome = self._explain(failure, logs)
+            raise RunError(f"The run of {self._trainer.name} failed: {outcome.reason}", outcome.log)
+
+    def _prepare(self, layout: Layout, folder: Path, is_trial: bool) -> tuple[Programs, Logs]:
+        """Write the files of one start into `folder`, and return its programs with a reader of their logs."""
+        config = self._config
+        launch = launch_of(config, layout, folder, is_trial)
+        self._scratch_folders = launch.scratch
+        write_atomically(folder / "cmd.txt", launch.line(config) + "\n")
+        may_fork = is_trial and not self._secrets  # a fork cannot hide secrets in its output
+        if may_fork and not self._has_preloaded and (modules := self._trainer.modules_to_preload(config)):
+            env = {"PYTHONUNBUFFERED": "1"} | launch.environment(config)
+            self._launcher = self.enter_context(Launcher(modules, env))
+            self._has_preloaded = True
+        programs = Programs(
+            each=launch.programs(config),
+            workdir=config.backend.workdir,
+            secrets=self._secrets,
+            are_forks=self._has_preloaded,
+        )
+        log_folder = RunFolder(folder.absolute()).logs
+        paths = [rank_log(log_folder, number) for number in range(len(programs.each))]
+        return programs, Logs(paths, self._read_step)
+
+    def _run_trial(self, programs: Programs, logs: Logs, reader: _TrialReader) -> _Outcome:
+        """Run a trial's programs until the reader ends them, or they end by themselves."""
+        first_log = logs.paths[0]
+        try:
+            failure = programs.run(self._launcher, first_log.parent, reader.watch)
+        except TrialEnded as end:
+            if end.status == "timeout" and logs.out_of_memory:  # the other ranks wait for the one that ran out
+                log, reason = logs.out_of_memory
+                return _Outcome(status="oom", log=log, reason=reason)
+            return _Outcome(status=end.status, log=first_log, reason=str(end))
+        reader.read()
+        if failure or not reader.pace.timings:
+            return self._explain(failure, logs)
+        return _Outcome(status="ok", log=first_log, reason="")
+
+    def _explain(self, failure: RunError | None, logs: Logs) -> _Outcome:
+        """Say why the programs failed or showed no steps, and on which host."""
+        outcome = _find_cause(failure, logs)
+        hosts = self._launcher.hosts
+        host = hosts[logs.paths.index(outcome.log) % len(hosts)].name
+        return outcome._replace(reason=f"on {host}, {outcome.reason}") if host else outcome
 
     def _hand_on_indices(self, folder: Path) -> None:
-        """Indexing a large dataset takes minutes, so each trial takes over what the one before it built."""
+        """Move the index files that the last trial built into this trial's folder, since indexing can take minutes."""
         if self._indices and self._indices.is_dir():
             folder.mkdir(parents=True, exist_ok=True)
             self._indices.rename(folder / DATA_INDICES)
@@ -63,8 +190,16 @@ class ExternalBackend(ExitStack):
             self._are_indices_whole = False
         self._indices = folder / DATA_INDICES
 
-    def _refuse_unheld_experts(self, layout: Layout) -> None:
-        """For a script whose experts only its running shows. The first trial is of the job's own layout."""
+    def _delete_indices(self) -> None:
+        if self._indices:
+            shutil.rmtree(self._indices, ignore_errors=True)
+        self._indices = None
+
+    def _refuse_to_vary_micro_batch(self, layout: Layout) -> None:
+        """Refuse to search the micro batch, unasked, of a script that has turned out to have experts.
+
+        The first trial shows that, and `layout` is then the job's own.
+        """
         config = self._config
         if config.tune.space.micro_batch is None and "micro_batch" not in self._trainer.allowed_values(config):
             raise InputError(
@@ -72,91 +207,17 @@ class ExternalBackend(ExitStack):
                 f"'tune.space.micro_batch=[{layout.micro_batch}]' to keep it, or list the sizes to search anyway."
             )
 
-    def _prepare(self, layout: Layout, folder: Path, is_trial: bool) -> tuple[Programs, Logs]:
-        launch = launch_of(self._config, layout, folder, is_trial)
-        self._scratch = launch.scratch
-        write_atomically(folder / "cmd.txt", launch.line(self._config) + "\n")
-        may_fork = is_trial and not self._secrets  # it cannot hide them
-        if may_fork and not self._is_warm and (modules := self._trainer.modules_to_preload(self._config)):
-            env = {"PYTHONUNBUFFERED": "1"} | launch.environment(self._config)
-            self._launcher, self._is_warm = self.enter_context(Launcher(modules, env)), True
-        programs = Programs(launch.programs(self._config), self._config.backend.workdir, self._secrets, self._is_warm)
-        paths = [rank_log(RunFolder(folder.absolute()).logs, number) for number in range(len(programs.each))]
-        return programs, Logs(paths, self._read_step)
 
-    def measure(self, layout: Layout, folder: Path, limits: Limits) -> Measurement:
-        self._hand_on_indices(folder)
-        programs, logs = self._prepare(layout, folder, is_trial=True)
-        wanted, is_time = self._config.tune.trial_steps, self._config.backend.step_unit in ("s", "ms")
-        pace = Pace(limits if is_time else Limits(limits.max_seconds), _START_SECONDS, _WARMUP_STEPS, wanted)
-        losses: list[float | None] = []
-
-        def read() -> None:
-            for step in logs.new_steps():
-                pace.add_step(step.figure, step.is_update, is_time)
-                if step.is_update and step.loss is not None:
-                    losses.append(step.loss if math.isfinite(step.loss) else None)
-
-        def watch() -> None:
-            read()
-            if len(pace.timings) >= wanted:
-                raise TrialEnded("ok", "")
-            pace.check()
-
-        status: Status
-        log = logs.paths[0]
-        try:
-            failure = programs.run(self._launcher, log.parent, watch)
-        except TrialEnded as end:
-            status, reason = end.status, str(end)
-            if status == "timeout" and logs.out_of_memory:  # the other ranks wait for the one that ran out
-                status, (log, reason) = "oom", logs.out_of_memory
-        else:
-            read()
-            status, reason = "ok", ""
-            if failure or not pace.timings:
-                status, log, reason = self._explain(failure, logs)
-        finally:
-            for scratch in self._scratch:
-                shutil.rmtree(scratch, ignore_errors=True)
-        self._are_indices_whole |= bool(logs.main)  # a trial that took no step may have been ended while writing them
-        if not self._are_indices_whole:
-            self._delete_indices()
-        if logs.batch.get("has_experts"):
-            self._refuse_unheld_experts(layout)
-        check_batch(logs.batch, layout, self._config.train.global_batch, folder, self._trainer.batch_remedy)
-        if status not in ("ok", "stopped"):
-            return Measurement(status, reason=reason, log=str(log))
-        return Measurement(status, pace.timings[:wanted], logs.peak_gib, reason or None, str(logs.main), losses)
-
-    def train(self, layout: Layout, folder: Path, on_line: Callable[[str], object]) -> None:
-        """`on_line` gets the output of the first and the last rank, which are those that report."""
-        programs, logs = self._prepare(layout, folder, is_trial=False)
-
-        def watch() -> None:
-            for path, line in logs.new_lines():
-                if path in (logs.paths[0], logs.paths[-1]):
-                    on_line(line)
-
-        failure = programs.run(self._launcher, logs.paths[0].parent, watch, _GRACE_SECONDS)
-        watch()
-        if failure:
-            _, log, reason = self._explain(failure, logs)
-            raise RunError(f"The run of {self._trainer.name} failed: {reason}", log)
-
-    def _explain(self, failure: RunError | None, logs: Logs) -> tuple[Status, Path, str]:
-        status, log, reason = _cause(failure, logs)
-        hosts = self._launcher.hosts
-        host = hosts[logs.paths.index(log) % len(hosts)].name
-        return status, log, f"on {host}, {reason}" if host else reason
-
-
-def _cause(failure: RunError | None, logs: Logs) -> tuple[Status, Path, str]:
+def _find_cause(failure: RunError | None, logs: Logs) -> _Outcome:
+    """Find in the logs why a program failed, or why it ended without a timed step."""
     if logs.out_of_memory:
-        return "oom", *logs.out_of_memory
+        log, reason = logs.out_of_memory
+        return _Outcome(status="oom", log=log, reason=reason)
     if failure is None or failure.log is None:
-        seen = f"more than the {_WARMUP_STEPS} steps of warm-up" if logs.main else "a step; see backend.step_pattern"
-        return "failed", logs.paths[0], f"it ended without showing {seen}"
-    if failure.status in (-signal.SIGKILL, 128 + signal.SIGKILL):
-        return "oom", failure.log, "killed by signal 9, as happens when the machine runs out of memory"
-    return "failed", *(logs.cause() or (failure.log, f"it {describe_exit(failure.status)}"))
+        missing = f"more than the {_WARMUP_STEPS} steps of warm-up" if logs.main else "a step; see backend.step_pattern"
+        return _Outcome(status="failed", log=logs.paths[0], reason=f"it ended without showing {missing}")
+    if failure.status in _KILLED_STATUSES:
+        reason = "killed by signal 9, as happens when the machine runs out of memory"
+        return _Outcome(status="oom", log=failure.log, reason=reason)
+    log, reason = logs.cause() or (failure.log, f"it {describe_exit(failure.status)}")
+    return _Outcome(status="failed", log=log, reason=reason)

@@ -1,4 +1,4 @@
-"""From a command's arguments to one draft of a config."""
+"""Turns a command's arguments into one draft of a config, from native files, foreign files and overrides."""
 
 import difflib
 import logging
@@ -34,7 +34,7 @@ from shardsmith.trainers.common.hosts import read_hosts
 from shardsmith.trainers.common.other_tools import refuse_tool_in, refuse_tools_file, unknown_command, unknown_file
 from shardsmith.trainers.common.reading import Reading
 from shardsmith.trainers.common.shell_values import REMEDY
-from shardsmith.trainers.common.trainer import Dialect, Files
+from shardsmith.trainers.common.trainer import Dialect, Files, Trainer
 from shardsmith.trainers.deepspeed.dialect import DEEPSPEED_JSON
 from shardsmith.trainers.megatron.log import is_log, read_log
 from shardsmith.trainers.native.trainer import Native
@@ -47,27 +47,48 @@ ConfigSource = str | Path | Mapping[str, Any]
 
 COMMAND_MARK = "--"  # the sources after it are the words of a launch line
 GIVEN_COMMAND = "the command after --"
+# After any blanks and comments, either a document's start or a key with its colon.
 _STARTS_AS_YAML = re.compile(r"(\s|#[^\n]*+)*+(---|[\w\"'-]+:(\s|\Z))")
+# Keys of other trainers that begin with the name of one of our sections.
 _FOREIGN_INSIDE_NATIVE = ("train.system.", "train.model.", "train.data.", "optimizer.params.", "optimizer.type.")
-_FEWEST_STRANGERS = 3  # fewer unknown keys are each named, with the key that may be meant
-_ONLY_FOR_THEIRS = ("entrypoint", "python", "args", "settings", "setup", "step_pattern", "step_unit", "flash_attention")
+_MIN_UNKNOWN_KEYS = 3  # for a file to count as another tool's. Fewer are each named, with the key that may be meant
+# The keys of `backend` that Shardsmith's trainer has no use for.
+_FOREIGN_BACKEND_KEYS = (
+    "entrypoint",
+    "python",
+    "args",
+    "settings",
+    "setup",
+    "step_pattern",
+    "step_unit",
+    "flash_attention",
+)
 
 
 def read_draft(sources: Iterable[ConfigSource], may_run_code: bool = False) -> Draft:
-    """The foreign files, then native files and mappings left to right, and then the overrides."""
-    files, overrides, rest = Files(may_run_code=may_run_code), [], iter(sources)
-    for source in rest:
+    """Read files, mappings and `key=value` overrides into a draft, which is still to be validated.
+
+    Foreign files apply first, then native files and mappings from left to right, and then the overrides.
+    `may_run_code` lets a foreign trainer's own code run, to find out what its files mean.
+    """
+    files = Files(may_run_code=may_run_code)
+    overrides = []
+    remaining = iter(sources)
+    for source in remaining:
         if source == COMMAND_MARK:
-            add_command(files, command_of([str(word) for word in rest], GIVEN_COMMAND))
+            words = [str(word) for word in remaining]
+            _add_command(files, command_of(words, GIVEN_COMMAND))
         elif isinstance(source, Mapping):
             files.layers.append(("", dict(source)))
         elif override := native.as_override(source):
             overrides.append(override)
         elif is_log(Path(source)):
-            add_command(files, (found := read_log(Path(source))).command)
-            files.logs[str(source)] = found.median_seconds
+            logged_run = read_log(Path(source))
+            _add_command(files, logged_run.command)
+            files.logs[str(source)] = logged_run.median_seconds
         else:
             add_file(files, read_text(Path(source)), str(source))
+
     draft = draft_of(files, overrides)
     if doubt := files.doubts.get(draft.origins.get("run.dir", "")):
         raise InputError(doubt)
@@ -78,153 +99,223 @@ def read_draft(sources: Iterable[ConfigSource], may_run_code: bool = False) -> D
 
 
 def add_file(files: Files, text: str, origin: str) -> None:
-    """What no dialect claims is native, so that its error names the nearest native key."""
+    """Add a file to `files` as what its text shows it to be: a config, a hostfile, or else a launch script."""
     if is_toml(text, origin):
-        files.documents.append(document := parse_toml(text, origin))
-        if not (dialect := next((one for one in DIALECTS.values() if one.claims_toml(document.values)), None)):
-            raise InputError(f"{origin} is TOML, but no trainer's that Shardsmith knows. Its own configs are YAML.")
-        files.dialects[dialect] = origin
+        _add_toml(files, text, origin)
     elif Path(origin).suffix in (".yaml", ".yml", ".json") or is_json(text) or _STARTS_AS_YAML.match(text):
-        document = parse(text, origin)
-        refuse_tools_file(document.values, origin)
-        if dialect := next((one for one in DIALECTS.values() if one.claims(document.values)), None):
-            files.documents.append(document)
-            files.dialects[dialect] = origin
-        else:
-            values = native.sections(parse(text, origin, keeps_zeros=True))
-            if _is_far_from_native(values):
-                raise unknown_file(origin)
-            files.doubts[origin] = doubt_about(values, origin)
-            files.layers.append((origin, as_layer(values, origin)))
+        _add_yaml_or_json(files, text, origin)
     elif not re.search(r"^\s*[^\s#]", text, re.MULTILINE):
         raise InputError(f"{origin} is empty. If it is a hostfile, it should list one or more hosts.")
     elif hostfile.is_hostfile(text):
         files.hosts.append(hostfile.parse(text, origin))
     else:
-        add_command(files, find_command(text, origin))
+        _add_command(files, find_command(text, origin))
+
+
+def _add_toml(files: Files, text: str, origin: str) -> None:
+    """Add a TOML file under the first dialect that claims it."""
+    document = parse_toml(text, origin)
+    files.documents.append(document)
+    for dialect in DIALECTS.values():
+        if dialect.claims_toml(document.values):
+            files.dialects[dialect] = origin
+            return
+    raise InputError(f"{origin} is TOML, but no trainer's that Shardsmith knows. Its own configs are YAML.")
+
+
+def _add_yaml_or_json(files: Files, text: str, origin: str) -> None:
+    """Add a config under the first dialect that claims it. Any other is native, so its errors name native keys."""
+    document = parse(text, origin)
+    refuse_tools_file(document.values, origin)
+    for dialect in DIALECTS.values():
+        if dialect.claims(document.values):
+            files.documents.append(document)
+            files.dialects[dialect] = origin
+            return
+    values = native.sections(parse(text, origin, keeps_zeros=True))
+    if _is_far_from_native(values):
+        raise unknown_file(origin)
+    files.doubts[origin] = doubt_about(values, origin)
+    files.layers.append((origin, as_layer(values, origin)))
 
 
 def _is_far_from_native(values: dict[str, Any]) -> bool:
     """Tell whether most of a file's top-level keys are neither ours nor a slip for one of our sections."""
     settings = {key.rpartition(".")[2] for key in known_keys()}
-    strangers = [
+    unknown_keys = [
         name for name in values if name not in settings and not difflib.get_close_matches(name, Config.model_fields)
     ]
-    return len(strangers) >= _FEWEST_STRANGERS and 2 * len(strangers) >= len(values)
+    return len(unknown_keys) >= _MIN_UNKNOWN_KEYS and 2 * len(unknown_keys) >= len(values)
 
 
-def add_command(files: Files, command: Command) -> None:
+def _add_command(files: Files, command: Command) -> None:
+    """Add a launch line under the first dialect that claims it."""
     words = [*command.launcher, command.entrypoint or "", *command.flags]
     refuse_tool_in([" ".join(words)], command.origin)
-    if not (dialect := next((one for one in DIALECTS.values() if one.claims_command(command)), None)):
-        error = unknown_command(command.origin, command.entrypoint or "a program")
-        if command.unread or command.causes:  # which may have hidden the flags that would tell
-            raise InputError(f"{error}\nNothing in the file is run. {REMEDY}")
-        raise error
-    files.commands.append(command)
-    files.dialects.setdefault(dialect, command.origin)
-
-
-def _dialect(files: Files) -> Dialect | None:
-    takes_json = any(one.takes_engine_json for one in files.dialects)
-    found = {one: origin for one, origin in files.dialects.items() if one is not DEEPSPEED_JSON or not takes_json}
-    if len(found) > 1:
-        names = " and ".join(f"{origin} ({one.name})" for one, origin in found.items())
-        raise InputError(f"{names} are for different trainers. Give one of them.")
-    return next(iter(found), None)
-
-
-def _with_trainer(draft: Draft) -> Draft:
-    backend = draft.values.get("backend")
-    kind = backend.get("kind", Native.kind) if isinstance(backend, dict) else Native.kind
-    if not isinstance(kind, str) or kind not in TRAINERS:
-        *others, last = map(repr, TRAINERS)
-        raise InputError(
-            describe_setting("backend.kind", kind, draft.origins, f"should be {', '.join(others)} or {last}.")
-        )
-    draft.needs_model = TRAINERS[kind].runs_our_model
-    return draft
+    for dialect in DIALECTS.values():
+        if dialect.claims_command(command):
+            files.commands.append(command)
+            files.dialects.setdefault(dialect, command.origin)
+            return
+    error = unknown_command(command.origin, command.entrypoint or "a program")
+    if command.unread or command.causes:  # which may have hidden the flags that would tell
+        raise InputError(f"{error}\nNothing in the file is run. {REMEDY}")
+    raise error
 
 
 def draft_of(files: Files, overrides: list[Override]) -> Draft:
-    dialect = _dialect(files)
-    theirs = [override for override in overrides if dialect and _is_foreign(override, dialect, files)]
-    layers = files.layers + [(COMMAND_LINE, nest({one.key: one.value})) for one in overrides if one not in theirs]
-    later = {key: value for _, layer in layers for key, value in flatten(layer).items()}
-    if not dialect and (path := _scripts_json(later)):
+    """Merge sorted files and overrides into a draft.
+
+    An override of a foreign key goes to the dialect, which reads the foreign files. All native settings, here called
+    `later`, then apply on top of what it has read.
+    """
+    dialect = _dialect_of_files(files)
+    foreign_overrides = [override for override in overrides if dialect and _is_foreign(override, dialect, files)]
+    layers = list(files.layers)
+    for override in overrides:
+        if override not in foreign_overrides:
+            layers.append((COMMAND_LINE, nest({override.key: override.value})))
+    later: dict[str, Any] = {}
+    for _, layer in layers:
+        later |= flatten(layer)
+
+    if not dialect and (path := _json_named_in_args(later)):
         files.documents.append(read_document(path))
         files.dialects[DEEPSPEED_JSON] = str(path)
         return draft_of(files, overrides)
-    if not dialect and not files.hosts:
-        return _with_implied(_with_trainer(native.merge([("", {}), *layers], {})), later)
+    if dialect or files.hosts:
+        draft = _merge_over_reading(_read_foreign_files(files, dialect, foreign_overrides, later), layers, later)
+    else:
+        draft = native.merge([("", {}), *layers], {})
+    trainer = _trainer_of_draft(draft)
+    draft.needs_model = trainer.runs_our_model
+    _add_implied_settings(draft, trainer, later)
+    return draft
+
+
+def _dialect_of_files(files: Files) -> Dialect | None:
+    """Return the one dialect of the foreign files. DeepSpeed's JSON counts as part of a dialect that takes one."""
+    origins = dict(files.dialects)
+    if any(dialect.takes_engine_json for dialect in origins):
+        origins.pop(DEEPSPEED_JSON, None)
+    if len(origins) > 1:
+        names = " and ".join(f"{origin} ({dialect.name})" for dialect, origin in origins.items())
+        raise InputError(f"{names} are for different trainers. Give one of them.")
+    return next(iter(origins), None)
+
+
+def _is_foreign(override: Override, dialect: Dialect, files: Files) -> bool:
+    """Return whether an override names a key of the foreign files, and not a native setting."""
+    key = override.key
+    if key in dialect.own_keys or f"{key}.".startswith(_FOREIGN_INSIDE_NATIVE):
+        return True
+    if key in Config.model_fields:  # a native section can only be set to a mapping
+        return not isinstance(override.value, dict)
+    return key.partition(".")[0] not in Config.model_fields and dialect.takes_override(override, files)
+
+
+def _json_named_in_args(later: dict[str, Any]) -> Path | None:
+    """Return the JSON that a DeepSpeed script's arguments name, unless the config holds its settings already."""
+    if later.get("backend.kind") != "deepspeed" or any(key.startswith("backend.settings.") for key in later):
+        return None
+    args = as_words(later.get("backend.args"))
+    flag = deepspeed_flag(args)
+    if not flag:
+        return None
+    return Path(str(later.get("backend.workdir", ".")), str(value_of(args, flag)))
+
+
+def _read_foreign_files(
+    files: Files, dialect: Dialect | None, foreign_overrides: list[Override], later: dict[str, Any]
+) -> Reading:
+    """Read the hostfiles, and the files of the dialect if there is one."""
     reading = Reading(later)
     for hosts in files.hosts:
         read_hosts(hosts, reading)
     if dialect:
-        reading.imported.dialect, reading.imported.kind = dialect.name, dialect.kind
-        dialect.read(files, theirs, reading)
-    draft = native.merge([("", native.escaped(nest(_finished(reading)))), *layers], reading.origins)
+        reading.imported.dialect = dialect.name
+        reading.imported.kind = dialect.kind
+        dialect.read(files, foreign_overrides, reading)
+    return reading
+
+
+def _merge_over_reading(reading: Reading, layers: list[tuple[str, dict[str, Any]]], later: dict[str, Any]) -> Draft:
+    """Apply the native layers on top of what the foreign files gave. `backend.args` adds to the imported flags."""
+    imported = reading.imported
+    foreign_layer = native.escaped(nest(_finish_reading(reading)))
+    draft = native.merge([("", foreign_layer), *layers], reading.origins)
     backend = draft.values.get("backend")
-    if reading.imported.args and "backend.args" in later and isinstance(backend, dict):
-        added = parse_flags(respelled(as_words(backend["args"])))
-        backend["args"] = reading.imported.args = with_flags(reading.imported.args, added)
-    draft.imported, draft.references = reading.imported, reading.imported.references | draft.references
-    return _with_implied(_with_trainer(draft), later)
-
-
-def _with_implied(draft: Draft, later: dict[str, Any]) -> Draft:
-    """Of flags or a JSON in native settings. In configs from before `layout.offload`, `selective` kept any modules."""
-    stated = flatten(draft.values)
-    if any(key.startswith(("backend.args", "backend.settings.")) for key in later):
-        is_older = "layout.offload" not in later and not (draft.imported and draft.imported.dialect)
-        chosen = later.keys() - ({"layout.recompute"} if is_older else set())
-        for key, value in TRAINERS[stated.get("backend.kind", Native.kind)].implied(stated).items():
-            if key not in chosen and isinstance(draft.values.get(key.partition(".")[0], {}), dict):
-                draft.values = with_changes(draft.values, {key: value})
+    if imported.args and "backend.args" in later and isinstance(backend, dict):
+        added_flags = parse_flags(respelled(as_words(backend["args"])))
+        imported.args = with_flags(imported.args, added_flags)
+        backend["args"] = imported.args
+    draft.imported = imported
+    draft.references = imported.references | draft.references
     return draft
 
 
-def _scripts_json(later: dict[str, Any]) -> Path | None:
-    """The one that a DeepSpeed script's arguments name, unless the config holds its settings."""
-    if later.get("backend.kind") != "deepspeed" or any(key.startswith("backend.settings.") for key in later):
-        return None
-    flag = deepspeed_flag(args := as_words(later.get("backend.args")))
-    return Path(str(later.get("backend.workdir", ".")), str(value_of(args, flag))) if flag else None
-
-
-def _is_foreign(override: Override, dialect: Dialect, files: Files) -> bool:
-    if override.key in dialect.own_keys:
-        return True
-    if f"{override.key}.".startswith(_FOREIGN_INSIDE_NATIVE) or override.key in Config.model_fields:
-        return not isinstance(override.value, dict) or "." in override.key
-    return override.key.partition(".")[0] not in Config.model_fields and dialect.takes_override(override, files)
-
-
-def _finished(reading: Reading) -> dict[str, Any]:
-    values, imported = reading.values, reading.imported
+def _finish_reading(reading: Reading) -> dict[str, Any]:
+    """Return the native settings, by dotted key, that a reading of foreign files comes to."""
+    values = reading.values
+    imported = reading.imported
     imported.values = values
     if imported.args:
         values["backend.args"] = imported.args
     if imported.settings:
         values["backend.settings"] = imported.settings
-    backend = nest({key: value for key, value in values.items() if key.startswith("backend.")})
-    secrets = all_secrets(backend, {}, imported.secrets)
-    if names := ", ".join(sorted({name for secret, name in secrets.items() if os.environ.get(name) != secret})):
-        reading.remark(f"The files that Shardsmith writes leave out {names}. Export them before you run one.")
+    _remark_on_secrets(reading)
     if lacking := {item.key: item.reason for item in imported.unhonoured if item.changes_learning}:
         values["backend.lacking"] = lacking
-    if reading.later.get("backend.kind", values.get("backend.kind")) != "native":
+    if reading.later.get("backend.kind", values.get("backend.kind")) != Native.kind:
         return values
     if values.pop("tune.options", None):
         reading.warn("The values to search inside zero_optimization are DeepSpeed's own, and are left out.")
-    return {key: value for key, value in values.items() if key.removeprefix("backend.") not in _ONLY_FOR_THEIRS}
+    return {key: value for key, value in values.items() if key.removeprefix("backend.") not in _FOREIGN_BACKEND_KEYS}
+
+
+def _remark_on_secrets(reading: Reading) -> None:
+    """Name the secrets in the foreign files that are not in the environment, from which written files take them."""
+    backend = nest({key: value for key, value in reading.values.items() if key.startswith("backend.")})
+    secrets = all_secrets(backend, {}, reading.imported.secrets)
+    unexported = {name for secret, name in secrets.items() if os.environ.get(name) != secret}
+    if names := ", ".join(sorted(unexported)):
+        reading.remark(f"The files that Shardsmith writes leave out {names}. Export them before you run one.")
+
+
+def _trainer_of_draft(draft: Draft) -> Trainer:
+    """Return the trainer that a draft's `backend.kind` names, or refuse a name that is none."""
+    backend = draft.values.get("backend")
+    kind = backend.get("kind", Native.kind) if isinstance(backend, dict) else Native.kind
+    if not isinstance(kind, str) or kind not in TRAINERS:
+        *others, last = map(repr, TRAINERS)
+        problem = f"should be {', '.join(others)} or {last}."
+        raise InputError(describe_setting("backend.kind", kind, draft.origins, problem))
+    return TRAINERS[kind]
+
+
+def _add_implied_settings(draft: Draft, trainer: Trainer, later: dict[str, Any]) -> None:
+    """Add the settings that a natively given `backend.args` or `backend.settings` implies, unless they are set too."""
+    if not any(key.startswith(("backend.args", "backend.settings.")) for key in later):
+        return
+    set_keys = set(later)
+    # In configs from before `layout.offload`, `selective` kept any modules.
+    is_older = "layout.offload" not in later and not (draft.imported and draft.imported.dialect)
+    if is_older:
+        set_keys.discard("layout.recompute")
+    for key, value in trainer.implied(flatten(draft.values)).items():
+        section = draft.values.get(key.partition(".")[0], {})
+        if key not in set_keys and isinstance(section, dict):
+            draft.values = with_changes(draft.values, {key: value})
 
 
 def tell_of_import(config: AnyConfig, heading: str | None) -> None:
-    """Says once what was made of the foreign files. `heading` is for the keys that our model and trainer lack; without
-    one, their own trainer is to run, and only the keys about tuning matter.
+    """Log, once for each config, what was made of its foreign files.
+
+    `heading` goes before each key that our model and trainer lack. Without a heading, the files' own trainer is to
+    run, and only the keys about tuning matter.
     """
-    if (imported := config._imported) is None or imported.is_told:
+    imported = config._imported
+    if imported is None or imported.is_told:
         return
     imported.is_told = True
     for sentence in imported.remarks:
@@ -233,11 +324,15 @@ def tell_of_import(config: AnyConfig, heading: str | None) -> None:
         log.info("The global batch is %d.", config.train.global_batch)
     for sentence in imported.warnings:
         log.warning("%s", sentence)
-    if heading is None:
-        items = [item for item in imported.unhonoured if item.key.startswith(("auto_tuner.", "autotuning."))]
-    else:
-        items = [item for item in imported.unhonoured if not item.changes_learning]
-        for item in [item for item in imported.unhonoured if item.changes_learning]:
+
+    keys_to_list = []
+    for item in imported.unhonoured:
+        if heading is None:
+            if item.key.startswith(("auto_tuner.", "autotuning.")):
+                keys_to_list.append(item.key)
+        elif item.changes_learning:
             log.warning("%s %s: %s.", heading, item.key, item.reason)
-    if items:
-        log.info("Not honoured: %s. `shardsmith config show` says why.", ", ".join(item.key for item in items))
+        else:
+            keys_to_list.append(item.key)
+    if keys_to_list:
+        log.info("Not honoured: %s. `shardsmith config show` says why.", ", ".join(keys_to_list))

@@ -1,4 +1,4 @@
-"""Every trainer and dialect, by name."""
+"""Every trainer and dialect by its name, and those that a config means."""
 
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.planner.hardware import Hardware
@@ -17,24 +17,35 @@ from shardsmith.trainers.torchtitan.dialect import TORCHTITAN_JOB
 from shardsmith.trainers.torchtitan.trainer import Torchtitan
 from shardsmith.trainers.traits import TRAITS
 
-TRAINERS = {one.kind: one for one in (Native(), DeepSpeed(), Megatron(), NeoX(), Torchtitan(), AnyCommand())}
-# A file or a command is in the first that claims it.
-DIALECTS = {one.name: one for one in (FLAGSCALE_TREE, NEOX_FILES, DEEPSPEED_JSON, TORCHTITAN_JOB, MEGATRON_SCRIPT)}
+TRAINERS = {
+    trainer.kind: trainer for trainer in (Native(), DeepSpeed(), Megatron(), NeoX(), Torchtitan(), AnyCommand())
+}
+# A file or a command is in the first dialect that claims it.
+DIALECTS = {
+    dialect.name: dialect for dialect in (FLAGSCALE_TREE, NEOX_FILES, DEEPSPEED_JSON, TORCHTITAN_JOB, MEGATRON_SCRIPT)
+}
 
 
 def trainer_of(config: AnyConfig) -> Trainer:
+    """Return the trainer that `backend.kind` names, in the variant that the config's own arguments mean."""
     return TRAINERS[config.backend.kind].variant(config)
 
 
 def dialect_of(config: AnyConfig) -> Dialect | None:
-    """That it came in."""
-    return DIALECTS.get(config._imported.dialect or "") if config._imported else None
+    """Return the dialect of the foreign files from which a config was read, or None for a native config."""
+    if not config._imported:
+        return None
+    return DIALECTS.get(config._imported.dialect or "")
 
 
 def traits_name(config: AnyConfig) -> str:
+    """Return the entry of `TRAITS` by which the planner predicts this job."""
     return config.backend.traits or trainer_of(config).traits
 
 
 def setting_of(config: Config, hardware: Hardware) -> Setting:
-    trainer, name = trainer_of(config), traits_name(config)
-    return Setting.of(config, hardware, trainer, hardware.traits_of(name, trainer.as_set_up(TRAITS[name])))
+    """Return all that the planner needs to know of a job on this hardware, with its trainer's rules and traits."""
+    trainer = trainer_of(config)
+    name = traits_name(config)
+    traits = hardware.traits_of(name, trainer.as_set_up(TRAITS[name]))
+    return Setting.of(config, hardware, trainer, traits)

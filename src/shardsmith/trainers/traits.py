@@ -6,6 +6,7 @@ from shardsmith.planner.runs import Run
 from shardsmith.planner.traits import FSDP, OWN, Traits
 
 # `benchmarks/fit_planner.py` fits the figures that are not round. The rest follow from each trainer's design.
+# A trainer whose predictions were checked against its published runs has less uncertainty than the default.
 _CHECKED = Traits(time_doubt=0.15, memory_doubt=0.08)
 _CHECKED_FSDP = replace(FSDP, time_doubt=_CHECKED.time_doubt, memory_doubt=_CHECKED.memory_doubt)
 _MEGATRON = replace(
@@ -87,9 +88,8 @@ TRAITS = {
     ),
 }
 
-
-# Words in a trainer's name, the most telling first.
-_KINSHIP = {
+# The entry of `TRAITS` that each word in a trainer's name points to, with the most telling word first.
+_TRAITS_BY_WORD = {
     "shardsmith": "native",
     "deepspeed": "deepspeed",
     "neox": "deepspeed",
@@ -104,21 +104,30 @@ _KINSHIP = {
 
 
 def kin_of(trainer: str) -> str:
-    """The entry of `TRAITS` for a trainer's name."""
-    name = trainer.lower()
-    words = _KINSHIP | {known: known for known in TRAITS}
-    return next((kin for word, kin in words.items() if word in name), "default")
+    """Return the name of the entry of `TRAITS` for a trainer's name, or "default" for a name that says nothing."""
+    traits_by_word = _TRAITS_BY_WORD | {name: name for name in TRAITS}
+    for word, traits_name in traits_by_word.items():
+        if word in trainer.lower():
+            return traits_name
+    return "default"
 
 
 def kin_of_run(run: Run) -> str:
-    """A trainer of unknown name that has experts, FP8 or compiling is taken to be built like today's known ones."""
-    if (kin := kin_of(run.framework)) != "default" or not (run.experts or run.fp8 or run.compiled):
-        return kin
+    """Return the name of the entry of `TRAITS` for a past run.
+
+    A trainer of unknown name that has experts, FP8 or compiling is taken to be built like today's known ones.
+    """
+    traits_name = kin_of(run.framework)
+    is_modern = run.experts or run.fp8 or run.compiled
+    if traits_name != "default" or not is_modern:
+        return traits_name
     return "fsdp" if run.zero_stage == 3 or run.compiled else "megatron"
 
 
 def traits_of_run(run: Run) -> Traits:
-    traits, unknown = TRAITS[kin_of_run(run)], TRAITS["default"]
+    """Return the traits by which to predict a past run. Guessed ones have an unknown trainer's uncertainty."""
+    traits = TRAITS[kin_of_run(run)]
     if kin_of(run.framework) != "default":
         return traits
+    unknown = TRAITS["default"]
     return replace(traits, checked_by=None, time_doubt=unknown.time_doubt, memory_doubt=unknown.memory_doubt)

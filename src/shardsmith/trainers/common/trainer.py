@@ -1,4 +1,4 @@
-"""What Shardsmith needs of a trainer, and of a dialect of config."""
+"""The two interfaces that a trainer's package implements: `Trainer`, and `Dialect` for its own kind of config."""
 
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
@@ -29,18 +29,20 @@ from shardsmith.trainers.common.logs import Step, megatron_step
 from shardsmith.trainers.common.offloading import Offloads, implied_offload
 from shardsmith.trainers.common.reading import Reading
 
-# What a trainer is offered of the levers that few have, until it says more.
+# The values offered for the layout keys that few trainers have in full. A trainer that has more says so.
 FEW_LEVERS: dict[str, list[Any]] = {
     "recompute": ["none", "selective", "full"],
     "expert_tp": [None],
     "stage_split": [None],
     "offload": ["none"],
 }
+# The same for the settings that lower the precision.
 FULL_PRECISION: dict[str, list[Any]] = {"train.fp8": [None], "optimizer.state_precision": ["fp32"]}
+_NATIVE_ONLY_KEYS = ("run.init_from", "optimizer.anneal_steps", "optimizer.decay_start", "data.stages")
 
 
 def without(offered: Mapping[str, list[Any]], *keys: str) -> dict[str, list[Any]]:
-    """Those keys may then take any value."""
+    """Return a table of offered values without these keys, which may then take any value."""
     return {key: values for key, values in offered.items() if key not in keys}
 
 
@@ -49,52 +51,73 @@ def _without_secret_keys(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 class Trainer(TrainerRules):
-    kind: str  # as in `backend.kind`
-    traits = "default"  # the planner's, unless `backend.traits` names others
+    """What the rest of Shardsmith may ask of a trainer: what it can be told, and what a search must leave alone."""
+
+    kind: str  # its value of `backend.kind`
+    traits = "default"  # the entry of `TRAITS` by which it is planned, unless `backend.traits` names another
     is_ours = False
-    runs_our_model = True  # and not one of a script's own, of which a config need say nothing
+    runs_our_model = True  # False for a script with a model of its own, of which a config need say nothing
     is_own_launcher = False  # it may start its own processes, on any devices
-    takes_options = True  # of `tune.options`
-    has_mock_data = True
-    reports_reserved = False  # its log's peak is the allocator's, and not the tensors'
-    honours: tuple[str, ...] = ()  # of the keys for running that not every trainer has
-    batch_remedy = ""  # for a trial that ran another batch
-    offered = FEW_LEVERS  # of the layout keys that lack some values
-    offered_settings = FULL_PRECISION  # likewise
-    why_not: Mapping[str, str] = {}  # by layout key, where only another setting takes its values away
-    offloads: Offloads | None = None  # on DeepSpeed's engine
+    takes_options = True  # it can be given the values of `tune.options`
+    has_mock_data = True  # it can honour `data.synthetic`
+    reports_reserved = False  # the peak in its log is the allocator's, and not the tensors'
+    honours: tuple[str, ...] = ()  # which it has of the keys for running that not every trainer has
+    batch_remedy = ""  # what to tell the user if a trial ran another batch than it was told to
+    offered = FEW_LEVERS  # the values that it has, for each layout key of which it lacks some
+    offered_settings = FULL_PRECISION  # the same for other settings, by their dotted keys
+    why_not: Mapping[str, str] = {}  # by layout key, the end of a refusal where another setting takes its values away
+    offloads: Offloads | None = None  # set for a trainer on DeepSpeed's engine
 
     def variant(self, config: AnyConfig, dialect: "Dialect | None" = None) -> "Trainer":
-        """The one that the config's own arguments mean, or that would read it in `dialect`."""
+        """Return this trainer as the config's own arguments set it up, or as it would read the config in `dialect`."""
         return self
 
     def implied(self, stated: Mapping[str, Any]) -> dict[str, Any]:
-        """What the `backend.args` and `backend.settings` among these native settings say of FP8, the moments,
-        offloading, expert_tp and stage_split, whose defaults would otherwise undo it.
+        """Return the settings that the `backend.args` and `backend.settings` among the `stated` settings imply.
+
+        These are FP8, the moments' precision, offloading, expert_tp and stage_split, whose defaults would undo them.
         """
         return implied_offload(stated) if self.takes_options else {}
 
+    def as_set_up(self, usual: Traits) -> Traits:
+        """Return the trainer's usual traits, with the choices that the user's own flags make."""
+        return usual
+
+    # What a search may vary.
+
     def space_values(self, config: AnyConfig) -> Values:
-        return super().space_values(config) | (self.offloads.allowed if self.offloads else {})
+        """Return `tune.space`, within what the trainer can be told and with the offloading that it may search."""
+        values = super().space_values(config)
+        if self.offloads:
+            return values | self.offloads.allowed
+        return values
+
+    def limits(self) -> list[str]:
+        """Describe what the user's own flags ask of a layout."""
+        return []
 
     def ties(self, config: AnyConfig) -> Iterable[Hold]:
-        """The layout keys on which the job's loss, routing or optimizer depends, each at the job's own value."""
+        """Return the layout keys on which the job's loss, routing or optimizer depends, each at the job's own value."""
         return []
 
     def find_checkpoint(self, config: AnyConfig) -> Checkpoint | None:
-        """The checkpoint that the job would load if it started now."""
+        """Find the checkpoint that the job would load if it started now, if that loads only in some layouts."""
         return None
 
     def checkpoint_of(self, config: AnyConfig, layout: Layout) -> Checkpoint | None:
-        """What the job would save in that layout. It is None where there is nothing to say of that."""
+        """Describe the checkpoint that the job would save in this layout, or return None if there is nothing to say."""
         return None
 
     def own_layout(self, config: AnyConfig) -> Layout:
-        """The layout in which the job's own files run it."""
+        """Return the layout in which the job's own files run it."""
         return Layout(**layout_in_files(config))
 
     def holds(self, config: AnyConfig) -> list[Hold]:
-        holds = [hold for tie in self.ties(config) if (hold := unless_listed(tie, config))]
+        """Return the ties that `tune.space` does not lift, and the keys that the job's checkpoint needs."""
+        holds = []
+        for tie in self.ties(config):
+            if hold := unless_listed(tie, config):
+                holds.append(hold)
         with suppress(UnknownPathError):  # which `later_change` reports
             checkpoint = self.find_checkpoint(config)
             if checkpoint and checkpoint.values:
@@ -102,10 +125,12 @@ class Trainer(TrainerRules):
         return holds
 
     def freed_holds(self, config: AnyConfig) -> list[str]:
-        return [sentence for tie in self.ties(config) if (sentence := freed_sentence(tie, config))]
+        """Return a sentence for each tie that the user has lifted in `tune.space`."""
+        sentences = [freed_sentence(tie, config) for tie in self.ties(config)]
+        return [sentence for sentence in sentences if sentence]
 
     def later_change(self, config: AnyConfig, layout: Layout) -> list[str]:
-        """For a job with no checkpoint yet, says what it would take to leave that layout once it has saved in it."""
+        """Say what it would take to leave this layout once the job has saved in it, if it has no checkpoint yet."""
         checkpoint = self.checkpoint_of(config, layout)
         if not checkpoint or not checkpoint.values:
             return []
@@ -123,48 +148,63 @@ class Trainer(TrainerRules):
             f"{listed(checkpoint.values)}. {checkpoint.conversion}"
         ]
 
-    def as_set_up(self, usual: Traits) -> Traits:
-        """With the choices that the user's own flags make."""
-        return usual
-
-    def limits(self) -> list[str]:
-        """What the user's own flags ask of a layout."""
-        return []
+    # What the trainer refuses.
 
     def key_violations(self, layout: Layout) -> Iterator[Violation]:
-        """The rules that need no model."""
+        """Yield the rules that a layout breaks whatever the model is."""
         for key, offered in self.offered.items():
-            if getattr(layout, key) not in offered:
-                yield Violation(
-                    key, f"{self.name} has no {key} = {spelled(getattr(layout, key))}{self.why_not.get(key, '')}"
-                )
-        yield from self.offloads.violations(layout) if self.offloads else ()
+            value = getattr(layout, key)
+            if value not in offered:
+                yield Violation(key, f"{self.name} has no {key} = {spelled(value)}{self.why_not.get(key, '')}")
+        if self.offloads:
+            yield from self.offloads.violations(layout)
 
     def violations(self, layout: Layout, work: Workload) -> Iterator[Violation]:
         return self.key_violations(layout)
 
     def check_settings(self, config: AnyConfig) -> None:
+        """Refuse a setting that this trainer cannot be told. Unlike `check_can_start`, this also applies to a plan."""
         for key, offered in self.offered_settings.items():
             if config.value(key) not in offered:
                 choices = " or ".join(map(spelled, offered))
                 remedy = f"Set it to {choices}." if self.runs_our_model else self.how_to_free(key.partition(".")[2])
                 raise config.blame(key, f"cannot be told to {self.name} for this job. {remedy}")
-        if not self.runs_our_model:  # so the other rules may never be asked
-            stated = Layout.of(config)._replace(zero=1 if config.layout.zero is None else config.layout.zero)
-            for key, rule in self.key_violations(stated):
+        if not self.runs_our_model:  # without a model, nothing else may ever check the layout's rules
+            zero = 1 if config.layout.zero is None else config.layout.zero  # an open stage must not rule out offloading
+            for key, rule in self.key_violations(Layout.of(config)._replace(zero=zero)):
                 raise config.blame(f"layout.{key}", f"breaks a rule: {rule}. {self.how_to_free(key)}")
 
-    def has_program(self, config: AnyConfig) -> bool:
-        return script_of(config).is_file()
+    def check_can_measure(self, config: AnyConfig) -> None:
+        """Refuse a job that this trainer could run, but whose trials could not be run or read."""
+        if isinstance(config, Config) and config.data.synthetic and not self.has_mock_data:
+            raise config.blame("data.synthetic", f"cannot be honoured: {self.name} has no mock data.")
+
+    # How the trainer is run.
+
+    def write_optimal(self, best: AnyConfig, layout: Layout, folder: Path) -> Launch | None:
+        """Write the files that DeepSpeed's autotuner would leave, and return how the winner is started from them.
+
+        A trainer whose users do not expect those files writes nothing, and returns None.
+        """
+        return None
 
     def check_can_start(self, config: AnyConfig) -> None:
+        """Refuse a job that this trainer cannot run, or whose program cannot be started from here."""
         self.check_settings(config)
-        for key in ("run.init_from", "optimizer.anneal_steps", "optimizer.decay_start", "data.stages"):
-            if hasattr(config, key.partition(".")[0]) and config.value(key):
+        for key in _NATIVE_ONLY_KEYS:
+            section = key.partition(".")[0]
+            if hasattr(config, section) and config.value(key):
                 raise config.blame(key, f"is for Shardsmith's trainer, and cannot be told to {self.name}.")
+        settings_text = str(_without_secret_keys(config.backend.settings))
+        refuse_secrets_in(settings_text, secrets_of(config), f"The file for {self.name}")
+        self._check_program(config)
+        if not self.is_own_launcher:
+            config.check_nodes_can_be_reached()
+
+    def _check_program(self, config: AnyConfig) -> None:
+        """Refuse a job whose script or Python is not named, or is not there."""
         backend = config.backend
-        refuse_secrets_in(str(_without_secret_keys(backend.settings)), secrets_of(config), f"The file for {self.name}")
-        offer = " Or pass backend.kind=native, for Shardsmith's trainer." * isinstance(config, Config)
+        offer = " Or pass backend.kind=native, for Shardsmith's trainer." if isinstance(config, Config) else ""
         if not backend.entrypoint:
             raise config.blame("backend.entrypoint", f"is needed to run {self.name}. Name its script.{offer}")
         if not self.has_program(config):
@@ -172,66 +212,71 @@ class Trainer(TrainerRules):
             raise config.blame("backend.entrypoint", f"is not in {Path(backend.workdir).absolute()}. {remedy}{offer}")
         if backend.python and not backend.setup and not shutil.which(python_of(config)):
             raise config.blame("backend.python", "is not a program that can be run.")
-        if not self.is_own_launcher:
-            config.check_nodes_can_be_reached()
 
-    def check_can_measure(self, config: AnyConfig) -> None:
-        if isinstance(config, Config) and config.data.synthetic and not self.has_mock_data:
-            raise config.blame("data.synthetic", f"cannot be honoured: {self.name} has no mock data.")
+    def has_program(self, config: AnyConfig) -> bool:
+        """Return whether the program that `backend.entrypoint` names can be found."""
+        return script_of(config).is_file()
 
     def launch(self, config: AnyConfig, layout: Layout, folder: Path, is_trial: bool) -> Launch:
-        """Writes the files that it needs into `folder`, which is absolute. Ours runs on the launcher's own ranks."""
+        """Return how to start the program in this layout. Write the files that it needs into the absolute `folder`."""
         raise NotImplementedError
 
     def read_step(self, line: str) -> Step | None:
+        """Return the step that a line of the program's output reports, if it reports one."""
         return megatron_step(line)
 
     def modules_to_preload(self, config: AnyConfig) -> list[str]:
-        """If its trials may be forks of a process that has imported them."""
+        """Return the modules to import once, if the program's trials may be forks of a process that has them."""
         return []
-
-    def write_optimal(self, best: AnyConfig, layout: Layout, folder: Path) -> Launch | None:
-        """What DeepSpeed's tuner would leave, if this trainer's users expect it. Returns the winner's start."""
-        return None
 
 
 @dataclass
 class Files:
-    """A command's config files, by their kind."""
+    """The config files that a command was given, sorted by what they are."""
 
-    layers: list[tuple[str, dict[str, Any]]] = field(default_factory=list)  # native, with their origins
-    documents: list[Document] = field(default_factory=list)  # foreign
-    commands: list[Command] = field(default_factory=list)  # of launch scripts, or after `--`
-    logs: dict[str, float | None] = field(default_factory=dict)  # that gave commands, with their seconds per step
+    layers: list[tuple[str, dict[str, Any]]] = field(default_factory=list)  # native settings, each after its origin
+    documents: list[Document] = field(default_factory=list)  # foreign YAML, JSON and TOML
+    commands: list[Command] = field(default_factory=list)  # from launch scripts, from logs, or after `--`
+    logs: dict[str, float | None] = field(default_factory=dict)  # the seconds per step of each log that gave a command
     hosts: list[Hosts] = field(default_factory=list)
-    dialects: dict["Dialect", str] = field(default_factory=dict)  # each with a file that is in it
-    doubts: dict[str, str | None] = field(default_factory=dict)  # about the run.dir that a file sets
-    may_run_code: bool = False  # of the trainer that they are for, to find out what they mean
+    dialects: dict["Dialect", str] = field(default_factory=dict)  # each with the origin of a file that is in it
+    doubts: dict[str, str | None] = field(default_factory=dict)  # by origin: why that file's run.dir is ambiguous
+    may_run_code: bool = False  # the trainer that the files are for may be run, to find out what they mean
 
 
 class Dialect:
+    """Another trainer's kind of config: how to recognise it, read it into native settings, and write it."""
+
     name: str
-    suffix: str
-    kind: str  # of the trainer that reads it
-    takes_engine_json = False  # DeepSpeed's may be among its files
-    needs_devices = False  # it states the accumulation
-    leaves_to_script: tuple[str, ...] = ()  # the starts of native keys that it has no words for
-    own_keys: tuple[str, ...] = ()  # that stand in sections with native names
+    suffix: str  # of its main file
+    kind: str  # the `backend.kind` of the trainer that reads it
+    takes_engine_json = False  # DeepSpeed's JSON may be among its files
+    needs_devices = False  # it states the gradient accumulation, which follows from the count of devices
+    leaves_to_script: tuple[str, ...] = ()  # the starts of the native keys that it has no words for
+    own_keys: tuple[str, ...] = ()  # its keys that stand in sections with native names
 
     def claims(self, values: dict[str, Any]) -> bool:
+        """Return whether a YAML or JSON file with these values is in this dialect."""
         return False
 
     def claims_toml(self, values: dict[str, Any]) -> bool:
+        """Return whether a TOML file with these values is in this dialect."""
         return False
 
     def claims_command(self, command: Command) -> bool:
+        """Return whether a launch line is in this dialect."""
         return False
 
     def takes_override(self, override: Override, files: Files) -> bool:
-        """One that is not under a native section."""
+        """Return whether an override that is not under a native section is meant for this dialect's files."""
         return True
 
+    def is_left_to_script(self, key: str) -> bool:
+        """Return whether the dialect has no words for a native key, or for a whole section such as `data.`."""
+        return key.startswith(self.leaves_to_script)
+
     def read(self, files: Files, overrides: list[Override], reading: Reading) -> None:
+        """Put into `reading` the native settings that the files mean, after these overrides of their own keys."""
         raise NotImplementedError
 
     def write(self, config: AnyConfig, layout: Layout | None, path: Path, secrets: Secrets) -> dict[Path, str]:
@@ -242,18 +287,19 @@ class Dialect:
         raise NotImplementedError
 
     def remarks(self, config: AnyConfig, layout: Layout | None) -> Iterable[str]:
-        """What to know about the files that `write` gives."""
+        """Return what the user should know about the files that `write` gives."""
         return []
 
     def suffix_for(self, config: AnyConfig) -> str:
+        """Return the suffix of the main file that `write` gives for this config."""
         return self.suffix
 
     def needed_to_read(self, config: AnyConfig) -> dict[str, Any]:
-        """The native settings without which what it has written cannot be read back."""
+        """Return the native settings without which the files that `write` gives cannot be read back."""
         return {}
 
     def write_history(self, config: AnyConfig, verdict: list[str], trials: list[tuple[dict[str, Any], Any]]) -> None:
-        """A search so far, as this dialect's own tuner would leave it. Each row comes with its journal entry."""
+        """Write a search so far as this dialect's own tuner would. Each trial is a row with its journal entry."""
 
     def given(self, config: AnyConfig) -> tuple[list[str], dict[str, Any]]:
         """Return the flags and the JSON that the user gave for its trainer, if any. The JSON is without secrets."""
@@ -265,4 +311,6 @@ class Dialect:
         return [], {}
 
     def document(self, config: AnyConfig) -> Any:
-        return config._imported.document if config._imported and config._imported.dialect == self.name else None
+        """Return the document from which the config was read, if that was in this dialect, and otherwise None."""
+        imported = config._imported
+        return imported.document if imported and imported.dialect == self.name else None

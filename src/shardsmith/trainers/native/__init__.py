@@ -1,1 +1,1 @@
-"""Shardsmith's own trainer."""
+"""Shardsmith's own trainer: its layout rules, its trials and its rehearsals."""

@@ -16,8 +16,13 @@ from shardsmith.trainers.common.trials import Limits
 from shardsmith.trainers.native.trials import NativeBackend
 from shardsmith.training.job import Job
 
+# With no peers the count of tokens is not summed, so fp16 gradients need scaling down and not up.
+_LOSS_SCALE = 2**-6
+
 
 class RehearsedStage(NamedTuple):
+    """The result of rehearsing one pipeline stage."""
+
     stage: PipelineRank
     rank: int  # in the whole cluster
     folder: Path
@@ -25,35 +30,48 @@ class RehearsedStage(NamedTuple):
 
 
 class RehearsalBackend:
+    """Measures a layout's compute and memory on one device, and adds the waiting that the planner predicts."""
+
     def __init__(self, job: Job, launcher: Launcher, setting: Setting) -> None:
-        # With no peers the count of tokens is not summed, so the gradients need scaling down and not up.
-        config = job.config.updated(train={"loss_scale": 2**-6})
+        config = job.config.updated(train={"loss_scale": _LOSS_SCALE})
         self._native = NativeBackend(job.model_copy(update={"config": config}), launcher, learns=False)
-        self._setting, self.waiting = setting, Waiting(setting, job.config.cluster.device)
+        self._setting = setting
+        self.waiting = Waiting(setting, job.config.cluster.device)
 
     def stages(self, layout: Layout, folder: Path, limits: Limits) -> list[RehearsedStage]:
-        """Up to the first that does not finish."""
-        rehearsed, deadline = [], time.monotonic() + limits.max_seconds
+        """Rehearse each distinct pipeline stage in turn, up to the first that does not finish. They share `limits`."""
+        rehearsed = []
+        deadline = time.monotonic() + limits.max_seconds
         for stage in self._setting.distinct_ranks(layout.stages):
-            rank, own_folder = stage.position * layout.num_devices // layout.pp, folder / f"stage-{stage.position}"
-            left = limits._replace(max_seconds=deadline - time.monotonic())
-            if not self.waiting.is_on_its_device:  # so a long first step is no hang
-                left = left._replace(expected_step_seconds=math.inf)
-            result = self._native.measure(layout, own_folder, left, rehearsed_rank=rank)
-            result = replace(result, reason=result.reason and result.reason.replace("Rank 0", f"Rank {rank}", 1))
-            rehearsed.append(RehearsedStage(stage, rank, own_folder, result))
+            rank = stage.position * layout.num_devices // layout.pp
+            stage_folder = folder / f"stage-{stage.position}"
+            stage_limits = limits._replace(max_seconds=deadline - time.monotonic())
+            if not self.waiting.is_on_its_device:  # the prediction is for another device, so a long step is no hang
+                stage_limits = stage_limits._replace(expected_step_seconds=math.inf)
+            result = self._native.measure(layout, stage_folder, stage_limits, rehearsed_rank=rank)
+            if result.reason:  # the lone process counts as rank 0, whichever rank it plays
+                result = replace(result, reason=result.reason.replace("Rank 0", f"Rank {rank}", 1))
+            rehearsed.append(RehearsedStage(stage=stage, rank=rank, folder=stage_folder, result=result))
             if result.status != "ok":
                 break
         return rehearsed
 
     def measure(self, layout: Layout, folder: Path, limits: Limits) -> Measurement:
-        results = [one.result for one in self.stages(layout, folder, limits)]
-        if not results[-1].timings:
-            return results[-1]
-        busiest = max(results, key=lambda result: statistics.median(result.timings))
-        compute = statistics.median(busiest.timings)
-        waits = sum(self.waiting.seconds(layout, compute))
-        peak = max(result.peak_gib or 0 for result in results) if results[-1].status == "ok" else None
-        timings = [seconds + waits for seconds in busiest.timings]
-        reason = results[-1].reason or next((result.reason for result in results if result.reason), None)
-        return Measurement(results[-1].status, timings, peak, reason, busiest.log, compute_seconds=compute)
+        """Rehearse a layout as one trial, with the slowest stage's times and the fullest stage's memory."""
+        results = [rehearsed.result for rehearsed in self.stages(layout, folder, limits)]
+        last = results[-1]
+        if not last.timings:
+            return last
+        slowest = max(results, key=lambda result: statistics.median(result.timings))
+        compute_seconds = statistics.median(slowest.timings)
+        waiting_seconds = sum(self.waiting.seconds(layout, compute_seconds))
+        peak_gib = max(result.peak_gib or 0 for result in results) if last.status == "ok" else None
+        first_reason = next((result.reason for result in results if result.reason), None)
+        return Measurement(
+            status=last.status,
+            timings=[seconds + waiting_seconds for seconds in slowest.timings],
+            peak_gib=peak_gib,
+            reason=last.reason or first_reason,
+            log=slowest.log,
+            compute_seconds=compute_seconds,
+        )

@@ -1,26 +1,44 @@
-"""Shardsmith's own trainer, whose pipeline schedules are PyTorch's."""
+"""Shardsmith's own trainer, behind the same interface as the others."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from shardsmith.architecture.rules import Violation, Workload
 from shardsmith.config.layout import Layout
 from shardsmith.trainers.common.trainer import Trainer
 
+_NO_LIMITS: dict[str, list[Any]] = {}
+
 
 class Native(Trainer):
-    kind, name, traits = "native", "Shardsmith's trainer", "native"
-    is_ours, takes_options = True, False
+    """Shardsmith's own trainer. It offers every value of every layout key, and its pipeline schedules are PyTorch's."""
+
+    kind = "native"
+    name = "Shardsmith's trainer"
+    traits = "native"
+    is_ours = True
+    takes_options = False
     has_own_transfers = True
-    offered, offered_settings = {}, {}
+    offered = _NO_LIMITS
+    offered_settings = _NO_LIMITS
 
     def schedule_violations(self, layout: Layout, work: Workload) -> Iterator[Violation]:
-        schedule, pp, count = layout.schedule, layout.pp, layout.num_micro_batches(work.global_batch)
-        least = layout.num_micro_batches(work.rampup_batch[0]) if work.rampup_batch else count
-        has_rounds = schedule in ("interleaved", "zero_bubble")
-        if schedule != "gpipe" and least < pp:
-            yield Violation("micro_batch", f"{schedule} needs at least pp = {pp} micro batches, and this gives {least}")
-        elif has_rounds and work.rampup_batch and work.common_micro_batches(layout) % pp:
+        """Yield what keeps PyTorch's pipeline schedule from running the layout's count of micro batches."""
+        schedule = layout.schedule
+        pp = layout.pp
+        num_micro_batches = layout.num_micro_batches(work.global_batch)
+        fewest = layout.num_micro_batches(work.rampup_batch[0]) if work.rampup_batch else num_micro_batches
+        if schedule != "gpipe" and fewest < pp:
+            yield Violation(
+                "micro_batch", f"{schedule} needs at least pp = {pp} micro batches, and this gives {fewest}"
+            )
+            return
+        if schedule not in ("interleaved", "zero_bubble"):
+            return
+        # These two run the micro batches in equal rounds, each of at least pp.
+        num_rounds = num_micro_batches // pp
+        if work.rampup_batch and work.common_micro_batches(layout) % pp:
             yield Violation("micro_batch", f"with a ramp-up, {schedule} needs a multiple of pp = {pp} micro batches")
-        elif has_rounds and count % (count // pp):
-            rounds = f"{count // pp} equal rounds"
-            yield Violation("micro_batch", f"{schedule} needs its {count} micro batches to fall into {rounds}")
+        elif num_micro_batches % num_rounds:
+            rule = f"{schedule} needs its {num_micro_batches} micro batches to fall into {num_rounds} equal rounds"
+            yield Violation("micro_batch", rule)

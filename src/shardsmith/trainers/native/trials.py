@@ -21,17 +21,19 @@ from shardsmith.training.job import Job
 
 log = logging.getLogger(__name__)
 
-_START_SECONDS, _START_SECONDS_WITH_COMPILING = 60, 900
-_LR_TIMES_HIDDEN = 0.02
+# How long a trial may take to reach its first step, besides the time that the step is expected to take.
+_START_SECONDS = 60
+_START_SECONDS_WITH_COMPILING = 900
+_LR_TIMES_HIDDEN = 0.02  # a trial's learning rate is this over the model's width
 
 
-def for_trials(config: Config, learns: bool = True) -> Config:
+def _config_for_trials(config: Config, learns: bool) -> Config:
     """Return the config of a trial, which has only those of the run's settings that its time or its numbers need.
 
     The learning rate changes no timing. A trial's moves the loss from the first step, too gently to upset it.
     """
     lr = _LR_TIMES_HIDDEN / config.model.hidden if learns else 0.0
-    costly = config.optimizer.model_dump(include=set(keys_with(SPEED | NUMBERS, OptimizerSettings)))
+    kept_settings = config.optimizer.model_dump(include=set(keys_with(SPEED | NUMBERS, OptimizerSettings)))
     run = RunSettings(
         eval_every=0,
         hang_seconds=None,
@@ -39,7 +41,7 @@ def for_trials(config: Config, learns: bool = True) -> Config:
         plugins=config.run.plugins,
         plugin_digests=config.run.plugin_digests,
     )
-    optimizer = OptimizerSettings(**costly, lr=lr, schedule="constant")
+    optimizer = OptimizerSettings(**kept_settings, lr=lr, schedule="constant")
     config = config.model_copy(update={"optimizer": optimizer, "guard": GuardSettings(), "run": run})
     for key in keys_with(NOT_IN_TRIALS, Config):
         section, name = key.split(".")
@@ -48,16 +50,23 @@ def for_trials(config: Config, learns: bool = True) -> Config:
 
 
 class NativeBackend:
+    """Runs the trials of a search on Shardsmith's trainer. Without `learns`, their learning rate is zero."""
+
     def __init__(self, job: Job, launcher: Launcher, learns: bool = True) -> None:
-        self._job, self._config, self._launcher = job, for_trials(job.config, learns), launcher
+        self._job = job
+        self._config = _config_for_trials(job.config, learns)
+        self._launcher = launcher
         on_cpu = job.config.cluster.device == "cpu"
         # The first step compiles, and on the CPU counts memory. An accelerator's allocator settles in the second.
         self._warmup_steps = 1 if on_cpu else 2
-        is_quick = on_cpu and not job.config.train.compile
-        self._start_seconds = _START_SECONDS if is_quick else _START_SECONDS_WITH_COMPILING
+        starts_quickly = on_cpu and not job.config.train.compile
+        self._start_seconds = _START_SECONDS if starts_quickly else _START_SECONDS_WITH_COMPILING
 
     def measure(self, layout: Layout, folder: Path, limits: Limits, rehearsed_rank: int | None = None) -> Measurement:
-        """A `rehearsed_rank` runs alone. A fault that may be a host's is the layout's only the second time."""
+        """Run one trial, writing only under `folder`. A `rehearsed_rank` runs alone.
+
+        After a fault that may be a host's, the trial runs again. Only a second such fault counts as the layout's.
+        """
         try:
             return self._run(layout, folder, limits, rehearsed_rank, may_repeat=True)
         except HostError as fault:
@@ -66,19 +75,26 @@ class NativeBackend:
             RunFolder(folder).metrics.unlink(missing_ok=True)
             return self._run(layout, folder, limits, rehearsed_rank, may_repeat=False)
 
+    def _trial_job(self, layout: Layout, folder: Path, rehearsed_rank: int | None) -> Job:
+        config = self._config.updated(layout=layout.settings(), run={"dir": str(folder)})
+        return self._job.model_copy(
+            update={
+                "config": config,
+                "config_text": to_yaml(config),
+                "trial_updates": self._warmup_steps + config.tune.trial_steps,
+                "rehearsed_rank": rehearsed_rank,
+            }
+        )
+
     def _run(
         self, layout: Layout, folder: Path, limits: Limits, rehearsed_rank: int | None, may_repeat: bool
     ) -> Measurement:
-        config, run = self._config.updated(layout=layout.settings(), run={"dir": str(folder)}), RunFolder(folder)
-        timed_steps = config.tune.trial_steps
-        changes = {
-            "config": config,
-            "trial_updates": self._warmup_steps + timed_steps,
-            "rehearsed_rank": rehearsed_rank,
-        }
-        changes["config_text"] = to_yaml(config)
-        job, num_ranks = self._job.model_copy(update=changes), config.num_devices if rehearsed_rank is None else 1
-        pace, metrics = Pace(limits, self._start_seconds, self._warmup_steps, timed_steps), LineFollower(run.metrics)
+        """Run a trial's ranks once. A fault that says nothing of the layout is raised, and any other is a result."""
+        run = RunFolder(folder)
+        job = self._trial_job(layout, folder, rehearsed_rank)
+        num_ranks = job.config.num_devices if rehearsed_rank is None else 1
+        pace = Pace(limits, self._start_seconds, self._warmup_steps, job.config.tune.trial_steps)
+        metrics = LineFollower(run.metrics)
         lines: list[dict[str, Any]] = []
 
         def watch() -> None:
@@ -88,19 +104,29 @@ class NativeBackend:
             pace.check()
 
         status: Status = "ok"
-        reason, path = None, rank_log(run.logs, 0)
+        reason = None
+        log_path = rank_log(run.logs, 0)
         try:
             self._launcher.run(f"{WORKER}:train", job.model_dump(mode="json"), num_ranks, run.logs, watch)
         except TrialEnded as end:
-            status, reason = end.status, str(end)
+            status = end.status
+            reason = str(end)
         except RunError as error:
-            if error.log is None or (may_repeat and isinstance(error, HostError)):  # which says nothing of this layout
+            if error.log is None or (may_repeat and isinstance(error, HostError)):
                 raise
             status = "oom" if isinstance(error, OutOfMemoryError) else "failed"
-            reason, path = first_line(error), error.log
+            reason = first_line(error)
+            log_path = error.log
         if status not in ("ok", "stopped"):
-            return Measurement(status, reason=reason, log=str(path))
+            return Measurement(status=status, reason=reason, log=str(log_path))
         if reason is None and all(line.get("allocator_retries") for line in lines[self._warmup_steps :]):
             reason = ALLOCATOR_RETRY_REASON
-        losses, norms = ([line[key] for line in lines] for key in ("loss", "grad_norm"))
-        return Measurement(status, pace.timings, lines[-1]["peak_gib"], reason, str(path), losses, norms)
+        return Measurement(
+            status=status,
+            timings=pace.timings,
+            peak_gib=lines[-1]["peak_gib"],
+            reason=reason,
+            log=str(log_path),
+            losses=[line["loss"] for line in lines],
+            grad_norms=[line["grad_norm"] for line in lines],
+        )
