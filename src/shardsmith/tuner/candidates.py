@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardsmith.config.layout import Layout
 from shardsmith.config.settings import AnyConfig, Config
@@ -18,79 +18,152 @@ from shardsmith.tuner.agreement import Tolerance
 from shardsmith.tuner.forecast import Forecast
 from shardsmith.tuner.standings import MEMORY_MARGIN, Contest
 
-_EFFORT = 10_000  # layouts; of a larger space, the planner offers the promising parts
-_MAX_OPTION_SETS, _MAX_CANDIDATES = 1000, 100_000
+_PLANNER_EFFORT = 10_000  # layouts, over all sets of options; of a larger space, the planner offers the promising parts
+_MIN_PLANNER_EFFORT = 100
+_MAX_OPTION_SETS = 1000
+_MAX_CANDIDATES = 100_000
+
+
+class _Space(NamedTuple):
+    """The layouts of a search before any of `tune.options` are added, and the limits on them."""
+
+    layouts: list[Layout]
+    baseline: Layout  # the layout to beat
+    overfull: set[Layout]  # these would exhaust the host's memory, which may end more than the trial
+    room_gib: float | None  # on one device
+    tolerance: Tolerance | None  # None if the trials' numbers cannot be compared
 
 
 def candidates_of(
     config: AnyConfig, predictor: Predictor | None, tried: Iterable[Layout]
 ) -> tuple[dict[Layout, Forecast], Contest]:
-    """In the grid's order: what should fit, fastest first, and then the rest, smallest first."""
-    trainer, option_sets = trainer_of(config), _count_option_sets(config)
-    room_gib, tolerance, allowed = config.cluster.memory_limit_gib, None, trainer.allowed_values(config)
-    overfull: set[Layout] = set()  # a host that runs out of memory may end more than the trial
+    """Return the forecast of each layout of a search, in the grid's order, and the search's rules.
+
+    The baseline and the layouts that were `tried` before are always among them, but can win only inside the space.
+    """
+    trainer = trainer_of(config)
+    num_option_sets = _count_option_sets(config)
+    allowed = trainer.allowed_values(config)
     if isinstance(config, Config) and predictor:
-        predictions = search_space(config, predictor, max(100, _EFFORT // option_sets))
-        found, own = list(predictions), own_layout(config, predictor) or pick(predictions)
-        overfull = {layout for layout, one in predictions.items() if one.host_gib > one.host_room_gib} - {own}
-        tolerance = Tolerance.of(config) if trainer.is_ours else None
-        if trainer.is_ours or not predictor.setting.on_cpu:
-            room_gib = predictor.room_gib
+        space = _planned_space(config, predictor, num_option_sets)
     else:
-        found = shapeless.search_space(config)
-        own = shapeless.own_layout(config, found)
-    room_gib = room_gib and room_gib * (1 - MEMORY_MARGIN)
-    candidates = dict.fromkeys(
-        one for layout in found[: _MAX_CANDIDATES // option_sets] for one in _variants(config, layout)
-    )
-    own = _with_own_options(config, own)
-    others = [layout for layout in dict.fromkeys([own, *tried]) if layout not in candidates]
+        space = _unplanned_space(config)
+    room_gib = space.room_gib
+    if room_gib:
+        room_gib *= 1 - MEMORY_MARGIN
+
+    candidates: dict[Layout, None] = {}  # an ordered set
+    for layout in space.layouts[: _MAX_CANDIDATES // num_option_sets]:
+        candidates |= dict.fromkeys(_with_each_option_set(config, layout))
+    baseline = _with_own_options(config, space.baseline)
+    extras = [layout for layout in dict.fromkeys([baseline, *tried]) if layout not in candidates]
 
     def may_win(layout: Layout) -> bool:
         plain = layout._replace(options=())
-        is_inside = is_allowed(plain, predictor.setting.work, allowed) if predictor else plain in found
-        return is_inside and layout in _variants(config, plain)
+        is_inside = is_allowed(plain, predictor.setting.work, allowed) if predictor else plain in space.layouts
+        return is_inside and layout in _with_each_option_set(config, plain)
 
-    forecasts = _forecasts([*candidates, *others], config, predictor)
-    least_gib = 0 if config.tune.grid_order == "memory" else room_gib or math.inf
-    order = sorted(forecasts.items(), key=lambda item: (max(item[1].peak_gib, least_gib), item[1].step_seconds))
-    barred = {layout for layout in others if not may_win(layout)} | overfull
-    contest = Contest(own, barred, room_gib, tolerance, starts_slowly=not trainer.is_ours, holds=trainer.holds(config))
-    return dict(order), contest
+    forecasts = _forecasts([*candidates, *extras], config, predictor)
+    contest = Contest(
+        own=baseline,
+        barred={layout for layout in extras if not may_win(layout)} | space.overfull,
+        room_gib=room_gib,
+        tolerance=space.tolerance,
+        starts_slowly=not trainer.is_ours,
+        holds=trainer.holds(config),
+    )
+    return _in_grid_order(forecasts, config, room_gib), contest
+
+
+def _planned_space(config: Config, predictor: Predictor, num_option_sets: int) -> _Space:
+    """Return the space of a job whose model the planner knows."""
+    trainer = trainer_of(config)
+    effort = max(_MIN_PLANNER_EFFORT, _PLANNER_EFFORT // num_option_sets)
+    predictions = search_space(config, predictor, effort)
+    baseline = own_layout(config, predictor) or pick(predictions)
+    overfull = {layout for layout, prediction in predictions.items() if prediction.host_gib > prediction.host_room_gib}
+    knows_peak = trainer.is_ours or not predictor.setting.on_cpu
+    return _Space(
+        layouts=list(predictions),
+        baseline=baseline,
+        overfull=overfull - {baseline},
+        room_gib=predictor.room_gib if knows_peak else config.cluster.memory_limit_gib,
+        tolerance=Tolerance.of(config) if trainer.is_ours else None,
+    )
+
+
+def _unplanned_space(config: AnyConfig) -> _Space:
+    """Return the space of a script with a model of its own."""
+    layouts = shapeless.search_space(config)
+    return _Space(
+        layouts=layouts,
+        baseline=shapeless.own_layout(config, layouts),
+        overfull=set(),
+        room_gib=config.cluster.memory_limit_gib,
+        tolerance=None,
+    )
+
+
+def _in_grid_order(
+    forecasts: dict[Layout, Forecast], config: AnyConfig, room_gib: float | None
+) -> dict[Layout, Forecast]:
+    """Sort what should fit by speed, and then the rest by memory. With `tune.grid_order=memory`, sort all by memory."""
+    # All peaks below this floor count as equal, so that the step time decides among them.
+    floor_gib = 0 if config.tune.grid_order == "memory" else room_gib or math.inf
+
+    def position(layout: Layout) -> tuple[float, float]:
+        forecast = forecasts[layout]
+        return max(forecast.peak_gib, floor_gib), forecast.step_seconds
+
+    return {layout: forecasts[layout] for layout in sorted(forecasts, key=position)}
 
 
 def _count_option_sets(config: AnyConfig) -> int:
+    """Count the combinations of `tune.options`. Refuse too many, or any for a trainer that takes none."""
     if config.tune.options and not trainer_of(config).takes_options:
         raise config.blame("tune.options", "is for DeepSpeed's JSON or a command's template, and this has neither.")
-    if (count := math.prod(map(len, config.tune.options.values()))) > _MAX_OPTION_SETS:
+    count = math.prod(len(values) for values in config.tune.options.values())
+    if count > _MAX_OPTION_SETS:
         raise config.blame("tune.options", f"has {count:,} combinations, past the limit of {_MAX_OPTION_SETS:,}.")
     return count
 
 
-def _variants(config: AnyConfig, layout: Layout) -> list[Layout]:
-    """With each combination of the options. One that does not apply at its stage is None."""
-    options = sorted(config.tune.options.items())
-    choices = [[(name, v) for v in (values if applies_at(name, layout.zero) else [None])] for name, values in options]
-    return [layout._replace(options=chosen) for chosen in product(*choices)]
+def _with_each_option_set(config: AnyConfig, layout: Layout) -> list[Layout]:
+    """Return the layout with each combination of `tune.options`. An option that its ZeRO stage lacks is None."""
+    choices = []
+    for name, values in sorted(config.tune.options.items()):
+        applicable = values if applies_at(name, layout.zero) else [None]
+        choices.append([(name, value) for value in applicable])
+    return [layout._replace(options=options) for options in product(*choices)]
 
 
 def _with_own_options(config: AnyConfig, layout: Layout) -> Layout:
-    """Where the files give no one value, the first to be searched."""
-    given: dict[str, Any] = flatten(config.backend.settings) | config.backend.options
-    first = _variants(config, layout)[0].options
-    own = [(name, v if v is None or isinstance(given.get(name), list | None) else given[name]) for name, v in first]
-    return layout._replace(options=tuple(own))
+    """Return the layout with the options of the job's files. Where those give no one value, take the first searched."""
+    stated: dict[str, Any] = flatten(config.backend.settings) | config.backend.options
+    options = []
+    for name, first_searched in _with_each_option_set(config, layout)[0].options:
+        has_one_value = not isinstance(stated.get(name), list | None)
+        if has_one_value and first_searched is not None:
+            options.append((name, stated[name]))
+        else:
+            options.append((name, first_searched))
+    return layout._replace(options=tuple(options))
 
 
 def _forecasts(layouts: list[Layout], config: AnyConfig, predictor: Predictor | None) -> dict[Layout, Forecast]:
-    plain = dict.fromkeys(layout._replace(options=()) for layout in layouts)
-    known = {one: Forecast.of(one, predictor) if predictor else shapeless.forecast(one) for one in plain}
-    if predictor and trainer_of(config).runs_our_model and not any(one.options for one in layouts):
-        return known
-    # What an option or an unseen script does to memory is unknown, so only micro batches of one setting compare.
-    settings: dict[Layout, int] = {}
+    """Return the expected time and memory of each layout."""
+    plain_forecasts = {}
+    for plain in dict.fromkeys(layout._replace(options=()) for layout in layouts):
+        plain_forecasts[plain] = Forecast.of(plain, predictor) if predictor else shapeless.forecast(plain)
+    if predictor and trainer_of(config).runs_our_model and not any(layout.options for layout in layouts):
+        return plain_forecasts
+
+    # What an option or an unseen script does to memory is unknown, so only layouts that differ in nothing but their
+    # micro batch compare. Each such group has a number, and with (number, -number) no group needs more than another.
+    group_numbers: dict[Layout, int] = {}
     forecasts = {}
     for layout in layouts:
-        number = settings.setdefault(layout._replace(micro_batch=1), len(settings))
-        forecasts[layout] = known[layout._replace(options=())]._replace(needs=(layout.micro_batch, number, -number))
+        number = group_numbers.setdefault(layout._replace(micro_batch=1), len(group_numbers))
+        forecast = plain_forecasts[layout._replace(options=())]
+        forecasts[layout] = forecast._replace(needs=(layout.micro_batch, number, -number))
     return forecasts

@@ -14,6 +14,7 @@ from shardsmith.config import native
 from shardsmith.config.cluster import ClusterSettings
 from shardsmith.config.effects import NUMBERS, SPEED, keys_with
 from shardsmith.config.secrets import (
+    Secrets,
     find_secrets,
     is_secret,
     redact,
@@ -30,83 +31,109 @@ from shardsmith.trainers.common.flags import grouped
 from shardsmith.trainers.common.launch import script_of
 from shardsmith.trainers.registry import trainer_of
 
-_KEYS = keys_with(SPEED | NUMBERS, Config)  # with the whole model
-_OF_THE_QUEUE = re.compile(
+_KEYS = keys_with(SPEED | NUMBERS, Config)  # the whole model counts too
+# Slurm's options that only decide when a job runs and who hears of it.
+_QUEUE_OPTION = re.compile(
     r"--(qos|account|mail-|job-name|comment|reservation|dependency|nice|begin|exclude|output|error|hold)|-[qAJdxoeH]"
 )
-# Of the environment that trials inherit. Most others differ from job to job, and change no time.
-_INHERITED = re.compile(
+# The inherited environment variables that can change a trial's time. Most others differ from job to job, and cannot.
+_SPEED_VARIABLE = re.compile(
     r"(OMP|MKL)_NUM_THREADS|ATEN_CPU_CAPABILITY|PYTORCH_\w*ALLOC_CONF|CUDA_(DEVICE_MAX_CONNECTIONS|LAUNCH_BLOCKING)"
     r"|NCCL_(ALGO|PROTO|NET|BUFFSIZE|NVLS_ENABLE|\w+_DISABLE|\w+_NCHANNELS|\w+_LEVEL)|TORCH(DYNAMO|_COMPILE)_DISABLE"
     r"|TORCHINDUCTOR_MAX_AUTOTUNE"
 )
-
-
-def _digest(value: Any) -> str:
-    """Long enough to notice a change, and too short to give away what it is of."""
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:6]
-
-
-def surroundings(config: AnyConfig, is_rehearsal: bool = False) -> dict[str, Any]:
-    """A secret is left out, so that it can be renewed."""
-    backend, cluster = config.backend, ClusterSettings() if is_rehearsal else config.cluster
-    secrets = find_secrets({}, None, config._references) | typed_secrets(config.model_dump())
-    env = {name: value for name, value in backend.env.items() if not is_secret(name, value) and value not in secrets}
-    hidden = secrets_of(config)
-    env = {name: value for name, value in env.items() if with_marks(value, hidden) == value}
-    referred = {
-        name: _digest(value) for name, value in env.items() if (f"backend.env.{name}", value) in config._references
-    }
-    options = [" ".join(words) for words in grouped(cluster.slurm.options) if words]
-    found = {
-        "backend.env": env | referred,
-        "the environment": {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)},
-        "the digest of cluster.setup": _digest([redact(line, secrets) for line in cluster.setup]),
-        "cluster.slurm.partition": cluster.slurm.partition,
-        "cluster.slurm.exclusive": cluster.slurm.exclusive,
-        "the digest of cluster.slurm.options": _digest([one for one in options if not _OF_THE_QUEUE.match(one)]),
-    }
-    if trainer_of(config).is_ours:
-        return found
-    told = backend.model_dump(exclude={"lacking", "waive", "env"})
-    told["setup"] = backend.setup and redact_shell(backend.setup, backend.env)
-    script = script_of(config).read_bytes() if script_of(config).is_file() else b""
-    return found | {
-        "the digest of the backend section": _digest(redact(json.dumps(told), secrets)),
-        "the digest of its script": hashlib.sha256(script).hexdigest()[:12],
-    }
+# In hexadecimal digits. The first is long enough to notice a change, and too short to give away what it is of.
+_SETTING_DIGEST_LENGTH = 6
+_SCRIPT_DIGEST_LENGTH = 12
 
 
 def trial_identity(config: AnyConfig, device: Device, is_rehearsal: bool = False) -> dict[str, Any]:
+    """Return the identity of a search's trials. Its keys are the words in which a change is reported to the user."""
     identity = {}
     if isinstance(config, Config):
         identity = {f"model.{key}": value for key, value in Shape.of(config).plain().items()}
         del identity["model.seq_len"]
         if config.data.mask_documents or config.data.mask_eod_loss:
             identity["data.eod_id"] = config.data.eod_id
-    unused = {f"optimizer.{key}" for key in config.optimizer.unused_keys}
+    unused_keys = {f"optimizer.{key}" for key in config.optimizer.unused_keys}
     for key in _KEYS:
-        if hasattr(config, key.partition(".")[0]) and key not in unused:
+        section = key.partition(".")[0]
+        if hasattr(config, section) and key not in unused_keys:
             identity[key] = config.value(key)
     identity["the device"] = f"a CPU of {device.number} cores" if device.kind == "cpu" else device.name
     return identity | surroundings(config, is_rehearsal)
 
 
+def surroundings(config: AnyConfig, is_rehearsal: bool = False) -> dict[str, Any]:
+    """Return the part of the identity that is about where trials run: environment, cluster and any foreign program.
+
+    Secrets are left out, so that one can be renewed without starting the search afresh.
+    """
+    cluster = ClusterSettings() if is_rehearsal else config.cluster
+    secrets = find_secrets({}, None, config._references) | typed_secrets(config.model_dump())
+    slurm_options = [" ".join(words) for words in grouped(cluster.slurm.options) if words]
+    node_options = [option for option in slurm_options if not _QUEUE_OPTION.match(option)]
+    identity = {
+        "backend.env": _env_without_secrets(config, secrets),
+        "the environment": {name: value for name, value in os.environ.items() if _SPEED_VARIABLE.fullmatch(name)},
+        "the digest of cluster.setup": _digest([redact(line, secrets) for line in cluster.setup]),
+        "cluster.slurm.partition": cluster.slurm.partition,
+        "cluster.slurm.exclusive": cluster.slurm.exclusive,
+        "the digest of cluster.slurm.options": _digest(node_options),
+    }
+    if trainer_of(config).is_ours:
+        return identity
+    return identity | _program_identity(config, secrets)
+
+
+def _env_without_secrets(config: AnyConfig, secrets: Secrets) -> dict[str, str]:
+    """Return `backend.env` without its secrets, and with only a digest of each value taken from the environment."""
+    known_secrets = secrets_of(config)
+    env = {}
+    for name, value in config.backend.env.items():
+        contains_secret = with_marks(value, known_secrets) != value
+        if is_secret(name, value) or value in secrets or contains_secret:
+            continue
+        is_reference = (f"backend.env.{name}", value) in config._references
+        env[name] = _digest(value) if is_reference else value
+    return env
+
+
+def _program_identity(config: AnyConfig, secrets: Secrets) -> dict[str, str]:
+    """Return digests of another trainer's script, and of all that the section `backend` tells it."""
+    backend = config.backend
+    section = backend.model_dump(exclude={"lacking", "waive", "env"})
+    if backend.setup:
+        section["setup"] = redact_shell(backend.setup, backend.env)
+    script = script_of(config)
+    source = script.read_bytes() if script.is_file() else b""
+    return {
+        "the digest of the backend section": _digest(redact(json.dumps(section), secrets)),
+        "the digest of its script": hashlib.sha256(source).hexdigest()[:_SCRIPT_DIGEST_LENGTH],
+    }
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:_SETTING_DIGEST_LENGTH]
+
+
 def unrecorded_identity(folder: Path) -> dict[str, Any]:
     """Return the values that held for a journal which lacks their keys: those of its trials' configs, or defaults."""
-    model = {f"model.{key}": value for key, value in Shape.defaults().items()}
-    others = {key: default_of(key) for key in _KEYS}
-    for path in _configs_written(folder)[:1]:
+    identity = {f"model.{key}": value for key, value in Shape.defaults().items()}
+    identity |= {key: default_of(key) for key in _KEYS}
+    if path := _first_written_config(folder):
         with suppress(InputError):
             written = native.read_file(path)
             for key in _KEYS:
                 section, name = key.split(".")
-                others[key] = written.get(section, {}).get(name, others[key])
-    return model | others
+                identity[key] = written.get(section, {}).get(name, identity[key])
+    return identity
 
 
-def _configs_written(folder: Path) -> list[Path]:
-    return [*sorted(folder.glob("trials/**/config.yaml")), *folder.glob("best.yaml")]
+def _first_written_config(folder: Path) -> Path | None:
+    """Return the config of a search's first trial, or else of its winner, if it wrote either."""
+    paths = [*sorted(folder.glob("trials/**/config.yaml")), *folder.glob("best.yaml")]
+    return paths[0] if paths else None
 
 
 # What version 1 took for a secret, and so left out of its digest and its configs.
@@ -118,7 +145,8 @@ _ASSIGNMENT_IN_1 = re.compile(r"""\b(\w+)=("[^"$]+"|'[^']+'|[^\s;&|"'$]+)""")
 
 
 def _backend_in_1(config: AnyConfig) -> dict[str, Any]:
-    env, setup = config.backend.env, config.backend.setup
+    env = config.backend.env
+    setup = config.backend.setup
     named = [*((name, value.strip("'\"")) for name, value in _ASSIGNMENT_IN_1.findall(setup or "")), *env.items()]
     found = dict.fromkeys(_VALUE_IN_1.findall(setup or ""), "SECRET")
     found |= {v: name for name, v in named if len(v) >= 4 and (_NAME_IN_1.search(name) or _VALUE_IN_1.search(v))}
@@ -129,11 +157,12 @@ def _backend_in_1(config: AnyConfig) -> dict[str, Any]:
 
 def upgraded(saved: Mapping[str, Any], folder: Path, config: AnyConfig) -> dict[str, Any]:
     """A version 1 journal's identity. What it lacks is in the configs that its search wrote, or else is as today."""
-    saved, backend = dict(saved), _backend_in_1(config)
+    saved = dict(saved)
+    backend = _backend_in_1(config)
     digest = hashlib.sha256(json.dumps({"backend": backend}).encode()).hexdigest()[:12]
     if (had := saved.pop("the digest of backend", digest)) != digest:
         saved["the digest of the backend section"] = had
-    for path in _configs_written(folder)[:1]:
+    if path := _first_written_config(folder):
         values = native.merge([("", native.read_file(path))], {}).values
         dropped = {name: value for name, value in config.backend.env.items() if name not in backend["env"]}
         then = config.updated(backend={"env": dropped | values["backend"]["env"]})
