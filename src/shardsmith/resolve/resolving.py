@@ -82,7 +82,7 @@ def resolve(config: AnyConfig, launcher: AnyLauncher | None = None, rehearses: b
 
     if not launcher:
         return _resolve_by_profile(config, trainer, device=None, sources=[])
-    if isinstance(config, Config) and trainer.is_ours:
+    if isinstance(config, Config) and trainer.runs_in_our_ranks:
         return _resolve_for_our_ranks(config, trainer, launcher, rehearses)
     config, device = devices_for_another_trainer(config, launcher)
     if not isinstance(config, Config):

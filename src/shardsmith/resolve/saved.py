@@ -202,7 +202,7 @@ def filled_in(config: SomeConfig, step: int | None = None) -> SomeConfig:
     Call this before a config is written out, since no key of the written copy counts as left out.
     """
     with suppress(InputError):  # which is for the resume itself to report
-        if isinstance(config, Config) and trainer_of(config).is_ours:
+        if isinstance(config, Config) and trainer_of(config).reads_run_folder:
             branch = as_branch(config)
             if saved := Saved.to_start_from(branch, step):
                 return saved.fill_in(branch)  # type: ignore[return-value]

@@ -75,7 +75,7 @@ def _ignored_keys(config: AnyConfig, trainer: Trainer) -> list[str]:
 def write_script(config: AnyConfig) -> Path:
     """Write the shell script that would start the run, and return its path. Nothing is run."""
     folder = Path(config.run.dir, "dryrun").absolute()
-    if trainer_of(config).is_ours:
+    if trainer_of(config).runs_in_our_ranks:
         line = _line_for_our_ranks(config, folder)
     else:
         line = _line_for_program(config, folder)

@@ -156,7 +156,7 @@ def _without_secrets_for_script(
 def _check_before_queueing(config: AnyConfig, words: Sequence[str]) -> None:
     """Refuse what can be found wrong now, so that it does not cost a wait in the queue."""
     trainer = trainer_of(config)
-    if not trainer.is_ours and config.backend.entrypoint:
+    if trainer.starts_own_program(config):
         trainer.check_can_start(config)
         return
     if not isinstance(config, Config):
@@ -164,9 +164,9 @@ def _check_before_queueing(config: AnyConfig, words: Sequence[str]) -> None:
     matches = match_paths(config.data)
     if any(match.texts for match in matches):
         warn_of_unused_vocabulary(config)
-    if trainer.is_ours:
+    if trainer.runs_in_our_ranks:
         check_files(matches, config.data)
-    if trainer.is_ours and _trains(words):
+    if trainer.reads_run_folder and _trains(words):
         check_can_resume(config, _step_in(words), allow_changes="--allow-changes" in words)
     if config.cluster.devices_per_node and config.model.vocab and config.layout.model_dump(exclude_none=True):
         choose_layout(config, Predictor(setting_of(config, built_in(_ANY_HARDWARE))))

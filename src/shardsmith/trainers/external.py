@@ -24,7 +24,7 @@ from shardsmith.trainers.common.logs import Logs, pattern_step
 from shardsmith.trainers.common.pace import Pace, TrialEnded
 from shardsmith.trainers.common.trials import Limits
 from shardsmith.trainers.deepspeed.ties import EXPERTS
-from shardsmith.trainers.registry import trainer_of
+from shardsmith.trainers.registry import foreign_trainer_of
 
 _WARMUP_STEPS = 2
 _START_SECONDS = 900  # other trainers may compile kernels and index their data
@@ -35,7 +35,7 @@ _KILLED_STATUSES = (-signal.SIGKILL, 128 + signal.SIGKILL)  # as Python and as a
 def launch_of(config: AnyConfig, layout: Layout, folder: Path, is_trial: bool = False) -> Launch:
     """Return how to start the config's trainer in this layout, and write the files that it needs into `folder`."""
     folder = folder.absolute()
-    launch = trainer_of(config).launch(config, layout, folder, is_trial)
+    launch = foreign_trainer_of(config).launch(config, layout, folder, is_trial)
     return launch.without_uploads(folder) if is_trial else launch
 
 
@@ -84,7 +84,7 @@ class ExternalBackend(ExitStack):
     def __init__(self, config: AnyConfig, launcher: Launcher) -> None:
         super().__init__()
         self._config = config
-        self._trainer = trainer_of(config)
+        self._trainer = foreign_trainer_of(config)
         self._launcher = launcher
         self._has_preloaded = False  # whether `_launcher` is that second one
         self._secrets = secrets_of(config)

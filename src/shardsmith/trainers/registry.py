@@ -4,7 +4,7 @@ from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.planner.hardware import Hardware
 from shardsmith.planner.setting import Setting
 from shardsmith.trainers.command.trainer import AnyCommand
-from shardsmith.trainers.common.trainer import Dialect, Trainer
+from shardsmith.trainers.common.trainer import Dialect, ForeignTrainer, Trainer
 from shardsmith.trainers.deepspeed.dialect import DEEPSPEED_JSON
 from shardsmith.trainers.deepspeed.trainer import DeepSpeed
 from shardsmith.trainers.flagscale.dialect import FLAGSCALE_TREE
@@ -29,6 +29,13 @@ DIALECTS = {
 def trainer_of(config: AnyConfig) -> Trainer:
     """Return the trainer that `backend.kind` names, in the variant that the config's own arguments mean."""
     return TRAINERS[config.backend.kind].variant(config)
+
+
+def foreign_trainer_of(config: AnyConfig) -> ForeignTrainer:
+    """Return the trainer of a config whose job is known to run as a program, and not in our ranks."""
+    trainer = trainer_of(config)
+    assert isinstance(trainer, ForeignTrainer), f"{trainer.name} has no program to start"
+    return trainer
 
 
 def dialect_of(config: AnyConfig) -> Dialect | None:

@@ -69,7 +69,7 @@ def candidates_of(
         barred={layout for layout in extras if not may_win(layout)} | space.overfull,
         room_gib=room_gib,
         tolerance=space.tolerance,
-        starts_slowly=not trainer.is_ours,
+        starts_slowly=not trainer.runs_in_our_ranks,
         holds=trainer.holds(config),
     )
     return _in_grid_order(forecasts, config, room_gib), contest
@@ -82,13 +82,13 @@ def _planned_space(config: Config, predictor: Predictor, num_option_sets: int) -
     predictions = search_space(config, predictor, effort)
     baseline = own_layout(config, predictor) or pick(predictions)
     overfull = {layout for layout, prediction in predictions.items() if prediction.host_gib > prediction.host_room_gib}
-    knows_peak = trainer.is_ours or not predictor.setting.on_cpu
+    knows_peak = trainer.reports_cpu_peak or not predictor.setting.on_cpu
     return _Space(
         layouts=list(predictions),
         baseline=baseline,
         overfull=overfull - {baseline},
         room_gib=predictor.room_gib if knows_peak else config.cluster.memory_limit_gib,
-        tolerance=Tolerance.of(config) if trainer.is_ours else None,
+        tolerance=Tolerance.of(config) if trainer.has_comparable_numbers else None,
     )
 
 

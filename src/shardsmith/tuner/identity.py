@@ -81,7 +81,7 @@ def surroundings(config: AnyConfig, is_rehearsal: bool = False) -> dict[str, Any
         "cluster.slurm.exclusive": cluster.slurm.exclusive,
         "the digest of cluster.slurm.options": _digest(node_options),
     }
-    if trainer_of(config).is_ours:
+    if trainer_of(config).runs_in_our_ranks:
         return identity
     return identity | _program_identity(config, secrets)
 

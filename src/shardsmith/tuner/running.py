@@ -70,8 +70,7 @@ class Subject(NamedTuple):
         return self.resolved.predictor if isinstance(self.resolved, ResolvedModel) else None
 
     def __str__(self) -> str:
-        trainer = self.resolved.trainer
-        return str(self.resolved) if trainer.is_ours else f"{trainer.name}, {self.resolved}"
+        return self.resolved.trainer.describe_job(str(self.resolved))
 
 
 def search(subject: Subject, folder: TuneFolder, on_progress: ProgressCallback | None) -> TuneResult:
@@ -143,7 +142,7 @@ def _rehearsed_results(subject: Subject, folder: TuneFolder) -> dict[Layout, Mea
 
     The rehearsal may have run elsewhere, since another device of the same kind ranks layouts much alike.
     """
-    if not subject.resolved.trainer.is_ours or not folder.rehearsal.journal.exists():
+    if not subject.resolved.trainer.can_rehearse or not folder.rehearsal.journal.exists():
         return {}
     keys_of_place = {"the device", *surroundings(subject.config)}
     identity = {key: value for key, value in subject.identity.items() if key not in keys_of_place}
@@ -173,7 +172,7 @@ def _basis(subject: Subject, baseline: Layout) -> Basis:
         step_samples=global_batch,
         step_tokens=step_tokens,
         ideal_seconds=ideal_seconds,
-        unit=config.backend.step_unit if config.backend.step_pattern and not trainer.is_ours else "s",
+        unit=trainer.step_unit(config),
         is_rehearsal=subject.is_rehearsal,
     )
 

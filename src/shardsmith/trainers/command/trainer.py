@@ -14,7 +14,7 @@ from shardsmith.launch.network import free_port
 from shardsmith.trainers.common.holding import Checkpoint
 from shardsmith.trainers.common.launch import Launch, python_of, script_of, trial_length
 from shardsmith.trainers.common.script_flags import confined_to_trial
-from shardsmith.trainers.common.trainer import FEW_LEVERS, FULL_PRECISION, Dialect, Trainer, without
+from shardsmith.trainers.common.trainer import FEW_LEVERS, FULL_PRECISION, Dialect, ForeignTrainer, Trainer, without
 from shardsmith.trainers.deepspeed.checkpoints import find_scripts_checkpoint
 
 _PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_][\w.]*)\}")
@@ -47,7 +47,7 @@ def _placeholders_in(config: AnyConfig) -> list[str]:
     return _PLACEHOLDER.findall(" ".join([*config.backend.args, *config.backend.env.values()]))
 
 
-class AnyCommand(Trainer):
+class AnyCommand(ForeignTrainer):
     """The trainer of `backend.kind=command`. A search varies only what the template has a placeholder for."""
 
     kind = "command"

@@ -7,7 +7,7 @@ from shardsmith.architecture.rules import Violation, Workload
 from shardsmith.architecture.shape import Shape
 from shardsmith.architecture.stages import stage_layers
 from shardsmith.config.layout import Layout
-from shardsmith.trainers.common.trainer import FEW_LEVERS, Trainer
+from shardsmith.trainers.common.trainer import FEW_LEVERS, ForeignTrainer
 
 # The values of layout keys that are offered by those of them that run on DeepSpeed's engine.
 OFFERED_ON_DEEPSPEED: dict[str, list[Any]] = FEW_LEVERS | {
@@ -44,7 +44,7 @@ def _recompute_violations(name: str, layout: Layout, shape: Shape) -> Iterator[V
         yield Violation("recompute_layers", f"in {name}, {rule}")
 
 
-class MegatronLike(Trainer):
+class MegatronLike(ForeignTrainer):
     """A trainer with the layout rules that Megatron's descendants share."""
 
     def mesh_violations(self, layout: Layout, work: Workload) -> Iterator[Violation]:

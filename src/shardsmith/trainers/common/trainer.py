@@ -1,6 +1,7 @@
-"""The two interfaces that a trainer's package implements: `Trainer`, and `Dialect` for its own kind of config."""
+"""The interfaces that a trainer's package implements: `Trainer` or `ForeignTrainer`, and `Dialect` for its configs."""
 
 import shutil
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -51,18 +52,26 @@ def _without_secret_keys(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 class Trainer(TrainerRules):
-    """What the rest of Shardsmith may ask of a trainer: what it can be told, and what a search must leave alone."""
+    """What the rest of Shardsmith may ask of any trainer, ours included.
+
+    That is what the trainer can be told, what a search must leave alone, and what it is capable of. Other packages ask
+    for the one capability that they need, and never which trainer they have. The defaults suit a foreign trainer.
+    """
 
     kind: str  # its value of `backend.kind`
     traits = "default"  # the entry of `TRAITS` by which it is planned, unless `backend.traits` names another
     is_ours = False
+    runs_in_our_ranks = False  # its runs and trials are forks of our worker, which reads the data, and not programs
+    reads_run_folder = False  # it resumes from, and checks, the checkpoints in `run.dir`
+    can_rehearse = False  # one of its ranks can run alone, on one device
+    has_comparable_numbers = False  # its trials have the same losses and gradient norms in every layout
+    reports_cpu_peak = False  # its trials report their peak memory on the CPU too
     runs_our_model = True  # False for a script with a model of its own, of which a config need say nothing
     is_own_launcher = False  # it may start its own processes, on any devices
     takes_options = True  # it can be given the values of `tune.options`
     has_mock_data = True  # it can honour `data.synthetic`
     reports_reserved = False  # the peak in its log is the allocator's, and not the tensors'
     honours: tuple[str, ...] = ()  # which it has of the keys for running that not every trainer has
-    batch_remedy = ""  # what to tell the user if a trial ran another batch than it was told to
     offered = FEW_LEVERS  # the values that it has, for each layout key of which it lacks some
     offered_settings = FULL_PRECISION  # the same for other settings, by their dotted keys
     why_not: Mapping[str, str] = {}  # by layout key, the end of a refusal where another setting takes its values away
@@ -179,7 +188,23 @@ class Trainer(TrainerRules):
         if isinstance(config, Config) and config.data.synthetic and not self.has_mock_data:
             raise config.blame("data.synthetic", f"cannot be honoured: {self.name} has no mock data.")
 
-    # How the trainer is run.
+    def check_can_start(self, config: AnyConfig) -> None:
+        """Refuse a job that this trainer cannot run."""
+        self.check_settings(config)
+
+    # How the trainer is run and reported.
+
+    def starts_own_program(self, config: AnyConfig) -> bool:
+        """Return whether training this config starts the trainer's own program. Otherwise our ranks train it."""
+        return False
+
+    def describe_job(self, description: str) -> str:
+        """Return the line that introduces a job on this trainer, given a description of its model and devices."""
+        return description
+
+    def step_unit(self, config: AnyConfig) -> str:
+        """Return the unit of the figure that the trainer's trials give for a step, as in `backend.step_unit`."""
+        return "s"
 
     def write_optimal(self, best: AnyConfig, layout: Layout, folder: Path) -> Launch | None:
         """Write the files that DeepSpeed's autotuner would leave, and return how the winner is started from them.
@@ -188,9 +213,26 @@ class Trainer(TrainerRules):
         """
         return None
 
+
+class ForeignTrainer(Trainer, ABC):
+    """A trainer that is a program of its own, which Shardsmith starts and whose output it reads."""
+
+    batch_remedy = ""  # what to tell the user if a trial ran another batch than it was told to
+
+    def starts_own_program(self, config: AnyConfig) -> bool:
+        """Return whether the config names the program. If it does not, Shardsmith's trainer trains it instead."""
+        return bool(config.backend.entrypoint)
+
+    def describe_job(self, description: str) -> str:
+        return f"{self.name}, {description}"
+
+    def step_unit(self, config: AnyConfig) -> str:
+        """Return the unit of the user's `backend.step_pattern`. Without a pattern, steps are read in seconds."""
+        return config.backend.step_unit if config.backend.step_pattern else "s"
+
     def check_can_start(self, config: AnyConfig) -> None:
         """Refuse a job that this trainer cannot run, or whose program cannot be started from here."""
-        self.check_settings(config)
+        super().check_can_start(config)
         for key in _NATIVE_ONLY_KEYS:
             section = key.partition(".")[0]
             if hasattr(config, section) and config.value(key):
@@ -217,9 +259,9 @@ class Trainer(TrainerRules):
         """Return whether the program that `backend.entrypoint` names can be found."""
         return script_of(config).is_file()
 
+    @abstractmethod
     def launch(self, config: AnyConfig, layout: Layout, folder: Path, is_trial: bool) -> Launch:
         """Return how to start the program in this layout. Write the files that it needs into the absolute `folder`."""
-        raise NotImplementedError
 
     def read_step(self, line: str) -> Step | None:
         """Return the step that a line of the program's output reports, if it reports one."""

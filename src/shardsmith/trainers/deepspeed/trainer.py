@@ -23,7 +23,7 @@ from shardsmith.trainers.common.launch import TRIAL_SCALE_POWER, Launch, script_
 from shardsmith.trainers.common.logs import Step, deepspeed_step
 from shardsmith.trainers.common.offloading import Offloads
 from shardsmith.trainers.common.script_flags import confined_to_trial
-from shardsmith.trainers.common.trainer import FEW_LEVERS, Dialect, Trainer, without
+from shardsmith.trainers.common.trainer import FEW_LEVERS, Dialect, ForeignTrainer, Trainer, without
 from shardsmith.trainers.common.writing import json_text
 from shardsmith.trainers.deepspeed.autotuning import arg_mappings
 from shardsmith.trainers.deepspeed.checkpoints import engine_checkpoint, find_scripts_checkpoint
@@ -99,7 +99,7 @@ def _mirrored_flags(config: AnyConfig) -> list[tuple[str, str]]:
     return pairs
 
 
-class DeepSpeed(Trainer):
+class DeepSpeed(ForeignTrainer):
     """A user's own training script on DeepSpeed's engine, which is steered through its JSON and its batch flags."""
 
     kind = "deepspeed"

@@ -17,6 +17,11 @@ class Native(Trainer):
     name = "Shardsmith's trainer"
     traits = "native"
     is_ours = True
+    runs_in_our_ranks = True
+    reads_run_folder = True
+    can_rehearse = True
+    has_comparable_numbers = True
+    reports_cpu_peak = True
     takes_options = False
     has_own_transfers = True
     offered = _NO_LIMITS

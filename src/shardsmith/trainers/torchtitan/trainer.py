@@ -26,7 +26,7 @@ from shardsmith.trainers.common.keys import Keys
 from shardsmith.trainers.common.launch import Launch, script_of, trial_length
 from shardsmith.trainers.common.logs import Step
 from shardsmith.trainers.common.reading import Reading
-from shardsmith.trainers.common.trainer import FEW_LEVERS, Dialect, Trainer, without
+from shardsmith.trainers.common.trainer import FEW_LEVERS, Dialect, ForeignTrainer, Trainer, without
 from shardsmith.trainers.torchtitan import arguments, holding, precision, rules, tables, writing
 from shardsmith.trainers.torchtitan.dialect import TORCHTITAN_JOB
 from shardsmith.trainers.torchtitan.job import TitanJob, backend_settings
@@ -63,7 +63,7 @@ def _is_script(config: AnyConfig) -> bool:
     return str(config.backend.entrypoint).endswith(".py")
 
 
-class Torchtitan(Trainer):
+class Torchtitan(ForeignTrainer):
     """torchtitan as a trainer. Its rules depend on the job, so `variant` makes an instance for each config."""
 
     kind = "torchtitan"
