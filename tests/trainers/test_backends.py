@@ -14,8 +14,10 @@ import yaml
 from support.configs import command, read_metrics, shardsmith
 from test_dialects import EXAMPLE
 
-from shardsmith import RunError, load_config, tune
+from shardsmith import InputError, RunError, load_config, train, tune
 from shardsmith.api.tuning import tune_with
+from shardsmith.supervisor import queueing
+from shardsmith.supervisor.external import write_script
 from shardsmith.trainers.common.logs import Logs, Step, deepspeed_step, megatron_step
 
 MOCK = Path(__file__).parents[1] / "support/mock_trainer.py"
@@ -82,6 +84,24 @@ def starts(tmp_path, monkeypatch):
     assert not psutil.wait_procs(
         [psutil.Process(pid) for one in read() for pid in one["pids"] if psutil.pid_exists(pid)], 5
     )[1]
+
+
+@pytest.mark.parametrize("kind", ["megatron", "neox", "torchtitan", "deepspeed", "command"])
+@pytest.mark.parametrize("verb", [train, tune, queueing.submit, write_script])
+def test_another_trainer_is_refused_plugins_before_anything_starts(starts, monkeypatch, verb, kind):
+    monkeypatch.setattr(queueing.slurm, "submit", lambda script, env: pytest.fail("The job was queued."))
+    Path("plugin.py").write_text("")
+    job = {
+        "model": {"layers": 2, "hidden": 64, "heads": 4, "vocab": 256},
+        "data": {"synthetic": True, "seq_len": 16},
+        "train": {"global_batch": 4, "steps": 2},
+        "backend": {"kind": kind, "entrypoint": "train.py"},
+        "run": {"dir": "run", "plugins": ["plugin.py"]},
+    }
+    with pytest.raises(InputError, match=r"run\.plugins.*Only Shardsmith's trainer runs plug-ins"):
+        verb(load_config(job))
+    assert not starts()
+    assert not Path("run").exists()
 
 
 THEIRS = (

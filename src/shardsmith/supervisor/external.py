@@ -22,7 +22,7 @@ from shardsmith.trainers.exporting import layout_for, refuse_to_train_otherwise
 from shardsmith.trainers.external import ExternalBackend, launch_of
 from shardsmith.trainers.loading import tell_of_import
 from shardsmith.trainers.megatron.dialect import MEGATRON_SCRIPT
-from shardsmith.trainers.registry import trainer_of
+from shardsmith.trainers.registry import foreign_trainer_of, trainer_of
 from shardsmith.tuner import shapeless
 
 log = logging.getLogger(__name__)
@@ -95,6 +95,7 @@ def _line_for_our_ranks(config: AnyConfig, folder: Path) -> str:
 
 def _line_for_program(config: AnyConfig, folder: Path) -> str:
     """Write another trainer's files into `folder`, and return the command that starts it."""
+    foreign_trainer_of(config).refuse_plugins(config)
     tell_of_import(config, None)
     if not script_of(config).is_file():
         log.warning("The entry point %s is not there.", script_of(config))

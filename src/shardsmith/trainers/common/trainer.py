@@ -232,6 +232,7 @@ class ForeignTrainer(Trainer, ABC):
 
     def check_can_start(self, config: AnyConfig) -> None:
         """Refuse a job that this trainer cannot run, or whose program cannot be started from here."""
+        self.refuse_plugins(config)
         super().check_can_start(config)
         for key in _NATIVE_ONLY_KEYS:
             section = key.partition(".")[0]
@@ -242,6 +243,12 @@ class ForeignTrainer(Trainer, ABC):
         self._check_program(config)
         if not self.is_own_launcher:
             config.check_nodes_can_be_reached()
+
+    def refuse_plugins(self, config: AnyConfig) -> None:
+        """Refuse a job with plug-ins, which this trainer would leave out without a word."""
+        if config.run.plugins:
+            problem = f"cannot be told to {self.name}. Only Shardsmith's trainer runs plug-ins."
+            raise config.blame("run.plugins", f"{problem} Remove them, or pass backend.kind=native.")
 
     def _check_program(self, config: AnyConfig) -> None:
         """Refuse a job whose script or Python is not named, or is not there."""
