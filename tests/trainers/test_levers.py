@@ -75,9 +75,13 @@ def test_a_stored_config_that_lacks_the_keys_means_what_its_flags_say(flags, key
     stored = job(flags).model_dump(mode="json")
     del stored["train"]["fp8"], stored["optimizer"]["state_precision"]
     stored["layout"] = {k: v for k, v in stored["layout"].items() if k not in ("offload", "expert_tp", "stage_split")}
-    if "recompute-modules" in flags:
-        stored["layout"]["recompute"] = "selective"
     assert load_config(stored).value(key) == value
+
+
+def test_a_stated_level_of_recomputation_wins_over_the_flags():
+    stored = job(f"{SELECTIVE} layernorm mlp").model_dump(mode="json")
+    stored["layout"] = {"recompute": "selective"}
+    assert load_config(stored).layout.recompute == "selective"
 
 
 def test_other_layouts_inherit_none_of_the_users_own(tmp_path):

@@ -297,14 +297,9 @@ def _add_implied_settings(draft: Draft, trainer: Trainer, later: dict[str, Any])
     """Add the settings that a natively given `backend.args` or `backend.settings` implies, unless they are set too."""
     if not any(key.startswith(("backend.args", "backend.settings.")) for key in later):
         return
-    set_keys = set(later)
-    # In configs from before `layout.offload`, `selective` kept any modules.
-    is_older = "layout.offload" not in later and not (draft.imported and draft.imported.dialect)
-    if is_older:
-        set_keys.discard("layout.recompute")
     for key, value in trainer.implied(flatten(draft.values)).items():
         section = draft.values.get(key.partition(".")[0], {})
-        if key not in set_keys and isinstance(section, dict):
+        if key not in later and isinstance(section, dict):
             draft.values = with_changes(draft.values, {key: value})
 
 

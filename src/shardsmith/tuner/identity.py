@@ -45,6 +45,11 @@ _SPEED_VARIABLE = re.compile(
 # In hexadecimal digits. The first is long enough to notice a change, and too short to give away what it is of.
 _SETTING_DIGEST_LENGTH = 6
 _SCRIPT_DIGEST_LENGTH = 12
+# The configs beside a version 1 journal leave out these variables, though some, such as NCCL_IB_PKEY, are no secrets.
+_SECRET_NAME_IN_VERSION_1 = re.compile(
+    r"(?i)KEY|TOKEN(?!IZ|S)|SECRET|PASS(WORD|WD|PHRASE|$)|_PWD|CREDENTIAL|AUTH|COOKIE|WEBHOOK"
+)
+_MIN_SECRET_LENGTH_IN_VERSION_1 = 4
 
 
 def trial_identity(config: AnyConfig, device: Device, is_rehearsal: bool = False) -> dict[str, Any]:
@@ -136,36 +141,24 @@ def _first_written_config(folder: Path) -> Path | None:
     return paths[0] if paths else None
 
 
-# What version 1 took for a secret, and so left out of its digest and its configs.
-_NAME_IN_1 = re.compile(r"(?i)KEY|TOKEN(?!IZ|S)|SECRET|PASS(WORD|WD|PHRASE|$)|_PWD|CREDENTIAL|AUTH|COOKIE|WEBHOOK")
-_VALUE_IN_1 = re.compile(
-    r"(?<=://)[^\s/:@]+:[^\s/@]+(?=@)|\b(?:hf_|sk-|ghp_|xox[bp]-)[\w-]{16,}|(?<![\w/])[0-9a-f]{40}(?![\w/])"
-)
-_ASSIGNMENT_IN_1 = re.compile(r"""\b(\w+)=("[^"$]+"|'[^']+'|[^\s;&|"'$]+)""")
-
-
-def _backend_in_1(config: AnyConfig) -> dict[str, Any]:
-    env = config.backend.env
-    setup = config.backend.setup
-    named = [*((name, value.strip("'\"")) for name, value in _ASSIGNMENT_IN_1.findall(setup or "")), *env.items()]
-    found = dict.fromkeys(_VALUE_IN_1.findall(setup or ""), "SECRET")
-    found |= {v: name for name, v in named if len(v) >= 4 and (_NAME_IN_1.search(name) or _VALUE_IN_1.search(v))}
-    secrets = dict(sorted(found.items(), key=lambda item: -len(item[0])))
-    kept = {"env": {name: v for name, v in env.items() if v not in secrets}, "setup": setup and redact(setup, secrets)}
-    return config.backend.model_dump(exclude={"lacking", "waive"}) | kept
-
-
 def upgraded(saved: Mapping[str, Any], folder: Path, config: AnyConfig) -> dict[str, Any]:
-    """A version 1 journal's identity. What it lacks is in the configs that its search wrote, or else is as today."""
-    saved = dict(saved)
-    backend = _backend_in_1(config)
-    digest = hashlib.sha256(json.dumps({"backend": backend}).encode()).hexdigest()[:12]
-    if (had := saved.pop("the digest of backend", digest)) != digest:
-        saved["the digest of the backend section"] = had
-    if path := _first_written_config(folder):
-        values = native.merge([("", native.read_file(path))], {}).values
-        dropped = {name: value for name, value in config.backend.env.items() if name not in backend["env"]}
-        then = config.updated(backend={"env": dropped | values["backend"]["env"]})
-        then = then.model_copy(update={"cluster": ClusterSettings.model_validate(values["cluster"])})
-        saved = surroundings(then, is_rehearsal=folder.name == "rehearsal") | saved
-    return saved
+    """Return the identity in a version 1 journal, with today's keys.
+
+    What it lacks is taken from the configs that its search wrote, or else is taken to be as it is today.
+    """
+    identity = dict(saved)
+    if digest := identity.pop("the digest of backend", None):
+        # Only another trainer's journal has this. It never equals today's digest, so that search starts afresh.
+        identity["the digest of the backend section"] = digest
+    path = _first_written_config(folder)
+    if not path:
+        return identity
+    written = native.merge([("", native.read_file(path))], {}).values
+    left_out = {
+        name: value
+        for name, value in config.backend.env.items()
+        if _SECRET_NAME_IN_VERSION_1.search(name) and len(value) >= _MIN_SECRET_LENGTH_IN_VERSION_1
+    }
+    as_searched = config.updated(backend={"env": left_out | written["backend"]["env"]})
+    as_searched = as_searched.model_copy(update={"cluster": ClusterSettings.model_validate(written["cluster"])})
+    return surroundings(as_searched, is_rehearsal=folder.name == "rehearsal") | identity
