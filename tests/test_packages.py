@@ -1,6 +1,8 @@
 """What docs/architecture.md says of the packages, besides the order of imports that `make lint` checks."""
 
 import ast
+import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -43,3 +45,25 @@ def test_no_file_outside_trainers_compares_a_trainers_name():
 @pytest.mark.parametrize("planted", ["kind in ('neox', 'x')", "config.backend.kind != OURS"])
 def test_such_a_comparison_is_noticed(planted):
     assert list(comparisons_of_a_trainer(planted)) == [planted]
+
+
+@pytest.mark.parametrize("kind", TRAINERS)
+def test_no_trainer_says_whether_it_is_ours(kind):
+    assert [name for name in dir(TRAINERS[kind]) if re.search(r"is_(ours|native|foreign)", name)] == []
+
+
+def test_no_file_outside_trainers_names_a_trainers_class():
+    """An `isinstance` would ask whether a trainer is ours in other words."""
+    classes = {"ForeignTrainer", *(type(trainer).__name__ for trainer in TRAINERS.values())}
+    uses = []
+    for path in SOURCE.rglob("*.py"):
+        if path.relative_to(SOURCE).parts[0] != "trainers":
+            imported = {node.name for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.alias)}
+            uses += [(path.name, name) for name in imported & classes]
+    assert uses == []
+
+
+@pytest.mark.parametrize("kind", TRAINERS)
+def test_no_trainer_leaves_a_method_unimplemented(kind):
+    methods = inspect.getmembers(TRAINERS[kind], inspect.ismethod)
+    assert [name for name, method in methods if "NotImplementedError" in inspect.getsource(method)] == []

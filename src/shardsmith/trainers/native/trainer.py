@@ -16,7 +16,6 @@ class Native(Trainer):
     kind = "native"
     name = "Shardsmith's trainer"
     traits = "native"
-    is_ours = True
     runs_in_our_ranks = True
     reads_run_folder = True
     can_rehearse = True
