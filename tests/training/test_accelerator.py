@@ -70,7 +70,7 @@ def test_a_compiled_step_keeps_what_the_planner_says(launcher, corpus, tmp_path,
     hardware = built_in("cpu") if devices[0] == "cpu" else recognise(device[1]) or built_in("a100-80gb")
     request = {"config": config.updated(data={"paths": [], "synthetic": True}).model_dump(mode="json"), "rank": 0}
     (kept,) = launcher.run("support.kept:kept_on_this_device", request, 1, tmp_path)
-    predicted = Predictor(setting_of(config, hardware)).kept_for_backward(layout, 0)
+    predicted = Predictor(setting_of(config, hardware)).saved_activation_bytes(layout, 0)
     print(f"Kept for backward by a {family}: {kept / 2**20:.1f} MiB, predicted {predicted / kept - 1:+.1%}")
     assert predicted == pytest.approx(kept, rel=0.05)
 

@@ -1,4 +1,7 @@
-"""What `calibrate` measures, and how those seconds become a profile's values."""
+"""What `calibrate` measures, and how those seconds become a profile's values.
+
+`training/probes.py` runs the probes that are described here, and reports their seconds under the names read here.
+"""
 
 import math
 from functools import partial
@@ -11,17 +14,22 @@ from shardsmith.config.layout import Layout
 from shardsmith.config.settings import Config
 from shardsmith.config.values import Precision
 from shardsmith.planner.hardware import Hardware
-from shardsmith.planner.layer_time import attention_work
-from shardsmith.planner.setting import Setting
+from shardsmith.planner.layer_time import FUSED_ATTENTION_BACKWARD, attention_work
+from shardsmith.planner.setting import Setting, bytes_per_element
 from shardsmith.planner.step_time import StepTime
+
+Measured = dict[str, Any]  # by a probe's name, its seconds
+Steps = dict[str, Config]  # by a probe's name, the job of which it times one training step
 
 
 class Sizes(NamedTuple):
+    """The sizes of the probes on one kind of device."""
+
     linears: list[tuple[int, int, int]]  # tokens, width in, width out
     attentions: list[tuple[int, int, int, int]]  # batch, sequence, heads, head size
     pointwise: tuple[int, int]  # tokens, width
-    memory_bytes: int
-    messages: tuple[int, int]  # bytes
+    memory_bytes: int  # of each of two tensors, one of which is added to the other
+    messages: tuple[int, int]  # the bytes of a small gather, and of a large one
 
 
 CPU_SIZES = Sizes(
@@ -38,129 +46,201 @@ ACCELERATOR_SIZES = Sizes(
     memory_bytes=2**29,
     messages=(2**12, 2**28),
 )
+_MEMORY_PASSES = 3  # of the memory's probe, which reads two tensors and writes one
 _POINTWISE_PASSES = 40  # over (tokens, width) that the planner would count for the probe's norm, gate and two sums
-_SPLIT_RANKS = (2, 4, 8)
-_TINY = 1e-6
+_PROBE_HEADS = 8
+_TP_SIZES = (2, 4, 8)  # the numbers of ranks that can split those heads
+_HOST_COST_KEYS = ("layer_host_ms", "sharding_host_ms", "collective_host_ms")  # `idle_steps` adds them in this order
+_NEARLY_ZERO = 1e-6  # where 0 would mean "not measured", or make a fit singular
 
 
-def _step(layout: Layout, micro_batches: int, precision: Precision, seq_len: int, **model: int) -> Config:
-    batch = layout.dp * layout.micro_batch * micro_batches
+# The training steps that are timed.
+
+
+def _step_config(layout: Layout, micro_batches: int, precision: Precision, seq_len: int, **model: int) -> Config:
+    """Make the config of an uncompiled job on synthetic data. `model` holds its model's sizes."""
+    global_batch = layout.dp * layout.micro_batch * micro_batches
     return Config.model_validate(
         {
-            "model": {"heads": 8, **model},
+            "model": {"heads": _PROBE_HEADS, **model},
             "data": {"synthetic": True, "seq_len": seq_len},
-            "train": {"global_batch": batch, "precision": precision, "compile": False},
+            "train": {"global_batch": global_batch, "precision": precision, "compile": False},
             "layout": layout.settings(),
             "cluster": {"devices_per_node": layout.num_devices},
         }
     )
 
 
-def idle_steps(ranks: int) -> dict[str, Config]:
-    """Of a model so small that only the host's work is left. Each adds one kind of it to those before."""
-    step = partial(_step, precision="bf16", seq_len=8, layers=3, hidden=32, ffn_hidden=32, vocab=32)
+def idle_steps(ranks: int) -> Steps:
+    """Return steps of a model so small that only the host's work is left. Each adds one kind of it to those before."""
+    step = partial(_step_config, precision="bf16", seq_len=8, layers=3, hidden=32, ffn_hidden=32, vocab=32)
     steps = {
-        "step of one pass": step(Layout(dp=ranks, zero=1), 1),
-        "step of three passes": step(Layout(dp=ranks, zero=1), 3),
+        "step of one pass": step(Layout(dp=ranks, zero=1), micro_batches=1),
+        "step of three passes": step(Layout(dp=ranks, zero=1), micro_batches=3),
     }
-    return steps | {"step of split layers": step(Layout(tp=ranks), 1)} if ranks in _SPLIT_RANKS else steps
+    if ranks in _TP_SIZES:
+        steps["step of split layers"] = step(Layout(tp=ranks), micro_batches=1)
+    return steps
 
 
-def busy_steps(ranks: int, precision: Precision) -> dict[str, Config]:
-    """Inside a step, kernels meet cold caches, and collectives wait for late ranks. These show by how much."""
-    step = partial(_step, precision=precision, seq_len=256, layers=2, hidden=256, ffn_hidden=768, vocab=2048)
-    steps = {"step of computing": step(Layout(dp=ranks, micro_batch=max(1, 4 // ranks)), 2)}
-    return steps | {"step of talking": step(Layout(tp=ranks, micro_batch=2), 2)} if ranks in _SPLIT_RANKS else steps
+def busy_steps(ranks: int, precision: Precision) -> Steps:
+    """Return steps that show how much slower kernels are with cold caches, and collectives with late ranks."""
+    step = partial(_step_config, precision=precision, seq_len=256, layers=2, hidden=256, ffn_hidden=768, vocab=2048)
+    steps = {"step of computing": step(Layout(dp=ranks, micro_batch=max(1, 4 // ranks)), micro_batches=2)}
+    if ranks in _TP_SIZES:
+        steps["step of talking"] = step(Layout(tp=ranks, micro_batch=2), micro_batches=2)
+    return steps
 
 
-def _fit(terms: Any, seconds: Any) -> np.ndarray:
-    """Coefficients of least relative error, none negative, and the first one positive."""
-    scaled = np.array(terms, float) / np.array(seconds)[:, None]
-    others, fits = range(1, scaled.shape[1]), []
-    for columns in ([0, *rest] for count in range(len(others) + 1) for rest in combinations(others, count)):
-        coefficients, sizes = np.zeros(scaled.shape[1]), np.linalg.norm(scaled[:, columns], axis=0)
-        coefficients[columns] = np.linalg.lstsq(scaled[:, columns] / sizes, np.ones(len(scaled)))[0] / sizes
-        if coefficients[0] > 0 and (coefficients >= 0).all():
-            fits.append(coefficients)
-    return min(fits, key=lambda coefficients: float(np.square(scaled @ coefficients - 1).sum()))
+# From seconds to a profile.
 
 
-def fit_variant(base: Hardware, ranks: int, precision: Precision, seconds: dict[str, Any]) -> dict[str, Any]:
-    """Efficiencies refer to a datasheet's peaks where there is one. Otherwise the measured rates are the peaks."""
-    on_cpu, element = base.device == "cpu", 4 if precision == "fp32" else 2
-    sizes, has_datasheet = CPU_SIZES if on_cpu else ACCELERATOR_SIZES, base.basis != "rough"
-    memory_rate = 3 * sizes.memory_bytes / seconds["memory"]
+def fit_variant(base: Hardware, ranks: int, precision: Precision, seconds: Measured) -> dict[str, Any]:
+    """Turn the seconds that the probes took on so many ranks into one of a profile's `variants`.
 
-    terms = [
-        (6 * t * i * o, 3 * (t * i + t * o + i * o), 2 * (t + i + o) * (not on_cpu) + _TINY)
-        for t, i, o in sizes.linears
-    ]
-    per_flop, per_operand, per_idle = _fit(
-        terms, [seconds["linear {} {} {}".format(*shape)] for shape in sizes.linears]
-    )
-    peak = base.peak_flops(precision) if has_datasheet else 1 / per_flop
-    # Forward and backward are 3.5 times the forward pass's work, which is linear in the ramp.
-    terms2 = [
-        [3.5 * attention_work(b * s * h, n, d, 0, base.softmax_channels) for n in (s, 1)]
-        for b, s, h, d in sizes.attentions
-    ]
-    per_work, per_ramp = _fit(terms2, [seconds[f"attention {shape[1]}"] for shape in sizes.attentions])
+    Efficiencies refer to a datasheet's peaks where there is one. Otherwise the measured rates are the peaks.
+    """
+    on_cpu = base.device == "cpu"
+    sizes = CPU_SIZES if on_cpu else ACCELERATOR_SIZES
+    element_bytes = bytes_per_element(precision)
+    memory_bytes_per_second = _MEMORY_PASSES * sizes.memory_bytes / seconds["memory"]
+    seconds_per_flop, seconds_per_operand, idle_seconds_per_flop = _fit_matmuls(sizes, seconds, on_cpu)
+    attention_seconds_per_flop, ramp_seconds_per_flop = _fit_attention(sizes, seconds, base.softmax_channels)
+    if base.basis == "rough":
+        peak_flops = 1 / seconds_per_flop
+        tflops = dict.fromkeys(base.tflops, peak_flops / 1e12)
+    else:
+        peak_flops = base.peak_flops(precision)
+        tflops = base.tflops
+
     values: dict[str, Any] = {
-        "tflops": dict.fromkeys(base.tflops, peak / 1e12) if not has_datasheet else base.tflops,
-        "matmul_efficiency": 1 / (per_flop * peak),
-        "idle_outputs": 0 if on_cpu else per_idle / per_flop,
-        "operand_passes": per_operand * memory_rate / element,
-        "attention_efficiency": 1 / (per_work * peak * base.own_attention_speed(precision)),
-        "attention_ramp": per_ramp / per_work,
-        "memory_gb_per_second": memory_rate / 1e9,
+        "tflops": tflops,
+        "matmul_efficiency": 1 / (seconds_per_flop * peak_flops),
+        "idle_outputs": 0 if on_cpu else idle_seconds_per_flop / seconds_per_flop,
+        "operand_passes": seconds_per_operand * memory_bytes_per_second / element_bytes,
+        "attention_efficiency": 1 / (attention_seconds_per_flop * peak_flops * base.causal_attention_speed(precision)),
+        "attention_ramp": ramp_seconds_per_flop / attention_seconds_per_flop,
+        "memory_gb_per_second": memory_bytes_per_second / 1e9,
         "memory_efficiency": 1,
         "widens_16_bit": seconds["widens"],
     }
     if ranks > 1:
-        small, large = seconds["small gather"], seconds["large gather"]
-        moved = (sizes.messages[1] - sizes.messages[0]) * (ranks - 1) / ranks
-        values["link_latency_us"] = small / (ranks - 1) * 1e6
-        values |= {"link_gb_per_second": moved / max(large - small, large / 4) / 1e9, "link_efficiency": 1}
+        values |= _link_values(sizes, ranks, seconds)
     if on_cpu:
-        moved = _POINTWISE_PASSES * math.prod(sizes.pointwise) * element
-        values["pointwise_efficiency"] = moved / seconds["pointwise"] / memory_rate
+        pointwise_bytes = _POINTWISE_PASSES * math.prod(sizes.pointwise) * element_bytes
+        values["pointwise_efficiency"] = pointwise_bytes / seconds["pointwise"] / memory_bytes_per_second
         base = base.model_copy(update={"variants": []})
         values |= _host_costs(base.model_copy(update=values), idle_steps(ranks), seconds)
         values |= _sustained_rates(base.model_copy(update=values), busy_steps(ranks, precision), seconds)
-    rounded = {key: float(f"{value:.4g}") if isinstance(value, float) else value for key, value in values.items()}
-    rounded["tflops"] = {key: float(f"{rate:.4g}") for key, rate in values["tflops"].items()}
+
+    rounded = {key: _four_digits(value) if isinstance(value, float) else value for key, value in values.items()}
+    rounded["tflops"] = {key: _four_digits(rate) for key, rate in values["tflops"].items()}
     return {"ranks": ranks, "precision": precision, **rounded}
 
 
-def _predicted(hardware: Hardware, steps: dict[str, Config], changes: dict[str, Any]) -> np.ndarray:
-    """On the CPU nothing overlaps, so this is linear in each cost."""
+def _four_digits(value: float) -> float:
+    return float(f"{value:.4g}")
+
+
+def _fit_costs(amounts: Any, seconds: Any) -> np.ndarray:
+    """Fit the seconds per unit of each kind of work, given the `amounts` (probes, kinds) and the probes' `seconds`.
+
+    The costs have the least relative error among those of which none is negative, and the first is positive. There are
+    so few kinds that every subset of the later ones is tried.
+    """
+    relative = np.array(amounts, float) / np.array(seconds)[:, None]  # a perfect fit makes each row sum to 1
+    num_probes, num_kinds = relative.shape
+    fits = []
+    for count in range(num_kinds):
+        for later_columns in combinations(range(1, num_kinds), count):
+            columns = [0, *later_columns]
+            norms = np.linalg.norm(relative[:, columns], axis=0)
+            costs = np.zeros(num_kinds)
+            costs[columns] = np.linalg.lstsq(relative[:, columns] / norms, np.ones(num_probes))[0] / norms
+            if costs[0] > 0 and (costs >= 0).all():
+                fits.append(costs)
+    return min(fits, key=lambda costs: float(np.square(relative @ costs - 1).sum()))
+
+
+def _fit_matmuls(sizes: Sizes, seconds: Measured, on_cpu: bool) -> np.ndarray:
+    """Fit the seconds per FLOP, per element of an operand, and per FLOP of each output that a last wave leaves idle."""
+    amounts = []
+    measured_seconds = []
+    for tokens, width_in, width_out in sizes.linears:
+        # A linear layer has three matmuls, each of which has all three matrices, and one of the sizes as its depth.
+        flops = 6 * tokens * width_in * width_out
+        operands = 3 * (tokens * width_in + tokens * width_out + width_in * width_out)
+        flops_per_idle_output = 0 if on_cpu else 2 * (tokens + width_in + width_out)
+        amounts.append((flops, operands, flops_per_idle_output + _NEARLY_ZERO))
+        measured_seconds.append(seconds[f"linear {tokens} {width_in} {width_out}"])
+    return _fit_costs(amounts, measured_seconds)
+
+
+def _fit_attention(sizes: Sizes, seconds: Measured, softmax_channels: float) -> np.ndarray:
+    """Fit attention's seconds per FLOP, and the seconds that its ramp takes per FLOP of one key."""
+    both_passes = 1 + FUSED_ATTENTION_BACKWARD
+    amounts = []
+    measured_seconds = []
+    for batch, seq_len, heads, head_dim in sizes.attentions:
+        rows = batch * seq_len * heads
+        flops = attention_work(rows, seq_len, head_dim, ramp=0, softmax_channels=softmax_channels)
+        flops_per_key = attention_work(rows, 1, head_dim, ramp=0, softmax_channels=softmax_channels)
+        amounts.append((both_passes * flops, both_passes * flops_per_key))
+        measured_seconds.append(seconds[f"attention {seq_len}"])
+    return _fit_costs(amounts, measured_seconds)
+
+
+def _link_values(sizes: Sizes, ranks: int, seconds: Measured) -> dict[str, float]:
+    """Take the links' latency from the small gather, and their rate from what the large one adds."""
+    small_bytes, large_bytes = sizes.messages
+    small_seconds = seconds["small gather"]
+    large_seconds = seconds["large gather"]
+    added_bytes = (large_bytes - small_bytes) * (ranks - 1) / ranks
+    added_seconds = max(large_seconds - small_seconds, large_seconds / 4)  # noise must not make the rate boundless
+    return {
+        "link_latency_us": small_seconds / (ranks - 1) * 1e6,
+        "link_gb_per_second": added_bytes / added_seconds / 1e9,
+        "link_efficiency": 1,
+    }
+
+
+def _predicted_seconds(hardware: Hardware, steps: Steps, changes: dict[str, Any]) -> np.ndarray:
+    """Predict each step under a changed profile. On the CPU nothing overlaps, so this is linear in each cost."""
     profile = hardware.model_copy(update=changes)
     return np.array([StepTime(Setting.of(config, profile)).seconds(Layout.of(config)) for config in steps.values()])
 
 
-def _unexplained(steps: dict[str, Config], seconds: dict[str, Any], explained: np.ndarray) -> np.ndarray:
-    measured = np.array([seconds[name] for name in steps])
-    return np.maximum(measured - explained, measured / 10)
+def _unexplained_seconds(steps: Steps, seconds: Measured, explained_seconds: np.ndarray) -> np.ndarray:
+    """Return what each step took beyond the explained time, but at least a tenth of the step."""
+    measured_seconds = np.array([seconds[name] for name in steps])
+    return np.maximum(measured_seconds - explained_seconds, measured_seconds / 10)
 
 
-def _host_costs(hardware: Hardware, steps: dict[str, Config], seconds: dict[str, Any]) -> dict[str, float]:
-    free = dict.fromkeys(["layer_host_ms", "sharding_host_ms", "collective_host_ms"][: len(steps)], _TINY)
-    rest = _predicted(hardware, steps, free)
-    terms = np.stack([_predicted(hardware, steps, free | {key: 1.0}) - rest for key in free], 1)
-    costs = _fit(terms, _unexplained(steps, seconds, rest))
-    return {key: max(float(cost), _TINY) for key, cost in zip(free, costs, strict=True)}
+def _host_costs(hardware: Hardware, steps: Steps, seconds: Measured) -> dict[str, float]:
+    """Fit the host's costs to the idle steps: as many of the costs as there are steps."""
+    keys = _HOST_COST_KEYS[: len(steps)]
+    free_host = dict.fromkeys(keys, _NEARLY_ZERO)
+    device_seconds = _predicted_seconds(hardware, steps, free_host)
+    seconds_per_ms = [_predicted_seconds(hardware, steps, free_host | {key: 1.0}) - device_seconds for key in keys]
+    costs_ms = _fit_costs(np.stack(seconds_per_ms, 1), _unexplained_seconds(steps, seconds, device_seconds))
+    return {key: max(float(cost_ms), _NEARLY_ZERO) for key, cost_ms in zip(keys, costs_ms, strict=True)}
 
 
-def _sustained_rates(hardware: Hardware, steps: dict[str, Config], seconds: dict[str, Any]) -> dict[str, Any]:
-    def slowed(computing: float = 1, waiting: float = 0) -> dict[str, Any]:
+def _sustained_rates(hardware: Hardware, steps: Steps, seconds: Measured) -> dict[str, Any]:
+    """Fit to the busy steps how much slower kernels are inside a step, and with two steps also the added latency."""
+
+    def slowed(slowdown: float = 1, added_latency_us: float = 0) -> dict[str, Any]:
         return {
-            "tflops": {key: rate / computing for key, rate in hardware.tflops.items()},
-            "memory_gb_per_second": hardware.memory_gb_per_second / computing,
-            "link_latency_us": hardware.link_latency_us + waiting,
+            "tflops": {key: rate / slowdown for key, rate in hardware.tflops.items()},
+            "memory_gb_per_second": hardware.memory_gb_per_second / slowdown,
+            "link_latency_us": hardware.link_latency_us + added_latency_us,
         }
 
-    usual = _predicted(hardware, steps, slowed())
-    raised = [slowed(computing=2), slowed(waiting=1)][: len(steps)]
-    terms = np.stack([_predicted(hardware, steps, changes) - usual for changes in raised], 1)
-    computing, *waiting = map(float, _fit(terms, _unexplained(steps, seconds, usual - terms[:, 0])))
-    return slowed(max(1, computing), *waiting)
+    usual_seconds = _predicted_seconds(hardware, steps, slowed())
+    compute_seconds = _predicted_seconds(hardware, steps, slowed(slowdown=2)) - usual_seconds
+    amounts = [compute_seconds]
+    if len(steps) > 1:
+        amounts.append(_predicted_seconds(hardware, steps, slowed(added_latency_us=1)) - usual_seconds)
+    costs = _fit_costs(np.stack(amounts, 1), _unexplained_seconds(steps, seconds, usual_seconds - compute_seconds))
+    added_latency_us = float(costs[1]) if len(steps) > 1 else 0
+    return slowed(slowdown=max(1, float(costs[0])), added_latency_us=added_latency_us)

@@ -1,35 +1,46 @@
-"""How sure a prediction is, and on what grounds."""
+"""The uncertainty of a prediction, and what it rests on."""
 
 import math
 
 from shardsmith.planner.setting import Setting
 
-# What each adds to the trainer's own doubt, in logarithms of the step time. They add in squares.
-_BY_BASIS = {"checked": 0.0, "calibrated": 0.05, "learned": 0.0, "datasheet": 0.18, "rough": 0.5}
-_OF_EXPERTS = 2.0  # times the trainer's doubt: software moves such runs more than layouts do
-_EXPERTS_MEMORY = 0.05
+# What a profile's basis adds to the trainer's uncertainty, in logarithms of the step time.
+_HARDWARE_UNCERTAINTY = {"checked": 0.0, "calibrated": 0.05, "learned": 0.0, "datasheet": 0.18, "rough": 0.5}
+_EXPERTS_FACTOR = 2.0  # times the trainer's uncertainty: software moves runs with experts more than layouts do
+_MAX_SCALED_UNCERTAINTY = 0.15  # the most of the trainer's uncertainty that this factor applies to
+_EXPERTS_MEMORY_UNCERTAINTY = 0.05
 
 
-def time_doubt(setting: Setting) -> float:
-    """80% of runs take between exp(-this) and exp(this) times the prediction."""
-    own = setting.traits.time_doubt
-    return math.hypot(
-        own, _BY_BASIS[setting.hardware.basis], _OF_EXPERTS * min(own, 0.15) * bool(setting.shape.experts)
-    )
+def time_uncertainty(setting: Setting) -> float:
+    """Return the `d` for which 80% of runs take between exp(-d) and exp(d) times the predicted step time.
+
+    Its three causes are independent, so they add in squares.
+    """
+    of_trainer = setting.traits.time_doubt
+    of_hardware = _HARDWARE_UNCERTAINTY[setting.hardware.basis]
+    of_experts = 0.0
+    if setting.shape.experts:
+        of_experts = _EXPERTS_FACTOR * min(of_trainer, _MAX_SCALED_UNCERTAINTY)
+    return math.hypot(of_trainer, of_hardware, of_experts)
 
 
-def memory_doubt(setting: Setting) -> float:
-    """The share by which a layout may be predicted too large, and still fit. The CPU's has been measured."""
-    if setting.on_cpu and setting.traits.is_ours:
+def memory_uncertainty(setting: Setting) -> float:
+    """Return the share by which a layout may be predicted too large, and still fit."""
+    if setting.on_cpu and setting.traits.is_known_from_code:  # there the prediction has been held to measurements
         return 0
-    return setting.traits.memory_doubt + _EXPERTS_MEMORY * bool(setting.shape.experts)
+    if setting.shape.experts:
+        return setting.traits.memory_doubt + _EXPERTS_MEMORY_UNCERTAINTY
+    return setting.traits.memory_doubt
 
 
 def grounds(setting: Setting) -> str:
-    """What has been checked, of the hardware and of the trainer."""
-    traits, hardware = setting.traits, setting.profile
+    """Say for the user what has been checked, of the hardware and of the trainer."""
+    traits = setting.traits
+    provenance = setting.profile.provenance
     if traits.checked_by:
-        return f"{hardware.provenance}; the trainer's traits are fitted to {traits.checked_by} runs"
-    if traits.is_ours:
-        return hardware.provenance + "; no run of our own trainer has checked it" * (not setting.on_cpu)
-    return f"{hardware.provenance}; the trainer's traits are assumed"
+        return f"{provenance}; the trainer's traits are fitted to {traits.checked_by} runs"
+    if not traits.is_known_from_code:
+        return f"{provenance}; the trainer's traits are assumed"
+    if setting.on_cpu:
+        return provenance
+    return f"{provenance}; no run of our own trainer has checked it"

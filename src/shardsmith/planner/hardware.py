@@ -15,43 +15,48 @@ from shardsmith.files import check_format_version
 from shardsmith.planner.traits import Traits
 
 FORMAT_VERSION = 1
-CLUSTER = "cluster"  # in `Hardware.learned`, beside the trainers' names
-_BUILT_IN = Path(__file__).with_name("profiles")
-_BASIS = {
+CLUSTER = "cluster"  # the key of the hardware's own factors in `Hardware.learned`, beside the trainers' names
+_BUILT_IN_FOLDER = Path(__file__).with_name("profiles")
+_BASIS_PHRASES = {
     "checked": "with rates fitted to published runs",
     "learned": "as learned from your runs",
     "datasheet": "from its datasheet, and not checked against runs",
     "calibrated": "as calibrated",
     "rough": "a rough profile; `shardsmith calibrate` measures the real one, and cluster.hardware names another",
 }
+_HOST_BOUND_KEYS = ("link_latency_us", "layer_host_ms", "sharding_host_ms", "collective_host_ms")  # on the CPU
+_LEARNABLE_TYPES = (bool, int, float, type(None))
 
 # The bound catches percentages. A measured efficiency may pass 1, where the peak is an estimate.
 Efficiency = Annotated[Positive, Field(le=5)]
 
 
 class Hardware(Section):
-    """The defaults of the efficiencies and latencies were fitted to published runs by `benchmarks/fit_planner.py`."""
+    """The profile of one kind of device and its links. Its fields are the keys of a profile's file.
+
+    The defaults of the efficiencies and latencies were fitted to published runs by `benchmarks/fit_planner.py`.
+    """
 
     format_version: Count = FORMAT_VERSION
-    """A file without one is taken as current."""
+    """The version of the file's format. A file without one is taken as current."""
     name: str
-    """Default: the file's."""
+    """What messages call the profile. Default: the file's name."""
     device: Literal["cpu", "cuda", "xpu", "hpu"] = "cuda"
-    """The kind, as in `cluster.device`."""
+    """The kind of device, as in `cluster.device`."""
     reported_as: str | None = None
     """A regular expression for the name that the driver gives this device."""
     memory_gib: Positive
-    """Of one device, as the driver reports it. On the CPU, of the machine."""
+    """The memory of one device, as the driver reports it. On the CPU, that of the machine."""
     runtime_gib: NonNegative = 2.0
-    """Taken by the driver, the libraries' workspaces and the collectives' buffers."""
+    """The memory taken by the driver, the libraries' workspaces and the collectives' buffers."""
     fragmentation: NonNegative = 0.04
     """What the allocator wastes, as a share of the tensors."""
     tflops: dict[Precision | Literal["fp8"], Positive]
     """Peak of dense matmuls, by precision. Default for `fp8`: twice that of `bf16`."""
     fp8_recipes: tuple[Fp8Recipe, ...] = get_args(Fp8Recipe)
-    """Those that the device has."""
+    """The FP8 recipes that the device has."""
     grouped_fp8_recipes: tuple[Fp8Recipe, ...] = ()
-    """Those of them in which PyTorch multiplies all of a layer's experts in one launch."""
+    """The FP8 recipes in which PyTorch multiplies all of a layer's experts in one launch."""
     cudnn_attention: bool = False
     """Whether PyTorch takes cuDNN's attention here, which needs no padding of latent attention's values."""
     async_tensor_parallel: bool = False
@@ -63,11 +68,11 @@ class Hardware(Section):
     link_domain: Count | None = None
     """Devices that the fast links join, where they reach past a node, as in an NVL72 rack."""
     link_gb_per_second: Positive
-    """Inside a node, per device and direction."""
+    """The bandwidth inside a node, per device and direction."""
     network_gbps: Positive = 400.0
-    """Between nodes: gigabits per second, per node and direction."""
+    """The bandwidth between nodes, in gigabits per second, per node and direction."""
     host_memory_gib: Positive = 128.0
-    """A device's share of its node's, for `layout.offload`."""
+    """A device's share of its host's memory, for `layout.offload`."""
     host_link_gb_per_second: Positive = 25.0
     """What pinned copies between a device and its host reach, in each direction, when all devices copy."""
     host_memory_gb_per_second: Positive = 40.0
@@ -75,7 +80,7 @@ class Hardware(Section):
     matmul_efficiency: Efficiency = 0.7
     """Share of the peak that a very large matmul sustains."""
     fp8_efficiency: Efficiency = 1.1
-    """The same share in FP8, relative to that one."""
+    """Share of FP8's peak that such a matmul sustains, relative to `matmul_efficiency`."""
     idle_outputs: NonNegative = 5.37e5
     """Output elements that a matmul could have computed on the units that its last wave leaves idle."""
     operand_passes: NonNegative = 0.302
@@ -85,31 +90,32 @@ class Hardware(Section):
     attention_efficiency: Efficiency = 0.45
     """Share of the peak that a fused attention kernel sustains on long sequences, with heads of 128."""
     cudnn_attention_speed: Efficiency = 1.0
-    """Of cuDNN's kernel, which Shardsmith and Transformer Engine use, relative to that."""
+    """Speed of cuDNN's kernel, which Shardsmith and Transformer Engine use, relative to `attention_efficiency`."""
     flex_attention_speed: Efficiency = 0.86
-    """The same with a mask, over the blocks that it does not skip. The default is what PyTorch reports for an A100."""
+    """Speed of FlexAttention over the blocks that its mask does not skip, relative to `attention_efficiency`.
+    The default is what PyTorch reports for an A100."""
     attention_ramp: NonNegative = 512.0
     """The sequence length at which a fused kernel sustains half of its rate."""
     softmax_channels: NonNegative = 32.0
-    """What such a kernel does per score besides its matmuls, in channels of a head."""
+    """What a fused kernel does per score besides its matmuls, in channels of a head."""
     memory_efficiency: Efficiency = 0.9
     """Share of the memory's bandwidth that a simple pass over a tensor reaches."""
     link_efficiency: Efficiency = 0.553
     """Share of the links' bandwidth that collectives reach."""
     network_efficiency: Efficiency = 0.9
-    """The same, between nodes."""
+    """Share of the network's bandwidth that collectives reach."""
     link_latency_us: NonNegative = 5.44
-    """Per hop of a collective, inside a node."""
+    """The latency of each hop of a collective inside a node."""
     network_latency_us: NonNegative = 52.5
-    """Per further node that a collective passes through."""
+    """The latency of each further node that a collective passes through."""
     widens_16_bit: bool = False
-    """A CPU that multiplies 16-bit values as fp32."""
+    """Whether this is a CPU that multiplies 16-bit values as fp32."""
     layer_host_ms: NonNegative | None = None
     """Measured: the host's time per layer and micro batch in Shardsmith's trainer."""
     sharding_host_ms: NonNegative | None = None
-    """Measured: the same, per gathering and reducing of one layer's weights."""
+    """Measured: the host's time per gathering and reducing of one layer's weights."""
     collective_host_ms: NonNegative | None = None
-    """Measured: the same, per collective inside a layer."""
+    """Measured: the host's time per collective inside a layer."""
     cores: Count | None = None
     """On the CPU: the cores that the ranks share."""
     variants: list[dict[str, Any]] = Field(default_factory=list)
@@ -123,91 +129,122 @@ class Hardware(Section):
 
     @property
     def provenance(self) -> str:
-        return f"{self.name}, {_BASIS[self.basis]}"
+        """The profile's name, with a phrase for the user on where its figures come from."""
+        return f"{self.name}, {_BASIS_PHRASES[self.basis]}"
 
     def suited_to(self, precision: str, ranks: int) -> "Hardware":
-        """With the values of the nearest variant, and what has been learned."""
-        suited, factors = self._variant(precision, ranks), self.learned.get(CLUSTER)
+        """Return the profile for so many ranks on a node: the nearest variant's values, times the learned factors."""
+        suited = self._nearest_variant(precision, ranks)
+        factors = self.learned.get(CLUSTER)
         if not factors:
             return suited
         scaled = {key: factor * value for key, factor in factors.items() if (value := getattr(suited, key))}
         return suited.model_copy(update=scaled | {"learned": {}})
 
     def traits_of(self, trainer: str, usual: Traits) -> Traits:
-        if not (factors := self.learned.get(trainer)):
+        """Return a trainer's usual traits, with what this profile has learned of that trainer."""
+        factors = self.learned.get(trainer)
+        if not factors:
             return usual
         return replace(usual.scaled(factors), checked_by="your own")
 
-    def _variant(self, precision: str, ranks: int) -> "Hardware":
-        """A CPU's rates are scaled to this many ranks' share of it."""
+    def _nearest_variant(self, precision: str, ranks: int) -> "Hardware":
+        """Apply the variant that is nearest in the width of its type, then in its type, then in its ranks."""
         if not self.variants:
             return self
 
         def distance(variant: dict[str, Any]) -> tuple[bool, bool, float]:
-            ratio = variant["ranks"] / ranks
             is_other_width = (variant["precision"] == "fp32") != (precision == "fp32")
-            return is_other_width, variant["precision"] != precision, max(ratio, 1 / ratio)
+            is_other_type = variant["precision"] != precision
+            ratio = variant["ranks"] / ranks
+            return is_other_width, is_other_type, max(ratio, 1 / ratio)
 
         values = dict(min(self.variants, key=distance))
-        measured_ranks, _ = values.pop("ranks"), values.pop("precision")
+        measured_ranks = values.pop("ranks")
+        del values["precision"]
         suited = Hardware.model_validate(self.model_dump() | values | {"variants": []})
         if self.cores is None:
             return suited
+        return suited._with_cores_per_rank(
+            cores=_cores_per_rank(self.cores, ranks),
+            measured_cores=_cores_per_rank(self.cores, measured_ranks),
+        )
 
-        def cores_each(count: int) -> float:
-            return (self.cores or 1) // count or (self.cores or 1) / count
+    def _with_cores_per_rank(self, cores: float, measured_cores: float) -> "Hardware":
+        """Scale a CPU's rates, which were measured with `measured_cores` for each rank, to another share of it."""
+        speedup = cores / measured_cores
+        host_slowdown = min(1, measured_cores) / min(1, cores)  # host code uses one core at most
+        scaled: dict[str, Any] = {
+            "tflops": {precision: rate * speedup for precision, rate in self.tflops.items()},
+            "memory_gb_per_second": self.memory_gb_per_second * speedup,
+            "link_gb_per_second": self.link_gb_per_second / host_slowdown,
+        }
+        for key in _HOST_BOUND_KEYS:
+            if duration := getattr(self, key):
+                scaled[key] = duration * host_slowdown
+        return self.model_copy(update=scaled)
 
-        share = cores_each(ranks) / cores_each(measured_ranks)
-        waits = min(1, cores_each(measured_ranks)) / min(1, cores_each(ranks))  # host code uses one core at most
-        scaled: dict[str, Any] = {"tflops": {key: rate * share for key, rate in suited.tflops.items()}}
-        scaled["memory_gb_per_second"] = suited.memory_gb_per_second * share
-        scaled["link_gb_per_second"] = suited.link_gb_per_second / waits
-        for key in ("link_latency_us", "layer_host_ms", "sharding_host_ms", "collective_host_ms"):
-            scaled[key] = getattr(suited, key) and getattr(suited, key) * waits
-        return suited.model_copy(update=scaled)
-
-    def own_attention_speed(self, precision: Precision) -> float:
-        """Of plain causal attention, in a trainer that has cuDNN's kernel. That has only 16-bit forms."""
+    def causal_attention_speed(self, precision: Precision) -> float:
+        """Return the relative speed of plain causal attention in a trainer with cuDNN's kernel, which lacks fp32."""
         return 1.0 if precision == "fp32" else self.cudnn_attention_speed
 
     def peak_flops(self, precision: Precision) -> float:
+        """Return the peak FLOPs per second of dense matmuls, or refuse a precision that the device lacks."""
         if precision not in self.tflops:
-            has = " or ".join(self.tflops)
-            raise InputError(f"The profile {self.name} has no rate for {precision}. Set train.precision to {has}.")
+            known = " or ".join(self.tflops)
+            raise InputError(f"The profile {self.name} has no rate for {precision}. Set train.precision to {known}.")
         return self.tflops[precision] * 1e12
 
     def fp8_flops(self, recipe: str) -> float:
-        """The CPU rounds, and then multiplies as ever."""
+        """Return the peak FLOPs per second of FP8 matmuls, or refuse a recipe that the device lacks."""
         if recipe not in self.fp8_recipes:
             remedy = f"Choose {' or '.join(self.fp8_recipes)}" if self.fp8_recipes else "Remove it"
             raise InputError(f"train.fp8 = {recipe!r}: the {self.name} has no such matmul. {remedy}.")
-        return self.tflops.get("fp8", 0) * 1e12 or self.peak_flops("bf16") * (1 if self.device == "cpu" else 2)
+        if self.tflops.get("fp8"):
+            return self.tflops["fp8"] * 1e12
+        if self.device == "cpu":  # it rounds, and then multiplies as ever
+            return self.peak_flops("bf16")
+        return 2 * self.peak_flops("bf16")
+
+
+def _cores_per_rank(cores: int, ranks: int) -> float:
+    """Return a rank's whole cores, or its fraction of one where there are more ranks than cores."""
+    return cores // ranks if cores >= ranks else cores / ranks
 
 
 def built_in_names() -> list[str]:
-    return sorted(path.stem for path in _BUILT_IN.glob("*.yaml") if path.stem != "cpu")
+    """List the built-in profiles of accelerators."""
+    return sorted(path.stem for path in _BUILT_IN_FOLDER.glob("*.yaml") if path.stem != "cpu")
 
 
 @cache
 def built_in(name: str) -> Hardware:
-    return read_profile(_BUILT_IN / f"{name}.yaml")
+    """Return the built-in profile of exactly this name."""
+    return read_profile(_BUILT_IN_FOLDER / f"{name}.yaml")
 
 
 def recognise(device_name: str) -> Hardware | None:
-    """The built-in profile of the device that a driver calls by this name."""
-    profiles = map(built_in, built_in_names())
-    return next((one for one in profiles if one.reported_as and re.search(one.reported_as, device_name)), None)
+    """Return the built-in profile of the device that a driver calls by this name, if there is one."""
+    for name in built_in_names():
+        profile = built_in(name)
+        if profile.reported_as and re.search(profile.reported_as, device_name):
+            return profile
+    return None
 
 
 def load_hardware(name_or_path: str) -> Hardware:
+    """Return the profile that a user names: a built-in one, a file, or a card that has only one built-in size."""
     names = built_in_names()
-    if (name := name_or_path.lower().replace("_", "-")) in names:
+    name = name_or_path.lower().replace("_", "-")
+    if name in names:
         return built_in(name)
-    if (path := Path(name_or_path).expanduser()).is_file():
+    path = Path(name_or_path).expanduser()
+    if path.is_file():
         return read_profile(path)
-    if len(alike := [known for known in names if known.startswith(f"{name}-")]) == 1:
-        return built_in(alike[0])
-    meant = " or ".join(alike) or nearest(name, names)
+    sizes = [known for known in names if known.startswith(f"{name}-")]
+    if len(sizes) == 1:
+        return built_in(sizes[0])
+    meant = " or ".join(sizes) or nearest(name, names)
     raise InputError(
         f"{name_or_path!r} is neither a file nor a hardware profile. Did you mean {meant}?\n"
         f"The built-in profiles are {', '.join(names)}."
@@ -215,33 +252,56 @@ def load_hardware(name_or_path: str) -> Hardware:
 
 
 def read_profile(path: Path) -> Hardware:
-    """A file may say `based_on: NAME`, and give only what differs from that built-in profile."""
+    """Read a profile's file. It may say `based_on: NAME`, and give only what differs from that built-in profile."""
     values = {"format_version": FORMAT_VERSION, "name": path.stem} | read_file(path)
     check_format_version(values, FORMAT_VERSION, path)
-    if (base := values.pop("based_on", None)) is not None:
-        if base not in built_in_names():
-            raise InputError(f"{path}: based_on = {base!r} should be one of {', '.join(built_in_names())}.")
-        inherited = built_in(base).model_dump(exclude={"basis", "reported_as"})
-        if isinstance(values.get("tflops"), dict):
-            values["tflops"] = inherited["tflops"] | values["tflops"]
-        values = inherited | values
+    base_name = values.pop("based_on", None)
+    if base_name is not None:
+        values = _with_inherited_values(values, base_name, path)
     try:
         hardware = Hardware.model_validate(values)
-        for owner, factors in hardware.learned.items():
-            holder = hardware if owner == CLUSTER else Traits()
-            for key in [key for key in factors if type(getattr(holder, key, "")) not in (bool, int, float, type(None))]:
-                raise InputError(f"{path}: learned.{owner}.{key} is nothing that can be learned. Remove it.")
-        for variant in hardware.variants:
-            if not isinstance(variant.get("ranks"), int) or variant["ranks"] < 1 or "precision" not in variant:
-                raise InputError(f"{path}: each of its variants needs `ranks` and `precision`.")
-            hardware.suited_to(variant["precision"], variant["ranks"])
+        _check_learned(hardware, path)
+        _check_variants(hardware, path)
     except ValidationError as failure:
-        error = failure.errors()[0]
-        key = ".".join(map(str, error["loc"]))
-        problems = {
-            "missing": "is missing. Add it, or name a profile to start from with based_on",
-            "extra_forbidden": f"is not a key of a profile. Did you mean {nearest(key, Hardware.model_fields)}?",
-        }
-        problem = problems.get(error["type"], f"= {error['input']!r} {error['msg'].removeprefix('Input ')}")
-        raise InputError(f"{path}: {key} {problem}{'' if problem.endswith('?') else '.'}") from None
+        raise InputError(f"{path}: {_describe_failure(failure)}") from None
     return hardware
+
+
+def _with_inherited_values(values: dict[str, Any], base_name: Any, path: Path) -> dict[str, Any]:
+    """Fill in what a file leaves out from the built-in profile that it is based on, also inside `tflops`."""
+    if base_name not in built_in_names():
+        raise InputError(f"{path}: based_on = {base_name!r} should be one of {', '.join(built_in_names())}.")
+    inherited = built_in(base_name).model_dump(exclude={"basis", "reported_as"})
+    merged = inherited | values
+    if isinstance(values.get("tflops"), dict):
+        merged["tflops"] = inherited["tflops"] | values["tflops"]
+    return merged
+
+
+def _check_learned(hardware: Hardware, path: Path) -> None:
+    """Refuse a learned factor for anything but a number or a switch of the profile, or of a trainer's traits."""
+    for owner, factors in hardware.learned.items():
+        holder = hardware if owner == CLUSTER else Traits()
+        for key in factors:
+            if not hasattr(holder, key) or type(getattr(holder, key)) not in _LEARNABLE_TYPES:
+                raise InputError(f"{path}: learned.{owner}.{key} is nothing that can be learned. Remove it.")
+
+
+def _check_variants(hardware: Hardware, path: Path) -> None:
+    """Refuse a variant that does not say what it is for. Applying each one validates its values."""
+    for variant in hardware.variants:
+        has_ranks = isinstance(variant.get("ranks"), int) and variant["ranks"] >= 1
+        if not has_ranks or "precision" not in variant:
+            raise InputError(f"{path}: each of its variants needs `ranks` and `precision`.")
+        hardware.suited_to(variant["precision"], variant["ranks"])
+
+
+def _describe_failure(failure: ValidationError) -> str:
+    """Put the first fault of a profile into a sentence that begins with its key."""
+    error = failure.errors()[0]
+    key = ".".join(map(str, error["loc"]))
+    if error["type"] == "missing":
+        return f"{key} is missing. Add it, or name a profile to start from with based_on."
+    if error["type"] == "extra_forbidden":
+        return f"{key} is not a key of a profile. Did you mean {nearest(key, Hardware.model_fields)}?"
+    return f"{key} = {error['input']!r} {error['msg'].removeprefix('Input ')}."

@@ -1,4 +1,7 @@
-"""Tells the user which layout keys a search leaves alone, and what that costs."""
+"""Tells the user which layout keys a search leaves alone, and what that costs.
+
+A hold keeps some keys at their values, because another trainer's learning or its checkpoint depends on them.
+"""
 
 from shardsmith.architecture.holds import Values, listed, within
 from shardsmith.architecture.rules import TrainerRules
@@ -7,45 +10,46 @@ from shardsmith.config.settings import AnyConfig
 from shardsmith.planner.predictor import Predictor
 from shardsmith.planner.survey import survey
 
-_WORTH_CONVERTING = 1.02  # the planner cannot tell closer layouts apart
+_MIN_SPEEDUP = 1.02  # that is worth converting a checkpoint for; the planner cannot tell closer layouts apart
 
 
 def explain_holds(config: AnyConfig, trainer: TrainerRules, predictor: Predictor | None) -> list[str]:
-    """A few sentences for each hold, and for a checkpoint what the layouts that cannot load it would gain."""
+    """Return a few sentences for each hold, and for a checkpoint what the layouts that cannot load it would gain."""
     holds = trainer.holds(config)
     lines = [str(hold) for hold in holds]
     lines += trainer.freed_holds(config)
-    of_checkpoints = [hold for hold in holds if hold.is_for_checkpoint]
-    if not of_checkpoints:
+    checkpoint_holds = [hold for hold in holds if hold.is_for_checkpoint]
+    if not checkpoint_holds:
         return lines
     if predictor is None:
-        keys = listed(key for hold in of_checkpoints for key in hold.values)
+        keys = listed(key for hold in checkpoint_holds for key in hold.values)
         lines.append(
             f"What other values of {keys} would gain cannot be predicted without a `model` section. To measure it, "
             "tune a copy of the job that saves to an empty folder."
         )
         return lines
     space = trainer.space_values(config)
-    of_learning = [hold for hold in holds if not hold.is_for_checkpoint]
-    held = _fastest(predictor, within(space, holds))
-    free = _fastest(predictor, within(space, of_learning))
-    return lines + _gain(predictor, held, free)
+    learning_holds = [hold for hold in holds if not hold.is_for_checkpoint]
+    held = _fastest_that_fits(predictor, within(space, holds))
+    converted = _fastest_that_fits(predictor, within(space, learning_holds))
+    if converted is not None:
+        lines.append(_describe_gain(predictor, held, converted))
+    return lines
 
 
-def _fastest(predictor: Predictor, allowed: Values) -> Layout | None:
+def _fastest_that_fits(predictor: Predictor, allowed: Values) -> Layout | None:
     fitting = (layout for layout, prediction in survey(predictor, allowed).items() if prediction.fits)
     return next(fitting, None)
 
 
-def _gain(predictor: Predictor, held: Layout | None, free: Layout | None) -> list[str]:
-    if free is None:
-        return []
+def _describe_gain(predictor: Predictor, held: Layout | None, converted: Layout) -> str:
+    """Compare the best layout that loads the checkpoint as it is, if any fits, with the best after converting it."""
     if held is None:
-        return [f"With the checkpoint converted, {free} is predicted to fit."]
-    gain = predictor.predict(held).step_seconds / predictor.predict(free).step_seconds
-    if gain < _WORTH_CONVERTING:
-        return ["Converting the checkpoint is predicted to gain nothing: no other layout is clearly faster."]
-    return [
-        f"With the checkpoint converted, {free} is predicted to be {gain:.2f} times as fast as the best layout "
+        return f"With the checkpoint converted, {converted} is predicted to fit."
+    speedup = predictor.predict(held).step_seconds / predictor.predict(converted).step_seconds
+    if speedup < _MIN_SPEEDUP:
+        return "Converting the checkpoint is predicted to gain nothing: no other layout is clearly faster."
+    return (
+        f"With the checkpoint converted, {converted} is predicted to be {speedup:.2f} times as fast as the best layout "
         "that loads it."
-    ]
+    )

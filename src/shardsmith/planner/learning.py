@@ -1,7 +1,7 @@
 """Learns a trainer's traits and a cluster's rates from past runs, as factors on what the planner assumed.
 
-It finds the likeliest factors under a normal prior on their logarithms, by Gauss-Newton. Times and peaks have
-Student's t, and a run that is far slower than the others explain is taken as sick. Of a run
+It finds the likeliest factors under a normal prior on their logarithms, by Gauss-Newton. `likelihoods` has the model of
+the runs: times and peaks have Student's t, and a run that is far slower than the others explain is an outlier. Of a run
 that ran out of memory, or did not, only that is known.
 """
 
@@ -9,15 +9,22 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import partial
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
 from shardsmith.config.layout import Layout
-from shardsmith.planner.doubt import time_doubt
+from shardsmith.planner.doubt import time_uncertainty
 from shardsmith.planner.hardware import CLUSTER, Hardware
+from shardsmith.planner.likelihoods import (
+    TIME_NOISE,
+    Derivatives,
+    out_of_memory_derivatives,
+    student_derivatives,
+    time_densities,
+    time_derivatives,
+)
 from shardsmith.planner.predictor import Predictor
 from shardsmith.planner.setting import Setting
 from shardsmith.planner.step_time import StepTime
@@ -25,287 +32,382 @@ from shardsmith.planner.traits import Traits
 
 
 class Knob(NamedTuple):
-    key: str  # of Traits, or of Hardware
+    """A figure of the planner's that can be learned."""
+
+    key: str  # a field of `Traits`, or of `Hardware`
     deviation: float  # of the prior, in logarithms
-    meaning: str
-    of_cluster: bool = False
+    meaning: str  # for the user
+    of_cluster: bool = False  # whether it is `Hardware`'s
 
 
 TIME_KNOBS = (
-    Knob("matmul_speed", 0.15, "matmuls' speed"),
-    Knob("attention_speed", 0.3, "attention's speed"),
-    Knob("score_bytes", 0.3, "unfused attention's traffic"),
-    Knob("traffic", 0.5, "memory traffic"),
-    Knob("compiled_traffic", 0.4, "memory traffic when compiled"),
-    Knob("logit_traffic", 0.5, "the loss's traffic"),
-    Knob("accumulation_traffic", 0.4, "the cost of summing micro batches"),
-    Knob("reduced_bytes", 0.4, "bytes sent per gradient"),
-    Knob("rounding_bytes", 0.5, "the cost of rounding to FP8"),
-    Knob("layer_host_ms", 0.4, "the host's time per layer"),
-    Knob("collective_host_ms", 0.5, "the host's time per collective"),
-    Knob("grouped_speed", 0.2, "the experts' matmuls' speed"),
-    Knob("dispatch_speed", 0.5, "the all-to-all's speed"),
-    Knob("routing_host_ms", 0.5, "the host's time for routing"),
-    Knob("layer_host_ms", 0.4, "the host's measured time per layer", of_cluster=True),
-    Knob("link_efficiency", 0.3, "the links' rate", of_cluster=True),
-    Knob("network_efficiency", 0.6, "the network's rate", of_cluster=True),
-    Knob("link_latency_us", 0.4, "the links' latency", of_cluster=True),
-    Knob("network_latency_us", 0.5, "the network's latency", of_cluster=True),
+    Knob("matmul_speed", deviation=0.15, meaning="matmuls' speed"),
+    Knob("attention_speed", deviation=0.3, meaning="attention's speed"),
+    Knob("score_bytes", deviation=0.3, meaning="unfused attention's traffic"),
+    Knob("traffic", deviation=0.5, meaning="memory traffic"),
+    Knob("compiled_traffic", deviation=0.4, meaning="memory traffic when compiled"),
+    Knob("logit_traffic", deviation=0.5, meaning="the loss's traffic"),
+    Knob("accumulation_traffic", deviation=0.4, meaning="the cost of summing micro batches"),
+    Knob("reduced_bytes", deviation=0.4, meaning="bytes sent per gradient"),
+    Knob("rounding_bytes", deviation=0.5, meaning="the cost of rounding to FP8"),
+    Knob("layer_host_ms", deviation=0.4, meaning="the host's time per layer"),
+    Knob("collective_host_ms", deviation=0.5, meaning="the host's time per collective"),
+    Knob("grouped_speed", deviation=0.2, meaning="the experts' matmuls' speed"),
+    Knob("dispatch_speed", deviation=0.5, meaning="the all-to-all's speed"),
+    Knob("routing_host_ms", deviation=0.5, meaning="the host's time for routing"),
+    Knob("layer_host_ms", deviation=0.4, meaning="the host's measured time per layer", of_cluster=True),
+    Knob("link_efficiency", deviation=0.3, meaning="the links' rate", of_cluster=True),
+    Knob("network_efficiency", deviation=0.6, meaning="the network's rate", of_cluster=True),
+    Knob("link_latency_us", deviation=0.4, meaning="the links' latency", of_cluster=True),
+    Knob("network_latency_us", deviation=0.5, meaning="the network's latency", of_cluster=True),
 )
 MEMORY_KNOBS = (
-    Knob("gradient_bytes", 0.4, "bytes per gradient"),
-    Knob("state_size", 0.2, "the optimizer's bytes"),
-    Knob("activation_size", 0.3, "bytes per activation"),
-    Knob("logit_bytes", 0.6, "bytes per logit"),
-    Knob("fragmentation", 0.6, "fragmentation", of_cluster=True),
+    Knob("gradient_bytes", deviation=0.4, meaning="bytes per gradient"),
+    Knob("state_size", deviation=0.2, meaning="the optimizer's bytes"),
+    Knob("activation_size", deviation=0.3, meaning="bytes per activation"),
+    Knob("logit_bytes", deviation=0.6, meaning="bytes per logit"),
+    Knob("fragmentation", deviation=0.6, meaning="fragmentation", of_cluster=True),
 )
-HABITS = (
-    Knob("balances_stages", 0, "stages are balanced by cost"),
-    Knob("overlaps_data", 0, "gradients travel during the backward pass"),
+# Traits that are true or false. They are tried both ways, and have no prior.
+SWITCHES = (
+    Knob("balances_stages", deviation=0, meaning="stages are balanced by cost"),
+    Knob("overlaps_data", deviation=0, meaning="gradients travel during the backward pass"),
 )
-_HABIT_EVIDENCE = 1.0  # in log likelihood, to think that a trainer has the other habit
-_SICK_CHANCE, _SICK_SPAN = 0.2, 2.0  # that a fault slowed a run; by up to this much, in logarithms
-_TIME_NOISE, _FREEDOM = 0.05, 3  # in logarithms; of Student's t
+_SWITCH_EVIDENCE = 1.0  # in log likelihood, to think that a trainer has a switch the other way
+
+# The scale of a peak's error in logarithms, by the counter that measured it.
 _PEAK_NOISE = {"allocated": 0.04, "reserved": 0.08, "device": 0.12}
 _CACHE_NOISE = 0.3  # an allocator with room to spare reserves more than it needs
-_EDGE_NOISE, _FREAK_CHANCE = 0.04, 0.03  # of where a run fails; that it fails or finishes whatever its size
-_ROUNDS, _INNER_ROUNDS, _NUDGE, _LONGEST_STEP = 5, 12, 0.03, 0.5
-_FOLDS, _PRIOR_RUNS = 8, 6
-_LEAST_DOUBT, _ONE_MODELS_DOUBT = 0.1, 0.08  # more, since runs of one model say little of how another will do
+_CLOSE_FIT = 3 * TIME_NOISE  # a median error below this shows that a fit explains most runs
+_OUTLIER_ODDS = 4  # a run is reported as an outlier if that is so many times as likely as not
+
+# Gauss-Newton. Its steps are in logarithms of the factors.
+_MAX_LINEARISATIONS = 5
+_STEPS_PER_LINEARISATION = 12
+_NUDGE = 0.03  # for finite differences; a fit that moves less than this has converged
+_MAX_STEP = 0.5  # from where the planner was linearised
+_MIN_SLOPE = 1e-6  # a knob that moves no prediction by more is not learned
+
+# The learned uncertainty of the step time.
+_FOLDS = 8  # of the cross-validation
+_COVERAGE = 0.8  # the share of runs that a prediction's range holds
+_PRIOR_RUNS = 6  # the assumed uncertainty weighs as much as this many runs
+_MIN_UNCERTAINTY = 0.1
+_ONE_MODEL_UNCERTAINTY = 0.08  # more, since runs of one model say little of how another will do
 
 
 class Past(NamedTuple):
+    """A past run: what the planner needs to predict it, and what was measured."""
+
     trainer: str
     setting: Setting
     layout: Layout
-    seconds: float | None = None  # a step
+    seconds: float | None = None  # of a step
     peak_gib: float | None = None
     counter: str = "allocated"  # that gave the peak: a key of _PEAK_NOISE
-    ran_out: bool = False
-    kin: str | None = None  # whose traits it starts from, if that may be another trainer
+    ran_out: bool = False  # of memory
+    kin: str | None = None  # the trainer whose traits it starts from, if that may be another
     is_here: bool = False  # it ran on this machine or cluster, and named no profile
 
     def owner(self, knob: Knob) -> str:
+        """Name the profile or the trainer to which a knob belongs in this run."""
         return self.setting.profile.name if knob.of_cluster else self.trainer
 
 
-Factors = dict[tuple[str, Knob], float]  # by owner: a trainer's name, or a profile's
-Pull = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # predictions -> the loss's slopes and curvatures
+Factors = dict[tuple[str, Knob], float]  # by a knob's owner, which is a trainer's name or a profile's, and the knob
+# A model predicts some positive figures of any past run in one setting.
+_Model = Callable[[Past], tuple[float, ...]]
 
 
 @dataclass(frozen=True)
 class Lessons:
-    factors: Factors
-    doubts: dict[str, float]  # by trainer: the factor on its range
-    error_before: float | None = None  # the median in time, over the runs that were learned from
-    error_left_out: float | None = None  # the same, of each by a fit that left it out
-    timed_cards: frozenset[str] = frozenset()
-    sick: int = 0  # runs that taught next to nothing
+    """What was learned from past runs, and how well it explains them."""
 
-    def _of(self, owner: str, of_cluster: bool) -> dict[str, float]:
-        found = self.factors.items()
-        return {knob.key: factor for (its, knob), factor in found if (its, knob.of_cluster) == (owner, of_cluster)}
+    factors: Factors
+    uncertainty_factors: dict[str, float]  # by trainer: the factor on the uncertainty of its step time
+    error_before: float | None = None  # the median relative error in time, over the runs that were learned from
+    error_left_out: float | None = None  # that median, where each run is predicted by a fit that left it out
+    timed_cards: frozenset[str] = frozenset()  # the profiles of which a step time was known
+    sick: int = 0  # the number of outliers, which taught next to nothing
+
+    def _factors_of(self, owner: str, of_cluster: bool) -> dict[str, float]:
+        return {
+            knob.key: factor
+            for (knob_owner, knob), factor in self.factors.items()
+            if knob_owner == owner and knob.of_cluster == of_cluster
+        }
 
     def of_trainer(self, trainer: str) -> dict[str, float]:
-        return self._of(trainer, False) | ({"time_doubt": self.doubts[trainer]} if trainer in self.doubts else {})
+        """Return the factors on a trainer's traits, as a profile stores them under `learned`."""
+        factors = self._factors_of(trainer, of_cluster=False)
+        if trainer in self.uncertainty_factors:
+            factors["time_doubt"] = self.uncertainty_factors[trainer]
+        return factors
 
     def traits(self, trainer: str, usual: Traits) -> Traits:
+        """Apply what was learned of a trainer to its usual traits."""
         return usual.scaled(self.of_trainer(trainer))
 
     def profile(self, usual: Hardware) -> Hardware:
-        earlier, basis = usual.learned.get(CLUSTER, {}), "learned" if usual.name in self.timed_cards else usual.basis
-        factors = earlier | {key: factor * earlier.get(key, 1) for key, factor in self._of(usual.name, True).items()}
+        """Return a profile with the factors that were learned for it, on top of those that it had."""
+        factors = dict(usual.learned.get(CLUSTER, {}))
+        for key, factor in self._factors_of(usual.name, of_cluster=True).items():
+            factors[key] = factor * factors.get(key, 1)
+        basis = "learned" if usual.name in self.timed_cards else usual.basis
         return usual.model_copy(update={"learned": usual.learned | {CLUSTER: factors}, "basis": basis})
 
-    def setting(self, past: Past) -> Setting:
-        usual = past.setting
-        return replace(usual, profile=self.profile(usual.profile), traits=self.traits(past.trainer, usual.traits))
+    def setting(self, run: Past) -> Setting:
+        """Return a past run's setting with the learned profile and traits."""
+        usual = run.setting
+        return replace(usual, profile=self.profile(usual.profile), traits=self.traits(run.trainer, usual.traits))
 
 
-def _students(errors: np.ndarray, noise: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
-    curvature = (_FREEDOM + 1) / (_FREEDOM * noise**2 + errors**2)
-    return curvature * errors, curvature
+def learn(runs: Sequence[Past]) -> Lessons:
+    """Learn from past runs: first the switches, then sizes, and last speeds, since sizes change the bytes that move."""
+    timed = [run for run in runs if run.seconds]
+    if not timed:
+        return Lessons(factors=_learn_memory(runs), uncertainty_factors={})
+    log_seconds = np.log([[run.seconds or 0] for run in timed])  # (runs, 1)
+    factors = _learn_switches(timed, log_seconds)
+    factors |= _learn_memory(_with_traits(runs, factors))
+    fit = _fit_time(_with_traits(timed, factors), log_seconds)
+    factors |= fit.factors
 
-
-def _healthy_and_sick(errors: np.ndarray, noise: float) -> tuple[np.ndarray, np.ndarray]:
-    """The density of these errors in time, for each kind of run. No fault makes a run faster."""
-    healthy = 0.37 / noise * (1 + (errors / noise) ** 2 / _FREEDOM) ** (-(_FREEDOM + 1) / 2)
-    return (1 - _SICK_CHANCE) * healthy, _SICK_CHANCE / _SICK_SPAN * (errors < 0)
-
-
-def _time_pull(errors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """While most runs are far off, the noise is taken as large, or all would pass for sick."""
-    noise = max(_TIME_NOISE, 2 * float(np.quantile(abs(errors), 0.25)))
-    (healthy, sick), (slope, curvature) = _healthy_and_sick(errors, noise), _students(errors, noise)
-    return slope * healthy / (healthy + sick), curvature * healthy / (healthy + sick)
-
-
-def _one_sided(overflow: np.ndarray, ran_out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A logistic chance of running out, but for freaks."""
-    chance = 0.5 + 0.5 * np.tanh(0.85 * overflow / _EDGE_NOISE)
-    likelihood = np.where(ran_out, chance, 1 - chance) + 1e-12
-    # Far from the edge a freak's chance falls too, so that a wrong prior is still pulled towards it.
-    is_true = likelihood / (likelihood + _FREAK_CHANCE)
-    far_slope, far_curvature = _students(overflow, _EDGE_NOISE)
-    is_far = (1 - is_true) * ((overflow > 0) != ran_out) / 2
-    steepness = 1.7 / _EDGE_NOISE
-    slope = is_true * steepness * (chance - ran_out) + is_far * far_slope
-    return slope, is_true * steepness**2 * np.maximum(
-        chance * (1 - chance), abs(chance - ran_out) / 2
-    ) + is_far * far_curvature
-
-
-class _Fit:
-    """Of the knobs that move `observe`, which gives some logarithms for each past run."""
-
-    def __init__(
-        self,
-        pasts: Sequence[Past],
-        knobs: Sequence[Knob],
-        observer: Callable[[Setting], Callable[[Past], tuple[float, ...]]],
-        pull: Pull,
-        start: np.ndarray | None = None,
-    ) -> None:
-        self._pasts, self._observer, self._pull = pasts, observer, pull
-        self._alike: dict[tuple[object, ...], list[int]] = defaultdict(list)
-        for number, past in enumerate(pasts):
-            values = (getattr(past.setting, one.name) for one in fields(Setting) if one.name != "profile")
-            self._alike[past.trainer, id(past.setting.profile), *values].append(number)
-        self._keys = list(dict.fromkeys((past.owner(knob), knob) for past in pasts for knob in knobs))
-        self._precision = np.array([knob.deviation**-2 for _, knob in self._keys])
-        self.logs = np.zeros(len(self._keys)) if start is None else start
-        for _ in range(_ROUNDS):
-            self._at, self._here = self.logs, self.observed(self.logs)
-            nudged = [self.observed(self.logs + _NUDGE * unit) for unit in np.eye(len(self.logs))]
-            self._slopes = (np.stack(nudged, -1) - self._here[..., None]) / _NUDGE  # (runs, figures, knobs)
-            self.logs = self.solved(np.ones(len(pasts)))
-            if abs(self.logs - self._at).max() < _NUDGE:
-                break
-
-    @property
-    def surprise(self) -> float:
-        """Of these factors, under the prior."""
-        return float(self._precision @ self.logs**2 / 2)
-
-    @property
-    def factors(self) -> Factors:
-        """Of the knobs that these runs depend on."""
-        matters = abs(self._slopes).max((0, 1)) > 1e-6
-        return {key: math.exp(log) for key, log, does in zip(self._keys, self.logs, matters, strict=True) if does}
-
-    def observed(self, logs: np.ndarray) -> np.ndarray:
-        lessons = Lessons(dict(zip(self._keys, np.exp(logs).tolist(), strict=True)), {})
-        found: dict[int, tuple[float, ...]] = {}
-        for numbers in self._alike.values():
-            observe = self._observer(lessons.setting(self._pasts[numbers[0]]))
-            found |= {number: observe(self._pasts[number]) for number in numbers}
-        return np.log([found[number] for number in range(len(self._pasts))])
-
-    def solved(self, weights: np.ndarray) -> np.ndarray:
-        """On the model as last linearised, with a weight for each run."""
-        logs, slopes = self._at, self._slopes.reshape(-1, len(self._at))
-        for _ in range(_INNER_ROUNDS):
-            pulls = self._pull(self._here + self._slopes @ (logs - self._at))
-            slope, curvature = ((weights[:, None] * one).ravel() for one in pulls)
-            hessian = slopes.T @ (curvature[:, None] * slopes) + np.diag(self._precision)
-            logs = logs - np.linalg.solve(hessian, slopes.T @ slope + self._precision * logs)
-            logs = logs.clip(self._at - _LONGEST_STEP, self._at + _LONGEST_STEP)
-        return logs
-
-
-def _time_observer(setting: Setting) -> Callable[[Past], tuple[float, ...]]:
-    time = StepTime(setting)
-    return lambda past: (time.seconds(past.layout),)
-
-
-def _memory_observer(setting: Setting) -> Callable[[Past], tuple[float, ...]]:
-    predictor, hardware = Predictor(setting), setting.hardware
-
-    def observe(past: Past) -> tuple[float, float]:
-        peak = predictor.peak_gib(past.layout)
-        counted = peak * (1 + hardware.fragmentation * (past.counter != "allocated"))
-        return peak / predictor.room_gib, counted + hardware.runtime_gib * (past.counter == "device")
-
-    return observe
-
-
-def _learn_memory(pasts: Sequence[Past]) -> Factors:
-    ran_out, has_peak = np.array([(one.ran_out, bool(one.peak_gib) and not one.ran_out) for one in pasts]).T
-    peaks, noise = np.log([one.peak_gib or 1 for one in pasts]), np.array([_PEAK_NOISE[one.counter] for one in pasts])
-    is_cached = np.array([one.counter != "allocated" for one in pasts])
-
-    def pull(logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        errors = logs[:, 1] - peaks
-        wider = np.where(is_cached & (errors < 0), _CACHE_NOISE, noise)
-        pairs = zip(_one_sided(logs[:, 0], ran_out), _students(errors, wider), strict=True)
-        slope, curvature = (np.stack([edge, has_peak * peak], 1) for edge, peak in pairs)
-        return slope, curvature
-
-    return _Fit(pasts, MEMORY_KNOBS, _memory_observer, pull).factors
-
-
-def _with(pasts: Sequence[Past], factors: Factors) -> list[Past]:
-    lessons = Lessons(factors, {})
-    return [
-        one._replace(setting=replace(one.setting, traits=lessons.traits(one.trainer, one.setting.traits)))
-        for one in pasts
-    ]
-
-
-def _loss(fit: _Fit, measured: np.ndarray) -> float:
-    return fit.surprise - float(
-        np.log(np.add(*_healthy_and_sick(fit.observed(fit.logs) - measured, _TIME_NOISE))).sum()
+    errors_before = np.log([StepTime(run.setting).seconds(run.layout) for run in timed]) - log_seconds[:, 0]
+    errors_left_out = _cross_validate(fit, log_seconds)
+    sound, outlier = time_densities(fit.log_predictions(fit.log_factors) - log_seconds)
+    timed_cards = frozenset(run.setting.profile.name for run in timed)
+    lessons = Lessons(factors=factors, uncertainty_factors={}, timed_cards=timed_cards)
+    return replace(
+        lessons,
+        uncertainty_factors=_uncertainty_factors(lessons, timed, errors_left_out),
+        error_before=_median_relative_error(errors_before),
+        error_left_out=_median_relative_error(errors_left_out),
+        sick=int((outlier > _OUTLIER_ODDS * sound).sum()),
     )
 
 
-def _fit_time(timed: Sequence[Past], measured: np.ndarray) -> _Fit:
-    """Where most runs pass for sick, the trainer may only be slow. So that is tried too."""
-    fit = partial(_Fit, timed, TIME_KNOBS, _time_observer)
-    wary = fit(lambda logs: _time_pull(logs - measured))
-    if np.median(abs(wary.observed(wary.logs) - measured)) < 3 * _TIME_NOISE:
-        return wary
-    trusting = fit(lambda logs: _students(logs - measured, _TIME_NOISE))
-    return min(wary, fit(lambda logs: _time_pull(logs - measured), trusting.logs), key=lambda one: _loss(one, measured))
+def _with_traits(runs: Sequence[Past], factors: Factors) -> list[Past]:
+    """Return the runs with these factors applied to their trainers' traits."""
+    lessons = Lessons(factors=factors, uncertainty_factors={})
+    changed = []
+    for run in runs:
+        traits = lessons.traits(run.trainer, run.setting.traits)
+        changed.append(run._replace(setting=replace(run.setting, traits=traits)))
+    return changed
 
 
-def _learn_habits(timed: Sequence[Past], measured: np.ndarray) -> Factors:
-    """Those of a trainer that is not known are tried both ways, one after the other."""
-
-    def loss(habits: Factors) -> float:
-        return _loss(_fit_time(_with(timed, habits), measured), measured) + _HABIT_EVIDENCE * len(habits)
-
-    usual = {past.trainer: past.setting.traits for past in timed}
-    strangers = {trainer: traits for trainer, traits in usual.items() if not (traits.checked_by or traits.is_ours)}
-    habits: Factors = {}
-    least = loss(habits) if strangers else 0
-    for trainer, knob in product(strangers, HABITS):
-        other = habits | {(trainer, knob): not getattr(strangers[trainer], knob.key)}
-        if (found := loss(other)) < least:
-            least, habits = found, other
-    return habits
+def _median_relative_error(log_errors: np.ndarray) -> float:
+    return float(np.median(abs(np.expm1(log_errors))))
 
 
-def learn(pasts: Sequence[Past]) -> Lessons:
-    """Sizes go before speeds, since they change the bytes that move."""
-    if not (timed := [past for past in pasts if past.seconds]):
-        return Lessons(_learn_memory(pasts), {})
-    measured = np.log([[past.seconds or 0] for past in timed])
-    factors = _learn_habits(timed, measured)
-    factors |= _learn_memory(_with(pasts, factors))
-    fit = _fit_time(_with(timed, factors), measured)
-    before = np.log([StepTime(past.setting).seconds(past.layout) for past in timed]) - measured[:, 0]
-    left_out = np.zeros(len(timed))
-    folds = np.arange(len(timed)) % _FOLDS
+class _Fit:
+    """The likeliest factors on some knobs, by Gauss-Newton: the planner is linearised, solved, and linearised again."""
+
+    def __init__(
+        self,
+        runs: Sequence[Past],
+        knobs: Sequence[Knob],
+        make_model: Callable[[Setting], _Model],
+        differentiate_loss: Callable[[np.ndarray], Derivatives],
+        start: np.ndarray | None = None,
+    ) -> None:
+        """Fit the factors, from 1 or from the logarithms in `start`.
+
+        `differentiate_loss` takes the logarithms of the model's predictions, of shape (runs, figures).
+        """
+        self._runs = runs
+        self._make_model = make_model
+        self._differentiate_loss = differentiate_loss
+        self._groups = _group_by_setting(runs)
+        self._keys = list(dict.fromkeys((run.owner(knob), knob) for run in runs for knob in knobs))
+        self._prior_precision = np.array([knob.deviation**-2 for _, knob in self._keys])
+        self.log_factors = np.zeros(len(self._keys)) if start is None else start
+        for _ in range(_MAX_LINEARISATIONS):
+            self._linearise()
+            self.log_factors = self.solve(np.ones(len(runs)))
+            if abs(self.log_factors - self._origin).max() < _NUDGE:
+                break
+
+    def _linearise(self) -> None:
+        """Take the predictions and their slopes at the present factors, by finite differences."""
+        self._origin = self.log_factors
+        self._at_origin = self.log_predictions(self._origin)
+        nudged = [self.log_predictions(self._origin + _NUDGE * unit) for unit in np.eye(len(self._origin))]
+        self._slopes = (np.stack(nudged, -1) - self._at_origin[..., None]) / _NUDGE  # (runs, figures, knobs)
+
+    @property
+    def prior_loss(self) -> float:
+        """The negative log likelihood of the factors under the prior, but for a constant."""
+        return float(self._prior_precision @ self.log_factors**2 / 2)
+
+    @property
+    def factors(self) -> Factors:
+        """The factors on those knobs that the runs' predictions depend on."""
+        largest_slopes = abs(self._slopes).max((0, 1))
+        factors = {}
+        for key, log_factor, slope in zip(self._keys, self.log_factors, largest_slopes, strict=True):
+            if slope > _MIN_SLOPE:
+                factors[key] = math.exp(log_factor)
+        return factors
+
+    def log_predictions(self, log_factors: np.ndarray) -> np.ndarray:
+        """Predict every run under these factors. The result is in logarithms, of shape (runs, figures)."""
+        factors = dict(zip(self._keys, np.exp(log_factors).tolist(), strict=True))
+        lessons = Lessons(factors=factors, uncertainty_factors={})
+        predictions = {}
+        for indices in self._groups:
+            model = self._make_model(lessons.setting(self._runs[indices[0]]))
+            for index in indices:
+                predictions[index] = model(self._runs[index])
+        return np.log([predictions[index] for index in range(len(self._runs))])
+
+    def solve(self, weights: np.ndarray) -> np.ndarray:
+        """Return the best log factors for the planner as it was last linearised, with a weight for each run."""
+        origin = self._origin
+        jacobian = self._slopes.reshape(-1, len(origin))  # (runs x figures, knobs)
+        log_factors = origin
+        for _ in range(_STEPS_PER_LINEARISATION):
+            derivatives = self._differentiate_loss(self._at_origin + self._slopes @ (log_factors - origin))
+            slope = (weights[:, None] * derivatives.slope).ravel()
+            curvature = (weights[:, None] * derivatives.curvature).ravel()
+            gradient = jacobian.T @ slope + self._prior_precision * log_factors
+            hessian = jacobian.T @ (curvature[:, None] * jacobian) + np.diag(self._prior_precision)
+            log_factors = log_factors - np.linalg.solve(hessian, gradient)
+            log_factors = log_factors.clip(origin - _MAX_STEP, origin + _MAX_STEP)
+        return log_factors
+
+
+def _group_by_setting(runs: Sequence[Past]) -> list[list[int]]:
+    """Group the indices of runs that differ only in their layouts, and so can share a model with its caches."""
+    hashable_fields = [field.name for field in fields(Setting) if field.name != "profile"]
+    groups: dict[tuple[object, ...], list[int]] = defaultdict(list)
+    for index, run in enumerate(runs):
+        values = [getattr(run.setting, name) for name in hashable_fields]
+        groups[run.trainer, id(run.setting.profile), *values].append(index)
+    return list(groups.values())
+
+
+# Memory.
+
+
+def _memory_model(setting: Setting) -> _Model:
+    """Make the model of a run's fullness, and of the GiB that its counter would show."""
+    predictor = Predictor(setting)
+    hardware = setting.hardware
+
+    def predict(run: Past) -> tuple[float, float]:
+        peak_gib = predictor.peak_gib(run.layout)
+        counted_gib = peak_gib
+        if run.counter != "allocated":
+            counted_gib *= 1 + hardware.fragmentation
+        if run.counter == "device":
+            counted_gib += hardware.runtime_gib
+        return peak_gib / predictor.room_gib, counted_gib
+
+    return predict
+
+
+def _learn_memory(runs: Sequence[Past]) -> Factors:
+    """Fit the sizes to which runs ran out of memory, and to the peaks of the others."""
+    ran_out = np.array([run.ran_out for run in runs])
+    has_peak = np.array([bool(run.peak_gib) and not run.ran_out for run in runs])
+    log_peaks = np.log([run.peak_gib or 1 for run in runs])
+    counter_noise = np.array([_PEAK_NOISE[run.counter] for run in runs])
+    counts_cache = np.array([run.counter != "allocated" for run in runs])
+
+    def differentiate_loss(log_predictions: np.ndarray) -> Derivatives:
+        of_outcome = out_of_memory_derivatives(log_predictions[:, 0], ran_out)
+        errors = log_predictions[:, 1] - log_peaks
+        noise = np.where(counts_cache & (errors < 0), _CACHE_NOISE, counter_noise)
+        of_peak = student_derivatives(errors, noise)
+        return Derivatives(
+            slope=np.stack([of_outcome.slope, np.where(has_peak, of_peak.slope, 0.0)], 1),
+            curvature=np.stack([of_outcome.curvature, np.where(has_peak, of_peak.curvature, 0.0)], 1),
+        )
+
+    return _Fit(runs, MEMORY_KNOBS, _memory_model, differentiate_loss).factors
+
+
+# Time.
+
+
+def _time_model(setting: Setting) -> _Model:
+    """Make the model of a run's step time."""
+    step_time = StepTime(setting)
+    return lambda run: (step_time.seconds(run.layout),)
+
+
+def _time_loss(fit: _Fit, log_seconds: np.ndarray) -> float:
+    """Return the negative log likelihood of a fit's factors and of the measured times together."""
+    sound, outlier = time_densities(fit.log_predictions(fit.log_factors) - log_seconds)
+    return fit.prior_loss - float(np.log(sound + outlier).sum())
+
+
+def _fit_time(timed: Sequence[Past], log_seconds: np.ndarray) -> _Fit:
+    """Fit the speeds to the measured step times."""
+
+    def with_outliers(log_predictions: np.ndarray) -> Derivatives:
+        return time_derivatives(log_predictions - log_seconds)
+
+    def without_outliers(log_predictions: np.ndarray) -> Derivatives:
+        return student_derivatives(log_predictions - log_seconds, TIME_NOISE)
+
+    from_prior = _Fit(timed, TIME_KNOBS, _time_model, with_outliers)
+    errors = from_prior.log_predictions(from_prior.log_factors) - log_seconds
+    if np.median(abs(errors)) < _CLOSE_FIT:
+        return from_prior
+    # Most runs pass for outliers, but the trainer may only be slow. So a second fit starts by trusting them all.
+    trusting = _Fit(timed, TIME_KNOBS, _time_model, without_outliers)
+    from_trusting = _Fit(timed, TIME_KNOBS, _time_model, with_outliers, start=trusting.log_factors)
+    return min(from_prior, from_trusting, key=lambda fit: _time_loss(fit, log_seconds))
+
+
+def _learn_switches(timed: Sequence[Past], log_seconds: np.ndarray) -> Factors:
+    """Flip each switch of each unknown trainer in turn, and return the flips that explain the times better."""
+    traits_by_trainer = {run.trainer: run.setting.traits for run in timed}
+    unknown_trainers = [
+        trainer for trainer, traits in traits_by_trainer.items() if not (traits.checked_by or traits.is_known_from_code)
+    ]
+    if not unknown_trainers:
+        return {}
+
+    def loss_with(flips: Factors) -> float:
+        fit = _fit_time(_with_traits(timed, flips), log_seconds)
+        return _time_loss(fit, log_seconds) + _SWITCH_EVIDENCE * len(flips)
+
+    best_flips: Factors = {}
+    least_loss = loss_with(best_flips)
+    for trainer, switch in product(unknown_trainers, SWITCHES):
+        usual = getattr(traits_by_trainer[trainer], switch.key)
+        flips = best_flips | {(trainer, switch): not usual}
+        loss = loss_with(flips)
+        if loss < least_loss:
+            least_loss = loss
+            best_flips = flips
+    return best_flips
+
+
+def _cross_validate(fit: _Fit, log_seconds: np.ndarray) -> np.ndarray:
+    """Return each run's error in log time, under factors that were solved for without its fold."""
+    errors = np.zeros(len(log_seconds))
+    folds = np.arange(len(log_seconds)) % _FOLDS
     for fold in set(folds):
-        left_out[folds == fold] = (fit.observed(fit.solved(folds != fold)) - measured)[folds == fold, 0]
-    factors |= fit.factors
-    lessons, doubts = Lessons(factors, {}, timed_cards=frozenset(past.setting.profile.name for past in timed)), {}
-    for trainer in {past.trainer for past in timed}:
-        own = [number for number, past in enumerate(timed) if past.trainer == trainer]
-        assumed = np.mean([time_doubt(lessons.setting(timed[number])) for number in own])
-        models = len({timed[number].setting.shape.hidden for number in own})
-        seen = max(_LEAST_DOUBT + _ONE_MODELS_DOUBT / models, float(np.quantile(abs(left_out[own]), 0.8)))
-        doubts[trainer] = float((len(own) * seen / assumed + _PRIOR_RUNS) / (len(own) + _PRIOR_RUNS))
-    was, now = (float(np.median(abs(np.expm1(one)))) for one in (before, left_out))
-    healthy, sick = _healthy_and_sick(fit.observed(fit.logs) - measured, _TIME_NOISE)
-    return replace(lessons, doubts=doubts, error_before=was, error_left_out=now, sick=int((sick > 4 * healthy).sum()))
+        is_left_out = folds == fold
+        log_factors = fit.solve(weights=~is_left_out)
+        errors[is_left_out] = (fit.log_predictions(log_factors) - log_seconds)[is_left_out, 0]
+    return errors
+
+
+def _uncertainty_factors(lessons: Lessons, timed: Sequence[Past], errors_left_out: np.ndarray) -> dict[str, float]:
+    """Return for each trainer how its errors compare with its assumed uncertainty. Few runs leave that near 1."""
+    factors = {}
+    for trainer in dict.fromkeys(run.trainer for run in timed):
+        indices = [index for index, run in enumerate(timed) if run.trainer == trainer]
+        runs = [timed[index] for index in indices]
+        assumed = np.mean([time_uncertainty(lessons.setting(run)) for run in runs])
+        num_models = len({run.setting.shape.hidden for run in runs})
+        least_credible = _MIN_UNCERTAINTY + _ONE_MODEL_UNCERTAINTY / num_models
+        observed = max(least_credible, float(np.quantile(abs(errors_left_out[indices]), _COVERAGE)))
+        factors[trainer] = float((len(runs) * observed / assumed + _PRIOR_RUNS) / (len(runs) + _PRIOR_RUNS))
+    return factors

@@ -6,7 +6,7 @@ import shutil
 import socket
 import subprocess
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from shardsmith.config.cluster import ClusterSettings
@@ -15,73 +15,110 @@ from shardsmith.errors import InputError
 from shardsmith.files import cache_folder
 from shardsmith.planner.hardware import Hardware, built_in, load_hardware, read_profile, recognise
 
+_DEVICE_KINDS = ("cuda", "xpu", "hpu", "cpu")  # in the order in which their calibrated profiles are looked for
+_STAND_IN_PROFILE = "a100-80gb"  # for an accelerator that no built-in profile describes
+_MIB_PER_GIB = 1024
+
 
 class Device(NamedTuple):
-    kind: str
+    """The devices that one machine has."""
+
+    kind: str  # as in `cluster.device`
     name: str
     memory_gib: float  # of one accelerator, or of the machine
     number: int  # of accelerators, or of cores
 
 
 def this_cpu() -> Device:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return Device("cpu", "CPU", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30, cores)
+    """Describe this machine's CPU, with the cores that this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
+    else:
+        cores = os.cpu_count() or 1
+    memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return Device(kind="cpu", name="CPU", memory_gib=memory_bytes / 2**30, number=cores)
 
 
 def nvidia_gpus() -> Device | None:
+    """Describe this machine's NVIDIA GPUs, if `nvidia-smi` reports any. The first speaks for all."""
     if not shutil.which("nvidia-smi"):
         return None
     query = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
     lines = subprocess.run(query, capture_output=True, text=True, check=False).stdout.splitlines()
-    name, _, mebibytes = lines[0].rpartition(", ") if lines else ("", "", "")
-    return Device("cuda", name, int(mebibytes) / 1024, len(lines)) if mebibytes.isdecimal() else None
+    if not lines:
+        return None
+    name, _, memory_mib = lines[0].rpartition(", ")
+    if not memory_mib.isdecimal():
+        return None
+    return Device(kind="cuda", name=name, memory_gib=int(memory_mib) / _MIB_PER_GIB, number=len(lines))
 
 
 def kept_profile(cluster: ClusterSettings, kind: str) -> Path:
-    """Machines that share a home folder each have their own, and a cluster's is never its login node's."""
+    """Return the path at which `calibrate` saves the profile of this machine or cluster, for one kind of device.
+
+    Machines that share a home folder each have their own, and a cluster's is never its login node's.
+    """
     if cluster.launcher == "slurm":
-        place = f"slurm-{quote(cluster.slurm.partition or 'default', safe='')}"
+        partition = quote(cluster.slurm.partition or "default", safe="")
+        place = f"slurm-{partition}"
     elif cluster.launcher == "ssh":
-        place = f"ssh-{hashlib.sha256(bytes(Path(cluster.hostfile or '').resolve())).hexdigest()[:12]}"
+        hostfile = Path(cluster.hostfile or "").resolve()
+        place = f"ssh-{hashlib.sha256(bytes(hostfile)).hexdigest()[:12]}"
     else:
-        place = f"{socket.gethostname()}-{'cluster' if cluster.is_remote else 'machine'}"
+        scope = "cluster" if cluster.is_remote else "machine"
+        place = f"{socket.gethostname()}-{scope}"
     return cache_folder() / "profiles" / f"{place}-{kind}.yaml"
 
 
 def rough_profile(device: Device) -> Hardware:
-    if device.kind == "cpu":
-        core = built_in("cpu")
-        variants = [{"ranks": device.number, "precision": "fp32"}]
-        return core.model_copy(update={"memory_gib": device.memory_gib, "cores": device.number, "variants": variants})
-    known = recognise(device.name)
-    guessed = {"name": device.name, "device": device.kind, "basis": "rough"}
-    own = {"memory_gib": device.memory_gib, "devices_per_node": device.number}
-    return (known or built_in("a100-80gb")).model_copy(update=own if known else own | guessed)
+    """Make a profile for a device that has not been calibrated, from the nearest built-in one."""
+    changes: dict[str, Any] = {"memory_gib": device.memory_gib}
+    if device.kind == "cpu":  # the built-in rates are one core's, so they hold where each rank has one
+        changes["cores"] = device.number
+        changes["variants"] = [{"ranks": device.number, "precision": "fp32"}]
+        return built_in("cpu").model_copy(update=changes)
+    changes["devices_per_node"] = device.number
+    if known := recognise(device.name):
+        return known.model_copy(update=changes)
+    changes |= {"name": device.name, "device": device.kind, "basis": "rough"}
+    return built_in(_STAND_IN_PROFILE).model_copy(update=changes)
 
 
-def hardware_of(config: Config, found: Device | None = None) -> Hardware:
-    """`found` is a device of the job, where the caller has been able to look at one."""
+def hardware_of(config: Config, device: Device | None = None) -> Hardware:
+    """Return the profile for a config. `device` is one of the job's, where the caller has been able to look at one."""
     cluster = config.cluster
     if cluster.hardware is None:
-        hardware = _unnamed_hardware(config, found)
+        hardware = _unnamed_hardware(config, device)
     else:
         try:
             hardware = load_hardware(cluster.hardware)
         except InputError as error:
             raise config.blame("cluster.hardware", f"cannot be used: {error}") from None
-    return hardware.model_copy(update={"network_gbps": cluster.network_gbps}) if cluster.network_gbps else hardware
+    if cluster.network_gbps:
+        return hardware.model_copy(update={"network_gbps": cluster.network_gbps})
+    return hardware
 
 
-def _unnamed_hardware(config: Config, found: Device | None) -> Hardware:
+def _unnamed_hardware(config: Config, device: Device | None) -> Hardware:
+    """Return the calibrated profile of a config that names none, or else a rough profile of this machine."""
     cluster = config.cluster
-    wanted = found.kind if found else cluster.device
-    if found is None and not cluster.is_remote and wanted in ("auto", "cuda"):
-        found = nvidia_gpus()
-    for kind in ("cuda", "xpu", "hpu", "cpu") if wanted == "auto" and not found else (found.kind if found else wanted,):
-        if (path := kept_profile(cluster, kind)).is_file():
+    if device is None and not cluster.is_remote and cluster.device in ("auto", "cuda"):
+        device = nvidia_gpus()
+
+    wanted = device.kind if device else cluster.device
+    kinds = _DEVICE_KINDS if wanted == "auto" and device is None else (wanted,)
+    for kind in kinds:
+        path = kept_profile(cluster, kind)
+        if path.is_file():
             return read_profile(path)
-    if found is None and (cluster.is_remote or wanted not in ("auto", "cpu")):
-        where = "a cluster is not this machine" if cluster.is_remote else f"no {wanted} device is known here"
-        remedy = "Name a profile, such as h100-80gb, or measure one with `shardsmith calibrate`."
-        raise config.blame("cluster.hardware", f"is needed, since {where}. {remedy}")
-    return rough_profile(found or this_cpu())
+
+    if device is not None:
+        return rough_profile(device)
+    if cluster.is_remote:
+        reason = "a cluster is not this machine"
+    elif wanted not in ("auto", "cpu"):
+        reason = f"no {wanted} device is known here"
+    else:
+        return rough_profile(this_cpu())
+    remedy = "Name a profile, such as h100-80gb, or measure one with `shardsmith calibrate`."
+    raise config.blame("cluster.hardware", f"is needed, since {reason}. {remedy}")

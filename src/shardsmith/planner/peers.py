@@ -5,64 +5,108 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-_SLOW_DEVICE, _SLOW_LINK = 0.7, 0.5  # of the peers' rate
+# A part is reported if it reaches less than this share of its peers' rate.
+_SLOW_MATMUL_SHARE = 0.7
+_SLOW_TRANSFER_SHARE = 0.5  # of memory, and of links
+_SLOW_LONE_LINK_SHARE = 0.25  # of the usual rate, for a link that has no peers
+
+_UNITS = {"TFLOP/s": 1e12, "GB/s": 1e9, "Gbit/s": 1e9 / 8}  # in FLOPs or bytes per second
 
 
 def ring_rounds(count: int) -> list[dict[int, int]]:
-    """Every member's partner in each round, until all neighbours of a ring have met."""
-    edges = [(first, (first + 1) % count) for first in range(count if count > 2 else count - 1)]
-    odd_one = [edges.pop()] if count > 2 and count % 2 else []
-    rounds = [edges[0::2], edges[1::2], odd_one]
-    return [dict(pairs) | {second: first for first, second in pairs} for pairs in rounds if pairs]
+    """Return every member's partner in each round, such that all neighbours in a ring of `count` members meet once."""
+    is_closed = count > 2  # two members have only one link between them
+    num_links = count if is_closed else count - 1
+    links = [(member, (member + 1) % count) for member in range(num_links)]
+    last_round = []
+    if is_closed and count % 2:  # the closing link of an odd ring has a member in each of the other rounds
+        last_round.append(links.pop())
+    rounds = []
+    for pairs in (links[0::2], links[1::2], last_round):
+        if pairs:
+            rounds.append(dict(pairs) | {second: first for first, second in pairs})
+    return rounds
 
 
-def _far_behind(rates: dict[str, float], share: float, unit: str, scale: float) -> list[str]:
-    """Against the faster half, since one bad node spoils two links of a ring."""
+def _far_behind(rates: dict[str, float], slow_share: float, unit: str) -> list[str]:
+    """Return a sentence for each rate below `slow_share` of the usual one. `rates` are keyed by how it begins.
+
+    The usual rate is the median of the faster half, since one bad node spoils two links of a ring.
+    """
     if len(rates) < 2:
         return []
-    usual = statistics.median_high(sorted(rates.values())[len(rates) // 2 :])
-    slow = {name: rate for name, rate in rates.items() if rate < share * usual}
-    return [f"{name} {rate / scale:.3g} {unit}, and its peers {usual / scale:.3g}." for name, rate in slow.items()]
+    faster_half = sorted(rates.values())[len(rates) // 2 :]
+    usual = statistics.median_high(faster_half)
+    scale = _UNITS[unit]
+    return [
+        f"{opening} {rate / scale:.3g} {unit}, and its peers {usual / scale:.3g}."
+        for opening, rate in rates.items()
+        if rate < slow_share * usual
+    ]
 
 
 class Peers:
-    """`ranks` has each rank's result of `training.peers.measure`."""
+    """The measured speeds of a cluster's devices, and of the links between them."""
 
     def __init__(self, ranks: Sequence[dict[str, Any]], hosts: Sequence[str]) -> None:
-        self._ranks, self._hosts, self._per_node = ranks, hosts, len(ranks) // len(hosts)
-        by_pair = defaultdict(list)
-        for rank, measured in enumerate(ranks):
-            for link in measured["links"]:
-                by_pair[min(rank, link["peer"]), max(rank, link["peer"])].append(link)
-        self._inside: dict[str, float] = {}  # bytes per second, each way
-        between, latencies = defaultdict(list), [0.0]
-        for (first, second), ends in by_pair.items():
-            rate = min(end["bytes_per_second"] for end in ends)
-            nodes = first // self._per_node, second // self._per_node
-            if nodes[0] == nodes[1]:
-                self._inside[f"The link from {self._device(first)} to device {second % self._per_node} carries"] = rate
-            else:
-                between[f"The link between {hosts[nodes[0]]} and {hosts[nodes[1]]} carries"].append(rate)
-                latencies.append(min(end["latency"] for end in ends))
-        self._between = {name: len(rates) * min(rates) for name, rates in between.items()}  # all devices at once
-        self.network_latency_us = 1e6 * statistics.median_high(latencies)
-        self.network_gbps = min(self._between.values(), default=0) * 8 / 1e9  # a step waits for the slowest
+        """`ranks` has each rank's result of `training.peers.measure`, host by host."""
+        self._ranks = ranks
+        self._hosts = hosts
+        self._per_node = len(ranks) // len(hosts)
 
-    def _device(self, rank: int) -> str:
+        # Links' bytes per second in each direction, keyed by how a sentence about the link begins.
+        self._inside_nodes: dict[str, float] = {}
+        device_rates_between_nodes = defaultdict(list)
+        latencies_seconds = [0.0]
+        for (first, second), ends in _links_by_pair(ranks).items():
+            bytes_per_second = min(end["bytes_per_second"] for end in ends)
+            first_node = first // self._per_node
+            second_node, second_place = divmod(second, self._per_node)
+            if first_node == second_node:
+                opening = f"The link from device {self._name_of(first)} to device {second_place} carries"
+                self._inside_nodes[opening] = bytes_per_second
+            else:
+                opening = f"The link between {hosts[first_node]} and {hosts[second_node]} carries"
+                device_rates_between_nodes[opening].append(bytes_per_second)
+                latencies_seconds.append(min(end["latency"] for end in ends))
+        # All of a node's devices send at once.
+        self._between_nodes = {
+            opening: len(rates) * min(rates) for opening, rates in device_rates_between_nodes.items()
+        }
+
+        self.network_latency_us = 1e6 * statistics.median_high(latencies_seconds)
+        self.network_gbps = min(self._between_nodes.values(), default=0) * 8 / 1e9  # a step waits for the slowest
+
+    def _name_of(self, rank: int) -> str:
+        """Name a rank's device by its number on its host, and by that host if it has a name."""
         node, place = divmod(rank, self._per_node)
-        return f"device {place}" + f" of {self._hosts[node]}" * bool(self._hosts[node])
+        host = self._hosts[node]
+        return f"{place} of {host}" if host else str(place)
+
+    def _device_rates(self, key: str, verb: str) -> dict[str, float]:
+        """Return one of the measurements of every device, keyed by how a sentence about it begins."""
+        return {f"Device {self._name_of(rank)} {verb}": measured[key] for rank, measured in enumerate(self._ranks)}
 
     def laggards(self, expected_gbps: float) -> list[str]:
-        """Sentences. A lone link between nodes has no peers, so it is held to what such hardware usually has."""
+        """Return a sentence for each device or link that is much slower than its peers.
 
-        def of_devices(key: str, verb: str) -> dict[str, float]:
-            return {f"D{self._device(rank)[1:]} {verb}": one[key] for rank, one in enumerate(self._ranks)}
+        A lone link between nodes has no peers, so it is held to `expected_gbps`, which such hardware usually has.
+        """
+        sentences = _far_behind(self._device_rates("flops", "multiplies at"), _SLOW_MATMUL_SHARE, "TFLOP/s")
+        sentences += _far_behind(self._device_rates("memory", "moves its memory at"), _SLOW_TRANSFER_SHARE, "GB/s")
+        sentences += _far_behind(self._inside_nodes, _SLOW_TRANSFER_SHARE, "GB/s")
+        sentences += _far_behind(self._between_nodes, _SLOW_TRANSFER_SHARE, "Gbit/s")
+        if len(self._between_nodes) == 1 and self.network_gbps < _SLOW_LONE_LINK_SHARE * expected_gbps:
+            (opening,) = self._between_nodes
+            sentences.append(f"{opening} {self.network_gbps:.3g} Gbit/s, where {expected_gbps:g} is usual.")
+        return sentences
 
-        found = _far_behind(of_devices("flops", "multiplies at"), _SLOW_DEVICE, "TFLOP/s", 1e12)
-        found += _far_behind(of_devices("memory", "moves its memory at"), _SLOW_LINK, "GB/s", 1e9)
-        found += _far_behind(self._inside, _SLOW_LINK, "GB/s", 1e9)
-        found += _far_behind(self._between, _SLOW_LINK, "Gbit/s", 1e9 / 8)
-        if len(self._between) == 1 and self.network_gbps < _SLOW_LINK**2 * expected_gbps:
-            (link,) = self._between
-            found.append(f"{link} {self.network_gbps:.3g} Gbit/s, where {expected_gbps:g} is usual.")
-        return found
+
+def _links_by_pair(ranks: Sequence[dict[str, Any]]) -> dict[tuple[int, int], list[dict[str, Any]]]:
+    """Collect what both ends measured of each link, under its two ranks, the lower first."""
+    ends_by_pair = defaultdict(list)
+    for rank, measured in enumerate(ranks):
+        for link in measured["links"]:
+            pair = (min(rank, link["peer"]), max(rank, link["peer"]))
+            ends_by_pair[pair].append(link)
+    return ends_by_pair

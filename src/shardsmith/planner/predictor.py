@@ -4,104 +4,145 @@ import math
 from typing import Any, Literal, NamedTuple
 
 from shardsmith.config.layout import Layout
-from shardsmith.planner.doubt import memory_doubt, time_doubt
-from shardsmith.planner.memory import Memory, MemoryUse
+from shardsmith.planner.doubt import memory_uncertainty, time_uncertainty
+from shardsmith.planner.memory import MemoryModel, MemoryUse
 from shardsmith.planner.setting import Setting
 from shardsmith.planner.step_time import StepTime
 
 GIB = 2**30
 NARROW_SHARE = 0.92  # of the room; beyond it, the memory model's usual error could tip a layout over
+_MIN_ROOM_GIB = 1e-9  # where the runtime takes all of the memory, so that the room can still be divided by
 
+# A narrow fit leaves less room than the usual error. A doubtful one overflows by less than the uncertainty.
 Fit = Literal["safe", "narrow", "doubtful", "no"]
 
 
 class Prediction(NamedTuple):
+    """The predicted time and memory of one layout. The time comes first, so that predictions sort by speed."""
+
     step_seconds: float
-    peak_gib: float  # of tensors, on the worst rank
+    peak_gib: float  # of tensors, on the fullest rank
     room_gib: float  # what tensors may take, beside what the allocator holds idle in this layout
-    host_gib: float = 0  # what that rank offloads
+    host_gib: float = 0  # the most that a rank offloads
     host_room_gib: float = math.inf
-    memory_doubt: float = 0
+    memory_uncertainty: float = 0  # the share by which the peak may be predicted too large
 
     @property
     def fullness(self) -> float:
+        """The share of the room that is taken, on the device or on the host, whichever is fuller."""
         return max(self.peak_gib / self.room_gib, self.host_gib / self.host_room_gib)
 
     @property
     def need(self) -> str:
+        """A phrase for the user about the fuller of the two memories."""
         if self.host_gib / self.host_room_gib > self.peak_gib / self.room_gib:
             return f"{self.host_gib:.3g} GiB of the host's memory per device, with room for {self.host_room_gib:.3g}"
         return f"{self.peak_gib:.3g} GiB per device, with room for {self.room_gib:.3g}"
 
     @property
     def fit(self) -> Fit:
-        if (fullness := self.fullness) <= 1:
-            return "narrow" if fullness > NARROW_SHARE else "safe"
-        return "doubtful" if fullness <= 1 + self.memory_doubt and self.host_gib <= self.host_room_gib else "no"
+        """How surely the layout fits."""
+        fullness = self.fullness
+        if fullness <= NARROW_SHARE:
+            return "safe"
+        if fullness <= 1:
+            return "narrow"
+        if fullness <= 1 + self.memory_uncertainty and self.host_gib <= self.host_room_gib:
+            return "doubtful"
+        return "no"
 
     @property
     def fits(self) -> bool:
-        """More likely than not."""
+        """Whether the layout is more likely to fit than not."""
         return self.fullness <= 1
 
 
 class Predictor:
-    """It predicts any layout, whether or not a trainer's rules allow it."""
+    """Predicts any layout in one setting, whether or not the trainer's rules allow it."""
 
     def __init__(self, setting: Setting) -> None:
-        self.setting, self._time, self._memory = setting, StepTime(setting), Memory(setting)
-        hardware, limit = setting.hardware, setting.memory_limit_gib
-        memory = hardware.memory_gib / (setting.work.devices_per_node if setting.on_cpu else 1)
-        self.room_gib = max(1e-9, (memory - hardware.runtime_gib) / (1 + hardware.fragmentation))
-        if limit is not None:  # on the CPU it caps the tensors, and on an accelerator their allocator
-            self.room_gib = min(self.room_gib, limit / (1 if setting.on_cpu else 1 + hardware.fragmentation))
-        self.peak_flops = hardware.peak_flops(setting.precision)
-        self._memory_doubt = memory_doubt(setting)
+        self.setting = setting
+        self._time = StepTime(setting)
+        self._memory = MemoryModel(setting)
+        self._memory_uncertainty = memory_uncertainty(setting)
+        self.room_gib = _room_gib(setting)
+        self.peak_flops = setting.hardware.peak_flops(setting.precision)
 
     def predict(self, layout: Layout) -> Prediction:
-        host = self._memory.on_host(layout) / GIB, self.setting.hardware.host_memory_gib
-        memory = self.peak_gib(layout), self.room_gib_for(layout)
-        return Prediction(self._time.seconds(layout), *memory, *host, self._memory_doubt)
+        """Predict a layout's step time and memory."""
+        peak = self._memory.fullest(layout)
+        peak_gib = sum(peak.use) / GIB
+        return Prediction(
+            step_seconds=self._time.seconds(layout),
+            peak_gib=peak_gib,
+            room_gib=self._room_beside_idle_gib(peak_gib, peak.idle_bytes / GIB),
+            host_gib=self._memory.host_bytes(layout) / GIB,
+            host_room_gib=self.setting.hardware.host_memory_gib,
+            memory_uncertainty=self._memory_uncertainty,
+        )
 
     def room_gib_for(self, layout: Layout) -> float:
         """Return what this layout's tensors may take, if the allocator is never to run short and retry."""
-        idle_gib = self._memory.fullest(layout).idle / GIB
-        peak_gib = self.peak_gib(layout)
+        peak = self._memory.fullest(layout)
+        return self._room_beside_idle_gib(sum(peak.use) / GIB, peak.idle_bytes / GIB)
+
+    def _room_beside_idle_gib(self, peak_gib: float, idle_gib: float) -> float:
         if idle_gib + peak_gib <= self.room_gib:
             return self.room_gib - idle_gib
-        return self.room_gib * peak_gib / (peak_gib + idle_gib)  # its share, which never falls to nothing
+        return self.room_gib * peak_gib / (peak_gib + idle_gib)  # the tensors' share, which never falls to nothing
 
     def time_range(self, step_seconds: float) -> tuple[float, float]:
-        """That holds 80% of real runs."""
-        factor = math.exp(time_doubt(self.setting))
+        """Return the range around a predicted step time that holds 80% of real runs."""
+        factor = math.exp(time_uncertainty(self.setting))
         return step_seconds / factor, step_seconds * factor
 
     def peak_gib(self, layout: Layout) -> float:
-        return sum(self._memory.fullest(layout).use) / GIB
+        """Return the most that the tensors of any rank take."""
+        return sum(self.peak_use(layout)) / GIB
 
     def peak_use(self, layout: Layout) -> MemoryUse:
-        """Bytes of each kind of tensor at the peak."""
+        """Return the bytes of each kind of tensor at the peak."""
         return self._memory.fullest(layout).use
 
-    def kept_for_backward(self, layout: Layout, position: int) -> float:
-        """Bytes that one micro batch's forward pass leaves on that pipeline rank."""
+    def saved_activation_bytes(self, layout: Layout, position: int) -> float:
+        """Return what one micro batch's forward pass saves on the pipeline rank at this position."""
         rank = self.setting.pipeline_ranks(layout.stages)[position]
-        return self._memory.kept_for_backward(layout, rank)
+        return self._memory.activations.saved_bytes(layout, rank)
 
     def time_breakdown(self, layout: Layout) -> dict[str, float]:
+        """Return the seconds of the busiest rank's step, by kind of work."""
         return self._time.breakdown(layout)
 
     def memory_breakdown(self, layout: Layout) -> list[dict[str, Any]]:
-        """GiB on each pipeline rank. `peak` sums the tensors; the runtime's `reserve` comes on top."""
-        hardware, rows = self.setting.hardware, []
+        """Return a row of GiB for each pipeline rank. `peak` sums the tensors; the runtime's `reserve` comes on top."""
+        hardware = self.setting.hardware
         ranks = self.setting.pipeline_ranks(layout.stages)
-        for rank, (use, idle) in zip(ranks, self._memory.peaks(layout, ranks), strict=True):
-            parts = {name: size / GIB for name, size in use._asdict().items()}
-            peak = sum(parts.values())
-            reserve = hardware.runtime_gib + idle / GIB + hardware.fragmentation * (peak + idle / GIB)
-            rows.append({"stage": rank.position, "layers": rank.layers, **parts, "peak": peak, "reserve": reserve})
+        rows = []
+        for rank, peak in zip(ranks, self._memory.peaks(layout, ranks), strict=True):
+            gib_by_part = {name: num_bytes / GIB for name, num_bytes in peak.use._asdict().items()}
+            peak_gib = sum(gib_by_part.values())
+            idle_gib = peak.idle_bytes / GIB
+            reserve_gib = hardware.runtime_gib + idle_gib + hardware.fragmentation * (peak_gib + idle_gib)
+            rows.append(
+                {"stage": rank.position, "layers": rank.layers, **gib_by_part, "peak": peak_gib, "reserve": reserve_gib}
+            )
         return rows
 
     def mfu(self, step_seconds: float) -> float:
+        """Return the model FLOPs utilisation at this step time: the model's FLOPs over all the devices' peak."""
         work = self.setting.work
         return work.shape.step_flops(work.global_batch) / (step_seconds * self.peak_flops * work.num_devices)
+
+
+def _room_gib(setting: Setting) -> float:
+    """Return what one rank's tensors may take, beside the runtime and what the allocator wastes."""
+    hardware = setting.hardware
+    memory_gib = hardware.memory_gib
+    if setting.on_cpu:  # the ranks share the machine's memory
+        memory_gib /= setting.work.devices_per_node
+    room_gib = max(_MIN_ROOM_GIB, (memory_gib - hardware.runtime_gib) / (1 + hardware.fragmentation))
+    if setting.memory_limit_gib is None:
+        return room_gib
+    # On the CPU the limit caps the tensors, and on an accelerator their allocator.
+    allocated_per_tensor_gib = 1 if setting.on_cpu else 1 + hardware.fragmentation
+    return min(room_gib, setting.memory_limit_gib / allocated_per_tensor_gib)

@@ -6,115 +6,165 @@ from typing import NamedTuple
 from shardsmith.planner.setting import Setting
 
 _RECIPE_SPEEDS = {"tensorwise": 1.0, "rowwise": 0.9, "blockwise": 0.85, "mxfp8": 0.95}  # finer scales cost; assumed
-_MOST_HOPS = 7  # of an all-to-all: a rack's switch serves the further ranks at the same time
-_CPU_ROUNDING_BYTES = 100  # it converts element by element, to 8 bits and back
+_MAX_HOPS = 7  # of an all-to-all: a rack's switch serves the further ranks at the same time
+_CPU_ROUNDING_BYTES = 100  # per element: the CPU converts element by element, to 8 bits and back
+_BITS_PER_BYTE = 8
+_MICROSECOND = 1e-6
 
 
-def side_by_side(first: float, second: float) -> float:
-    """Two kinds of work that overlap. Where they are nearly equal, each stalls the other now and then."""
-    return (first**3 + second**3) ** (1 / 3)
+def overlapped(first_seconds: float, second_seconds: float) -> float:
+    """Return the seconds that two kinds of work take side by side.
+
+    That is a smooth maximum: where the two are nearly equal, each stalls the other now and then.
+    """
+    return (first_seconds**3 + second_seconds**3) ** (1 / 3)
 
 
-def exposed(traffic: float, computation: float) -> float:
-    """What is left of the first, behind the second."""
-    return side_by_side(traffic, computation) - computation
+def exposed(traffic_seconds: float, compute_seconds: float) -> float:
+    """Return the seconds of communication that the computation beside it does not hide."""
+    return overlapped(traffic_seconds, compute_seconds) - compute_seconds
 
 
-class Ring(NamedTuple):
-    """A group of ranks. Sizes are those of the whole tensor, in bytes."""
+class Collective(NamedTuple):
+    """The cost of one kind of collective in one group of ranks."""
 
-    size: int
-    latency: float  # seconds, of one pass around it
+    latency_seconds: float
     seconds_per_byte: float
 
-    def gather(self, size: float) -> float:
-        """Also a reduce-scatter, and half an all-reduce."""
-        return self.latency + size * self.seconds_per_byte
+    def seconds(self, num_bytes: float) -> float:
+        return self.latency_seconds + num_bytes * self.seconds_per_byte
+
+
+class LinearTime(NamedTuple):
+    """The seconds of a linear layer's three matmuls."""
+
+    forward: float
+    input_gradient: float
+    weight_gradient: float
 
 
 class Rates:
-    def __init__(self, setting: Setting) -> None:
-        hardware = self._hardware = setting.hardware
-        per_node, devices = setting.work.devices_per_node, setting.work.num_devices
-        self._domain = max(per_node, hardware.link_domain or 0)  # the devices that the fast links join
-        self._is_one_domain = devices <= self._domain
-        if self._domain > per_node and devices % self._domain:  # a job then takes 64 of a rack's 72
-            self._domain = max(per_node, 2 ** (self._domain.bit_length() - 1))
-        self.peak_flops = hardware.peak_flops(setting.precision)
-        self.memory_rate = hardware.memory_gb_per_second * 1e9 * hardware.memory_efficiency  # bytes per second
-        self._link_rate = hardware.link_gb_per_second * 1e9 * hardware.link_efficiency
-        # One device's share of its node's.
-        self._network_rate = hardware.network_gbps / 8 * 1e9 * hardware.network_efficiency / per_node
-        self._per_flop = 1 / (self.peak_flops * hardware.matmul_efficiency * setting.traits.matmul_speed)
-        self._per_operand = hardware.operand_passes * setting.element_bytes / self.memory_rate
-        self._idle_outputs = hardware.idle_outputs
-        self._fp8_share = self._rounding = 0.0  # of a matmul's time; seconds per element of a linear layer's tensors
-        if setting.fp8:
-            speed = 1 if setting.on_cpu else hardware.fp8_efficiency * _RECIPE_SPEEDS[setting.fp8]
-            self._fp8_share = self.peak_flops / hardware.fp8_flops(setting.fp8) / speed
-            self._rounding = (
-                _CPU_ROUNDING_BYTES if setting.on_cpu else setting.traits.rounding_bytes
-            ) / self.memory_rate
-        self.ring, self.exchange = cache(self._ring), cache(self._exchange)
+    """The speeds that a job reaches on its hardware, and the time of single operations at those speeds."""
 
-    def matmul(self, rows: float, columns: float, depth: float, groups: float = 1) -> float:
-        """`groups` matmuls of this shape, in one launch."""
+    def __init__(self, setting: Setting) -> None:
+        hardware = setting.hardware
+        work = setting.work
+        self._hardware = hardware
+
+        # A domain is the devices that the fast links join: a node, or a rack.
+        self._domain_size = max(work.devices_per_node, hardware.link_domain or 0)
+        self._is_one_domain = work.num_devices <= self._domain_size
+        is_rack = self._domain_size > work.devices_per_node
+        if is_rack and work.num_devices % self._domain_size:  # a job then takes 64 of a rack's 72
+            power_of_two = 2 ** (self._domain_size.bit_length() - 1)
+            self._domain_size = max(work.devices_per_node, power_of_two)
+
+        self.peak_flops = hardware.peak_flops(setting.precision)
+        self.memory_bytes_per_second = hardware.memory_gb_per_second * 1e9 * hardware.memory_efficiency
+        self._link_bytes_per_second = hardware.link_gb_per_second * 1e9 * hardware.link_efficiency
+        node_bytes_per_second = hardware.network_gbps / _BITS_PER_BYTE * 1e9 * hardware.network_efficiency
+        self._network_bytes_per_second = node_bytes_per_second / work.devices_per_node  # one device's share
+
+        self._seconds_per_flop = 1 / (self.peak_flops * hardware.matmul_efficiency * setting.traits.matmul_speed)
+        self._seconds_per_operand = hardware.operand_passes * setting.element_bytes / self.memory_bytes_per_second
+        self._idle_outputs = hardware.idle_outputs
+
+        self._fp8_time_share = 0.0  # an FP8 matmul's time, over that of the same matmul in the job's precision
+        self._rounding_seconds = 0.0  # per element of a linear layer's tensors, in both passes
+        if setting.fp8:
+            if setting.on_cpu:
+                fp8_speed = 1.0
+                rounding_bytes: float = _CPU_ROUNDING_BYTES
+            else:
+                fp8_speed = hardware.fp8_efficiency * _RECIPE_SPEEDS[setting.fp8]
+                rounding_bytes = setting.traits.rounding_bytes
+            self._fp8_time_share = self.peak_flops / hardware.fp8_flops(setting.fp8) / fp8_speed
+            self._rounding_seconds = rounding_bytes / self.memory_bytes_per_second
+
+        self.block_linear = cache(self._block_linear)
+        self.ring = cache(self._ring)
+        self.all_to_all = cache(self._all_to_all)
+
+    def matmul_seconds(self, rows: float, columns: float, depth: float, groups: float = 1) -> float:
+        """Time one launch of `groups` products of a (rows, depth) matrix with a (depth, columns) one."""
         outputs = groups * rows * columns
         operands = outputs + groups * depth * (rows + columns)
-        return 2 * (outputs + self._idle_outputs) * depth * self._per_flop + operands * self._per_operand
+        flops = 2 * (outputs + self._idle_outputs) * depth  # the last wave takes its time, however few units work
+        return flops * self._seconds_per_flop + operands * self._seconds_per_operand
 
-    def linear(self, tokens: float, width_in: float, width_out: float, groups: float = 1) -> tuple[float, float, float]:
-        """The forward pass, the input's gradient and the weight's."""
-        return (
-            self.matmul(tokens, width_out, width_in, groups),
-            self.matmul(tokens, width_in, width_out, groups),
-            self.matmul(width_out, width_in, tokens, groups),
+    def linear(self, tokens: float, width_in: float, width_out: float, groups: float = 1) -> LinearTime:
+        """Time a linear layer in the job's precision."""
+        return LinearTime(
+            forward=self.matmul_seconds(tokens, width_out, width_in, groups),
+            input_gradient=self.matmul_seconds(tokens, width_in, width_out, groups),
+            weight_gradient=self.matmul_seconds(width_out, width_in, tokens, groups),
         )
 
-    def block_linear(self, tokens: float, width_in: float, width_out: float, groups: float) -> tuple[float, ...]:
-        """As `linear`, and in FP8 with the rounding of each matmul's operands."""
-        seconds = self.linear(tokens, width_in, width_out, groups)
-        if not self._fp8_share:
-            return seconds
-        x, grad, weight = (
-            groups * self._rounding / 2 * size for size in (tokens * width_in, tokens * width_out, width_in * width_out)
+    def _block_linear(self, tokens: float, width_in: float, width_out: float, groups: float) -> LinearTime:
+        """Time a linear layer inside a transformer block. Under FP8, each matmul first rounds its two operands."""
+        plain = self.linear(tokens, width_in, width_out, groups)
+        share = self._fp8_time_share
+        if not share:
+            return plain
+        seconds_per_element = groups * self._rounding_seconds / 2  # each tensor is an operand of two matmuls
+        input_seconds = seconds_per_element * (tokens * width_in)
+        gradient_seconds = seconds_per_element * (tokens * width_out)
+        weight_seconds = seconds_per_element * (width_in * width_out)
+        return LinearTime(
+            forward=plain.forward * share + (input_seconds + weight_seconds),
+            input_gradient=plain.input_gradient * share + (gradient_seconds + weight_seconds),
+            weight_gradient=plain.weight_gradient * share + (gradient_seconds + input_seconds),
         )
-        roundings = x + weight, grad + weight, grad + x
-        return tuple(one * self._fp8_share + rounding for one, rounding in zip(seconds, roundings, strict=True))
 
     def _linked_members(self, size: int, stride: int) -> float:
-        if self._is_one_domain or self._domain % (size * stride) == 0:
+        """Count the members that share a domain, in a group of `size` ranks that lie `stride` apart."""
+        if self._is_one_domain or self._domain_size % (size * stride) == 0:
             return size
-        return max(1, min(self._domain / stride, size / 2))
+        return max(1, min(self._domain_size / stride, size / 2))
 
-    def _ring(self, size: int, stride: int) -> Ring:
-        """`size` ranks, `stride` apart. Those of one node pool their shares of its network."""
-        local, hardware = self._linked_members(size, stride), self._hardware
-        rate = self._link_rate if local == size else self._network_rate * local
-        rate = min(rate, self._link_rate) if local > 1 else rate
-        crossings = size / local - 1
-        latency = (local - 1) * hardware.link_latency_us + crossings * hardware.network_latency_us
-        return Ring(size, latency * 1e-6, (size - 1) / size / rate)
+    def _ring(self, size: int, stride: int) -> Collective:
+        """Return the cost of an all-gather among `size` ranks that lie `stride` apart, by the whole tensor's bytes.
 
-    def _exchange(self, size: int, stride: int, copies: int = 1) -> Ring:
-        """For an all-to-all, of the bytes that one rank holds. Here each rank has only its own share of the network.
-
-        A row is held as `copies`, each for a random rank, of which only one goes to any node or rank.
+        A reduce-scatter costs the same, and an all-reduce twice as much.
         """
-        local, hardware = self._linked_members(size, stride), self._hardware
+        linked = self._linked_members(size, stride)
+        if linked == size:
+            bytes_per_second = self._link_bytes_per_second
+        else:  # the members in one node pool their shares of its network
+            bytes_per_second = self._network_bytes_per_second * linked
+        if linked > 1:
+            bytes_per_second = min(bytes_per_second, self._link_bytes_per_second)
+        link_hops = linked - 1
+        network_hops = size / linked - 1
+        latency_us = link_hops * self._hardware.link_latency_us + network_hops * self._hardware.network_latency_us
+        received_share = (size - 1) / size
+        return Collective(latency_seconds=latency_us * _MICROSECOND, seconds_per_byte=received_share / bytes_per_second)
 
-        def sent_to(places: float) -> float:
-            return (1 - (1 - 1 / places) ** copies) / copies
+    def _all_to_all(self, size: int, stride: int, copies: int = 1) -> Collective:
+        """Return the cost of an all-to-all among `size` ranks that lie `stride` apart, by the bytes that one holds.
 
-        linked = (size if copies > 1 else local) * (1 - 1 / local) * sent_to(size)  # a node passes on what it gets
-        per_byte = max(linked / self._link_rate, (size / local - 1) * sent_to(size / local) / self._network_rate)
-        hops = min(local - 1, _MOST_HOPS)
-        return Ring(
-            size, (hops * hardware.link_latency_us + (local < size) * hardware.network_latency_us) * 1e-6, per_byte
-        )
+        Here each rank has only its own share of the network. A row is held as `copies`, each for a random rank, of
+        which only one goes to any node or rank.
+        """
+        linked = self._linked_members(size, stride)
+        num_domains = size / linked
 
-    def send(self, size: float, span: int) -> float:
-        """Between neighbours of a chain that spans this many devices."""
-        if self._is_one_domain or span <= self._domain:
-            return self._hardware.link_latency_us * 1e-6 + size / self._link_rate
-        return self._hardware.network_latency_us * 1e-6 + size / self._network_rate
+        def share_sent_to_one_of(num_places: float) -> float:
+            chance_of_any_copy = 1 - (1 - 1 / num_places) ** copies
+            return chance_of_any_copy / copies
+
+        receivers = size if copies > 1 else linked  # with copies, a node passes on what it gets
+        link_share = receivers * (1 - 1 / linked) * share_sent_to_one_of(size)
+        network_share = (num_domains - 1) * share_sent_to_one_of(num_domains)
+        seconds_per_byte = max(link_share / self._link_bytes_per_second, network_share / self._network_bytes_per_second)
+
+        latency_us = min(linked - 1, _MAX_HOPS) * self._hardware.link_latency_us
+        if linked < size:
+            latency_us += self._hardware.network_latency_us
+        return Collective(latency_seconds=latency_us * _MICROSECOND, seconds_per_byte=seconds_per_byte)
+
+    def send_seconds(self, num_bytes: float, span: int) -> float:
+        """Time a message between neighbours in a chain of ranks that spans this many devices."""
+        if self._is_one_domain or span <= self._domain_size:
+            return self._hardware.link_latency_us * _MICROSECOND + num_bytes / self._link_bytes_per_second
+        return self._hardware.network_latency_us * _MICROSECOND + num_bytes / self._network_bytes_per_second

@@ -1,4 +1,4 @@
-"""Tables of past runs, a row each, as the planner's settings and layouts."""
+"""Reads tables of runs, a row each, as the planner's settings and layouts, and writes its predictions beside them."""
 
 import math
 import re
@@ -30,26 +30,76 @@ from shardsmith.config.values import (
 from shardsmith.errors import InputError
 from shardsmith.planner.hardware import Hardware, built_in, built_in_names, load_hardware, recognise
 from shardsmith.planner.predictor import Predictor
-from shardsmith.planner.setting import Setting
+from shardsmith.planner.setting import Setting, bytes_per_element
 from shardsmith.planner.tables import column_name, decimal_mark, plain_number, read_table, usual_decimal_mark
 from shardsmith.planner.traits import Traits
 
-_Lower = BeforeValidator(str.lower)
-_ZeroIsNone = BeforeValidator(lambda cell: None if re.fullmatch(r"0\.?0*", str(cell)) else cell)
-_Optional = Annotated[Width | None, _ZeroIsNone]
-_AS_IN_SHAPE = {*"layers hidden heads vocab seq_len tied_embeddings experts top_k q_lora_rank kv_lora_rank".split()}  # noqa: SIM905
-_NARROWINGS = [("fp32", None), ("bf16", None), ("bf16", "bf16")]  # the types of the moments and of the gradients
-MEASURED = ("step_time_s", "peak_memory_gib", "tokens_per_s_per_gpu")
-_WITH_DECIMALS = ("gpu_memory_gib", "inter_node_gbps", *MEASURED)
-_ANSWERS = ("step_time_s", "peak_memory_gib", "fits", "step_time_low_s", "step_time_high_s", "fit", "failure")
+MEASURED = ("step_time_s", "peak_memory_gib", "tokens_per_s_per_gpu")  # the columns of a run's measurements
+_TEXT_COLUMNS = ("framework", "gpu")
+_COLUMNS_WITH_DECIMALS = ("gpu_memory_gib", "inter_node_gbps", *MEASURED)
+# The columns that mean just what the fields of `Shape` with the same names do.
+_SHAPE_COLUMNS = {
+    "layers",
+    "hidden",
+    "heads",
+    "vocab",
+    "seq_len",
+    "tied_embeddings",
+    "experts",
+    "top_k",
+    "q_lora_rank",
+    "kv_lora_rank",
+}
+
+# What is assumed where a table does not say.
+_GPT_PARTS = {"norm": "layer", "activation": "gelu", "positions": "learned"}
+_MEGATRON_DROPOUT = 0.1
+_FFN_RATIO = 4  # of the MLP's width to the model's
+_LATENT_ROTARY_DIM = 64  # as in DeepSeek's models
+_MAX_UNOVERLAPPED_RANKS = 8  # an all-to-all among more is overlapped with computation
+
+# A card's stated memory is a profile's if the profile has between these shares of it.
+_MIN_MEMORY_SHARE = 0.9
+_MAX_MEMORY_SHARE = 1.01
+_REPORTED_MEMORY_SHARE = 0.99  # of a card's nominal memory, what its driver reports
 
 
-def _recipe(cell: str | None) -> str | None:
+class _StateTypes(NamedTuple):
+    """The types in which a trainer keeps its state."""
+
+    moments: str
+    gradients: str | None  # None leaves them as the trainer's traits have them
+
+
+_EVER_NARROWER_TYPES = [
+    _StateTypes(moments="fp32", gradients=None),
+    _StateTypes(moments="bf16", gradients=None),
+    _StateTypes(moments="bf16", gradients="bf16"),
+]
+
+
+def _none_for_zero(cell: Any) -> Any:
+    return None if re.fullmatch(r"0\.?0*", str(cell)) else cell
+
+
+def _fp8_recipe(cell: str | None) -> str | None:
+    """Translate a table's word for an FP8 recipe. Transformer Engine's `delayed` and `current` scale whole tensors."""
     word = str(cell).lower()
-    return None if word in ("none", "false", "no") else "tensorwise" if word in ("delayed", "current", "true") else word
+    if word in ("none", "false", "no"):
+        return None
+    if word in ("delayed", "current", "true"):
+        return "tensorwise"
+    return word
+
+
+_Lower = BeforeValidator(str.lower)
+_ZeroIsNone = BeforeValidator(_none_for_zero)
+_OptionalWidth = Annotated[Width | None, _ZeroIsNone]
 
 
 class Case(NamedTuple):
+    """All that the planner needs to predict one run."""
+
     setting: Setting
     layout: Layout
 
@@ -75,14 +125,14 @@ class Run(BaseModel):
     tied_embeddings: bool = False
     experts: Experts = 0
     top_k: Natural = 0
-    shared_expert_ffn: _Optional = None
+    shared_expert_ffn: _OptionalWidth = None
     dense_layers: Annotated[Layers | None, _ZeroIsNone] = None
-    dense_ffn_hidden: _Optional = None
-    q_lora_rank: _Optional = None
-    kv_lora_rank: _Optional = None
-    qk_rope_dim: _Optional = None
-    v_head_dim: _Optional = None
-    sliding_window: _Optional = None
+    dense_ffn_hidden: _OptionalWidth = None
+    q_lora_rank: _OptionalWidth = None
+    kv_lora_rank: _OptionalWidth = None
+    qk_rope_dim: _OptionalWidth = None
+    v_head_dim: _OptionalWidth = None
+    sliding_window: _OptionalWidth = None
     full_attention_every: Annotated[Natural | None, Field(le=MAX_LAYERS)] = None
     mtp_layers: Annotated[Layers | None, _ZeroIsNone] = None
     seq_len: Width
@@ -93,7 +143,7 @@ class Run(BaseModel):
     pp: Layers = 1
     cp: Devices = 1
     ep: Count = 1
-    expert_tp: _Optional = None
+    expert_tp: _OptionalWidth = None
     virtual_stages: Layers = 1
     schedule: Annotated[Literal["none", "gpipe", "1f1b", "interleaved", "zero_bubble"], _Lower] = "none"
     zero_stage: ZeroStage = 0
@@ -101,7 +151,7 @@ class Run(BaseModel):
     recompute: Annotated[Recompute, _Lower] = "none"
     flash_attention: bool = True
     precision: Annotated[Precision, _Lower] = "bf16"
-    fp8: Annotated[Fp8Recipe | None, BeforeValidator(_recipe)] = None
+    fp8: Annotated[Fp8Recipe | None, BeforeValidator(_fp8_recipe)] = None
     compiled: bool = False
     state_precision: Annotated[Literal["fp32", "bf16"], _Lower] | None = None
     gradient_precision: Annotated[Precision, _Lower] | None = None
@@ -112,172 +162,304 @@ class Run(BaseModel):
 
     @property
     def layout(self) -> Layout:
-        keys = self.model_dump(include=set(KEYS) - {"schedule"})
+        """The layout that the row states."""
+        keys = self.model_dump(include=set(KEYS))
+        keys["zero"] = self.zero_stage
+        if self.schedule == "none":
+            keys["schedule"] = "1f1b"
         keys["expert_tp"] = math.gcd(self.expert_tp, self.tp) if self.expert_tp and self.experts else None
-        return Layout(**keys, zero=self.zero_stage, schedule=self.schedule.replace("none", "1f1b"))
+        return Layout(**keys)
 
     @property
     def hardware(self) -> Hardware:
+        """The profile of the row's card, with its stated memory and network."""
         return _card(self.gpu, self.gpu_memory_gib, self.inter_node_gbps)
 
     @property
     def shape(self) -> Shape:
-        """A gated model is taken as a Llama. Another is a GPT, with Megatron's dropout if attention is unfused."""
-        dropout = 0.0 if self.gated_mlp or self.flash_attention else 0.1
-        gpt: dict[str, Any] = {"norm": "layer", "activation": "gelu", "positions": "learned"}
-        head_dim, ffn_hidden = self.head_dim or max(1, self.hidden // self.heads), self.ffn_hidden or 4 * self.hidden
-        # Of the models with windows, those with experts have them in every second layer.
-        period = 2 * bool(self.experts) if self.full_attention_every is None else self.full_attention_every
-        rotated = (self.qk_rope_dim or 64) * bool(self.kv_lora_rank)
-        return _interned(
-            Shape.unchecked(
-                **self.model_dump(include=_AS_IN_SHAPE),
-                kv_heads=self.heads if self.kv_lora_rank else self.kv_heads or self.heads,
-                head_dim=head_dim + rotated,
-                rotary_head_dim=rotated,
-                value_head_dim=self.v_head_dim or head_dim,
-                ffn_hidden=ffn_hidden,
-                max_positions=self.seq_len,
-                shared_ffn_hidden=self.shared_expert_ffn or 0,
-                dense_layers=tuple(range(min(self.dense_layers or 0, self.layers) * bool(self.experts))),
-                dense_ffn_hidden=self.dense_ffn_hidden if self.experts else None,
-                window=self.sliding_window,
-                full_attention_layers=tuple(range(period - 1, self.layers, period)) if period else (),
-                prediction_layers=self.mtp_layers or 0,
-                dropout=dropout,
-                attention_dropout=dropout,
-                **({} if self.gated_mlp else gpt),
-            )
+        """The row's model.
+
+        A gated model is taken as a Llama. Another is a GPT, with Megatron's dropout if attention is unfused.
+        """
+        fields = self.model_dump(include=_SHAPE_COLUMNS)
+        if not self.gated_mlp:
+            fields |= _GPT_PARTS
+        dropout = 0.0 if self.gated_mlp or self.flash_attention else _MEGATRON_DROPOUT
+        shape = Shape.unchecked(
+            **fields,
+            **self._attention_fields(),
+            **self._mlp_fields(),
+            max_positions=self.seq_len,
+            prediction_layers=self.mtp_layers or 0,
+            dropout=dropout,
+            attention_dropout=dropout,
         )
+        return _interned(shape)
+
+    def _attention_fields(self) -> dict[str, Any]:
+        """Return the fields of `Shape` for the row's heads and windows."""
+        head_dim = self.head_dim or max(1, self.hidden // self.heads)
+        if self.kv_lora_rank:
+            kv_heads = self.heads
+            rotary_head_dim = self.qk_rope_dim or _LATENT_ROTARY_DIM
+        else:
+            kv_heads = self.kv_heads or self.heads
+            rotary_head_dim = 0
+        period = self.full_attention_every
+        if period is None and self.experts:  # models with experts and windows have those in every second layer
+            period = 2
+        return {
+            "kv_heads": kv_heads,
+            "head_dim": head_dim + rotary_head_dim,
+            "rotary_head_dim": rotary_head_dim,
+            "value_head_dim": self.v_head_dim or head_dim,
+            "window": self.sliding_window,
+            "full_attention_layers": tuple(range(period - 1, self.layers, period)) if period else (),
+        }
+
+    def _mlp_fields(self) -> dict[str, Any]:
+        """Return the fields of `Shape` for the row's MLPs. In a model with experts, the dense layers come first."""
+        num_dense_layers = min(self.dense_layers or 0, self.layers) if self.experts else 0
+        return {
+            "ffn_hidden": self.ffn_hidden or _FFN_RATIO * self.hidden,
+            "shared_ffn_hidden": self.shared_expert_ffn or 0,
+            "dense_layers": tuple(range(num_dense_layers)),
+            "dense_ffn_hidden": self.dense_ffn_hidden if self.experts else None,
+        }
 
     def case(self, traits: Traits, hardware: Hardware | None = None) -> Case:
-        """Of the choices that the table leaves open, the first with which the run fits."""
+        """Return the run as the planner sees it.
+
+        Among the choices that the table leaves open, it takes the first with which the run fits, or else the last.
+        """
         for case in self._cases(traits, hardware or self.hardware):
             if not traits.by_module or Predictor(case.setting).predict(case.layout).fits:
                 break
         return case
 
     def as_set_up(self, usual: Traits, hardware: Hardware) -> Traits:
-        """Where the table does not say: an all-to-all among more than eight is overlapped, experts or FP8 on
-        Blackwell call for CUDA graphs, and stages that cannot be equal are balanced.
+        """Return a trainer's usual traits, as the row's columns change them.
+
+        Where the table does not say, a trainer on Transformer Engine balances stages that cannot be equal, and uses
+        CUDA graphs for experts or FP8 on Blackwell.
         """
-        is_wide = self.ep * (self.expert_tp or 1) > 8 or usual.is_ours
-        overlaps = is_wide if self.overlapped_all_to_all is None else self.overlapped_all_to_all
-        is_uneven = usual.by_module and self.layers % (self.pp * self.virtual_stages) > 0
-        is_fast = usual.by_module and "mxfp8" in hardware.fp8_recipes and bool(self.experts or self.fp8)
+        dispatches_once = usual.dispatches_once
+        if self.dispatcher is not None:
+            dispatches_once = self.dispatcher != "alltoall"
+        uses_graphs = self.cuda_graphs
+        if uses_graphs is None:
+            is_blackwell = "mxfp8" in hardware.fp8_recipes
+            uses_graphs = is_blackwell and self._is_modern(usual)
+        has_uneven_stages = self.layers % (self.pp * self.virtual_stages) > 0
         return replace(
             usual,
             routing_skew=0 if self.balanced_routing else usual.routing_skew,
-            dispatches_once=usual.dispatches_once if self.dispatcher is None else self.dispatcher != "alltoall",
-            expert_overlap=(usual.expert_overlap or bool(self.overlapped_all_to_all)) * overlaps,
-            balances_stages=usual.balances_stages or is_uneven,
-            uses_graphs=is_fast if self.cuda_graphs is None else self.cuda_graphs,
+            dispatches_once=dispatches_once,
+            expert_overlap=self._expert_overlap(usual),
+            balances_stages=usual.balances_stages or (usual.by_module and has_uneven_stages),
+            uses_graphs=uses_graphs,
         )
 
+    def _is_modern(self, traits: Traits) -> bool:
+        """Tell whether the run has experts or FP8 on Transformer Engine, and so had today's options to choose from."""
+        return traits.by_module and bool(self.experts or self.fp8)
+
+    def _expert_overlap(self, usual: Traits) -> float:
+        """Return the run's `Traits.expert_overlap`. Where the table does not say, a wide all-to-all is overlapped."""
+        if self.overlapped_all_to_all is None:
+            expert_parts = self.expert_tp or 1
+            is_wide = self.ep * expert_parts > _MAX_UNOVERLAPPED_RANKS
+            return usual.expert_overlap if is_wide or usual.chunks_dispatch else 0.0
+        if self.overlapped_all_to_all:
+            return usual.expert_overlap or 1.0
+        return 0.0
+
     def _cases(self, traits: Traits, hardware: Hardware) -> Iterator[Case]:
-        """From the fastest to the thriftiest."""
-        layout, devices = self.layout, self.layout.num_devices
-        if self.ep > 1 and not self.expert_tp and (not traits.splits_experts or self.dp * self.cp % self.ep):
-            layout = layout._replace(expert_tp=1)
-        per_node = min(self.gpus_per_node or hardware.devices_per_node, devices)
-        work = Workload(self.shape, self.global_batch, devices, per_node)
+        """Yield the readings of the row that the table leaves open, from the fastest to the thriftiest."""
+        layout = self._layout_under(traits)
+        per_node = min(self.gpus_per_node or hardware.devices_per_node, layout.num_devices)
+        work = Workload(
+            shape=self.shape, global_batch=self.global_batch, num_devices=layout.num_devices, devices_per_node=per_node
+        )
         traits = self.as_set_up(traits, hardware)
-        is_todays = traits.by_module and bool(self.experts or self.fp8)
-        by_module = is_todays and self.experts and self.recompute == "selective"
-        for level in ("pointwise", "mlp") if by_module else [self.recompute]:
-            for moments, gradients in _NARROWINGS if is_todays else _NARROWINGS[:1]:
-                stated = self.gradient_precision or gradients
-                narrowed = replace(traits, gradient_bytes=4 if stated == "fp32" else 2) if stated else traits
-                setting = Setting(work, hardware, narrowed, self.precision, self.flash_attention, fp8=self.fp8)
-                moment_bytes = 4 if (self.state_precision or moments) == "fp32" else 2
-                setting = replace(setting, compile=self.compiled or None, moment_bytes=moment_bytes)
-                yield Case(setting, layout._replace(recompute=level))
+
+        levels: list[str] = [self.recompute]
+        state_types = _EVER_NARROWER_TYPES[:1]
+        if self._is_modern(traits):
+            state_types = _EVER_NARROWER_TYPES
+            if self.experts and self.recompute == "selective":  # which then names some of Transformer Engine's modules
+                levels = ["pointwise", "mlp"]
+        for level in levels:
+            for types in state_types:
+                setting = self._setting(work, hardware, traits, types)
+                yield Case(setting=setting, layout=layout._replace(recompute=level))
+
+    def _layout_under(self, traits: Traits) -> Layout:
+        """Return the row's layout, with whole experts where it states no `expert_tp` and tp cannot have split them."""
+        if self.ep == 1 or self.expert_tp:
+            return self.layout
+        needs_tensor_ranks = self.dp * self.cp % self.ep != 0
+        if needs_tensor_ranks or not traits.splits_experts:
+            return self.layout._replace(expert_tp=1)
+        return self.layout
+
+    def _setting(self, work: Workload, hardware: Hardware, traits: Traits, assumed: _StateTypes) -> Setting:
+        """Make the row's setting, with the `assumed` types wherever the row states none."""
+        if gradient_type := self.gradient_precision or assumed.gradients:
+            traits = replace(traits, gradient_bytes=bytes_per_element(gradient_type))
+        return Setting(
+            work=work,
+            profile=hardware,
+            traits=traits,
+            precision=self.precision,
+            flash_attention=self.flash_attention,
+            compile=self.compiled or None,
+            fp8=self.fp8,
+            moment_bytes=bytes_per_element(self.state_precision or assumed.moments),
+        )
 
 
 @lru_cache(maxsize=256)
 def _interned(shape: Shape) -> Shape:
-    """Rows of one model share what it has worked out."""
+    """Return the first equal shape that was seen, so that rows of one model share what it has worked out."""
     return shape
 
 
 @lru_cache(maxsize=256)
 def _card(name: str, memory_gib: float | None, network_gbps: float | None) -> Hardware:
-    """By a profile's name, a driver's, or the card's with any size."""
-    family, _, size = re.sub(r"[\s_]+", "-", name.lower()).removeprefix("nvidia-").removeprefix("amd-").partition("-")
-    alike = [built_in(known) for known in built_in_names() if known.startswith(f"{family}-")]
-    stated = re.fullmatch(r"(?:sxm\d?-)?(\d+)gb", size)
-    if reported := None if f"{family}-{size}" in built_in_names() else recognise(name):  # a GH200's has its host's size
-        hardware = reported
-    elif (
-        alike
-        and (stated or not size)
-        and ((memory_gib := memory_gib or (stated and float(stated[1]))) or len(alike) == 1)
-    ):
-        hardware = min(alike, key=lambda one: abs(one.memory_gib - (memory_gib or 0)))
-    else:
-        hardware = load_hardware(name)
-    changes = {"network_gbps": network_gbps} if network_gbps else {}
-    if memory_gib and not 0.9 < hardware.memory_gib / memory_gib < 1.01:  # another size of the same card
-        changes["memory_gib"] = 0.99 * memory_gib
+    """Return the profile for a row's card, which is named as by a profile, as by a driver, or with any size."""
+    hardware, memory_gib = _nearest_profile(name, memory_gib)
+    changes = {}
+    if network_gbps:
+        changes["network_gbps"] = network_gbps
+    if memory_gib and not _MIN_MEMORY_SHARE < hardware.memory_gib / memory_gib < _MAX_MEMORY_SHARE:
+        changes["memory_gib"] = _REPORTED_MEMORY_SHARE * memory_gib  # another size of the same card
     return hardware.model_copy(update=changes)
 
 
+def _nearest_profile(name: str, memory_gib: float | None) -> tuple[Hardware, float | None]:
+    """Return the profile that is nearest to a named card, and the card's memory if its row or its name states it."""
+    plain_name = re.sub(r"[\s_]+", "-", name.lower()).removeprefix("nvidia-").removeprefix("amd-")
+    family, _, suffix = plain_name.partition("-")
+    # A driver's name goes before any size in it, since a GH200's name has its host's size.
+    if f"{family}-{suffix}" not in built_in_names() and (reported := recognise(name)):
+        return reported, memory_gib
+
+    profiles = [built_in(known) for known in built_in_names() if known.startswith(f"{family}-")]
+    size = re.fullmatch(r"(?:sxm\d?-)?(\d+)gb", suffix)
+    if not profiles or (suffix and not size):
+        return load_hardware(name), memory_gib
+    if size and not memory_gib:
+        memory_gib = float(size[1])
+    if not memory_gib and len(profiles) > 1:
+        return load_hardware(name), None
+    return min(profiles, key=lambda profile: abs(profile.memory_gib - (memory_gib or 0))), memory_gib
+
+
+class _Answer(NamedTuple):
+    """The planner's answer to a row. Each field is a column of the output, after `predicted_`."""
+
+    step_time_s: float | None = None
+    peak_memory_gib: float | None = None
+    fits: bool | None = None
+    step_time_low_s: float | None = None
+    step_time_high_s: float | None = None
+    fit: str | None = None
+    failure: str | None = None
+
+
 class Row(NamedTuple):
+    """One row of a table of runs."""
+
     cells: dict[str, str]  # as in the file
-    where: str
+    where: str  # its file and line, for messages
     run: Run | None
     reason: str = ""  # why it has no run
     decimal_mark: str | None = "."  # of its table. None if that does not show which it has
 
     def answered(self, case: Case | None) -> dict[str, Any]:
-        answer: list[Any] = [None] * 6 + [self.reason]
-        if case:
-            found = (predictor := Predictor(case.setting)).predict(case.layout)
-            answer = [found.step_seconds, found.peak_gib, found.fits, *predictor.time_range(found.step_seconds)]
-            answer += [found.fit, None]
-        return self.cells | {f"predicted_{name}": value for name, value in zip(_ANSWERS, answer, strict=True)}
+        """Return the row's cells with the prediction for this case, or without a case, the reason why it has none."""
+        answer = _predict(case) if case else _Answer(failure=self.reason)
+        return self.cells | {f"predicted_{name}": value for name, value in answer._asdict().items()}
+
+
+def _predict(case: Case) -> _Answer:
+    predictor = Predictor(case.setting)
+    prediction = predictor.predict(case.layout)
+    low_seconds, high_seconds = predictor.time_range(prediction.step_seconds)
+    return _Answer(
+        step_time_s=prediction.step_seconds,
+        peak_memory_gib=prediction.peak_gib,
+        fits=prediction.fits,
+        step_time_low_s=low_seconds,
+        step_time_high_s=high_seconds,
+        fit=prediction.fit,
+    )
 
 
 def read_runs(path: Path) -> Iterator[Row]:
-    known = {column_name(name): name for name in [*Run.model_fields, "gpus"]}
-    required = [name for name, field in Run.model_fields.items() if field.is_required()]
-    table = list(read_table(path, known.values(), required))
-    numbers = {key: name for key, name in known.items() if name not in ("framework", "gpu")}
-    numbers |= {column_name(name): name for name in MEASURED}
-    mark = decimal_mark(
-        (cell.strip(), numbers[key] in _WITH_DECIMALS)
-        for _, cells in table
-        for heading, cell in cells.items()
-        if (key := column_name(heading)) in numbers
-    )
-    mark = mark or usual_decimal_mark(path, required)
+    """Yield the rows of a table of runs. A row that describes no valid run has the reason in its place."""
+    columns = {column_name(column): column for column in [*Run.model_fields, "gpus"]}
+    required = [column for column, field in Run.model_fields.items() if field.is_required()]
+    table = list(read_table(path, columns.values(), required))
+    mark = decimal_mark(_numeric_cells(table, columns)) or usual_decimal_mark(path, required)
     for where, cells in table:
-        given = {known[key]: cell.strip() for heading, cell in cells.items() if (key := column_name(heading)) in known}
         try:
-            plain = {name: plain_number(name, cell, name in _WITH_DECIMALS, mark) for name, cell in given.items()}
-            yield Row(cells, where, parse_run({name: cell for name, cell in plain.items() if cell}), decimal_mark=mark)
+            run = parse_run(_plain_cells(cells, columns, mark))
         except InputError as error:
-            yield Row(cells, where, None, " ".join(str(error).splitlines()))
+            yield Row(cells=cells, where=where, run=None, reason=" ".join(str(error).splitlines()))
+        else:
+            yield Row(cells=cells, where=where, run=run, decimal_mark=mark)
+
+
+def _numeric_cells(table: list[tuple[str, dict[str, str]]], columns: dict[str, str]) -> Iterator[tuple[str, bool]]:
+    """Yield each cell that may hold a number, with whether its column may have decimals."""
+    numeric_columns = {name: column for name, column in columns.items() if column not in _TEXT_COLUMNS}
+    numeric_columns |= {column_name(column): column for column in MEASURED}
+    for _, cells in table:
+        for heading, cell in cells.items():
+            if column := numeric_columns.get(column_name(heading)):
+                yield cell.strip(), column in _COLUMNS_WITH_DECIMALS
+
+
+def _plain_cells(cells: dict[str, str], columns: dict[str, str], mark: str | None) -> dict[str, str]:
+    """Return a row's filled cells under the names of `Run`'s fields, with their numbers as Python writes them."""
+    plain_cells = {}
+    for heading, cell in cells.items():
+        column = columns.get(column_name(heading))
+        if column and cell.strip():
+            plain_cells[column] = plain_number(column, cell.strip(), column in _COLUMNS_WITH_DECIMALS, mark)
+    return plain_cells
 
 
 def parse_run(cells: dict[str, Any], card: Hardware | None = None) -> Run:
+    """Validate a row's cells as a run on this card, or on the one that the row names. A fault is an `InputError`."""
     try:
         run = Run.model_validate(cells)
     except ValidationError as failure:
         error = failure.errors()[0]
-        problem = (
-            "is empty" if error["type"] == "missing" else f"= {error['input']!r} {error['msg'].removeprefix('Input ')}"
-        )
-        raise InputError(f"{error['loc'][0]} {problem}.") from None
-    (card := card or run.hardware).peak_flops(run.precision)
+        column = error["loc"][0]
+        if error["type"] == "missing":
+            raise InputError(f"{column} is empty.") from None
+        raise InputError(f"{column} = {error['input']!r} {error['msg'].removeprefix('Input ')}.") from None
+
+    card = card or run.hardware
+    card.peak_flops(run.precision)  # which refuses a precision that the card lacks
     if run.fp8 and card.fp8_recipes and run.fp8 not in card.fp8_recipes:  # another trainer may have kernels for it
         run = run.model_copy(update={"fp8": card.fp8_recipes[-1]})
     if run.fp8:
-        card.fp8_flops(run.fp8)
-    if str(cells.get("gpus", "")).isdecimal() and int(cells["gpus"]) != run.layout.num_devices:
-        raise InputError(f"gpus = {cells['gpus']}, but dp x tp x pp x cp is {run.layout.num_devices}.")
-    if run.experts and (ranks := run.dp * run.cp * run.tp // (run.layout.expert_tp or 1)) % run.ep:
-        raise InputError(f"ep = {run.ep} does not divide the {ranks} ranks of a stage that could hold experts.")
+        card.fp8_flops(run.fp8)  # which refuses a card without FP8
+    _check_layout(run, stated_gpus=str(cells.get("gpus", "")))
+    return run
+
+
+def _check_layout(run: Run, stated_gpus: str) -> None:
+    """Refuse a row whose parallel sizes contradict one another."""
+    layout = run.layout
+    if stated_gpus.isdecimal() and int(stated_gpus) != layout.num_devices:
+        raise InputError(f"gpus = {stated_gpus}, but dp x tp x pp x cp is {layout.num_devices}.")
+    expert_ranks = run.dp * run.cp * run.tp // (layout.expert_tp or 1)
+    if run.experts and expert_ranks % run.ep:
+        raise InputError(f"ep = {run.ep} does not divide the {expert_ranks} ranks of a stage that could hold experts.")
     if run.pp * run.virtual_stages > MAX_LAYERS:
         raise InputError(f"pp x virtual_stages is past the limit of {MAX_LAYERS:,}.")
-    return run

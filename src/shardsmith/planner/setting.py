@@ -1,4 +1,8 @@
-"""Everything but the layout that decides a step's time and memory."""
+"""Everything but the layout that decides a step's time and memory, and what the time and memory models both derive.
+
+A search predicts thousands of layouts, which share a few answers. So each answer is cached under only those layout
+keys that it depends on: a `LayerLayout`, the result of `sharding_of`, or `Layout.stages`.
+"""
 
 import math
 from collections import Counter
@@ -28,26 +32,39 @@ from shardsmith.config.values import Fp8Recipe, Precision
 from shardsmith.planner.hardware import Hardware
 from shardsmith.planner.traits import OWN, Traits
 
-_FUSED_LOGITS = 0.4  # a compiled loss makes no fp32 copies of them
+FP32_BYTES = 4
+HALF_BYTES = 2  # of a bf16 or fp16 value
+_COMPILED_LOGIT_SHARE = 0.4  # of the bytes per logit, since a compiled loss makes no fp32 copies of the logits
 
-Mix = tuple[tuple[int, float], ...]  # of some layers: each kind's place in `Setting.kinds`, and its share of them
+# What some layers consist of: pairs of an index into `Setting.distinct_layers`, and that layer's share of them.
+LayerMix = tuple[tuple[int, float], ...]
 
 
-def mean(values: list[Any], mix: Mix) -> Any:
-    """Of a value for each kind in the mix: a number, or a named tuple of such values."""
+def bytes_per_element(precision: str) -> int:
+    """Return the size of one value of this floating-point type."""
+    return FP32_BYTES if precision == "fp32" else HALF_BYTES
+
+
+def mean_over_layers(values: list[Any], mix: LayerMix) -> Any:
+    """Average one value for each layer of the mix, by the layers' shares.
+
+    A value is a number, or a named tuple of such values, which is averaged field by field.
+    """
     if len(mix) == 1:
         return values[0]
-    return _weighted(values, [share for _, share in mix])
+    return _weighted_sum(values, [share for _, share in mix])
 
 
-def _weighted(values: Sequence[Any], shares: list[float]) -> Any:
-    if isinstance(values[0], tuple):
-        return type(values[0])(*[_weighted(column, shares) for column in zip(*values, strict=True)])
-    return sum(map(mul, values, shares))
+def _weighted_sum(values: Sequence[Any], shares: list[float]) -> Any:
+    if not isinstance(values[0], tuple):
+        return sum(map(mul, values, shares))
+    record_type = type(values[0])
+    columns = zip(*values, strict=True)
+    return record_type(*[_weighted_sum(column, shares) for column in columns])
 
 
-class Split(NamedTuple):
-    """The layout keys that a layer can tell."""
+class LayerLayout(NamedTuple):
+    """The layout keys that change the work of one layer on one micro batch."""
 
     micro_batch: int
     tp: int
@@ -59,7 +76,7 @@ class Split(NamedTuple):
     async_tp: bool
 
     @classmethod
-    def of(cls, layout: Layout) -> "Split":
+    def of(cls, layout: Layout) -> "LayerLayout":
         return cls(
             micro_batch=layout.micro_batch,
             tp=layout.tp,
@@ -73,153 +90,221 @@ class Split(NamedTuple):
 
 
 def sharding_of(layout: Layout) -> Layout:
-    """With only the keys that decide where a layer's weights lie, so that thousands of layouts share an answer."""
-    zero = 1 if layout.zero == 2 else layout.zero
-    return Layout(*layout[:5], zero=zero, shard_size=layout.shard_size, expert_tp=layout.expert_tp)
+    """Return a layout with only the keys that decide where the weights lie. ZeRO-2 places them as ZeRO-1 does."""
+    return Layout(
+        dp=layout.dp,
+        tp=layout.tp,
+        pp=layout.pp,
+        cp=layout.cp,
+        ep=layout.ep,
+        zero=1 if layout.zero == 2 else layout.zero,
+        shard_size=layout.shard_size,
+        expert_tp=layout.expert_tp,
+    )
 
 
 class PipelineRank(NamedTuple):
+    """One position in the pipeline, with the layers of all its virtual stages."""
+
     position: int
     layers: int  # over all of its stages
-    stage_sizes: tuple[int, ...]  # in layers, sorted; one that holds only the embedding or the output layer has 0
+    stage_sizes: tuple[int, ...]  # in layers, sorted; a stage that holds only the embedding or the output layer has 0
     is_first: bool
     is_last: bool
-    mix: Mix  # its layers are costed as that many of their mean
-    alike: int = 1  # the ranks that it stands for
-    latest: int = 0  # the position of the last of those
+    mix: LayerMix  # its layers are costed as that many of their mean
+    alike: int = 1  # the number of ranks with the same work that it stands for
+    latest: int = 0  # the position of the last of those ranks
+
+
+def recomputed_layers(layout: Layout, rank: PipelineRank) -> int:
+    """Count the layers of a rank that run their whole forward pass twice."""
+    if layout.recompute != "full":
+        return 0
+    if layout.recompute_method == "block":
+        return sum(min(size, layout.recompute_layers) for size in rank.stage_sizes)
+    return rank.layers
 
 
 class Parameters(NamedTuple):
-    """Counts on one rank, before ZeRO shards them."""
+    """The numbers of parameters on one rank, after tp and ep have split them and before ZeRO shards them."""
 
-    dense_layer: float  # of its mean layer, without its experts
-    experts_layer: float
-    table: float  # the embedding, or the output layer
-    positions: float
-    ties_tables: bool
-    looks_ahead: bool  # the last stage needs the embedding
+    dense_layer: float = 0  # in its mean layer, without the experts
+    experts_layer: float = 0  # in the experts of its mean layer
+    table: float = 0  # in the embedding, and as many in the output layer
+    positions: float = 0  # in the learned position embedding
+    ties_tables: bool = False
+    has_mtp: bool = False  # with multi-token prediction, the last stage needs the embedding too
 
     def ends(self, rank: PipelineRank) -> float:
-        embeds = rank.is_first or (rank.is_last and self.looks_ahead)
-        tables = 1 if self.ties_tables and embeds and rank.is_last else embeds + rank.is_last
-        return tables * self.table + rank.is_first * self.positions
+        """Count the rank's parameters outside its layers: the embeddings and the output layer."""
+        has_embedding = rank.is_first or (rank.is_last and self.has_mtp)
+        if has_embedding and rank.is_last:
+            num_tables = 1 if self.ties_tables else 2
+        elif has_embedding or rank.is_last:
+            num_tables = 1
+        else:
+            num_tables = 0
+        positions = self.positions if rank.is_first else 0
+        return num_tables * self.table + positions
 
     def total(self, rank: PipelineRank) -> float:
+        """Count all of the rank's parameters."""
         return rank.layers * (self.dense_layer + self.experts_layer) + self.ends(rank)
 
+    def dense(self, rank: PipelineRank) -> float:
+        """Count the rank's parameters outside its experts."""
+        return rank.layers * self.dense_layer + self.ends(rank)
+
     def sharded(self, rank: PipelineRank, layout: Layout) -> float:
-        """Those that the rank updates."""
-        dense = rank.layers * self.dense_layer + self.ends(rank)
-        return dense / layout.num_shards + rank.layers * self.experts_layer / layout.expert_shards
+        """Count the parameters in the rank's ZeRO shards, which are those that it updates."""
+        return self.dense(rank) / layout.num_shards + rank.layers * self.experts_layer / layout.expert_shards
+
+
+_NO_PARAMETERS = Parameters()
 
 
 @dataclass
 class Setting:
+    """A job without its layout: the model and the batch, the hardware, the trainer, and the numeric types."""
+
     work: Workload
-    profile: Hardware
+    profile: Hardware  # as it was read; `hardware` is this profile suited to the job
     traits: Traits
     precision: Precision
     flash_attention: bool = True
     memory_limit_gib: float | None = None
     compile: bool | None = None
     document_tokens: int | None = None  # the length of a typical token's document, where attention stays inside those
-    ns_steps: int = 0  # Muon's Newton-Schulz iterations; 0 under another optimizer
+    newton_schulz_steps: int = 0  # Muon's iterations; 0 under another optimizer
     fp8: Fp8Recipe | None = None
-    moment_bytes: int = 4
+    moment_bytes: int = FP32_BYTES
     num_moments: int = 2  # for each weight
 
     @classmethod
     def of(
         cls, config: Config, hardware: Hardware, rules: TrainerRules = ANY_TRAINER, traits: Traits = OWN
     ) -> "Setting":
-        backend = config.backend
-        data, train = config.data, config.train
-        documents = min(data.document_tokens or data.seq_len, data.seq_len) if data.mask_documents else None
-        options = backend.flash_attention, config.cluster.memory_limit_gib, train.compile, documents
+        """Describe a config's job on this hardware, for a trainer with these rules and traits."""
+        data = config.data
+        document_tokens = None
+        if data.mask_documents:
+            document_tokens = min(data.document_tokens or data.seq_len, data.seq_len)
         return cls(
-            Workload.of(config, rules)._replace(on_cpu=hardware.device == "cpu"),
-            hardware,
-            traits,
-            train.precision,
-            *options,
-            config.optimizer.newton_schulz_steps,
-            train.fp8,
-            2 if config.optimizer.state_precision == "bf16" else 4,
-            config.optimizer.num_moments,
+            work=Workload.of(config, rules)._replace(on_cpu=hardware.device == "cpu"),
+            profile=hardware,
+            traits=traits,
+            precision=config.train.precision,
+            flash_attention=config.backend.flash_attention,
+            memory_limit_gib=config.cluster.memory_limit_gib,
+            compile=config.train.compile,
+            document_tokens=document_tokens,
+            newton_schulz_steps=config.optimizer.newton_schulz_steps,
+            fp8=config.train.fp8,
+            moment_bytes=bytes_per_element(config.optimizer.state_precision),
+            num_moments=config.optimizer.num_moments,
         )
 
     def __post_init__(self) -> None:
         self.shape: Shape = self.work.shape
         self.hardware = self.profile.suited_to(self.precision, self.work.devices_per_node)
         self.on_cpu = self.hardware.device == "cpu"
-        self.element_bytes = 4 if self.precision == "fp32" else 2
-        self.is_compiled = self.traits.is_ours and is_compiled(self.compile, self.on_cpu)
-        self.is_fused = self.is_compiled if self.traits.is_ours else bool(self.compile)
-        self.logit_bytes = self.traits.logit_bytes * (_FUSED_LOGITS if self.is_fused else 1)
-        self.widens = self.hardware.widens_16_bit and self.precision != "fp32"
+        self.element_bytes = bytes_per_element(self.precision)
         self.gradient_bytes = max(self.traits.gradient_bytes, self.element_bytes)
-        self.kinds = list(self.shape.layer_kinds)
-        self._layer_kinds = [self.kinds.index(layer) for layer in self.shape.all_specs]
-        # Thousands of layouts share a few answers.
-        self._parameters = cache(self._count_parameters)
-        self.load, self.costs = cache(self._load), cache(self._costs)
+        self.reduced_bytes = max(self.traits.reduced_bytes, self.element_bytes)
+        self.emulates_16_bit = self.hardware.widens_16_bit and self.precision != "fp32"
+        self.rounds_moments = self.traits.updates_in_portions and self.moment_bytes < FP32_BYTES
+
+        # Any trainer's compiler fuses pointwise kernels. Only whole compiled blocks also change what is saved.
+        if self.traits.compiles_blocks:
+            self.is_compiled = is_compiled(self.compile, self.on_cpu)
+            self.fuses_pointwise = self.is_compiled
+        else:
+            self.is_compiled = False
+            self.fuses_pointwise = bool(self.compile)
+        self.logit_bytes = self.traits.logit_bytes
+        if self.fuses_pointwise:
+            self.logit_bytes *= _COMPILED_LOGIT_SHARE
+
+        self.distinct_layers = list(self.shape.layer_kinds)
+        self._distinct_index_of_layer = [self.distinct_layers.index(layer) for layer in self.shape.all_specs]
+
+        self.load = cache(self._load)
+        self.costs = cache(self._costs)
         self.pipeline_ranks = cache(self._pipeline_ranks)
         self.distinct_ranks = cache(self._distinct_ranks)
+        self._parameters = cache(self._count_parameters)
 
-    def gathers_keys(self, split: Split) -> bool:
-        """Whether context parallelism does, in place of trading positions for heads."""
+    def num_micro_batches(self, layout: Layout) -> int:
+        """Count a step's micro batches. A layout that the batch is too small for is predicted with one."""
+        return max(1, layout.num_micro_batches(self.work.global_batch))
+
+    # Which kernels and collectives a layer uses.
+
+    def gathers_keys(self, split: LayerLayout) -> bool:
+        """Tell whether context parallelism gathers all keys and values, in place of trading positions for heads."""
         return not self.shape.exchanges_heads(split.tp, split.cp)
 
-    def mask_form(self, split: Split, spec: AttentionSpec) -> MaskForm | None:
-        """Of our trainer's attention; None where it is plainly causal."""
-        is_masked = self.document_tokens or self.gathers_keys(split) or spec.window or spec.attention_sinks
-        if not self.traits.is_ours or not is_masked:
+    def mask_form(self, split: LayerLayout, attention: AttentionSpec) -> MaskForm | None:
+        """Return the form of mask that PyTorch's attention is given. It is None for plainly causal attention."""
+        if not self.traits.uses_torch_kernels:
             return None
-        has_flex = self.hardware.device in ("cuda", "xpu") and "bf16" in self.hardware.tflops
-        return mask_form(self.on_cpu, has_flex, spec.head_dim, spec.attention_dropout, spec.attention_sinks)
+        is_masked = self.document_tokens or self.gathers_keys(split) or attention.window or attention.attention_sinks
+        if not is_masked:
+            return None
+        return mask_form(
+            on_cpu=self.on_cpu,
+            has_flex_attention=self.hardware.device in ("cuda", "xpu") and "bf16" in self.hardware.tflops,
+            head_dim=attention.head_dim,
+            dropout=attention.attention_dropout,
+            sinks=attention.attention_sinks,
+        )
 
-    def pads_values(self, split: Split) -> bool:
-        """Whether latent attention's values are padded to the width of its keys."""
-        if not self.traits.is_ours:
+    def pads_values(self, split: LayerLayout) -> bool:
+        """Tell whether latent attention's values are padded to the width of its keys."""
+        if not self.traits.uses_torch_kernels:
             return not self.traits.by_module
-        for spec in self.shape.attentions:
-            is_tiled = self.on_cpu and (self.element_bytes < 4 or self.keeps_probabilities)
-            if spec.is_latent and self.mask_form(split, spec) is None and not is_tiled:
-                widths = spec.head_dim, spec.value_dim
-                return pads_values(*widths, self.element_bytes, self.on_cpu, self.hardware.cudnn_attention)
+        is_tiled = self.on_cpu and (self.element_bytes < FP32_BYTES or self.saves_probabilities)
+        if is_tiled:
+            return False
+        for attention in self.shape.attentions:
+            if attention.is_latent and self.mask_form(split, attention) is None:
+                return pads_values(
+                    key_dim=attention.head_dim,
+                    value_dim=attention.value_dim,
+                    element_bytes=self.element_bytes,
+                    on_cpu=self.on_cpu,
+                    has_cudnn=self.hardware.cudnn_attention,
+                )
         return False
 
     @property
-    def loops_over_experts(self) -> bool:
-        """Whether our trainer launches FP8's matmuls expert by expert, for want of a grouped kernel."""
-        is_grouped = self.fp8 in self.hardware.grouped_fp8_recipes
-        return bool(self.traits.is_ours and self.fp8 and self.shape.experts and not self.on_cpu and not is_grouped)
-
-    def lone_parameters(self, layout: Layout, mix: Mix) -> "Parameters":
-        """Return those of `parameters` that our trainer keeps without FSDP, since no other rank holds them."""
-        parameters = self.parameters(layout, mix)
-        if self.traits.is_ours and layout.has_lone_weights:
-            return parameters
-        experts = parameters.experts_layer if self.traits.is_ours and layout.has_lone_experts else 0
-        return Parameters(0, experts, table=0, positions=0, ties_tables=False, looks_ahead=False)
-
-    def hides_scattered_traffic(self, split: Split) -> bool:
-        """Whether sequence parallelism's gathers and scatters travel behind their own matmuls."""
-        if not self.traits.is_ours:
-            return self.traits.pipelines_tensor and split.sequence_parallel and not self.on_cpu
-        is_linked = self.hardware.async_tensor_parallel and self.work.devices_per_node % split.tp == 0
-        rows = split.micro_batch * self.shape.seq_len // split.cp // split.tp
-        return split.sequence_parallel and split.async_tp and is_linked and rows >= ASYNC_TP_ROWS and not self.fp8
+    def saves_probabilities(self) -> bool:
+        """Whether the CPU's tiled attention saves its probabilities for the backward pass."""
+        are_small = keeps_attention_probabilities(self.shape.seq_len, self.element_bytes)
+        return are_small and self.on_cpu and not self.is_compiled
 
     @property
-    def keeps_probabilities(self) -> bool:
-        keeps = keeps_attention_probabilities(self.shape.seq_len, self.element_bytes)
-        return keeps and self.on_cpu and not self.is_compiled
+    def loops_over_experts(self) -> bool:
+        """Whether FP8's matmuls are launched expert by expert, because PyTorch has no grouped kernel for the recipe."""
+        if not self.traits.uses_torch_kernels or self.on_cpu:
+            return False
+        has_fp8_experts = bool(self.fp8 and self.shape.experts)
+        return has_fp8_experts and self.fp8 not in self.hardware.grouped_fp8_recipes
 
-    def _costs(self, split: Split, kind: int) -> tuple[Cost, ...]:
-        return self.kinds[kind].costs(self.load(split))
+    def overlaps_sequence_parallel(self, split: LayerLayout) -> bool:
+        """Tell whether sequence parallelism's gathers and scatters travel behind their own matmuls."""
+        if not split.sequence_parallel:
+            return False
+        if not self.traits.uses_torch_kernels:
+            return self.traits.pipelines_tensor and not self.on_cpu
+        is_linked = self.hardware.async_tensor_parallel and self.work.devices_per_node % split.tp == 0
+        rows_per_rank = split.micro_batch * self.shape.seq_len // split.cp // split.tp
+        return split.async_tp and is_linked and rows_per_rank >= ASYNC_TP_ROWS and not self.fp8
 
-    def _load(self, split: Split) -> Load:
+    # What a layer states about its own cost.
+
+    def _load(self, split: LayerLayout) -> Load:
+        """Describe one micro batch on one rank, in the form for which a layer states its costs."""
         tokens = split.micro_batch * self.shape.seq_len / split.cp
         stream_tokens = tokens / split.tp if split.sequence_parallel else tokens
         return Load(
@@ -231,52 +316,92 @@ class Setting:
             ep=split.ep,
             expert_tp=split.expert_tp,
             is_compiled=self.is_compiled,
-            fuses_gate=self.traits.fuses_gate or self.is_fused,
-            emulates_16_bit=self.widens,
+            fuses_gate=self.traits.fuses_gate or self.fuses_pointwise,
+            emulates_16_bit=self.emulates_16_bit,
             uses_transformer_engine=self.traits.by_module,
             ep_nodes=split.ep_nodes,
             pads_values=self.pads_values(split),
         )
 
-    def parameters(self, layout: Layout, mix: Mix) -> Parameters:
+    def _costs(self, split: LayerLayout, layer_index: int) -> tuple[Cost, ...]:
+        """Return the costs that one of `distinct_layers` states for a micro batch."""
+        return self.distinct_layers[layer_index].costs(self.load(split))
+
+    # How many parameters a rank holds.
+
+    def parameters(self, layout: Layout, mix: LayerMix) -> Parameters:
+        """Count the parameters of a rank whose layers are this mix."""
         return self._parameters(layout.tp, layout.ep, layout.expert_parts, mix)
 
-    def _count_parameters(self, tp: int, ep: int, expert_tp: int, mix: Mix) -> Parameters:
-        def held(layer: LayerSpec, of_experts: bool) -> float:
-            """Biases and gains are so small that they count as unsplit."""
-            parts = expert_tp if of_experts else tp
-            tensors = [(one, count) for one, count in layer.tensor_counts.items() if one.is_expert == of_experts]
-            return sum(n * math.prod(one.shape) / one.num_parts(parts if one.shape[1:] else 1) for one, n in tensors)
+    def lone_parameters(self, layout: Layout, mix: LayerMix) -> Parameters:
+        """Count those of `parameters` that bypass FSDP, since no other rank holds them."""
+        if not self.traits.bypasses_fsdp or not layout.has_lone_experts:
+            return _NO_PARAMETERS
+        parameters = self.parameters(layout, mix)
+        if layout.has_lone_weights:
+            return parameters
+        return Parameters(experts_layer=parameters.experts_layer)
 
-        dense, experts = (mean([held(self.kinds[kind], which) for kind, _ in mix], mix) for which in (False, True))
-        sizes = {name: math.prod(one.shape) / one.num_parts(tp) for name, one in self.shape.end_tensors.items()}
-        table, positions = sizes["embedding.weight"], sizes.get("position_embedding.weight", 0)
+    def _count_parameters(self, tp: int, ep: int, expert_tp: int, mix: LayerMix) -> Parameters:
+        layers = [self.distinct_layers[index] for index, _ in mix]
+        dense = [_layer_parameters(layer, num_ranks=tp, of_experts=False) for layer in layers]
+        experts = [_layer_parameters(layer, num_ranks=expert_tp, of_experts=True) for layer in layers]
+        ends = {name: math.prod(tensor.shape) / tensor.num_parts(tp) for name, tensor in self.shape.end_tensors.items()}
         return Parameters(
-            dense, experts / ep, table, positions, self.shape.tied_embeddings, bool(self.shape.prediction_layers)
+            dense_layer=mean_over_layers(dense, mix),
+            experts_layer=mean_over_layers(experts, mix) / ep,
+            table=ends["embedding.weight"],
+            positions=ends.get("position_embedding.weight", 0),
+            ties_tables=self.shape.tied_embeddings,
+            has_mtp=bool(self.shape.prediction_layers),
         )
 
+    # Which layers each pipeline rank has.
+
     def _pipeline_ranks(self, keys: Stages) -> list[PipelineRank]:
-        pp, stages, ranks = keys.pp, stage_layers(self.shape, keys, self.traits.balances_stages), []
-        stages = (*stages[:-1], range(stages[-1].start, len(self._layer_kinds)))  # with multi-token prediction
-        for rank in range(pp):
-            sizes = tuple(sorted(len(layers) for layers in stages[rank::pp]))
-            kinds = [self._layer_kinds[index] for layers in stages[rank::pp] for index in layers] or [0]
-            mix = tuple((kind, count / len(kinds)) for kind, count in sorted(Counter(kinds).items()))
-            ranks.append(PipelineRank(rank, sum(sizes), sizes, rank == 0, rank == pp - 1, mix))
+        """Describe every rank of the pipeline, in order."""
+        stages = list(stage_layers(self.shape, keys, self.traits.balances_stages))
+        # The last stage also has the layers of multi-token prediction.
+        stages[-1] = range(stages[-1].start, len(self._distinct_index_of_layer))
+        ranks = []
+        for position in range(keys.pp):
+            own_stages = stages[position :: keys.pp]
+            stage_sizes = tuple(sorted(len(stage) for stage in own_stages))
+            rank = PipelineRank(
+                position=position,
+                layers=sum(stage_sizes),
+                stage_sizes=stage_sizes,
+                is_first=position == 0,
+                is_last=position == keys.pp - 1,
+                mix=self._mix_of(own_stages),
+            )
+            ranks.append(rank)
         return ranks
 
+    def _mix_of(self, stages: list[range]) -> LayerMix:
+        """Return the mix of the layers in these stages. Without any layer, it is of the model's first."""
+        indices = [self._distinct_index_of_layer[layer] for stage in stages for layer in stage]
+        if not indices:
+            indices = [0]
+        counts = sorted(Counter(indices).items())
+        return tuple((index, count / len(indices)) for index, count in counts)
+
     def _distinct_ranks(self, keys: Stages) -> list[PipelineRank]:
-        """Of ranks with the same work, the earliest, since it has the most activations in flight."""
-        alike: dict[tuple[tuple[int, ...], bool, bool, Mix], list[PipelineRank]] = {}
+        """Return one rank for each group with the same work: the earliest, which has the most activations in flight."""
+        groups: dict[tuple[tuple[int, ...], bool, bool, LayerMix], list[PipelineRank]] = {}
         for rank in self.pipeline_ranks(keys):
-            alike.setdefault((rank.stage_sizes, rank.is_first, rank.is_last, rank.mix), []).append(rank)
-        return [ranks[0]._replace(alike=len(ranks), latest=ranks[-1].position) for ranks in alike.values()]
+            work = (rank.stage_sizes, rank.is_first, rank.is_last, rank.mix)
+            groups.setdefault(work, []).append(rank)
+        return [group[0]._replace(alike=len(group), latest=group[-1].position) for group in groups.values()]
 
 
-def recomputed_layers(layout: Layout, rank: PipelineRank) -> int:
-    """Of a rank's layers, those that run their whole forward pass twice."""
-    if layout.recompute != "full":
-        return 0
-    if layout.recompute_method == "block":
-        return sum(min(size, layout.recompute_layers) for size in rank.stage_sizes)
-    return rank.layers
+def _layer_parameters(layer: LayerSpec, num_ranks: int, of_experts: bool) -> float:
+    """Count one rank's share of a layer's experts, or of the rest of the layer, where so many ranks split it."""
+    sizes = []
+    for tensor, count in layer.tensor_counts.items():
+        if tensor.is_expert != of_experts:
+            continue
+        is_matrix = len(tensor.shape) > 1  # biases and gains are so small that they count as unsplit
+        num_parts = tensor.num_parts(num_ranks if is_matrix else 1)
+        sizes.append(count * math.prod(tensor.shape) / num_parts)
+    return sum(sizes)

@@ -1,4 +1,4 @@
-"""The layouts worth considering for a workload."""
+"""The layouts worth considering for a workload: the meshes of devices, and the choices that remain on each."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -8,50 +8,81 @@ from typing import Any
 from shardsmith.architecture.rules import Workload, mesh_violations
 from shardsmith.config.layout import DECLARED, Allowed, Layout, divisors, virtual_stage_counts
 
-Choices = list[dict[str, Any]]  # each of which sets a key, and those that refine it
+# Alternatives to one another. Each sets one layout key, and the keys that refine it.
+Choices = list[dict[str, Any]]
 
-_REFINING = {name: [other for other, key in DECLARED.items() if key.refines == name] for name in DECLARED}
+_REFINING_KEYS = {name: [other for other, key in DECLARED.items() if key.refines == name] for name in DECLARED}
 # The keys that are chosen independently on a mesh, the simple ones first. A survey's path depends on this order.
-_SEARCHED = [name for name, key in DECLARED.items() if key.values and not key.refines]
-_SEARCHED.sort(key=lambda name: bool(_REFINING[name]))
+_SEARCHED_KEYS = [name for name, key in DECLARED.items() if key.values and not key.refines]
+_SEARCHED_KEYS.sort(key=lambda name: bool(_REFINING_KEYS[name]))
 
 
 def meshes(work: Workload, allowed: Allowed) -> Iterator[Layout]:
-    """The valid ways to arrange the devices, with every other key at its plainest."""
-    devices = work.num_devices
-    for tp in allowed.get("tp", divisors(devices)):
-        for pp, cp in product(*(allowed.get(key, divisors(max(1, devices // tp))) for key in ("pp", "cp"))):
-            dp, left_over = divmod(devices, tp * pp * cp)
+    """Yield the valid ways to arrange the devices, with every other key at its plainest."""
+    for tp in allowed.get("tp", divisors(work.num_devices)):
+        usual_sizes = divisors(max(1, work.num_devices // tp))
+        for pp, cp in product(allowed.get("pp", usual_sizes), allowed.get("cp", usual_sizes)):
+            dp, left_over = divmod(work.num_devices, tp * pp * cp)
             if left_over or dp not in allowed.get("dp", [dp]):
                 continue
-            for expert_tp in allowed.get("expert_tp", [None, 1] if work.shape.experts and tp > 1 else [None]):
-                plain = Layout(dp, tp, pp, cp, expert_tp=expert_tp)
-                for ep in allowed.get("ep", divisors(math.gcd(work.shape.experts or 1, plain.expert_ranks))):
-                    if not any(mesh_violations(mesh := plain._replace(ep=ep), work)):
-                        yield mesh
+            yield from _with_expert_keys(Layout(dp=dp, tp=tp, pp=pp, cp=cp), work, allowed)
+
+
+def _with_expert_keys(dense_mesh: Layout, work: Workload, allowed: Allowed) -> Iterator[Layout]:
+    """Yield the valid meshes that differ from this one in `expert_tp` and `ep`."""
+    can_split_experts = work.shape.experts and dense_mesh.tp > 1
+    usual_expert_tps = [None, 1] if can_split_experts else [None]
+    for expert_tp in allowed.get("expert_tp", usual_expert_tps):
+        without_ep = dense_mesh._replace(expert_tp=expert_tp)
+        largest_ep = math.gcd(work.shape.experts or 1, without_ep.expert_ranks)
+        for ep in allowed.get("ep", divisors(largest_ep)):
+            mesh = without_ep._replace(ep=ep)
+            if not any(mesh_violations(mesh, work)):
+                yield mesh
 
 
 def options(mesh: Layout, work: Workload, allowed: Allowed) -> dict[str, Choices]:
-    """The independent choices on a mesh. A key that cannot apply to it stays at its plainest, whatever is allowed."""
+    """Return the independent choices on a mesh, by their leading key.
 
-    def choices(layout: Layout, name: str, *later: str) -> Choices:
-        if not (key := DECLARED[name]).applies(layout):
-            return choices(layout, *later) if later else [{}]
-        values = key.values(layout, work, allowed) if callable(key.values) else allowed.get(name, key.values)
-        own = [{name: value} for value in values]
-        return [one | more for one in own for more in choices(layout._replace(**one), *later)] if later else own
+    A key that cannot apply to the mesh stays at its plainest, whatever is allowed.
+    """
+    return {name: _choices(mesh, [name, *_REFINING_KEYS[name]], work, allowed) for name in _SEARCHED_KEYS}
 
-    return {name: choices(mesh, name, *_REFINING[name]) for name in _SEARCHED}
+
+def _choices(layout: Layout, names: list[str], work: Workload, allowed: Allowed) -> Choices:
+    """List the ways to set these keys in turn. The values of each may depend on the keys before it."""
+    if not names:
+        return [{}]
+    name, *later_names = names
+    key = DECLARED[name]
+    if not key.applies(layout):
+        return _choices(layout, later_names, work, allowed)
+    if callable(key.values):
+        values = key.values(layout, work, allowed)
+    else:
+        values = allowed.get(name, key.values)
+    if not later_names:
+        return [{name: value} for value in values]
+    choices = []
+    for value in values:
+        choice = {name: value}
+        for refinement in _choices(layout._replace(**choice), later_names, work, allowed):
+            choices.append(choice | refinement)
+    return choices
 
 
 def combinations(mesh: Layout, groups: Iterable[Choices]) -> Iterator[Layout]:
-    for choice in product(*groups):
-        yield mesh._replace(**{key: value for keys in choice for key, value in keys.items()})
+    """Yield the mesh with each way to take one choice from every group. The last group varies fastest."""
+    for choices in product(*groups):
+        keys = {name: value for choice in choices for name, value in choice.items()}
+        yield mesh._replace(**keys)
 
 
 def is_allowed(layout: Layout, work: Workload, allowed: Allowed) -> bool:
-    """As in `options`, a key that cannot apply to the layout does not count."""
+    """Tell whether a layout has only allowed values. As in `options`, a key that cannot apply to it does not count."""
     if "stage_layers" in allowed:
         allowed = {**allowed, "virtual_stages": virtual_stage_counts(layout, work, allowed)}
-    keys = layout.settings().items()
-    return all(value in allowed.get(name, [value]) for name, value in keys if DECLARED[name].applies(layout))
+    for name, value in layout.settings().items():
+        if name in allowed and DECLARED[name].applies(layout) and value not in allowed[name]:
+            return False
+    return True

@@ -1,264 +1,384 @@
 """Seconds per step: the busiest pipeline rank's micro batches, the pipeline's idle time, and the update."""
 
 import math
+from collections.abc import Callable
 from functools import cache, partial
+from operator import add
 from typing import NamedTuple
 
 from shardsmith.architecture.kernels import EXPERT_CHUNKS
 from shardsmith.architecture.specs import ByOperator
 from shardsmith.config.layout import Layout
-from shardsmith.planner.layer_time import LayerTime, Parts, embedding_time, layer_time, output_time
+from shardsmith.planner.data_parallel import WeightTraffic, weight_traffic
+from shardsmith.planner.layer_time import LayerTime, TimeParts, embedding_time, layer_time, output_time
 from shardsmith.planner.muon import MuonCosts
-from shardsmith.planner.rates import Rates, exposed, side_by_side
-from shardsmith.planner.setting import PipelineRank, Setting, Split, mean, recomputed_layers, sharding_of
+from shardsmith.planner.rates import Rates, exposed, overlapped
+from shardsmith.planner.setting import (
+    FP32_BYTES,
+    LayerLayout,
+    LayerMix,
+    PipelineRank,
+    Setting,
+    mean_over_layers,
+    recomputed_layers,
+    sharding_of,
+)
 
-_UPDATE_BYTES = 34  # per parameter: AdamW reads and writes the weight and two moments; the gradient is read twice
+# Bytes that the update moves for each parameter.
+_UPDATE_BYTES = 34  # AdamW reads and writes the weight and two moments; the gradient is read twice
 _ROUNDING_BYTES = 100  # more, to widen two bf16 moments, and to draw random bits and round them again
+_OFFLOAD_HOST_BYTES = 8  # more in the host's memory, for an fp32 value that arrives and one that leaves
+_OFFLOAD_DEVICE_BYTES = 20  # what an offloaded update still moves in the device's memory
+
+_MS_PER_SECOND = 1e3
 _LONE_HOST_SHARE = 0.2  # of FSDP's work on the host for a layer, what lone weights still need; a guess
 _LOOPED_EXPERT_HOST_MS = 0.3  # to launch one expert's six FP8 matmuls, with their slices and scales
 _RECOMPUTED_HOST_SHARE = 0.5  # of a layer's launches, those of its forward pass with the bookkeeping around it
+# Of those launches, the share that each way of recomputing less than a whole layer repeats.
+_SELECTIVE_LAUNCH_SHARE = 0.5
+_BY_MODULE_LAUNCH_SHARE = 0.25  # in Transformer Engine
+_BY_OPERATOR_LAUNCH_SHARE = 0.75
 
-
-class _Traffic(NamedTuple):
-    """Seconds to move some weights between data parallel ranks."""
-
-    gather: float = 0
-    scatter: float = 0  # of gradients, into the shards
-    replicate: float = 0  # of gradients, between copies of a shard
-    copying: float = 0  # on the device, into and out of the buffers that travel
-    casting: float = 0  # of lone weights and their gradients, once a step
-    sharded: float = 0  # parameters that this rank updates
+_BACKWARD_SHARE = 2 / 3  # of a micro batch's time
+_TRANSFER_COVER_SHARE = 0.25  # of a micro batch's time, what an interleaved pipeline's transfers can travel behind
 
 
 class _MicroBatch(NamedTuple):
-    """Seconds on one pipeline rank, forward and backward."""
+    """The time of one micro batch on one pipeline rank, forward and backward. The total comes first, to sort by."""
 
-    total: float
-    recompute: float
-    accumulate: float
-    data_parallel: float
-    launch: float
-    transfers: float
+    total_seconds: float
+    recompute_seconds: float
+    accumulate_seconds: float  # adding its gradients to their sum
+    data_parallel_seconds: float  # that computation does not hide
+    launch_seconds: float  # for which the device waits for the host
+    transfer_seconds: float  # between stages
     rank: PipelineRank
 
 
 class _Step(NamedTuple):
-    total: float
+    """The time of one step."""
+
+    total_seconds: float
     busiest: _MicroBatch
-    idle: float
-    data_parallel: float  # what is done to weights and gradients once a step, which `breakdown` tells apart
-    optimizer: float
+    idle_seconds: float
+    synchronize_seconds: float  # what is done to weights and gradients once a step, which `breakdown` tells apart
+    optimizer_seconds: float
 
 
 class StepTime:
+    """Predicts the step time of any layout in one setting."""
+
     def __init__(self, setting: Setting) -> None:
-        self._setting, self._rates = setting, Rates(setting)
-        self._kind, self._output, self._embedding = (
-            cache(partial(function, setting, self._rates)) for function in (layer_time, output_time, embedding_time)
-        )
-        self._layer = cache(lambda split, mix: mean([self._kind(split, kind) for kind, _ in mix], mix))
-        self._traffic, self._muon = cache(self._rank_traffic), MuonCosts(setting)
-        traits, hardware = setting.traits, setting.hardware
-        self._layer_host = (hardware.layer_host_ms or traits.layer_host_ms) / 1e3
-        # A measured layer is a dense one, and routing takes as many launches again.
-        self._routing_host = (hardware.layer_host_ms or traits.routing_host_ms) / 1e3
-        self._experts_host = traits.expert_host_ms / 1e3 * setting.shape.experts * (2 if setting.fp8 else 1)
-        if setting.loops_over_experts:
-            self._experts_host = _LOOPED_EXPERT_HOST_MS / 1e3 * setting.shape.experts
-        self._ungraphed = traits.graphed_host if traits.uses_graphs else 1
-        self._collective_host = (hardware.collective_host_ms or traits.collective_host_ms) / 1e3
-        self._sharding_host = (hardware.sharding_host_ms or traits.uses_fsdp * traits.layer_host_ms / 2) / 1e3
+        rates = Rates(setting)
+        self._setting = setting
+        self._rates = rates
+        self._muon = MuonCosts(setting)
+        self._layer = cache(partial(layer_time, setting, rates))
+        self._mean_layer = cache(self._time_mean_layer)
+        self._output = cache(partial(output_time, setting, rates))
+        self._embedding = cache(partial(embedding_time, setting, rates))
+        self._traffic = cache(partial(weight_traffic, setting, rates))
         # On the CPU the host is the device, and moves the bytes too, so nothing overlaps.
-        self._overlapped = (lambda first, second: first + second) if setting.on_cpu else side_by_side
-        self._sharing = max(1, setting.work.devices_per_node / (hardware.cores or math.inf))  # ranks per core
+        self._overlapped: Callable[[float, float], float] = add if setting.on_cpu else overlapped
+        self._ranks_per_core = max(1, setting.work.devices_per_node / (setting.hardware.cores or math.inf))
+
+        # The host's time to launch work. What a profile has measured goes before what is assumed of the trainer.
+        traits = setting.traits
+        hardware = setting.hardware
+        self._layer_host_seconds = (hardware.layer_host_ms or traits.layer_host_ms) / _MS_PER_SECOND
+        # A measured layer is a dense one, and routing takes as many launches again.
+        self._routing_host_seconds = (hardware.layer_host_ms or traits.routing_host_ms) / _MS_PER_SECOND
+        self._all_experts_host_seconds = _all_experts_host_seconds(setting)
+        self._collective_host_seconds = (hardware.collective_host_ms or traits.collective_host_ms) / _MS_PER_SECOND
+        assumed_fsdp_host_ms = traits.layer_host_ms / 2 if traits.uses_fsdp else 0
+        self._fsdp_host_seconds = (hardware.sharding_host_ms or assumed_fsdp_host_ms) / _MS_PER_SECOND
+        self._ungraphed_share = traits.graphed_host if traits.uses_graphs else 1
 
     def seconds(self, layout: Layout) -> float:
-        return self._step(layout).total
+        """Return the seconds of one step."""
+        return self._step(layout).total_seconds
 
     def breakdown(self, layout: Layout) -> dict[str, float]:
-        """Where the busiest rank's step goes. Communication and launches count only where nothing hides them."""
-        step, split = self._step(layout), Split.of(layout)
-        micro, count = step.busiest, layout.num_micro_batches(self._setting.work.global_batch)
-        pieces: list[tuple[int, LayerTime]] = [
-            (micro.rank.layers, self._layer(split, micro.rank.mix)),
-            (micro.rank.is_first, self._embedding(split)),
-            (micro.rank.is_last, self._output(split)),
-        ]
-        parts: dict[str, float] = {
-            name: count * sum(n * getattr(time.parts, name) for n, time in pieces) for name in Parts._fields
-        }
-        parts["memory_bound"] += count * micro.accumulate
+        """Return the seconds of the busiest rank's step, by kind of work.
 
+        Communication and launches count only where nothing hides them.
+        """
+        step = self._step(layout)
+        busiest = step.busiest
+        num_micro_batches = layout.num_micro_batches(self._setting.work.global_batch)
+        parts = self._layers_breakdown(LayerLayout.of(layout), busiest.rank, num_micro_batches)
+        parts["memory_bound"] += num_micro_batches * busiest.accumulate_seconds
+
+        # Of what happens once a step, casting is memory-bound work, and a tied embedding's sum is a pipeline transfer.
         first_rank = self._setting.distinct_ranks(layout.stages)[0]
         traffic = self._traffic(sharding_of(layout), first_rank)
-        tied = self._tied_seconds(layout, first_rank)
-        data_parallel = count * micro.data_parallel + step.data_parallel - tied - traffic.casting
-        launch = count * micro.launch
-        parts["memory_bound"] += traffic.casting
-        has_peers = layout.dp * layout.cp > 1 or traffic.gather + traffic.scatter + traffic.replicate > 0
+        tied_seconds = self._tied_embedding_seconds(layout, first_rank)
+        parts["memory_bound"] += traffic.cast_seconds
+        data_parallel_seconds = num_micro_batches * busiest.data_parallel_seconds + step.synchronize_seconds
+        data_parallel_seconds = data_parallel_seconds - tied_seconds - traffic.cast_seconds
+        launch_seconds = num_micro_batches * busiest.launch_seconds
+
+        wire_seconds = traffic.gather_seconds + traffic.scatter_seconds + traffic.replicate_seconds
+        has_peers = layout.dp * layout.cp > 1 or wire_seconds > 0
         if not has_peers:  # nothing travels, so what is left is copying on the device, or else the host's work
-            if traffic.copying:
-                parts["memory_bound"] += data_parallel
+            if traffic.copy_seconds:
+                parts["memory_bound"] += data_parallel_seconds
             else:
-                launch += data_parallel
-            data_parallel = 0.0
+                launch_seconds += data_parallel_seconds
+            data_parallel_seconds = 0.0
         return parts | {
-            "recompute": count * micro.recompute,
-            "launch": launch,
-            "data_parallel": max(0.0, data_parallel),
-            "pipeline_transfers": count * micro.transfers + tied,
-            "pipeline_idle": step.idle,
-            "optimizer": step.optimizer,
+            "recompute": num_micro_batches * busiest.recompute_seconds,
+            "launch": launch_seconds,
+            "data_parallel": max(0.0, data_parallel_seconds),
+            "pipeline_transfers": num_micro_batches * busiest.transfer_seconds + tied_seconds,
+            "pipeline_idle": step.idle_seconds,
+            "optimizer": step.optimizer_seconds,
         }
 
-    def _step(self, layout: Layout) -> _Step:
-        setting, split = self._setting, Split.of(layout)
-        count = max(1, layout.num_micro_batches(setting.work.global_batch))
-        ranks, sharding = setting.distinct_ranks(layout.stages), sharding_of(layout)
-        traffic = [self._traffic(sharding, rank) for rank in ranks]
-        micros = [self._micro_batch(layout, split, count, *pair) for pair in zip(ranks, traffic, strict=True)]
-        busiest = max(micros)
-        idle = self._idle(layout, split, count, micros, busiest) if layout.pp > 1 else 0.0
-        # The first rank finishes last. The others sum their gradients while they would be idle.
-        data_parallel = self._once_per_step(layout, micros[0], traffic[0])
-        optimizer = max(part.sharded for part in traffic) * self._update_seconds(layout)
-        if setting.ns_steps:
-            optimizer += self._sharing * max(self._muon.on(rank, layout).seconds for rank in ranks)
-        return _Step(count * busiest.total + idle + data_parallel + optimizer, busiest, idle, data_parallel, optimizer)
+    def _layers_breakdown(self, split: LayerLayout, rank: PipelineRank, num_micro_batches: int) -> dict[str, float]:
+        """Return the seconds that a rank's layers and its ends of the model take in a step, by kind of work."""
+        counted_parts = [(rank.layers, self._mean_layer(split, rank.mix).parts)]
+        if rank.is_first:
+            counted_parts.append((1, self._embedding(split).parts))
+        if rank.is_last:
+            counted_parts.append((1, self._output(split).parts))
+        seconds_by_part: dict[str, float] = {}
+        for name in TimeParts._fields:
+            micro_batch_seconds = sum(count * getattr(parts, name) for count, parts in counted_parts)
+            seconds_by_part[name] = num_micro_batches * micro_batch_seconds
+        return seconds_by_part
 
-    def _update_seconds(self, layout: Layout) -> float:
-        """Per parameter. The host's share of the work overlaps the copies, and those to and from it each other."""
-        setting, hardware = self._setting, self._setting.hardware
-        moved = _UPDATE_BYTES + _ROUNDING_BYTES * (setting.traits.is_ours and setting.moment_bytes < 4)
-        if layout.offload == "none":
-            return moved / self._rates.memory_rate
-        host_rate = self._rates.memory_rate if setting.on_cpu else hardware.host_memory_gb_per_second * 1e9
-        copying = 0 if setting.on_cpu else 4 / (hardware.host_link_gb_per_second * 1e9)
-        return self._overlapped((moved + 8) / host_rate, copying) + 20 / self._rates.memory_rate
+    def _time_mean_layer(self, split: LayerLayout, mix: LayerMix) -> LayerTime:
+        return mean_over_layers([self._layer(split, layer_index) for layer_index, _ in mix], mix)
+
+    def _step(self, layout: Layout) -> _Step:
+        setting = self._setting
+        split = LayerLayout.of(layout)
+        sharding = sharding_of(layout)
+        num_micro_batches = setting.num_micro_batches(layout)
+        ranks = setting.distinct_ranks(layout.stages)
+        traffics = [self._traffic(sharding, rank) for rank in ranks]
+        micro_batches = [
+            self._micro_batch(layout, split, num_micro_batches, rank, traffic)
+            for rank, traffic in zip(ranks, traffics, strict=True)
+        ]
+        busiest = max(micro_batches)
+        idle_seconds = 0.0
+        if layout.pp > 1:
+            idle_seconds = self._idle_seconds(layout, split, num_micro_batches, micro_batches, busiest)
+
+        # The first rank finishes last. The others sum their gradients while they would be idle.
+        synchronize_seconds = self._synchronize_seconds(layout, micro_batches[0], traffics[0])
+        most_parameters = max([traffic.updated_parameters for traffic in traffics])
+        optimizer_seconds = most_parameters * self._update_seconds_per_parameter(layout)
+        if setting.newton_schulz_steps:
+            optimizer_seconds += self._ranks_per_core * max(self._muon.on(rank, layout).seconds for rank in ranks)
+
+        busy_seconds = num_micro_batches * busiest.total_seconds
+        return _Step(
+            total_seconds=busy_seconds + idle_seconds + synchronize_seconds + optimizer_seconds,
+            busiest=busiest,
+            idle_seconds=idle_seconds,
+            synchronize_seconds=synchronize_seconds,
+            optimizer_seconds=optimizer_seconds,
+        )
+
+    # What happens for each micro batch.
 
     def _micro_batch(
-        self, layout: Layout, split: Split, count: int, rank: PipelineRank, traffic: _Traffic
+        self, layout: Layout, split: LayerLayout, num_micro_batches: int, rank: PipelineRank, traffic: WeightTraffic
     ) -> _MicroBatch:
-        setting, rates, layer = self._setting, self._rates, self._layer(split, rank.mix)
-        device = rank.layers * layer.total
+        """Time a micro batch on one rank. The device computes, weights travel and the host launches, side by side."""
+        layer = self._mean_layer(split, rank.mix)
+        model_seconds = rank.layers * layer.total_seconds
         if rank.is_first:
-            device += self._embedding(split).total
+            model_seconds += self._embedding(split).total_seconds
         if rank.is_last:
-            device += self._output(split).total
-        routing = self._routing_host + self._experts_host / layout.ep * self._expert_chunks(layout)
-        launching = (self._layer_host + layer.routers * routing) * self._ungraphed
-        layer_host = launching + layer.collectives * self._collective_host
-        ends = layer_host if setting.on_cpu else self._layer_host * self._ungraphed  # of a stage: about a dense layer's
-        host = rank.layers * layer_host + layout.virtual_stages * ends
+            model_seconds += self._output(split).total_seconds
+        recompute_seconds = self._recompute_seconds(layout, rank, layer)
+        accumulate_seconds = self._accumulate_seconds(layout, rank, num_micro_batches)
+        compute_seconds = model_seconds + recompute_seconds + accumulate_seconds
+        host_seconds = self._host_seconds(layout, rank, layer)
+
+        device_seconds = compute_seconds
+        if layout.zero >= 2:  # gradients are summed over ranks after every micro batch, and ZeRO-3 gathers twice
+            num_gathers = 2 if layout.zero == 3 else 0
+            num_collectives = 1 + num_gathers
+            wire_seconds = traffic.scatter_seconds + num_gathers * traffic.gather_seconds
+            # The copying and the host's time are stated for a pair of collectives.
+            device_seconds += num_collectives * traffic.copy_seconds / 2
+            host_seconds += num_collectives * (rank.layers + 1) * self._sharding_host_seconds(layout) / 2
+            if wire_seconds:
+                device_seconds = self._overlapped(device_seconds, wire_seconds)
+
+        stage_seconds = self._overlapped(device_seconds, host_seconds)
+        transfer_seconds = self._transfer_seconds(layout, stage_seconds) if layout.pp > 1 else 0.0
+        return _MicroBatch(
+            total_seconds=stage_seconds + transfer_seconds,
+            recompute_seconds=recompute_seconds,
+            accumulate_seconds=accumulate_seconds,
+            data_parallel_seconds=device_seconds - compute_seconds,
+            launch_seconds=stage_seconds - device_seconds,
+            transfer_seconds=transfer_seconds,
+            rank=rank,
+        )
+
+    def _recompute_seconds(self, layout: Layout, rank: PipelineRank, layer: LayerTime) -> float:
+        """Time the parts of the forward pass that the backward pass repeats."""
+        if layout.recompute == "selective":
+            if self._setting.traits.selects_operators:
+                return rank.layers * layer.selected_seconds
+            return rank.layers * layer.core_seconds
+        if layout.recompute in ByOperator._fields:
+            return rank.layers * getattr(layer.repeated_seconds, layout.recompute)
+        return recomputed_layers(layout, rank) * layer.forward_seconds
+
+    def _accumulate_seconds(self, layout: Layout, rank: PipelineRank, num_micro_batches: int) -> float:
+        """Time adding a micro batch's gradients to their sum, on average: the first has nothing to be added to."""
+        setting = self._setting
+        if setting.traits.fuses_accumulation:
+            return 0.0
+        if layout.zero >= 2:  # the reduction adds up all the others
+            parameters = setting.lone_parameters(layout, rank.mix)
+        else:
+            parameters = setting.parameters(layout, rank.mix)
+        one_sum_bytes = setting.element_bytes + 2 * setting.gradient_bytes  # read the term; read and write the sum
+        mean_bytes = one_sum_bytes * (num_micro_batches - 1) / num_micro_batches
+        mean_bytes *= setting.traits.accumulation_traffic
+        return parameters.total(rank) * mean_bytes / self._rates.memory_bytes_per_second
+
+    def _host_seconds(self, layout: Layout, rank: PipelineRank, layer: LayerTime) -> float:
+        """Time the host's launches of a micro batch's kernels, and of the collectives inside its layers."""
+        setting = self._setting
+        one_layer_seconds = self._layer_host_seconds
+        if layer.num_routers:
+            experts_seconds = self._all_experts_host_seconds / layout.ep * self._expert_chunks(layout)
+            one_layer_seconds += layer.num_routers * (self._routing_host_seconds + experts_seconds)
+        kernels_seconds = one_layer_seconds * self._ungraphed_share
+        layer_seconds = kernels_seconds + layer.num_collectives * self._collective_host_seconds
+        # Beginning and ending a stage takes about as long as a dense layer.
+        stage_ends_seconds = layer_seconds if setting.on_cpu else self._layer_host_seconds * self._ungraphed_share
+        seconds = rank.layers * layer_seconds + layout.virtual_stages * stage_ends_seconds
 
         if layout.recompute == "selective":
-            recompute = rank.layers * (layer.selected if setting.traits.selects_operators else layer.attention_forward)
-            host += rank.layers * launching * _RECOMPUTED_HOST_SHARE / 2
+            repeated_share = _SELECTIVE_LAUNCH_SHARE
         elif layout.recompute in ByOperator._fields:
-            recompute = rank.layers * getattr(layer.repeated, layout.recompute)
-            host += rank.layers * launching * _RECOMPUTED_HOST_SHARE * (0.25 if setting.traits.by_module else 0.75)
-        else:
-            repeated = recomputed_layers(layout, rank)
-            recompute = repeated * layer.forward
-            host += repeated * layer_host * _RECOMPUTED_HOST_SHARE
-
-        accumulate = wire = copying = 0.0
-        if layout.zero >= 2:  # gradients are summed over ranks after every micro batch, and ZeRO-3 gathers twice
-            passes = 3 if layout.zero == 3 else 1
-            wire = traffic.scatter + (passes - 1) * traffic.gather
-            copying = passes * traffic.copying / 2
-            host += passes * (rank.layers + 1) * self._unit_host(layout) / 2
-        if not setting.traits.fuses_accumulation:
-            parameters = setting.lone_parameters if layout.zero >= 2 else setting.parameters
-            moved = (setting.element_bytes + 2 * setting.gradient_bytes) * (count - 1) / count
-            moved *= setting.traits.accumulation_traffic
-            accumulate = parameters(layout, rank.mix).total(rank) * moved / rates.memory_rate
-
-        computing = device + recompute + accumulate
-        communicating = self._overlapped(computing + copying, wire) if wire else computing + copying
-        total = self._overlapped(communicating, host)
-        transfers = 0.0
-        if layout.pp > 1:
-            activation = layout.micro_batch * setting.shape.seq_len / layout.cp * setting.shape.hidden
-            activation /= layout.tp if layout.sequence_parallel else 1
-            transfers = 2 * layout.virtual_stages * rates.send(activation * setting.element_bytes, layout.num_devices)
-            if setting.traits.overlaps_stages and layout.virtual_stages > 1 and not setting.on_cpu:
-                transfers = exposed(transfers, total / 4)
-            transfers += 2 * layout.virtual_stages * setting.traits.transfer_host_ms / 1e3
-        return _MicroBatch(
-            total + transfers, recompute, accumulate, communicating - computing, total - communicating, transfers, rank
-        )
+            repeated_share = _BY_MODULE_LAUNCH_SHARE if setting.traits.by_module else _BY_OPERATOR_LAUNCH_SHARE
+        else:  # whole layers repeat their collectives too
+            return seconds + recomputed_layers(layout, rank) * layer_seconds * _RECOMPUTED_HOST_SHARE
+        return seconds + rank.layers * kernels_seconds * _RECOMPUTED_HOST_SHARE * repeated_share
 
     def _expert_chunks(self, layout: Layout) -> int:
         """Return how often a layer's pass goes through each of a rank's experts."""
-        is_chunked = self._setting.traits.is_ours and layout.ep > 1 and not self._setting.shape.shared_ffn_hidden
+        setting = self._setting
+        is_chunked = setting.traits.chunks_dispatch and layout.ep > 1 and not setting.shape.shared_ffn_hidden
         return EXPERT_CHUNKS if is_chunked else 1
 
-    def _unit_host(self, layout: Layout) -> float:
+    def _sharding_host_seconds(self, layout: Layout) -> float:
         """Return the host's seconds to gather one layer's weights and to reduce its gradients."""
-        is_lone = self._setting.traits.is_ours and layout.has_lone_weights
-        return self._sharding_host * (_LONE_HOST_SHARE if is_lone else 1)
+        if self._setting.traits.bypasses_fsdp and layout.has_lone_weights:
+            return self._fsdp_host_seconds * _LONE_HOST_SHARE
+        return self._fsdp_host_seconds
 
-    def _idle(self, layout: Layout, split: Split, count: int, micros: list[_MicroBatch], busiest: _MicroBatch) -> float:
-        """The busiest rank waits while one micro batch passes through the other ranks' stages."""
-        everyone = sum(micro.total * micro.rank.alike for micro in micros)
-        idle = (everyone - busiest.total) / layout.virtual_stages
-        if layout.schedule == "zero_bubble":  # weight gradients leave the critical path, and fill gaps too
-            deferred = busiest.rank.layers * self._layer(split, busiest.rank.mix).weight_gradients
-            idle *= max(0, 1 - 2 * deferred / busiest.total)
-        if self._sharing > 1:  # a waiting rank leaves its core to another
-            alone, shared = (count * busiest.total + idle) / self._sharing, count * everyone / layout.pp
-            return side_by_side(alone, shared) - count * busiest.total
-        return idle
-
-    def _once_per_step(self, layout: Layout, micro: _MicroBatch, traffic: _Traffic) -> float:
+    def _transfer_seconds(self, layout: Layout, stage_seconds: float) -> float:
+        """Time a micro batch's transfers between stages, beside `stage_seconds` of work in the rank's own."""
         setting = self._setting
-        is_whole = setting.traits.reduces_whole and layout.zero == 1
-        reduce = traffic.replicate + (2 if is_whole else layout.zero < 2) * traffic.scatter
-        gather = traffic.gather if layout.zero < 3 else 0
-        layers = micro.rank.layers + 1
-        if setting.traits.overlaps_data and not is_whole and not setting.on_cpu:
-            backward = 2 / 3 * micro.total  # the last one hides all but its last layer's share
-            reduce = max(side_by_side(reduce, backward) - backward, reduce / layers)
-            if setting.traits.overlaps_weights:
-                gather = max(gather - micro.total / 3, gather / layers)
-        passes = (layout.zero < 2) + (layout.zero < 3)
-        copying = self._overlapped(traffic.copying, layers * self._unit_host(layout)) * passes / 2 + traffic.casting
-        return reduce + gather + copying + self._tied_seconds(layout, micro.rank)
+        stream_elements = layout.micro_batch * setting.shape.seq_len / layout.cp * setting.shape.hidden
+        if layout.sequence_parallel:
+            stream_elements /= layout.tp
+        num_transfers = 2 * layout.virtual_stages  # each stage sends its output on, and a gradient back
+        seconds = num_transfers * self._rates.send_seconds(stream_elements * setting.element_bytes, layout.num_devices)
+        if setting.traits.overlaps_stages and layout.virtual_stages > 1 and not setting.on_cpu:
+            seconds = exposed(seconds, stage_seconds * _TRANSFER_COVER_SHARE)
+        return seconds + num_transfers * setting.traits.transfer_host_ms / _MS_PER_SECOND
 
-    def _tied_seconds(self, layout: Layout, rank: PipelineRank) -> float:
+    # What happens once a step.
+
+    def _idle_seconds(
+        self,
+        layout: Layout,
+        split: LayerLayout,
+        num_micro_batches: int,
+        micro_batches: list[_MicroBatch],
+        busiest: _MicroBatch,
+    ) -> float:
+        """Time the pipeline's bubble: the busiest rank waits while one micro batch passes through the other ranks."""
+        all_ranks_seconds = sum([micro_batch.total_seconds * micro_batch.rank.alike for micro_batch in micro_batches])
+        idle_seconds = (all_ranks_seconds - busiest.total_seconds) / layout.virtual_stages
+        if layout.schedule == "zero_bubble":  # weight gradients leave the critical path, and fill gaps too
+            deferred_seconds = busiest.rank.layers * self._mean_layer(split, busiest.rank.mix).deferrable_seconds
+            idle_seconds *= max(0, 1 - 2 * deferred_seconds / busiest.total_seconds)
+        if self._ranks_per_core <= 1:
+            return idle_seconds
+        # A waiting rank leaves its core to another. So the step is bounded by its critical path at a whole core's
+        # speed, and by the mean rank's work at its share of a core.
+        busy_seconds = num_micro_batches * busiest.total_seconds
+        critical_path_seconds = (busy_seconds + idle_seconds) / self._ranks_per_core
+        mean_rank_seconds = num_micro_batches * all_ranks_seconds / layout.pp
+        return overlapped(critical_path_seconds, mean_rank_seconds) - busy_seconds
+
+    def _synchronize_seconds(self, layout: Layout, micro_batch: _MicroBatch, traffic: WeightTraffic) -> float:
+        """Time the summing of gradients and the gathering of weights that ZeRO's stage does only once a step."""
+        setting = self._setting
+        reduces_whole = setting.traits.reduces_whole and layout.zero == 1
+        num_collectives = 0
+        reduce_seconds = traffic.replicate_seconds
+        if layout.zero < 2:
+            num_collectives += 1
+            reduce_seconds += 2 * traffic.scatter_seconds if reduces_whole else traffic.scatter_seconds
+        gather_seconds = 0.0
+        if layout.zero < 3:
+            num_collectives += 1
+            gather_seconds = traffic.gather_seconds
+
+        # The last backward pass can hide all but its last message, and the first forward pass all but its first.
+        num_messages = micro_batch.rank.layers + 1
+        if setting.traits.overlaps_data and not reduces_whole and not setting.on_cpu:
+            backward_seconds = _BACKWARD_SHARE * micro_batch.total_seconds
+            reduce_seconds = max(exposed(reduce_seconds, backward_seconds), reduce_seconds / num_messages)
+            if setting.traits.overlaps_weights:
+                forward_seconds = micro_batch.total_seconds / 3
+                gather_seconds = max(gather_seconds - forward_seconds, gather_seconds / num_messages)
+
+        pair_seconds = self._overlapped(traffic.copy_seconds, num_messages * self._sharding_host_seconds(layout))
+        local_seconds = pair_seconds * num_collectives / 2 + traffic.cast_seconds
+        return reduce_seconds + gather_seconds + local_seconds + self._tied_embedding_seconds(layout, micro_batch.rank)
+
+    def _tied_embedding_seconds(self, layout: Layout, rank: PipelineRank) -> float:
         """Return the time to sum the gradients of an embedding that the first and the last stage both hold."""
         setting = self._setting
         if layout.pp == 1 or not (setting.shape.tied_embeddings or setting.shape.prediction_layers):
             return 0.0
-        table = setting.parameters(layout, rank.mix).table * setting.gradient_bytes
-        shards = layout.num_shards if setting.traits.uses_fsdp else 1
-        return self._rates.send(table / shards, layout.num_devices)
+        gradient_bytes = setting.parameters(layout, rank.mix).table * setting.gradient_bytes
+        num_shards = layout.num_shards if setting.traits.uses_fsdp else 1
+        return self._rates.send_seconds(gradient_bytes / num_shards, layout.num_devices)
 
-    def _rank_traffic(self, layout: Layout, rank: PipelineRank) -> _Traffic:
-        setting, parameters = self._setting, self._setting.parameters(layout, rank.mix)
-        lone = setting.lone_parameters(layout, rank.mix)
-        dense = rank.layers * parameters.dense_layer + parameters.ends(rank)
-        groups = [] if lone == parameters else [(dense, layout.num_shards, layout.dp * layout.cp, layout.tp)]
-        if parameters.experts_layer > lone.experts_layer:
-            holders = layout.expert_shards, max(1, layout.expert_ranks // layout.ep)
-            groups.append((rank.layers * parameters.experts_layer, *holders, layout.expert_parts * layout.ep))
-        element, reduced = setting.element_bytes, max(setting.traits.reduced_bytes, setting.element_bytes)
-        travelling = 1 if setting.fp8 and setting.traits.is_ours else element
-        messages = rank.layers + 1
-        # FSDP packs each message into a buffer and out again; the others keep their gradients in one.
-        copied = 8 + 4 * element + 2 * reduced if setting.traits.uses_fsdp else 2 * setting.gradient_bytes
-        cast = 0 if element == 4 else 2 * (4 + element)  # a weight from fp32, and its gradient's first term to fp32
-        parts = [_Traffic(casting=lone.total(rank) * cast / self._rates.memory_rate, sharded=lone.total(rank))]
-        for count, size, ranks, stride in groups:
-            ring, copies = self._rates.ring(size, stride), self._rates.ring(ranks // size, stride * size)
-            parts.append(
-                _Traffic(
-                    gather=messages * ring.gather(count * travelling / messages),
-                    scatter=messages * ring.gather(count * reduced / messages),
-                    replicate=2 * messages * copies.gather(count * reduced / size / messages),
-                    copying=count * copied / self._rates.memory_rate,
-                    sharded=count / size,
-                )
-            )
-        return _Traffic(*map(sum, zip(*parts, strict=True)))
+    def _update_seconds_per_parameter(self, layout: Layout) -> float:
+        """Time the optimizer's pass over one parameter and its state."""
+        setting = self._setting
+        device_bytes_per_second = self._rates.memory_bytes_per_second
+        moved_bytes = _UPDATE_BYTES
+        if setting.rounds_moments:
+            moved_bytes += _ROUNDING_BYTES
+        if layout.offload == "none":
+            return moved_bytes / device_bytes_per_second
+
+        # The host's share of the work overlaps the copies, and the copies in the two directions overlap each other.
+        if setting.on_cpu:
+            host_bytes_per_second = device_bytes_per_second
+            copy_seconds = 0.0
+        else:
+            host_bytes_per_second = setting.hardware.host_memory_gb_per_second * 1e9
+            copy_seconds = FP32_BYTES / (setting.hardware.host_link_gb_per_second * 1e9)
+        host_seconds = (moved_bytes + _OFFLOAD_HOST_BYTES) / host_bytes_per_second
+        return self._overlapped(host_seconds, copy_seconds) + _OFFLOAD_DEVICE_BYTES / device_bytes_per_second
+
+
+def _all_experts_host_seconds(setting: Setting) -> float:
+    """Return the host's seconds for all of a layer's experts, where it launches their matmuls one by one."""
+    if setting.loops_over_experts:
+        return _LOOPED_EXPERT_HOST_MS / _MS_PER_SECOND * setting.shape.experts
+    seconds = setting.traits.expert_host_ms / _MS_PER_SECOND * setting.shape.experts
+    if setting.fp8:  # rounding takes as many launches again
+        seconds *= 2
+    return seconds

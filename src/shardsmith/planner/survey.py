@@ -6,10 +6,10 @@ time for as long as that helps; and what is left of the effort goes to all layou
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache, partial
-from itertools import accumulate, islice, product
-from typing import Any
+from itertools import accumulate, islice
+from typing import Any, NamedTuple
 
 from shardsmith.architecture.rules import violations
 from shardsmith.config.layout import Allowed, Layout
@@ -17,107 +17,161 @@ from shardsmith.planner.predictor import NARROW_SHARE, Prediction, Predictor
 from shardsmith.planner.space import Choices, combinations, meshes, options
 
 DEFAULT_EFFORT = 4000  # layouts
-_FEW_MESHES = 250
+_FEW_MESHES = 250  # up to this many all get a first guess
 _MIN_TOKENS = 128  # of a sequence per rank, counting tp and cp; finer meshes are tried only when no other fits
+_WIDE_EP_NODES = 8  # the nodes that the experts span, in the wider of the two meshes that speak for their like
 
-Cost = tuple[float, float]  # by how much it is not a safe fit, and then its seconds
+
+class _Badness(NamedTuple):
+    """What a survey minimises. Any safe fit comes before any other layout."""
+
+    overflow: float  # the share of the room by which the layout is not a safe fit
+    step_seconds: float
 
 
 def survey(predictor: Predictor, allowed: Allowed, effort: int = DEFAULT_EFFORT) -> dict[Layout, Prediction]:
-    """Valid layouts, fastest first, whether they fit or not."""
-    work, search = predictor.setting.work, _Survey(predictor, allowed, effort)
-    finest = max(work.shape.seq_len // _MIN_TOKENS, 2 * work.devices_per_node)
-    every = list(meshes(work, allowed))
-    search.cover([mesh for mesh in every if mesh.tp * mesh.cp <= finest])
-    if not any(prediction.fits for prediction in search.found.values()):
-        search.cover([mesh for mesh in every if mesh.tp * mesh.cp > finest])
-    return dict(sorted(search.found.items(), key=lambda item: item[1]))
+    """Return valid layouts with their predictions, fastest first, whether they fit or not.
+
+    `effort` is about the number of layouts to predict, beyond one for each mesh.
+    """
+    work = predictor.setting.work
+    search = _Survey(predictor, allowed, effort)
+    all_meshes = list(meshes(work, allowed))
+    max_sequence_parts = max(work.shape.seq_len // _MIN_TOKENS, 2 * work.devices_per_node)
+    search.cover([mesh for mesh in all_meshes if mesh.tp * mesh.cp <= max_sequence_parts])
+    if not any(prediction.fits for prediction in search.predictions.values()):
+        search.cover([mesh for mesh in all_meshes if mesh.tp * mesh.cp > max_sequence_parts])
+    return fastest_first(search.predictions)
 
 
-def _distance(layout: Layout, keys: dict[str, Any]) -> int:
-    return sum(getattr(layout, key) != value for key, value in keys.items())
+def fastest_first(predictions: dict[Layout, Prediction]) -> dict[Layout, Prediction]:
+    """Sort layouts by their predicted step time."""
+    return dict(sorted(predictions.items(), key=lambda item: item[1]))
+
+
+def _count_differences(layout: Layout, choice: dict[str, Any]) -> int:
+    return sum(getattr(layout, key) != value for key, value in choice.items())
+
+
+def _dense_axes(mesh: Layout) -> tuple[int, int, int, int]:
+    """Return what a mesh is without the experts' keys."""
+    return mesh.dp, mesh.tp, mesh.pp, mesh.cp
+
+
+def _nearest_in_ep(candidates: list[Layout], ep: int) -> Layout:
+    """Among the meshes that split an expert least, return the one whose `ep` is nearest to this."""
+    return min(candidates, key=lambda mesh: (mesh.expert_parts, abs(math.log(mesh.ep / ep))))
 
 
 class _Survey:
+    """One search of the space. Every layout that it weighs is recorded in `predictions`."""
+
     def __init__(self, predictor: Predictor, allowed: Allowed, effort: int) -> None:
-        self._predictor, self._work, self._allowed, self._effort = predictor, predictor.setting.work, allowed, effort
-        self.found: dict[Layout, Prediction] = {}
+        self._predictor = predictor
+        self._work = predictor.setting.work
+        self._effort = effort
+        self._options = cache(partial(options, work=self._work, allowed=allowed))
+        self.predictions: dict[Layout, Prediction] = {}
 
     def cover(self, candidates: list[Layout]) -> None:
-        choices = cache(partial(options, work=self._work, allowed=self._allowed))
-        sizes = accumulate(math.prod(map(len, choices(mesh).values())) for mesh in candidates)
-        if all(size <= self._effort for size in sizes):
+        """Predict all layouts of these meshes, or the promising ones if there are more than the effort allows."""
+        running_totals = accumulate(self._count_layouts(mesh) for mesh in candidates)
+        if all(total <= self._effort for total in running_totals):
             for mesh in candidates:
-                self._best(combinations(mesh, choices(mesh).values()))
+                self._best(combinations(mesh, self._options(mesh).values()))
             return
-        leaders = self._leaders(candidates, choices)
-        limit = len(self.found) + self._effort
-        for mesh in sorted(leaders, key=lambda mesh: self._cost(leaders[mesh])):
-            if len(self.found) > limit - self._effort // 4:
+
+        best_by_mesh = self._first_guesses(candidates)
+        limit = len(self.predictions) + self._effort
+        exhaustive_effort = self._effort // 4  # held back from the descents, and the most that one mesh gets
+        for mesh in self._best_first(best_by_mesh):
+            if len(self.predictions) > limit - exhaustive_effort:
                 break
-            leaders[mesh] = self._descend(leaders[mesh], choices(mesh))
-        for mesh in sorted(leaders, key=lambda mesh: self._cost(leaders[mesh])):
-            if len(self.found) > limit:
+            best_by_mesh[mesh] = self._descend(best_by_mesh[mesh], self._options(mesh))
+        for mesh in self._best_first(best_by_mesh):
+            if len(self.predictions) > limit:
                 break
-            nearest_first = (sorted(group, key=partial(_distance, leaders[mesh])) for group in choices(mesh).values())
-            self._best(islice(combinations(mesh, nearest_first), self._effort // 4))
+            distance_from_best = partial(_count_differences, best_by_mesh[mesh])
+            nearest_first = [sorted(group, key=distance_from_best) for group in self._options(mesh).values()]
+            self._best(islice(combinations(mesh, nearest_first), exhaustive_effort))
 
-    def _leaders(
-        self, candidates: list[Layout], choices: Callable[[Layout], dict[str, Choices]]
-    ) -> dict[Layout, Layout]:
-        """A first guess for each mesh. Of many that differ only in the experts' keys, two speak for the rest."""
-        alike: dict[tuple[int, ...], list[Layout]] = defaultdict(list)
-        for mesh in candidates:
-            alike[mesh[:4]].append(mesh)
+    def _count_layouts(self, mesh: Layout) -> int:
+        return math.prod(len(group) for group in self._options(mesh).values())
 
-        def guesses(meshes: Iterable[Layout]) -> dict[Layout, Layout]:
-            return {mesh: first for mesh in meshes if (first := self._first_guess(mesh, choices(mesh)))}
+    def _best_first(self, best_by_mesh: dict[Layout, Layout]) -> list[Layout]:
+        """Sort meshes by the best layout that is known on each."""
+        return sorted(best_by_mesh, key=lambda mesh: self._badness(best_by_mesh[mesh]))
 
+    def _first_guesses(self, candidates: list[Layout]) -> dict[Layout, Layout]:
+        """Guess a layout for each mesh that is worth it.
+
+        Among many meshes that differ only in the experts' keys, two speak for the rest. The others get a guess only
+        where those two do well.
+        """
         if len(candidates) <= _FEW_MESHES:
-            return guesses(candidates)
-        node = self._work.devices_per_node
-        leaders = guesses(
-            {
-                min(meshes, key=lambda one: (one.expert_parts, abs(math.log(one.ep / ep)))): None
-                for meshes in alike.values()
-                for ep in (node, 8 * node)
-            }
-        )
-        best = list({mesh[:4]: None for mesh in sorted(leaders, key=lambda mesh: self._cost(leaders[mesh]))})
-        rest = [mesh for key in best for mesh in alike[key] if mesh not in leaders]
-        return leaders | guesses(rest[:_FEW_MESHES] if leaders else candidates)
+            return self._guess_for_each(candidates)
+        families: dict[tuple[int, ...], list[Layout]] = defaultdict(list)
+        for mesh in candidates:
+            families[_dense_axes(mesh)].append(mesh)
 
-    def _cost(self, layout: Layout) -> Cost:
-        if (prediction := self.found.get(layout)) is None:
-            prediction = self.found[layout] = self._predictor.predict(layout)
-        return max(0, prediction.fullness - NARROW_SHARE), prediction.step_seconds
+        per_node = self._work.devices_per_node
+        speakers = []
+        for family in families.values():
+            speakers.append(_nearest_in_ep(family, per_node))
+            speakers.append(_nearest_in_ep(family, _WIDE_EP_NODES * per_node))
+        guesses = self._guess_for_each(dict.fromkeys(speakers))
+        if not guesses:
+            return self._guess_for_each(candidates)
 
-    def _valid(self, layouts: Iterable[Layout]) -> Iterator[Layout]:
-        return (layout for layout in layouts if layout in self.found or not any(violations(layout, self._work)))
+        best_families = dict.fromkeys(_dense_axes(mesh) for mesh in self._best_first(guesses))
+        others = [mesh for axes in best_families for mesh in families[axes] if mesh not in guesses]
+        return guesses | self._guess_for_each(others[:_FEW_MESHES])
 
-    def _best(self, layouts: Iterable[Layout]) -> Layout | None:
-        return min(self._valid(layouts), key=self._cost, default=None)
+    def _guess_for_each(self, candidates: Iterable[Layout]) -> dict[Layout, Layout]:
+        """Return the first guess for each of these meshes that has a valid layout."""
+        return {mesh: guess for mesh in candidates if (guess := self._first_guess(mesh))}
 
-    def _first_guess(self, mesh: Layout, groups: dict[str, Choices]) -> Layout | None:
-        """The smallest micro batch, with ZeRO-1 if that fits, or else with more sharding, recomputation and offload."""
-        shardings = sorted(groups["zero"], key=lambda keys: keys["zero"] != 1)
-        guess = next(self._valid(combinations(mesh, (groups | {"zero": shardings}).values())), None)
-        if guess is None:
+    def _first_guess(self, mesh: Layout) -> Layout | None:
+        """Guess the smallest micro batch, with ZeRO-1 if that fits, or else more sharding, recomputation, offload."""
+        groups = self._options(mesh)
+        shardings = sorted(groups["zero"], key=lambda choice: choice["zero"] != 1)
+        plain_layouts = combinations(mesh, (groups | {"zero": shardings}).values())
+        plain = next(self._valid(plain_layouts), None)
+        if plain is None:
             return None
-        most_sharded = max(shardings, key=lambda keys: keys["zero"])
-        most_recomputed = max(groups["recompute"], key=lambda keys: keys["recompute"] == "full")
-        changes = [more | also for more, also in product([{}, most_recomputed], [{}, most_sharded])]
-        thriftier = [guess._replace(**keys) for keys in (*changes, changes[-1] | groups["offload"][-1])]
-        for guess in self._valid(thriftier):
+        most_sharded = max(shardings, key=lambda choice: choice["zero"])
+        most_recomputed = max(groups["recompute"], key=lambda choice: choice["recompute"] == "full")
+        both = most_recomputed | most_sharded
+        ever_thriftier = [{}, most_sharded, most_recomputed, both, both | groups["offload"][-1]]
+
+        guess = plain
+        for guess in self._valid(plain._replace(**changes) for changes in ever_thriftier):
             if self._predictor.peak_gib(guess) <= NARROW_SHARE * self._predictor.room_gib_for(guess):
                 break
         return guess
 
     def _descend(self, layout: Layout, groups: dict[str, Choices]) -> Layout:
+        """Take the best choice of one group after another, until none improves the layout."""
         while True:
             before = layout
             for group in reversed(groups.values()):
-                plain = {key: Layout._field_defaults[key] for keys in group for key in keys}
-                layout = self._best([layout, *(layout._replace(**plain | keys) for keys in group)]) or layout
+                defaults = {key: Layout._field_defaults[key] for choice in group for key in choice}
+                neighbours = [layout._replace(**defaults | choice) for choice in group]
+                layout = self._best([layout, *neighbours]) or layout
             if layout == before:
                 return layout
+
+    def _best(self, layouts: Iterable[Layout]) -> Layout | None:
+        """Predict those of the layouts that are valid, and return the best."""
+        return min(self._valid(layouts), key=self._badness, default=None)
+
+    def _valid(self, layouts: Iterable[Layout]) -> Iterator[Layout]:
+        return (layout for layout in layouts if layout in self.predictions or not any(violations(layout, self._work)))
+
+    def _badness(self, layout: Layout) -> _Badness:
+        """Weigh a layout, and record its prediction."""
+        prediction = self.predictions.get(layout)
+        if prediction is None:
+            prediction = self._predictor.predict(layout)
+            self.predictions[layout] = prediction
+        return _Badness(overflow=max(0, prediction.fullness - NARROW_SHARE), step_seconds=prediction.step_seconds)

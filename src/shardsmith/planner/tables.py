@@ -1,4 +1,4 @@
-"""A CSV file as people and spreadsheets save one."""
+"""Reads a CSV file as people and spreadsheets save one: under a title, with any delimiter, in any number format."""
 
 import csv
 import difflib
@@ -6,59 +6,93 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 from shardsmith.errors import InputError
 
-_MOST_TITLE_LINES = 20
-_MEASUREMENTS = ("peak", "predicted", "measured", "memory", "model")  # and a name: columns that only pass through
+_MAX_TITLE_LINES = 20
+_DELIMITERS = ",;\t"
+_DELIMITER_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)  # with which a spreadsheet states its delimiter
+
+# An unknown column is taken for a misspelt one if it is this similar to it, or if the two begin alike.
+_MIN_SIMILARITY = 0.8
+_MIN_STEM_LETTERS = 4
+_MAX_STEM_LETTERS = 6
+_PASSING_PREFIXES = ("peak", "predicted", "measured", "memory", "model")  # of columns that only pass through
+
+# A number with a mark between its thousands: `group` is that mark, `more` a second group, and `rest` the decimals.
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?P<group>[,.'\u2019 \xa0\u202f])\d{3}(?P<more>(?P=group)\d{3})*(?P<rest>[.,]\d+)?")
 _DECIMAL = re.compile(r"\d*(?P<mark>[.,])\d+([eE][-+]?\d+)?")
 _OTHER_MARK = {".": ",", ",": "."}
 
 
+class _Header(NamedTuple):
+    """One way to read a line as the table's header."""
+
+    line_index: int
+    delimiter: str
+    headings: list[str]
+
+
 def column_name(heading: str) -> str:
-    """`Zero Stage`, `zero-stage` and `ZeroStage` are all one."""
+    """Normalise a heading, so that `Zero Stage`, `zero-stage` and `ZeroStage` are all one."""
     return re.sub(r"[\W_]+", "", heading).lower()
 
 
-def _heading(lines: list[str], required: Collection[str]) -> tuple[int, str, list[str]]:
-    """The line that names the most columns, with its delimiter and cells."""
+def _find_header(lines: list[str], required: Collection[str]) -> _Header:
+    """Find the line and the delimiter that give the most of the required columns."""
+    lines = lines or [""]
+    stated = _DELIMITER_LINE.fullmatch(lines[0])
+    delimiters = stated[1] if stated else _DELIMITERS
+    candidates = []
+    for line_index, line in enumerate(lines):
+        for delimiter in delimiters:
+            headings = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            candidates.append(_Header(line_index=line_index, delimiter=delimiter, headings=headings))
     wanted = set(map(column_name, required))
-    stated = [found[1] for line in lines[:1] if (found := re.fullmatch(r'"?sep=(.)"?\s*', line, re.IGNORECASE))]
-    readings = (
-        (number, mark, next(csv.reader([line], delimiter=mark, skipinitialspace=True)))
-        for number, line in enumerate(lines or [""])
-        for mark in stated or ",;\t"
-    )
-    return max(readings, key=lambda reading: len(wanted & set(map(column_name, reading[2]))))
+    return max(candidates, key=lambda header: len(wanted & set(map(column_name, header.headings))))
 
 
 def _check_columns(path: Path, headings: list[str], known: Collection[str], required: Collection[str]) -> None:
-    names, wanted = list(map(column_name, headings)), {column_name(name): name for name in known}
-    absent = {plain: name for plain, name in wanted.items() if plain not in names}
+    """Refuse a table that has a column twice, seems to misspell a known one, or lacks a required one."""
+    names = [column_name(heading) for heading in headings]
+    known_by_name = {column_name(column): column for column in known}
+    absent = {name: column for name, column in known_by_name.items() if name not in names}
     for heading, name in zip(headings, names, strict=True):
         if name and names.count(name) > 1:
             raise InputError(f"{path} has the column {heading.strip()} twice. Remove one.")
-        same_stem = [one for one in absent if len(name) >= 4 and one.startswith(name[:6])]
-        near = difflib.get_close_matches(name, absent, 1, 0.8) or same_stem
-        if near and name not in wanted and not name.startswith(_MEASUREMENTS):
+        if name in known_by_name or name.startswith(_PASSING_PREFIXES):
+            continue
+        if meant := _resembled_name(name, absent):
             problem = f"{path} has a column {heading.strip()!r}, which is not one that is read."
-            raise InputError(f"{problem} If it is {absent[near[0]]}, name it so; if not, give it a less similar name.")
-    if missing := [name for name in required if column_name(name) in absent]:
+            raise InputError(f"{problem} If it is {absent[meant]}, name it so; if not, give it a less similar name.")
+    if missing := [column for column in required if column_name(column) in absent]:
         raise InputError(f"{path} lacks the columns {', '.join(missing)}. A line at its top should name them.")
 
 
+def _resembled_name(name: str, candidates: Collection[str]) -> str | None:
+    """Return the candidate of which this name could be a misspelling or an abbreviation."""
+    if similar := difflib.get_close_matches(name, candidates, n=1, cutoff=_MIN_SIMILARITY):
+        return similar[0]
+    if len(name) < _MIN_STEM_LETTERS:
+        return None
+    stem = name[:_MAX_STEM_LETTERS]
+    return next((candidate for candidate in candidates if candidate.startswith(stem)), None)
+
+
 def read_table(path: Path, known: Collection[str], required: Collection[str]) -> Iterator[tuple[str, dict[str, str]]]:
-    """Each row that is not empty, under the file's own headings, with its place."""
+    """Yield each row that is not empty: its place for messages, and its cells under the file's own headings."""
     try:
         with path.open(newline="", encoding="utf-8-sig") as file:
-            top = list(islice(file, _MOST_TITLE_LINES))
-            skipped, delimiter, _ = _heading(top, required)
-            reader = csv.DictReader(chain(top[skipped:], file), restval="", delimiter=delimiter, skipinitialspace=True)
+            top_lines = list(islice(file, _MAX_TITLE_LINES))
+            header = _find_header(top_lines, required)
+            lines = chain(top_lines[header.line_index :], file)
+            reader = csv.DictReader(lines, restval="", delimiter=header.delimiter, skipinitialspace=True)
             _check_columns(path, list(reader.fieldnames or []), known, required)
             for cells in reader:
-                where = f"{path}, line {skipped + reader.line_num}"
-                if any(cell.strip() for cell in cells.pop(None, [])):
+                where = f"{path}, line {header.line_index + reader.line_num}"
+                surplus_cells = cells.pop(None, [])
+                if any(cell.strip() for cell in surplus_cells):
                     raise InputError(f"{where} has more cells than there are columns. Quote a cell that has a comma.")
                 if any(cell.strip() for cell in cells.values()):
                     yield where, cells
@@ -75,24 +109,27 @@ def decimal_mark(cells: Iterable[tuple[str, bool]]) -> str | None:
 
     A point between the thousands of a whole number, as in 4.096, shows a decimal comma, and so does 12,5.
     """
-    shown = set()
-    for cell, has_decimals in cells:
-        if grouped := _GROUPED.fullmatch(cell):
-            is_surely_grouped = grouped["more"] or not (has_decimals or cell.endswith(".000"))
-            if grouped["rest"]:
-                shown.add(grouped["rest"][0])
-            elif is_surely_grouped and grouped["group"] in _OTHER_MARK:
-                shown.add(_OTHER_MARK[grouped["group"]])
-        elif decimal := _DECIMAL.fullmatch(cell):
-            shown.add(decimal["mark"])
+    shown = {mark for cell, has_decimals in cells if (mark := _mark_shown_by(cell, has_decimals))}
     return shown.pop() if len(shown) == 1 else None
+
+
+def _mark_shown_by(cell: str, has_decimals: bool) -> str | None:
+    """Return the decimal mark that one cell proves, if it proves any."""
+    grouped = _GROUPED.fullmatch(cell)
+    if not grouped:
+        decimal = _DECIMAL.fullmatch(cell)
+        return decimal["mark"] if decimal else None
+    if grouped["rest"]:
+        return grouped["rest"][0]
+    could_be_decimal = not grouped["more"] and (has_decimals or cell.endswith(".000"))
+    return None if could_be_decimal else _OTHER_MARK.get(grouped["group"])
 
 
 def usual_decimal_mark(path: Path, required: Collection[str]) -> str | None:
     """Return the point for a table that commas part. One with semicolons or tabs may have either mark."""
     with path.open(newline="", encoding="utf-8-sig") as file:
-        _, delimiter, _ = _heading(list(islice(file, _MOST_TITLE_LINES)), required)
-    return "." if delimiter == "," else None
+        header = _find_header(list(islice(file, _MAX_TITLE_LINES)), required)
+    return "." if header.delimiter == "," else None
 
 
 def plain_number(column: str, cell: str, has_decimals: bool, mark: str | None) -> str:
@@ -105,10 +142,15 @@ def plain_number(column: str, cell: str, has_decimals: bool, mark: str | None) -
         return cell.replace(",", ".") if _DECIMAL.fullmatch(cell) else cell
     group = grouped["group"]
     could_be_decimal = group in _OTHER_MARK and not grouped["more"] and not grouped["rest"]
-    if could_be_decimal and has_decimals and group == mark:
-        return cell.replace(",", ".")
-    is_doubtful = mark is None if has_decimals else cell.endswith(".000") and mark != ","
-    if could_be_decimal and is_doubtful:
-        or_decimal = ", or with a fourth decimal" if has_decimals else ""
-        raise InputError(f"{column} = {cell} can be read in two ways. Write it without the {group!r}{or_decimal}.")
+    if could_be_decimal and has_decimals:
+        if group == mark:
+            return cell.replace(",", ".")
+        if mark is None:
+            raise _ambiguous_number(column, cell, f"Write it without the {group!r}, or with a fourth decimal.")
+    elif could_be_decimal and cell.endswith(".000") and mark != ",":  # a whole number may be written with decimals
+        raise _ambiguous_number(column, cell, f"Write it without the {group!r}.")
     return cell.replace(group, "").replace(",", ".")
+
+
+def _ambiguous_number(column: str, cell: str, remedy: str) -> InputError:
+    return InputError(f"{column} = {cell} can be read in two ways. {remedy}")

@@ -4,7 +4,7 @@ import pytest
 
 from shardsmith.architecture.attention import LatentAttentionSpec
 from shardsmith.architecture.stages import stage_layers
-from shardsmith.planner.setting import Split
+from shardsmith.planner.setting import LayerLayout
 from support.null_gpu.events import FLEX_REFERENCE
 
 # By what a launch's name holds. cuDNN is used for nothing but attention.
@@ -48,13 +48,13 @@ def check_graphs(job, found):
     """All layers of a kind share one graph, unless only some of them are recomputed. The loss has its own."""
     assert found.graph_breaks == []
     if job.config.train.compile is not False:
-        of_blocks = len(job.setting.kinds) * (2 if job.layout.recompute_method == "block" else 1)
+        of_blocks = len(job.setting.distinct_layers) * (2 if job.layout.recompute_method == "block" else 1)
         assert min(1, found.blocks) <= found.graphs <= of_blocks + 2  # the loss's last chunk may be shorter
 
 
 def _mask_forms(job):
     specs = [job.setting.shape.all_specs[index].softmax_attention for index in _own_layers(job)]
-    return {spec: job.setting.mask_form(Split.of(job.layout), spec) for spec in specs}
+    return {spec: job.setting.mask_form(LayerLayout.of(job.layout), spec) for spec in specs}
 
 
 def check_attention_kernels(job, found):

@@ -72,7 +72,7 @@ class NullJob:
 
     @property
     def predicted_kept_bytes(self):
-        return self.predictor.kept_for_backward(self.layout, self.position)
+        return self.predictor.saved_activation_bytes(self.layout, self.position)
 
     def observe(self, launcher, folder):
         return Findings(**self._run("observe_steps", launcher, folder))
