@@ -66,6 +66,7 @@ class MemoryModel:
         self._muon = MuonCosts(setting)
         self.activations = ActivationModel(setting)
         self.fullest = cache(self._fullest)
+        self._counts = cache(self._count_parameters)
         self._model_state = cache(self._count_model_state)
         self._has_stream_pools = setting.traits.has_fsdp2_buffers and not setting.on_cpu
 
@@ -113,7 +114,7 @@ class MemoryModel:
         """Count a rank's state. `sharding` is a result of `sharding_of`, which does not tell ZeRO-2 from ZeRO-1."""
         setting = self._setting
         traits = setting.traits
-        counts = self._count_parameters(sharding, rank)
+        counts = self._counts(sharding, rank)
         is_offloaded = offload != "none"
 
         if traits.uses_fsdp:  # the fp32 weights stay on the device, since the 16-bit ones are made from them
@@ -148,6 +149,7 @@ class MemoryModel:
         )
 
     def _count_parameters(self, layout: Layout, rank: PipelineRank) -> _Counts:
+        """Count a rank's parameters by where they lie and whether they travel."""
         parameters = self._setting.parameters(layout, rank.mix)
         lone = self._setting.lone_parameters(layout, rank.mix)
         are_all_lone = lone == parameters

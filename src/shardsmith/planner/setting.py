@@ -52,15 +52,21 @@ def mean_over_layers(values: list[Any], mix: LayerMix) -> Any:
     """
     if len(mix) == 1:
         return values[0]
-    return _weighted_sum(values, [share for _, share in mix])
+    shares = [share for _, share in mix]
+    if isinstance(values[0], tuple):
+        return _mean_record(values, shares)
+    return sum(map(mul, values, shares))
 
 
-def _weighted_sum(values: Sequence[Any], shares: list[float]) -> Any:
-    if not isinstance(values[0], tuple):
-        return sum(map(mul, values, shares))
-    record_type = type(values[0])
-    columns = zip(*values, strict=True)
-    return record_type(*[_weighted_sum(column, shares) for column in columns])
+def _mean_record(records: Sequence[Any], shares: list[float]) -> Any:
+    """Average named tuples field by field. A field may itself be a named tuple."""
+    means = []
+    for column in zip(*records, strict=True):
+        if isinstance(column[0], tuple):
+            means.append(_mean_record(column, shares))
+        else:
+            means.append(sum(map(mul, column, shares)))
+    return records[0]._make(means)
 
 
 class LayerLayout(NamedTuple):

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cache, partial
 from itertools import accumulate, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardsmith.architecture.rules import violations
 from shardsmith.config.layout import Allowed, Layout
@@ -21,12 +21,8 @@ _FEW_MESHES = 250  # up to this many all get a first guess
 _MIN_TOKENS = 128  # of a sequence per rank, counting tp and cp; finer meshes are tried only when no other fits
 _WIDE_EP_NODES = 8  # the nodes that the experts span, in the wider of the two meshes that speak for their like
 
-
-class _Badness(NamedTuple):
-    """What a survey minimises. Any safe fit comes before any other layout."""
-
-    overflow: float  # the share of the room by which the layout is not a safe fit
-    step_seconds: float
+# What a survey minimises: the share of the room by which a layout is not a safe fit, and then its step's seconds.
+_Badness = tuple[float, float]
 
 
 def survey(predictor: Predictor, allowed: Allowed, effort: int = DEFAULT_EFFORT) -> dict[Layout, Prediction]:
@@ -174,4 +170,5 @@ class _Survey:
         if prediction is None:
             prediction = self._predictor.predict(layout)
             self.predictions[layout] = prediction
-        return _Badness(overflow=max(0, prediction.fullness - NARROW_SHARE), step_seconds=prediction.step_seconds)
+        overflow = max(0, prediction.fullness - NARROW_SHARE)
+        return overflow, prediction.step_seconds
