@@ -20,7 +20,7 @@ from scipy.optimize import least_squares
 from shardsmith.files import write_csv
 from shardsmith.planner.runs import read_runs
 from shardsmith.planner.step_time import StepTime
-from shardsmith.trainers.traits import TRAITS, kin_of_run, traits_of_run
+from shardsmith.trainers.traits import TRAITS, traits_name_of_run, traits_of_run
 
 # Cards that share constants.
 KINDS = {
@@ -95,7 +95,7 @@ def is_usable(cells):
 def owners(run):
     card = run.hardware.name
     kinds = {kind for kind, cards in KINDS.items() if card in cards}
-    kin = kin_of_run(run)
+    kin = traits_name_of_run(run)
     return {"all", card, kin, *kinds, *["core"] * TRAITS[kin].by_module}
 
 

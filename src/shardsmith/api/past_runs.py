@@ -29,7 +29,7 @@ from shardsmith.trainers.common.logs import Logs, megatron_step
 from shardsmith.trainers.megatron import log as megatron_log
 from shardsmith.trainers.registry import setting_of, trainer_of, traits_name
 from shardsmith.trainers.torchtitan import log as titan_log
-from shardsmith.trainers.traits import kin_of, kin_of_run, traits_of_run
+from shardsmith.trainers.traits import traits_name_of_run, traits_name_of_trainer, traits_of_run
 from shardsmith.tuner.journal import read_journal
 
 log = logging.getLogger(__name__)
@@ -85,7 +85,7 @@ def _read_path(path: Path, card: Hardware | None) -> Iterator[Past]:
 
 def trainer_name(run: Run) -> str:
     """Name the trainer of a table's run. Trainers that the planner does not know are told apart too."""
-    kin = kin_of(run.framework)
+    kin = traits_name_of_trainer(run.framework)
     if kin == "default" and run.framework:
         return run.framework.lower()
     return kin
@@ -148,7 +148,7 @@ def past_of_row(run: Run, row_cells: Mapping[str, Any], case: Case, decimal_mark
         peak_gib=peak_gib,
         counter=counter,
         ran_out=ran_out,
-        kin=kin_of_run(run),
+        kin=traits_name_of_run(run),
     )
 
 

@@ -23,7 +23,7 @@ from shardsmith.report.plans import describe_layout, job_in_words, whole_steps
 from shardsmith.resolve.branching import as_branch
 from shardsmith.resolve.parents import parent_of
 from shardsmith.resolve.resolving import ResolvedModel, resolve, with_layout
-from shardsmith.trainers.loading import tell_of_import
+from shardsmith.trainers.loading import log_import_notes
 from shardsmith.trainers.registry import traits_name
 
 log = logging.getLogger(__name__)
@@ -154,7 +154,7 @@ def plan(config: ConfigLike, *, top: int = 10, trust_remote_code: bool = False) 
 def _resolve_stages(config: AnyConfig) -> tuple[ResolvedModel, list[Stage]]:
     """Resolve a whole run, and list its stages. Those of a branch have only the steps after its parent's."""
     config = with_shape(config)
-    tell_of_import(config, "Approximated")
+    log_import_notes(config, "Approximated")
     parent = parent_of(config) if config.run.init_from else None
     resolved = resolve(as_branch(config) if parent else config)
     steps_done = parent.step if parent and not parent.weights_only else 0

@@ -9,7 +9,7 @@ from typing import Any
 from shardsmith.errors import InputError
 from shardsmith.files import write_csv
 from shardsmith.planner.runs import Case, Run, read_runs
-from shardsmith.trainers.traits import kin_of_run, traits_of_run
+from shardsmith.trainers.traits import traits_name_of_run, traits_of_run
 
 log = logging.getLogger(__name__)
 
@@ -40,5 +40,5 @@ def predict_runs(table: Path, output: Path, learn_from: Sequence[Path] = ()) -> 
 
 def _usual_case(run: Run) -> Case:
     """Describe a run to the planner, with its trainer's traits as its hardware profile has them."""
-    traits = run.hardware.traits_of(kin_of_run(run), traits_of_run(run))
+    traits = run.hardware.traits_of(traits_name_of_run(run), traits_of_run(run))
     return run.case(traits)

@@ -21,7 +21,7 @@ from shardsmith.planner.predictor import Fit, Prediction
 from shardsmith.resolve.resolving import ResolvedModel, resolve
 from shardsmith.run_folder import RunFolder
 from shardsmith.trainers.common.trials import Limits
-from shardsmith.trainers.loading import tell_of_import
+from shardsmith.trainers.loading import log_import_notes
 from shardsmith.trainers.native.rehearsal import RehearsalBackend, RehearsedStage
 from shardsmith.trainers.registry import trainer_of
 from shardsmith.training.job import Job
@@ -65,7 +65,7 @@ def rehearsable(config: AnyConfig) -> Config:
 
 def prepare_rehearsal(config: Config, launcher: Launcher) -> tuple[ResolvedModel, RehearsalBackend]:
     """Resolve a job for its cluster, and make the backend that runs its ranks on the device at hand."""
-    tell_of_import(config, "Measured without")
+    log_import_notes(config, "Measured without")
     resolved = resolve(config, launcher, rehearses=True)
     device = resolved.device
     setting = resolved.predictor.setting

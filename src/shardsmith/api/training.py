@@ -15,7 +15,7 @@ from shardsmith.supervisor.external import train_external
 from shardsmith.supervisor.requeueing import requeued_if_cut_short
 from shardsmith.supervisor.supervising import StepCallback
 from shardsmith.supervisor.training import TrainResult, result_of, train_with
-from shardsmith.trainers.loading import tell_of_import
+from shardsmith.trainers.loading import log_import_notes
 from shardsmith.trainers.registry import trainer_of
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ def _train_on_our_ranks(
     if not trainer_of(config).runs_in_our_ranks:
         log.info("No backend.entrypoint names the config's own trainer, so Shardsmith's runs it.")
         config = config.updated(backend={"kind": "native", "args": [], "settings": {}})
-    tell_of_import(config, "Waived")
+    log_import_notes(config, "Waived")
     place = place_from_launcher()
     if not place and config.run.kill_switch_is_on:  # joined ranks decide together
         return result_of(config, "run.kill_switch", leads=True)

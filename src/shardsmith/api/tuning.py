@@ -26,7 +26,7 @@ from shardsmith.resolve.staging import stage_to_tune
 from shardsmith.run_folder import RunFolder, TuneFolder
 from shardsmith.supervisor.requeueing import requeued_if_cut_short
 from shardsmith.trainers.external import ExternalBackend
-from shardsmith.trainers.loading import tell_of_import
+from shardsmith.trainers.loading import log_import_notes
 from shardsmith.trainers.native.trials import NativeBackend
 from shardsmith.trainers.registry import trainer_of
 from shardsmith.training.job import Job
@@ -74,7 +74,7 @@ def _tune_with_its_program(config: AnyConfig, on_progress: ProgressCallback | No
     trainer = trainer_of(config)
     trainer.check_can_start(config)
     trainer.check_can_measure(config)
-    tell_of_import(config, None)
+    log_import_notes(config, None)
     with _held_tune_folder(config) as folder, open_launcher(config.cluster, [PROGRAM_RANK], config.run) as launcher:
         resolved = resolve(config, launcher)
         with ExternalBackend(resolved.config, launcher) as backend:
@@ -89,7 +89,7 @@ def _tune_with_its_program(config: AnyConfig, on_progress: ProgressCallback | No
 
 def tune_with(launcher: Launcher, config: Config, on_progress: ProgressCallback | None = None) -> TuneResult:
     """Search with our own trainer, on a launcher that is already open."""
-    tell_of_import(config, "Measured without")
+    log_import_notes(config, "Measured without")
     with _held_tune_folder(config) as folder:
         whole, config = _whole_and_tuned(filled_in(config), folder)
         resolved = resolve(config, launcher)

@@ -9,7 +9,7 @@ from shardsmith.errors import InputError
 Values = dict[str, list[Any]]  # layout key: the only values that it may take
 
 
-def as_they_are(layout: Layout, *keys: str) -> Values:
+def held_at_current_values(layout: Layout, *keys: str) -> Values:
     """Hold each of these keys at its value in the layout."""
     return {key: [getattr(layout, key)] for key in keys}
 

@@ -112,7 +112,7 @@ def consumed_tokens(manifest: dict[str, Any]) -> int:
     return int(state.get("consumed_tokens", state["consumed_samples"] * seq_len))
 
 
-def keep_for_good(root: Path, steps: list[int]) -> None:
+def mark_milestones(root: Path, steps: list[int]) -> None:
     """Mark the checkpoints of these steps as milestones, which are never deleted."""
     for step in set(steps) & set(saved_steps(root)):
         (step_folder(root, step) / MILESTONE).touch()

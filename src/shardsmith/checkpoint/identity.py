@@ -30,7 +30,7 @@ def _files_of(path: Path, patterns: tuple[str, ...]) -> list[Path]:
     return []
 
 
-def known_by_content(name: str | None, patterns: tuple[str, ...]) -> dict[str, Any] | None:
+def content_identity(name: str | None, patterns: tuple[str, ...]) -> dict[str, Any] | None:
     """Identify a name on the hub, or a file or folder that may move, by its name and a digest.
 
     A name with no local files has no digest. Of a large file, only some blocks are read.
@@ -55,7 +55,7 @@ def identify(config: Config) -> Identity:
     next start.
     """
     model = {f"model.{key}": value for key, value in Shape.of(config).plain().items()}
-    model["model.from_hf"] = known_by_content(config.model.pretrained, WEIGHT_FILES)
+    model["model.from_hf"] = content_identity(config.model.pretrained, WEIGHT_FILES)
     if config.model.positions != "learned":
         del model["model.max_positions"]
     if (model["model.window"] or 0) >= config.data.seq_len:
@@ -64,7 +64,7 @@ def identify(config: Config) -> Identity:
     recipe = {}
     for key in keys_with(LEARNING, Config):
         recipe[key] = model.pop(key) if key in model else config.value(key)
-    recipe["data.tokenizer"] = known_by_content(config.data.tokenizer, TOKENIZER_FILES)
+    recipe["data.tokenizer"] = content_identity(config.data.tokenizer, TOKENIZER_FILES)
     recipe["data.bos"] = bool(config.data.bos)
     kept = {
         "data.formats": config.data.formats,
@@ -75,11 +75,11 @@ def identify(config: Config) -> Identity:
 
 
 def has_same_tokenizer(saved: Identity, config: Config) -> bool:
-    return _is_same(saved["recipe"]["data.tokenizer"], known_by_content(config.data.tokenizer, TOKENIZER_FILES))
+    return _is_same(saved["recipe"]["data.tokenizer"], content_identity(config.data.tokenizer, TOKENIZER_FILES))
 
 
 def _is_named(value: Any) -> bool:
-    """Tell whether a value came from `known_by_content`."""
+    """Tell whether a value came from `content_identity`."""
     return isinstance(value, dict) and "digest" in value
 
 

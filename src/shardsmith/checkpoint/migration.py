@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from shardsmith.checkpoint import catalog
-from shardsmith.checkpoint.identity import TOKENIZER_FILES, WEIGHT_FILES, known_by_content
+from shardsmith.checkpoint.identity import TOKENIZER_FILES, WEIGHT_FILES, content_identity
 from shardsmith.config.learning_rate import learning_rate
 from shardsmith.config.names import folder_and_name
 from shardsmith.config.native import read_file
@@ -131,9 +131,9 @@ def upgraded(manifest: dict[str, Any], folder: RunFolder, config: Config) -> dic
     model = manifest["identity"]["model"]
     recipe = manifest["identity"]["recipe"]
     start = {"model.init_std": then.model.init_std, "model.residual_init_std": then.model.residual_init_std}
-    start["model.from_hf"] = known_by_content(then.model.pretrained, WEIGHT_FILES)  # type: ignore[assignment]
+    start["model.from_hf"] = content_identity(then.model.pretrained, WEIGHT_FILES)  # type: ignore[assignment]
     name = recipe["data.tokenizer"]
-    tokenizer = known_by_content(then.data.tokenizer if then.data.tokenizer.endswith(name) else name, TOKENIZER_FILES)
+    tokenizer = content_identity(then.data.tokenizer if then.data.tokenizer.endswith(name) else name, TOKENIZER_FILES)
     reading = {"data.tokenizer": tokenizer, "data.special_tokens": "parse", "data.bos": False}
     identity = {
         "model": model | start,

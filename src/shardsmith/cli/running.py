@@ -73,13 +73,13 @@ def show_tuning(config: "AnyConfig", output: Output, then_train: bool, rehearses
     from shardsmith.config.validation import refuse_to_learn_something_else
     from shardsmith.report.progress import tuning_progress
     from shardsmith.report.tables import trial_table
-    from shardsmith.resolve.parents import owning_its_start_early
+    from shardsmith.resolve.parents import keeping_parent_checkpoint_early
     from shardsmith.resolve.resuming import check_can_resume
     from shardsmith.trainers.registry import trainer_of
 
     if then_train and trainer_of(config).reads_run_folder:
         refuse_to_learn_something_else(config)  # now, and not after the search
-        with owning_its_start_early(config):
+        with keeping_parent_checkpoint_early(config):
             check_can_resume(config)
     with tuning_progress(output.console) as show_progress:
         try:

@@ -220,7 +220,7 @@ def outline(config: Config, step: int, tokens: int) -> dict[str, Any]:
     return plain(_values(config, SECTIONS)) | {"stages": begun}
 
 
-def changed_in_vain(now: dict[str, Any], had: dict[str, Any]) -> set[str]:
+def superseded_changes(now: dict[str, Any], had: dict[str, Any]) -> set[str]:
     """Compare two outlines, and return the keys whose change has no effect, since a past stage has replaced them."""
     stages = had["stages"]
     if not stages or now["stages"][: len(stages)] != stages:

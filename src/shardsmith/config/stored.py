@@ -88,7 +88,7 @@ def _base_with_data(flat: dict[str, Any], root: Path) -> Path:
     return Path.cwd()
 
 
-def at_home(values: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
+def with_paths_rebased(values: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
     """Point a stored config's `run.dir` at the folder that holds it, and make its paths work from here."""
     flat = flatten(values)
     root = folder.root.resolve()
@@ -103,12 +103,15 @@ def at_home(values: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
 
 
 def as_layer(values: dict[str, Any], origin: str) -> dict[str, Any]:
-    """Prepare a native file's values for merging. Only a run's own stored config is changed, by `at_home`."""
+    """Prepare a native file's values for merging.
+
+    Only a run's own stored config is changed, by `with_paths_rebased`.
+    """
     folder = RunFolder.holding(Path(origin))
-    return at_home(values, folder) if folder and is_written_out(values) else values
+    return with_paths_rebased(values, folder) if folder and is_written_out(values) else values
 
 
-def doubt_about(values: dict[str, Any], origin: str) -> str | None:
+def ambiguous_run_message(values: dict[str, Any], origin: str) -> str | None:
     """Return a message if it is unclear which run a config means, or else None.
 
     A run's config under another name, inside a copy of that run, could mean either of the two.
@@ -130,7 +133,7 @@ def run_config(folder: RunFolder, path: Path | None = None) -> Config:
     values = native.read_file(path)
     if not is_written_out(values):
         raise InputError(f"{path} is not one that Shardsmith's trainer wrote. Give a run's run.dir.")
-    values = at_home(without_commands(values), folder)
+    values = with_paths_rebased(without_commands(values), folder)
     draft = native.merge([("", {}), (str(path), values)], origins={})
     return with_shape(complete(draft))
 

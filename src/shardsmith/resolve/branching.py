@@ -6,7 +6,7 @@ from shardsmith.checkpoint import catalog
 from shardsmith.config.consumed import Consumed, History
 from shardsmith.config.layout import KEYS
 from shardsmith.config.settings import Config
-from shardsmith.config.stages import SECTIONS, changed_in_vain, counted_from, from_step, outline, with_layout_for
+from shardsmith.config.stages import SECTIONS, counted_from, from_step, outline, superseded_changes, with_layout_for
 from shardsmith.resolve.parents import SET_BY_ANNEALING, parent_of
 from shardsmith.run_folder import Parent, RunFolder
 
@@ -56,7 +56,7 @@ def _from_parents_step(config: Config, parent: Parent) -> Config:
         return origin == origins.get("run.init_from") and origin not in (None, origin_of_stages)
 
     winning_keys = {key for key, section in SECTIONS.items() if is_given_for_branch(f"{section}.{key}")}
-    winning_keys |= changed_in_vain(branch_outline, parent_outline)
+    winning_keys |= superseded_changes(branch_outline, parent_outline)
     branch = from_step(config, parent.step, parent.tokens, winning_keys)
 
     gives_layout = any(is_given_for_branch(f"layout.{key}") for key in KEYS)

@@ -121,7 +121,7 @@ def owning_its_start(config: Config) -> Iterator[None]:
 
 
 @contextmanager
-def owning_its_start_early(config: AnyConfig) -> Iterator[None]:
+def keeping_parent_checkpoint_early(config: AnyConfig) -> Iterator[None]:
     """Do as `owning_its_start` does, before the wait of a queue or a search. This holds the run's folder itself."""
     folder = RunFolder(Path(config.run.dir))
     if not isinstance(config, Config) or not config.run.init_from or catalog.saved_steps(folder.checkpoints):

@@ -13,7 +13,7 @@ from shardsmith.config.effects import PER_CHECKPOINT, keys_with
 from shardsmith.config.model import ModelSettings
 from shardsmith.config.plugins import with_plugins
 from shardsmith.config.settings import Config, SomeConfig
-from shardsmith.config.stages import SECTIONS, changed_in_vain, counted_from, outline, stage_at
+from shardsmith.config.stages import SECTIONS, counted_from, outline, stage_at, superseded_changes
 from shardsmith.config.stored import read_stored, run_config
 from shardsmith.data.order import DataOrder
 from shardsmith.data.source import Source
@@ -158,7 +158,7 @@ class Saved(NamedTuple):
         if not stored:
             return
         tokens = catalog.consumed_tokens(self.manifest)
-        idle_keys = changed_in_vain(outline(config, self.step, tokens), outline(stored, self.step, tokens))
+        idle_keys = superseded_changes(outline(config, self.step, tokens), outline(stored, self.step, tokens))
         if not allow_changes:
             idle_keys = idle_keys - {"paths"}
         if idle_keys:

@@ -20,7 +20,7 @@ from shardsmith.trainers.common.launch import script_of
 from shardsmith.trainers.common.trainer import Trainer
 from shardsmith.trainers.exporting import layout_for, refuse_to_train_otherwise
 from shardsmith.trainers.external import ExternalBackend, launch_of
-from shardsmith.trainers.loading import tell_of_import
+from shardsmith.trainers.loading import log_import_notes
 from shardsmith.trainers.megatron.dialect import MEGATRON_SCRIPT
 from shardsmith.trainers.registry import foreign_trainer_of, trainer_of
 from shardsmith.tuner import shapeless
@@ -33,7 +33,7 @@ def train_external(config: AnyConfig) -> AnyConfig:
     trainer = trainer_of(config)
     trainer.check_can_start(config)
     refuse_joining(f"{trainer.name}'s back end")
-    tell_of_import(config, None)
+    log_import_notes(config, None)
     with open_launcher(config.cluster, [PROGRAM_RANK], config.run) as launcher:
         resolved = resolve(config, launcher)
         config = without_outdated_choices(resolved.config)
@@ -87,7 +87,7 @@ def write_script(config: AnyConfig) -> Path:
 def _line_for_our_ranks(config: AnyConfig, folder: Path) -> str:
     """Write the config into `folder`, and return the `shardsmith train` command that reads it."""
     refuse_to_learn_something_else(config)
-    tell_of_import(config, "Waived")
+    log_import_notes(config, "Waived")
     config_path = folder / "config.yaml"
     write_atomically(config_path, to_yaml(config))
     return shlex.join([sys.executable, "-m", "shardsmith", "train", str(config_path)])
@@ -96,7 +96,7 @@ def _line_for_our_ranks(config: AnyConfig, folder: Path) -> str:
 def _line_for_program(config: AnyConfig, folder: Path) -> str:
     """Write another trainer's files into `folder`, and return the command that starts it."""
     foreign_trainer_of(config).refuse_plugins(config)
-    tell_of_import(config, None)
+    log_import_notes(config, None)
     if not script_of(config).is_file():
         log.warning("The entry point %s is not there.", script_of(config))
     if config.cluster.devices_per_node is None:

@@ -38,7 +38,7 @@ from shardsmith.planner.choice import choose_layout
 from shardsmith.planner.hardware import built_in, load_hardware
 from shardsmith.planner.predictor import Predictor
 from shardsmith.resolve.data import warn_of_unused_vocabulary
-from shardsmith.resolve.parents import owning_its_start_early
+from shardsmith.resolve.parents import keeping_parent_checkpoint_early
 from shardsmith.resolve.resuming import check_can_resume
 from shardsmith.resolve.saved import filled_in
 from shardsmith.run_folder import RunFolder, SlurmFolder
@@ -97,7 +97,7 @@ def submit(
         dry_run=dry_run,
         env=_as_variables(typed, known),
         steps=config.train.steps,
-        around_sbatch=owning_its_start_early(config) if _trains([command, *flags]) else None,
+        around_sbatch=keeping_parent_checkpoint_early(config) if _trains([command, *flags]) else None,
     )
 
 

@@ -17,7 +17,7 @@ from shardsmith.data.tokenizers import TokenizerChoice, load_tokenizer, with_voc
 from shardsmith.errors import InputError
 from shardsmith.trainers.common.fidelity import comparable_model, is_same
 from shardsmith.trainers.common.trainer import Dialect, Files, Trainer
-from shardsmith.trainers.loading import add_file, draft_of, tell_of_import
+from shardsmith.trainers.loading import add_file, draft_of, log_import_notes
 from shardsmith.trainers.registry import DIALECTS, TRAINERS
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ def export_config(config: AnyConfig, name: str, path: Path, is_winner: bool = Fa
         raise InputError(f"{name!r} is not a dialect that Shardsmith writes. Choose one of {', '.join(DIALECTS)}.")
     if config.run.plugins:
         raise config.blame("run.plugins", f"cannot be told to {name}. Only Shardsmith's trainer runs plug-ins.")
-    tell_of_import(config, None)
+    log_import_notes(config, None)
     if isinstance(config, Config):
         config = with_vocabulary(config)
         if not is_winner:

@@ -23,7 +23,7 @@ from shardsmith.config.hostfile import with_hostfile
 from shardsmith.config.native import COMMAND_LINE, Override
 from shardsmith.config.secrets import all_secrets
 from shardsmith.config.settings import AnyConfig, Config, describe_setting
-from shardsmith.config.stored import as_layer, doubt_about, is_written_out
+from shardsmith.config.stored import ambiguous_run_message, as_layer, is_written_out
 from shardsmith.config.validation import Draft, known_keys
 from shardsmith.config.values import flatten
 from shardsmith.errors import InputError
@@ -135,7 +135,7 @@ def _add_yaml_or_json(files: Files, text: str, origin: str) -> None:
     values = native.sections(parse(text, origin, keeps_zeros=True))
     if _is_far_from_native(values):
         raise unknown_file(origin)
-    files.doubts[origin] = doubt_about(values, origin)
+    files.doubts[origin] = ambiguous_run_message(values, origin)
     files.layers.append((origin, as_layer(values, origin)))
 
 
@@ -303,7 +303,7 @@ def _add_implied_settings(draft: Draft, trainer: Trainer, later: dict[str, Any])
             draft.values = with_changes(draft.values, {key: value})
 
 
-def tell_of_import(config: AnyConfig, heading: str | None) -> None:
+def log_import_notes(config: AnyConfig, heading: str | None) -> None:
     """Log, once for each config, what was made of its foreign files.
 
     `heading` goes before each key that our model and trainer lack. Without a heading, the files' own trainer is to

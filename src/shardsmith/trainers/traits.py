@@ -103,7 +103,7 @@ _TRAITS_BY_WORD = {
 }
 
 
-def kin_of(trainer: str) -> str:
+def traits_name_of_trainer(trainer: str) -> str:
     """Return the name of the entry of `TRAITS` for a trainer's name, or "default" for a name that says nothing."""
     traits_by_word = _TRAITS_BY_WORD | {name: name for name in TRAITS}
     for word, traits_name in traits_by_word.items():
@@ -112,12 +112,12 @@ def kin_of(trainer: str) -> str:
     return "default"
 
 
-def kin_of_run(run: Run) -> str:
+def traits_name_of_run(run: Run) -> str:
     """Return the name of the entry of `TRAITS` for a past run.
 
     A trainer of unknown name that has experts, FP8 or compiling is taken to be built like today's known ones.
     """
-    traits_name = kin_of(run.framework)
+    traits_name = traits_name_of_trainer(run.framework)
     is_modern = run.experts or run.fp8 or run.compiled
     if traits_name != "default" or not is_modern:
         return traits_name
@@ -126,8 +126,8 @@ def kin_of_run(run: Run) -> str:
 
 def traits_of_run(run: Run) -> Traits:
     """Return the traits by which to predict a past run. Guessed ones have an unknown trainer's uncertainty."""
-    traits = TRAITS[kin_of_run(run)]
-    if kin_of(run.framework) != "default":
+    traits = TRAITS[traits_name_of_run(run)]
+    if traits_name_of_trainer(run.framework) != "default":
         return traits
     unknown = TRAITS["default"]
     return replace(traits, checked_by=None, time_doubt=unknown.time_doubt, memory_doubt=unknown.memory_doubt)

@@ -56,7 +56,7 @@ class Progress:
         folder = self._folder
         config = self._job.config
         # What the earlier config said must be safe before it is replaced.
-        catalog.keep_for_good(folder.checkpoints, self._job.milestones)
+        catalog.mark_milestones(folder.checkpoints, self._job.milestones)
         migration.keep_config(folder)
         write_atomically(folder.config, self._job.config_text)
         if self._saver:

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -45,11 +44,6 @@ _SPEED_VARIABLE = re.compile(
 # In hexadecimal digits. The first is long enough to notice a change, and too short to give away what it is of.
 _SETTING_DIGEST_LENGTH = 6
 _SCRIPT_DIGEST_LENGTH = 12
-# The configs beside a version 1 journal leave out these variables, though some, such as NCCL_IB_PKEY, are no secrets.
-_SECRET_NAME_IN_VERSION_1 = re.compile(
-    r"(?i)KEY|TOKEN(?!IZ|S)|SECRET|PASS(WORD|WD|PHRASE|$)|_PWD|CREDENTIAL|AUTH|COOKIE|WEBHOOK"
-)
-_MIN_SECRET_LENGTH_IN_VERSION_1 = 4
 
 
 def trial_identity(config: AnyConfig, device: Device, is_rehearsal: bool = False) -> dict[str, Any]:
@@ -126,7 +120,7 @@ def unrecorded_identity(folder: Path) -> dict[str, Any]:
     """Return the values that held for a journal which lacks their keys: those of its trials' configs, or defaults."""
     identity = {f"model.{key}": value for key, value in Shape.defaults().items()}
     identity |= {key: default_of(key) for key in _KEYS}
-    if path := _first_written_config(folder):
+    if path := first_written_config(folder):
         with suppress(InputError):
             written = native.read_file(path)
             for key in _KEYS:
@@ -135,30 +129,7 @@ def unrecorded_identity(folder: Path) -> dict[str, Any]:
     return identity
 
 
-def _first_written_config(folder: Path) -> Path | None:
+def first_written_config(folder: Path) -> Path | None:
     """Return the config of a search's first trial, or else of its winner, if it wrote either."""
     paths = [*sorted(folder.glob("trials/**/config.yaml")), *folder.glob("best.yaml")]
     return paths[0] if paths else None
-
-
-def upgraded(saved: Mapping[str, Any], folder: Path, config: AnyConfig) -> dict[str, Any]:
-    """Return the identity in a version 1 journal, with today's keys.
-
-    What it lacks is taken from the configs that its search wrote, or else is taken to be as it is today.
-    """
-    identity = dict(saved)
-    if digest := identity.pop("the digest of backend", None):
-        # Only another trainer's journal has this. It never equals today's digest, so that search starts afresh.
-        identity["the digest of the backend section"] = digest
-    path = _first_written_config(folder)
-    if not path:
-        return identity
-    written = native.merge([("", native.read_file(path))], {}).values
-    left_out = {
-        name: value
-        for name, value in config.backend.env.items()
-        if _SECRET_NAME_IN_VERSION_1.search(name) and len(value) >= _MIN_SECRET_LENGTH_IN_VERSION_1
-    }
-    as_searched = config.updated(backend={"env": left_out | written["backend"]["env"]})
-    as_searched = as_searched.model_copy(update={"cluster": ClusterSettings.model_validate(written["cluster"])})
-    return surroundings(as_searched, is_rehearsal=folder.name == "rehearsal") | identity

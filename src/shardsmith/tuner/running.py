@@ -29,9 +29,10 @@ from shardsmith.trainers.registry import dialect_of
 from shardsmith.tuner.candidates import candidates_of
 from shardsmith.tuner.forecast import Forecast
 from shardsmith.tuner.handing_back import write_winner
-from shardsmith.tuner.identity import surroundings, upgraded
+from shardsmith.tuner.identity import surroundings
 from shardsmith.tuner.journal import Journal
 from shardsmith.tuner.loop import Tuner, Turn
+from shardsmith.tuner.migration import upgraded
 from shardsmith.tuner.results import Basis, Results, Row
 from shardsmith.tuner.standings import Contest
 

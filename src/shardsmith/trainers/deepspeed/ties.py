@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from shardsmith.architecture.holds import Hold, as_they_are
+from shardsmith.architecture.holds import Hold, held_at_current_values
 from shardsmith.config.layout import Layout
 from shardsmith.config.settings import AnyConfig
 from shardsmith.config.values import flatten
@@ -24,12 +24,12 @@ def engine_ties(config: AnyConfig, own: Layout, splits_tensors: bool) -> Iterato
     if _WHOLE_TENSOR_OPTIMIZERS.fullmatch(optimizer):
         keys = ["zero", "tp"] if splits_tensors else ["zero"]
         cause = f"{optimizer} scales an update by the part of a tensor that one rank holds"
-        yield Hold(values=as_they_are(own, *keys), cause=cause)
+        yield Hold(values=held_at_current_values(own, *keys), cause=cause)
     if _ONE_BIT_OPTIMIZERS.fullmatch(optimizer):
         keys = ["zero", "tp", "pp"] if splits_tensors else ["zero"]
         cause = f"{optimizer} compresses each data parallel rank's update by itself"
-        yield Hold(values=as_they_are(own, *keys), cause=cause)
+        yield Hold(values=held_at_current_values(own, *keys), cause=cause)
     for option in ("zero_quantized_weights", "zero_quantized_gradients"):
         if settings.get(f"zero_optimization.{option}"):
             cause = f"{option} rounds what the ranks exchange, and only at stage 3"
-            yield Hold(values=as_they_are(own, "zero"), cause=cause)
+            yield Hold(values=held_at_current_values(own, "zero"), cause=cause)

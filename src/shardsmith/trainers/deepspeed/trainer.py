@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from shardsmith.architecture.holds import Hold, as_they_are
+from shardsmith.architecture.holds import Hold, held_at_current_values
 from shardsmith.config.documents import with_changes
 from shardsmith.config.layout import KEYS, Layout
 from shardsmith.config.settings import AnyConfig
@@ -130,7 +130,7 @@ class DeepSpeed(ForeignTrainer):
         own_layout = Layout.of(config)
         script = script_of(config)
         if script.is_file() and _BUILDS_EXPERTS.search(script.read_bytes()):
-            yield Hold(values=as_they_are(own_layout, "micro_batch"), cause=EXPERTS)
+            yield Hold(values=held_at_current_values(own_layout, "micro_batch"), cause=EXPERTS)
         yield from engine_ties(config, own_layout, splits_tensors=False)
 
     def find_checkpoint(self, config: AnyConfig) -> Checkpoint | None:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from shardsmith.architecture.holds import Values, as_they_are
+from shardsmith.architecture.holds import Values, held_at_current_values
 from shardsmith.architecture.stages import split_by_count
 from shardsmith.config.layout import Layout, divisors
 from shardsmith.config.settings import AnyConfig
@@ -103,18 +103,18 @@ def checkpoint_of(
     has_optimizer = has_optimizer and "no_save_optim" not in flags
     file_format = flags.get("ckpt_format", "torch_dist" if edition.has_distributed_checkpoints else "torch")
     if file_format == "torch":
-        values = as_they_are(layout, *model_keys)
+        values = held_at_current_values(layout, *model_keys)
         conversion = _TO_DISTRIBUTED if edition.has_distributed_checkpoints else _WITH_CONVERTER
     elif file_format == "torch_dist" and has_optimizer and _saves_optimizer_in_buckets(flags, layout):
-        values = as_they_are(layout, *model_keys)
+        values = held_at_current_values(layout, *model_keys)
         conversion = _TO_RESHARDABLE
     else:
         values = _same_optimizers(layout, experts) if has_optimizer else {}
         conversion = _NO_OPTIMIZER
     if has_optimizer:
-        values |= as_they_are(layout, "zero", "offload")
+        values |= held_at_current_values(layout, "zero", "offload")
         if flags.get("dataloader_type") == "cyclic" and "no_data_sharding" not in flags:
-            values |= as_they_are(layout, "dp")
+            values |= held_at_current_values(layout, "dp")
             conversion += " With another dp, --dataloader-type cyclic would repeat some samples and skip others."
     return Checkpoint(values=values, conversion=conversion)
 
@@ -129,7 +129,7 @@ def _same_optimizers(layout: Layout, experts: int) -> Values:
     if layout.ep > 1:
         return {"ep": divisors(experts)[1:]}
     if layout.expert_parts < layout.tp:
-        return as_they_are(layout, "tp", "ep", "expert_tp")
+        return held_at_current_values(layout, "tp", "ep", "expert_tp")
     return {"ep": [1], "expert_tp": [None]}
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from shardsmith.architecture.holds import Hold, as_they_are
+from shardsmith.architecture.holds import Hold, held_at_current_values
 from shardsmith.architecture.shape import Shape
 from shardsmith.config.layout import Layout, divisors
 from shardsmith.trainers.common.flags import spelled
@@ -36,30 +36,30 @@ def _balancing_ties(keys: Keys, job_layout: Layout) -> Iterator[Hold]:
     weights = dict(zip(methods, keys.get(several(number), "moe_aux_loss_coeff", default=[0]), strict=False))
     if weights.get("aux_loss"):
         yield Hold(
-            values=as_they_are(job_layout, "micro_batch"),
+            values=held_at_current_values(job_layout, "micro_batch"),
             cause="Megatron takes its balancing loss, aux_loss, over one micro batch",
             remedy="With --moe-router-load-balancing-type seq_aux_loss, no layout changes it.",
         )
     if weights.get("global_aux_loss"):
         cause = "global_aux_loss weighs each micro batch by the tokens that all ranks have routed so far in the step"
-        yield Hold(values=as_they_are(job_layout, "micro_batch", "dp"), cause=cause)
+        yield Hold(values=held_at_current_values(job_layout, "micro_batch", "dp"), cause=cause)
     if "sinkhorn" in methods:
         cause = "sinkhorn routes the tokens of one micro batch on one rank together"
-        yield Hold(values=as_they_are(job_layout, *_ROUTER_INPUT_KEYS), cause=cause)
+        yield Hold(values=held_at_current_values(job_layout, *_ROUTER_INPUT_KEYS), cause=cause)
     scope = keys.get(word, "moe_router_quantile_balancing_estimation_scope", default="micro_batch")
     if "quantile_balancing" in methods and scope == "micro_batch":
         cause = "quantile_balancing takes its quantiles over one micro batch"
-        yield Hold(values=as_they_are(job_layout, "micro_batch"), cause=cause)
+        yield Hold(values=held_at_current_values(job_layout, "micro_batch"), cause=cause)
 
 
 def _capacity_ties(keys: Keys, job_layout: Layout) -> Iterator[Hold]:
     """Yield the holds of a router that drops the tokens beyond a capacity."""
     if keys.get(number, "moe_expert_capacity_factor", default=-1) >= 0:
         cause = "--moe-expert-capacity-factor drops tokens by the load of one micro batch on one rank"
-        yield Hold(values=as_they_are(job_layout, *_ROUTER_INPUT_KEYS), cause=cause)
+        yield Hold(values=held_at_current_values(job_layout, *_ROUTER_INPUT_KEYS), cause=cause)
     if "moe_expert_rank_capacity_factor" in keys:
         cause = "--moe-expert-rank-capacity-factor limits the tokens that one rank's experts take from a micro batch"
-        yield Hold(values=as_they_are(job_layout, *_ROUTER_INPUT_KEYS, "ep", "expert_tp"), cause=cause)
+        yield Hold(values=held_at_current_values(job_layout, *_ROUTER_INPUT_KEYS, "ep", "expert_tp"), cause=cause)
 
 
 def _deepspeed_router_ties(keys: Keys, job_layout: Layout) -> Iterator[Hold]:
@@ -70,7 +70,7 @@ def _deepspeed_router_ties(keys: Keys, job_layout: Layout) -> Iterator[Hold]:
     held = ["micro_batch", "cp", "sequence_parallel"]
     if job_layout.sequence_parallel:
         held.append("tp")
-    yield Hold(values=as_they_are(job_layout, *held), cause=EXPERTS)
+    yield Hold(values=held_at_current_values(job_layout, *held), cause=EXPERTS)
 
 
 def _mask_ties(flags: Flags, job_layout: Layout, edition: Edition) -> Iterator[Hold]:
@@ -80,10 +80,10 @@ def _mask_ties(flags: Flags, job_layout: Layout, edition: Edition) -> Iterator[H
         return
     cause = f"with {spelled(masking[0])}, {MASKED_MEAN}"
     if edition.is_deepspeed:
-        yield Hold(values=as_they_are(job_layout, "micro_batch"), cause=cause)
+        yield Hold(values=held_at_current_values(job_layout, "micro_batch"), cause=cause)
     else:
         remedy = "With --calculate-per-token-loss, no layout changes it."
-        yield Hold(values=as_they_are(job_layout, "micro_batch", "cp"), cause=cause, remedy=remedy)
+        yield Hold(values=held_at_current_values(job_layout, "micro_batch", "cp"), cause=cause, remedy=remedy)
 
 
 def _muon_ties(flags: Flags, job_layout: Layout, shape: Shape, edition: Edition) -> Iterator[Hold]:
@@ -92,7 +92,7 @@ def _muon_ties(flags: Flags, job_layout: Layout, shape: Shape, edition: Edition)
     if flags.get("muon_tp_mode", default_mode) == "blockwise":
         held = ["tp", "expert_tp"] if shape.experts else ["tp"]
         yield Hold(
-            values=as_they_are(job_layout, *held),
+            values=held_at_current_values(job_layout, *held),
             cause="with --muon-tp-mode blockwise, Muon orthogonalises each rank's part of a matrix by itself",
             remedy="With --muon-tp-mode duplicated, no layout changes it.",
         )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from shardsmith.architecture.holds import Hold, as_they_are
+from shardsmith.architecture.holds import Hold, held_at_current_values
 from shardsmith.config.layout import Layout
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.values import flatten
@@ -22,9 +22,9 @@ def ties_of(config: Config, settings: Mapping[str, Any]) -> Iterator[Hold]:
         if own_layout.sequence_parallel:  # tp then decides which tokens a rank has
             keys.append("tp")
         cause = "NeoX routes the tokens of one micro batch on one rank together"
-        yield Hold(values=as_they_are(own_layout, *keys), cause=cause)
+        yield Hold(values=held_at_current_values(own_layout, *keys), cause=cause)
     if masking_key := _key_that_masks_loss(config, settings):
-        yield Hold(values=as_they_are(own_layout, "micro_batch"), cause=f"with {masking_key}, {MASKED_MEAN}")
+        yield Hold(values=held_at_current_values(own_layout, "micro_batch"), cause=f"with {masking_key}, {MASKED_MEAN}")
     yield from engine_ties(config, own_layout, splits_tensors=True)
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from shardsmith.architecture.holds import Hold, as_they_are
+from shardsmith.architecture.holds import Hold, held_at_current_values
 from shardsmith.config.layout import Layout
 from shardsmith.config.settings import AnyConfig
 from shardsmith.trainers.common.holding import Checkpoint, checkpoint_path, layout_in_files
@@ -27,7 +27,7 @@ def ties_of(config: AnyConfig, job: TitanJob) -> Iterator[Hold]:
         return
     own_layout = Layout.of(config)
     cause = "torchtitan 0.2 divides the gradient by the tokens only without a pipeline"
-    yield Hold(values=as_they_are(own_layout, "pp"), cause=cause)
+    yield Hold(values=held_at_current_values(own_layout, "pp"), cause=cause)
 
     keeps_a_pipeline = own_layout.pp > 1 and config.tune.space.pp is None
     if keeps_a_pipeline or config.num_devices == 1:  # so no layout uses DDP
@@ -35,7 +35,7 @@ def ties_of(config: AnyConfig, job: TitanJob) -> Iterator[Hold]:
     cause = "torchtitan 0.2 divides the gradient by dp once more with DDP, which is zero 0"
     uses_ddp = config.layout.zero == 0 and own_layout.num_devices == own_layout.dp
     if uses_ddp:
-        yield Hold(values=as_they_are(own_layout, "zero", "tp", "cp"), cause=cause)
+        yield Hold(values=held_at_current_values(own_layout, "zero", "tp", "cp"), cause=cause)
     else:
         yield Hold(values={"zero": [1, 2, 3]}, cause=cause)
 
