@@ -96,7 +96,7 @@ def owners(run):
     card = run.hardware.name
     kinds = {kind for kind, cards in KINDS.items() if card in cards}
     kin = traits_name_of_run(run)
-    return {"all", card, kin, *kinds, *["core"] * TRAITS[kin].by_module}
+    return {"all", card, kin, *kinds, *["core"] * TRAITS[kin].uses_transformer_engine}
 
 
 def set_up(run, values):

@@ -18,7 +18,7 @@ from fit_planner import fit, groups_of, in_use, is_usable, set_up
 from replay import best_after, replay
 
 from shardsmith.api.past_runs import past_of_row
-from shardsmith.planner.learning import Lessons, learn
+from shardsmith.planner.learning import LearnedFactors, learn
 from shardsmith.planner.runs import read_runs
 
 MOST_MODELS = 4  # of a source, that take a turn at teaching: those with enough finished runs, if it has any
@@ -57,7 +57,7 @@ def study(source, rows, values, args):
         if not any(is_usable(row.cells) for row in rows if row.cells["model"] != model):
             continue
         others = [row for row in rows if row.cells["model"] != model]
-        before.append(scores(others, cases, Lessons({}, {})))
+        before.append(scores(others, cases, LearnedFactors({}, {})))
         for draw in range(args.draws if len(by_model[model]) > args.runs else 1):
             drawn = random.Random(draw).sample(by_model[model], min(args.runs, len(by_model[model])))
             after.append(scores(others, cases, learn([cases[id(row)][1] for row in drawn])))

@@ -33,7 +33,7 @@ from shardsmith.huggingface.writing import config_json
 from shardsmith.training.batches import BatchLoader
 from shardsmith.training.ranks import joined
 from shardsmith.training.timing import matmul_flops
-from shardsmith.training.trainer import Trainer
+from shardsmith.training.trainer import RankTrainer
 
 
 def blocks_of(model):
@@ -67,7 +67,7 @@ def token_batches(config, step, device, with_next=False):
 
 
 def shardsmith_stepper(config, accelerator, _):
-    trainer = Trainer(config, accelerator)
+    trainer = RankTrainer(config, accelerator)
     trainer.model.initialize(config.train.seed)
     loader = BatchLoader(open_samples([], config, "train"), config, trainer.model.mesh, accelerator)
 

@@ -20,7 +20,7 @@ from shardsmith.planner.space import combinations, meshes, options
 from shardsmith.resolve.data import resolve_model
 from shardsmith.resolve.devices import look_at_device, resolve_devices
 from shardsmith.resolve.resolving import predictor_for
-from shardsmith.trainers.common.trials import Limits
+from shardsmith.trainers.common.trials import TimeLimits
 from shardsmith.trainers.native.trials import NativeBackend
 from shardsmith.training.job import Job
 
@@ -62,7 +62,7 @@ def errors(launcher, config, count, generator):
     predictor = predictor_for(config, look_at_device(config.cluster.device, launcher))
     for layout in draw_layouts(predictor, count, generator):
         with tempfile.TemporaryDirectory() as scratch:
-            measured = NativeBackend(Job(config=config), launcher).measure(layout, Path(scratch), Limits(300))
+            measured = NativeBackend(Job(config=config), launcher).measure(layout, Path(scratch), TimeLimits(300))
         assert measured.status == "ok", (layout, measured)
         predicted = predictor.predict(layout)
         time, memory = predicted.step_seconds / measured.step_seconds - 1, predicted.peak_gib / measured.peak_gib - 1

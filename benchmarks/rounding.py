@@ -18,7 +18,7 @@ from shardsmith.launch.launcher import Launcher
 from shardsmith.resolve.data import resolve_model
 from shardsmith.resolve.devices import look_at_device, resolve_devices
 from shardsmith.resolve.resolving import predictor_for
-from shardsmith.trainers.common.trials import Limits
+from shardsmith.trainers.common.trials import TimeLimits
 from shardsmith.trainers.native.trials import NativeBackend
 from shardsmith.training.job import Job
 
@@ -47,7 +47,7 @@ def main():
                 backend = NativeBackend(Job(config=config, data=new_order(prepare_sources(config), config)), launcher)
                 predictor, numbers = predictor_for(config, look_at_device(config.cluster.device, launcher)), []
                 for index, layout in enumerate(draw_layouts(predictor, args.layouts, random.Random(0))):
-                    result = backend.measure(layout, Path(scratch) / f"{precision}-{name}-{index}", Limits(300))
+                    result = backend.measure(layout, Path(scratch) / f"{precision}-{name}-{index}", TimeLimits(300))
                     assert result.status == "ok", result
                     numbers.append([result.losses[:3], result.grad_norms[:3]])
                 table = np.array(numbers, float)  # (layouts, 2, steps); an overflow is NaN

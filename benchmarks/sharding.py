@@ -68,7 +68,7 @@ def on_ranks(request):
     from shardsmith.parallel import pipeline
     from shardsmith.training.batches import BatchLoader
     from shardsmith.training.ranks import joined
-    from shardsmith.training.trainer import Trainer
+    from shardsmith.training.trainer import RankTrainer
 
     seconds = {}
 
@@ -90,7 +90,7 @@ def on_ranks(request):
     config, steps = Config.model_validate(request["config"]), []
     with joined("cpu") as accelerator:
         with accelerator.counting_tensors():
-            trainer = Trainer(config, accelerator)
+            trainer = RankTrainer(config, accelerator)
             trainer.model.initialize(0)
             batch = BatchLoader(open_samples([], config, "train"), config, trainer.model.mesh, accelerator).load(0)
             trainer.update(trainer.compute_gradients(batch), 0)

@@ -37,9 +37,9 @@ class TimedSteps:
     def __init__(self, config, accelerator):
         from shardsmith.data.samples import open_samples
         from shardsmith.training.batches import BatchLoader
-        from shardsmith.training.trainer import Trainer
+        from shardsmith.training.trainer import RankTrainer
 
-        self._trainer = Trainer(config, accelerator)
+        self._trainer = RankTrainer(config, accelerator)
         self._trainer.model.initialize(0)
         samples = open_samples([], config, "train")
         self._batch = BatchLoader(samples, config, self._trainer.model.mesh, accelerator).load(0)

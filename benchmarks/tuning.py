@@ -23,7 +23,7 @@ from shardsmith.planner.choice import search_space
 from shardsmith.resolve.data import resolve_model
 from shardsmith.resolve.devices import look_at_device, resolve_devices
 from shardsmith.resolve.resolving import predictor_for
-from shardsmith.trainers.common.trials import Limits
+from shardsmith.trainers.common.trials import TimeLimits
 from shardsmith.trainers.native.trials import NativeBackend
 from shardsmith.training.job import Job
 
@@ -57,7 +57,7 @@ def time_the_overhead(backend, layout, scratch):
     overheads = []
     for index in range(10):
         started = time.perf_counter()
-        backend.measure(layout, folder := scratch / f"overhead-{index}", Limits(600))
+        backend.measure(layout, folder := scratch / f"overhead-{index}", TimeLimits(600))
         steps = sum(line["step_seconds"] for line in LineFollower(folder / "metrics.jsonl").read_new())
         overheads.append(time.perf_counter() - started - steps)
     print(f"starting and ending a trial: median {statistics.median(overheads):.2f} s, worst {max(overheads):.2f} s")
@@ -78,7 +78,7 @@ def judge(backend, layouts, scratch, count=ROUNDS):
     rounds = {layout: [] for layout in layouts}
     for number in range(count):
         for index, layout in list(enumerate(rounds))[:: -1 if number % 2 else 1]:
-            rounds[layout].append(backend.measure(layout, scratch / f"{number}-{index}", Limits(600)).step_seconds)
+            rounds[layout].append(backend.measure(layout, scratch / f"{number}-{index}", TimeLimits(600)).step_seconds)
     noise = statistics.median(statistics.stdev(times) / statistics.median(times) for times in rounds.values())
     return {layout: statistics.median(times) for layout, times in rounds.items()}, noise
 

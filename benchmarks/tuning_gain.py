@@ -18,7 +18,7 @@ from shardsmith.config.layout import Layout, divisors
 from shardsmith.launch.launcher import Launcher
 from shardsmith.resolve.data import resolve_model
 from shardsmith.resolve.devices import resolve_devices
-from shardsmith.trainers.common.trials import Limits
+from shardsmith.trainers.common.trials import TimeLimits
 from shardsmith.trainers.native.trials import NativeBackend
 from shardsmith.training.job import Job
 
@@ -39,7 +39,7 @@ def first_that_fits(backend, config, sizes, scratch):
     for saving in ({"zero": 1}, {"zero": 3, "recompute": "full"}):
         for size in sizes:
             layout = Layout(dp=config.num_devices, micro_batch=size, **saving)
-            if backend.measure(layout, Path(tempfile.mkdtemp(dir=scratch)), Limits(600)).status == "ok":
+            if backend.measure(layout, Path(tempfile.mkdtemp(dir=scratch)), TimeLimits(600)).status == "ok":
                 return layout
     raise SystemExit("No guess fits.")
 

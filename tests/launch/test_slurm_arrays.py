@@ -21,7 +21,7 @@ if os.environ["SLURM_JOB_ID"] != os.environ["SLURM_ARRAY_JOB_ID"]:
     time.sleep(300)
 while not pathlib.Path("sibling").exists():
     time.sleep(0.05)
-job = slurm.Job.own()
+job = slurm.SlurmJob.own()
 pathlib.Path("seen").write_text(job.fields["ArrayTaskId"])
 job.requeue(without=[os.environ["SLURMD_NODENAME"]])
 pathlib.Path("requeued").touch()

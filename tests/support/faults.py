@@ -9,9 +9,9 @@ from pathlib import Path
 import torch.distributed as dist
 
 from shardsmith.training import worker
-from shardsmith.training.trainer import Trainer
+from shardsmith.training.trainer import RankTrainer
 
-_train, _update = worker.train, Trainer.update
+_train, _update = worker.train, RankTrainer.update
 
 
 def _fault_and_folder(trial_dir, micro_batch):
@@ -40,4 +40,4 @@ def update(self, *arguments):
     return _update(self, *arguments)
 
 
-worker.train, Trainer.update = train, update
+worker.train, RankTrainer.update = train, update

@@ -11,7 +11,7 @@ from shardsmith.devices.accelerator import DTYPES
 from shardsmith.model.context import Routing
 from shardsmith.training.batches import BatchLoader
 from shardsmith.training.rehearsal import rehearsing
-from shardsmith.training.trainer import Trainer
+from shardsmith.training.trainer import RankTrainer
 
 
 def kept_bytes(trainer, live_bytes):
@@ -49,5 +49,5 @@ def kept_on_this_device(request):
     """With the kernels that Inductor really builds, as one rank with no peers."""
     config = Config.model_validate(request["config"])
     with rehearsing(config, request["rank"]) as accelerator:
-        (trainer := Trainer(config, accelerator)).model.initialize(0)
+        (trainer := RankTrainer(config, accelerator)).model.initialize(0)
         return kept_bytes(trainer, _heap_bytes if accelerator.kind == "cpu" else torch.accelerator.memory_allocated)

@@ -19,7 +19,7 @@ from shardsmith.training import moments, worker
 from shardsmith.training.batches import BatchLoader
 from shardsmith.training.job import Job
 from shardsmith.training.ranks import joined
-from shardsmith.training.trainer import Trainer
+from shardsmith.training.trainer import RankTrainer
 from support import planted
 from support.accelerators import compile_without_kernels, take_kernels_of
 
@@ -43,7 +43,7 @@ def record_training(request):
     if "fault" in request:
         getattr(planted, request["fault"])()
     with joined(config.cluster.device) as accelerator:
-        trainer = Trainer(config, accelerator)
+        trainer = RankTrainer(config, accelerator)
         trainer.model.initialize(config.train.seed)
         shards = trainer.model.shards
         training, validation = (
@@ -78,7 +78,7 @@ def step_without_waiting(payload):
     """Fails if anything inside a step makes the host wait for a CUDA device."""
     job = Job.model_validate(payload)
     with joined("cuda") as accelerator:
-        trainer, cuda = Trainer(job.config, accelerator), torch.get_device_module("cuda")
+        trainer, cuda = RankTrainer(job.config, accelerator), torch.get_device_module("cuda")
         trainer.model.initialize(0)
         loader = BatchLoader(open_samples(job.data, job.config, "train"), job.config, trainer.model.mesh, accelerator)
         for mode in ("default", "error"):  # the first step compiles
@@ -108,7 +108,7 @@ def moved_positions(payload):
     """Where the logits change when token 2 does, in samples whose first document ends at position 9."""
     config = Job.model_validate(payload).config
     with joined("cpu") as accelerator:
-        trainer, logits = Trainer(config, accelerator), []
+        trainer, logits = RankTrainer(config, accelerator), []
         trainer.model.initialize(0)
         mesh, row = trainer.model.mesh, np.arange(config.data.seq_len + 1)
         row[9] = config.data.eod_id

@@ -34,7 +34,7 @@ def tiny_config(*more):
 
 def train_and_record(request):
     """Appends each step's rows to `seen.jsonl`. With `fault`, the last rank fails in its first validation."""
-    compute, validate = trainer.Trainer.compute_gradients, trainer.Trainer.summed_loss
+    compute, validate = trainer.RankTrainer.compute_gradients, trainer.RankTrainer.summed_loss
 
     def recording(self, batch, *more, **options):
         pairs = ((micro.tokens, micro.labels) for micro in batch.micro_batches)
@@ -46,8 +46,8 @@ def train_and_record(request):
     def failing(self, loader):
         return 1 / 0 if dist.get_rank() + 1 == dist.get_world_size() else validate(self, loader)
 
-    trainer.Trainer.compute_gradients = recording
-    trainer.Trainer.summed_loss = failing if request["fault"] else validate
+    trainer.RankTrainer.compute_gradients = recording
+    trainer.RankTrainer.summed_loss = failing if request["fault"] else validate
     return worker.train(request["job"])
 
 

@@ -11,12 +11,12 @@ from shardsmith.parallel import collectives, gloo
 from shardsmith.training.batches import BatchLoader
 from shardsmith.training.job import Job
 from shardsmith.training.ranks import joined
-from shardsmith.training.trainer import Trainer
+from shardsmith.training.trainer import RankTrainer
 from support.accelerators import compile_without_kernels, take_kernels_of
 
 
 def _trainer_and_batch(job, config, accelerator):
-    (trainer := Trainer(config, accelerator)).model.initialize(0)
+    (trainer := RankTrainer(config, accelerator)).model.initialize(0)
     return trainer, BatchLoader(open_samples(job.data, config, "train"), config, trainer.model.mesh, accelerator).load(
         0
     )

@@ -8,7 +8,7 @@ from shardsmith import InputError, Measurement
 from shardsmith.config.layout import Layout
 from shardsmith.report.tables import trial_table
 from shardsmith.trainers.common.pace import Pace, TrialEnded
-from shardsmith.trainers.common.trials import Limits
+from shardsmith.trainers.common.trials import TimeLimits
 from shardsmith.tuner.agreement import Tolerance, mismatches
 
 
@@ -154,7 +154,7 @@ def test_a_loss_must_be_finite_even_where_nothing_compares():
     [([9], False), ([9, 1.9], False), ([9, 2.1], True), ([9, 1.4, 1.4], True), ([9, 1.2, 5], False)],
 )
 def test_only_a_clearly_slow_trial_is_stopped(steps, is_stopped):
-    pace, status = Pace(Limits(600, best_step_seconds=1), 60, warmup_steps=1, timed_steps=5), None
+    pace, status = Pace(TimeLimits(600, best_step_seconds=1), 60, warmup_steps=1, timed_steps=5), None
     for seconds in steps:
         pace.add_step(seconds, is_update=True)
     try:

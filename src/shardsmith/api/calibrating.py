@@ -14,7 +14,7 @@ from shardsmith.launch.clusters import in_its_allocation, open_launcher, refuse_
 from shardsmith.launch.launcher import WORKER, Launcher
 from shardsmith.planner.calibration import fit_variant
 from shardsmith.planner.hardware import Hardware
-from shardsmith.planner.machine import kept_profile, rough_profile
+from shardsmith.planner.machine import calibrated_profile_path, rough_profile
 from shardsmith.planner.peers import Peers
 from shardsmith.resolve.devices import count_devices, look_at_device
 
@@ -48,7 +48,7 @@ def calibrate(cluster: ClusterSettings, output: Path | None = None) -> Calibrati
         peers = _measure_peers(device_type, rank_counts[0], launcher)
 
     hardware = _measured_profile(base, variants, peers, has_network=cluster.nodes > 1)
-    path = output or kept_profile(cluster, device_type)
+    path = output or calibrated_profile_path(cluster, device_type)
     write_atomically(path, to_yaml(hardware.model_dump(mode="json", exclude_none=True)))
     laggards = peers.laggards(cluster.network_gbps or base.network_gbps)
     return Calibration(hardware=hardware, path=path, laggards=laggards)

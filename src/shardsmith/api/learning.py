@@ -14,8 +14,8 @@ from shardsmith.config.native import to_yaml
 from shardsmith.errors import InputError
 from shardsmith.files import cache_folder, write_atomically
 from shardsmith.planner.hardware import Hardware, load_hardware
-from shardsmith.planner.learning import Lessons, Past, learn
-from shardsmith.planner.machine import kept_profile
+from shardsmith.planner.learning import LearnedFactors, PastRun, learn
+from shardsmith.planner.machine import calibrated_profile_path
 from shardsmith.planner.runs import Case, Run
 from shardsmith.trainers.traits import traits_of_run
 
@@ -30,11 +30,11 @@ class LearnedProfile(NamedTuple):
 
     hardware: Hardware
     path: Path
-    lessons: Lessons
+    lessons: LearnedFactors
     sentences: list[str]  # what was learned, how well, and how to use it
 
 
-def lessons_for(runs: list[Run], paths: Sequence[Path]) -> Lessons:
+def lessons_for(runs: list[Run], paths: Sequence[Path]) -> LearnedFactors:
     """Learn from those past runs at `paths` that had the same type of device as one of the `runs` to predict."""
     cards = {run.hardware.name: run.hardware for run in runs}
     only_card = runs[0].hardware if len(cards) == 1 else None
@@ -52,7 +52,7 @@ def lessons_for(runs: list[Run], paths: Sequence[Path]) -> Lessons:
     return lessons
 
 
-def learned_case(run: Run, lessons: Lessons) -> Case:
+def learned_case(run: Run, lessons: LearnedFactors) -> Case:
     """Describe a run to the planner, with what was learned of its trainer and its hardware."""
     traits = lessons.traits(trainer_name(run), traits_of_run(run))
     return run.case(traits, lessons.profile(run.hardware))
@@ -77,7 +77,7 @@ def learn_profile(cluster: ClusterSettings, paths: Sequence[Path], output: Path 
     if path is None and (named_card or not all(past.is_here for past in pasts)):
         path = cache_folder() / f"profiles/{Path(base.name).name}-learned.yaml"
     if path is None:
-        path = kept_profile(cluster, base.device)
+        path = calibrated_profile_path(cluster, base.device)
     else:
         sentences.append(f"Plan with it by cluster.hardware={path}")
     write_atomically(path, to_yaml(hardware.model_dump(mode="json", exclude_none=True)))
@@ -89,7 +89,7 @@ def learn_profile(cluster: ClusterSettings, paths: Sequence[Path], output: Path 
     return LearnedProfile(hardware=hardware, path=path, lessons=lessons, sentences=sentences)
 
 
-def _runs_on_one_card(pasts: list[Past], named_card: Hardware | None) -> list[Past]:
+def _runs_on_one_card(pasts: list[PastRun], named_card: Hardware | None) -> list[PastRun]:
     """Keep the runs on the card that the user named. Without one, refuse runs on several cards."""
     if named_card:
         on_card = [past for past in pasts if _card_identity(past.setting.profile) == _card_identity(named_card)]
@@ -108,7 +108,7 @@ def _card_identity(hardware: Hardware) -> tuple[object, ...]:
     return hardware.device, hardware.tflops.get("bf16"), hardware.memory_gb_per_second, hardware.link_gb_per_second
 
 
-def _report_left_out(usable: list[Past], all_pasts: list[Past], hardware_name: str) -> None:
+def _report_left_out(usable: list[PastRun], all_pasts: list[PastRun], hardware_name: str) -> None:
     """Warn of the runs that were left out for their hardware, and refuse to go on if none is left."""
     if not usable:
         raise InputError(f"There is nothing to learn from: none of the past runs is on {hardware_name}.")
@@ -117,8 +117,8 @@ def _report_left_out(usable: list[Past], all_pasts: list[Past], hardware_name: s
 
 
 def _with_common_profile(
-    pasts: list[Past], named_card: Hardware | None, network_gbps: float | None
-) -> tuple[list[Past], Hardware]:
+    pasts: list[PastRun], named_card: Hardware | None, network_gbps: float | None
+) -> tuple[list[PastRun], Hardware]:
     """Put all runs on one profile and under their trainers' kin, and return them with that profile.
 
     Each run keeps its own memory, and its own network unless `network_gbps` is given. The returned profile has those
@@ -138,7 +138,7 @@ def _with_common_profile(
     return moved, card_with(largest.network_gbps, largest.memory_gib)
 
 
-def _profile_with_lessons(base: Hardware, lessons: Lessons, pasts: list[Past]) -> Hardware:
+def _profile_with_lessons(base: Hardware, lessons: LearnedFactors, pasts: list[PastRun]) -> Hardware:
     """Return the profile to write, which has what was learned of the hardware and of each trainer."""
     hardware = lessons.profile(base)
     learned = hardware.learned | {past.trainer: lessons.of_trainer(past.trainer) for past in pasts}
@@ -154,12 +154,12 @@ def _rounded(factors: Mapping[str, float]) -> dict[str, float]:
     }
 
 
-def _describe_lessons(lessons: Lessons, pasts: Sequence[Past]) -> list[str]:
+def _describe_lessons(lessons: LearnedFactors, pasts: Sequence[PastRun]) -> list[str]:
     """Say in sentences what was learned, and how well."""
     num_out_of_memory = sum(past.ran_out for past in pasts)
     sentences = [f"Learned from {len(pasts):,} run(s), of which {num_out_of_memory:,} ran out of memory."]
-    if lessons.sick:
-        sentences.append(f"{lessons.sick:,} were far slower than the others explain, and count as sick.")
+    if lessons.num_outliers:
+        sentences.append(f"{lessons.num_outliers:,} were far slower than the others explain, and count as outliers.")
     for owner in dict.fromkeys(owner for owner, _ in lessons.factors):
         sentences.append(f"  {owner}: {_describe_factors(lessons, owner)}")
     num_timed = sum(1 for past in pasts if past.seconds)
@@ -171,7 +171,7 @@ def _describe_lessons(lessons: Lessons, pasts: Sequence[Past]) -> list[str]:
     return sentences
 
 
-def _describe_factors(lessons: Lessons, owner: str) -> str:
+def _describe_factors(lessons: LearnedFactors, owner: str) -> str:
     """List what was learned of one trainer or card, without the factors that are close to 1."""
     factors = {knob.meaning: factor for (knob_owner, knob), factor in lessons.factors.items() if knob_owner == owner}
     changes = []

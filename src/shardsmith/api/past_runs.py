@@ -20,7 +20,7 @@ from shardsmith.config.validation import with_shape
 from shardsmith.errors import InputError
 from shardsmith.files import last_lines
 from shardsmith.planner.hardware import Hardware, recognise
-from shardsmith.planner.learning import Past
+from shardsmith.planner.learning import PastRun
 from shardsmith.planner.machine import hardware_of
 from shardsmith.planner.runs import MEASURED, Case, Run, parse_run, read_runs
 from shardsmith.planner.tables import column_name, plain_number
@@ -43,7 +43,7 @@ _MAX_FAILURES_SHOWN = 5
 _NO_CARD = "it does not say which card it ran on. Pass cluster.hardware, as in cluster.hardware=h100-80gb."
 
 
-def read_past(paths: Sequence[Path], card: Hardware | None) -> list[Past]:
+def read_past(paths: Sequence[Path], card: Hardware | None) -> list[PastRun]:
     """Read the measured runs at some paths. `card` is the hardware of the runs that name none.
 
     A path that teaches nothing is left out with a warning, as long as another path teaches something.
@@ -69,7 +69,7 @@ def read_past(paths: Sequence[Path], card: Hardware | None) -> list[Past]:
     return pasts
 
 
-def _read_path(path: Path, card: Hardware | None) -> Iterator[Past]:
+def _read_path(path: Path, card: Hardware | None) -> Iterator[PastRun]:
     """Yield the runs of a folder, a log or a table, whichever the path is."""
     if path.is_dir():
         yield from _read_folder(path, card)
@@ -91,7 +91,7 @@ def trainer_name(run: Run) -> str:
     return kin
 
 
-def _read_table(path: Path) -> Iterator[Past]:
+def _read_table(path: Path) -> Iterator[PastRun]:
     """Yield the runs of a table, and warn of the rows that cannot be used."""
     rows = list(read_runs(path))
     if rows:
@@ -119,7 +119,7 @@ def _refuse_misspelt_headings(headings: Sequence[str]) -> None:
                 raise InputError(f"its column {heading!r} is not one that is read. If it is {column}, name it so.")
 
 
-def past_of_row(run: Run, row_cells: Mapping[str, Any], case: Case, decimal_mark: str | None = ".") -> Past:
+def past_of_row(run: Run, row_cells: Mapping[str, Any], case: Case, decimal_mark: str | None = ".") -> PastRun:
     """Read the measurements in a table's row. `run` and `case` are what the row's other cells describe."""
     cells = {column_name(heading): cell for heading, cell in row_cells.items()}
     status = column_name(str(cells.get("status", "")))
@@ -140,7 +140,7 @@ def past_of_row(run: Run, row_cells: Mapping[str, Any], case: Case, decimal_mark
     counter = str(cells.get("memorykind")).strip().lower()
     if counter not in ("allocated", "reserved"):
         counter = "device"
-    return Past(
+    return PastRun(
         trainer=trainer_name(run),
         setting=case.setting,
         layout=case.layout,
@@ -167,7 +167,7 @@ def _figure(cells: Mapping[str, Any], column: str, decimal_mark: str | None) -> 
     return value
 
 
-def _read_folder(path: Path, card: Hardware | None) -> Iterator[Past]:
+def _read_folder(path: Path, card: Hardware | None) -> Iterator[PastRun]:
     """Yield the run in a folder and the trials of its search, or the trials in a search's own folder."""
     run = RunFolder(path)
     searches = [folder for folder in (TuneFolder(path), run.tune) if folder.journal.exists()]
@@ -179,7 +179,7 @@ def _read_folder(path: Path, card: Hardware | None) -> Iterator[Past]:
         yield from _read_search(folder, card)
 
 
-def _read_run(folder: RunFolder, card: Hardware | None) -> Iterator[Past]:
+def _read_run(folder: RunFolder, card: Hardware | None) -> Iterator[PastRun]:
     """Yield what a run's last steps measured, or that it ran out of memory. A run may show neither."""
     lines = last_lines(folder.metrics)[-_LAST_STEPS:]
     last_step = lines[-1]["step"] if lines else 0
@@ -225,7 +225,7 @@ def _with_sizes(config: Config, seq_len: int, global_batch: int) -> Config:
     return config.updated(data={"seq_len": seq_len, "stages": []}, train={"global_batch": global_batch})
 
 
-def _read_search(folder: TuneFolder, card: Hardware | None) -> Iterator[Past]:
+def _read_search(folder: TuneFolder, card: Hardware | None) -> Iterator[PastRun]:
     """Yield the trials of a search that finished or ran out of memory. A stopped trial's one step says little."""
     identity, entries = read_journal(folder)
     config_files = [*folder.root.glob("best.yaml"), *sorted(folder.trials.glob("*/config.yaml"))]
@@ -251,14 +251,14 @@ def _read_search(folder: TuneFolder, card: Hardware | None) -> Iterator[Past]:
         )
 
 
-def _unmeasured_past(config: Config, card: Hardware | None, layout: Layout) -> Past:
+def _unmeasured_past(config: Config, card: Hardware | None, layout: Layout) -> PastRun:
     """Describe a run of a config, without its measurements. `card` counts only if the config allows it."""
     names_hardware = config.cluster.hardware is not None
     if card and (names_hardware or config.cluster.device not in ("auto", card.device)):
         card = None
     hardware = (card or hardware_of(config)).model_copy(update={"learned": {}})
     setting = setting_of(config, hardware)
-    return Past(
+    return PastRun(
         trainer=traits_name(config),
         setting=setting,
         layout=layout._replace(options=()),
@@ -274,7 +274,7 @@ def _scan_log(path: Path, offset: int = 0) -> Logs:
     return logs
 
 
-def _read_megatron_log(path: Path, card: Hardware | None) -> Past:
+def _read_megatron_log(path: Path, card: Hardware | None) -> PastRun:
     """Read the last start in a log of Megatron's, which prints its arguments but not its hardware."""
     if card is None:
         raise InputError(_NO_CARD)
@@ -291,7 +291,7 @@ def _read_megatron_log(path: Path, card: Hardware | None) -> Past:
     return past._replace(seconds=step_seconds, peak_gib=logs.peak_gib, ran_out=not step_seconds)
 
 
-def _read_titan_log(path: Path, card: Hardware | None) -> Past:
+def _read_titan_log(path: Path, card: Hardware | None) -> PastRun:
     """Read a log of torchtitan's as a row of a table. The card that the log names wins over `card`."""
     cells = titan_log.read_log(path)
     hardware = recognise(cells.get("gpu", "")) or card

@@ -15,10 +15,10 @@ from shardsmith.config.validation import with_shape
 from shardsmith.planner.advice import what_fp8_would_gain, what_would_fit, with_devices
 from shardsmith.planner.choice import choose_layout, own_layout, pick, search_space
 from shardsmith.planner.deadline import fewest_devices
-from shardsmith.planner.doubt import grounds
 from shardsmith.planner.holds import explain_holds
 from shardsmith.planner.predictor import Prediction, Predictor
 from shardsmith.planner.survey import survey
+from shardsmith.planner.uncertainty import grounds
 from shardsmith.report.plans import describe_layout, job_in_words, whole_steps
 from shardsmith.resolve.branching import as_branch
 from shardsmith.resolve.parents import parent_of
@@ -174,7 +174,7 @@ def _log_job(resolved: ResolvedModel, stages: list[Stage]) -> None:
         traits_name(config),
     )
     log.info("%d x %s", config.num_devices, grounds(setting))
-    if config.data.mask_documents and config.data.document_tokens is None and setting.traits.is_ours:
+    if config.data.mask_documents and config.data.document_tokens is None and setting.traits.uses_torch_kernels:
         log.info("Documents are taken to fill whole samples. Shorter ones save attention: set data.document_tokens.")
 
 

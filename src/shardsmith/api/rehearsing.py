@@ -20,7 +20,7 @@ from shardsmith.planner.choice import choose_layout
 from shardsmith.planner.predictor import Fit, Prediction
 from shardsmith.resolve.resolving import ResolvedModel, resolve
 from shardsmith.run_folder import RunFolder
-from shardsmith.trainers.common.trials import Limits
+from shardsmith.trainers.common.trials import TimeLimits
 from shardsmith.trainers.loading import log_import_notes
 from shardsmith.trainers.native.rehearsal import RehearsalBackend, RehearsedStage
 from shardsmith.trainers.registry import trainer_of
@@ -112,7 +112,7 @@ def _run_stages(resolved: ResolvedModel, backend: RehearsalBackend, layout: Layo
     """Run a layout's distinct pipeline stages under `run.dir`/rehearse, and raise if one of them fails."""
     config = resolved.config
     folder = Path(config.run.dir, "rehearse").absolute()
-    limits = Limits(
+    limits = TimeLimits(
         max_seconds=config.tune.trial_seconds or math.inf,
         expected_step_seconds=resolved.predictor.predict(layout).step_seconds,
     )

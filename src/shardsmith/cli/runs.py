@@ -31,7 +31,7 @@ class Precision(StrEnum):
     fp16 = "fp16"
 
 
-class Axis(StrEnum):
+class Against(StrEnum):
     """What `compare` can draw curves against."""
 
     step = "step"
@@ -186,7 +186,7 @@ def compare(
     metric: Annotated[
         str, typer.Option(help="A field of metrics.jsonl such as val_losses/web, or a TensorBoard tag.")
     ] = "loss",
-    against: Annotated[Axis, typer.Option(help="What the curves are drawn and matched by.")] = Axis.step,
+    against: Annotated[Against, typer.Option(help="What the curves are drawn and matched by.")] = Against.step,
     tolerance: Annotated[float, typer.Option(min=0, help="Relative to the reference's value.")] = 0.01,
     prefix: Annotated[
         Path, typer.Option("--output", "-o", help="Writes this with .csv and .html added.")

@@ -71,7 +71,7 @@ class DataFile(NamedTuple):
         return self.format in READ_IN_PLACE
 
 
-class Piece(NamedTuple):
+class TextPiece(NamedTuple):
     """A document, or a part of a long one."""
 
     text: str | np.ndarray  # or its ids
@@ -118,7 +118,9 @@ def holds_json_lines(path: Path, text_key: str | None = None) -> bool:
     return isinstance(record, dict) and text_key in record
 
 
-def read_pieces(data: DataFile, text_key: str, advance: Callable[[int], object] = lambda _: None) -> Iterator[Piece]:
+def read_pieces(
+    data: DataFile, text_key: str, advance: Callable[[int], object] = lambda _: None
+) -> Iterator[TextPiece]:
     """Yield a file's documents, except empty ones.
 
     `advance` hears of each further number of bytes that has been read.
@@ -141,12 +143,12 @@ def read_pieces(data: DataFile, text_key: str, advance: Callable[[int], object] 
         raise InputError(f"Cannot read {path}: {reason}.") from None
 
 
-def _pieces(file: BinaryIO, data: DataFile, text_key: str) -> Iterator[Piece]:
+def _pieces(file: BinaryIO, data: DataFile, text_key: str) -> Iterator[TextPiece]:
     if data.options is not None:
         yield from _plugin_pieces(data.path, data.format, data.options)
         return
     if data.is_table:
-        yield from map(Piece, read_rows(file, data.path, text_key))
+        yield from map(TextPiece, read_rows(file, data.path, text_key))
         return
     # Bytes that are not UTF-8 become lone surrogates, so that their line can be named.
     with xopen(file, "rt", encoding="utf-8-sig", errors="surrogateescape", threads=0) as text:
@@ -156,12 +158,12 @@ def _pieces(file: BinaryIO, data: DataFile, text_key: str) -> Iterator[Piece]:
             yield from _text_pieces(text, data.path)
 
 
-def _plugin_pieces(path: Path, name: str, options: str) -> Iterator[Piece]:
+def _plugin_pieces(path: Path, name: str, options: str) -> Iterator[TextPiece]:
     data_format = DATA_FORMATS[name]
     number = 1
     try:
         for document in data_format.read(path, data_format.settings.model_validate_json(options)):
-            yield Piece(_checked_ids(document) if data_format.gives_ids else _checked_text(document))
+            yield TextPiece(_checked_ids(document) if data_format.gives_ids else _checked_text(document))
             number += 1
     except Exception as error:  # the plug-in's code can raise anything
         cause = f"{type(error).__name__}: {in_one_line(error)}"
@@ -213,7 +215,7 @@ def _check_utf8(text: str, path: Path, first_line: int) -> None:
     raise InputError(f"{path}, line {line} is not UTF-8 text. Save the file as UTF-8, or leave it out.")
 
 
-def _text_pieces(file: TextIO, path: Path) -> Iterator[Piece]:
+def _text_pieces(file: TextIO, path: Path) -> Iterator[TextPiece]:
     text = ""
     line = 1
     is_first = True
@@ -223,14 +225,14 @@ def _text_pieces(file: TextIO, path: Path) -> Iterator[Piece]:
         if text:
             gap = _LAST_GAP.match(text)
             cut = gap.end() if gap else len(text)
-            yield Piece(text[:cut], ends_document=False, begins_document=is_first)
+            yield TextPiece(text[:cut], ends_document=False, begins_document=is_first)
             text = text[cut:]
             is_first = False
         text += more
-    yield Piece(text, ends_document=True, begins_document=is_first)
+    yield TextPiece(text, ends_document=True, begins_document=is_first)
 
 
-def _json_pieces(file: TextIO, path: Path, text_key: str) -> Iterator[Piece]:
+def _json_pieces(file: TextIO, path: Path, text_key: str) -> Iterator[TextPiece]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
         place = f"{path}, line {number}"
         if len(line) > MAX_LINE_CHARACTERS:
@@ -249,7 +251,7 @@ def _json_pieces(file: TextIO, path: Path, text_key: str) -> Iterator[Piece]:
             raise InputError(f"{place} has no text under {text_key!r}: {_why_no_text(record, text_key, number)}")
         if _first_surrogate(text) is not None:
             raise InputError(f"{place} has half of a \\u surrogate pair. Mend or drop that line.")
-        yield Piece(text)
+        yield TextPiece(text)
 
 
 def _why_no_text(record: Any, text_key: str, line: int) -> str:

@@ -23,7 +23,7 @@ from shardsmith.run_folder import RunFolder
 log = logging.getLogger(__name__)
 
 
-class Entry(NamedTuple):
+class PathEntry(NamedTuple):
     """One item of `data.paths`, or one line of `data.file_list`."""
 
     path: str  # a file, a folder, a pattern or an indexed dataset's prefix
@@ -85,7 +85,7 @@ def _check_match(match: Match, setting: str, ignores_datasets: bool) -> None:
         )
 
 
-def entries(data: DataSettings) -> list[Entry]:
+def entries(data: DataSettings) -> list[PathEntry]:
     """Return the entries of `data.file_list` if that is set, and otherwise those of `data.paths`."""
     if data.file_list:
         return _entries_of_file_list(Path(data.file_list))
@@ -93,11 +93,11 @@ def entries(data: DataSettings) -> list[Entry]:
     listed = []
     for number, (path, name) in enumerate(zip(data.paths, names, strict=True)):
         weight = data.weights[number] if data.weights else None
-        listed.append(Entry(path=path, weight=weight, name=name))
+        listed.append(PathEntry(path=path, weight=weight, name=name))
     return listed
 
 
-def _entries_of_file_list(file_list: Path) -> list[Entry]:
+def _entries_of_file_list(file_list: Path) -> list[PathEntry]:
     """Read a list of datasets, whose prefixes are relative to the working folder or to a folder above the list."""
     datasets = read_file_list(file_list)
     if not datasets:
@@ -105,7 +105,7 @@ def _entries_of_file_list(file_list: Path) -> list[Entry]:
     folders = (Path(), *file_list.absolute().parents)
     base = next((folder for folder in folders if pair_at(folder / datasets[0].prefix)), Path())
     return [
-        Entry(path=str(base / dataset.prefix), weight=dataset.weight, name=dataset.corpus or file_list.stem)
+        PathEntry(path=str(base / dataset.prefix), weight=dataset.weight, name=dataset.corpus or file_list.stem)
         for dataset in datasets
     ]
 

@@ -62,7 +62,7 @@ def checksum_of(tokens: Tokens) -> int:
     return crc
 
 
-class Part(NamedTuple):
+class FilePart(NamedTuple):
     """The tokens of one file, among those of a dataset."""
 
     digest: str
@@ -77,7 +77,7 @@ class Notes(BaseModel):
     vocabulary: str  # `Tokenizer.vocabulary_digest`; empty if the dataset was made from ids
     bos_id: int | None
     special_tokens: int  # how often the documents spell out a special token that stayed text
-    parts: list[Part]  # one for each file
+    parts: list[FilePart]  # one for each file
     rebuild_tokenizer: bool = True  # as in `DataSettings`. Notes without this key are all of rebuilt tokenizers
 
     @property

@@ -8,7 +8,7 @@ import mmap
 import numpy as np
 
 from shardsmith.data.order import DataOrder
-from shardsmith.data.provenance import Part, digest_of
+from shardsmith.data.provenance import FilePart, digest_of
 from shardsmith.data.reading import reader_of
 from shardsmith.data.source import Origin, Source
 from shardsmith.data.streams import Extent
@@ -37,11 +37,11 @@ def reconcile_sources(sources: list[Source], order: DataOrder) -> list[Source]:
     return [_with_additions_apart(source, known, sorted(missing)) for source in sources]
 
 
-def _parts_of(sources: list[Source]) -> set[Part]:
+def _parts_of(sources: list[Source]) -> set[FilePart]:
     return {part for source in sources for part in source.parts}
 
 
-def _with_parts(source: Source, parts: list[Part]) -> Source:
+def _with_parts(source: Source, parts: list[FilePart]) -> Source:
     """Divide a source's tokens into other parts. Each takes the origin of the file in which it begins."""
     if parts == source.parts:
         return source
@@ -53,10 +53,10 @@ def _with_parts(source: Source, parts: list[Part]) -> Source:
     return source.model_copy(update={"parts": parts, "origins": origins})
 
 
-def _with_additions_apart(source: Source, known: set[Part], missing: list[Part]) -> Source:
+def _with_additions_apart(source: Source, known: set[FilePart], missing: list[FilePart]) -> Source:
     """Divide each file that begins with `missing` parts into those parts and what was appended to them."""
     tokens = source.mapped()
-    parts: list[Part] = []
+    parts: list[FilePart] = []
     origins: list[Origin] = []
     start = 0
     for part, origin in zip(source.parts, source.origins, strict=True):
@@ -68,7 +68,7 @@ def _with_additions_apart(source: Source, known: set[Part], missing: list[Part])
     return source.model_copy(update={"parts": parts, "origins": origins})
 
 
-def _split_grown_file(part: Part, tokens: np.ndarray, missing: list[Part]) -> list[Part]:
+def _split_grown_file(part: FilePart, tokens: np.ndarray, missing: list[FilePart]) -> list[FilePart]:
     """Return the missing parts that a file begins with and then its rest, or `part` alone if it begins with none."""
     pieces = []
     while leading := _leading_part(tokens, missing):
@@ -77,11 +77,11 @@ def _split_grown_file(part: Part, tokens: np.ndarray, missing: list[Part]) -> li
     if not pieces:
         return [part]
     if len(tokens):
-        pieces.append(Part(digest=digest_of(tokens), num_tokens=len(tokens)))
+        pieces.append(FilePart(digest=digest_of(tokens), num_tokens=len(tokens)))
     return pieces
 
 
-def _leading_part(tokens: np.ndarray, candidates: list[Part]) -> Part | None:
+def _leading_part(tokens: np.ndarray, candidates: list[FilePart]) -> FilePart | None:
     """Return the first of the candidates that the tokens begin with."""
     for part in candidates:
         if part.num_tokens and digest_of(tokens[: part.num_tokens]) == part.digest:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import BaseModel, field_serializer
 
-from shardsmith.data.provenance import Part, Tokens
+from shardsmith.data.provenance import FilePart, Tokens
 from shardsmith.data.raw_tokens import map_file
 from shardsmith.data.streams import Extent, extent_bounds, slice_extents
 
@@ -40,7 +40,7 @@ class Source(BaseModel):
     modified_ns: int
     digest: str
     checksum: int | None  # None where the data is too large to be read whole at each start
-    parts: list[Part]  # the tokens of each file that it was made from
+    parts: list[FilePart]  # the tokens of each file that it was made from
     origins: list[Origin] = []  # one for each part
     # Text that the cache already had in other datasets is read from those stores, and nothing lies at `prefix`.
     stores: dict[str, "Source"] = {}  # by their prefixes

@@ -16,7 +16,7 @@ from shardsmith.data.indexed import IndexedDataset
 from shardsmith.data.listing import Match, log_matches, match_paths
 from shardsmith.data.loss_masks import masked_tables, masks_beside
 from shardsmith.data.objections import raise_first
-from shardsmith.data.provenance import Notes, Part, canonical_bytes, checksum_of, digest_of, spread_blocks
+from shardsmith.data.provenance import FilePart, Notes, canonical_bytes, checksum_of, digest_of, spread_blocks
 from shardsmith.data.raw_tokens import Packing, map_file, packing_of
 from shardsmith.data.source import Origin, Source
 from shardsmith.data.streams import Extent, join_adjacent
@@ -255,7 +255,7 @@ def _open_tokens(prefix: Path, label: str, packing: Packing | None = None) -> So
         modified_ns=token_file.stat().st_mtime_ns,
         digest=digest,
         checksum=None,
-        parts=notes.parts if notes else [Part(digest=digest, num_tokens=len(tokens))],
+        parts=notes.parts if notes else [FilePart(digest=digest, num_tokens=len(tokens))],
     )
 
 

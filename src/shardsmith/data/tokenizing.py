@@ -16,9 +16,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from shardsmith.config.settings import DataSettings
-from shardsmith.data.documents import DataFile, Piece, read_pieces
+from shardsmith.data.documents import DataFile, TextPiece, read_pieces
 from shardsmith.data.indexed import IndexedDataset, IndexedWriter, dtype_for
-from shardsmith.data.provenance import Notes, Part, digest_of
+from shardsmith.data.provenance import FilePart, Notes, digest_of
 from shardsmith.data.tokenizers import TokenizerChoice, load_tokenizer
 from shardsmith.errors import InputError, RunError
 
@@ -63,7 +63,7 @@ class Recipe(NamedTuple):
         return dtype_for(num_ids)
 
 
-_Batch = list[tuple[int, Piece]]  # each piece comes after the number of its file
+_Batch = list[tuple[int, TextPiece]]  # each piece comes after the number of its file
 
 
 class _EncodedBatch(NamedTuple):
@@ -115,7 +115,7 @@ def write_tokens(
         rebuild_tokenizer=recipe.tokenizer.rebuild_tokenizer,
         bos_id=recipe.bos_id,
         special_tokens=0 if recipe.parses_specials else special_tokens,
-        parts=[Part(digest=digest_of(part), num_tokens=len(part)) for part in tokens_by_file],
+        parts=[FilePart(digest=digest_of(part), num_tokens=len(part)) for part in tokens_by_file],
     )
     notes.write(prefix)
     return notes

@@ -82,14 +82,14 @@ def cancel(job: str) -> None:
     _ask("scancel", job)
 
 
-class Job(NamedTuple):
+class SlurmJob(NamedTuple):
     """A Slurm job, as the controller saw it when it was asked."""
 
     id: str  # names this job alone: for a task of an array, it is ARRAY_TASK
     fields: dict[str, str]  # as `scontrol show job` prints them
 
     @classmethod
-    def own(cls) -> "Job":
+    def own(cls) -> "SlurmJob":
         """Ask the controller for the job that this process is in.
 
         One task of an array has the array's id as its own, and Slurm takes that id to mean all of the tasks. So the

@@ -22,7 +22,7 @@ from shardsmith.parallel.gloo import Reductions
 from shardsmith.parallel.lone import LoneWeights
 from shardsmith.parallel.mesh import Mesh
 from shardsmith.parallel.orthogonalizing import Orthogonalizer
-from shardsmith.parallel.pipeline import Pipeline, Stage
+from shardsmith.parallel.pipeline import ModelStage, Pipeline
 from shardsmith.parallel.recompute import apply_recompute
 from shardsmith.parallel.relay import RelayedExperts
 from shardsmith.parallel.shards import Copies, NamedView, find_shards, named_views, reconcile_copies
@@ -103,7 +103,7 @@ class ParallelModel:
         if layout.pp > 1 and last_stage_embeds and (ends := self.mesh.pipeline_ends()):
             self._copies["embedding.weight"] = Copies(ends, see_different_work=True)
 
-    def _build_stage(self, index: int) -> Stage:
+    def _build_stage(self, index: int) -> ModelStage:
         """Build a range of layers, and apply the layout to it.
 
         The splits come first, while parameters are still only declared. FSDP comes last, since its hooks must lie
@@ -133,7 +133,7 @@ class ParallelModel:
         self._lone.adopt(model, lone_parts(model, layout), self._dtype)
         if self._fp8:
             gather_in_fp8(model)
-        return Stage(index, model, deferred)
+        return ModelStage(index, model, deferred)
 
     @property
     def _whole_model(self) -> nn.Module:

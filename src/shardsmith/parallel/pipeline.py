@@ -29,7 +29,7 @@ def _output_as_loss(output: Tensor, target: Tensor) -> Tensor:
     return output
 
 
-class Stage(nn.Module):
+class ModelStage(nn.Module):
     """A range of layers, as a schedule calls it.
 
     Every rank has all the micro batches, so a stage only needs the index of the current one. That is set as an
@@ -57,7 +57,7 @@ class Stage(nn.Module):
 class Pipeline:
     """Runs this rank's stages on a step's micro batches, together with the other pipeline ranks."""
 
-    def __init__(self, stages: list[Stage], mesh: Mesh, num_micro_batches: int, activation: Tensor) -> None:
+    def __init__(self, stages: list[ModelStage], mesh: Mesh, num_micro_batches: int, activation: Tensor) -> None:
         """Set up the schedule. `activation` is like the tensors that pass between stages, on this rank's device."""
         layout = mesh.layout
         self.stages = stages
@@ -86,7 +86,7 @@ class Pipeline:
             schedule_class = _SINGLE_STAGE_SCHEDULES[name]
             self._schedule = schedule_class(stages[0], num_micro_batches, _output_as_loss, scale_grads=False)
 
-    def _wrap_for_schedule(self, stage: Stage) -> FrugalStage:
+    def _wrap_for_schedule(self, stage: ModelStage) -> FrugalStage:
         """Wrap a stage for PyTorch. Given examples of its input and output, PyTorch does not run it to find those."""
         layout = self._mesh.layout
         is_first = stage.index == 0

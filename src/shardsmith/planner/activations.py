@@ -47,7 +47,7 @@ class MicroBatchActivations(NamedTuple):
     output_scratch_bytes: float  # what computing the loss adds to that
 
 
-class InFlight(NamedTuple):
+class HeldActivations(NamedTuple):
     """The activations that a pipeline rank holds when the most forward passes await their backward pass."""
 
     num_passes: int  # forward passes, each through one stage
@@ -78,7 +78,7 @@ class ActivationModel:
 
     def in_flight(
         self, layout: Layout, rank: PipelineRank, sizes: MicroBatchActivations, num_micro_batches: int
-    ) -> InFlight:
+    ) -> HeldActivations:
         """Count what a rank holds at its fullest, if each micro batch has activations of these sizes."""
         num_stages = layout.virtual_stages
         all_passes = num_micro_batches * num_stages
@@ -97,7 +97,7 @@ class ActivationModel:
         saved_bytes += stages_with_layers * sizes.shared_bytes + embedding_bytes
         sending_stages = num_stages - 1 if rank.is_last else num_stages
         saved_bytes += sending_stages * sizes.stream_bytes
-        return InFlight(
+        return HeldActivations(
             num_passes=num_passes,
             saved_bytes=num_passes * saved_bytes / num_stages,
             rebuilt_bytes=rebuilt_bytes,
@@ -276,7 +276,7 @@ class ActivationModel:
             if split.sequence_parallel:  # except the norms' outputs, which are gathered first
                 return sum(cost.operand_bytes for cost in costs if cost.role != "layer")
             return sum(cost.operand_bytes for cost in costs)
-        if setting.traits.by_module:  # Transformer Engine saves them in 8 bits
+        if setting.traits.uses_transformer_engine:  # Transformer Engine saves them in 8 bits
             return sum(cost.operand_bytes for cost in costs) / 2
         return 0.0
 

@@ -22,7 +22,7 @@ Measured = dict[str, Any]  # by a probe's name, its seconds
 Steps = dict[str, Config]  # by a probe's name, the job of which it times one training step
 
 
-class Sizes(NamedTuple):
+class ProbeSizes(NamedTuple):
     """The sizes of the probes on one kind of device."""
 
     linears: list[tuple[int, int, int]]  # tokens, width in, width out
@@ -32,14 +32,14 @@ class Sizes(NamedTuple):
     messages: tuple[int, int]  # the bytes of a small gather, and of a large one
 
 
-CPU_SIZES = Sizes(
+CPU_SIZES = ProbeSizes(
     linears=[(64, 512, 1024), (256, 128, 384), (2048, 128, 256), (512, 256, 1024), (1024, 512, 1024)],
     attentions=[(8, 64, 8, 32), (1, 512, 8, 32)],
     pointwise=(1024, 384),
     memory_bytes=2**25,
     messages=(2**12, 2**22),
 )
-ACCELERATOR_SIZES = Sizes(
+ACCELERATOR_SIZES = ProbeSizes(
     linears=[(1024, 8192, 8192), (4096, 2048, 6144), (32768, 1024, 2048), (8192, 4096, 14336), (16384, 8192, 8192)],
     attentions=[(32, 1024, 16, 128), (2, 8192, 16, 128)],
     pointwise=(16384, 4096),
@@ -122,7 +122,7 @@ def fit_variant(base: Hardware, ranks: int, precision: Precision, seconds: Measu
         "attention_ramp": ramp_seconds_per_flop / attention_seconds_per_flop,
         "memory_gb_per_second": memory_bytes_per_second / 1e9,
         "memory_efficiency": 1,
-        "widens_16_bit": seconds["widens"],
+        "widens_16_bit": seconds["emulates_16_bit"],
     }
     if ranks > 1:
         values |= _link_values(sizes, ranks, seconds)
@@ -162,7 +162,7 @@ def _fit_costs(amounts: Any, seconds: Any) -> np.ndarray:
     return min(fits, key=lambda costs: float(np.square(relative @ costs - 1).sum()))
 
 
-def _fit_matmuls(sizes: Sizes, seconds: Measured, on_cpu: bool) -> np.ndarray:
+def _fit_matmuls(sizes: ProbeSizes, seconds: Measured, on_cpu: bool) -> np.ndarray:
     """Fit the seconds per FLOP, per element of an operand, and per FLOP of each output that a last wave leaves idle."""
     amounts = []
     measured_seconds = []
@@ -176,7 +176,7 @@ def _fit_matmuls(sizes: Sizes, seconds: Measured, on_cpu: bool) -> np.ndarray:
     return _fit_costs(amounts, measured_seconds)
 
 
-def _fit_attention(sizes: Sizes, seconds: Measured, softmax_channels: float) -> np.ndarray:
+def _fit_attention(sizes: ProbeSizes, seconds: Measured, softmax_channels: float) -> np.ndarray:
     """Fit attention's seconds per FLOP, and the seconds that its ramp takes per FLOP of one key."""
     both_passes = 1 + FUSED_ATTENTION_BACKWARD
     amounts = []
@@ -190,7 +190,7 @@ def _fit_attention(sizes: Sizes, seconds: Measured, softmax_channels: float) -> 
     return _fit_costs(amounts, measured_seconds)
 
 
-def _link_values(sizes: Sizes, ranks: int, seconds: Measured) -> dict[str, float]:
+def _link_values(sizes: ProbeSizes, ranks: int, seconds: Measured) -> dict[str, float]:
     """Take the links' latency from the small gather, and their rate from what the large one adds."""
     small_bytes, large_bytes = sizes.messages
     small_seconds = seconds["small gather"]

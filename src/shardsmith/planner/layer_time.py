@@ -164,7 +164,7 @@ def _repeated_by_operator(
 ) -> ByOperator:
     """Return the seconds of the forward pass that each level of recomputation by operator repeats."""
     with_matmuls_seconds = pointwise_seconds + matmuls.repeatable
-    if not setting.traits.by_module:
+    if not setting.traits.uses_transformer_engine:
         return ByOperator(
             pointwise=pointwise_seconds,
             mlp=pointwise_seconds + matmuls.mlp_first,

@@ -15,7 +15,6 @@ from typing import NamedTuple
 import numpy as np
 
 from shardsmith.config.layout import Layout
-from shardsmith.planner.doubt import time_uncertainty
 from shardsmith.planner.hardware import CLUSTER, Hardware
 from shardsmith.planner.likelihoods import (
     TIME_NOISE,
@@ -29,6 +28,7 @@ from shardsmith.planner.predictor import Predictor
 from shardsmith.planner.setting import Setting
 from shardsmith.planner.step_time import StepTime
 from shardsmith.planner.traits import Traits
+from shardsmith.planner.uncertainty import time_uncertainty
 
 
 class Knob(NamedTuple):
@@ -96,7 +96,7 @@ _MIN_UNCERTAINTY = 0.1
 _ONE_MODEL_UNCERTAINTY = 0.08  # more, since runs of one model say little of how another will do
 
 
-class Past(NamedTuple):
+class PastRun(NamedTuple):
     """A past run: what the planner needs to predict it, and what was measured."""
 
     trainer: str
@@ -116,11 +116,11 @@ class Past(NamedTuple):
 
 Factors = dict[tuple[str, Knob], float]  # by a knob's owner, which is a trainer's name or a profile's, and the knob
 # A model predicts some positive figures of any past run in one setting.
-_Model = Callable[[Past], tuple[float, ...]]
+_Model = Callable[[PastRun], tuple[float, ...]]
 
 
 @dataclass(frozen=True)
-class Lessons:
+class LearnedFactors:
     """What was learned from past runs, and how well it explains them."""
 
     factors: Factors
@@ -128,7 +128,7 @@ class Lessons:
     error_before: float | None = None  # the median relative error in time, over the runs that were learned from
     error_left_out: float | None = None  # that median, where each run is predicted by a fit that left it out
     timed_cards: frozenset[str] = frozenset()  # the profiles of which a step time was known
-    sick: int = 0  # the number of outliers, which taught next to nothing
+    num_outliers: int = 0  # runs which taught next to nothing
 
     def _factors_of(self, owner: str, of_cluster: bool) -> dict[str, float]:
         return {
@@ -156,17 +156,17 @@ class Lessons:
         basis = "learned" if usual.name in self.timed_cards else usual.basis
         return usual.model_copy(update={"learned": usual.learned | {CLUSTER: factors}, "basis": basis})
 
-    def setting(self, run: Past) -> Setting:
+    def setting(self, run: PastRun) -> Setting:
         """Return a past run's setting with the learned profile and traits."""
         usual = run.setting
         return replace(usual, profile=self.profile(usual.profile), traits=self.traits(run.trainer, usual.traits))
 
 
-def learn(runs: Sequence[Past]) -> Lessons:
+def learn(runs: Sequence[PastRun]) -> LearnedFactors:
     """Learn from past runs: first the switches, then sizes, and last speeds, since sizes change the bytes that move."""
     timed = [run for run in runs if run.seconds]
     if not timed:
-        return Lessons(factors=_learn_memory(runs), uncertainty_factors={})
+        return LearnedFactors(factors=_learn_memory(runs), uncertainty_factors={})
     log_seconds = np.log([[run.seconds or 0] for run in timed])  # (runs, 1)
     factors = _learn_switches(timed, log_seconds)
     factors |= _learn_memory(_with_traits(runs, factors))
@@ -177,19 +177,19 @@ def learn(runs: Sequence[Past]) -> Lessons:
     errors_left_out = _cross_validate(fit, log_seconds)
     sound, outlier = time_densities(fit.log_predictions(fit.log_factors) - log_seconds)
     timed_cards = frozenset(run.setting.profile.name for run in timed)
-    lessons = Lessons(factors=factors, uncertainty_factors={}, timed_cards=timed_cards)
+    lessons = LearnedFactors(factors=factors, uncertainty_factors={}, timed_cards=timed_cards)
     return replace(
         lessons,
         uncertainty_factors=_uncertainty_factors(lessons, timed, errors_left_out),
         error_before=_median_relative_error(errors_before),
         error_left_out=_median_relative_error(errors_left_out),
-        sick=int((outlier > _OUTLIER_ODDS * sound).sum()),
+        num_outliers=int((outlier > _OUTLIER_ODDS * sound).sum()),
     )
 
 
-def _with_traits(runs: Sequence[Past], factors: Factors) -> list[Past]:
+def _with_traits(runs: Sequence[PastRun], factors: Factors) -> list[PastRun]:
     """Return the runs with these factors applied to their trainers' traits."""
-    lessons = Lessons(factors=factors, uncertainty_factors={})
+    lessons = LearnedFactors(factors=factors, uncertainty_factors={})
     changed = []
     for run in runs:
         traits = lessons.traits(run.trainer, run.setting.traits)
@@ -206,7 +206,7 @@ class _Fit:
 
     def __init__(
         self,
-        runs: Sequence[Past],
+        runs: Sequence[PastRun],
         knobs: Sequence[Knob],
         make_model: Callable[[Setting], _Model],
         differentiate_loss: Callable[[np.ndarray], Derivatives],
@@ -254,7 +254,7 @@ class _Fit:
     def log_predictions(self, log_factors: np.ndarray) -> np.ndarray:
         """Predict every run under these factors. The result is in logarithms, of shape (runs, figures)."""
         factors = dict(zip(self._keys, np.exp(log_factors).tolist(), strict=True))
-        lessons = Lessons(factors=factors, uncertainty_factors={})
+        lessons = LearnedFactors(factors=factors, uncertainty_factors={})
         predictions = {}
         for indices in self._groups:
             model = self._make_model(lessons.setting(self._runs[indices[0]]))
@@ -278,7 +278,7 @@ class _Fit:
         return log_factors
 
 
-def _group_by_setting(runs: Sequence[Past]) -> list[list[int]]:
+def _group_by_setting(runs: Sequence[PastRun]) -> list[list[int]]:
     """Group the indices of runs that differ only in their layouts, and so can share a model with its caches."""
     hashable_fields = [field.name for field in fields(Setting) if field.name != "profile"]
     groups: dict[tuple[object, ...], list[int]] = defaultdict(list)
@@ -296,7 +296,7 @@ def _memory_model(setting: Setting) -> _Model:
     predictor = Predictor(setting)
     hardware = setting.hardware
 
-    def predict(run: Past) -> tuple[float, float]:
+    def predict(run: PastRun) -> tuple[float, float]:
         peak_gib = predictor.peak_gib(run.layout)
         counted_gib = peak_gib
         if run.counter != "allocated":
@@ -308,7 +308,7 @@ def _memory_model(setting: Setting) -> _Model:
     return predict
 
 
-def _learn_memory(runs: Sequence[Past]) -> Factors:
+def _learn_memory(runs: Sequence[PastRun]) -> Factors:
     """Fit the sizes to which runs ran out of memory, and to the peaks of the others."""
     ran_out = np.array([run.ran_out for run in runs])
     has_peak = np.array([bool(run.peak_gib) and not run.ran_out for run in runs])
@@ -344,7 +344,7 @@ def _time_loss(fit: _Fit, log_seconds: np.ndarray) -> float:
     return fit.prior_loss - float(np.log(sound + outlier).sum())
 
 
-def _fit_time(timed: Sequence[Past], log_seconds: np.ndarray) -> _Fit:
+def _fit_time(timed: Sequence[PastRun], log_seconds: np.ndarray) -> _Fit:
     """Fit the speeds to the measured step times."""
 
     def with_outliers(log_predictions: np.ndarray) -> Derivatives:
@@ -363,7 +363,7 @@ def _fit_time(timed: Sequence[Past], log_seconds: np.ndarray) -> _Fit:
     return min(from_prior, from_trusting, key=lambda fit: _time_loss(fit, log_seconds))
 
 
-def _learn_switches(timed: Sequence[Past], log_seconds: np.ndarray) -> Factors:
+def _learn_switches(timed: Sequence[PastRun], log_seconds: np.ndarray) -> Factors:
     """Flip each switch of each unknown trainer in turn, and return the flips that explain the times better."""
     traits_by_trainer = {run.trainer: run.setting.traits for run in timed}
     unknown_trainers = [
@@ -399,7 +399,9 @@ def _cross_validate(fit: _Fit, log_seconds: np.ndarray) -> np.ndarray:
     return errors
 
 
-def _uncertainty_factors(lessons: Lessons, timed: Sequence[Past], errors_left_out: np.ndarray) -> dict[str, float]:
+def _uncertainty_factors(
+    lessons: LearnedFactors, timed: Sequence[PastRun], errors_left_out: np.ndarray
+) -> dict[str, float]:
     """Return for each trainer how its errors compare with its assumed uncertainty. Few runs leave that near 1."""
     factors = {}
     for trainer in dict.fromkeys(run.trainer for run in timed):

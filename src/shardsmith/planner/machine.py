@@ -53,7 +53,7 @@ def nvidia_gpus() -> Device | None:
     return Device(kind="cuda", name=name, memory_gib=int(memory_mib) / _MIB_PER_GIB, number=len(lines))
 
 
-def kept_profile(cluster: ClusterSettings, kind: str) -> Path:
+def calibrated_profile_path(cluster: ClusterSettings, kind: str) -> Path:
     """Return the path at which `calibrate` saves the profile of this machine or cluster, for one kind of device.
 
     Machines that share a home folder each have their own, and a cluster's is never its login node's.
@@ -108,7 +108,7 @@ def _unnamed_hardware(config: Config, device: Device | None) -> Hardware:
     wanted = device.kind if device else cluster.device
     kinds = _DEVICE_KINDS if wanted == "auto" and device is None else (wanted,)
     for kind in kinds:
-        path = kept_profile(cluster, kind)
+        path = calibrated_profile_path(cluster, kind)
         if path.is_file():
             return read_profile(path)
 

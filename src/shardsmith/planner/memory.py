@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from shardsmith.config.layout import Layout
 from shardsmith.optim.base import portion_elements
-from shardsmith.planner.activations import ActivationModel, InFlight, MicroBatchActivations
+from shardsmith.planner.activations import ActivationModel, HeldActivations, MicroBatchActivations
 from shardsmith.planner.muon import MuonCosts
 from shardsmith.planner.setting import FP32_BYTES, LayerLayout, PipelineRank, Setting, sharding_of
 
@@ -254,7 +254,7 @@ class MemoryModel:
         return Peak(use=fullest, idle_bytes=reserved_bytes - sum(fullest))
 
     def _gradient_bytes_beside(
-        self, in_flight: InFlight, layout: Layout, state: _ModelState, num_micro_batches: int
+        self, in_flight: HeldActivations, layout: Layout, state: _ModelState, num_micro_batches: int
     ) -> float:
         """Count the gradients that exist while the most activations are in flight."""
         setting = self._setting
@@ -281,7 +281,7 @@ class MemoryModel:
         layout: Layout,
         state: _ModelState,
         sizes: MicroBatchActivations,
-        in_flight: InFlight,
+        in_flight: HeldActivations,
         num_micro_batches: int,
         reduction_bytes: float,
     ) -> float:

@@ -4,10 +4,10 @@ import math
 from typing import Any, Literal, NamedTuple
 
 from shardsmith.config.layout import Layout
-from shardsmith.planner.doubt import memory_uncertainty, time_uncertainty
 from shardsmith.planner.memory import MemoryModel, MemoryUse
 from shardsmith.planner.setting import Setting
 from shardsmith.planner.step_time import StepTime
+from shardsmith.planner.uncertainty import memory_uncertainty, time_uncertainty
 
 GIB = 2**30
 NARROW_SHARE = 0.92  # of the room; beyond it, the memory model's usual error could tip a layout over

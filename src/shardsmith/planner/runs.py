@@ -233,7 +233,7 @@ class Run(BaseModel):
         Among the choices that the table leaves open, it takes the first with which the run fits, or else the last.
         """
         for case in self._cases(traits, hardware or self.hardware):
-            if not traits.by_module or Predictor(case.setting).predict(case.layout).fits:
+            if not traits.uses_transformer_engine or Predictor(case.setting).predict(case.layout).fits:
                 break
         return case
 
@@ -256,13 +256,13 @@ class Run(BaseModel):
             routing_skew=0 if self.balanced_routing else usual.routing_skew,
             dispatches_once=dispatches_once,
             expert_overlap=self._expert_overlap(usual),
-            balances_stages=usual.balances_stages or (usual.by_module and has_uneven_stages),
+            balances_stages=usual.balances_stages or (usual.uses_transformer_engine and has_uneven_stages),
             uses_graphs=uses_graphs,
         )
 
     def _is_modern(self, traits: Traits) -> bool:
         """Tell whether the run has experts or FP8 on Transformer Engine, and so had today's options to choose from."""
-        return traits.by_module and bool(self.experts or self.fp8)
+        return traits.uses_transformer_engine and bool(self.experts or self.fp8)
 
     def _expert_overlap(self, usual: Traits) -> float:
         """Return the run's `Traits.expert_overlap`. Where the table does not say, a wide all-to-all is overlapped."""

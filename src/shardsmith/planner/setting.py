@@ -268,7 +268,7 @@ class Setting:
     def pads_values(self, split: LayerLayout) -> bool:
         """Tell whether latent attention's values are padded to the width of its keys."""
         if not self.traits.uses_torch_kernels:
-            return not self.traits.by_module
+            return not self.traits.uses_transformer_engine
         is_tiled = self.on_cpu and (self.element_bytes < FP32_BYTES or self.saves_probabilities)
         if is_tiled:
             return False
@@ -324,7 +324,7 @@ class Setting:
             is_compiled=self.is_compiled,
             fuses_gate=self.traits.fuses_gate or self.fuses_pointwise,
             emulates_16_bit=self.emulates_16_bit,
-            uses_transformer_engine=self.traits.by_module,
+            uses_transformer_engine=self.traits.uses_transformer_engine,
             ep_nodes=split.ep_nodes,
             pads_values=self.pads_values(split),
         )

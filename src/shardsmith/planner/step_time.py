@@ -263,7 +263,9 @@ class StepTime:
         if layout.recompute == "selective":
             repeated_share = _SELECTIVE_LAUNCH_SHARE
         elif layout.recompute in ByOperator._fields:
-            repeated_share = _BY_MODULE_LAUNCH_SHARE if setting.traits.by_module else _BY_OPERATOR_LAUNCH_SHARE
+            repeated_share = (
+                _BY_MODULE_LAUNCH_SHARE if setting.traits.uses_transformer_engine else _BY_OPERATOR_LAUNCH_SHARE
+            )
         else:  # whole layers repeat their collectives too
             return seconds + recomputed_layers(layout, rank) * layer_seconds * _RECOMPUTED_HOST_SHARE
         return seconds + rank.layers * kernels_seconds * _RECOMPUTED_HOST_SHARE * repeated_share

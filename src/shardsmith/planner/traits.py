@@ -44,7 +44,9 @@ class Traits:
     # Attention, its masks, dropout, the experts' FP8 matmuls and async tensor parallelism are PyTorch's own kernels,
     # chosen as `architecture/kernels.py` says.
     uses_torch_kernels: bool = False
-    by_module: bool = False  # the kernels are Transformer Engine's, which recomputes by module and saves FP8 inputs
+    uses_transformer_engine: bool = (
+        False  # the kernels are Transformer Engine's, which recomputes by module and saves FP8 inputs
+    )
     fuses_gate: bool = False  # SwiGLU saves three tensors of the MLP's width, and not four
     fuses_accumulation: bool = False  # a weight's gradient is added to its sum by the matmul that computes it
     selects_operators: bool = False  # `selective` repeats every other matmul and all pointwise work, not attention
@@ -88,11 +90,6 @@ class Traits:
     transfer_host_ms: float = 0.0  # for which the device waits at each transfer between stages
     uses_graphs: bool = False  # CUDA graphs replay most launches
     graphed_host: float = 0.5  # the share of the host's time that CUDA graphs leave
-
-    @property
-    def is_ours(self) -> bool:
-        """Another name for `uses_torch_kernels`, which `api/planning.py` reads."""
-        return self.uses_torch_kernels
 
     def scaled(self, factors: Mapping[str, float]) -> "Traits":
         """Multiply the named traits by their factors. A trait that is true or false takes its factor as its value."""

@@ -20,7 +20,7 @@ def note_faulty_node(config: AnyConfig, fault: HostError) -> bool:
     """Exclude a node from the run's next submission. Return whether the job could be requeued to go on without it."""
     if config.cluster.launcher != "slurm":
         return False
-    job = slurm.Job.own()
+    job = slurm.SlurmJob.own()
     if not job.is_running:
         return False
     folder = RunFolder(Path(config.run.dir)).slurm
@@ -69,7 +69,7 @@ def _requeue_after_stop(config: AnyConfig, reason: str | None) -> None:
     """
     if reason not in ("SIGUSR1", "SIGTERM"):
         return
-    job = slurm.Job.own()
+    job = slurm.SlurmJob.own()
     if job.is_preempted:
         _requeue(config, "its preemption", counts_as_restart=False)
     elif job.is_out_of_time:
@@ -81,7 +81,7 @@ def _requeue_after_stop(config: AnyConfig, reason: str | None) -> None:
 def _requeue(config: AnyConfig, cause: str, *, is_fault: bool = False, counts_as_restart: bool = True) -> None:
     """Put the job back in the queue, unless the kill switch, Slurm or `run.max_restarts` forbids that."""
     folder = RunFolder(Path(config.run.dir))
-    job = slurm.Job.own()
+    job = slurm.SlurmJob.own()
     if config.run.kill_switch_is_on or not job.may_requeue or not (job.is_running or job.is_out_of_time):
         return
     if counts_as_restart:

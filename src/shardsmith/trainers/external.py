@@ -22,7 +22,7 @@ from shardsmith.trainers.common.batch_check import check_batch
 from shardsmith.trainers.common.launch import DATA_INDICES, Launch
 from shardsmith.trainers.common.logs import Logs, pattern_step
 from shardsmith.trainers.common.pace import Pace, TrialEnded
-from shardsmith.trainers.common.trials import Limits
+from shardsmith.trainers.common.trials import TimeLimits
 from shardsmith.trainers.deepspeed.ties import EXPERTS
 from shardsmith.trainers.registry import foreign_trainer_of
 
@@ -50,12 +50,12 @@ class _Outcome(NamedTuple):
 class _TrialReader:
     """Collects the step times and losses of a running trial from its logs."""
 
-    def __init__(self, config: AnyConfig, logs: Logs, limits: Limits) -> None:
+    def __init__(self, config: AnyConfig, logs: Logs, limits: TimeLimits) -> None:
         self._logs = logs
         self._wanted_steps = config.tune.trial_steps
         self._is_time = config.backend.step_unit in ("s", "ms")
         if not self._is_time:  # another metric cannot be compared with the expected or the best step time
-            limits = Limits(max_seconds=limits.max_seconds)
+            limits = TimeLimits(max_seconds=limits.max_seconds)
         self.pace = Pace(limits, _START_SECONDS, _WARMUP_STEPS, self._wanted_steps)
         self.losses: list[float | None] = []  # None for one that is not finite
 
@@ -94,7 +94,7 @@ class ExternalBackend(ExitStack):
         self._are_indices_whole = False
         self.callback(self._delete_indices)
 
-    def measure(self, layout: Layout, folder: Path, limits: Limits) -> Measurement:
+    def measure(self, layout: Layout, folder: Path, limits: TimeLimits) -> Measurement:
         """Run one trial, writing only under `folder`."""
         self._hand_on_indices(folder)
         programs, logs = self._prepare(layout, folder, is_trial=True)

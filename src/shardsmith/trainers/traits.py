@@ -13,7 +13,7 @@ _MEGATRON = replace(
     _CHECKED,
     checked_by="Megatron-LM",
     reduced_bytes=4,
-    by_module=True,
+    uses_transformer_engine=True,
     fuses_gate=True,
     fuses_accumulation=True,
     overlaps_data=True,

@@ -11,10 +11,10 @@ from shardsmith.devices.accelerator import Accelerator
 from shardsmith.run_folder import RunFolder
 from shardsmith.training.batches import BatchLoader
 from shardsmith.training.job import Job
-from shardsmith.training.trainer import Trainer
+from shardsmith.training.trainer import RankTrainer
 
 
-def validate(trainer: Trainer, sets: list[NamedSet], loader: Callable[[Samples], BatchLoader]) -> dict[str, Any]:
+def validate(trainer: RankTrainer, sets: list[NamedSet], loader: Callable[[Samples], BatchLoader]) -> dict[str, Any]:
     """Compute the metrics `val_loss` and `val_losses`."""
     losses = {}
     total_loss = 0.0
@@ -32,7 +32,7 @@ def validate(trainer: Trainer, sets: list[NamedSet], loader: Callable[[Samples],
 def evaluate(job: Job, accelerator: Accelerator, only_further: bool) -> dict[str, Any]:
     """Validate the checkpoint that the job has as its parent, on all of its sets or only on the further ones."""
     assert job.parent
-    trainer = Trainer(job.config, accelerator)
+    trainer = RankTrainer(job.config, accelerator)
     Checkpoint(RunFolder(Path(job.parent.run)).checkpoints, job.parent.step).fill(trainer.weights())
     sets = sets_of_files(job.further, job.config) if only_further else named_sets(job.data, job.further, job.config)
 

@@ -18,7 +18,7 @@ from shardsmith.training.progress import Progress
 from shardsmith.training.ranks import first_of_any, largest
 from shardsmith.training.steps import Steps
 from shardsmith.training.stopping import Stopping
-from shardsmith.training.trainer import Trainer
+from shardsmith.training.trainer import RankTrainer
 
 
 def train(job: Job, accelerator: Accelerator, stopping: Stopping, allowance: Allowance) -> str | None:
@@ -51,7 +51,7 @@ class _Loop:
         if limit_bytes:
             accelerator.limit_memory(limit_bytes)
         with accelerator.counting_tensors():
-            self._trainer = Trainer(config, accelerator)
+            self._trainer = RankTrainer(config, accelerator)
             self._progress = Progress(job, self._trainer, allowance)
         if limit_bytes and config.layout.offload == "optimizer":  # the CPU's cap must leave out the host's state
             accelerator.limit_memory(limit_bytes)

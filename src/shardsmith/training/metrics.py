@@ -16,7 +16,7 @@ from shardsmith.run_folder import RunFolder
 from shardsmith.training.job import Job
 from shardsmith.training.outcome import StepOutcome
 from shardsmith.training.ranks import leads
-from shardsmith.training.trainer import Trainer
+from shardsmith.training.trainer import RankTrainer
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class MetricsWriter:
 
     def write(
         self,
-        trainer: Trainer,
+        trainer: RankTrainer,
         outcome: StepOutcome,
         seconds: float | None,
         held_out: dict[str, Any],

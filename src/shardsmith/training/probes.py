@@ -20,7 +20,7 @@ from shardsmith.parallel.collectives import Group, all_gather, wait
 from shardsmith.planner import calibration
 from shardsmith.training.batches import BatchLoader
 from shardsmith.training.timing import Work, own_seconds
-from shardsmith.training.trainer import Trainer
+from shardsmith.training.trainer import RankTrainer
 
 _ROUNDS = 5  # every probe runs in each, so that a slow moment of the machine spoils none of them whole
 _SECONDS_EACH = 0.015  # at least, per probe and round
@@ -39,7 +39,7 @@ def measure(accelerator: Accelerator, precisions: list[Precision]) -> dict[str, 
             if owner in (_EVERY_PRECISION, precision):
                 results[precision][name] = seconds
     for precision in precisions:
-        results[precision]["widens"] = on_cpu and not multiplies_natively(DTYPES[precision])
+        results[precision]["emulates_16_bit"] = on_cpu and not multiplies_natively(DTYPES[precision])
     return results
 
 
@@ -80,7 +80,7 @@ def _time(probes: list[Work], accelerator: Accelerator) -> list[tuple[float, ...
     return list(zip(*rounds, strict=True))
 
 
-def _kernels(accelerator: Accelerator, dtype: torch.dtype, sizes: calibration.Sizes) -> dict[str, Work]:
+def _kernels(accelerator: Accelerator, dtype: torch.dtype, sizes: calibration.ProbeSizes) -> dict[str, Work]:
     def both_ways(function: Callable[..., Tensor], *shapes: tuple[int, ...]) -> Work:
         inputs = [torch.randn(shape, device=accelerator.device).to(dtype).requires_grad_() for shape in shapes]
         gradient = torch.randn_like(function(*inputs))
@@ -99,7 +99,7 @@ def _kernels(accelerator: Accelerator, dtype: torch.dtype, sizes: calibration.Si
     return probes | {"pointwise": both_ways(pointwise, (tokens, width), (width,), (tokens, 2 * width))}
 
 
-def _transfers(accelerator: Accelerator, sizes: calibration.Sizes) -> dict[str, Work]:
+def _transfers(accelerator: Accelerator, sizes: calibration.ProbeSizes) -> dict[str, Work]:
     total, term = (torch.zeros(sizes.memory_bytes // 4, device=accelerator.device) for _ in range(2))
     probes: dict[str, Work] = {"memory": lambda: total.add_(term)}
     if dist.get_world_size() > 1:
@@ -116,7 +116,7 @@ def _steps(accelerator: Accelerator, configs: dict[str, Config]) -> dict[str, Wo
 
 
 def _step(accelerator: Accelerator, config: Config) -> Work:
-    trainer = Trainer(config, accelerator)
+    trainer = RankTrainer(config, accelerator)
     trainer.model.initialize(0)
     batch = BatchLoader(open_samples([], config, "train"), config, trainer.model.mesh, accelerator).load(0)
     return lambda: trainer.read_outcome(trainer.update(trainer.compute_gradients(batch), 0))

@@ -21,7 +21,7 @@ from shardsmith.training.health import Health, diverged
 from shardsmith.training.job import Job
 from shardsmith.training.outcome import StepOutcome
 from shardsmith.training.ranks import largest, leads
-from shardsmith.training.trainer import Trainer
+from shardsmith.training.trainer import RankTrainer
 
 _AT_THE_BEGINNING = {"step": 0, "consumed_samples": 0, "consumed_tokens": 0, "updates": 0}
 
@@ -36,7 +36,7 @@ class _Position(NamedTuple):
 class Progress:
     """Starts, saves and rolls back a trainer. Every rank makes the same calls, and the leading one writes the files."""
 
-    def __init__(self, job: Job, trainer: Trainer, allowance: Allowance) -> None:
+    def __init__(self, job: Job, trainer: RankTrainer, allowance: Allowance) -> None:
         config = job.config
         self._job = job
         self._trainer = trainer

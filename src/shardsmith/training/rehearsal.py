@@ -22,7 +22,7 @@ from shardsmith.model.kernels.compiling import opaque
 from shardsmith.parallel import dispatch, orthogonalizing, relay
 from shardsmith.parallel.collectives import Group, Trade
 from shardsmith.parallel.stage import FrugalStage
-from shardsmith.training.trainer import Trainer
+from shardsmith.training.trainer import RankTrainer
 
 
 @contextmanager
@@ -54,7 +54,7 @@ def _play_rank(rank: int, world_size: int, device: torch.device) -> None:
     _amend(relay, "exchange_choices", _mirrored_choices)
     orthogonalizing.exchange = _made_up_exchange
     _amend(orthogonalizing, "broadcast", lambda received, *_: received.normal_(std=1e-3))
-    _amend(Trainer, "sum_over_ranks", _never_skip)
+    _amend(RankTrainer, "sum_over_ranks", _never_skip)
 
 
 def _amend(owner: Any, name: str, amend: Callable[..., Any]) -> None:
@@ -123,6 +123,6 @@ def _mirrored_choices(arrived: Tensor, chosen: Tensor, way: dispatch.Route, acro
     return _own_part_repeated(arrived, chosen[way.picking.token_of_row], way.sizes.sent, across.rank)
 
 
-def _never_skip(totals: Tensor, trainer: Trainer, *_: Any) -> Tensor:
+def _never_skip(totals: Tensor, trainer: RankTrainer, *_: Any) -> Tensor:
     totals[:2] = trainer.loss_scale.value  # the loss and the squared norm
     return totals

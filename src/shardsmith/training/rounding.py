@@ -18,7 +18,7 @@ from shardsmith.model.kernels.pointwise import scramble
 from shardsmith.parallel.shards import Shard
 
 
-class Keys(NamedTuple):
+class NoiseKeys(NamedTuple):
     """Hashes from which each element's random bits are made."""
 
     rows: Tensor  # of all shards, one after the other
@@ -61,14 +61,14 @@ class Rounding:
         self._first_rows = [0, *accumulate(len(shard.weights) for shard in shards)]
         rows = _row_keys(shards, seed)
         columns = scramble(torch.arange(max(span.stop for span in self._columns), dtype=torch.int32))
-        self._fixed = Keys(*(allocate(len(keys), torch.int32).copy_(keys) for keys in (rows, columns)))
+        self._fixed = NoiseKeys(*(allocate(len(keys), torch.int32).copy_(keys) for keys in (rows, columns)))
 
-    def keys(self, moment: str, count: Tensor) -> Keys:
+    def keys(self, moment: str, count: Tensor) -> NoiseKeys:
         """Hash the keys anew, for one moment in the update with the number `count`."""
         update = scramble(count.int() ^ _key(self._seed, "rounding", moment))
-        return Keys(*(scramble(fixed ^ update) & 0xFFFF for fixed in self._fixed))
+        return NoiseKeys(*(scramble(fixed ^ update) & 0xFFFF for fixed in self._fixed))
 
-    def draw(self, noise: Tensor, keys: Keys, shard: int, rows: slice) -> None:
+    def draw(self, noise: Tensor, keys: NoiseKeys, shard: int, rows: slice) -> None:
         """Fill `noise`, which is shaped like those rows of the shard with that number."""
         row_keys = keys.rows[self._first_rows[shard] :][rows, None]
         torch.bitwise_xor(row_keys, keys.columns[self._columns[shard]], out=noise.view(len(noise), -1))

@@ -16,7 +16,7 @@ from shardsmith.training.evaluation import validate
 from shardsmith.training.guard import Guard
 from shardsmith.training.job import Job
 from shardsmith.training.outcome import LISTED, ROLLED_BACK, StepOutcome
-from shardsmith.training.trainer import Trainer
+from shardsmith.training.trainer import RankTrainer
 
 
 class _SamplesOrZeros:
@@ -39,7 +39,7 @@ class _SamplesOrZeros:
 class Steps:
     """Takes a run's steps and validations. After one that leaves `data_faults`, nothing more may be computed."""
 
-    def __init__(self, job: Job, trainer: Trainer, guard: Guard, allowance: Allowance) -> None:
+    def __init__(self, job: Job, trainer: RankTrainer, guard: Guard, allowance: Allowance) -> None:
         self._job = job
         self._config = job.config
         self._trainer = trainer

@@ -28,7 +28,7 @@ from shardsmith.training.outcome import NO_LIMITS, NOT_FINITE, OVERFLOW, SPIKE, 
 _CLIPPING_EPS = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
 
-class Trainer:
+class RankTrainer:
     """The state of a run on one rank.
 
     Between `compute_gradients` and `read_outcome`, the host waits for the device only in an update that is offloaded or

@@ -124,9 +124,11 @@ class Journal:
     def _changes_since(self, saved_identity: dict[str, Any]) -> list[str]:
         """Compare a saved identity with today's. A key that it leaves out had its default, if there is one."""
         unrecorded = unrecorded_identity(self._folder.root)
-        defaults = {key: value for key, value in unrecorded.items() if key in self._identity}
+        defaults = {
+            key: value for key, value in unrecorded.items() if key in self._identity and key not in saved_identity
+        }
         changes = []
-        for key, old in (defaults | saved_identity).items():
+        for key, old in (saved_identity | defaults).items():
             changes += _changes(key, old, self._identity.get(key, old))
         return changes
 

@@ -15,7 +15,7 @@ from shardsmith.config.tuning import TuneSettings
 from shardsmith.errors import RunError
 from shardsmith.measurement import Measurement
 from shardsmith.run_folder import TuneFolder
-from shardsmith.trainers.common.trials import Backend, Limits
+from shardsmith.trainers.common.trials import Backend, TimeLimits
 from shardsmith.tuner.forecast import Forecast, corrected_by_rehearsal
 from shardsmith.tuner.journal import Entry, Journal
 from shardsmith.tuner.search import MIN_TRIALS, Search
@@ -236,11 +236,11 @@ class Tuner:
             shutil.rmtree(leftover, ignore_errors=True)
         return folder
 
-    def _limits(self, turn: Turn) -> Limits:
+    def _limits(self, turn: Turn) -> TimeLimits:
         """Return the limits of a run. Neither a finalist nor the user's own layout is ended for being slow."""
         runs_to_the_end = turn.repeat > 0 or turn.layout == self.contest.own
         forecast = self.forecasts[turn.layout]
-        return Limits(
+        return TimeLimits(
             max_seconds=self._trial_limit_seconds,
             expected_step_seconds=0 if forecast.is_rough else forecast.step_seconds,
             best_step_seconds=None if runs_to_the_end else self.standings.best_seconds,

@@ -17,9 +17,9 @@ from shardsmith.errors import RunError, WrongBatchError
 from shardsmith.files import write_atomically, write_csv
 from shardsmith.measurement import Measurement
 from shardsmith.planner.advice import what_would_fit
-from shardsmith.planner.doubt import grounds
 from shardsmith.planner.holds import explain_holds
 from shardsmith.planner.predictor import Predictor
+from shardsmith.planner.uncertainty import grounds
 from shardsmith.report.page import tuning_page
 from shardsmith.report.plans import describe_layout
 from shardsmith.resolve.resolving import Resolved, ResolvedModel, with_layout

@@ -20,7 +20,7 @@ from shardsmith.training.allowance import Allowance
 from shardsmith.training.job import Job
 from shardsmith.training.steps import Steps
 from shardsmith.training.stopping import Stopping
-from shardsmith.training.trainer import Trainer
+from shardsmith.training.trainer import RankTrainer
 from support.accelerators import compile_without_kernels
 from support.kept import kept_bytes
 from support.null_gpu.events import listening
@@ -162,4 +162,4 @@ def observe_steps(request):
 def measure_kept_bytes(request):
     """Run one forward pass alone, which is quick at any size."""
     config, accelerator = _become_rank(request)
-    return kept_bytes(Trainer(config, accelerator), torch.cuda.memory_allocated)
+    return kept_bytes(RankTrainer(config, accelerator), torch.cuda.memory_allocated)

@@ -38,7 +38,7 @@ class Tile(NamedTuple):
     columns: int
 
 
-class Recipe(NamedTuple):
+class Quantization(NamedTuple):
     """How the operands of a matmul are quantized."""
 
     tile: Tile  # for activations and gradients
@@ -47,11 +47,13 @@ class Recipe(NamedTuple):
     has_wide_gradients: bool = False  # gradients are e5m2, since one scale has to span them all
 
 
-RECIPES: dict[str, Recipe] = {
-    "tensorwise": Recipe(tile=Tile(WHOLE, WHOLE), weight_tile=Tile(WHOLE, WHOLE), multiple=16, has_wide_gradients=True),
-    "rowwise": Recipe(tile=Tile(1, WHOLE), weight_tile=Tile(1, WHOLE), multiple=16),
-    "blockwise": Recipe(tile=Tile(1, 128), weight_tile=Tile(128, 128), multiple=128),
-    "mxfp8": Recipe(tile=Tile(1, 32), weight_tile=Tile(1, 32), multiple=32),
+RECIPES: dict[str, Quantization] = {
+    "tensorwise": Quantization(
+        tile=Tile(WHOLE, WHOLE), weight_tile=Tile(WHOLE, WHOLE), multiple=16, has_wide_gradients=True
+    ),
+    "rowwise": Quantization(tile=Tile(1, WHOLE), weight_tile=Tile(1, WHOLE), multiple=16),
+    "blockwise": Quantization(tile=Tile(1, 128), weight_tile=Tile(128, 128), multiple=128),
+    "mxfp8": Quantization(tile=Tile(1, 32), weight_tile=Tile(1, 32), multiple=32),
 }
 
 
@@ -79,7 +81,7 @@ def type_for(x: Tensor) -> torch.dtype:
     return precise_type
 
 
-def gradient_type_for(x: Tensor, recipe: Recipe) -> torch.dtype:
+def gradient_type_for(x: Tensor, recipe: Quantization) -> torch.dtype:
     """Return the FP8 type of the recipe's gradients on x's device."""
     precise_type, wide_type = kernels_for(x).fp8_types
     return wide_type if recipe.has_wide_gradients else precise_type

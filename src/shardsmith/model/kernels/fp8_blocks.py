@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardsmith.model.kernels.fp8 import WHOLE, Quantized, Recipe, quantize_tiles
+from shardsmith.model.kernels.fp8 import WHOLE, Quantization, Quantized, quantize_tiles
 
 SPARE_ROWS = 16  # a matmul takes a multiple of this many rows, so it may reach into the next run, or past the last
 
 
-def with_spare_rows(x: Tensor, recipe: Recipe) -> Tensor:
+def with_spare_rows(x: Tensor, recipe: Quantization) -> Tensor:
     """Add `SPARE_ROWS` rows of zeros, and columns of zeros up to the recipe's multiple."""
     extra_columns = -x.shape[1] % recipe.multiple
     return functional.pad(x, (0, extra_columns, 0, SPARE_ROWS))
@@ -40,11 +40,11 @@ class Blocks:
         is_last_run = torch.arange(num_runs, device=counts.device) == num_runs - 1
         self.ends = torch.where(is_last_run, num_places, padded_ends).int()  # (runs,)
 
-    def pad(self, x: Tensor, recipe: Recipe) -> Tensor:
+    def pad(self, x: Tensor, recipe: Quantization) -> Tensor:
         """Move x's rows to their places: (rows, columns) -> (places, columns up to the recipe's multiple)."""
         return with_spare_rows(x, recipe).index_select(0, self.row_of_place)
 
-    def quantize_transpose(self, x: Tensor, recipe: Recipe, dtype: torch.dtype) -> Quantized:
+    def quantize_transpose(self, x: Tensor, recipe: Quantization, dtype: torch.dtype) -> Quantized:
         """Quantize x for a sum over its rows, into values of (columns, places) and scales of (columns or 1, tiles)."""
         tiles = self.pad(x, recipe).unflatten(0, (-1, recipe.multiple))  # (tiles, a tile's places, columns)
         dims: tuple[int, ...]

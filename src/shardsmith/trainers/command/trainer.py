@@ -11,7 +11,7 @@ from shardsmith.config.layout import KEYS, Layout
 from shardsmith.config.settings import AnyConfig
 from shardsmith.config.values import nearest
 from shardsmith.launch.network import free_port
-from shardsmith.trainers.common.holding import Checkpoint
+from shardsmith.trainers.common.holding import ForeignCheckpoint
 from shardsmith.trainers.common.launch import Launch, python_of, script_of, trial_length
 from shardsmith.trainers.common.script_flags import confined_to_trial
 from shardsmith.trainers.common.trainer import FEW_LEVERS, FULL_PRECISION, Dialect, ForeignTrainer, Trainer, without
@@ -80,7 +80,7 @@ class AnyCommand(ForeignTrainer):
         passed_on = {name.replace("accumulation", "micro_batch") for name in _placeholders_in(config)}
         return [key for key in KEYS if key != "dp" and key not in passed_on]
 
-    def find_checkpoint(self, config: AnyConfig) -> Checkpoint | None:
+    def find_checkpoint(self, config: AnyConfig) -> ForeignCheckpoint | None:
         """Find the script's checkpoint, if it is DeepSpeed's. It holds only the keys that the template could change."""
         checkpoint = find_scripts_checkpoint(config)
         if checkpoint is None:

@@ -16,7 +16,7 @@ MASKED_MEAN = "the loss is a mean over each micro batch's unmasked tokens, whose
 _THIS_FOLDER = re.compile(r"^(\$PWD\b|\$\{PWD\}|\$\(pwd\)|`pwd`)")
 
 
-class Checkpoint(NamedTuple):
+class ForeignCheckpoint(NamedTuple):
     """A job's checkpoint, with the layout that it takes to load it."""
 
     values: Values  # that a layout must have

@@ -3,7 +3,7 @@
 import time
 
 from shardsmith.measurement import Status
-from shardsmith.trainers.common.trials import Limits
+from shardsmith.trainers.common.trials import TimeLimits
 
 # A trial has hung when it goes without a step for the longer of these two.
 STALL_SECONDS = 30
@@ -28,7 +28,7 @@ class Pace:
     Only steps that update the weights count, as warm-up or as timed, since a step that overflows does less work.
     """
 
-    def __init__(self, limits: Limits, start_seconds: float, warmup_steps: int, timed_steps: int) -> None:
+    def __init__(self, limits: TimeLimits, start_seconds: float, warmup_steps: int, timed_steps: int) -> None:
         self._limits = limits
         self._warmup_steps = warmup_steps
         self._timed_steps = timed_steps

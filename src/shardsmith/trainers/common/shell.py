@@ -26,7 +26,7 @@ from shardsmith.trainers.common.launch_sizes import sbatch_lines, sbatch_variabl
 from shardsmith.trainers.common.shell_builtins import ASSIGNMENT, NAME
 from shardsmith.trainers.common.shell_conditions import Condition, Outcome
 from shardsmith.trainers.common.shell_flow import Action, Flow, Jump
-from shardsmith.trainers.common.shell_syntax import Source
+from shardsmith.trainers.common.shell_syntax import ParsedScript
 from shardsmith.trainers.common.shell_values import EXCERPT_LENGTH, REMEDY, UNKNOWN, ShellState, Variable, items_of
 
 if TYPE_CHECKING:
@@ -112,7 +112,7 @@ class _Shell(Flow):
         super().__init__(origin, self._output_of)
         self.script = Script(self.state)
         self._is_wanted = is_wanted
-        self._functions: dict[str, tuple[Source, Node]] = {}
+        self._functions: dict[str, tuple[ParsedScript, Node]] = {}
         self._shadowed: list[dict[str, Variable]] = []  # for each running function, the variables that its locals hide
         self._wrappers: list[str] = []  # the words in front of the `bash -c` that we are in
         self._inner_shell_depth = 0

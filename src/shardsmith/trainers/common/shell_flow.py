@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from shardsmith.trainers.common.shell_conditions import Condition, Outcome, any_of, negated
-from shardsmith.trainers.common.shell_syntax import Source, words_of_test
+from shardsmith.trainers.common.shell_syntax import ParsedScript, words_of_test
 from shardsmith.trainers.common.shell_values import EXCERPT_LENGTH, UNKNOWN, ShellState
 from shardsmith.trainers.common.shell_words import Expander
 
@@ -59,7 +59,7 @@ class Flow:
     def __init__(self, origin: str, output_of: Callable[[str], str | None]) -> None:
         self.state = ShellState(origin)
         self._expander = Expander(self.state, output_of)
-        self._source = Source("", origin)
+        self._source = ParsedScript("", origin)
         self._place = "line 1"  # of the current statement
         self._last_outcome: Outcome = True
         self._undecided_depth = 0  # how many branches that may not be taken the current statement is inside
@@ -83,10 +83,10 @@ class Flow:
     def run_text(self, text: str, place: str | None = None) -> Outcome:
         """Parse and follow a script, or a text that the script's line `place` hands to a shell."""
         self.state.spend(len(text) + _PARSING_COST)
-        source = Source(text, self.state.origin, place)
+        source = ParsedScript(text, self.state.origin, place)
         return self._run_in(source, source.root)
 
-    def _run_in(self, source: Source, node: "Node") -> Outcome:
+    def _run_in(self, source: ParsedScript, node: "Node") -> Outcome:
         outer_source = self._source
         self._source = source
         try:

@@ -49,7 +49,7 @@ def _masked(script: bytes) -> bytes:
     return _ARITHMETIC.sub(lambda match: b"((" + b"0" * len(match[1]) + b"))", script)
 
 
-class Source:
+class ParsedScript:
     """A parsed script, or a parsed text that a script hands to `eval` or to another shell.
 
     For such a text, `place` is the script's line that hands it over, which messages then name.

@@ -20,7 +20,7 @@ from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.planner.traits import Traits
 from shardsmith.trainers.common.command import Command
 from shardsmith.trainers.common.holding import (
-    Checkpoint,
+    ForeignCheckpoint,
     UnknownPathError,
     freed_sentence,
     layout_in_files,
@@ -109,11 +109,11 @@ class Trainer(TrainerRules):
         """Return the layout keys on which the job's loss, routing or optimizer depends, each at the job's own value."""
         return []
 
-    def find_checkpoint(self, config: AnyConfig) -> Checkpoint | None:
+    def find_checkpoint(self, config: AnyConfig) -> ForeignCheckpoint | None:
         """Find the checkpoint that the job would load if it started now, if that loads only in some layouts."""
         return None
 
-    def checkpoint_of(self, config: AnyConfig, layout: Layout) -> Checkpoint | None:
+    def checkpoint_of(self, config: AnyConfig, layout: Layout) -> ForeignCheckpoint | None:
         """Describe the checkpoint that the job would save in this layout, or return None if there is nothing to say."""
         return None
 

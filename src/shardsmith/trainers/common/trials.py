@@ -7,7 +7,7 @@ from shardsmith.config.layout import Layout
 from shardsmith.measurement import Measurement
 
 
-class Limits(NamedTuple):
+class TimeLimits(NamedTuple):
     """The times by which a trial is judged to be out of time, hung or slow."""
 
     max_seconds: float
@@ -18,5 +18,5 @@ class Limits(NamedTuple):
 class Backend(Protocol):
     """Runs the trials of a search on one trainer."""
 
-    def measure(self, layout: Layout, folder: Path, limits: Limits) -> Measurement:
+    def measure(self, layout: Layout, folder: Path, limits: TimeLimits) -> Measurement:
         """Run one trial, writing only under `folder`. A failure is a result, and leaves no process behind."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from shardsmith.config.settings import AnyConfig
 from shardsmith.config.values import flatten
-from shardsmith.trainers.common.holding import Checkpoint, checkpoint_path, layout_in_files
+from shardsmith.trainers.common.holding import ForeignCheckpoint, checkpoint_path, layout_in_files
 from shardsmith.trainers.common.pickles import fields_of, read_pickle
 from shardsmith.trainers.common.script_flags import checkpoint_paths
 from shardsmith.trainers.deepspeed.tables import STAGE
@@ -16,7 +16,7 @@ LOAD_UNIVERSAL = "checkpoint.load_universal"
 _HOW_TO_CONVERT = "To convert a checkpoint, run DeepSpeed's ds_to_universal.py on it, and load that with {switch}."
 
 
-class Saved(NamedTuple):
+class SavedJob(NamedTuple):
     """What a checkpoint's files say about the job that saved it. A field is empty where they cannot be read."""
 
     layout: dict[str, Any]  # the layout keys dp and zero
@@ -34,7 +34,7 @@ def is_universal(folder: Path) -> bool:
     return (folder / "latest_universal").is_file()
 
 
-def read_saved(folder: Path) -> Saved:
+def read_saved(folder: Path) -> SavedJob:
     """Read the newest checkpoint in a folder for which `is_saved` holds."""
     tag = (folder / "latest").read_text(errors="replace").strip()
     files = sorted((folder / tag).glob("*mp_rank_*_model_states.pt"))
@@ -46,12 +46,12 @@ def read_saved(folder: Path) -> Saved:
     if settings := fields_of(state.get("ds_config")):
         layout["zero"] = flatten(settings).get(STAGE, 0)
     model_ranks = {re.sub(r".*mp_rank_", "", file.name) for file in files}
-    return Saved(layout=layout, model_ranks=len(model_ranks), args=fields_of(state.get("args")))
+    return SavedJob(layout=layout, model_ranks=len(model_ranks), args=fields_of(state.get("args")))
 
 
 def engine_checkpoint(
     layout: Mapping[str, Any], keys: Iterable[str], switch: str = LOAD_UNIVERSAL, has_optimizer: bool = True
-) -> Checkpoint:
+) -> ForeignCheckpoint:
     """Return what it takes to load the checkpoint that a job saves in this layout.
 
     `keys` are the layout keys that split the job's model. `switch` is the trainer's setting that loads a universal
@@ -61,17 +61,17 @@ def engine_checkpoint(
     if has_optimizer and layout.get("zero") != 0:  # ZeRO saves a shard of the optimizer's state for each dp rank
         held_keys.append("dp")
     values = {key: [layout[key]] for key in held_keys if key in layout}
-    return Checkpoint(values=values, conversion=_HOW_TO_CONVERT.format(switch=switch))
+    return ForeignCheckpoint(values=values, conversion=_HOW_TO_CONVERT.format(switch=switch))
 
 
-def find_scripts_checkpoint(config: AnyConfig) -> Checkpoint | None:
+def find_scripts_checkpoint(config: AnyConfig) -> ForeignCheckpoint | None:
     """Look for a checkpoint in the folders that the flags of the user's script name."""
     for path in checkpoint_paths(config.backend.args):
         root = checkpoint_path(config, path)
         newest_numbered = _numbered_folders(root)[-1:]
         for folder in [*newest_numbered, root]:
             if is_universal(folder) and flatten(config.backend.settings).get(LOAD_UNIVERSAL):
-                return Checkpoint(values={}, conversion="", folder=folder)
+                return ForeignCheckpoint(values={}, conversion="", folder=folder)
             if is_saved(folder):
                 return _scripts_checkpoint(config, folder)
     return None
@@ -83,7 +83,7 @@ def _numbered_folders(root: Path) -> list[Path]:
     return sorted(filter(is_saved, folders), key=lambda folder: int(folder.name.removeprefix("checkpoint-")))
 
 
-def _scripts_checkpoint(config: AnyConfig, folder: Path) -> Checkpoint:
+def _scripts_checkpoint(config: AnyConfig, folder: Path) -> ForeignCheckpoint:
     """Return what it takes to load the checkpoint that the user's script has saved in the folder."""
     saved = read_saved(folder)
     layout = layout_in_files(config) | saved.layout

@@ -17,7 +17,7 @@ from shardsmith.files import write_atomically
 from shardsmith.planner.machine import this_cpu
 from shardsmith.trainers.common import batch_probe
 from shardsmith.trainers.common.flags import deepspeed_flag, parse_flags, value_of, with_value
-from shardsmith.trainers.common.holding import Checkpoint, job_path
+from shardsmith.trainers.common.holding import ForeignCheckpoint, job_path
 from shardsmith.trainers.common.keys import normal
 from shardsmith.trainers.common.launch import TRIAL_SCALE_POWER, Launch, script_of
 from shardsmith.trainers.common.logs import Step, deepspeed_step
@@ -133,10 +133,10 @@ class DeepSpeed(ForeignTrainer):
             yield Hold(values=held_at_current_values(own_layout, "micro_batch"), cause=EXPERTS)
         yield from engine_ties(config, own_layout, splits_tensors=False)
 
-    def find_checkpoint(self, config: AnyConfig) -> Checkpoint | None:
+    def find_checkpoint(self, config: AnyConfig) -> ForeignCheckpoint | None:
         return find_scripts_checkpoint(config)
 
-    def checkpoint_of(self, config: AnyConfig, layout: Layout) -> Checkpoint:
+    def checkpoint_of(self, config: AnyConfig, layout: Layout) -> ForeignCheckpoint:
         return engine_checkpoint(layout.settings(), keys=[])
 
     def read_step(self, line: str) -> Step | None:

@@ -7,7 +7,7 @@ from shardsmith.architecture.holds import Values, held_at_current_values
 from shardsmith.architecture.stages import split_by_count
 from shardsmith.config.layout import Layout, divisors
 from shardsmith.config.settings import AnyConfig
-from shardsmith.trainers.common.holding import Checkpoint, checkpoint_path, layout_in_files
+from shardsmith.trainers.common.holding import ForeignCheckpoint, checkpoint_path, layout_in_files
 from shardsmith.trainers.common.keys import natural
 from shardsmith.trainers.common.pickles import distributed_entries, fields_of, read_pickle
 from shardsmith.trainers.deepspeed import checkpoints as deepspeed
@@ -95,7 +95,7 @@ def _saves_optimizer_in_buckets(flags: Flags, layout: Layout) -> bool:
 
 def checkpoint_of(
     flags: Flags, layout: Layout, experts: int, edition: Edition, has_optimizer: bool = True
-) -> Checkpoint:
+) -> ForeignCheckpoint:
     """Describe what a job with these flags saves in this layout. Without `has_optimizer`, only weights are loaded."""
     model_keys = _model_keys(layout, experts)
     if "deepspeed" in flags:
@@ -116,7 +116,7 @@ def checkpoint_of(
         if flags.get("dataloader_type") == "cyclic" and "no_data_sharding" not in flags:
             values |= held_at_current_values(layout, "dp")
             conversion += " With another dp, --dataloader-type cyclic would repeat some samples and skip others."
-    return Checkpoint(values=values, conversion=conversion)
+    return ForeignCheckpoint(values=values, conversion=conversion)
 
 
 def _same_optimizers(layout: Layout, experts: int) -> Values:
@@ -135,7 +135,7 @@ def _same_optimizers(layout: Layout, experts: int) -> Values:
 
 def find_checkpoint(
     config: AnyConfig, flags: Flags, job_layout: Layout, experts: int, edition: Edition
-) -> Checkpoint | None:
+) -> ForeignCheckpoint | None:
     """Describe the checkpoint that the job would load, if there is one.
 
     Where its files do not say how it was saved, it is taken to have been with the job's own flags and layout.
@@ -146,7 +146,7 @@ def find_checkpoint(
             continue
         folder = checkpoint_path(config, flags[name])
         if "universal_checkpoint" in flags and deepspeed.is_universal(folder):
-            return Checkpoint(values={}, conversion="", folder=folder)
+            return ForeignCheckpoint(values={}, conversion="", folder=folder)
         if "deepspeed" in flags and deepspeed.is_saved(folder):
             layout = _layout_saved_by_deepspeed(folder, job_layout, edition) if has_optimizer else job_layout
             return checkpoint_of(flags, layout, experts, edition, has_optimizer)._replace(folder=folder)

@@ -74,7 +74,7 @@ class PlainFlag(NamedTuple):
         return self.to_flag(value) if self.to_flag else value
 
 
-class Section:
+class FlagGroup:
     """Plain flags that apply under the same condition.
 
     A log prints every argument, also those that have no effect. So the section's rows are taken from a log only if the
@@ -119,7 +119,7 @@ def _with_commas(split: list[float]) -> str:
 
 
 # reading.py and writing.py
-MODEL = Section(
+MODEL = FlagGroup(
     PlainFlag("model.layers", count, "num_layers encoder_num_layers"),
     PlainFlag("model.hidden", count, "hidden_size"),
     PlainFlag("model.heads", count, "num_attention_heads"),
@@ -140,7 +140,7 @@ MODEL = Section(
     PlainFlag("model.qk_norm", switch, "qk_layernorm", False, support=Support.MEGATRON_LM),
     logged_with=ALWAYS,
 )
-TRAINING = Section(
+TRAINING = FlagGroup(
     PlainFlag("data.seq_len", count, "seq_length encoder_seq_length"),
     PlainFlag("data.split", shares, "split", [969.0, 30.0, 1.0], to_flag=_with_commas),
     PlainFlag("data.mask_eod_loss", switch, "eod_mask_loss", False),
@@ -157,11 +157,11 @@ TRAINING = Section(
     PlainFlag("data.trust_remote_code", switch, "trust_remote_code", to_flag=_if_set),
     logged_with=ALWAYS,
 )
-BATCH = Section(  # this flag alone, since a schedule of batches may replace it
+BATCH = FlagGroup(  # this flag alone, since a schedule of batches may replace it
     PlainFlag("train.global_batch", count, "global_batch_size"),
     logged_with=ALWAYS,
 )
-LAYOUT = Section(
+LAYOUT = FlagGroup(
     PlainFlag("layout.micro_batch", count, "micro_batch_size batch_size"),
     PlainFlag("layout.tp", count, "tensor_model_parallel_size model_parallel_size", 1),
     PlainFlag("layout.pp", count, "pipeline_model_parallel_size", 1),
@@ -183,7 +183,7 @@ LAYOUT = Section(
 )
 
 # operations.py
-OPERATIONS = Section(
+OPERATIONS = FlagGroup(
     PlainFlag("run.kill_switch", text, "kill_switch_file", support=Support.ALCF),
     PlainFlag("run.stop_every", count, "exit_interval"),
     PlainFlag("run.stop_after_minutes", count, "exit_duration_in_mins", to_flag=_rounded_up),
@@ -195,25 +195,25 @@ OPERATIONS = Section(
 )
 
 # optimizers.py
-MUON = Section(
+MUON = FlagGroup(
     PlainFlag("optimizer.momentum", number, "muon_momentum", 0.9),
     PlainFlag("optimizer.nesterov", switch, "muon_nesterov muon_use_nesterov", False),
     PlainFlag("optimizer.ns_steps", count, "muon_num_ns_steps", 5),
     logged_with=WITH_MUON,
 )
-SOPHIA = Section(
+SOPHIA = FlagGroup(
     PlainFlag("optimizer.rho", number, "sophiag_rho", 0.01, support=Support.ALCF),
     logged_with=WITH_SOPHIA,
 )
 
 # schedule.py
-WARMUP = Section(
+WARMUP = FlagGroup(
     PlainFlag("optimizer.warmup_lr", number, "lr_warmup_init", support=Support.MEGATRON_LM, to_flag=_if_set),
     logged_with="lr_warmup_init",
 )
 
 # attention.py
-LATENT_ATTENTION = Section(
+LATENT_ATTENTION = FlagGroup(
     PlainFlag("model.kv_lora_rank", count, "kv_lora_rank", 32),
     PlainFlag("model.q_lora_rank", count, "q_lora_rank"),
     PlainFlag("model.rotary_head_dim", count, "qk_pos_emb_head_dim", 64),
@@ -222,35 +222,35 @@ LATENT_ATTENTION = Section(
 )
 
 # rotary.py. Latent attention has another flag for YaRN's original positions, and none for its band.
-YARN = Section(
+YARN = FlagGroup(
     PlainFlag("model.rotary_scaling.original_positions", count, "yarn_original_max_position_embeddings", 4096),
     PlainFlag("model.rotary_scaling.slow_turns", number, "yarn_beta_slow", 1.0),
     PlainFlag("model.rotary_scaling.fast_turns", number, "yarn_beta_fast", 32.0),
     logged_with=YARN_POSITIONS,
 )
-LATENT_YARN = Section(
+LATENT_YARN = FlagGroup(
     PlainFlag("model.rotary_scaling.original_positions", count, "original_max_position_embeddings", 4096),
     logged_with="multi_latent_attention",
 )
 
 # experts.py
-SHARED_EXPERTS = Section(
+SHARED_EXPERTS = FlagGroup(
     PlainFlag("model.shared_ffn_hidden", natural, "moe_shared_expert_intermediate_size"),
     PlainFlag("model.shared_gate", switch, "moe_shared_expert_gate"),
     logged_with="num_experts",
 )
-BALANCE_BIAS = Section(
+BALANCE_BIAS = FlagGroup(
     PlainFlag("model.balance_bias", switch, "moe_router_enable_expert_bias", logged_with="num_experts"),
     PlainFlag("model.balance_bias_rate", number, "moe_router_bias_update_rate"),
     logged_with="moe_router_enable_expert_bias",
 )
-ROUTED_SCALE = Section(
+ROUTED_SCALE = FlagGroup(
     PlainFlag("model.routed_scale", number, "moe_router_topk_scaling_factor", to_flag=_unless_one),
     logged_with="num_experts",
 )
 
 # model.py
-MULTI_TOKEN_PREDICTION = Section(
+MULTI_TOKEN_PREDICTION = FlagGroup(
     PlainFlag("model.prediction_layers", natural, "mtp_num_layers", support=Support.MEGATRON_LM, logged_with=ALWAYS),
     PlainFlag("model.prediction_loss", number, "mtp_loss_scaling_factor", 0.1),
     logged_with="mtp_num_layers",
@@ -275,7 +275,7 @@ SECTIONS = (
 )
 
 
-def only_in(support: Support, *sections: Section) -> list[str]:
+def only_in(support: Support, *sections: FlagGroup) -> list[str]:
     """List the flags of these sections that only such a Megatron takes."""
     return [flag.name for section in sections for flag in section if flag.support is support]
 

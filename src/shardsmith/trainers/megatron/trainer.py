@@ -18,7 +18,7 @@ from shardsmith.files import write_atomically
 from shardsmith.planner.traits import Traits
 from shardsmith.trainers.common.fidelity import check_model, with_any_vocabulary
 from shardsmith.trainers.common.flags import as_words, parse_flags, value_of, with_flags
-from shardsmith.trainers.common.holding import Checkpoint
+from shardsmith.trainers.common.holding import ForeignCheckpoint
 from shardsmith.trainers.common.launch import Launch, script_of
 from shardsmith.trainers.common.offloading import Offloads, implied_offload
 from shardsmith.trainers.common.reading import Reading
@@ -136,7 +136,7 @@ class Megatron(MegatronLike):
 
     def as_set_up(self, usual: Traits) -> Traits:
         """Return the traits with the choices that the job's flags make, if it runs on Transformer Engine."""
-        if self.job_flags and usual.by_module:
+        if self.job_flags and usual.uses_transformer_engine:
             return traits_of(usual, self.job_flags)
         return usual
 
@@ -238,12 +238,12 @@ class Megatron(MegatronLike):
         """Return the layout in which the job's own files run it."""
         return checkpoints.own_layout(config, self.job_flags, self.edition)
 
-    def find_checkpoint(self, config: AnyConfig) -> Checkpoint | None:
+    def find_checkpoint(self, config: AnyConfig) -> ForeignCheckpoint | None:
         """Describe the checkpoint that the job would load if it started now."""
         experts = with_shape(config).model.experts or 0
         return checkpoints.find_checkpoint(config, self.job_flags, self.own_layout(config), experts, self.edition)
 
-    def checkpoint_of(self, config: AnyConfig, layout: Layout) -> Checkpoint:
+    def checkpoint_of(self, config: AnyConfig, layout: Layout) -> ForeignCheckpoint:
         """Describe what the job would save in this layout."""
         experts = with_shape(config).model.experts or 0
         return checkpoints.checkpoint_of(self.job_flags, layout, experts, self.edition)

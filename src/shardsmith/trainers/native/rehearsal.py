@@ -12,7 +12,7 @@ from shardsmith.launch.launcher import Launcher
 from shardsmith.measurement import Measurement
 from shardsmith.planner.setting import PipelineRank, Setting
 from shardsmith.planner.waiting import Waiting
-from shardsmith.trainers.common.trials import Limits
+from shardsmith.trainers.common.trials import TimeLimits
 from shardsmith.trainers.native.trials import NativeBackend
 from shardsmith.training.job import Job
 
@@ -38,7 +38,7 @@ class RehearsalBackend:
         self._setting = setting
         self.waiting = Waiting(setting, job.config.cluster.device)
 
-    def stages(self, layout: Layout, folder: Path, limits: Limits) -> list[RehearsedStage]:
+    def stages(self, layout: Layout, folder: Path, limits: TimeLimits) -> list[RehearsedStage]:
         """Rehearse each distinct pipeline stage in turn, up to the first that does not finish. They share `limits`."""
         rehearsed = []
         deadline = time.monotonic() + limits.max_seconds
@@ -56,7 +56,7 @@ class RehearsalBackend:
                 break
         return rehearsed
 
-    def measure(self, layout: Layout, folder: Path, limits: Limits) -> Measurement:
+    def measure(self, layout: Layout, folder: Path, limits: TimeLimits) -> Measurement:
         """Rehearse a layout as one trial, with the slowest stage's times and the fullest stage's memory."""
         results = [rehearsed.result for rehearsed in self.stages(layout, folder, limits)]
         last = results[-1]

@@ -16,7 +16,7 @@ from shardsmith.launch.launcher import WORKER, Launcher
 from shardsmith.measurement import ALLOCATOR_RETRY_REASON, Measurement, Status
 from shardsmith.run_folder import RunFolder, rank_log
 from shardsmith.trainers.common.pace import Pace, TrialEnded
-from shardsmith.trainers.common.trials import Limits
+from shardsmith.trainers.common.trials import TimeLimits
 from shardsmith.training.job import Job
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,9 @@ class NativeBackend:
         starts_quickly = on_cpu and not job.config.train.compile
         self._start_seconds = _START_SECONDS if starts_quickly else _START_SECONDS_WITH_COMPILING
 
-    def measure(self, layout: Layout, folder: Path, limits: Limits, rehearsed_rank: int | None = None) -> Measurement:
+    def measure(
+        self, layout: Layout, folder: Path, limits: TimeLimits, rehearsed_rank: int | None = None
+    ) -> Measurement:
         """Run one trial, writing only under `folder`. A `rehearsed_rank` runs alone.
 
         After a fault that may be a host's, the trial runs again. Only a second such fault counts as the layout's.
@@ -87,7 +89,7 @@ class NativeBackend:
         )
 
     def _run(
-        self, layout: Layout, folder: Path, limits: Limits, rehearsed_rank: int | None, may_repeat: bool
+        self, layout: Layout, folder: Path, limits: TimeLimits, rehearsed_rank: int | None, may_repeat: bool
     ) -> Measurement:
         """Run a trial's ranks once. A fault that says nothing of the layout is raised, and any other is a result."""
         run = RunFolder(folder)

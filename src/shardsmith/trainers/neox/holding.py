@@ -7,7 +7,7 @@ from shardsmith.architecture.holds import Hold, held_at_current_values
 from shardsmith.config.layout import Layout
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.values import flatten
-from shardsmith.trainers.common.holding import MASKED_MEAN, Checkpoint, checkpoint_path, layout_in_files
+from shardsmith.trainers.common.holding import MASKED_MEAN, ForeignCheckpoint, checkpoint_path, layout_in_files
 from shardsmith.trainers.deepspeed import checkpoints as deepspeed
 from shardsmith.trainers.deepspeed.ties import engine_ties
 from shardsmith.trainers.neox import tables
@@ -39,18 +39,18 @@ def _key_that_masks_loss(config: Config, settings: Mapping[str, Any]) -> str | N
     return None
 
 
-def checkpoint_of(layout: Mapping[str, Any], has_optimizer: bool = True) -> Checkpoint:
+def checkpoint_of(layout: Mapping[str, Any], has_optimizer: bool = True) -> ForeignCheckpoint:
     """Return what it takes to load the checkpoint that a job saves with these layout keys."""
     return deepspeed.engine_checkpoint(layout, ["tp", "pp"], has_optimizer=has_optimizer)
 
 
-def find_checkpoint(config: AnyConfig, settings: Mapping[str, Any]) -> Checkpoint | None:
+def find_checkpoint(config: AnyConfig, settings: Mapping[str, Any]) -> ForeignCheckpoint | None:
     """Return what it takes to load the checkpoint in NeoX's `load` folder, or None if there is none."""
     if not settings.get("load"):
         return None
     folder = checkpoint_path(config, settings["load"])
     if deepspeed.is_universal(folder) and flatten(dict(settings)).get(deepspeed.LOAD_UNIVERSAL):
-        return Checkpoint(values={}, conversion="", folder=folder)
+        return ForeignCheckpoint(values={}, conversion="", folder=folder)
     if not deepspeed.is_saved(folder):
         return None
     layout = layout_in_files(config)

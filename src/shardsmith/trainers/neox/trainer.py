@@ -18,7 +18,7 @@ from shardsmith.files import write_atomically
 from shardsmith.launch import slurm
 from shardsmith.launch.network import free_port
 from shardsmith.trainers.common.fidelity import check_model, with_any_vocabulary
-from shardsmith.trainers.common.holding import Checkpoint, job_path
+from shardsmith.trainers.common.holding import ForeignCheckpoint, job_path
 from shardsmith.trainers.common.launch import DATA_INDICES, Launch, python_of, script_of, trial_length
 from shardsmith.trainers.common.offloading import Offloads
 from shardsmith.trainers.common.rules import OFFERED_ON_DEEPSPEED, MegatronLike
@@ -146,11 +146,11 @@ class NeoX(MegatronLike):
         _, user_settings = NEOX_FILES.given(config)
         return holding.ties_of(with_shape(config), user_settings)
 
-    def find_checkpoint(self, config: AnyConfig) -> Checkpoint | None:
+    def find_checkpoint(self, config: AnyConfig) -> ForeignCheckpoint | None:
         _, user_settings = NEOX_FILES.given(config)
         return holding.find_checkpoint(config, user_settings)
 
-    def checkpoint_of(self, config: AnyConfig, layout: Layout) -> Checkpoint:
+    def checkpoint_of(self, config: AnyConfig, layout: Layout) -> ForeignCheckpoint:
         return holding.checkpoint_of(layout.settings())
 
     def check_can_start(self, config: AnyConfig) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from shardsmith.architecture.holds import Hold, held_at_current_values
 from shardsmith.config.layout import Layout
 from shardsmith.config.settings import AnyConfig
-from shardsmith.trainers.common.holding import Checkpoint, checkpoint_path, layout_in_files
+from shardsmith.trainers.common.holding import ForeignCheckpoint, checkpoint_path, layout_in_files
 from shardsmith.trainers.common.pickles import distributed_entries
 from shardsmith.trainers.torchtitan import tables
 from shardsmith.trainers.torchtitan.job import TitanJob
@@ -40,14 +40,14 @@ def ties_of(config: AnyConfig, job: TitanJob) -> Iterator[Hold]:
         yield Hold(values={"zero": [1, 2, 3]}, cause=cause)
 
 
-def checkpoint_of(job: TitanJob, dp: int) -> Checkpoint:
+def checkpoint_of(job: TitanJob, dp: int) -> ForeignCheckpoint:
     """Return what it takes to load the checkpoint that a job saves with this many data parallel ranks."""
     if "dataloader" in (job["checkpoint.exclude_from_loading"] or []):
-        return Checkpoint(values={}, conversion="")
-    return Checkpoint(values={"dp": [dp]}, conversion=_CONVERSION)
+        return ForeignCheckpoint(values={}, conversion="")
+    return ForeignCheckpoint(values={"dp": [dp]}, conversion=_CONVERSION)
 
 
-def find_checkpoint(config: AnyConfig, job: TitanJob) -> Checkpoint | None:
+def find_checkpoint(config: AnyConfig, job: TitanJob) -> ForeignCheckpoint | None:
     """Find the checkpoint that the job would load: one that it has saved, or else the one that it starts from."""
     if not job[tables.SAVES]:
         return None
@@ -65,7 +65,7 @@ def find_checkpoint(config: AnyConfig, job: TitanJob) -> Checkpoint | None:
     entries = distributed_entries(folder)
     loader_states = [name for name in entries if name.startswith("dataloader.dp_rank_")]
     if is_model_only or (entries and not loader_states):  # any layout can load it
-        return Checkpoint(values={}, conversion="", folder=folder)
+        return ForeignCheckpoint(values={}, conversion="", folder=folder)
     dp = len(loader_states) or layout_in_files(config).get("dp", 1)
     return checkpoint_of(job, dp)._replace(folder=folder)
 

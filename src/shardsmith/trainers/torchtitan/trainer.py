@@ -22,7 +22,7 @@ from shardsmith.errors import InputError
 from shardsmith.files import write_atomically
 from shardsmith.trainers.common.fidelity import check_model
 from shardsmith.trainers.common.flags import as_words
-from shardsmith.trainers.common.holding import Checkpoint
+from shardsmith.trainers.common.holding import ForeignCheckpoint
 from shardsmith.trainers.common.keys import Keys
 from shardsmith.trainers.common.launch import Launch, script_of, trial_length
 from shardsmith.trainers.common.logs import Step
@@ -187,8 +187,8 @@ class Torchtitan(ForeignTrainer):
     def ties(self, config: AnyConfig) -> Iterator[Hold]:
         return holding.ties_of(config, self._job)
 
-    def find_checkpoint(self, config: AnyConfig) -> Checkpoint | None:
+    def find_checkpoint(self, config: AnyConfig) -> ForeignCheckpoint | None:
         return holding.find_checkpoint(config, self._job)
 
-    def checkpoint_of(self, config: AnyConfig, layout: Layout) -> Checkpoint:
+    def checkpoint_of(self, config: AnyConfig, layout: Layout) -> ForeignCheckpoint:
         return holding.checkpoint_of(self._job, layout.dp)
