@@ -27,8 +27,10 @@ MergeFile = Annotated[str | None, typer.Option(help="GPT-2's merges.txt, which g
 TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Let the Python code of plug-ins, and of the --tokenizer, run.")
 ]
+# For the commands that run a config, and so trust the plug-ins that it lists. A config that needs plug-ins and lists
+# none inherits those of its parent, the run that `run.init_from` names. Only those need this flag.
 TrustParentCode = Annotated[
-    bool, typer.Option("--trust-remote-code", help="Let plug-ins run that only the run of run.init_from lists.")
+    bool, typer.Option("--trust-remote-code", help="Let plug-ins run that are inherited from the run in run.init_from.")
 ]
 TrustConfigCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Let plug-ins run, and a config that is another trainer's code.")

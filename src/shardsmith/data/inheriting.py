@@ -1,6 +1,8 @@
 """Builds the data order of a run that starts afresh from a parent run's weights.
 
 Such a run must not validate on tokens that the parent trained on, so it takes over the parent's splits.
+
+`data/__init__.py` defines the terms, such as entry, source, part, stream, digest and dropped.
 """
 
 from bisect import bisect

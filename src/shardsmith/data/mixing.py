@@ -1,4 +1,7 @@
-"""Builds a data order from the current sources, for a new run or for a run that goes on with another mix."""
+"""Builds a data order from the current sources, for a new run or for a run that goes on with another mix.
+
+`data/__init__.py` defines the terms, such as entry, source, part, stream, digest and dropped.
+"""
 
 from shardsmith.config.settings import Config
 from shardsmith.data.order import DataOrder, Draw, Phase

@@ -1,4 +1,7 @@
-"""Keeps the names of a run's sources apart over all its stages and starts, since its losses go by those names."""
+"""Keeps the names of a run's sources apart over all its stages and starts, since its losses go by those names.
+
+`data/__init__.py` defines the terms, such as entry, source, part, stream, digest and dropped.
+"""
 
 from pathlib import Path
 

@@ -1,4 +1,7 @@
-"""A run's data order, which maps any sample's number to a stream and a place in it. A checkpoint stores it whole."""
+"""A run's data order, which maps any sample's number to a stream and a place in it. A checkpoint stores it whole.
+
+`data/__init__.py` defines the terms, such as entry, source, part, stream, digest and dropped.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property

@@ -1,6 +1,8 @@
 """Reconciles the current sources with those that a run has on record, by their content and not by their names.
 
 The same tokens may have been packed into other files, and a file may have grown or been edited.
+
+`data/__init__.py` defines the terms, such as entry, source, part, stream, digest and dropped.
 """
 
 import mmap

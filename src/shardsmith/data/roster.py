@@ -1,4 +1,7 @@
-"""Matches the files of the current sources to a run's streams, and makes new streams of the files that are new."""
+"""Matches the files of the current sources to a run's streams, and makes new streams of the files that are new.
+
+`data/__init__.py` defines the terms, such as entry, source, part, stream, digest and dropped.
+"""
 
 import logging
 from collections import defaultdict

@@ -1,4 +1,7 @@
-"""The record of a source: the tokens of one dataset, or of some files of text, with their share of the samples."""
+"""The record of a source: the tokens of one dataset, or of some files of text, with their share of the samples.
+
+`data/__init__.py` defines the terms, such as entry, part, origin, store, extent and digest.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -28,18 +31,25 @@ class Origin(NamedTuple):
 
 
 class Source(BaseModel):
-    """A run of tokens on disk, with its weight and what is needed to recognise it. Checkpoints store these fields."""
+    """A run of tokens on disk, with its weight and what is needed to recognise it. Checkpoints store these fields.
+
+    `parts` and `origins` say which of the user's files the tokens came from. `stores` and `extents` say where they lie,
+    if not at `prefix`. Suppose that a.txt and b.txt were tokenized together, and c.txt later. A source of a.txt and
+    c.txt then has two parts, two stores, and an extent in each store. A store has its own files, so stores never nest.
+    """
 
     prefix: str  # of a .bin/.idx pair, or the whole name of a file of raw tokens
     offset: int | None = None  # the bytes before the first token of a file of raw tokens; None for a pair
     label: str  # what the user called it
-    weight: float
+    weight: float  # this source's own: its group's weight, divided among the members by their numbers of tokens
     group: int  # sources of one group share one of `data.weights`
     num_tokens: int
     dtype: str
     modified_ns: int
-    digest: str
-    checksum: int | None  # None where the data is too large to be read whole at each start
+    digest: str  # a hash of the length and of sampled blocks, which recognises the tokens under any name
+    # A CRC-32 of every token, which notices edits that the digest misses. None where the data is too large to be read
+    # whole at each start.
+    checksum: int | None
     parts: list[FilePart]  # the tokens of each file that it was made from
     origins: list[Origin] = []  # one for each part
     # Text that the cache already had in other datasets is read from those stores, and nothing lies at `prefix`.
@@ -48,7 +58,12 @@ class Source(BaseModel):
 
     @field_serializer("origins")
     def _only_files(self, origins: list[Origin]) -> list[tuple[str, str]]:
-        """Store only the files, to say where a dropped source came from. Each start lists the entries anew."""
+        """Serialize each origin as its file alone, with an empty entry.
+
+        A dropped source is one that the run once trained on and that `data.paths` no longer names. Its record stays in
+        the order, and its files say where it came from. Nothing restores `entry`: each start makes the current sources
+        anew from `data.paths`. The empty string keeps the place of that field, so that the pair loads as an `Origin`.
+        """
         return [("", origin.file) for origin in origins]
 
     @property

@@ -1,4 +1,7 @@
-"""Turns `data.paths` into sources: files of tokens that have been checked, each with its weight."""
+"""Turns `data.paths` into sources: files of tokens that have been checked, each with its weight.
+
+`data/__init__.py` defines the terms, such as entry, source, part, stream, digest and dropped.
+"""
 
 import hashlib
 import logging

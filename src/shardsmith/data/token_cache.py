@@ -2,6 +2,8 @@
 
 A dataset in the cache is named by a hash of its files' stamps and of the way in which they were read. Beside it is a
 manifest, with a hash of each file's stamp, so that a run with another selection of files can reuse those that it has.
+
+`data/__init__.py` defines the terms, such as entry, source, part, stream, digest and dropped.
 """
 
 import hashlib

@@ -1,4 +1,7 @@
-"""Builds the sets of samples that a run is validated on, each under the name by which its loss is reported."""
+"""Builds the sets of samples that a run is validated on, each under the name by which its loss is reported.
+
+`data/__init__.py` defines the terms, such as entry, source, part, stream, digest and dropped.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence

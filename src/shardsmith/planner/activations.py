@@ -1,4 +1,7 @@
-"""Bytes of activations: what one micro batch saves for its backward pass, and how many a pipeline rank holds."""
+"""Bytes of activations: what one micro batch saves for its backward pass, and how many a pipeline rank holds.
+
+`planner/__init__.py` defines the terms, such as setting, traits, mesh, mix, stride and room.
+"""
 
 import math
 from functools import cache

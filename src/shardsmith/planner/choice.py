@@ -1,4 +1,7 @@
-"""Completes the layout that a config gives in part, or says why it cannot be completed."""
+"""Completes the layout that a config gives in part, or says why it cannot be completed.
+
+`planner/__init__.py` defines the terms, such as setting, traits, mesh, mix, stride and room.
+"""
 
 import logging
 import math

@@ -1,6 +1,8 @@
 """Seconds to move a pipeline rank's weights and gradients once between its data parallel peers.
 
 How often they move, and how much of that time other work hides, is left to `step_time`.
+
+`planner/__init__.py` defines the terms, such as setting, traits, mesh, mix, stride and room.
 """
 
 from typing import NamedTuple

@@ -1,4 +1,7 @@
-"""Seconds that one micro batch spends on one rank: in a layer, in the output layer, and in the embedding."""
+"""Seconds that one micro batch spends on one rank: in a layer, in the output layer, and in the embedding.
+
+`planner/__init__.py` defines the terms, such as setting, traits, mesh, mix, stride and room.
+"""
 
 import math
 from dataclasses import dataclass

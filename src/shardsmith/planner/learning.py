@@ -3,6 +3,8 @@
 It finds the likeliest factors under a normal prior on their logarithms, by Gauss-Newton. `likelihoods` has the model of
 the runs: times and peaks have Student's t, and a run that is far slower than the others explain is an outlier. Of a run
 that ran out of memory, or did not, only that is known.
+
+`planner/__init__.py` defines the terms, such as setting, traits, mesh, mix, stride and room.
 """
 
 import math

@@ -2,6 +2,8 @@
 
 The moments are the loss, a layer's backward pass, and the end of the step with its update. A lone weight is one that
 no other rank holds, and that therefore bypasses FSDP.
+
+`planner/__init__.py` defines the terms, such as setting, traits, mesh, mix, stride and room.
 """
 
 from functools import cache

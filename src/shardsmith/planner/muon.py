@@ -1,4 +1,9 @@
-"""What Muon changes on a pipeline rank: one moment fewer for its matrices, and Newton-Schulz iterations on them."""
+"""What Muon changes on a pipeline rank: one moment fewer for its matrices, and Newton-Schulz iterations on them.
+
+Muon orthogonalises whole matrices, so each is gathered on one rank, its *worker*. A *batch* is matrices of one shape
+that a worker takes at once, and a *wave* is one batch for each worker. `parallel/orthogonalizing.py` does what is
+predicted here. `planner/__init__.py` defines the planner's other terms.
+"""
 
 import math
 from collections import Counter
@@ -30,7 +35,9 @@ class _Holders(NamedTuple):
     tensor_parts: int  # that tensor parallelism splits a matrix into
     num_shards: int  # that ZeRO splits each part into
     data_ranks: int  # that hold each part: its shards, and their replicas
-    ep: int = 1  # the sets that the matrices are dealt into, whose ranks lie side by side
+    # Expert parallelism deals the experts into this many sets. Neighbouring ranks hold different sets, so the holders
+    # of one set are taken to lie `ep` apart: with ep = 4, ranks 0, 4, 8 and so on.
+    ep: int = 1
 
 
 class MuonCosts:
@@ -72,6 +79,9 @@ class MuonCosts:
             iteration_seconds, batch_bytes = self._iterations(counts, holders.data_ranks * holders.tensor_parts)
 
             # A matrix's pieces go to the rank that orthogonalises it and come back. Replicas then share their results.
+            # The replicas divide the matrices, so each exchanges only its share of the bytes. They all need every
+            # result, and `ring` is an all-gather that is priced by the whole tensor, so there nothing is divided.
+            # Both collectives take the number of ranks, and then the stride between those ranks.
             num_pieces = holders.num_shards * holders.tensor_parts
             num_replicas = max(1, holders.data_ranks // holders.num_shards)
             held_bytes = held_parameters * self._sent_bytes
@@ -87,6 +97,7 @@ class MuonCosts:
     ) -> tuple[_MatrixCounts, float]:
         """Count the holders' matrices by shape, and the parameters of them that one rank stores.
 
+        `mix` pairs each kind of layer, as an index into `Setting.distinct_layers`, with its share of `num_layers`.
         `only_experts` is true for the experts' matrices, false for the others, and None for all.
         """
         counts: Counter[tuple[int, ...]] = Counter()
@@ -104,7 +115,8 @@ class MuonCosts:
     def _count_iterations(self, matrix_counts: _MatrixCounts, num_workers: int) -> tuple[float, float]:
         """Return the seconds and the scratch bytes of the Newton-Schulz iterations on the busiest worker.
 
-        Batches are dealt to the workers in waves. Each wave takes as long as its first batch, which is its costliest.
+        Batches are dealt to the workers in waves. Each wave takes as long as its first batch, which is its costliest
+        because `newton_schulz_batches` sorts them so.
         """
         counts = dict(matrix_counts)
         seconds = 0.0

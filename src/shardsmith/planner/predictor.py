@@ -1,4 +1,7 @@
-"""A layout's step time and memory, before anything runs."""
+"""A layout's step time and memory, before anything runs.
+
+`planner/__init__.py` defines the terms, such as setting, traits, mesh, mix, stride and room.
+"""
 
 import math
 from typing import Any, Literal, NamedTuple

@@ -1,4 +1,7 @@
-"""Seconds for the three kinds of work: matmuls, passes over memory, and collectives."""
+"""Seconds for the three kinds of work: matmuls, passes over memory, and collectives.
+
+`planner/__init__.py` defines the terms, such as setting, traits, mesh, mix, stride and room.
+"""
 
 from functools import cache
 from typing import NamedTuple

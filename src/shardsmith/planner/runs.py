@@ -1,4 +1,8 @@
-"""Reads tables of runs, a row each, as the planner's settings and layouts, and writes its predictions beside them."""
+"""Reads tables of runs, a row each, as the planner's settings and layouts, and writes its predictions beside them.
+
+A row describes a run that someone made, with any trainer, and leaves much unsaid. What it leaves unsaid is taken as a
+competent user would have set it. Those are assumptions, and no measurements. `planner/__init__.py` defines the terms.
+"""
 
 import math
 import re
@@ -167,6 +171,8 @@ class Run(BaseModel):
         keys["zero"] = self.zero_stage
         if self.schedule == "none":
             keys["schedule"] = "1f1b"
+        # A layout's `expert_tp` must divide `tp`, which a table's need not: 4 beside tp = 2 is predicted as 2, without
+        # a message. None means `tp` in a layout, but only "not stated" in a row, which `_layout_under` settles.
         keys["expert_tp"] = math.gcd(self.expert_tp, self.tp) if self.expert_tp and self.experts else None
         return Layout(**keys)
 
@@ -231,6 +237,9 @@ class Run(BaseModel):
         """Return the run as the planner sees it.
 
         Among the choices that the table leaves open, it takes the first with which the run fits, or else the last.
+
+        Only a run with experts or FP8 on Transformer Engine has such choices (`_cases`). For it, `predicted_fits`
+        leans towards true: it says that some way to set the run up fits, and not that the user's way did.
         """
         for case in self._cases(traits, hardware or self.hardware):
             if not traits.uses_transformer_engine or Predictor(case.setting).predict(case.layout).fits:
@@ -267,7 +276,7 @@ class Run(BaseModel):
     def _expert_overlap(self, usual: Traits) -> float:
         """Return the run's `Traits.expert_overlap`. Where the table does not say, a wide all-to-all is overlapped."""
         if self.overlapped_all_to_all is None:
-            expert_parts = self.expert_tp or 1
+            expert_parts = self.expert_tp or 1  # as the row states it, which may differ from the layout's
             is_wide = self.ep * expert_parts > _MAX_UNOVERLAPPED_RANKS
             return usual.expert_overlap if is_wide or usual.chunks_dispatch else 0.0
         if self.overlapped_all_to_all:
@@ -287,7 +296,9 @@ class Run(BaseModel):
         state_types = _EVER_NARROWER_TYPES[:1]
         if self._is_modern(traits):
             state_types = _EVER_NARROWER_TYPES
-            if self.experts and self.recompute == "selective":  # which then names some of Transformer Engine's modules
+            # Here `selective` stands for a list of Transformer Engine's modules, which the table does not give. The
+            # readings go from the norms and activations (`pointwise`) up to the whole expert layer (`mlp`).
+            if self.experts and self.recompute == "selective":
                 levels = ["pointwise", "mlp"]
         for level in levels:
             for types in state_types:
@@ -295,7 +306,11 @@ class Run(BaseModel):
                 yield Case(setting=setting, layout=layout._replace(recompute=level))
 
     def _layout_under(self, traits: Traits) -> Layout:
-        """Return the row's layout, with whole experts where it states no `expert_tp` and tp cannot have split them."""
+        """Return the row's layout, with whole experts where it states no `expert_tp` and tp cannot have split them.
+
+        In a layout, an `expert_tp` of None means `tp`. It becomes 1 if the trainer does not split experts, or if `ep`
+        does not divide dp x cp, and so must have taken tensor parallel ranks too.
+        """
         if self.ep == 1 or self.expert_tp:
             return self.layout
         needs_tensor_ranks = self.dp * self.cp % self.ep != 0
@@ -327,7 +342,7 @@ def _interned(shape: Shape) -> Shape:
 
 @lru_cache(maxsize=256)
 def _card(name: str, memory_gib: float | None, network_gbps: float | None) -> Hardware:
-    """Return the profile for a row's card, which is named as by a profile, as by a driver, or with any size."""
+    """Return the profile nearest to a row's card, changed to have the memory and the network that the row states."""
     hardware, memory_gib = _nearest_profile(name, memory_gib)
     changes = {}
     if network_gbps:
@@ -338,7 +353,15 @@ def _card(name: str, memory_gib: float | None, network_gbps: float | None) -> Ha
 
 
 def _nearest_profile(name: str, memory_gib: float | None) -> tuple[Hardware, float | None]:
-    """Return the profile that is nearest to a named card, and the card's memory if its row or its name states it."""
+    """Return the profile that is nearest to a named card, and the card's memory if its row or its name states it.
+
+    In the order of the returns, the name may be:
+
+    1. what a driver reports, such as `NVIDIA H100 80GB HBM3`;
+    2. a profile's file, such as `ours.yaml`, or an unknown card, which is refused;
+    3. a card of several sizes with none stated, such as `a100`, which is refused;
+    4. a card whose size is known, such as `a100-80gb`, `a100-64gb` or `h200`. The profile nearest in memory is taken.
+    """
     plain_name = re.sub(r"[\s_]+", "-", name.lower()).removeprefix("nvidia-").removeprefix("amd-")
     family, _, suffix = plain_name.partition("-")
     # A driver's name goes before any size in it, since a GH200's name has its host's size.
@@ -348,11 +371,11 @@ def _nearest_profile(name: str, memory_gib: float | None) -> tuple[Hardware, flo
     profiles = [built_in(known) for known in built_in_names() if known.startswith(f"{family}-")]
     size = re.fullmatch(r"(?:sxm\d?-)?(\d+)gb", suffix)
     if not profiles or (suffix and not size):
-        return load_hardware(name), memory_gib
+        return load_hardware(name), memory_gib  # a profile's file, or else it raises with the nearest name
     if size and not memory_gib:
         memory_gib = float(size[1])
     if not memory_gib and len(profiles) > 1:
-        return load_hardware(name), None
+        return load_hardware(name), None  # called for its error, which lists the sizes
     return min(profiles, key=lambda profile: abs(profile.memory_gib - (memory_gib or 0))), memory_gib
 
 
@@ -445,7 +468,10 @@ def parse_run(cells: dict[str, Any], card: Hardware | None = None) -> Run:
 
     card = card or run.hardware
     card.peak_flops(run.precision)  # which refuses a precision that the card lacks
-    if run.fp8 and card.fp8_recipes and run.fp8 not in card.fp8_recipes:  # another trainer may have kernels for it
+    # Another trainer may have kernels for a recipe that the profile lacks, so the row is not refused. The planner takes
+    # only the profile's recipes, so the last stands in, which in the built-in profiles scales most finely.
+    # The user is not told, and the output repeats the row's own cell.
+    if run.fp8 and card.fp8_recipes and run.fp8 not in card.fp8_recipes:
         run = run.model_copy(update={"fp8": card.fp8_recipes[-1]})
     if run.fp8:
         card.fp8_flops(run.fp8)  # which refuses a card without FP8
@@ -458,6 +484,7 @@ def _check_layout(run: Run, stated_gpus: str) -> None:
     layout = run.layout
     if stated_gpus.isdecimal() and int(stated_gpus) != layout.num_devices:
         raise InputError(f"gpus = {stated_gpus}, but dp x tp x pp x cp is {layout.num_devices}.")
+    # With no stated `expert_tp`, 1 allows the most. `_layout_under` chooses that wherever `ep` needs it.
     expert_ranks = run.dp * run.cp * run.tp // (layout.expert_tp or 1)
     if run.experts and expert_ranks % run.ep:
         raise InputError(f"ep = {run.ep} does not divide the {expert_ranks} ranks of a stage that could hold experts.")

@@ -2,6 +2,8 @@
 
 A search predicts thousands of layouts, which share a few answers. So each answer is cached under only those layout
 keys that it depends on: a `LayerLayout`, the result of `sharding_of`, or `Layout.stages`.
+
+`planner/__init__.py` defines the terms, such as setting, traits, mesh, mix, stride and room.
 """
 
 import math

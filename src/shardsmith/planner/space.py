@@ -1,4 +1,7 @@
-"""The layouts worth considering for a workload: the meshes of devices, and the choices that remain on each."""
+"""The layouts worth considering for a workload: the meshes of devices, and the choices that remain on each.
+
+`planner/__init__.py` defines the terms, such as setting, traits, mesh, mix, stride and room.
+"""
 
 import math
 from collections.abc import Iterable, Iterator

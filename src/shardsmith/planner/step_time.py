@@ -1,4 +1,7 @@
-"""Seconds per step: the busiest pipeline rank's micro batches, the pipeline's idle time, and the update."""
+"""Seconds per step: the busiest pipeline rank's micro batches, the pipeline's idle time, and the update.
+
+`planner/__init__.py` defines the terms, such as setting, traits, mesh, mix, stride and room.
+"""
 
 import math
 from collections.abc import Callable

@@ -2,6 +2,8 @@
 
 A large cluster has millions. There, every mesh gets one sensible layout; the better meshes then change one choice at a
 time for as long as that helps; and what is left of the effort goes to all layouts of the very best.
+
+`planner/__init__.py` defines the terms, such as setting, traits, mesh, mix, stride and room.
 """
 
 import math

@@ -1,4 +1,7 @@
-"""The part of a step that a rehearsal cannot measure: waiting for the links, and for the other pipeline stages."""
+"""The part of a step that a rehearsal cannot measure: waiting for the links, and for the other pipeline stages.
+
+A rehearsal runs one rank of a cluster on one device, with collectives that return at once (`training/rehearsal.py`).
+"""
 
 from dataclasses import replace
 

@@ -1,4 +1,16 @@
-"""Renders a search or a plan as one HTML file that works offline."""
+"""Renders a search or a plan as one HTML file that works offline.
+
+A `Row` is a dict with the keys of the JSON output. Each kind has its keys listed where it is made:
+
+| Row of | Made by | Some of its keys |
+|---|---|---|
+| A trial, or a skipped layout | `tuner/results.py` | `status`, `evidence`, `step_seconds`, each layout key |
+| A planned layout | `plans.describe_layout`, `api/planning.py` | `layout`, `predicted_*`, `fit`, `rank`, `is_pick` |
+| One of `data.stages` | `api/planning.py` | `first_step`, `last_step`, `layout`, `predicted_*` |
+
+The *finals* measure a search's fastest few layouts again. A *rehearsed* trial ran as one rank on one device, with its
+traffic predicted, so its time is under `predicted_step_seconds`. `tuner/__init__.py` has the search's other terms.
+"""
 
 import os
 from collections import defaultdict
@@ -319,6 +331,7 @@ def _plan_verdict(pick: Row, rows: list[Row], stages: Sequence[Row]) -> list[str
     pick_seconds = pick["predicted_step_seconds"]
     sentences = [f"The pick is {layout_of(pick['layout'])}: {pick_seconds:.3g} s a step, predicted.", outlook(pick)]
     for row in rows:
+        # Ranks count from 1, among the layouts that are predicted to fit. If the user's does not, its rank is None.
         if row["is_own"] and row["rank"] and not row["is_pick"]:
             speedup = row["predicted_step_seconds"] / pick_seconds
             sentences.append(f"Predicted {speedup:.2f} times as fast as yours, {layout_of(row['layout'])}.")

@@ -50,7 +50,7 @@ class MetricsWriter:
 
     def __init__(self, job: Job, folder: RunFolder) -> None:
         self._config = job.config
-        self._rewarm = job.rewarm
+        self._rewarm = job.rewarm  # a second warm-up, if a resume has stretched the curve of the learning rate
         self._folder = folder
         self._ideal_sample_seconds = None  # at the devices' peak rate
         if job.peak_flops:
@@ -71,7 +71,10 @@ class MetricsWriter:
         worst: PeakMemory,
         allocator_retries: int = 0,
     ) -> None:
-        """Record the step that has just ended. `worst` is the memory of the fullest rank."""
+        """Record the step that has just ended. `worst` is the memory of the fullest rank.
+
+        `seconds` is None for the line that validates the weights that a run starts from, since no step was taken.
+        """
         own_peak_gib = trainer.accelerator.memory().peak_bytes / 2**30
         figures = (trainer.step, outcome.loss, outcome.grad_norm, seconds or 0, own_peak_gib)
         log.info("step %d  loss %s  grad_norm %s  %.3f s  peak %.3f GiB", *figures)
@@ -99,7 +102,7 @@ class MetricsWriter:
             "consumed_tokens": trainer.consumed_tokens,
             "val_losses": None,
             **held_out,
-            **outcome.further,
+            **outcome.further,  # what only some models report: the experts' metrics, and losses such as `mtp_loss`
         }
         if allocator_retries:
             line["allocator_retries"] = allocator_retries

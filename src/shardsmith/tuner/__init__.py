@@ -1,1 +1,18 @@
-"""The ask/tell search, its journal, and the loop that feeds it trials."""
+"""The ask/tell search, its journal, and the loop that feeds it trials.
+
+The terms of these modules:
+
+- A *candidate* is a layout that the search may choose. Its *forecast* is what is expected of it before it runs, and the
+  *outlook* is what the trials so far say of all candidates.
+- A *trial* trains for a few steps in one layout, to measure it. *Ask* returns the next candidate to measure, and *tell*
+  reports the result, so the search itself launches nothing.
+- The *journal* has an *entry* for each finished run of a trial. It holds for one *identity*: all that a result depends
+  on besides the layout.
+- The *contest* is the rules of a search. Its *own* layout is the one to beat. A *barred* layout cannot win, since it is
+  outside `tune.space` or breaks a hold (`architecture/holds.py`). The *room* is a device's memory, less a margin.
+- The search measures each layout once. Its fastest few, the *finalists*, are then measured again in turns, since step
+  times drift on a busy machine. Those *rounds* are the *finals*.
+- The *standings* are what the entries add up to: a result for each trial, the finalists, and the winner.
+- A *mismatch* is a trial whose numbers disagree with those of the others (`agreement`). It cannot win.
+- A *rehearsal* plays one rank of a layout on one device. Its computing is measured, and its traffic is predicted.
+"""

@@ -1,4 +1,7 @@
-"""The layouts that a search chooses from, and the one that they have to beat."""
+"""The layouts that a search chooses from, and the one that they have to beat.
+
+`tuner/__init__.py` defines the terms, such as candidate, trial, contest, finals and rehearsal.
+"""
 
 import math
 from collections.abc import Iterable

@@ -1,4 +1,7 @@
-"""What is expected of a candidate before it runs."""
+"""What is expected of a candidate before it runs.
+
+`tuner/__init__.py` defines the terms, such as candidate, trial, contest, finals and rehearsal.
+"""
 
 import statistics
 from collections.abc import Mapping, Sequence

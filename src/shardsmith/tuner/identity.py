@@ -1,4 +1,7 @@
-"""What a trial's time, memory or numbers depend on, besides its layout. A journal holds for one such identity."""
+"""What a trial's time, memory or numbers depend on, besides its layout. A journal holds for one such identity.
+
+`tuner/__init__.py` defines the terms, such as candidate, trial, contest, finals and rehearsal.
+"""
 
 import hashlib
 import json

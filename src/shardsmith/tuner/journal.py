@@ -1,4 +1,7 @@
-"""Every finished run of a trial, appended to a file that a restart replays."""
+"""Every finished run of a trial, appended to a file that a restart replays.
+
+`tuner/__init__.py` defines the terms, such as candidate, trial, contest, finals and rehearsal.
+"""
 
 import json
 import os

@@ -1,4 +1,7 @@
-"""Feeds the search its trials within the budget, and then measures the finalists again, in turns."""
+"""Feeds the search its trials within the budget, and then measures the finalists again, in turns.
+
+`tuner/__init__.py` defines the terms, such as candidate, trial, contest, finals and rehearsal.
+"""
 
 import logging
 import re

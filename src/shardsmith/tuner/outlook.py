@@ -1,4 +1,7 @@
-"""What the trials so far say of every candidate's speed, and of its chance to finish."""
+"""What the trials so far say of every candidate's speed, and of its chance to finish.
+
+`tuner/__init__.py` defines the terms, such as candidate, trial, contest, finals and rehearsal.
+"""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,7 @@
-"""The outcome of a search, as rows of results.csv and in words."""
+"""The outcome of a search, as rows of results.csv and in words.
+
+`tuner/__init__.py` defines the terms, such as candidate, trial, contest, finals and rehearsal.
+"""
 
 from collections import Counter
 from collections.abc import Callable

@@ -1,4 +1,7 @@
-"""Runs a search from its journal to its files of results, whichever back end runs the trials."""
+"""Runs a search from its journal to its files of results, whichever back end runs the trials.
+
+`tuner/__init__.py` defines the terms, such as candidate, trial, contest, finals and rehearsal.
+"""
 
 import contextlib
 import logging

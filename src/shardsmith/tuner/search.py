@@ -1,4 +1,7 @@
-"""Which candidate to measure next. It runs nothing itself: `ask`, measure, and `tell`."""
+"""Which candidate to measure next. It runs nothing itself: `ask`, measure, and `tell`.
+
+`tuner/__init__.py` defines the terms, such as candidate, trial, contest, finals and rehearsal.
+"""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, Generic, Literal, TypeVar

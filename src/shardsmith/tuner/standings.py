@@ -1,4 +1,7 @@
-"""What a journal's entries add up to: a result for each trial, the finalists, and the winner."""
+"""What a journal's entries add up to: a result for each trial, the finalists, and the winner.
+
+`tuner/__init__.py` defines the terms, such as candidate, trial, contest, finals and rehearsal.
+"""
 
 import statistics
 from collections import defaultdict

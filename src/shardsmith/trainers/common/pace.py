@@ -26,6 +26,10 @@ class Pace:
     """Keeps a running trial's step times, and checks them against its limits.
 
     Only steps that update the weights count, as warm-up or as timed, since a step that overflows does less work.
+
+    A step's *figure* is what the trainer reported for it: seconds, or else the user's own metric (`backend.step_unit`).
+    Lower is always better, since `logs.py` has turned a metric such as a throughput into its reciprocal. The limits'
+    `best_step_seconds` is the best trial's figure, in the same unit, so the ratio of the two holds for either kind.
     """
 
     def __init__(self, limits: TimeLimits, start_seconds: float, warmup_steps: int, timed_steps: int) -> None:
@@ -46,7 +50,9 @@ class Pace:
     def add_step(self, seconds: float, is_update: bool, is_time: bool = True) -> None:
         """Record a step's reported figure, and set how long to wait for the next step.
 
-        Another trainer's figure may not be a time, and may leave out its data loading, so the clock counts too.
+        `seconds` is the figure, and `is_time` is false if that is the user's metric. Such a figure ranks the trial, but
+        only the clock then says how long to wait. The clock counts beside a reported time too, since another trainer's
+        may leave out its data loading.
         """
         now = time.monotonic()
         is_first = not self._step_seconds

@@ -7,6 +7,21 @@ This file follows the script's commands, redirections and functions. The rest of
 - `shell_words`, `shell_sums` and `shell_conditions`: expansions, arithmetic and tests
 - `shell_builtins`: assignments, and commands whose effect follows from their words
 - `shell_flow`: branches and loops
+
+The terms of all these files:
+
+- An *unknown* is a part of a value that only a shell could work out, such as `$(hostname)`. One character, its
+  *marker*, stands for it in the value. Its *cause* is the phrase that tells the user why it is unknown.
+- An `Outcome` is a statement's exit status: True for success, False for failure, None if only a shell could tell.
+- A branch is *undecided* if its condition's outcome is None. Every such branch is followed, and the variables are then
+  merged. `_undecided_depth` counts the undecided branches *around* the current statement.
+- `state.skip_cause` is set *after* an undecided branch that may have jumped. In `[ -f x ] && return; A=1`, the
+  assignment is inside no branch, but may never run.
+- A command is *wanted* if the caller's `is_wanted` accepts its words. Only those are reported.
+- The *budget* is a count of characters, for the text that is read, made or copied. `state.spend` draws on it and
+  refuses the script when it is used up, so that reading ends soon even if the script would not.
+- `_source` is the parsed text that is being followed, and `_place` is where in the script, such as "line 12", for
+  messages. `_Shell` inherits both from `shell_flow.Flow`.
 """
 
 import functools
@@ -39,7 +54,8 @@ _REDIRECTS = ("file_redirect", "heredoc_redirect", "herestring_redirect")
 _TRANSPARENT_PREFIXES = ("time", "exec", "builtin", "$")  # the last is a pasted prompt
 _IMPLIED_OPTIONS = {"export": "gx", "readonly": "gr"}  # as `declare` would take them
 # Holds the indices of the folder changes in force. No script can name this variable, and since it is one, subshells
-# and branches treat the working folder as they treat any other.
+# and branches treat the working folder as they treat any other. The indices are into `_Shell._folder_changes`, and are
+# strings because a shell array's items are.
 _FOLDER_CHANGES = "<cd>"
 
 IsWanted = Callable[[list[str]], bool]  # says whether a command with these words is to be reported
@@ -51,7 +67,9 @@ class FolderChange(NamedTuple):
 
     words: list[str]  # of a `cd`, `pushd` or `popd`. Empty where only a shell could tell whether there is one
     depth: int = 0  # how many `bash -c` it is inside
-    evaluated_before: tuple[str, ...] = ()  # expressions left to a shell, whose values are in variables by then
+    # The shell text of the unknowns that variables held at this change. After `ROOT=$(pwd); cd src`, a launch line that
+    # uses $ROOT must still run `pwd` before the `cd`, so `command_text` writes such expressions out first.
+    evaluated_before: tuple[str, ...] = ()
 
 
 @dataclass
@@ -480,6 +498,10 @@ class _Shell(Flow):
         return self.run_text(" ".join(arguments), self._place)
 
     def _change_folder(self, words: list[str]) -> None:
+        """Record a `cd`, `pushd` or `popd`, and add it to the changes in force.
+
+        It notes the unknowns of every variable, since it is not yet known which of them a later command will use.
+        """
         state = self.state
         all_values = "".join(item for name in state.variables for item in items_of(state.get(name)))
         expressions = dict.fromkeys(unknown.text for unknown in state.unknowns_in(all_values))
@@ -552,12 +574,13 @@ class _Shell(Flow):
 
     def _continue_command(self, command: StartedCommand, flags: list[str]) -> None:
         """Add a line of flags to the command before it, whose backslash was probably forgotten."""
+        # A line of flags with no command to continue, such as a pasted list of flags, has itself become `command`.
         if not command.words[0].startswith("--"):
             self._warn("bash would end the command before this line, but its flags are read as part of it.")
         command.words.extend(flags)
         recorded = self.script.commands
         is_recorded = bool(recorded) and recorded[-1] is command
-        if self._is_wanted(flags) and not is_recorded:
+        if self._is_wanted(flags) and not is_recorded:  # the earlier words were tested when they were met
             self._record(command)
 
     def _submit(self, words: list[str], job_script: str) -> None:
@@ -574,6 +597,8 @@ class _Shell(Flow):
         for name, variable in state.variables.items():
             if isinstance(variable.value, str):
                 command.variables[name] = variable.value
+        # Where undecided branches differ in their `cd`s, merging them has put an unknown's marker in place of the
+        # indices. That is not decimal, and becomes a change without words.
         command.folder_changes = [
             self._folder_changes[int(index)] if index.isdecimal() else FolderChange(words=[])
             for index in items_of(state.get(_FOLDER_CHANGES))
@@ -632,7 +657,12 @@ def _mend_pasted_text(text: str) -> tuple[str, int | None]:
 
 
 def read_script(text: str, origin: str, is_wanted: IsWanted) -> Script:
-    """Read a script as bash would run it with no arguments and no environment. `origin` is its name."""
+    """Read a script as bash would run it with no arguments and no environment. `origin` is its name.
+
+    Secrets are the one thing taken from our environment. A script that Shardsmith wrote refers to a secret by its
+    variable and does not hold it, so that variable gets its value here. The result then has the value wherever the
+    script expands it, even in a warning that quotes an expanded word. Nothing is redacted here.
+    """
     _refuse_markers_in(text + origin, origin)
     slurm = sbatch_variables(text)
     variables = {**slurm, "0": origin, "BASH_SOURCE": origin}

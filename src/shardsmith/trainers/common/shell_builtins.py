@@ -1,4 +1,7 @@
-"""Assignments, and the commands that set variables or print something that follows from their words."""
+"""Assignments, and the commands that set variables or print something that follows from their words.
+
+The opening of `shell.py` defines the reader's terms, such as unknown, marker, outcome, undecided and budget.
+"""
 
 import posixpath
 import re

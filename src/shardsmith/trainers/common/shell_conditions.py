@@ -1,4 +1,7 @@
-"""The conditions of `[ ]` and `[[ ]]`, in a logic of three values: true, false, and only a shell could tell."""
+"""The conditions of `[ ]` and `[[ ]]`, in a logic of three values: true, false, and only a shell could tell.
+
+The opening of `shell.py` defines the reader's terms, such as unknown, marker, outcome, undecided and budget.
+"""
 
 import fnmatch
 import operator

@@ -1,6 +1,8 @@
 """Which of a script's statements would run: its blocks, tests, branches and loops.
 
 Where only a shell could tell which branch is taken, both are followed, and what differs between them is unknown.
+
+The opening of `shell.py` defines the reader's terms, such as unknown, marker, outcome, undecided and budget.
 """
 
 import fnmatch
@@ -59,8 +61,8 @@ class Flow:
     def __init__(self, origin: str, output_of: Callable[[str], str | None]) -> None:
         self.state = ShellState(origin)
         self._expander = Expander(self.state, output_of)
-        self._source = ParsedScript("", origin)
-        self._place = "line 1"  # of the current statement
+        self._source = ParsedScript("", origin)  # the text that the current statement is in
+        self._place = "line 1"  # where the current statement is, for messages
         self._last_outcome: Outcome = True
         self._undecided_depth = 0  # how many branches that may not be taken the current statement is inside
         self._handlers: dict[str, Callable[[Node], Outcome]] = {  # by the grammar's type of node

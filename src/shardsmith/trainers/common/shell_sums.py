@@ -1,4 +1,7 @@
-"""Bash's arithmetic, as in `$((...))`, on signed integers of 64 bits."""
+"""Bash's arithmetic, as in `$((...))`, on signed integers of 64 bits.
+
+The opening of `shell.py` defines the reader's terms, such as unknown, marker, outcome, undecided and budget.
+"""
 
 import operator
 import re

@@ -1,4 +1,7 @@
-"""Bash's grammar, from tree-sitter: the statements of a text, and where its words end."""
+"""Bash's grammar, from tree-sitter: the statements of a text, and where its words end.
+
+The opening of `shell.py` defines the reader's terms, such as unknown, marker, outcome, undecided and budget.
+"""
 
 import bisect
 import functools

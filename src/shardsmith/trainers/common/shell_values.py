@@ -3,6 +3,8 @@
 Such a part, for instance the output of `$(hostname)`, is called an unknown. In a value it is a single character of
 Unicode's private use planes, its marker. So splitting and joining work on it as on any text, and `ShellState.spell_out`
 puts the shell text back at the end.
+
+The opening of `shell.py` defines the reader's terms, such as unknown, marker, outcome, undecided and budget.
 """
 
 import re

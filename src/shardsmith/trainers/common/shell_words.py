@@ -1,4 +1,7 @@
-"""Expands the words of a script: quotes, braces, parameters, arithmetic, command substitution and word splitting."""
+"""Expands the words of a script: quotes, braces, parameters, arithmetic, command substitution and word splitting.
+
+The opening of `shell.py` defines the reader's terms, such as unknown, marker, outcome, undecided and budget.
+"""
 
 import fnmatch
 import glob

@@ -14,6 +14,8 @@ from shardsmith.trainers.torchtitan import probe
 
 _TIMEOUT_SECONDS = 600  # torchtitan's imports are slow on a shared file system
 _MAX_CAUSE_CHARS = 500
+# The end of the messages that `dialect.py` and `reading.py` give when they may not ask. `ask` checks nothing: its
+# caller, `dialect._with_probed_settings`, calls it only if `Files.may_run_code` is set.
 NEEDS_TRUST = (
     "Asking your installation of torchtitan runs its code, which only `tune` and `train` do by themselves. "
     "If you trust it, pass --trust-remote-code."
@@ -24,6 +26,7 @@ def ask(config: AnyConfig, args: list[str]) -> dict[str, Any]:
     """Return the settings that torchtitan makes of these arguments. The config's `backend` keys say how to run it."""
     # With -c, the working folder comes first on the path, as it does for `-m torchtitan.train`.
     launch = Launch(words=[python_of(config), "-c", Path(probe.__file__).read_text(), *args], env={})
+    # A launch without a starter is the same program once, or once for each host, and one answer is enough.
     words, env = launch.programs(config)[0]
     try:
         result = subprocess.run(
