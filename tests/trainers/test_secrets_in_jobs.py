@@ -166,3 +166,10 @@ def test_a_scripts_variable_that_only_mentions_tokens_is_no_secret():
 def test_a_secret_among_a_commands_options_is_stored_as_a_reference():
     backend = {"kind": "command", "entrypoint": "train.py", "options": {"tok": OPAQUE}}
     assert "tok: ${oc.env:SITE_PASSWORD}" in to_yaml(load_config({"backend": backend, "train": {"global_batch": 2}}))
+
+
+def test_a_warning_that_quotes_a_script_holds_no_secret():
+    flags = " ".join(FLAGS.split())
+    Path("job.sh").write_text(f"HF_TOKEN={TOKEN}\nsource /keys/$HF_TOKEN/more.sh\npython pretrain_gpt.py {flags}\n")
+    warnings = " ".join(load_config("job.sh")._imported.warnings)
+    assert "/keys/$HF_TOKEN/more.sh is not read" in warnings and TOKEN not in warnings

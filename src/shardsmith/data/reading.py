@@ -62,8 +62,7 @@ class _FileReader:
         """Check that a file with a new time of modification still has the source's digest and checksum."""
         self._verified_ns = modified_ns  # set first, since hashing reads through this reader
         source = self._source
-        # None means that no checksum was taken. A CRC that happens to be 0 is passed over too, leaving only the digest.
-        if digest_of(self) != source.digest or (source.checksum and checksum_of(self) != source.checksum):
+        if digest_of(self) != source.digest or (source.checksum is not None and checksum_of(self) != source.checksum):
             self._verified_ns = _NEVER_VERIFIED
             raise self._error("has changed")
 

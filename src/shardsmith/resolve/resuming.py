@@ -198,7 +198,9 @@ def _edited_labels(saved_order: DataOrder, sources: list[Source]) -> list[str]:
     return [
         source.label
         for source in sources
-        if source.checksum and source.digest in saved_digests and (source.digest, source.checksum) not in saved_pairs
+        if source.checksum is not None
+        and source.digest in saved_digests
+        and (source.digest, source.checksum) not in saved_pairs
     ]
 
 

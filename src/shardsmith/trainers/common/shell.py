@@ -33,7 +33,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from shardsmith.config.secrets import MARK, as_word, secret_variables
+from shardsmith.config.secrets import MARK, as_word, redact, secret_variables
 from shardsmith.errors import InputError
 from shardsmith.trainers.common import shell_builtins as builtins
 from shardsmith.trainers.common.launch_line import environment_inside, inner_shell
@@ -150,7 +150,10 @@ class _Shell(Flow):
         }
 
     def _warn(self, sentence: str) -> None:
-        self.script.warnings.append(f"{self.state.origin}, {self._place}: {sentence}")
+        """Note a warning about the line that is being read. It may quote expanded words, so secrets are taken out."""
+        values = {name: variable.value for name, variable in self.state.variables.items()}
+        secrets = secret_variables({name: value for name, value in values.items() if isinstance(value, str)})
+        self.script.warnings.append(f"{self.state.origin}, {self._place}: {redact(sentence, secrets)}")
 
     # Output, pipelines and lists
 
