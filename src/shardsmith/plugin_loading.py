@@ -7,7 +7,7 @@ import sys
 import traceback
 from collections.abc import Collection, Mapping, Sequence
 from contextvars import ContextVar
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
@@ -25,8 +25,7 @@ def load_plugins(entries: Sequence[str], expected: Mapping[str, str] | None = No
     """
     specs = [_find(entry) for entry in entries]
     digests = {spec.name: _digest(spec) for spec in specs}
-    if len(digests) < len(specs):
-        raise InputError("Two of run.plugins have the same name. Rename one of the files.")
+    _check_names_differ(specs)
     for spec in specs:
         if expected and digests[spec.name] != expected.get(spec.name):
             raise InputError(
@@ -45,6 +44,23 @@ def load_plugins(entries: Sequence[str], expected: Mapping[str, str] | None = No
     return digests
 
 
+def _check_names_differ(specs: list[ModuleSpec]) -> None:
+    """Refuse two files that Python would import under one name, since only the first of them would run."""
+    by_name: dict[str, Path] = {}
+    for spec in specs:
+        folder = Path(spec.origin or "").parents[_package_depth(spec)]
+        for file in _source_files(spec):
+            other = by_name.setdefault(str(file.relative_to(folder)), file)
+            if other != file:
+                raise InputError(f"run.plugins need both {other} and {file}, which have the same name. Rename one.")
+
+
+def _package_depth(spec: ModuleSpec) -> int:
+    """Count the folders of packages that a module's file lies in."""
+    is_package = bool(spec.submodule_search_locations)
+    return spec.name.count(".") + (1 if is_package else 0)
+
+
 def running_digest() -> str:
     """Return the digest of the plug-in that is being imported."""
     return _running_digest.get()
@@ -61,19 +77,30 @@ def _find(entry: str) -> ModuleSpec:
     if is_file:
         spec = importlib.util.spec_from_file_location(path.stem, path) if path.is_file() else None
     else:
-        try:
-            spec = importlib.util.find_spec(entry)
-        except (ImportError, ValueError):
-            spec = None
+        spec = _find_module(entry)
     if spec is None or not (spec.origin or "").endswith(".py"):
         raise InputError(f"run.plugins has {entry!r}, which is no Python file or module (looked from {Path.cwd()}).")
     return spec
 
 
+def _find_module(name: str) -> ModuleSpec | None:
+    """Find a module without running its packages, as `importlib.util.find_spec` would for a dotted name."""
+    package_name, _, _ = name.rpartition(".")
+    try:
+        if not package_name:
+            return importlib.util.find_spec(name)
+        package = _find_module(package_name)
+        if package is None or not package.submodule_search_locations:
+            return None
+        return PathFinder.find_spec(name, list(package.submodule_search_locations))
+    except (ImportError, ValueError, KeyError):
+        return None
+
+
 def _source_files(spec: ModuleSpec) -> list[Path]:
     """List a plug-in's own files: all of its package, or else itself and what it imports from its folder."""
     origin = Path(spec.origin or "")
-    package_depth = spec.name.count(".") + bool(spec.submodule_search_locations)
+    package_depth = _package_depth(spec)
     if package_depth:
         return sorted(origin.parents[package_depth - 1].rglob("*.py"))
     files = [origin]
@@ -115,17 +142,26 @@ def _forget_imports_of(specs: list[ModuleSpec]) -> None:
             del sys.modules[name]
 
 
-def _run(spec: ModuleSpec) -> None:
-    """Run a plug-in from its source. Python's cached bytecode may be that of an edit within the same second."""
-    origin = spec.origin or ""
-    module = importlib.util.module_from_spec(spec)
+def _run_file(spec: ModuleSpec) -> None:
+    """Run a file from its source. Python's cached bytecode may be that of an edit within the same second."""
     earlier = sys.modules.get(spec.name)
     if earlier and not getattr(earlier, "__is_plugin__", False):
-        raise InputError(f"The plug-in {origin} has the name of another Python module. Rename it.")
+        raise InputError("It has the name of another Python module. Rename it.")
+    module = importlib.util.module_from_spec(spec)
     module.__dict__["__is_plugin__"] = True
     sys.modules[spec.name] = module
+    origin = spec.origin or ""
+    exec(compile(Path(origin).read_bytes(), origin, "exec"), module.__dict__)
+
+
+def _run(spec: ModuleSpec) -> None:
+    """Run a plug-in, and turn its failure into a message."""
+    origin = spec.origin
     try:
-        exec(compile(Path(origin).read_bytes(), origin, "exec"), module.__dict__)
+        if _package_depth(spec):  # its package comes first
+            importlib.import_module(spec.name)
+        else:
+            _run_file(spec)
     except InputError as error:
         raise InputError(f"The plug-in {origin} cannot be used. {error}") from None
     except Exception as error:

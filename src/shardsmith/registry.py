@@ -53,7 +53,7 @@ def begin_loading() -> None:
 class PluginSettings(BaseModel):
     """The base of a plug-in's own settings. Its fields are typed keys of the config, and unknown keys are refused."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, ser_json_inf_nan="strings")  # or infinity would become null
 
 
 class PartKind(NamedTuple):

@@ -111,17 +111,27 @@ def test_a_package_is_digested_whole_and_run_again_when_edited(corpus, tmp_path,
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     (package := tmp_path / "our_lab").mkdir()
-    (package / "__init__.py").write_text("from our_lab import parts\n")
+    (package / "__init__.py").write_text("from our_lab.parts import Decay\n")
     shutil.copy(EXAMPLE / "my_parts.py", package / "parts.py")
 
     def load():
-        return config_to_run(small_config(corpus, "run", *WITH_DECAY, "run.plugins=our_lab"))
+        return config_to_run(small_config(corpus, "run", *WITH_DECAY, "run.plugins=our_lab.parts"))
 
     first = load()
     (package / "parts.py").write_text((package / "parts.py").read_text().replace("= 32.0", "= 8.0"))
     second = load()
     assert first.run.plugin_digests != second.run.plugin_digests
     assert second.model.parts == {"decay": {"longest_memory": 8}}
+
+
+def test_two_plugins_cannot_each_have_a_helper_of_one_name(corpus, tmp_path):
+    for name in ("a", "b"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / f"part_{name}.py").write_text("import utils\n")
+        (tmp_path / name / "utils.py").write_text(f"NAME = {name!r}\n")
+    plugins = {"run": {"plugins": [str(tmp_path / "a/part_a.py"), str(tmp_path / "b/part_b.py")]}}
+    with pytest.raises(InputError, match=r"a/utils\.py and .*b/utils\.py, which have the same name"):
+        config_to_run(small_config(corpus, tmp_path, plugins))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 
 from shardsmith.checkpoint import catalog
 from shardsmith.checkpoint.regions import RegionLoadPlanner
-from shardsmith.errors import in_one_line
+from shardsmith.errors import InputError, in_one_line
 from shardsmith.parallel.shards import NamedView
 
 # All that the metadata of a checkpoint of fp32 tensors refers to.
@@ -105,6 +105,8 @@ class Checkpoint:
         """
         planner = RegionLoadPlanner([view.region for view in views])
         metadata = self._reader.read_metadata()
+        if self.manifest["identity"]["recipe"].get("run.plugin_digests"):
+            self._check_shapes(views, metadata)
         faults = []
         planner.set_up_planner({view.region.name: view.tensor for view in views}, metadata)
         self._reader.set_up_storage_reader(metadata, is_coordinator=False)
@@ -115,3 +117,18 @@ class Checkpoint:
         except Exception as error:  # a bad file can raise anything
             faults.append(in_one_line(error))
         _raise_if(self._folder, _gathered(faults))
+
+    def _check_shapes(self, views: list[NamedView], metadata: Metadata) -> None:
+        """Refuse tensors that a plug-in now builds in another way, which no comparison of settings would show."""
+        misfits = []
+        for region in (view.region for view in views):
+            stored = metadata.state_dict_metadata.get(region.name)
+            if not isinstance(stored, TensorStorageMetadata):
+                misfits.append(f"it lacks {region.name}, which a plug-in now has.")
+            elif stored.size != region.shape:
+                misfits.append(
+                    f"{region.name} has the shape {tuple(stored.size)} in it, and now has {region.shape}. If that is a "
+                    "buffer that follows the sequence's length, register it with persistent=False."
+                )
+        if misfits := _gathered(misfits):
+            raise InputError(f"{self._folder} does not fit this model: {misfits[0]}")

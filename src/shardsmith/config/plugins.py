@@ -1,5 +1,6 @@
 """Runs a config's plug-ins, and checks the names and the settings that depend on them."""
 
+import json
 from collections.abc import Iterator, Mapping
 from types import UnionType
 from typing import Any
@@ -127,7 +128,7 @@ def _with_plugin_settings(config: SomeConfig) -> SomeConfig:
 def _checked(config: AnyConfig, key: str, settings: type[PluginSettings], given: Mapping[str, Any]) -> dict[str, Any]:
     """Validate a plug-in's settings, and return them as plain values with every default."""
     try:
-        return settings.model_validate(given).model_dump(mode="json")
+        return json.loads(settings.model_validate(given).model_dump_json())
     except ValidationError as failure:
         error = failure.errors()[0]
     name = ".".join(map(str, error["loc"]))

@@ -76,15 +76,15 @@ class Blueprint:
             lines = "".join(traceback.format_list(frames))
             raise self.refusal(f"failed {activity}:\n{lines}{type(error).__name__}: {error}") from None
 
-    def build(self, device: str) -> nn.Module:
+    def build(self, device: str, seed: int = 0) -> nn.Module:
+        """Build it with seeded generators, so that whatever its constructor draws is the same on every rank."""
         arguments = [self.sizes] if self.settings is None else [self.sizes, self.settings]
-        with self.explaining_failure(f"as it was built on the {device} device"), torch.device(device):
+        with self.explaining_failure(f"as it was built on the {device} device"), torch.device(device), _seeded(seed):
             return self.module_class(*arguments)
 
     def initial_tensors(self, seed: int) -> dict[str, Tensor]:
-        """Build it on the CPU with seeded generators, and return its parameters and buffers."""
-        with _seeded(seed):
-            module = self.build("cpu")
+        """Build it on the CPU, and return its parameters and buffers."""
+        module = self.build("cpu", seed)
         return {name: tensor.detach() for name, tensor in _named_tensors(module)}
 
     @cached_property
@@ -166,15 +166,17 @@ class Blueprint:
         """Build a module that has no tensors of its own, and asks `lookup` whenever it reads one."""
         module = self.build("meta")
         names = {tensor: name for name, tensor in _named_tensors(module)}  # a tied tensor has its first name
-        for submodule in module.modules():
+        for submodule in module.modules():  # which meets a module before its children have lost their tensors
             own_tensors = _named_tensors(submodule, recurse=False, remove_duplicate=False)
             tensor_names = {attribute: names[tensor] for attribute, tensor in own_tensors}
+            parameter_names = {path: names[tensor] for path, tensor in submodule.named_parameters()}
+            if not tensor_names and not parameter_names:
+                continue
             for attribute in tensor_names:
                 delattr(submodule, attribute)
-            if tensor_names:
-                vars(submodule).update(_tensor_names=tensor_names, _look_up_tensor=lookup)
-                own_class: type = type(submodule)
-                submodule.__class__ = _looking_up(own_class, tuple(tensor_names))
+            vars(submodule).update(_tensor_names=tensor_names, _parameter_names=parameter_names, _look_up_tensor=lookup)
+            own_class: type = type(submodule)
+            submodule.__class__ = _looking_up(own_class, tuple(tensor_names))
         return module
 
     def _check_all_is_registered(self, module: nn.Module) -> None:
@@ -216,7 +218,12 @@ def _looking_up(module_class: type, attributes: tuple[str, ...]) -> type[nn.Modu
     def looked_up(attribute: str) -> property:
         return property(lambda self: self._look_up_tensor(self._tensor_names[attribute]))
 
-    return type(module_class.__name__, (module_class,), {attribute: looked_up(attribute) for attribute in attributes})
+    def parameters(self: Any, recurse: bool = True) -> Iterator[Tensor]:
+        names = self._parameter_names.items()
+        return iter([self._look_up_tensor(name) for path, name in names if recurse or "." not in path])
+
+    members: dict[str, Any] = {attribute: looked_up(attribute) for attribute in attributes}
+    return type(module_class.__name__, (module_class,), members | {"parameters": parameters})
 
 
 @contextmanager

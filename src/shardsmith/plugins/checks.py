@@ -1,35 +1,50 @@
 """Tries a plug-in's module on a few tokens before it trains, since each of these faults would train without a word."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from shardsmith.errors import InputError
 from shardsmith.plugins.blueprint import Blueprint, call_module
 
-_SEQ_LEN = 64  # at most. A module that works in chunks is told this length as it is built
+_SHORT_SEQ_LEN = 64
 _WEIGHT_NOISE = 0.02  # so that an output layer that starts at zero hides nothing
-# Outputs that should be equal may differ by rounding: by this share of their norm in fp32, and in 16 bits.
-_FP32_TOLERANCE = 1e-3
+# Outputs that should be equal may differ by rounding, by these shares of their norm. In fp32 a sum of slices gets more
+# room, since an accelerator's convolutions may multiply in TF32.
+_FP32_TOLERANCE = 1e-4
+_FP32_SUM_TOLERANCE = 5e-3
 _16_BIT_TOLERANCE = 0.05
 
 
 def check_module(blueprint: Blueprint, num_parts: int, device: torch.device, dtype: torch.dtype) -> None:
     """Raise an `InputError` if a layout, a resume or recomputation would change what the module computes."""
-    short_sizes = blueprint.sizes._replace(seq_len=min(blueprint.sizes.seq_len, _SEQ_LEN))
-    short = replace(blueprint, sizes=short_sizes)
-    with short.explaining_failure(f"on two sequences of {short_sizes.seq_len} tokens in {dtype}"):
-        trial = _Trial(short, device, dtype)
+    trial = _most_telling_trial(blueprint, device, dtype)
+    with blueprint.explaining_failure("as it was tried before the first step"):
         trial.check_it_has_no_hidden_state()
         trial.check_every_parameter_learns()
         trial.check_what_tokens_see()
     if num_parts > 1:
-        with short.explaining_failure(f"with one of {num_parts} slices of the tensors that it splits"):
+        with blueprint.explaining_failure(f"with one of {num_parts} slices of the tensors that it splits"):
             trial.check_splits(num_parts)
 
 
+def _most_telling_trial(blueprint: Blueprint, device: torch.device, dtype: torch.dtype) -> "_Trial":
+    """Prefer short sequences, which are quick, and fp32, whose rounding hides no leak.
+
+    A module that works in long chunks needs the run's own length, and some kernels need its 16 bits.
+    """
+    short_sizes = blueprint.sizes._replace(seq_len=min(blueprint.sizes.seq_len, _SHORT_SEQ_LEN))
+    short = replace(blueprint, sizes=short_sizes)
+    for candidate, candidate_dtype in ((short, torch.float32), (short, dtype), (blueprint, torch.float32)):
+        with suppress(InputError):  # if the module is at fault, the last try says so
+            return _Trial(candidate, device, candidate_dtype)
+    return _Trial(blueprint, device, dtype)
+
+
 class _Trial:
-    """A module with tensors of its own, and two random sequences."""
+    """A module with tensors of its own, and two random sequences on which it has run once."""
 
     def __init__(self, blueprint: Blueprint, device: torch.device, dtype: torch.dtype) -> None:
         self._blueprint = blueprint
@@ -53,6 +68,8 @@ class _Trial:
         self._slice = (0, 1)  # which one the module sees, of how many
         self._module = blueprint.bound_to(lambda name: blueprint.slice_of(name, self._tensors[name], *self._slice))
         self._x = self._random_input()
+        with blueprint.explaining_failure(f"on two sequences of {blueprint.sizes.seq_len} tokens in {dtype}"):
+            self._output(self._x.clone())
 
     def _random_input(self) -> Tensor:
         sizes = self._blueprint.sizes
@@ -63,8 +80,8 @@ class _Trial:
             return call_module(self._blueprint, self._module, x, document_starts).float()
         return call_module(self._blueprint, self._module, x.flatten(0, 1)).reshape(x.shape).float()
 
-    def _differ(self, first: Tensor, second: Tensor) -> bool:
-        tolerance = _FP32_TOLERANCE if self._dtype == torch.float32 else _16_BIT_TOLERANCE
+    def _differ(self, first: Tensor, second: Tensor, fp32_tolerance: float = _FP32_TOLERANCE) -> bool:
+        tolerance = fp32_tolerance if self._dtype == torch.float32 else _16_BIT_TOLERANCE
         return bool((first - second).norm() > tolerance * first.norm())
 
     def _generator_states(self) -> list[Tensor]:
@@ -135,7 +152,7 @@ class _Trial:
         for index in range(num_parts):
             self._slice = (index, num_parts)
             total += self._output(self._x)
-        if self._differ(whole, total):
+        if self._differ(whole, total, _FP32_SUM_TOLERANCE):
             raise self._blueprint.refusal(
                 f"declares splits whose {num_parts} outputs do not add up to its whole output. Between its first split "
                 "tensor and its last, each slice of channels must need no other. Take a fused projection apart."

@@ -50,7 +50,10 @@ class _Stepper:
         self._arguments = arguments
 
     def build(self, weights: list[Tensor]) -> torch.optim.Optimizer:
-        return self._optimizer_class(weights, **self._arguments)
+        optimizer = self._optimizer_class(weights, **self._arguments)
+        if optimizer.param_groups[0].get("weight_decay"):  # which its constructor may have set without an argument
+            optimizer.param_groups[0]["weight_decay"] = 0.0
+        return optimizer
 
     def step(
         self,
@@ -134,7 +137,7 @@ class ElementwiseOptimizer(Optimizer):
 
     @classmethod
     def _arguments(cls, settings: OptimizerSettings) -> dict[str, Any]:
-        accepted = inspect.signature(cls.torch_class).parameters
+        accepted = _constructor_arguments(cls.torch_class)
         ours = _FIXED | {"lr": settings.lr} | {key: getattr(settings, key) for key in cls.own_keys}
         options = cls.Options.model_validate(settings.options)
         return {key: value for key, value in ours.items() if key in accepted} | dict(options)
@@ -190,6 +193,28 @@ class ElementwiseOptimizer(Optimizer):
         self._scalars = scalars.get("scalars")
 
 
+def _constructor_arguments(torch_class: Any) -> dict[str, inspect.Parameter]:
+    """List an optimizer's arguments after its parameters. Those of its base count too, if it passes `**options` on."""
+    arguments: dict[str, inspect.Parameter] = {}
+    for owner in torch_class.__mro__:
+        if owner in (torch.optim.Optimizer, object):
+            break
+        if "__init__" not in vars(owner):
+            continue
+        declared = list(inspect.signature(owner.__init__).parameters.values())[1:]
+        for position, argument in enumerate(declared):
+            if position > 0 and argument.kind in (argument.POSITIONAL_OR_KEYWORD, argument.KEYWORD_ONLY):
+                arguments.setdefault(argument.name, argument)
+        if all(argument.kind != argument.VAR_KEYWORD for argument in declared):
+            break
+    return arguments
+
+
+def _can_be_an_option(argument: inspect.Parameter) -> bool:
+    """Say whether a config could hold its default. Any other argument, such as a dtype, keeps its default."""
+    return argument.default is argument.empty or isinstance(argument.default, int | float | str | tuple | list | None)
+
+
 def _option_field(argument: inspect.Parameter) -> tuple[Any, Any]:
     """Return the type and the default of the option for one of a constructor's arguments."""
     default = argument.default
@@ -217,12 +242,12 @@ def _shared_defaults(arguments: dict[str, inspect.Parameter]) -> dict[str, Any]:
 
 def adapt_optimizer(name: str, torch_class: type[torch.optim.Optimizer]) -> type[Optimizer]:
     """Make one of our optimizers from one of PyTorch's. Its constructor's further arguments become its options."""
-    _, *after_parameters = inspect.signature(torch_class).parameters.values()
-    by_keyword = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
-    arguments = {argument.name: argument for argument in after_parameters if argument.kind in by_keyword}
+    arguments = _constructor_arguments(torch_class)
     shared = _shared_defaults(arguments)
     fields: dict[str, Any] = {
-        key: _option_field(argument) for key, argument in arguments.items() if key not in (*_FIXED, *shared, "lr")
+        key: _option_field(argument)
+        for key, argument in arguments.items()
+        if key not in (*_FIXED, *shared, "lr") and _can_be_an_option(argument)
     }
     attributes = {
         "name": name,

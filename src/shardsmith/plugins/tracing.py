@@ -104,7 +104,10 @@ def _trace_batch(blueprint: Blueprint, num_parts: int, element_bytes: int, batch
     sizes = blueprint.sizes
     shape = (batch, sizes.seq_len, sizes.hidden) if blueprint.is_mixer else (batch * sizes.seq_len, sizes.hidden)
 
-    activity = f"in a pass on fake tensors of {dtype}, from which it is planned. Those have shapes, and no values"
+    activity = (
+        f"in a pass on fake tensors of {dtype}, from which it is planned. "
+        "Those have shapes and no values, and must not be cached between calls"
+    )
     with blueprint.explaining_failure(activity), FakeTensorMode(), torch.enable_grad():
         for name, parameter in template.named_parameters():
             tensors[name] = torch.empty(parameter.shape, dtype=dtype, requires_grad=True)

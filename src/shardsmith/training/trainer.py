@@ -66,7 +66,7 @@ class RankTrainer:
         routed_layers = len(self.model.shape.all_specs) if config.model.experts else 0
         self._routing_totals = torch.zeros(routed_layers, config.model.experts + 1, device=device)  # see `Routing`
         self._mtp_loss = torch.zeros((), device=device)
-        self._loss_terms = LossTerms(train.loss_terms, self.model.mesh, device)
+        self._loss_terms = LossTerms(config, self.model.mesh, device)
 
     def compute_gradients(self, batch: Batch, adds_other_losses: bool = True) -> Tensor:
         """Compute the gradients of the global batch's mean loss, times the loss scale. Return this rank's term of that.
