@@ -180,6 +180,7 @@ class Cpu(Accelerator):
         return nullcontext()
 
     def limit_memory(self, limit_bytes: int) -> None:
+        """Cap the tensors that the meter counts, and have the system enforce a looser cap while it does not count."""
         self._meter.limit_bytes = limit_bytes
         cpu.limit_growth(limit_bytes)
 
@@ -197,6 +198,8 @@ def find_devices(wanted: str) -> tuple[str, int]:
     """Return the kind of device that `wanted` stands for here, and how many there are (cores, for the CPU).
 
     This may touch a device, after which the process cannot fork.
+
+    `wanted` is "auto", "cpu", or a kind of accelerator such as "cuda". A kind that this host lacks has a count of 0.
     """
     if wanted == "cpu":
         return "cpu", cpu.num_cores()

@@ -20,7 +20,7 @@ class Kernels(NamedTuple):
     matmul_into_fp32: bool = False  # a 16-bit matmul can add its result to an fp32 sum
     grouped_matmul: torch.dtype | None = None  # the type for which a grouped matmul reads the groups' sizes itself
     zeroes_empty_groups: bool = False  # that kernel gives zeros for a sum over no rows; Blackwell's gives garbage
-    fp8_recipes: tuple[str, ...] = ()
+    fp8_recipes: tuple[str, ...] = ()  # the values of `train.fp8` that it has a matmul for, such as "rowwise"
     grouped_fp8_recipes: tuple[str, ...] = ()  # the recipes that have a grouped matmul too
     # The more precise type, and the one with the wider range.
     fp8_types: tuple[torch.dtype, torch.dtype] = (torch.float8_e4m3fn, torch.float8_e5m2)

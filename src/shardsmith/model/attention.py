@@ -18,7 +18,10 @@ from shardsmith.model.weights import Regions
 
 
 class AttentionCore(PartModule):
-    """What lies between attention's projections. Its heads are those of this rank."""
+    """What lies between attention's projections. Its heads are those of this rank.
+
+    A sink is a learned score, one for each head, that takes a share of the softmax and contributes no value.
+    """
 
     sinks: nn.Parameter | None
 
@@ -51,7 +54,8 @@ class AttentionCore(PartModule):
         self.kernel = ranks.attention
 
     def save_results(self, splits_context: bool) -> nn.Module:
-        if not splits_context:  # whose kernels mark their own calls
+        # Under context parallelism, the kernels of `parallel/context.py` mark their own calls.
+        if not splits_context:
             self.kernel = partial(saving_result, SAVE_ALWAYS, self.kernel)
         return self
 
@@ -66,8 +70,11 @@ class PlainCore(AttentionCore):
         self.norms_all_heads = spec.qk_norm and spec.qk_norm_over == "width"
 
     def forward(self, qkv: Tensor, context: Context) -> Tensor:
+        """Turn (tokens, (heads + 2 x kv_heads) x head_dim) into (tokens, heads x head_dim)."""
         heads = qkv.view(context.batch, -1, self.heads + 2 * self.kv_heads, self.head_dim)
-        # The compiler does not see that the values, as a view, keep all of `qkv`, unless the kernel sends them away.
+        # The values are a view of `qkv`, so saving them keeps all of it alive, which the compiler does not see. It is
+        # therefore told to derive all three from `qkv` again. That is not needed where the kernel has been replaced, as
+        # by one that sends the values to other ranks.
         split = partial(recomputed_in_backward, self._split) if self.kernel is attention else self._split
         query, key, value = split(heads, context.rotation)
         return self.attend(query, key, value, context).reshape(len(qkv), -1)
@@ -95,6 +102,11 @@ class LatentCore(AttentionCore):
         self.is_interleaved = spec.rotary_interleaved
 
     def forward(self, query: Tensor, key_value: Tensor, shared_key: Tensor, context: Context) -> Tensor:
+        """Put each head's query and key together, attend, and return (tokens, heads x value_dim).
+
+        query: (tokens, heads x head_dim); key_value: (tokens, heads x (unrotated channels + value_dim)); shared_key:
+        (tokens, rotary_dim).
+        """
         rows = len(query)
         unrotated_dim = self.head_dim - self.rotary_dim
         query = query.view(context.batch, rows // context.batch, self.heads, -1)
@@ -157,7 +169,9 @@ class LatentAttention(_ProjectedAttention):
         self.key_value = Linear(regions, "key_value_up")
         self.core = LatentCore(spec, regions)
         self.out = Linear(regions, "out")
-        self.to_all_heads: Callable[[Tensor], Tensor] = lambda key: key  # where other ranks have some of them
+        # All heads use the shared key. Under tensor parallelism other ranks have some of the heads, so `split_tensors`
+        # replaces this with a function that gives it all tokens, and sums its gradient over ranks.
+        self.to_all_heads: Callable[[Tensor], Tensor] = lambda key: key
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         latent_query, latent_key_value, shared_key = self.down(x).split(self.latent_widths, -1)

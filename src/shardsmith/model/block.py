@@ -58,9 +58,12 @@ class Block(nn.Module):
             self.register_module(branch.name, module)
         for name in self._branch_names:
             add_norm(f"{name}_out_norm")
+        # `module` is the last branch's. With no norm or dropout after it, its output is only added to the stream, so
+        # recomputation need not produce it again.
         if spec.norm_placement == "before" and not spec.dropout and not spec.is_mtp:
             module.end_layer()
 
+        # A layer of multi-token prediction (MTP) first merges a later token's embedding with the hidden state.
         self.merge = Linear(regions, "merge") if spec.is_mtp else None
         if spec.is_mtp:
             for name in MTP_NORMS:

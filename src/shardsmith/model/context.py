@@ -35,8 +35,8 @@ class Context:
         self.document_starts = document_starts  # as in `MicroBatch`
         self.rotation = rotation  # this and the mask are for softmax attention
         self.mask = mask
-        self.dropout_keys = dropout_keys
-        self.routing = routing
+        self.dropout_keys = dropout_keys  # (tokens,) int32: a seed for each token. None turns dropout off
+        self.routing = routing  # None turns the balancing loss off, as in validation
 
 
 @dataclass(frozen=True)

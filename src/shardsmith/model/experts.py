@@ -18,6 +18,8 @@ from shardsmith.model.kernels.selective_checkpoint import SAVE_ALWAYS, SAVE_MATM
 from shardsmith.model.layers import Linear, Mlp, activate
 from shardsmith.model.weights import Region, Regions
 
+# Where every new shape of a matmul builds a kernel (`compiles_each_shape`), each expert's rows are padded to a multiple
+# of this, so that few shapes occur.
 _ROW_MULTIPLE = 32
 _TINY = 1e-20  # all of a token's sigmoids may underflow
 
@@ -76,6 +78,7 @@ class Experts(PartModule):
         return mixed
 
     def _runs(self, x: Tensor, counts: Tensor) -> Runs:
+        """Describe each expert's run of rows. The host waits for the counts only if it must loop over the experts."""
         widths = self.down.unflatten(0, (len(counts), -1)).shape[1:]
         is_one_launch = has_grouped_kernel(x, widths, self.fp8)
         return Runs.of(counts, on_host=None if is_one_launch else read_counts(counts))
@@ -84,6 +87,8 @@ class Experts(PartModule):
         """Pass rows of (rows, hidden), in the order of their experts, through those experts.
 
         With `send`, the result is that function's, and recomputation does not keep the rows that it was given.
+
+        Expert parallelism passes `send`, which starts the results on their way back to their tokens' ranks.
         """
         up = self.up.unflatten(0, (len(runs.counts), -1))  # (experts, out, in)
         down = self.down.unflatten(0, (len(runs.counts), -1))
@@ -159,6 +164,12 @@ class Moe(PartModule):
         self._over_context_ranks: Callable[[Tensor], Tensor] = lambda counts: counts
 
     def forward(self, x: Tensor, context: Context, meanwhile: Meanwhile = ()) -> Tensor:
+        """Route (tokens, hidden) to the experts, and return the weighted sum of their outputs, in the same shape.
+
+        The router counts choices by run: one of the equal stretches of this rank's tokens that each lie inside one
+        sequence. A run is a whole sequence unless other ranks route a part of it. These are not the `Runs` of the
+        grouped matmuls, which are the rows of one expert.
+        """
         spec = self.spec
         runs = context.batch // math.gcd(context.batch, self._token_parts)  # of tokens, each inside one sequence
         logits = saving_result(SAVE_ALWAYS, torch.matmul, x.float(), self.router.float().T).view(runs, -1, spec.experts)
@@ -200,9 +211,15 @@ class Moe(PartModule):
         return self._over_context_ranks(self._over_tensor_ranks(counts, batch))
 
     def _with_balancing_loss(self, scores: Tensor, counts: Tensor, sequence_counts: Tensor, routing: Routing) -> Tensor:
-        """Return the scores, with the balancing loss attached to their gradient."""
+        """Return the scores, with the balancing loss attached to their gradient.
+
+        scores: (runs, tokens of a run, experts). `counts` has the choices of each run and `sequence_counts` those of
+        its whole sequence, both as (runs, experts).
+        """
         spec = self.spec
         probabilities = scores.detach()
+        # This is the formula in the class's docstring. A share of the choices is a count over top_k x seq_len, and a
+        # mean probability is a sum over seq_len.
         factor = self._loss_share * spec.experts / (spec.layers * spec.top_k * spec.seq_len**2)
         slope = sequence_counts[:, None] * factor  # the loss is linear in the probabilities
         slope_of_scores = slope
@@ -210,6 +227,7 @@ class Moe(PartModule):
             total = probabilities.sum(-1, keepdim=True) + _TINY
             probabilities = probabilities / total
             slope_of_scores = (slope - (slope * probabilities).sum(-1, keepdim=True)) / total
+        # (experts + 1,): this layer's row of `Routing.totals`.
         record = torch.cat([counts.sum(0) * self._loss_share, (slope * probabilities).sum()[None]])
         return _Balance.apply(scores, slope_of_scores * routing.loss_weight, record, routing.totals)
 
@@ -242,6 +260,7 @@ class MoeWithShared(PartModule):
         self.gate = Linear(regions, "shared_gate") if spec.shared_gate else None
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
+        # The routed experts call the two functions below, in order, while their rows travel out and back.
         mlp = self.shared
         latest = [x]  # the shared MLP's activation so far
 

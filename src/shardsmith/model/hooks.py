@@ -38,7 +38,11 @@ class TensorRanks(Protocol):
         """Wrap a module that must see all rows, and of whose output each rank computes one term."""
 
     def counts_of_sequences(self, counts: Tensor, batch: int) -> Tensor:
-        """Turn counts of (runs of tokens, experts) into those of the sequences that the runs lie in."""
+        """Turn how often each run of tokens chose each expert into how often the run's whole sequence did.
+
+        A run is a stretch of this rank's tokens that lies inside one of the micro batch's `batch` sequences. `counts`
+        and the result are both (runs, experts).
+        """
 
 
 class ContextRanks(Protocol):
@@ -84,6 +88,10 @@ class PartModule(RegionModule):
     """A part of a layer, or a piece of one. A hook that returns a module returns the one that takes its place.
 
     The defaults suit a module that treats each token alone, and whose split matmuls are `Linear`s.
+
+    The hooks are called in this order, each only if it applies: `end_layer` while the block is built, `split_tensors`,
+    `split_context`, one of `recompute_core` and `save_results`, and `after_allocation`. `update_state` is called after
+    every step.
     """
 
     can_round_to_fp8: ClassVar[bool] = False  # it multiplies by its own matrices, in the recipe that `fp8` names
@@ -101,11 +109,18 @@ class PartModule(RegionModule):
         return self
 
     def save_results(self, splits_context: bool) -> nn.Module:
-        """Adapt to recomputation by operator, by marking the calls whose results are worth keeping."""
+        """Adapt to recomputation by operator, by marking the calls whose results are worth keeping.
+
+        Calls are marked with `saving_result` (`model/kernels/selective_checkpoint.py`). `splits_context` says whether
+        context parallelism is on.
+        """
         return self
 
     def end_layer(self) -> None:
-        """Hear that nothing in its layer's backward pass needs its output, which is only added to the stream."""
+        """Adapt to being the last branch of a layer, whose output is only added to the residual stream.
+
+        Nothing in the layer's backward pass needs that output, so recomputation need not produce it again.
+        """
 
     def after_allocation(self, device: torch.device) -> None:
         """Make the constant tensors that it needs on the device."""

@@ -31,7 +31,11 @@ class SavedResult(nn.Module):
 
 
 class Affine(PartModule):
-    """A weight and a bias. Each stacks the tensors of those of `names` that the part has, in the order given."""
+    """A weight and a bias. Each stacks the tensors of those of `names` that the part has, in the order given.
+
+    For example, the names "query", "key" and "value" make one fused weight. A name that `regions` lacks is left out, so
+    an MLP with no gate can still ask for "gate" and "up". With no bias among them, `bias` is None.
+    """
 
     weight: nn.Parameter
     bias: nn.Parameter | None
@@ -73,6 +77,7 @@ class Norm(Affine):
 
     @property
     def gain(self) -> Tensor:
+        """The factor on each channel. With an `offset` of 1, the stored weight is that factor less 1."""
         return self.weight + self.offset if self.offset else self.weight
 
     def forward(self, x: Tensor) -> Tensor:

@@ -33,7 +33,9 @@ class MicroBatch:
     document_starts: Tensor | None = None  # (batch, whole seq): a token sees nothing before this position
     labels: Tensor | None = None  # (batch, seq); without them the model returns logits
     loss_weights: Tensor | None = None  # (batch, seq): the loss is the weighted sum over tokens
-    label_keys: Tensor | None = None  # (batch, seq) int32: seeds for drawing the labels from the model's own softmax
+    # (batch, seq) int32: seeds for drawing the labels from the model's own softmax, in place of `labels`. Only Sophia's
+    # estimate of the Hessian sets them.
+    label_keys: Tensor | None = None
     dropout_keys: Tensor | None = None  # (tokens,) int32; None turns hidden dropout off
     routing: Routing | None = None  # None turns the balancing loss off
 
@@ -47,7 +49,10 @@ class MicroBatch:
 
 
 def _gradient_of(loss: Tensor) -> Tensor:
-    """Return a zero that has the gradient of `loss`."""
+    """Return a zero that has the gradient of `loss`.
+
+    Added to the model's result, it makes training minimise `loss` too, and leaves the reported loss as it is.
+    """
     return loss - loss.detach()
 
 
@@ -111,16 +116,19 @@ class EmbeddingTable(PartModule):
 
 
 class Transformer(nn.Module):
-    """A range of the model's layers, on the meta device.
+    """A range of the model's layers, on the meta device: one stage of a pipeline, or by default the whole model.
 
-    The first has the embeddings, and the last the output layer.
+    The `first` range has the embeddings. The `last` has the final norm, the output layer, and the layers of multi-token
+    prediction (MTP). With tied embeddings in a range that has the embedding, `output` is None, and the embedding serves
+    as the output layer too.
     """
 
     def __init__(self, shape: Shape, layers: range | None = None, first: bool = True, last: bool = True) -> None:
         super().__init__()
         self.shape = shape
         self.is_first = first
-        self.query_chunks: list[range] | None = None  # where attention's queries are not the whole sequence
+        # The positions of this rank's queries, if context parallelism gathers keys. None means all positions.
+        self.query_chunks: list[range] | None = None
         if layers is None:
             layers = range(shape.layers)
         mtp_layers = range(shape.layers, len(shape.all_specs)) if last else range(0)
@@ -208,6 +216,7 @@ class Transformer(nn.Module):
         if first_keys is None:
             first_keys = x.new_zeros(len(batch.tokens), shape.seq_len, dtype=torch.int32)
         if window is not None:
+            # The query at position p sees `window` keys, its own included, so none before p + 1 - window.
             first_keys = first_keys.maximum(torch.arange(1 - window, 1 - window + shape.seq_len, device=x.device))
         kernels = kernels_for(x)
         attention_dropout = shape.attention_dropout if self.training else 0.0

@@ -24,7 +24,10 @@ _HASHED_AT_ONCE = 2**22  # enough to fill an accelerator, and too few to raise a
 
 
 class Region(NamedTuple):
-    """A box within one of the model's named tensors."""
+    """A box within one of the model's named tensors.
+
+    For example, rows 256 to 511 of a (1024, 512) matrix have the offset (256, 0) and the size (256, 512).
+    """
 
     name: str
     spec: TensorSpec  # of the whole named tensor
@@ -60,6 +63,7 @@ class Region(NamedTuple):
         if dim is None:
             return whole
         num_parts = self.spec.num_parts(tp)
+        # With fewer parts than ranks, neighbouring ranks get the same part.
         index = rank * num_parts // tp
         start = self.shape[dim] * index // num_parts
         end = self.shape[dim] * (index + 1) // num_parts
@@ -160,6 +164,7 @@ def _draw_tiles(tensor: Tensor, region: Region, seed: int) -> None:
         tile_shape = (min(_TILE, region.shape[0] - y), min(_TILE, region.shape[1] - x))
         generator = np.random.default_rng(derive_key(seed, region.name, y, x))
         tile = generator.standard_normal(tile_shape, np.float32)
+        # The whole tile is drawn even if the region has only a corner of it, so that no layout changes a value.
         overlap = tile[max(top - y, 0) : bottom - y, max(left - x, 0) : right - x]
         row = max(y - top, 0)
         column = max(x - left, 0)

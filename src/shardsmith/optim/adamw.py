@@ -21,6 +21,8 @@ class AdamW(Optimizer):
         for work in self.moments.for_update(divisor, skip, "increments", decay=1 - lr * settings.weight_decay):
             averages, squared_averages = work.moments
             are_matrices = work.weights[0].ndim > 1
+            # The last two arguments are meant for loss scaling: the kernel divides the gradients by `grad_scale`, and
+            # changes nothing if `found_inf` is 1. So the host need not know whether the step is skipped.
             torch._fused_adamw_(
                 work.weights,
                 work.gradients,

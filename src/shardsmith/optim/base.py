@@ -56,16 +56,22 @@ class Work(NamedTuple):
     weights: "list[Tensor]"
     gradients: "list[Tensor]"
     moments: "list[list[Tensor]]"  # in the order of their names
-    divisor: "Tensor"
-    skip: "Tensor"
+    divisor: "Tensor"  # a scalar: the loss scale times the clipping's divisor. See `Optimizer.update`
+    skip: "Tensor"  # a scalar: 1 if this step must change nothing, and otherwise 0
     num_updates: "Tensor"  # counting this one
 
 
 class Optimizer:
-    """Updates this rank's shards of the weights, which are plain fp32 tensors."""
+    """Updates this rank's shards of the weights, which are plain fp32 tensors.
+
+    A subclass names its `moment_names`, and implements `update`, usually as a loop over the `Work`s of
+    `self.moments.for_update`. `adamw.py` is the shortest example. Only one whose `hessian_every` returns a number needs
+    `update_hessian`. The class methods other than `of` describe the optimizer before any model exists.
+    """
 
     moment_names: ClassVar[tuple[str, ...]] = ()  # its tensors of the weights' size, as a checkpoint names them
-    own_keys: ClassVar[tuple[str, ...]] = ()  # the keys of `optimizer` that it reads and some other optimizer does not
+    # The keys of the config's `optimizer` section that it reads and some other optimizer does not, such as "eps".
+    own_keys: ClassVar[tuple[str, ...]] = ()
     defaults: ClassVar[dict[str, Any]] = {}  # for the keys whose usual default does not suit it
     Options: ClassVar[type[PluginSettings]] = PluginSettings  # the keys of `optimizer.options`
 

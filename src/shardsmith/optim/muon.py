@@ -54,6 +54,10 @@ class Muon(Optimizer):
         self._adamw.restore(num_updates, scalars)
 
     def update(self, lr: float, divisor: "Tensor", skip: "Tensor", batch_tokens: int) -> None:
+        """Update the matrices by their orthogonalised momentum, and all other weights by AdamW.
+
+        A matrix's gradient buffer holds in turn its gradient, its momentum, and that momentum orthogonalised.
+        """
         self._adamw.update(lr, divisor, skip, batch_tokens)
         self.unscale_gradients(divisor, skip)
         self._replace_gradients_by_momentum(divisor, skip)
@@ -71,6 +75,10 @@ class Muon(Optimizer):
                 shard.weights[rows].addcmul_(shard.gradient[rows], step_size, value=self._lr_ratio(*shape))
 
     def _replace_gradients_by_momentum(self, divisor: "Tensor", skip: "Tensor") -> None:
+        """Move each momentum towards its gradient, and overwrite the gradient with the direction to orthogonalise.
+
+        That direction is the new momentum, or with `nesterov` a blend of it with the gradient.
+        """
         settings = self.settings
         for work in self.moments.for_update(divisor, skip, "gradients"):
             gradient_share = (1 - work.skip) * (1 - settings.momentum)

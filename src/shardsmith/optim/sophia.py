@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
     from shardsmith.config.settings import OptimizerSettings
 
-_EPS = 1e-15
+_EPS = 1e-15  # keeps the divisor above zero, as before the first estimate of the Hessian
 
 
 class Sophia(Optimizer):
@@ -24,6 +24,11 @@ class Sophia(Optimizer):
         return settings.hessian_every
 
     def update(self, lr: float, divisor: "Tensor", skip: "Tensor", batch_tokens: int) -> None:
+        """Move each weight by `lr` times its momentum over its curvature, with that ratio clipped to [-1, 1].
+
+        `hessian` averages squares of the mean gradient of a batch. The Gauss-Newton-Bartlett estimate is such a square
+        times the number of labels in the batch, which is why `batch_tokens` enters the curvature.
+        """
         import torch
 
         settings = self.settings

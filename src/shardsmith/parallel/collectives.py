@@ -103,6 +103,7 @@ def wait(pending: Pending) -> Tensor:
 def all_reduce(x: Tensor, group: Group) -> Pending:
     """Start to sum x over the ranks. Every rank gets the same bits."""
     x = x.contiguous()
+    # A sum of two terms is the same in either order, so two ranks can just swap theirs.
     if _is_direct(x) and group.size == 2:
         peer_term = torch.empty_like(x)
         return _start_trade([x], [peer_term], group, lambda: peer_term.add_(x))
@@ -215,12 +216,17 @@ def enter(x: Tensor, group: Group, scattered: bool) -> Tensor:
     """Enter a tensor parallel region, in which each rank does a part of the work on all rows of x.
 
     With `scattered`, which is sequence parallelism, each rank has only its own rows outside the region.
+
+    The backward pass sums the ranks' gradients of x. Without `scattered`, the forward pass sends nothing.
     """
     return _Enter.apply(x, group, scattered)
 
 
 def leave(x: Tensor, group: Group, scattered: bool) -> Tensor:
-    """Leave a tensor parallel region by summing the ranks' x. With `scattered`, each rank gets only its own rows."""
+    """Leave a tensor parallel region by summing the ranks' x. With `scattered`, each rank gets only its own rows.
+
+    Without `scattered`, the backward pass sends nothing, since every rank has the whole gradient of the sum.
+    """
     return _Leave.apply(x, group, scattered)
 
 

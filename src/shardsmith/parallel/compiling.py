@@ -20,7 +20,7 @@ def _compiled(compute: Compute, options: dict[str, Any]) -> Compute:
     # How many rows reach a rank's experts becomes a symbol in the graph. Past its limit of compilations, a block would
     # silently run eagerly: validating, Sophia's extra pass and recomputing only some layers can each double them.
     configured = torch._dynamo.config.patch(capture_scalar_outputs=True, recompile_limit=32)
-    by_form: dict[bool, Compute] = {}
+    by_form: dict[bool, Compute] = {}  # by whether the mask is one of FlexAttention's
 
     def call(x: Tensor, context: Context) -> Tensor:
         has_block_mask = context.mask is not None and context.mask.blocks is not None

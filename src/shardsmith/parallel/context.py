@@ -1,4 +1,9 @@
-"""Context parallelism: each rank holds some positions of every sequence, and only mixers need the other ranks'."""
+"""Context parallelism: each rank holds some positions of every sequence, and only mixers need the other ranks'.
+
+A mixer is the part of a layer that lets positions see each other, such as attention. Attention has two methods here.
+`_ulysses` is used where the heads divide among the ranks (`Shape.exchanges_heads`), and `_with_gathered_keys`
+otherwise.
+"""
 
 import math
 from collections.abc import Callable
@@ -19,7 +24,11 @@ from shardsmith.parallel.collectives import Group, all_reduce, enter, exchange, 
 
 
 def _chunk_numbers(shape: Shape, layout: Layout, cp_rank: int) -> list[int]:
-    """Say which of a sequence's equal chunks a rank holds."""
+    """Say which of a sequence's equal chunks a rank holds.
+
+    With cp = 2, Ulysses has two chunks, one on each rank. Gathering keys has four: rank 0 holds 0 and 3, and rank 1
+    holds 1 and 2.
+    """
     if shape.exchanges_heads(layout.tp, layout.cp):
         return [cp_rank]
     # An early chunk and a late one, so that every rank's queries see equally many keys.
@@ -57,6 +66,7 @@ def _ulysses(
         sinks = sinks.chunk(group.size)[group.rank]
 
     mixed = saving_result(SAVE_ALWAYS, attention, query, key, value, mask, dropout, sinks)
+    # (batch, seq, own heads, value_dim) -> (rank, batch, local_seq, own heads, value_dim), by who holds the positions.
     mixed = mixed.unflatten(1, (group.size, local_seq)).transpose(0, 1)
     return exchange(mixed, group).permute(1, 2, 0, 3, 4).reshape(batch, local_seq, -1, value.shape[3])
 
@@ -65,9 +75,12 @@ def _with_gathered_keys(
     query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, dropout: float, sinks: Tensor | None, group: Group
 ) -> Tensor:
     """Gather all keys and values, and attend with this rank's two chunks of queries, which the mask places."""
+    # For each rank, (batch, local_seq, the keys' and the values' channels). `enter` serves as an all-gather whose
+    # backward pass returns the summed gradients to the rank that the keys came from.
     by_rank = enter(torch.cat([key.flatten(2), value.flatten(2)], 2)[None], group, scattered=True).unbind()
     early, late = zip(*(part.chunk(2, 1) for part in by_rank), strict=True)
     kv_heads = key.shape[2]
+    # The early chunks rise with the rank and the late ones fall, so this restores the sequence's order.
     gathered = torch.cat([*early, *late[::-1]], 1).split([kv_heads * key.shape[3], kv_heads * value.shape[3]], 2)
     key, value = (x.unflatten(2, (kv_heads, -1)) for x in gathered)
     return saving_result(SAVE_ALWAYS, attention, query, key, value, mask, dropout, sinks)

@@ -27,7 +27,11 @@ def lone_parts(model: nn.Module, layout: Layout) -> list[nn.Module]:
 
 
 def apply_data_parallel(model: Transformer, mesh: Mesh, dtype: torch.dtype, passes: int, cpu: gloo.Reductions) -> None:
-    """Shard a model with FSDP, a unit for each block. `passes` is the most backward passes that a step has."""
+    """Shard a model with FSDP, a unit for each block. A unit is a set of weights that are gathered together.
+
+    `dtype` is the type that the model computes in, and `passes` is the most backward passes that a step has. `cpu` runs
+    the reduce-scatters if the device is a CPU, and is unused otherwise.
+    """
     if mesh.layout.has_lone_weights:
         return
     lone = {weight for part in lone_parts(model, mesh.layout) for weight in part.parameters()}
@@ -55,7 +59,7 @@ def apply_data_parallel(model: Transformer, mesh: Mesh, dtype: torch.dtype, pass
         experts = [module for module in block.modules() if isinstance(module, ExpertUnit) and not lone]
         for unit in experts:
             shard(unit, reshard, mesh.expert_fsdp)
-            block.forward = partial(unit, block.forward)
+            block.forward = partial(unit, block.forward)  # `ExpertUnit` says why it wraps the whole block
         shard(block, reshard)
         layers.append([block, *experts])
     if model.output is not None:
@@ -78,7 +82,11 @@ def _gather_ahead(layers: list[list[FSDPModule]]) -> None:
 
 
 def prepare_backward(model: nn.Module, zero: int, is_last: bool) -> None:
-    """Say what backward passes should communicate from now on, given whether the next is the step's last."""
+    """Say what backward passes should communicate from now on, given whether the next is the step's last.
+
+    This is for a model without a pipeline. ZeRO 0 and 1 sum the gradients over ranks only in the last pass, and ZeRO 2
+    and 3 in every pass. Only ZeRO 3 lets go of the gathered weights between passes.
+    """
     assert isinstance(model, FSDPModule)
     model.set_requires_gradient_sync(is_last or zero >= 2)
     model.set_requires_all_reduce(is_last)  # between the replicas of hybrid sharding

@@ -3,6 +3,10 @@
 PyTorch's own split runs parts of the backward pass twice, and breaks recomputation. Here each layer gets two taps:
 tensors without memory, shaped like its input and its output, whose gradients are the operands of its weight gradient.
 That takes them out of a compiled backward pass as ordinary results.
+
+This serves the `zero_bubble` schedule, in four steps. Before a block's forward pass, `_set_taps` makes the taps. In the
+backward pass, `SplitLinear` returns its input and its output's gradient as if they were the taps' gradients.
+`_Taps.backward` receives those two, and queues their matmul. The schedule later runs the queue, through `take`.
 """
 
 from collections.abc import Callable

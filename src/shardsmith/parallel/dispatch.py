@@ -4,6 +4,10 @@ An exchange is an all-to-all in two halves: `send` starts it and `receive` waits
 The gradients start on their way in `receive`'s backward pass, and are waited for in `send`'s.
 
 The number of rows that each rank gets depends on the data, so the ranks first exchange counts (`RowCounts`).
+
+A row is a copy of a token for one expert that it chose. A `Fan` (`model/kernels/permuting.py`) maps tokens to their
+rows and back. A chunk is one of the parts into which a rank cuts its tokens, so that one can travel while the experts
+work on another.
 """
 
 from typing import Any, NamedTuple
@@ -200,6 +204,7 @@ def _order_by_expert(incoming: Tensor, num_rows: int) -> Fan:
 
     targets = torch.arange(num_rows, device=incoming.device)
     run_of_target = torch.searchsorted(target_ends, targets, right=True)
+    # All rows of a run move by the same distance, which is the distance between its two ends.
     sources = targets + (source_ends - target_ends)[run_of_target]
     return Fan(slot_of_row=sources, row_of_slot=inverse_permutation(sources)[:, None])
 

@@ -32,7 +32,11 @@ class ExpertUnit(nn.Module):
 
 
 class OwnExperts(nn.Module):
-    """All of a layer's experts on this rank, as an FSDP unit of their own. No token has to travel."""
+    """All of a layer's experts on this rank, as an FSDP unit of their own. No token has to travel.
+
+    This is for a layout without expert parallelism, in which fewer ranks split an expert than split the rest of the
+    block. More ranks then hold each expert's weights, so FSDP shards them over another mesh.
+    """
 
     def __init__(self, experts: Experts) -> None:
         super().__init__()
@@ -48,6 +52,7 @@ class RemoteExperts(OwnExperts):
     def __init__(self, experts: Experts, group: Group) -> None:
         super().__init__(experts)
         self._group = group
+        # The regions are in the order of their experts, so an equal slice of them is this rank's experts.
         for attribute, regions in list(experts.regions.items()):
             regions_per_rank = len(regions) // group.size
             first = group.rank * regions_per_rank

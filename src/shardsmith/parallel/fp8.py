@@ -32,6 +32,7 @@ def apply_fp8(model: nn.Module, recipe: Fp8Recipe) -> None:
 
 
 def _rounded_weights(model: nn.Module) -> Iterator[Any]:
+    """Yield the matrices that are multiplied in FP8, which leaves out the biases."""
     for module in part_modules(model):
         if module.fp8:
             yield from (weight for weight in module.parameters(recurse=False) if weight.ndim == 2)
@@ -69,6 +70,7 @@ def gather_in_fp8(model: nn.Module) -> None:
         shard: Any = weight._local_tensor
         mesh = weight.device_mesh
         num_shards = mesh.size(1)
+        # A weight whose rows do not divide evenly among the shards goes on travelling in the model's own type.
         if num_shards > 1 and len(weight) % num_shards == 0 and shard.device.type == mesh.device_type:
             shard.fsdp_pre_all_gather = partial(_packed, shard.detach())
             shard.fsdp_post_all_gather = _unpacked

@@ -29,6 +29,12 @@ def _weight_gradient(grad: Tensor, x: Tensor, recipe: Fp8Recipe | None) -> Tenso
 
 
 def _output(x: Tensor, weight: Tensor, bias: Tensor | None, options: _Options) -> Tensor:
+    """Compute the forward pass, with the collective that the split needs.
+
+    A weight that has some of the inputs gives one term of the output, so the ranks sum theirs afterwards. A weight that
+    has some of the outputs needs all tokens, so scattered ones are gathered first. The bias is added after any sum, so
+    that it counts once.
+    """
     group, splits_inputs, scattered, may_fuse, recipe = options
     fp8_matmul = partial(fp8.output, weight=weight, name=recipe) if recipe else None
     if group and scattered and splits_inputs:
@@ -80,15 +86,19 @@ class _SplitLinear(torch.autograd.Function):
         whole_x = x
         grad_x = None
         if group and scattered and splits_inputs:
+            # The forward pass scattered the output, so its gradient is gathered.
             grad, grad_x = gather_and_multiply(grad, weight, group, fp8_matmul, may_fuse)
         elif group and scattered and ctx.defers:
+            # No weight gradient is computed now for the sum to hide behind, so it overlaps with its own matmul.
             grad_x = multiply_and_scatter(grad, weight, group, fp8_matmul, may_fuse)
         elif group and not splits_inputs:
+            # Each rank has a term of the input's gradient. Their sum starts here, and is waited for at the end.
             gathering = all_gather(only_after(x, grad), group) if scattered else None
             summing = sum_parts(fp8_matmul(grad) if fp8_matmul is not None else matmul(grad, weight), group, scattered)
             if gathering is not None:
                 whole_x = wait(gathering)
         else:
+            # Nothing has to travel: there is no group, or this rank has the whole gradient of the output.
             grad_x = fp8_matmul(grad) if fp8_matmul is not None else matmul(grad, weight)
 
         grad_weight = None if ctx.defers else _weight_gradient(grad, whole_x, recipe)
@@ -99,7 +109,11 @@ class _SplitLinear(torch.autograd.Function):
 
 
 class SplitLinear(PartModule):
-    """Takes the place of a `Linear`, whose regions may have been narrowed to this rank's outputs or inputs."""
+    """Takes the place of a `Linear`, whose regions may have been narrowed to this rank's outputs or inputs.
+
+    With no `group` it is not split at all, and serves only FP8 or deferred weight gradients. `scattered` is
+    `layout.sequence_parallel`, and `may_fuse` is `layout.async_tp`.
+    """
 
     can_round_to_fp8 = True
     weight: nn.Parameter
@@ -134,7 +148,10 @@ class SplitLinear(PartModule):
         return SavedResult(self, self.priority)
 
     def operand_shapes(self, stream_rows: int) -> list[tuple[int, int]]:
-        """Return the shapes of the input as it is saved, and of the output before any sum over ranks."""
+        """Return the shapes of the input as it is saved, and of the output before any sum over ranks.
+
+        These are the shapes of the two taps. `stream_rows` is the number of tokens in the block's input on this rank.
+        """
         all_rows = stream_rows
         if self.group and self.scattered:
             all_rows *= self.group.size
@@ -143,6 +160,6 @@ class SplitLinear(PartModule):
 
     def weight_gradient(self, x: Tensor, grad: Tensor) -> Tensor:
         """Compute the weight's gradient from the operands that the taps have received."""
-        if self.group and len(x) < len(grad):
+        if self.group and len(x) < len(grad):  # x was saved scattered
             x = wait(all_gather(x, self.group))
         return _weight_gradient(grad, x, self.fp8)

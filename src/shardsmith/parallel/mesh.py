@@ -36,6 +36,8 @@ class Mesh:
         # Weights are the same over dp and cp alike, so ZeRO and the experts both draw on all dp x cp ranks.
         num_replicas = layout.dp * layout.cp // layout.num_shards
         dense_mesh = self._arrange(replicate=num_replicas, shard=layout.num_shards, tp=layout.tp)
+        # FSDP shards a weight along `shard`, and each index along `replicate` has a whole copy. Under ZeRO 0, `shard`
+        # has size 1.
         self.fsdp = dense_mesh["replicate", "shard"]
         self.tp = Group.of(dense_mesh.get_group("tp"))
         self.pp = dense_mesh.get_group("pp")
@@ -56,6 +58,7 @@ class Mesh:
                 self.ep = Group.of(expert_mesh.get_group("ep"))
             self.expert_fsdp = expert_mesh["replicate", "shard"]
 
+        # With `ep_nodes`, tokens cross the network once for each node (`parallel/relay.py`).
         self.relay = self._relay() if layout.ep_nodes > 1 else None
 
     def _arrange(self, **stage_axes: int) -> DeviceMesh:
@@ -64,6 +67,7 @@ class Mesh:
         return init_device_mesh(self._device_type, tuple(axes.values()), mesh_dim_names=tuple(axes))
 
     def _expert_mesh(self) -> DeviceMesh:
+        """Arrange the same ranks for the experts: `tp` splits one expert, and `ep` deals out different experts."""
         layout = self.layout
         num_replicas = layout.expert_ranks // layout.ep // layout.expert_shards
         return self._arrange(replicate=num_replicas, shard=layout.expert_shards, ep=layout.ep, tp=layout.expert_parts)

@@ -74,16 +74,20 @@ class ParallelModel:
         self._copies: dict[str, Copies] = {}  # by the tensor's name
         self._make_groups()
 
+        # Stages are dealt out in turn: with pp = 2 and four stages, rank 0 has stages 0 and 2.
         own_stages = range(self.mesh.pp_rank, layout.num_stages, layout.pp)
         stages = [self._build_stage(index) for index in own_stages]
         self.stages = nn.ModuleList(stages)
         self._pipeline = None
         if layout.pp > 1:
             stream_shape = (layout.stream_tokens(shape.seq_len), shape.hidden)
+            # It only shows the shape, type and device of what passes between stages, so one element will do.
             activation = torch.empty((), dtype=dtype, device=device).expand(stream_shape)
             self._pipeline = Pipeline(stages, self.mesh, self._num_micro_batches, activation)
 
         self.shards = find_shards(self.stages, self._copies, self._lone)
+        # A state is a buffer that no gradient changes, such as the experts' balancing bias. Every rank of a stage has
+        # all of it, so the first one is its owner.
         owns_states = self.mesh.dp_rank == self.mesh.cp_rank == self.mesh.tp_rank == 0
         self.states = [NamedView(region, tensor, owns_states) for region, tensor in declared_states(self.stages)]
         self._modules_with_state = _modules_with_state(self.stages)
@@ -92,6 +96,8 @@ class ParallelModel:
         """Make the process groups that the mesh lacks. All ranks make them together, whichever layers they hold."""
         shape = self.shape
         layout = self.layout
+        # A tensor that splits into fewer parts than there are ranks, such as that of 2 KV heads under tp = 8, is copied
+        # among neighbouring ranks. They need a group in which to sum its gradient.
         limits = {tensor.max_parts for layer in shape.layer_kinds for tensor in layer.tensor_counts}
         self._neighbours = {
             num_parts: self.mesh.neighbours(layout.tp // num_parts)
@@ -99,6 +105,8 @@ class ParallelModel:
             if num_parts in limits
         }
         self._expert_group = self.mesh.neighbours(layout.expert_parts) if layout.expert_parts > 1 else None
+        # The last stage holds a copy of the embedding if that is also the output layer, or if multi-token prediction
+        # looks tokens up in it. The two ends of the pipeline then sum their gradients of it.
         last_stage_embeds = shape.tied_embeddings or shape.prediction_layers
         if layout.pp > 1 and last_stage_embeds and (ends := self.mesh.pipeline_ends()):
             self._copies["embedding.weight"] = Copies(ends, see_different_work=True)
@@ -137,6 +145,7 @@ class ParallelModel:
 
     @property
     def _whole_model(self) -> nn.Module:
+        """The `Transformer` of the only stage, in a layout that has no pipeline."""
         return self.stages.get_submodule("0.model")
 
     def weights(self) -> list[NamedView]:
@@ -187,6 +196,7 @@ class ParallelModel:
         return self._total(losses)
 
     def _total(self, losses: list[Tensor]) -> Tensor:
+        """Add up the micro batches' losses. A pipeline rank without the last stage has none, and returns 0."""
         return torch.stack(losses).sum() if losses else torch.zeros((), device=self._device)
 
     def update_states(self, step: StepRecord) -> None:

@@ -5,6 +5,9 @@ worker for one batch of matrices of one shape. An all-to-all inside each replica
 batch, and another takes them back. Then the replicas broadcast their results in turn.
 
 Every rank works out by itself where all regions lie, so the plan needs no messages, and holds in a rehearsal too.
+
+A holder of a matrix is a rank that stores a region of it. For example, dp = 4 and tp = 2 with weights sharded over 2
+ranks make two replicas of four holders each. A wave then has eight workers, and so up to eight batches.
 """
 
 from collections import defaultdict
@@ -91,6 +94,7 @@ def _batches(matrices: list[_Matrix], num_workers: int) -> Iterator[_Batch]:
         batches = [same_shape[start : start + batch_size] for start in range(0, len(same_shape), batch_size)]
         num_waves = -(-len(batches) // num_workers)
         for wave in range(num_waves):
+            # The batches are sorted by holder, so a stride takes them from holders that are far apart.
             yield from batches[wave::num_waves]
 
 

@@ -109,6 +109,7 @@ class Pipeline:
 
     def forward_backward(self, batches: list[MicroBatch]) -> list[Tensor]:
         """Run both passes of every micro batch. The last rank returns their losses, and the others an empty list."""
+        # A schedule is built for a fixed number of micro batches.
         if len(batches) != len(self._dummy_batch):  # the batch is ramping up
             self._build_schedule(len(batches))
         self._set_batches(batches)

@@ -14,7 +14,9 @@ from shardsmith.model.hooks import replace_part_modules
 from shardsmith.model.kernels.selective_checkpoint import SAVE_ALWAYS, SAVE_MATMUL, SAVE_MLP_UP, checkpoint_selectively
 from shardsmith.model.transformer import Transformer
 
-# For each level of recomputation by operator, the lowest priority of a result that is saved.
+# For each level of recomputation by operator, the lowest priority of a result that is saved. "pointwise" keeps the
+# results of all matmuls, and repeats only what lies between them. "mlp" also repeats an MLP's first matmul, and
+# "matmuls" keeps only the calls that are never repeated, such as attention's kernel.
 _LOWEST_SAVED = {"pointwise": SAVE_MLP_UP, "mlp": SAVE_MATMUL, "matmuls": SAVE_ALWAYS}
 
 
@@ -46,7 +48,11 @@ def _recompute_by_operator(block: Block, lowest_saved: int, splits_context: bool
 
 
 def _recompute_layers(model: Transformer, layout: Layout, has_dropout: bool) -> None:
-    """Repeat whole layers: all of them in groups of `recompute_layers`, or else only the first so many."""
+    """Repeat whole layers in the backward pass.
+
+    With the `uniform` method all layers are repeated, and one input is saved for each group of `recompute_layers`. With
+    the other method, only the stage's first `recompute_layers` layers are repeated, each by itself.
+    """
     blocks = list(model.blocks)
     count = layout.recompute_layers
     if layout.recompute_method == "uniform":

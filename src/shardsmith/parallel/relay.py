@@ -87,6 +87,8 @@ class RelayedExperts(RemoteExperts):
         """Return each choice's node, as (tokens, top_k).
 
         A token goes to a node only once, so a repeated node is replaced by the number of nodes: an empty slot.
+
+        For example, with 8 experts on 2 nodes, the choices [1, 6, 3] give [0, 1, 2]: expert 3 is on node 0 again.
         """
         num_nodes = self._across.size
         nodes = chosen // (num_experts // num_nodes)

@@ -18,7 +18,9 @@ class Copies(NamedTuple):
     """Ranks that hold the same region, besides the data parallel replicas that FSDP looks after."""
 
     group: Group
-    see_different_work: bool  # then each has a term of the gradient; otherwise each has all of it
+    # True if the ranks use their copies on different tokens or heads. Each then has a term of the gradient, and
+    # `reconcile_copies` sums them. If False, each has the whole gradient already, and they are averaged.
+    see_different_work: bool
 
 
 class Piece(NamedTuple):
@@ -26,8 +28,9 @@ class Piece(NamedTuple):
 
     region: Region
     rows: slice  # where it lies in the shard
-    owned: bool  # of all the ranks that hold this region, exactly one owns it
-    copies: Copies | None
+    # Of all the ranks that hold this region, exactly one owns it. The gradient norm counts only owned pieces.
+    owned: bool
+    copies: Copies | None  # None if only data parallel replicas hold the same region
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,9 @@ def stored_regions(regions: list[Region], num_shards: int, shards: range) -> Ite
     """Say what some shards store of a parameter that stacks `regions`.
 
     Each item has the number of one of `shards`, some of that shard's rows, and the region that those rows hold.
+
+    For example, take a query of 6 rows stacked on a key of 2, in two shards. Shard 0 has the query's first 4 rows.
+    Shard 1 yields two items: the query's last 2 rows, and then the key.
     """
     total_rows = sum(region.size[0] for region in regions)
     shard_rows = -(-total_rows // num_shards)  # FSDP splits as torch.chunk does

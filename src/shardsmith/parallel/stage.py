@@ -8,6 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import pipelining
 
+# The most batches of sends that an `Outbox` leaves unfinished. Each keeps its tensors in memory.
 _SENDS_IN_TRANSIT = 2
 
 
@@ -57,6 +58,10 @@ class FrugalStage(pipelining.PipelineStage):
     """A pipeline stage whose receive buffers have memory only while they are in use.
 
     PyTorch's own stage holds two for every micro batch of a step: one for its activations, and one for their gradients.
+
+    The public methods and the two `_prepare` methods override PyTorch's, and the schedule calls them. The buffers are
+    freed as soon as `_prepare_*_infra` has made them, get memory in `get_*_recv_ops`, and lose it again after their
+    micro batch's backward pass. PyTorch calls a micro batch a chunk.
     """
 
     outbox: Outbox | None = None  # if there is one, it does the sending in place of the schedule

@@ -22,11 +22,15 @@ from shardsmith.parallel.shards import Copies
 
 
 def _log_sum_over_ranks(log_sum: Tensor, group: Group) -> Tensor:
+    """Turn each token's log-sum-exp over this rank's part of the vocabulary into that over all of it: (tokens, 1)."""
     return wait(all_gather(log_sum[None], group)).logsumexp(0)
 
 
 class VocabularyPart(EmbeddingTable):
-    """Some of a table's rows. The loss that it returns is that of the tokens whose label is among them."""
+    """Some of a table's rows. The loss that it returns is that of the tokens whose label is among them.
+
+    Each token's label lies on exactly one rank, so the ranks' losses add up to the whole loss.
+    """
 
     def __init__(self, table: EmbeddingTable, group: Group, scattered: bool) -> None:
         super().__init__(table.region)
@@ -35,12 +39,14 @@ class VocabularyPart(EmbeddingTable):
         self._scattered = scattered
 
     def look_up(self, ids: Tensor) -> Tensor:
+        """Return the rows of `ids`. The rank that holds a row supplies it, and the others add zeros to it."""
         rows = ids - self._first_id
         clamped = rows.clamp(0, len(self.weight) - 1)
         embedded = super().look_up(clamped) * (clamped == rows)[:, None]  # zeros for other ranks' ids
         return leave(embedded, self._group, self._scattered)
 
     def logits(self, x: Tensor) -> Tensor:
+        """Return the logits of all the group's tokens, for this rank's part of the vocabulary only."""
         return super().logits(enter(x, self._group, self._scattered))
 
     def loss(self, x: Tensor, labels: Tensor, weights: Tensor, label_keys: Tensor | None, z_loss: float) -> Tensor:
@@ -48,10 +54,14 @@ class VocabularyPart(EmbeddingTable):
         if label_keys is not None:
             labels = self._drawn_labels(x, label_keys)
         combine = partial(_log_sum_over_ranks, group=self._group)
+        # A label of another rank now lies outside this table's rows, which is how `output_loss` recognises it.
         return output_loss(x, self.weight, labels - self._first_id, weights, combine, self.compiled, z_loss)
 
     def _drawn_labels(self, x: Tensor, label_keys: Tensor) -> Tensor:
-        """Each rank draws among its own ids, and the draw with the highest score wins."""
+        """Draw a label for each token from the model's softmax over the whole vocabulary, as (tokens,).
+
+        Each rank finds the highest noisy logit among its own ids (see `draw_labels`), and the highest of those wins.
+        """
         own_scores, own_ids = draw_labels(x, self.weight, label_keys.flatten(), self._first_id)
         scores = wait(all_gather(own_scores[None], self._group))  # (ranks, tokens)
         ids = wait(all_gather(own_ids[None], self._group))
@@ -81,16 +91,24 @@ class SplitNorm(RegionModule):
         self._group = group
         self._eps = norm.eps
         self._offset = norm.offset
-        self._share = 1 / (region.size[0] * group.size)  # of one channel in the mean
+        # The weight of one channel in the mean over all ranks. Copied channels enter both the sum and this count
+        # equally often, so they leave the mean as it is.
+        self._share = 1 / (region.size[0] * group.size)
 
     def forward(self, x: Tensor) -> Tensor:
         squares = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32).square() * self._share
+        # Together these are an all-reduce in both passes. `leave` sums the squares in the forward pass. `enter` sums
+        # the mean's gradients in the backward pass, since every rank has applied the mean to its own channels.
         mean = enter(leave(squares, self._group, scattered=False), self._group, scattered=False)
         return (x * (mean + self._eps).rsqrt()).to(x.dtype) * (self.weight + self._offset)
 
 
 class Summed(nn.Module):
-    """Shows a module all of a group's tokens, and adds up the ranks' outputs."""
+    """Shows a module all of a group's tokens, and adds up the ranks' outputs.
+
+    Its collectives are marked with `SAVE_MATMUL`, the priority that they share with most matmuls. So the levels of
+    recomputation that keep those matmuls' results keep these too, and do not communicate a second time.
+    """
 
     def __init__(self, inner: nn.Module, group: Group, scattered: bool) -> None:
         super().__init__()
@@ -138,12 +156,23 @@ class _TensorRanks:
         return Summed(module, group, self._scattered)
 
     def counts_of_sequences(self, counts: Tensor, batch: int) -> Tensor:
-        copies = self.expert_parts  # neighbours that route the same tokens
+        """Return, for each run of this rank's tokens, how often its whole sequence chose each expert.
+
+        The balancing loss needs counts by sequence, but a rank may route only a part of one. So `Moe` cuts its tokens
+        into runs: stretches of equal length that each lie inside one sequence. `counts` and the result are both (runs,
+        experts), and `batch` is the number of sequences in the micro batch.
+
+        For example, when two ranks share out three sequences, each has three runs of half a sequence. The middle
+        sequence is the last run of rank 0 and the first of rank 1, and both runs get the sum of their counts.
+        """
+        # The neighbouring ranks that split one expert all route the same tokens, so their counts are copies.
+        copies = self.expert_parts
         runs_in_sequence = len(counts) * (self.size // copies) // batch
-        if runs_in_sequence == 1:
+        if runs_in_sequence == 1:  # each run is a whole sequence already
             return counts
-        by_rank = wait(all_gather(counts[None], self._group))[::copies]
-        by_sequence = by_rank.reshape(batch, runs_in_sequence, -1).sum(1)
+        by_rank = wait(all_gather(counts[None], self._group))[::copies]  # (ranks / copies, runs, experts)
+        by_sequence = by_rank.reshape(batch, runs_in_sequence, -1).sum(1)  # (batch, experts)
+        # Give every run the sum of its sequence, and take this rank's runs out of those of all ranks.
         return by_sequence.repeat_interleave(runs_in_sequence, 0).view(by_rank.shape)[self.rank // copies]
 
 
@@ -164,9 +193,11 @@ def apply_tensor_parallel(
         for region in regions:
             num_parts = region.spec.num_parts(holders.size)
             if region.spec.split is None:
+                # Every rank holds all of this tensor. If each applies it to its own tokens, or between split matmuls
+                # (`is_partial`), it gets only a term of the gradient, and `reconcile_copies` must sum those.
                 see_different_work = layout.sequence_parallel or region.spec.is_partial
                 copies[region.name] = Copies(holders, see_different_work)
-            elif num_parts < holders.size:
+            elif num_parts < holders.size:  # as with fewer KV heads than ranks
                 copies[region.name] = Copies(neighbours[num_parts], see_different_work=True)
 
     ranks = _TensorRanks(layout, group, expert_group)

@@ -9,12 +9,16 @@ from shardsmith import heartbeat
 from shardsmith.config.run import RunSettings
 
 _STEPS_TO_A_HANG = 10  # a step that takes as long as this many of the longest so far has hung
-_NEVER_SECONDS = 20 * 86400  # in milliseconds it still fits 32 bits
+_NEVER_SECONDS = 20 * 86400  # stands for no timeout. In milliseconds it still fits 32 bits
 _MARGIN_SECONDS = 60
 
 
 class Allowance:
-    """Tells the heartbeat what this rank is doing and for how long it may, and keeps the collectives' timeout above."""
+    """Tells the heartbeat what this rank is doing, and how long that may take before it counts as a hang.
+
+    The heartbeat (`heartbeat.py`) is what notices a hang. This class also keeps the collectives' timeout longer than
+    the heartbeat's limit, so that the heartbeat speaks first.
+    """
 
     def __init__(self, run: RunSettings) -> None:
         self._run = run
@@ -31,7 +35,7 @@ class Allowance:
         self._expect(doing)
 
     def for_step(self, step: int) -> None:
-        """Allow the time of a step."""
+        """Begin a step, and note how long the last one took. Slow work, and the step after it, are not noted."""
         now = time.monotonic()
         if not self._is_slow_now:
             self._longest_step_seconds = max(self._longest_step_seconds, now - self._step_began)

@@ -27,7 +27,9 @@ class Batch:
 
     size: int  # of the global batch
     micro_batches: list[MicroBatch]  # their loss weights are 1 for a token that counts, and otherwise 0
-    counted_tokens: Tensor  # summed over all ranks, those of the global batch
+    # The number of tokens that count towards the loss, as (1,). It is only this rank's term: the caller must sum it
+    # over all ranks to get the global batch's. It is 0 on a rank whose samples another rank counts.
+    counted_tokens: Tensor
 
     def weighted(self, factor: Tensor, **fields: Any) -> list[MicroBatch]:
         """Return the micro batches with their loss weights multiplied by `factor`, and with further fields set."""
@@ -44,6 +46,9 @@ def _mtp_columns(labels: np.ndarray, loss_weights: np.ndarray, starts: np.ndarra
     """Make the labels and weights of multi-token prediction, as (samples, depths, seq).
 
     A token counts as long as the token that its layer is shown lies in the same sample and document.
+
+    The layer at depth d, from 1, is to predict the label that lies d positions further on. The three arrays that come
+    in are (samples, seq), and `starts` has the position at which each token's document begins.
     """
     length = labels.shape[1]
     later = np.arange(length) + np.arange(1, depths + 1)[:, None]  # (depths, seq)
@@ -70,9 +75,14 @@ class BatchLoader:
     def load(
         self, first_sample: int, end: int | None = None, dropout: bool = True, draws_labels: bool = False
     ) -> Batch:
-        """Load the global batch that starts at `first_sample`.
+        """Load this rank's part of the global batch that starts at the sample numbered `first_sample`.
 
-        Samples from `end` on only fill it up, and do not count.
+        `end` is the size of a held-out set, and None in training. Samples from `end` on only fill the last batch up,
+        and do not count.
+
+        `draws_labels` is for Sophia's estimate of the Hessian, which needs the gradient against labels that are drawn
+        from the model's own softmax, in place of the data's. The batch then carries a seed for each token's draw. The
+        estimate is of the cross-entropy alone, so such a batch has no z-loss.
         """
         config = self._config
         mesh = self._mesh
@@ -99,7 +109,8 @@ class BatchLoader:
         if draws_labels:
             columns["label_keys"] = self._keys("labels", numbers)
         columns = {name: column[..., self._positions] for name, column in columns.items()}
-        if config.data.mask_documents:  # of whole sequences
+        # This column is not cut to this rank's positions, since attention's mask is built for whole sequences.
+        if config.data.mask_documents:
             columns["document_starts"] = starts
         micro_batches = self._micro_batches(columns, z_loss=0.0 if draws_labels else config.train.z_loss)
 
@@ -109,6 +120,7 @@ class BatchLoader:
         return Batch(size=size, micro_batches=micro_batches, counted_tokens=self._upload(np.array([counted_tokens])))
 
     def _batch_size(self, first_sample: int, end: int | None) -> int:
+        """Return the global batch's size. A held-out set's last batch shrinks to the fewest passes that cover it."""
         size = self.rampup.batch_at(first_sample)
         layout = self._mesh.layout
         if end is None or layout.pp > 1:  # a pipeline's schedule is for whole batches
@@ -125,6 +137,7 @@ class BatchLoader:
             rows = slice(start, start + layout.micro_batch)
             fields: dict[str, Any] = {name: tensor[rows] for name, tensor in on_device.items()}
             if "dropout_keys" in fields:
+                # Dropout acts on the residual stream, of which sequence parallelism leaves this rank a part.
                 keys = fields["dropout_keys"].flatten()
                 fields["dropout_keys"] = keys.chunk(layout.tp)[self._mesh.tp_rank] if layout.sequence_parallel else keys
             micro_batches.append(MicroBatch(**fields, z_loss=z_loss, mtp_share=self._config.model.prediction_loss))

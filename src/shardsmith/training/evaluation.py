@@ -15,7 +15,11 @@ from shardsmith.training.trainer import RankTrainer
 
 
 def validate(trainer: RankTrainer, sets: list[NamedSet], loader: Callable[[Samples], BatchLoader]) -> dict[str, Any]:
-    """Compute the metrics `val_loss` and `val_losses`."""
+    """Compute the metrics `val_loss` and `val_losses`.
+
+    `val_losses` has each set's mean loss by its name. `val_loss` is the mean over all tokens of the sets that count
+    towards it, or None if they have no tokens.
+    """
     losses = {}
     total_loss = 0.0
     total_tokens = 0.0
@@ -30,7 +34,11 @@ def validate(trainer: RankTrainer, sets: list[NamedSet], loader: Callable[[Sampl
 
 
 def evaluate(job: Job, accelerator: Accelerator, only_further: bool) -> dict[str, Any]:
-    """Validate the checkpoint that the job has as its parent, on all of its sets or only on the further ones."""
+    """Compute the held-out losses of the checkpoint that `job.parent` names.
+
+    With `only_further`, it uses only the sets of `job.further`, which have files of their own, and leaves out what was
+    held out of the training data.
+    """
     assert job.parent
     trainer = RankTrainer(job.config, accelerator)
     Checkpoint(RunFolder(Path(job.parent.run)).checkpoints, job.parent.step).fill(trainer.weights())

@@ -8,7 +8,11 @@ from shardsmith.devices.accelerator import claim, find_devices
 
 
 def generate(request: dict[str, Any]) -> list[int]:
-    """Return the ids that follow a prompt's. Rows beyond the tokenizer's vocabulary are never drawn."""
+    """Return the ids that follow a prompt's. Rows beyond the tokenizer's vocabulary are never drawn.
+
+    In the request, `folder` holds the exported model, `ids` is the prompt, `end` is the id that ends a document, and
+    `vocab` is the tokenizer's size, which the model's may exceed. A `temperature` of 0 always takes the likeliest id.
+    """
     from transformers import AutoModelForCausalLM, GenerationConfig, logging
 
     logging.disable_progress_bar()

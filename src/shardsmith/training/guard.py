@@ -1,4 +1,12 @@
-"""Decides which updates to skip, and when to go back. Every rank sees the same figures, and so decides the same."""
+"""Decides which updates to skip, and when to go back. Every rank sees the same figures, and so decides the same.
+
+A spike is a step whose loss or gradient norm is far above those before it, and its update is skipped. After
+`guard.patience` spikes in a row the run rolls back: it loads an earlier checkpoint, and this time passes over the steps
+from `guard.margin` before the first spike up to the last one. Decisions are kept in a file, so that steps which are
+taken again after a restart or a rollback are judged as they were the first time.
+
+For each step, `limits` is asked before the update, and `observe` is told the outcome after it.
+"""
 
 import math
 import os
@@ -17,15 +25,17 @@ FORMAT_VERSION = 1
 MAX_HOPELESS_STEPS = 10  # in a row with no finite gradient, after which a run without the guard ends
 _LEVEL_STEPS = 10  # the usual loss is the median of this many
 _SMALLEST_SPIKE = 0.1  # of the level: with large batches, the noise alone would make any bump a spike
-_SIGMAS_PER_MEDIAN_JUMP = 1.048  # for normal noise
+# Under normal noise, the median distance between two samples is 0.6745 x sqrt(2) standard deviations. This is its
+# inverse.
+_SIGMAS_PER_MEDIAN_JUMP = 1.048
 _REFUSE_ALL = Limits(loss=0, grad_norm=0)
 
 
 class Rollback(NamedTuple):
     """A decision to go back to a checkpoint, and to skip a stretch of steps from then on."""
 
-    first: int  # of that stretch
-    last: int
+    first: int  # the first step of that stretch, which is a margin before `first_spike`
+    last: int  # its last step, after which the rollback was decided
     first_spike: int
     number: int  # from 1, among rollbacks with no update between them
 
@@ -44,7 +54,7 @@ class Guard:
         self._writes = writes
         self._skipped: set[int] = set()
         self._rollbacks: list[Rollback] = []
-        self._decided_until = 0
+        self._decided_until = 0  # the latest step that has a recorded decision
         self.restore({})
         if settings.enabled and path.exists():
             self._read_decisions()
@@ -68,6 +78,7 @@ class Guard:
         }
 
     def restore(self, state: dict[str, Any]) -> None:
+        """Go on from what `state` returned for a checkpoint. An empty dict starts with no history."""
         self._last_update: int = state.get("last_update", 0)
         if state.get("recipe") != self._recipe:
             state = {}
@@ -88,6 +99,7 @@ class Guard:
         return len(self._streak) > 1 and not self._settings.enabled
 
     def is_rolled_back(self, step: int) -> bool:
+        """Tell whether a step lies in a stretch that a rollback has decided to pass over."""
         return any(rollback.first <= step <= rollback.last for rollback in self._rollbacks)
 
     def limits(self, step: int) -> Limits:
@@ -139,6 +151,7 @@ class Guard:
     def _rollback_due(self, step: int) -> Rollback | None:
         """Decide on a rollback. After each one that did not help, both the patience and the margin double."""
         settings = self._settings
+        # A rollback was in vain if no update has been accepted since the stretch that it skipped.
         in_vain = [rollback for rollback in self._rollbacks if self._last_update < rollback.last < step]
         spikes = self._streak
         first_spike = spikes[0]

@@ -1,4 +1,8 @@
-"""Whether a run is still learning, by its losses alone. Every rank sees the same ones, and so decides the same."""
+"""Whether a run is still learning, by its losses alone. Every rank sees the same ones, and so decides the same.
+
+Unlike the guard, this is always on and skips nothing. It ends a run that has diverged, and remembers the last healthy
+step, so that the error can say where to resume from.
+"""
 
 import math
 from typing import Any
@@ -13,8 +17,8 @@ _MOST_HIGH = 90  # of those, that may be far above the first loss
 # A loss is far above the first if it is so by this factor, and also by this many nats.
 _FAR_FACTOR = 2.0
 _FAR_NATS = 2.0
-_HEALTHY_NATS = 1.0  # above the best level so far
-_SMOOTHING = 0.9
+_HEALTHY_NATS = 1.0  # a step is healthy if its loss is less than this above the best level so far
+_SMOOTHING = 0.9  # the old level's weight in the running mean
 
 
 def diverged(symptom: str, healthy_step: int | None = None) -> DivergedError:
@@ -29,10 +33,10 @@ def diverged(symptom: str, healthy_step: int | None = None) -> DivergedError:
 class Health(BaseModel):
     """A summary of a run's losses so far, which checkpoints hold."""
 
-    recipe: str | None = None  # that the losses so far came from
+    recipe: str | None = None  # the `Job.recipe` that the losses so far came from. None before the first loss
     first_loss: float | None = None
-    level: float | None = None  # a running mean
-    best_level: float | None = None
+    level: float | None = None  # a running mean of the healthy steps' losses
+    best_level: float | None = None  # the lowest level under this recipe
     high: str = ""  # a 1 for each of the last steps whose loss was far above the first, and a 0 for each other
     healthy_step: int = 0  # the last whose loss was near the best level
 
@@ -48,7 +52,8 @@ class Health(BaseModel):
             if self.healthy_step == step - 1:
                 self.healthy_step = step
             return
-        # Weights that are large enough make the norms give 0, and so the loss of a guess.
+        # A gradient of exactly 0 counts as divergence. Weights that are large enough make the model's norms give 0, and
+        # the loss is then that of a uniform guess, which would not look high.
         if (loss and outcome.grad_norm == 0) or outcome.skip_reason == NOT_FINITE:
             loss = math.inf
         if recipe != self.recipe and math.isfinite(loss):
@@ -63,6 +68,7 @@ class Health(BaseModel):
             self.healthy_step = step
 
     def _begin_recipe(self, recipe: str, loss: float, vocab: int) -> None:
+        """Set the losses to compare with, at the run's first loss and whenever its settings or data change."""
         self.recipe = recipe
         if self.first_loss is None:
             self.first_loss = loss
@@ -77,7 +83,10 @@ class Health(BaseModel):
             raise self._divergence(f"{_MOST_HIGH} of the last {_WINDOW} steps were")
 
     def check_ending(self) -> None:
-        """Raise if the run has ended far above it. One bad last batch is a spike, unless there was only one other."""
+        """Raise if the run's last two losses were far above its first.
+
+        One bad last batch is only a spike, unless the run had just two steps.
+        """
         if self.high.endswith("11") or self.high == "01":
             raise self._divergence("it has ended")
 

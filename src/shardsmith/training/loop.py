@@ -23,6 +23,7 @@ from shardsmith.training.trainer import RankTrainer
 
 def train(job: Job, accelerator: Accelerator, stopping: Stopping, allowance: Allowance) -> str | None:
     """Train on this rank. Return why it stopped, or None if it reached the last step of its stage."""
+    # A request to stop may have come while the ranks were starting. Then no model need be built.
     (vote,) = largest([stopping.vote(None)], accelerator)
     if reason := STOP_REASONS[vote]:
         return reason
@@ -33,7 +34,7 @@ class _Agreement(NamedTuple):
     """What the ranks agree on after a step."""
 
     stop_reason: str | None
-    lacks_data: bool
+    lacks_data: bool  # some rank could not read a sample, so the run saves and then fails
 
 
 class _Loop:
@@ -101,6 +102,7 @@ class _Loop:
         """Return what came of the next step, and how often the allocator had to free its cache in it."""
         accelerator = self._accelerator
         retries_before = accelerator.allocator_retries()
+        # Counting tensors on the CPU is slow, so it ends after the first step that computes anything.
         counting = nullcontext() if self._has_counted_tensors else accelerator.counting_tensors()  # which is slow
         with self._profiler.recording(self._trainer.step + 1), counting:
             outcome = self._steps.take()
@@ -121,7 +123,8 @@ class _Loop:
         vote = self._stopping.vote(self._trainer.step)
         own_figures = [vote, len(self._steps.data_faults), allocator_retries, *self._accelerator.memory()]
         vote, num_faults, allocator_retries, *memory = largest(own_figures, self._accelerator)
-        if num_faults:  # they may be of made-up samples
+        # Zeros stood in for samples that could not be read, and the held-out losses may include those.
+        if num_faults:
             held_out = {}
         seconds = self._clock.lap()
         self._metrics.write(self._trainer, outcome, seconds, held_out, PeakMemory(*memory), allocator_retries)
@@ -146,6 +149,7 @@ class _Loop:
         return InputError(f"{message} Step {self._trainer.step} is saved.")
 
     def _finish(self) -> None:
+        """Wait for the last checkpoint. At the end of the whole run, raise if the run has ended diverged."""
         if self._job.trial_updates:
             return
         largest([0], self._accelerator)  # which waits until the checkpoint is complete

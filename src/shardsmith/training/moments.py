@@ -1,4 +1,9 @@
-"""Keeps an optimizer's moments, in fp32 or bf16, on the device or the host, and lends them out in fp32."""
+"""Keeps an optimizer's moments, in fp32 or bf16, on the device or the host, and lends them out in fp32.
+
+A moment is a tensor of the optimizer's state that has the weights' size, such as AdamW's `exp_avg`. An optimizer loops
+over `Moments.for_update`, and changes each `Work` in place. The generators here do their storing when the loop asks for
+the next one, so the loop must run to its end.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -24,7 +29,7 @@ class _Portion:
 
     start: int  # in a moment's one flat tensor
     size: int = 0
-    rows: list[tuple[int, slice]] = field(default_factory=list)  # of the shards with these numbers
+    rows: list[tuple[int, slice]] = field(default_factory=list)  # each is a shard's index, and rows of it
     weights: list[Tensor] = field(default_factory=list)
 
     @property
@@ -75,6 +80,7 @@ class Moments:
         precision = config.optimizer.state_precision
         self._device = device
         self._is_offloaded = config.layout.offload == "optimizer"
+        # Vectors come first and matrices after them, since a portion never mixes the two.
         self._shards = sorted(shards, key=lambda shard: shard.weights.ndim)
         self._count = torch.zeros((), device=device)  # of updates; only the device knows at once of a skipped one
 
@@ -119,6 +125,9 @@ class Moments:
 
         For a `result` of increments, `decay` is the factor by which the work shrinks matrices. `unchanged` names the
         moments that it only reads.
+
+        `divisor` and `skip` are those of `Optimizer.update`. `result` and `decay` matter only with offloading, where
+        they decide what has to travel between the device and the host.
         """
         self._count += 1 - skip
         names = list(self._flat)

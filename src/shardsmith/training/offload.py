@@ -10,20 +10,25 @@ from shardsmith.devices.host import to_host
 from shardsmith.devices.tensor_meter import on_host
 from shardsmith.optim.base import OFFLOAD_SLOTS
 
-_AHEAD = OFFLOAD_SLOTS - 2  # of the other slots, one is being worked on and one is being sent
+# How many portions are fetched in advance. Of the other two slots, one is being worked on and one is being sent.
+_AHEAD = OFFLOAD_SLOTS - 2
 
 
 class Slot(NamedTuple):
     """Pinned memory for one portion, and the events after which it has been filled and read."""
 
-    arrived: Tensor
-    spare: Tensor
+    arrived: Tensor  # flat fp32: the gradients that came from the device
+    spare: Tensor  # as large, for the weights or their increments
     has_arrived: Any
     has_left: Any
 
 
 class Link:
-    """The way between a device and its host, with a stream for each direction. The CPU's copy as they are called."""
+    """The copies between a device and its host, with a stream for each direction.
+
+    A portion is a set of rows that are updated together (`training/moments.py`), and `size` is the number of elements
+    in the largest. Where the device is the CPU, each copy is done at once, as it is called.
+    """
 
     def __init__(self, device: torch.device, size: int) -> None:
         self._module: Any = torch.get_device_module(device.type)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 # The values of `skip_reason`.
 OVERFLOW = "fp16 overflow"  # which a lower loss scale may cure
 NOT_FINITE = "non-finite gradient"
-SPIKE = "spike"
-LISTED = "train.skip_steps"
-ROLLED_BACK = "rollback"
+SPIKE = "spike"  # the loss or the gradient norm reached the guard's `Limits`
+LISTED = "train.skip_steps"  # the user listed the step in that setting
+ROLLED_BACK = "rollback"  # the step lies in a stretch that the guard has decided to pass over
 
 
 class Limits(NamedTuple):
@@ -26,7 +26,7 @@ class StepOutcome(NamedTuple):
 
     loss: float | None  # None where nothing was computed
     grad_norm: float | None  # before clipping
-    skip_reason: str | None
+    skip_reason: str | None  # one of the values above, or None if the weights were updated
     further: dict[str, Any]  # metrics that only some models have
 
     @classmethod

@@ -35,12 +35,16 @@ def _link(peer: int | None, accelerator: Accelerator) -> dict[str, Any]:
         size *= 4
         seconds = best_seconds(partial(exchange, size, 1), accelerator, _TRIES)
         dist.all_reduce(slowest_seconds.fill_(seconds), dist.ReduceOp.MAX)
+    # The latency is taken off, but never more than half of the time, so the result stays above zero.
     transfer_seconds = max(seconds - latency, seconds / 2)
     return {"peer": peer, "latency": latency, "bytes_per_second": size / transfer_seconds}
 
 
 def measure(accelerator: Accelerator, local_ranks: int) -> dict[str, Any]:
-    """Measure this rank's rates, and those of its links to its neighbours in its node and in the neighbouring nodes."""
+    """Measure this rank's rates, and those of its links to its neighbours in its node and in the neighbouring nodes.
+
+    `flops` is per second, `memory` is in bytes per second, and a link's `latency` is in seconds.
+    """
     on_cpu = accelerator.kind == "cpu"
     total, term = torch.zeros(2, 2**22 if on_cpu else 2**27, device=accelerator.device)
     flops = matmul_flops(accelerator, torch.float32 if on_cpu else torch.float16)
@@ -49,6 +53,8 @@ def measure(accelerator: Accelerator, local_ranks: int) -> dict[str, Any]:
 
     node, place = divmod(dist.get_rank(), local_ranks)
     num_nodes = dist.get_world_size() // local_ranks
+    # This rank's peer in each round, or None if it sits that round out: first in its own node, and then among the ranks
+    # that have its place in the other nodes.
     inside = [node * local_ranks + pairs[place] if place in pairs else None for pairs in ring_rounds(local_ranks)]
     between = [pairs[node] * local_ranks + place if node in pairs else None for pairs in ring_rounds(num_nodes)]
     links = [_link(peer, accelerator) for peer in inside + between]

@@ -24,7 +24,7 @@ from shardsmith.training.trainer import RankTrainer
 
 _ROUNDS = 5  # every probe runs in each, so that a slow moment of the machine spoils none of them whole
 _SECONDS_EACH = 0.015  # at least, per probe and round
-_EVERY_PRECISION = ""
+_EVERY_PRECISION = ""  # stands for the precision of a probe that is timed once and reported under all
 
 
 def measure(accelerator: Accelerator, precisions: list[Precision]) -> dict[str, Any]:
@@ -81,6 +81,8 @@ def _time(probes: list[Work], accelerator: Accelerator) -> list[tuple[float, ...
 
 
 def _kernels(accelerator: Accelerator, dtype: torch.dtype, sizes: calibration.ProbeSizes) -> dict[str, Work]:
+    """Set up the forward and backward pass of each kernel, on random inputs, by the probe's name."""
+
     def both_ways(function: Callable[..., Tensor], *shapes: tuple[int, ...]) -> Work:
         inputs = [torch.randn(shape, device=accelerator.device).to(dtype).requires_grad_() for shape in shapes]
         gradient = torch.randn_like(function(*inputs))
@@ -100,6 +102,7 @@ def _kernels(accelerator: Accelerator, dtype: torch.dtype, sizes: calibration.Pr
 
 
 def _transfers(accelerator: Accelerator, sizes: calibration.ProbeSizes) -> dict[str, Work]:
+    """Set up a sum that measures the memory's speed, and with several ranks a small and a large all-gather."""
     total, term = (torch.zeros(sizes.memory_bytes // 4, device=accelerator.device) for _ in range(2))
     probes: dict[str, Work] = {"memory": lambda: total.add_(term)}
     if dist.get_world_size() > 1:

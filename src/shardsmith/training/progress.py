@@ -55,7 +55,8 @@ class Progress:
     def _record_start(self) -> None:
         folder = self._folder
         config = self._job.config
-        # What the earlier config said must be safe before it is replaced.
+        # The stored config is about to be replaced, so first record what depends on it. A milestone is a checkpoint
+        # that is kept for good.
         catalog.mark_milestones(folder.checkpoints, self._job.milestones)
         migration.keep_config(folder)
         write_atomically(folder.config, self._job.config_text)
@@ -82,6 +83,7 @@ class Progress:
             self.order = job.data.continued_from(job.data.phases[-1], trainer.consumed_samples, phases)
         if self._leads:  # only now that the checkpoint has proved whole
             catalog.set_aside_after(self._folder.checkpoints, step)
+            # Going back to the beginning also drops the line of step 0, which validated the given weights.
             self._folder.discard_metrics_after(step or -1)
             if self._saver:
                 write_atomically(self._folder.data_order, self.order.model_dump_json())
@@ -120,7 +122,8 @@ class Progress:
         """Take in the step that has just ended, and return the rollback that is now due."""
         step = self._trainer.step
         self.health.observe(step, outcome, self._job.recipe, self._trainer.model.shape.vocab)
-        if self._saver:  # this step's loss was the first that the weights of the one before have had
+        # A step's loss is computed before its update, so it vouches only for the weights of the step before.
+        if self._saver:
             self._saver.retain(self.guard.safe_step, self.health.healthy_step - 1)
         rollback = self.guard.observe(step, outcome)
         if rollback is None:
@@ -183,7 +186,11 @@ class Progress:
             self._let_go_of_parent()
 
     def _let_go_of_parent(self) -> None:
-        """Delete a branch's copy of its parent's checkpoint, once neither a restart nor a rollback can need it."""
+        """Delete a branch's copy of its parent's checkpoint, once neither a restart nor a rollback can need it.
+
+        That is so when the branch has a checkpoint of its own, and either the guard is off, or no rollback can go to
+        before that checkpoint, or the run is complete.
+        """
         copy = self._folder.parent_checkpoint
         if not copy.exists() or not (saved := catalog.saved_steps(self._folder.checkpoints)):
             return

@@ -18,6 +18,7 @@ def _store(rank: int, world_size: int, timeout: timedelta) -> dist.Store | None:
         return dist.FileStore(path, world_size)
     if "SHARDSMITH_RENDEZVOUS_SOCKET" not in os.environ:
         return None
+    # Rank 0 serves the store, on a socket that is already open. The variable has that socket's file descriptor.
     listening = int(os.environ.pop("SHARDSMITH_RENDEZVOUS_SOCKET")) if rank == 0 else None
     address = os.environ["MASTER_ADDR"]
     port = int(os.environ["MASTER_PORT"])

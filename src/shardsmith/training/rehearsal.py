@@ -64,6 +64,7 @@ def _amend(owner: Any, name: str, amend: Callable[..., Any]) -> None:
 
 
 def _fill(receives: list[dist.P2POp], *_: Any, std: float) -> list[dist.P2POp]:
+    """Fill a pipeline stage's receive buffers as if something had arrived: one random row, repeated."""
     for rows in (receive.tensor.detach() for receive in receives):
         rows[1:] = rows[0].normal_(std=std)
     return receives
@@ -78,6 +79,7 @@ class _InTransit(list[dist.Work]):
 
 
 def _echo(_: None, trade: Trade, sent: Sequence[Tensor], received: Sequence[Tensor], group: object) -> None:
+    """Complete a `Trade` as if each peer had sent back just what it was sent."""
     torch._foreach_copy_([x.view(-1) for x in received], [x.view(-1) for x in sent])
 
 
@@ -114,6 +116,7 @@ def mirrored_counts(outgoing: Tensor, group: Group) -> Tensor:
 
 @opaque(like=lambda arrived, *_: torch.empty_like(arrived))
 def _own_part_repeated(arrived: Tensor, outgoing: Tensor, sent: Tensor, rank: int) -> Tensor:
+    """Make up an all-to-all's result, as if every rank had sent this one the rows that it sends to itself."""
     return outgoing.split(sent.tolist())[rank].repeat(len(sent), 1).to(arrived.dtype)
 
 
@@ -124,5 +127,6 @@ def _mirrored_choices(arrived: Tensor, chosen: Tensor, way: dispatch.Route, acro
 
 
 def _never_skip(totals: Tensor, trainer: RankTrainer, *_: Any) -> Tensor:
+    """Make a step's loss and gradient norm finite, so that its update is done and timed, whatever was received."""
     totals[:2] = trainer.loss_scale.value  # the loss and the squared norm
     return totals

@@ -1,4 +1,6 @@
-"""Stochastic rounding to bf16, which is right on average. To the nearest, a moment would ignore changes below 0.2%.
+"""Stochastic rounding to bf16, for the optimizer's moments. It rounds up or down at random, and is right on average.
+
+Rounded to the nearest bf16 value instead, a moment would ignore every change below 0.2%.
 
 An element's 16 random bits are its row's key xor its column's, and both keys are hashed anew for each update. So they
 are uniform, independent between updates and between any two elements, and cost one operation per element.
@@ -75,8 +77,10 @@ class Rounding:
 
     @staticmethod
     def store(in_bf16: Tensor, in_fp32: Tensor, noise: Tensor) -> None:
-        """Round into bf16, which is the upper half of fp32.
+        """Round `in_fp32` into `in_bf16`, and overwrite `noise`, which has 16 random bits in each int32.
 
-        The noise may carry into it, unless the value fits already.
+        A bf16 value is the upper 16 bits of an fp32 one. The noise is added to the lower 16, which are then cut off. So
+        the larger those were, the likelier is a carry that rounds away from zero. A value that fits bf16 has zeros
+        there, and never changes.
         """
         torch.bitwise_right_shift(noise.add_(in_fp32.view(torch.int32)), 16, out=in_bf16.view(torch.int16))

@@ -20,7 +20,10 @@ from shardsmith.training.trainer import RankTrainer
 
 
 class _SamplesOrZeros:
-    """Makes up a sample that cannot be read, since this rank must keep in step with the others until all can save."""
+    """Samples in which zeros stand in for any that cannot be read. The error's message is added to `faults`.
+
+    A rank that raised at once would leave the others waiting in a collective. This way, all can save first.
+    """
 
     def __init__(self, samples: Samples, seq_len: int, faults: list[str], num_cached: int) -> None:
         self.epoch_size = samples.epoch_size
@@ -79,7 +82,9 @@ class Steps:
         if step in self._config.run.profile_steps:
             self._allowance.for_slow_work(f"profiling step {step}")
         batch = self._read_ahead_batch.get(first_sample) or self._training.load(first_sample)
-        if self.data_faults:  # only the first after a checkpoint is not read ahead, so there is nothing to save
+        # A fault in a batch that was read ahead has ended the loop already. So this batch is the first since a start or
+        # a rollback, and there is no progress to save.
+        if self.data_faults:
             raise InputError(self.data_faults[0])
         loss = trainer.compute_gradients(batch)
         totals = trainer.update(loss, learning_rate(self._config, step, self._job.rewarm), self._guard.limits(step))
@@ -95,11 +100,13 @@ class Steps:
         return ROLLED_BACK if self._guard.is_rolled_back(step) else None
 
     def _read_ahead(self) -> None:
+        """Load the next step's batch now, unless there is no next step or it will be passed over."""
         trainer = self._trainer
         if trainer.step != self._job.end and not self._reason_to_skip(trainer.step + 1):
             self._read_ahead_batch = {trainer.consumed_samples: self._training.load(trainer.consumed_samples)}
 
     def _estimate_hessian(self, first_sample: int) -> None:
+        """Pass the last step's samples through the model again, with labels that it draws itself, for Sophia."""
         if not self._has_estimated_hessian:  # it compiles
             self._allowance.for_slow_work("the first estimate of the Hessian")
             self._has_estimated_hessian = True

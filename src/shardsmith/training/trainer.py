@@ -33,6 +33,9 @@ class RankTrainer:
 
     Between `compute_gradients` and `read_outcome`, the host waits for the device only in an update that is offloaded or
     is a plug-in's.
+
+    A step is three calls: `compute_gradients`, `update` and `read_outcome`, each of which takes the result of the one
+    before. The last is separate so that the caller can load the next batch while the device is at work.
     """
 
     def __init__(self, config: Config, accelerator: Accelerator) -> None:
@@ -83,6 +86,8 @@ class RankTrainer:
 
         routing = None
         if model.experts and adds_other_losses:
+            # The routers report their counts and losses as the gradient of this tensor (see `_Balance` in
+            # `model/experts.py`). So autograd adds them up, over all micro batches, in `_routing_totals`.
             totals = torch.zeros_like(self._routing_totals, requires_grad=True)
             totals.grad = self._routing_totals.zero_()
             loss_weight = self._routing_totals.new_full((), scale * model.balance_loss / batch.size)
@@ -129,6 +134,7 @@ class RankTrainer:
         norm = totals[1].sqrt() / scale
         other_losses, routing_totals = self._split_further(totals[2:])
 
+        # `clipping` is what the gradients are divided by, so it is 1 for a norm within the limit.
         if max_norm := self.config.train.clip_grad:
             clipping = ((norm + _CLIPPING_EPS) / max_norm).clamp(min=1)
         else:
@@ -164,6 +170,7 @@ class RankTrainer:
         overflowed = not math.isfinite(loss + norm)
         skip_reason = None
         if overflowed:
+            # At a scale of 1 there is no lower scale left to try, and outside fp16 the scale is always 1.
             skip_reason = OVERFLOW if self.loss_scale.value > 1 else NOT_FINITE
         elif skipped:
             skip_reason = SPIKE
@@ -179,6 +186,11 @@ class RankTrainer:
         return StepOutcome(loss=loss, grad_norm=norm, skip_reason=skip_reason, further=further)
 
     def _expert_metrics(self, routing_totals: Tensor) -> dict[str, Any]:
+        """Compute the experts' metrics from (layers, experts + 1): each expert's choices, and the balancing loss.
+
+        `expert_load` is each expert's share of the choices, averaged over layers. `expert_imbalance` is the busiest
+        expert's load in any layer, over an even load, so 1 is perfect balance.
+        """
         totals = routing_totals[[layer.routes_tokens for layer in self.model.shape.all_specs]]
         counts = totals[:, :-1]
         shares = counts / counts.sum(1, keepdim=True)  # (layers, experts)
@@ -198,6 +210,9 @@ class RankTrainer:
         """Make the Gauss-Newton-Bartlett estimate, from a batch that draws its labels.
 
         The gradient is summed over ranks before it is squared, so that no layout changes the estimate.
+
+        This is Sophia's estimate of the Hessian's diagonal: the square of the gradient against labels that were drawn
+        from the model's own softmax.
         """
         self.compute_gradients(batch, adds_other_losses=False)
         squared_norm = self._squared_norm()

@@ -68,6 +68,7 @@ def train(payload: dict[str, Any]) -> str | None:
 
 
 def evaluate(request: dict[str, Any]) -> dict[str, Any]:
+    """Run one rank of an evaluation, and return the held-out losses of the checkpoint that its job names."""
     _load_plugins_of(request["job"]["config"])
     job = Job.model_validate(request["job"])
     with joined(job.config.cluster.device) as accelerator:
@@ -79,6 +80,7 @@ def generate(request: dict[str, Any]) -> list[int]:
 
 
 def export(request: dict[str, Any]) -> None:
+    """Write a checkpoint's weights into a folder in Hugging Face's format. It runs on the CPU."""
     _load_plugins_of(request["config"])
     shape = Shape.of(Config.model_validate(request["config"]))
     with joined("cpu"):
@@ -117,15 +119,18 @@ def describe_device(kind: str) -> tuple[str, str, float, int]:
 
 
 def probe(request: dict[str, Any]) -> dict[str, Any]:
+    """Time kernels and collectives on all ranks at once, for `calibrate`."""
     with joined(request["device"]) as accelerator:
         return probes.measure(accelerator, request["precisions"])
 
 
 def probe_peers(kind: str) -> dict[str, Any]:
+    """Time this rank's device and each of its links separately, for `calibrate`."""
     with joined(kind) as accelerator:
         return peers.measure(accelerator, int(os.environ["LOCAL_WORLD_SIZE"]))
 
 
 def measure_peak_flops(request: dict[str, Any]) -> float:
+    """Return the FLOPs per second that one device reaches in a large matmul."""
     accelerator = claim(request["device"], 0, request["local_ranks"])
     return matmul_flops(accelerator, DTYPES[request["precision"]])

@@ -19,6 +19,9 @@ class Blocks:
     """A padded layout of the experts' runs of rows, in which each run begins a block and zeros fill its last block.
 
     A row of the padded layout is called a place.
+
+    A run is the consecutive rows of one expert. For example, runs of 3 and 2 rows in blocks of 4 take the places 0, 1,
+    2 and 4, 5.
     """
 
     def __init__(self, counts: Tensor, num_rows: int, block_rows: int, min_blocks: int) -> None:

@@ -23,7 +23,10 @@ _ROW_ALIGNMENT_BYTES = 16  # the grouped kernel needs each row to be a multiple 
 
 
 class Runs(NamedTuple):
-    """The length of each expert's run of rows, where rows are in the order of their experts."""
+    """The length of each expert's run of rows, where rows are in the order of their experts.
+
+    For example, the counts [3, 0, 2] have the ends [3, 3, 5]: rows 0 to 2 are expert 0's, and rows 3 and 4 expert 2's.
+    """
 
     counts: Tensor  # (experts,)
     ends: Tensor  # (experts,), int32: the running sum of the counts, which all of a layer's grouped matmuls share

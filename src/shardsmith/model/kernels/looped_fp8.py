@@ -1,6 +1,9 @@
 """The experts' matmuls in FP8, for a recipe that has no grouped kernel on the device.
 
 All runs of rows are quantized together, and each run is then one call of the plain kernel.
+
+A run is the consecutive rows of one expert (`Runs` in `grouped.py`). A recipe is a value of `train.fp8`, and says which
+elements share a scale (`RECIPES` in `fp8.py`).
 """
 
 from typing import Any

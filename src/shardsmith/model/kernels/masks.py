@@ -23,6 +23,10 @@ class Mask:
         """Build the mask for the queries at the positions in `chunks`, which are of equal length.
 
         `first_keys` is (batch, keys): the first key that each position of the sequence sees. It never falls.
+
+        For example, documents of 3 and 2 tokens give [0, 0, 0, 3, 3]. `form` names the kernel that will read the mask:
+        "blocks" sets `blocks`, "square" sets `bias`, and "tiles" sets neither, since `tiled_attention` reads
+        `first_keys` itself.
         """
         self.chunk_starts = [chunk.start for chunk in chunks]
         # (batch, queries)

@@ -30,7 +30,7 @@ def sort_order(keys: Tensor, num_keys: int) -> tuple[Tensor, Tensor]:
 
 
 def count_choices(chosen: Tensor, experts: int) -> Tensor:
-    """Count how often each run of tokens chose each expert: (runs, ...) -> (runs, experts)."""
+    """Count how often each group of tokens chose each expert: (groups, ...) -> (groups, experts)."""
     choices = chosen.flatten(1)
     return choices.new_zeros(len(choices), experts).scatter_add_(1, choices, torch.ones_like(choices))
 
@@ -44,6 +44,10 @@ class Fan(NamedTuple):
     """The map between tokens and the rows that are copied from them.
 
     Each token has `top_k` slots, one for each of its choices, and a row is made for each slot that is filled.
+
+    For example, if two tokens chose the experts [[2, 0], [1, 2]], their slots are numbered [[0, 1], [2, 3]]. Sorted by
+    expert, `slot_of_row` is [1, 2, 0, 3], and `row_of_slot` is [[2, 0], [1, 3]]. Slots are empty only where tokens
+    travel by way of relays (`parallel/relay.py`).
     """
 
     slot_of_row: Tensor  # (rows,): token x top_k + the slot's number

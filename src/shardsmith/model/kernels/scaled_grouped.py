@@ -1,6 +1,9 @@
 """The experts' matmuls in FP8, each as one call of PyTorch's scaled grouped matmul. The host never sees the counts.
 
 PyTorch has such a kernel for `rowwise` on Hopper, and for `mxfp8` on Blackwell.
+
+A run is the consecutive rows of one expert, and a place is a row once the runs are padded (`Blocks`). To swizzle scales
+is to put them in the order in which Blackwell reads them (`swizzled`).
 """
 
 from typing import Any

@@ -26,7 +26,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 # The priorities of marked calls. A call with a higher one is more worth saving.
 SAVE_MLP_UP = 0  # an MLP's first matmul, whose result is large
 SAVE_MATMUL = 1  # any other matmul, or a collective
-SAVE_ALWAYS = 2  # a call that is never repeated
+SAVE_ALWAYS = 2  # a call that is never repeated, such as attention's kernel or the choice of experts
 
 _this_thread = threading.local()  # its `tape` is the `_Tape` whose function is running, if there is one
 
