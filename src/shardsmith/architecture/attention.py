@@ -1,4 +1,8 @@
-"""Attention, plain and latent. The fields mean what they do in `Shape`, for one layer."""
+"""Attention, plain and latent. The fields mean what they do in `Shape`, for one layer.
+
+Attention's *core* is the kernel between the projections: the scores, their softmax, and the product with the values.
+The costs here leave it out, since the planner counts it for the kernel that the trainer uses.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -30,8 +34,8 @@ class AttentionSpec(Part):
     kv_heads: int
     head_dim: int
     seq_len: int
-    rotary: RotarySpec | None
-    window: int | None  # None also where it holds a whole sequence
+    rotary: RotarySpec | None  # None in a layer without rotary positions
+    window: int | None  # the keys that a query sees; None without a window, or with one that spans the sequence
     attention_sinks: bool
     attention_scale: float | None
     attention_dropout: float
@@ -39,7 +43,7 @@ class AttentionSpec(Part):
     attention_out_bias: bool
     qk_norm: bool
     qk_norm_over: str
-    norms: NormSpec
+    norms: NormSpec  # the model's norms; the QK norms follow them, but are always RMSNorms
     init_std: float
     residual_std: float
 
@@ -94,19 +98,20 @@ class AttentionSpec(Part):
             yield Violation("tp", f"tp must divide model.kv_heads = {self.kv_heads}, or be a multiple of it")
 
     def widths(self, tp: int) -> tuple[float, float]:
-        """Return the channels of one rank's queries, and of its keys and values.
+        """Return the channels of one rank's queries, and those of its keys and values together.
 
-        It holds at least one head of those.
+        A rank holds at least one whole KV head, which is a copy where tp is above `kv_heads`.
         """
         return self.heads * self.head_dim / tp, 2 * max(self.kv_heads / tp, 1) * self.head_dim
 
     def cost(self, load: Load) -> Cost:
+        """Count the two projections, and the core's input and output, which the backward pass needs."""
         query_width, key_value_width = self.widths(load.tp)
         qkv = Matmul(load.tokens, width_in=self.hidden, width_out=query_width + key_value_width)
         out = Matmul(load.tokens, width_in=query_width, width_out=self.hidden)
         qkv_bytes = load.tokens * (query_width + key_value_width) * load.element_bytes
         output_bytes = load.tokens * query_width * load.element_bytes  # of the core
-        pointwise_kernels = int(self.rotary is not None) + int(self.qk_norm)  # each of which reads and writes them
+        pointwise_kernels = int(self.rotary is not None) + int(self.qk_norm)  # each reads and writes `qkv_bytes`
         both_bytes = qkv_bytes + output_bytes
         return Cost(
             matmuls=(qkv, out),
@@ -118,7 +123,11 @@ class AttentionSpec(Part):
 
     @property
     def span(self) -> int:
-        """Twice the number of keys that the average query sees."""
+        """Twice the number of keys that the average query sees.
+
+        Without a window that is `seq_len`. With a window of w, the first w queries see w / 2 keys on average and the
+        others w, which makes a mean of w - w^2 / (2 x seq_len).
+        """
         if self.window is None:
             return self.seq_len
         return 2 * self.window - self.window**2 // self.seq_len
@@ -176,6 +185,7 @@ class LatentAttentionSpec(AttentionSpec):
         return tensors
 
     def cost(self, load: Load) -> Cost:
+        """Count four matmuls: down to the latent channels, up to the queries, up to the keys and values, and out."""
         tokens = load.tokens
         stream_rows = load.stream_rows(self.hidden)
         heads = self.heads / load.tp

@@ -23,10 +23,11 @@ def listed(words: Iterable[str]) -> str:
 class Hold(NamedTuple):
     """Some layout keys with the values that they must keep, and the reason."""
 
-    values: Values
-    cause: str  # the end of a sentence
+    values: Values  # such as {"tp": [4], "pp": [2]}
+    cause: str  # why the keys must stay: the words after the colon in `tp stays 4: ...`
     remedy: str = ""  # whole sentences, on how to free the keys
-    is_for_checkpoint: bool = False  # or else it keeps what the job learns
+    # True if other values could not load the checkpoint; false if they would change what the job learns.
+    is_for_checkpoint: bool = False
 
     def __str__(self) -> str:
         stays = (f"{key} stays {' or '.join(map(spelled, values))}" for key, values in self.values.items())

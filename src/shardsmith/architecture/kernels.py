@@ -5,14 +5,18 @@ from collections.abc import Mapping
 from typing import Literal
 
 MASK_BLOCK = 128  # FlexAttention visits or skips squares of this many queries and keys
-ASYNC_TP_ROWS = 512  # a rank's least for async tensor parallelism; a guess at where its matmuls stop filling the device
+# Async tensor parallelism is used only where a rank has at least this many tokens. That is a guess at where its matmuls
+# stop filling the device.
+ASYNC_TP_ROWS = 512
 # Tokens go to their experts in this many chunks, where no shared experts fill the time that they travel. Each one more
 # is another pass over the experts' weights.
 EXPERT_CHUNKS = 2
 _NEWTON_SCHULZ_ELEMENTS = 2**25  # in a batch of matrices; a guess at what fills an accelerator
 _FLEX_MIN_HEAD_DIM = 16
 
-# FlexAttention's lists of blocks; a (queries, keys) tensor for PyTorch's fused kernels; or none, for tiles of queries.
+# How attention is told which keys a query may see. "blocks" is FlexAttention's lists of the blocks to visit. "square"
+# is a whole (queries, keys) tensor, for PyTorch's fused kernels. With "tiles" no such mask is stored, and attention is
+# computed for one tile of queries at a time.
 MaskForm = Literal["blocks", "square", "tiles"]
 
 

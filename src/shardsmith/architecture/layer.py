@@ -50,7 +50,7 @@ class LayerSpec:
     branches: tuple[Branch, ...]
     hidden: int
     norms: NormSpec
-    norm_placement: str
+    norm_placement: str  # where each branch has its norms: "before" it, "after" it, or "both"
     dropout: float
     parallel_residual: bool
     is_mtp: bool = False  # in multi-token prediction, it first merges a later token's embedding into the stream
@@ -101,7 +101,8 @@ class LayerSpec:
         if self.dropout:
             passes += num_branches * _DROPOUT_PASSES
 
-        # The outputs of the norms before the branches, unless a router keeps an fp32 copy in place of one.
+        # This counts the tensors of `Cost.operand_bytes`. They are the outputs of the norms before the branches, except
+        # where a router keeps an fp32 copy in place of one.
         operands = 0
         if self.norm_placement != "after":
             operands = num_branches - 1 if self.routes_tokens else num_branches
@@ -116,6 +117,10 @@ class LayerSpec:
         )
 
     def _saved_bytes(self, load: Load, further_norms: int) -> float:
+        """Count the norms' inputs and outputs and dropout's masks, which the layer saves outside its parts.
+
+        `further_norms` is the number of norms beyond the one that each branch has. Each saves one more tensor.
+        """
         num_branches = len(self.branches)
         norm_inputs = 1 if self.parallel_residual else num_branches
         norm_outputs = num_branches

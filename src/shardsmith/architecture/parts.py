@@ -57,7 +57,10 @@ class MlpSpec(Part):
         return self.cost_of_rows(load, load.tokens, width=self.ffn_hidden / load.tp, groups=1)
 
     def cost_of_rows(self, load: Load, rows: float, width: float, groups: float) -> Cost:
-        """Return the cost of so many rows, shared out among `groups` MLPs of which this rank has a `width` each."""
+        """Return the cost of passing `rows` tokens through `groups` such MLPs, which share the rows equally.
+
+        A dense MLP is one group, and a rank's experts are a group each. `width` is this rank's share of `ffn_hidden`.
+        """
         is_gated = self.activation in GATED
         up_outputs = 2 if is_gated else 1
         up = Matmul(rows, width_in=self.hidden, width_out=width * up_outputs, groups=groups)
@@ -91,7 +94,7 @@ class MlpSpec(Part):
 class ExpertsSpec(Part):
     """A router, the MLPs among which it chooses for each token, and perhaps one that all tokens pass through."""
 
-    expert: MlpSpec  # each of them
+    expert: MlpSpec  # the shape of each routed expert
     hidden: int
     init_std: float
     experts: int
@@ -106,8 +109,8 @@ class ExpertsSpec(Part):
     routed_scale: float
     shared_ffn_hidden: int
     shared_gate: bool
-    layers: int  # the balancing loss is a mean over these, and per sequence
-    seq_len: int
+    layers: int  # the model's layers with experts, over which the balancing loss is a mean
+    seq_len: int  # the balancing loss is taken for each sequence
 
     @cached_property
     def shared(self) -> MlpSpec | None:
@@ -146,6 +149,7 @@ class ExpertsSpec(Part):
             yield from self.shared.violations(layout)
 
     def costs(self, load: Load) -> tuple[Cost, ...]:
+        """Return the cost of the routed experts, and then that of the shared MLP if there is one."""
         if not self.shared:
             return (self.cost(load),)
         # The shared MLP saves its input, unless that is the router's fp32 one, and its gate saves its output.
@@ -158,12 +162,16 @@ class ExpertsSpec(Part):
         """Return how many of the nodes, on average, have one of a token's experts, if it picks them at random."""
         elsewhere = self.experts - self.experts // nodes  # the experts outside any one node
         top_k = max(self.top_k, 1)
+        # A node is missed if all of the token's `top_k` experts are among those elsewhere. A router that first chooses
+        # `top_groups` groups of experts also cannot reach more nodes than those groups lie on.
         reached = nodes * (1 - math.comb(elsewhere, top_k) / math.comb(self.experts, top_k))
         nodes_of_its_groups = self.top_groups * math.ceil(nodes / self.expert_groups)
         return min(reached, nodes_of_its_groups)
 
     def cost(self, load: Load) -> Cost:
         """Return the cost of the routed experts, if every one gets as many tokens."""
+        # The tensor parallel ranks that do not split an expert divide the tokens among them. A *row* is one token on
+        # its way to one of its `top_k` experts.
         tokens = load.tokens * load.expert_tp / load.tp
         rows = tokens * max(self.top_k, 1)
         local_experts = max(self.experts / load.ep, 1)
@@ -183,6 +191,7 @@ class ExpertsSpec(Part):
         # Recomputation repeats no collective, so it saves what has travelled.
         travelled_bytes = 2 * (routed_bytes + relayed_bytes) if load.ep > 1 else 0
         gathered_bytes = token_bytes if load.stream_bytes < token_bytes else 0
+        # Narrow tensors have the model's width, and wide ones are the outputs of the experts' first matmul.
         narrow_bytes = (travelled_bytes or routed_bytes) + gathered_bytes
         wide_bytes = mlp.checkpointed_bytes.pointwise
         checkpointed_bytes = ByOperator(pointwise=wide_bytes + narrow_bytes, mlp=narrow_bytes, matmuls=travelled_bytes)

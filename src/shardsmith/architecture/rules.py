@@ -13,12 +13,19 @@ from shardsmith.config.settings import AnyConfig, Config
 
 
 class TrainerRules:
-    """The layout rules that one trainer adds to those of all trainers. This base class adds none."""
+    """The layout rules that one trainer adds to those of all trainers. This base class adds none.
+
+    The module's `violations` asks its three methods of objection in this order: `mesh_violations`,
+    `schedule_violations` and `violations`. The other methods limit a search: `space_values` is what the user asked for
+    and the trainer can be told, and `allowed_values` is that narrowed by the `holds`.
+    """
 
     name = "this trainer"
-    shares_out_tokens = False  # to experts that tp does not split, also without sequence parallelism
-    takes_empty_stages = False  # between the first and the last
-    has_own_transfers = False  # so `ep_per_node` and `async_tp` can be told to it
+    # Whether it divides the tokens among tp's ranks for experts that tp does not split, even without sequence
+    # parallelism. If not, an `expert_tp` below `tp` needs `sequence_parallel`.
+    shares_out_tokens = False
+    takes_empty_stages = False  # whether a stage between the first and the last may have no layers
+    has_own_transfers = False  # whether it takes the layout keys `ep_per_node` and `async_tp`
 
     def mesh_violations(self, layout: Layout, work: "Workload") -> Iterator[Violation]:
         """Yield the trainer's objections to the sizes of the mesh's axes."""
@@ -72,11 +79,11 @@ class Workload(NamedTuple):
     """What a layout has to fit: the model, the batch, the devices and the trainer."""
 
     shape: Shape
-    global_batch: int
+    global_batch: int  # in sequences
     num_devices: int
     devices_per_node: int
     trainer: TrainerRules = ANY_TRAINER
-    rampup_batch: tuple[int, int, int] | None = None
+    rampup_batch: tuple[int, int, int] | None = None  # (start, increment, samples), or None if the batch is constant
     on_cpu: bool = False
 
     @classmethod
@@ -114,6 +121,7 @@ def mesh_violations(layout: Layout, work: Workload) -> Iterator[Violation]:
     shape = work.shape
     dp, tp, pp, cp = layout[:4]
     if layout.num_devices != work.num_devices:
+        # Blame the first size that does not divide the devices, or else dp.
         key = next((key for key in ("tp", "pp", "cp") if work.num_devices % getattr(layout, key)), "dp")
         yield Violation(
             key, f"dp x tp x pp x cp is {layout.num_devices}, and must equal the {work.num_devices} devices"
@@ -124,10 +132,11 @@ def mesh_violations(layout: Layout, work: Workload) -> Iterator[Violation]:
         yield from part.violations(layout)
     if tp > shape.vocab:
         yield Violation("tp", "tp cannot exceed model.vocab or model.ffn_hidden")
-    if pp > shape.layers + 2:
+    if pp > shape.layers + 2:  # the embedding and the output layer can each be a stage without layers
         yield Violation("pp", _needs_layers(shape))
     if shape.seq_len % cp:
         yield Violation("cp", f"cp must divide data.seq_len = {shape.seq_len}")
+    # Context parallelism then gathers the keys, and gives each rank two pieces of the sequence.
     elif not shape.exchanges_heads(tp, cp) and shape.seq_len % (2 * cp):
         yield Violation("cp", f"where cp does not divide the heads, 2 x cp must divide data.seq_len = {shape.seq_len}")
     yield from _expert_rules(layout, shape)

@@ -58,6 +58,11 @@ class Shape(ModelSettings):
 
     @classmethod
     def of_model(cls, model: ModelSettings, seq_len: int) -> Self:
+        """Work out the shape of a `model` section at a sequence length, without the checks that `of` adds.
+
+        A key that means nothing without another, such as `router` without `experts`, is reset to its default if that
+        other is off. So two ways to write one model give equal shapes.
+        """
         values = {key: value for key, value in model if key not in _NOT_OF_THE_SHAPE}
         values |= _derived_values(model, seq_len)
         for key, needed in _PREREQUISITES.items():
@@ -71,6 +76,7 @@ class Shape(ModelSettings):
         return cast(Self, cls.model_construct(**values))
 
     def changed(self, **values: Any) -> Self:
+        """Return a copy with these values. Nothing is validated, and no value that follows from them is updated."""
         return self.unchecked(**self.settings() | values)
 
     def settings(self) -> dict[str, Any]:
@@ -92,6 +98,7 @@ class Shape(ModelSettings):
 
     @cached_property
     def _identity(self) -> tuple[Any, ...]:
+        # `parts` is a dict, which cannot be hashed, so its JSON stands for it.
         values = self.settings() | {"parts": json.dumps(self.parts, sort_keys=True)}
         return tuple(values.values())
 
@@ -133,7 +140,10 @@ class Shape(ModelSettings):
         return NormSpec(kind=self.norm, eps=self.norm_eps, offset=float(self.zero_centered_norm))
 
     def spec(self, spec_class: type[Spec], **given: Any) -> Spec:
-        """Build a dataclass. Its fields that are not `given` get this shape's values of the same names."""
+        """Build a dataclass. Its fields that are not `given` get this shape's values of the same names.
+
+        For example, `shape.spec(MlpSpec, ffn_hidden=1024)` takes `hidden`, `activation` and the rest from the shape.
+        """
         names = [field.name for field in fields(spec_class) if field.name not in given]  # type: ignore[arg-type]
         return spec_class(**{name: getattr(self, name) for name in names}, **given)
 
@@ -228,7 +238,11 @@ class Shape(ModelSettings):
         return math.gcd(*(attention.heads for attention in self.attentions))
 
     def exchanges_heads(self, tp: int, cp: int) -> bool:
-        """Say whether context parallelism can trade positions for heads, as Ulysses does. Otherwise it gathers keys."""
+        """Say whether context parallelism can trade positions for heads, as Ulysses does. Otherwise it gathers keys.
+
+        To trade, an all-to-all gives each rank the whole sequence for some of the heads. That needs cp to divide the
+        heads that a tensor parallel rank has, in every layer.
+        """
         return self._common_heads // tp % cp == 0
 
     @property
@@ -299,6 +313,7 @@ def _derived_values(model: ModelSettings, seq_len: int) -> dict[str, Any]:
     if len(values["full_attention_layers"]) == model.layers:
         values["window"] = None
 
+    # `layer_types` is a pattern that repeats over the layers. It is spelled out, or emptied if all layers are usual.
     pattern = list(map(LayerType.parse, model.layer_types))
     is_usual = all(layer_type == LayerType() for layer_type in pattern)
     values["layer_types"] = () if is_usual else tuple(map(str, islice(cycle(pattern), model.layers)))
@@ -307,7 +322,11 @@ def _derived_values(model: ModelSettings, seq_len: int) -> dict[str, Any]:
 
 
 def idle_settings(model: ModelSettings, shape: Shape) -> dict[str, str]:
-    """Find the keys that are set over the family's and change nothing. Return each with the key that it needs."""
+    """Find the keys that the user set to no effect, because a key that they need is off.
+
+    Return each with the key that it needs, as in {"router": "experts"}. A key that has its default, or the value in the
+    family's preset, is not reported.
+    """
     needs = _PREREQUISITES | {"shared_experts": "shared_ffn_hidden" if shape.experts else "experts"}
     preset = FAMILIES[model.family].preset
     idle = {}

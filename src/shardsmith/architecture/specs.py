@@ -34,9 +34,13 @@ class TensorSpec(NamedTuple):
     std: float = 0.0  # of the initial values, which are normally distributed
     mean: float = 0.0
     split: int | None = None  # the dim that tp splits; with None, every rank holds a copy
-    max_parts: int | None = None  # it divides tp or is a multiple of it. With more ranks, neighbours hold copies
-    is_partial: bool = False  # a copy that works between split matmuls, so each rank has a term of its gradient
-    is_expert: bool = False  # ep deals it to one rank
+    # The most parts into which tp can split it, such as the number of KV heads; None sets no limit. It divides tp or is
+    # a multiple of it. With more ranks than parts, neighbouring ranks hold copies of one part.
+    max_parts: int | None = None
+    # Each tensor parallel rank holds a copy, but uses it on only its share of the work, as with the norm that every
+    # head passes through. So each rank has one term of the gradient, and the terms must be summed.
+    is_partial: bool = False
+    is_expert: bool = False  # it belongs to one routed expert, so only one of the `ep` ranks holds it
     is_table: bool = False  # a matrix that is no map from features to features, such as a router's
     is_state: bool = False  # no parameter: it has no gradient, and each rank with its layer holds all of it, in fp32
     initializer: Initializer | None = None  # in place of `std` and `mean`
@@ -90,8 +94,8 @@ class RotarySpec(NamedTuple):
     """Rotary positions. Layers with equal ones share their tables of cosines and sines."""
 
     base: float
-    dim: int  # the channels that turn
-    width: int  # of the tables: those, and then channels that stay
+    dim: int  # the channels of a head that are rotated
+    width: int  # the channels of the tables: the `dim` that are rotated, and then any that are left as they are
     scaling: RotaryScaling | None
     seq_len: int
 
@@ -99,7 +103,7 @@ class RotarySpec(NamedTuple):
 class Load(NamedTuple):
     """One micro batch on one rank, for which a part states its cost. The defaults are one token on one device."""
 
-    tokens: float = 1
+    tokens: float = 1  # micro_batch x seq_len / cp; sequence parallelism does not divide it
     stream_bytes: float = 0  # of the residual stream, which sequence parallelism scatters over the ranks
     element_bytes: int = 4
     tp: int = 1
@@ -114,7 +118,10 @@ class Load(NamedTuple):
     pads_values: bool = True  # of latent attention, to the width of its keys
 
     def stream_rows(self, hidden: int) -> float:
-        """Count the tokens that a matmul sees which tp does not split."""
+        """Count the rows of a matmul that tp does not split, and that so works on the rank's own residual stream.
+
+        Under sequence parallelism that is `tokens / tp`. The default load has no `stream_bytes`, and gives `tokens`.
+        """
         return self.stream_bytes / hidden / self.element_bytes or self.tokens
 
 
@@ -128,7 +135,14 @@ class Matmul(NamedTuple):
 
 
 class ByOperator(NamedTuple):
-    """A figure for each level of recomputation by operator, under its name in `layout.recompute`."""
+    """A figure for each level of recomputation by operator, under its name in `layout.recompute`.
+
+    Recomputation by operator saves the results of some of a layer's operators, and repeats the others in the backward
+    pass. Each level is named for what it adds to the work that is repeated: `pointwise` repeats the norms and
+    activations, `mlp` also the MLP's first matmul, and `matmuls` the other matmuls too. `parallel/` carries them out.
+
+    Two values of `layout.recompute` work otherwise: `selective` repeats attention's core, and `full` whole layers.
+    """
 
     pointwise: float = 0
     mlp: float = 0
@@ -177,7 +191,10 @@ class Part(ABC):
     def cost(self, load: Load) -> Cost: ...
 
     def costs(self, load: Load) -> tuple[Cost, ...]:
-        """Return a cost for each of its own branches that tensor parallelism splits."""
+        """Return a cost for each piece of it that tensor parallelism gathers an input for and sums an output of.
+
+        Most parts are one such piece, and implement only `cost`. Experts with a shared MLP are two.
+        """
         return (self.cost(load),)
 
     def violations(self, layout: Layout) -> Iterator[Violation]:
@@ -191,7 +208,7 @@ class Part(ABC):
 
     @property
     def takes_fp8(self) -> bool:
-        """Whether it says how it runs in a model whose linear maps round their operands to 8 bits."""
+        """Whether it can run under `train.fp8`, which rounds the operands of linear maps to 8 bits."""
         return False
 
     @property

@@ -12,6 +12,9 @@ def stage_layers(shape: Shape, stages: Stages, by_cost: bool = True) -> tuple[ra
     """Return the layers of each stage.
 
     Stage s runs on pipeline rank s % pp. Shardsmith's trainer splits by cost, and others by count.
+
+    The counts are those of `layout.stage_split` if it is set. Otherwise `by_cost` chooses between even FLOPs, which
+    allows for the output layer, and even numbers of layers.
     """
     pp, virtual_stages, counts = stages
     if counts is None:
@@ -63,11 +66,14 @@ def split_by_count(layers: int, num_stages: int) -> tuple[int, ...]:
 
     The two end stages take turns to give up what does not divide, down to a layer each. Then the stages next to them
     do.
+
+    For example, 30 layers in 4 stages are (7, 8, 8, 7), and 31 are (8, 8, 8, 7).
     """
     most = -(-layers // num_stages)
     counts = [most] * num_stages
     spare = max(most - 1, 1)  # the layers that one stage can give up
     for turn in range(most * num_stages - layers):
+        # Even turns take a layer from the back and odd turns from the front, `depth` stages in from that end.
         depth = turn // (2 * spare)
         counts[depth if turn % 2 else -1 - depth] -= 1
     return tuple(counts)

@@ -25,5 +25,10 @@ The terms of these modules:
 - A collective's *stride* is how far apart its ranks are, which decides how many of them share a node's links.
 - The *peak* is the most memory that tensors take on the fullest rank, and the *room* is what they may take.
 - A *lone weight* is one that no other data parallel rank holds, so that it needs no gathering or reducing.
+- A *split* (`LayerLayout`) is the few layout keys that change one layer's work on one micro batch, such as tp and cp.
+- The *host* is the CPU that launches a device's kernels. The *ends* are the embeddings and the output layer.
+- A layer's *core* is its work without weights, such as attention's scores and their product with the values.
+- A *survey* predicts the promising layouts of a space, and its *effort* is about how many.
+- `allowed` maps a layout key to the only values that it may take, as in {"tp": [1, 2]}. An absent key is not limited.
 - A *hold* keeps some layout keys at their values, because a trainer's learning or its checkpoint depends on them.
 """

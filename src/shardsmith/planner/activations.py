@@ -1,6 +1,11 @@
 """Bytes of activations: what one micro batch saves for its backward pass, and how many a pipeline rank holds.
 
 `planner/__init__.py` defines the terms, such as setting, traits, mesh, mix, stride and room.
+
+Bytes are *saved* if they stay from the forward pass to the backward pass, *rebuilt* if recomputation makes them again
+for a while, and *scratch* if one kernel needs them only while it runs. `MemoryModel` first asks `of_micro_batch` for
+the sizes of one micro batch, and then hands those to `in_flight`, which applies the pipeline's schedule and the
+recomputation. `ByOperator` explains the levels of recomputation by operator.
 """
 
 import math
@@ -98,6 +103,7 @@ class ActivationModel:
         stages_with_layers = num_stages - rank.stage_sizes.count(0)
         embedding_bytes = sizes.embedding_saved_bytes if rank.is_first else 0
         saved_bytes += stages_with_layers * sizes.shared_bytes + embedding_bytes
+        # A stage holds the output that it sent on until its backward pass. The model's last stage sends none.
         sending_stages = num_stages - 1 if rank.is_last else num_stages
         saved_bytes += sending_stages * sizes.stream_bytes
         return HeldActivations(
@@ -169,7 +175,7 @@ class ActivationModel:
             embedding_saved_bytes = load.stream_bytes / setting.element_bytes * _DROPOUT_MASK_BYTES
 
         vocab = setting.shape.vocab / split.tp
-        if setting.logit_bytes:
+        if setting.logit_bytes:  # the trainer makes all logits at once; 0 means that it computes the loss in chunks
             output_saved_bytes = 2 * load.stream_bytes  # the final norm's input and output
             output_scratch_bytes = tokens * vocab * setting.logit_bytes
         else:
@@ -257,7 +263,7 @@ class ActivationModel:
         # The MLP's activations are gone by attention's turn in the backward pass, which leaves room for its scratch.
         mlp_saved_bytes = sum(cost.saved_bytes for cost in costs if cost.role == "mlp")
 
-        factor = setting.traits.activation_size
+        factor = setting.traits.activation_size  # 1, unless it was fitted to a trainer's runs
         return LayerActivations(
             saved_bytes=factor * saved_bytes,
             core_bytes=factor * dropped_bytes,
@@ -350,7 +356,11 @@ class ActivationModel:
 
 
 def _passes_in_flight(layout: Layout, rank: PipelineRank, all_passes: int) -> int:
-    """Count the forward passes that a rank's schedule runs ahead of their backward passes, if there are enough."""
+    """Count the forward passes that a rank's schedule runs ahead of their backward passes, if there are enough.
+
+    Under 1f1b with pp = 4, the first rank is 4 passes ahead and the last rank 1. `all_passes` is the rank's forward
+    passes in a step, and the caller limits the result to that.
+    """
     if layout.schedule == "gpipe":
         return all_passes
     if layout.schedule == "zero_bubble":  # a later rank defers as many weight gradients as it has fewer passes

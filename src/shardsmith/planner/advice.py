@@ -16,7 +16,11 @@ _FIT_EFFORT = 100  # layouts to predict, where it only matters whether any fits
 
 
 def with_devices(setting: Setting, count: int) -> Setting:
-    """Return the same job on another number of devices. Nodes keep their size, or a lone one grows to the profile's."""
+    """Return the same job on another number of devices.
+
+    A job on several nodes keeps its devices per node. A job on one node may be using only a part of it, so its node may
+    grow to the profile's size. On the CPU, all ranks stay on one machine.
+    """
     work = setting.work
     if work.num_devices > work.devices_per_node:
         node_size = work.devices_per_node
@@ -50,7 +54,10 @@ def what_fp8_would_gain(predictor: Predictor, layout: Layout, offered: list[str 
 
 
 def what_would_fit(predictor: Predictor, allowed: Allowed, predictions: Mapping[Layout, Prediction]) -> list[str]:
-    """Return sentences for a job of which no layout fits: what it needs, and the single changes that would do."""
+    """Return sentences for a job of which no layout fits: what it needs, and the single changes that would do.
+
+    `predictions` is the survey of the `allowed` layouts. The *thriftiest* is the one that takes the least of its room.
+    """
     thriftiest = min(predictions, key=lambda layout: predictions[layout].fullness)
     least = predictions[thriftiest]
     lines = [f"No layout fits. The thriftiest, {thriftiest}, needs {least.need}."]

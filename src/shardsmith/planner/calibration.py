@@ -1,6 +1,10 @@
 """What `calibrate` measures, and how those seconds become a profile's values.
 
 `training/probes.py` runs the probes that are described here, and reports their seconds under the names read here.
+
+A *probe* is one small piece of work that is timed, such as a linear layer or a gather. On the CPU a few whole training
+steps are timed too. `fit_variant` is the entry point, and makes one *variant*: the values of a profile that hold for
+one precision and one number of ranks on a node.
 """
 
 import math
@@ -18,7 +22,8 @@ from shardsmith.planner.layer_time import FUSED_ATTENTION_BACKWARD, attention_wo
 from shardsmith.planner.setting import Setting, bytes_per_element
 from shardsmith.planner.step_time import StepTime
 
-Measured = dict[str, Any]  # by a probe's name, its seconds
+# The seconds of each probe by its name, such as "attention 512". "emulates_16_bit" alone has a truth value.
+Measured = dict[str, Any]
 Steps = dict[str, Config]  # by a probe's name, the job of which it times one training step
 
 
@@ -129,6 +134,7 @@ def fit_variant(base: Hardware, ranks: int, precision: Precision, seconds: Measu
     if on_cpu:
         pointwise_bytes = _POINTWISE_PASSES * math.prod(sizes.pointwise) * element_bytes
         values["pointwise_efficiency"] = pointwise_bytes / seconds["pointwise"] / memory_bytes_per_second
+        # The next two fits predict steps with the values so far, which a variant of the base would override.
         base = base.model_copy(update={"variants": []})
         values |= _host_costs(base.model_copy(update=values), idle_steps(ranks), seconds)
         values |= _sustained_rates(base.model_copy(update=values), busy_steps(ranks, precision), seconds)
@@ -154,6 +160,7 @@ def _fit_costs(amounts: Any, seconds: Any) -> np.ndarray:
     for count in range(num_kinds):
         for later_columns in combinations(range(1, num_kinds), count):
             columns = [0, *later_columns]
+            # The kinds' amounts differ by orders of magnitude, so each column is scaled to length 1 for the solver.
             norms = np.linalg.norm(relative[:, columns], axis=0)
             costs = np.zeros(num_kinds)
             costs[columns] = np.linalg.lstsq(relative[:, columns] / norms, np.ones(num_probes))[0] / norms
@@ -163,7 +170,11 @@ def _fit_costs(amounts: Any, seconds: Any) -> np.ndarray:
 
 
 def _fit_matmuls(sizes: ProbeSizes, seconds: Measured, on_cpu: bool) -> np.ndarray:
-    """Fit the seconds per FLOP, per element of an operand, and per FLOP of each output that a last wave leaves idle."""
+    """Fit the seconds per FLOP, per element of an operand, and per FLOP of each output that a last wave leaves idle.
+
+    A device computes a matmul's outputs in *waves*, one tile on each of its units. The last wave seldom fills them all,
+    and takes as long as a full one. `Rates.matmul_seconds` has the formula that is fitted here.
+    """
     amounts = []
     measured_seconds = []
     for tokens, width_in, width_out in sizes.linears:
@@ -177,7 +188,10 @@ def _fit_matmuls(sizes: ProbeSizes, seconds: Measured, on_cpu: bool) -> np.ndarr
 
 
 def _fit_attention(sizes: ProbeSizes, seconds: Measured, softmax_channels: float) -> np.ndarray:
-    """Fit attention's seconds per FLOP, and the seconds that its ramp takes per FLOP of one key."""
+    """Fit attention's seconds per FLOP, and the seconds that its ramp takes per FLOP of one key.
+
+    The *ramp* is the fixed cost of starting on a query, which makes short sequences slow. See `attention_work`.
+    """
     both_passes = 1 + FUSED_ATTENTION_BACKWARD
     amounts = []
     measured_seconds = []
@@ -217,7 +231,11 @@ def _unexplained_seconds(steps: Steps, seconds: Measured, explained_seconds: np.
 
 
 def _host_costs(hardware: Hardware, steps: Steps, seconds: Measured) -> dict[str, float]:
-    """Fit the host's costs to the idle steps: as many of the costs as there are steps."""
+    """Fit the host's costs to the idle steps: as many of the costs as there are steps.
+
+    Each cost is set to 1 ms in turn, with the others at nearly 0, to find how much it adds to each step. The costs are
+    then fitted to what the steps took beyond the device's own work.
+    """
     keys = _HOST_COST_KEYS[: len(steps)]
     free_host = dict.fromkeys(keys, _NEARLY_ZERO)
     device_seconds = _predicted_seconds(hardware, steps, free_host)
@@ -237,6 +255,7 @@ def _sustained_rates(hardware: Hardware, steps: Steps, seconds: Measured) -> dic
         }
 
     usual_seconds = _predicted_seconds(hardware, steps, slowed())
+    # Halving the rates doubles the time of the kernels, so the difference is that time.
     compute_seconds = _predicted_seconds(hardware, steps, slowed(slowdown=2)) - usual_seconds
     amounts = [compute_seconds]
     if len(steps) > 1:

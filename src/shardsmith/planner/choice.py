@@ -1,6 +1,10 @@
 """Completes the layout that a config gives in part, or says why it cannot be completed.
 
 `planner/__init__.py` defines the terms, such as setting, traits, mesh, mix, stride and room.
+
+`choose_layout` is the entry point for a run, and `search_space` for a search. A *stated* key is one that the config's
+`layout` section sets. A *chosen* key is a stated one that Shardsmith wrote there, and `tune.chosen` lists those. A
+job's *sizes* are its sequence length and its global batch.
 """
 
 import logging
@@ -29,7 +33,11 @@ _KEYS_THAT_DEFINE_EP = {"expert_tp", "ep_per_node"}
 
 
 def pick(predictions: Mapping[Layout, Prediction]) -> Layout:
-    """Return the fastest safe layout, or a simpler one as good. With none safe, return the one that needs least."""
+    """Return the fastest safe layout, or a simpler one as good. With none safe, return the one that needs least.
+
+    A layout is safe if its `Prediction.fit` is "safe". Layouts within `_TIE_RATIO` of the fastest count as equally
+    fast, and of those the one with the fewest keys away from their defaults is taken.
+    """
     safe = {layout: prediction for layout, prediction in predictions.items() if prediction.fit == "safe"}
     if not safe:
         return min(predictions, key=lambda layout: predictions[layout].fullness)
@@ -85,7 +93,13 @@ def _without_keys(config: SomeConfig, keys: Sequence[str]) -> SomeConfig:
 
 
 def choose_layout(config: Config, predictor: Predictor) -> Layout:
-    """Complete the config's layout. Keys for other sizes hold while a layout with them is valid and fits."""
+    """Return a whole layout for the config, by planning the keys that it leaves unset.
+
+    Usually every stated key is kept, or an `InputError` says why that cannot be. But if the layout was made for another
+    sequence length or batch (`Config.layout_yields`), its keys are kept only as far as they work. This then takes the
+    first of these that is valid and fits: all stated keys; all but the micro batch and the recomputation; and last,
+    fitting or not, a layout that is planned from nothing.
+    """
     if not config.layout_yields:
         return _complete(config, predictor)
     config = without_outdated_choices(config)
@@ -105,6 +119,7 @@ def _needs_no_more_than_measured(config: Config, layout: Layout) -> bool:
 
     Without a pipeline, only a longer sequence takes more memory.
     """
+    # A search records every key of its winner as chosen.
     is_winner = set(config.tune.chosen) >= set(KEYS)
     measured_seq_len, _ = config.tune.layout_sizes or config.sizes
     return is_winner and layout.pp == 1 and config.data.seq_len <= measured_seq_len
@@ -117,7 +132,9 @@ def _complete(config: Config, predictor: Predictor) -> Layout:
     config = without_outdated_choices(config)
     fixed = {key: Layout._field_defaults[key] for key in trainer.fixed_keys(config)}
     required = fixed | _stated_keys(config)
-    # For some keys null is a value. It stands where it was chosen, and where it gives a stated `ep` its meaning.
+    # An unset key is usually left to the planner, but for some keys None is also a value: `expert_tp: null` means that
+    # all of tp's ranks split each expert. Where `ep` is given, such a key must stay None if Shardsmith chose it so, or
+    # if another value would change which ranks that `ep` stands for.
     if "ep" in required:
         null_keys = (set(config.tune.chosen) & _NULLABLE_KEYS) | _KEYS_THAT_DEFINE_EP
         required = dict.fromkeys(null_keys) | required
@@ -140,7 +157,7 @@ def own_layout(config: Config, predictor: Predictor) -> Layout | None:
     try:
         return choose_layout(config, predictor)
     except InputError as error:
-        if config._imported is None:
+        if config._imported is None:  # the config is one of ours, and was not read from another trainer's file
             raise
         log.warning("Its own layout cannot run here, and is left out. %s", first_line(error))
         return None
@@ -161,6 +178,8 @@ def explain_refusal(config: Config, predictor: Predictor) -> InputError:
 
     nearby = _nearby_layouts(predictor, stated)
     if not nearby:
+        # No layout works at all. Suggest the next batch that the devices divide, or fewer devices that divide this
+        # batch.
         batch = -(-work.global_batch // work.num_devices) * work.num_devices
         devices = max(count for count in divisors(work.global_batch) if count <= work.num_devices)
         return InputError(f"{problem}\nSet train.global_batch={batch}, or use {devices} device(s).")

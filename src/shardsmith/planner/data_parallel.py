@@ -31,7 +31,7 @@ def weight_traffic(setting: Setting, rates: Rates, layout: Layout, rank: Pipelin
     lone = setting.lone_parameters(layout, rank.mix)
     parts = [_lone_traffic(setting, rates, lone.total(rank))]
     num_messages = rank.layers + 1  # one for each layer, and one for the ends of the model
-    if lone != parameters:
+    if lone != parameters:  # some weights are shared, and then all of the dense ones are
         dense = _shared_traffic(
             setting,
             rates,
@@ -76,7 +76,11 @@ def _shared_traffic(
     num_holders: int,
     stride: int,
 ) -> WeightTraffic:
-    """Time weights that `num_holders` ranks hold, `stride` apart, as replicas of `num_shards` shards."""
+    """Time weights that `num_holders` ranks hold, `stride` apart, as replicas of `num_shards` shards.
+
+    For example, 32 holders with 8 shards are 4 replicas. Weights are gathered and gradients scattered among the 8, and
+    each shard's gradient is then all-reduced among its 4 replicas, which costs two passes round their ring.
+    """
     shards = rates.ring(num_shards, stride)
     replicas = rates.ring(num_holders // num_shards, stride * num_shards)
     is_gathered_in_fp8 = setting.fp8 and setting.traits.has_fsdp2_buffers

@@ -68,7 +68,10 @@ class _DeviceSearch:
         return prediction.step_seconds <= self._step_seconds
 
     def first_enough(self, counts: list[int]) -> int | None:
-        """Try ascending counts until one is enough. It skips those that the plans so far show to be hopeless."""
+        """Try ascending counts until one is enough. It skips those that the plans so far show to be hopeless.
+
+        It returns None if no count is enough, or if none of the first `_MAX_COUNTS_TRIED` that it tries is.
+        """
         for _ in range(_MAX_COUNTS_TRIED):
             counts = [count for count in counts if self._could_be_enough(count)]
             if not counts:
@@ -91,13 +94,14 @@ def _devices_at_peak_speed(setting: Setting, step_seconds: float) -> float:
         peak_flops = setting.hardware.fp8_flops(setting.fp8)
     else:
         peak_flops = setting.hardware.peak_flops(setting.precision)
-    least_flops = setting.shape.step_flops(setting.work.global_batch) / 2  # kernels skip masked scores
+    least_flops = setting.shape.step_flops(setting.work.global_batch) / 2  # a safe floor: kernels skip masked scores
     return least_flops / peak_flops / step_seconds
 
 
 def _possible_counts(setting: Setting) -> list[int]:
     """List the numbers of devices that the batch and the layers can be spread over: whole nodes, or a part of one."""
     node_size = with_devices(setting, MAX_DEVICES).work.devices_per_node
+    # A width is a number of devices: tp x cp for one replica of a pipeline stage, and dp x tp x cp for the stage.
     replica_widths = {tp * cp for tp in divisors(setting.shape.heads) for cp in _CP_SIZES}
     stage_widths = {dp * width for dp in divisors(setting.work.global_batch) for width in replica_widths}
     counts: set[int] = set()

@@ -1,4 +1,9 @@
-"""Hardware profiles: what the planner knows about a device and its links."""
+"""Hardware profiles: what the planner knows about a device and its links.
+
+The built-in profiles are the files in `profiles/`. `machine` chooses the profile for a config, and `Hardware.suited_to`
+then makes it specific to a job, by applying the nearest of its `variants` and its `learned` factors. `uncertainty`
+explains the values of `basis`.
+"""
 
 import re
 from dataclasses import replace
@@ -138,6 +143,7 @@ class Hardware(Section):
         factors = self.learned.get(CLUSTER)
         if not factors:
             return suited
+        # A key that is 0 or None has nothing to scale. The result forgets its factors, so they are applied only once.
         scaled = {key: factor * value for key, factor in factors.items() if (value := getattr(suited, key))}
         return suited.model_copy(update=scaled | {"learned": {}})
 
@@ -163,6 +169,7 @@ class Hardware(Section):
         measured_ranks = values.pop("ranks")
         del values["precision"]
         suited = Hardware.model_validate(self.model_dump() | values | {"variants": []})
+        # Only a CPU's profile has `cores`. Its ranks share them, so their rates depend on how many ranks there are.
         if self.cores is None:
             return suited
         return suited._with_cores_per_rank(

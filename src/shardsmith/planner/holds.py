@@ -14,7 +14,12 @@ _MIN_SPEEDUP = 1.02  # that is worth converting a checkpoint for; the planner ca
 
 
 def explain_holds(config: AnyConfig, trainer: TrainerRules, predictor: Predictor | None) -> list[str]:
-    """Return a few sentences for each hold, and for a checkpoint what the layouts that cannot load it would gain."""
+    """Return a few sentences for each hold, and for a checkpoint what the layouts that cannot load it would gain.
+
+    A hold is either for what the job learns, or for its checkpoint, which the trainer can load only in some layouts.
+    The second kind can be lifted by converting the checkpoint, so the last sentence says whether that would pay.
+    `predictor` is None where the config has no `model` section.
+    """
     holds = trainer.holds(config)
     lines = [str(hold) for hold in holds]
     lines += trainer.freed_holds(config)

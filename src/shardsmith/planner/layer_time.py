@@ -1,6 +1,9 @@
 """Seconds that one micro batch spends on one rank: in a layer, in the output layer, and in the embedding.
 
 `planner/__init__.py` defines the terms, such as setting, traits, mesh, mix, stride and room.
+
+`StepTime` calls `layer_time`, `output_time` and `embedding_time`, and caches their results. In each, `split` is the
+layout keys that bear on one layer. `ByOperator` explains the levels of recomputation by operator.
 """
 
 import math
@@ -60,7 +63,7 @@ class LayerTime(NamedTuple):
     core_seconds: float = 0  # the forward pass of attention's core, which selective recomputation repeats
     deferrable_seconds: float = 0  # the weight gradients that the zero-bubble schedule can defer
     num_collectives: float = 0  # that the host launches
-    num_routers: float = 0
+    num_routers: float = 0  # 1 for a layer with experts and 0 for a dense one, so a mean layer may have a fraction
     repeated_seconds: ByOperator = ByOperator()  # of the forward pass, by each level of recomputation by operator
     selected_seconds: float = 0  # repeated where the results of attention and of every other plain matmul are saved
 
@@ -108,6 +111,7 @@ def layer_time(setting: Setting, rates: Rates, split: LayerLayout, layer_index: 
     if routed_bytes:
         relayed_bytes = sum(cost.relayed_bytes for cost in costs)
         hideable_seconds, awaited_seconds = _dispatch_seconds(setting, rates, split, routed_bytes, relayed_bytes)
+        # The cover is the computing behind which the tokens travel. The backward pass has twice as much of it.
         cover_seconds = 0 if setting.on_cpu else setting.traits.expert_overlap * matmuls.mlp
         dispatch_seconds = awaited_seconds + exposed(hideable_seconds, cover_seconds)
         dispatch_backward_seconds = awaited_seconds + exposed(hideable_seconds, 2 * cover_seconds)
@@ -281,7 +285,12 @@ def busiest_load(skew: float, experts: int, ep: int) -> float:
 def _dispatch_seconds(
     setting: Setting, rates: Rates, split: LayerLayout, routed_bytes: float, relayed_bytes: float
 ) -> tuple[float, float]:
-    """Return the seconds to the experts and back: those that other work may hide, and those that are waited for."""
+    """Return the seconds to the experts and back: those that other work may hide, and those that are waited for.
+
+    Without `relayed_bytes`, one all-to-all takes each row straight to its expert. With them (`layout.ep_per_node`), a
+    token crosses the network once for each node that has experts for it, and a second all-to-all hands it on inside
+    that node. Only the first of those two hops can be hidden.
+    """
     speed = 1 if setting.on_cpu else setting.traits.dispatch_speed
     if not relayed_bytes:
         copies = max(1, setting.shape.top_k) if setting.traits.dispatches_once else 1
@@ -393,7 +402,11 @@ def _attention_seconds(
 
 
 def _visited_span(setting: Setting, attention: AttentionSpec, form: MaskForm | None) -> int:
-    """Return twice the number of keys that a fused kernel visits for the average query."""
+    """Return twice the number of keys that a fused kernel visits for the average query.
+
+    It is doubled so that plain causal attention, whose average query sees half of the sequence, has a span of
+    `seq_len`. `form` is None for attention that needs no mask beyond the causal one.
+    """
     if form is None:
         return attention.span
     if form == "square":  # nothing is skipped
@@ -429,7 +442,9 @@ def output_time(setting: Setting, rates: Rates, split: LayerLayout) -> LayerTime
     element_bytes = setting.element_bytes
     tokens = split.micro_batch * shape.seq_len // split.cp
     vocab = shape.vocab / split.tp
-    if setting.logit_bytes:  # each tensor of logits is written and read on the way forward and back
+    # A trainer with `logit_bytes` makes all logits at once, and writes and reads each tensor of them on the way forward
+    # and back. Any other computes the loss in chunks of tokens.
+    if setting.logit_bytes:
         num_chunks = 1
         traffic_bytes = setting.traits.logit_traffic * setting.logit_bytes * tokens * vocab
     else:

@@ -5,6 +5,10 @@ the runs: times and peaks have Student's t, and a run that is far slower than th
 that ran out of memory, or did not, only that is known.
 
 `planner/__init__.py` defines the terms, such as setting, traits, mesh, mix, stride and room.
+
+`learn` is the entry point, behind `shardsmith calibrate --from`. A *knob* is a figure that can be learned, and its
+*owner* is the trainer or the profile that has it. A factor of 0.8 on Megatron's `matmul_speed`, for example, says that
+its matmuls reach 80% of the speed that was assumed.
 """
 
 import math
@@ -37,7 +41,7 @@ class Knob(NamedTuple):
     """A figure of the planner's that can be learned."""
 
     key: str  # a field of `Traits`, or of `Hardware`
-    deviation: float  # of the prior, in logarithms
+    deviation: float  # the prior's standard deviation, in logarithms: 0.4 expects a factor between 0.67 and 1.5
     meaning: str  # for the user
     of_cluster: bool = False  # whether it is `Hardware`'s
 
@@ -104,11 +108,15 @@ class PastRun(NamedTuple):
     trainer: str
     setting: Setting
     layout: Layout
-    seconds: float | None = None  # of a step
+    seconds: float | None = None  # of a step; None if it was not timed
     peak_gib: float | None = None
-    counter: str = "allocated"  # that gave the peak: a key of _PEAK_NOISE
+    # What `peak_gib` counts: "allocated" is the tensors, "reserved" is all that the allocator holds, and "device" is
+    # that together with the runtime's own memory.
+    counter: str = "allocated"
     ran_out: bool = False  # of memory
-    kin: str | None = None  # the trainer whose traits it starts from, if that may be another
+    # The name of the known traits that describe its trainer, as in `backend.traits`. A profile stores what was learned
+    # under this name, since the trainer's own may be one that the planner does not know.
+    kin: str | None = None
     is_here: bool = False  # it ran on this machine or cluster, and named no profile
 
     def owner(self, knob: Knob) -> str:
@@ -117,7 +125,8 @@ class PastRun(NamedTuple):
 
 
 Factors = dict[tuple[str, Knob], float]  # by a knob's owner, which is a trainer's name or a profile's, and the knob
-# A model predicts some positive figures of any past run in one setting.
+# A model is made for one setting, and predicts some positive *figures* of any past run in it. The model of time has one
+# figure, the step's seconds. That of memory has two: the fullness, and the GiB that the counter shows.
 _Model = Callable[[PastRun], tuple[float, ...]]
 
 
@@ -265,7 +274,10 @@ class _Fit:
         return np.log([predictions[index] for index in range(len(self._runs))])
 
     def solve(self, weights: np.ndarray) -> np.ndarray:
-        """Return the best log factors for the planner as it was last linearised, with a weight for each run."""
+        """Return the best log factors for the planner as it was last linearised, with a weight for each run.
+
+        A run with a weight of 0 is left out, which is how the cross-validation refits without linearising again.
+        """
         origin = self._origin
         jacobian = self._slopes.reshape(-1, len(origin))  # (runs x figures, knobs)
         log_factors = origin
@@ -321,6 +333,8 @@ def _learn_memory(runs: Sequence[PastRun]) -> Factors:
     def differentiate_loss(log_predictions: np.ndarray) -> Derivatives:
         of_outcome = out_of_memory_derivatives(log_predictions[:, 0], ran_out)
         errors = log_predictions[:, 1] - log_peaks
+        # A counter that includes the allocator's cache may well read above the prediction, so such an error weighs
+        # little.
         noise = np.where(counts_cache & (errors < 0), _CACHE_NOISE, counter_noise)
         of_peak = student_derivatives(errors, noise)
         return Derivatives(
@@ -366,7 +380,11 @@ def _fit_time(timed: Sequence[PastRun], log_seconds: np.ndarray) -> _Fit:
 
 
 def _learn_switches(timed: Sequence[PastRun], log_seconds: np.ndarray) -> Factors:
-    """Flip each switch of each unknown trainer in turn, and return the flips that explain the times better."""
+    """Flip each switch of each unknown trainer in turn, and return the flips that explain the times better.
+
+    A trainer is unknown if its traits were neither fitted to runs nor read from its code. A flip's "factor" is the
+    switch's new value, which `Traits.scaled` takes as it is.
+    """
     traits_by_trainer = {run.trainer: run.setting.traits for run in timed}
     unknown_trainers = [
         trainer for trainer, traits in traits_by_trainer.items() if not (traits.checked_by or traits.is_known_from_code)
@@ -410,7 +428,7 @@ def _uncertainty_factors(
         indices = [index for index, run in enumerate(timed) if run.trainer == trainer]
         runs = [timed[index] for index in indices]
         assumed = np.mean([time_uncertainty(lessons.setting(run)) for run in runs])
-        num_models = len({run.setting.shape.hidden for run in runs})
+        num_models = len({run.setting.shape.hidden for run in runs})  # models are told apart by their width
         least_credible = _MIN_UNCERTAINTY + _ONE_MODEL_UNCERTAINTY / num_models
         observed = max(least_credible, float(np.quantile(abs(errors_left_out[indices]), _COVERAGE)))
         factors[trainer] = float((len(runs) * observed / assumed + _PRIOR_RUNS) / (len(runs) + _PRIOR_RUNS))

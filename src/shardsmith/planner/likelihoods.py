@@ -2,6 +2,10 @@
 
 An error is the logarithm of a prediction over its measurement, so it is negative for a run that was slower or larger
 than predicted. The loss is the negative log likelihood.
+
+A run is *sound* if nothing went wrong with it, and an *outlier* if some fault slowed it. Its *fullness* is its
+predicted peak over the room, so the *edge* at which it should run out of memory is a fullness of 1. A *freak* is a run
+whose outcome has nothing to do with its fullness.
 """
 
 from typing import NamedTuple
@@ -57,11 +61,14 @@ def time_derivatives(errors: np.ndarray) -> Derivatives:
 
 def out_of_memory_derivatives(log_fullness: np.ndarray, ran_out: np.ndarray) -> Derivatives:
     """Differentiate the loss of whether each run ran out of memory. But for freaks, that chance is logistic."""
+    # This is the logistic function, by way of tanh.
     chance_to_run_out = 0.5 + 0.5 * np.tanh(_LOGISTIC_PER_NORMAL / 2 * log_fullness / _EDGE_NOISE)
     likelihood = np.where(ran_out, chance_to_run_out, 1 - chance_to_run_out) + _MIN_LIKELIHOOD
     regular_weight = likelihood / (likelihood + _FREAK_CHANCE)  # the chance that the outcome was no freak
     steepness = _LOGISTIC_PER_NORMAL / _EDGE_NOISE
     residual = chance_to_run_out - ran_out
+    # The logistic loss's own curvature vanishes far from the edge, even for a wrong prediction. The floor keeps the
+    # step, which is the slope over the curvature, bounded there.
     variance = np.maximum(chance_to_run_out * (1 - chance_to_run_out), abs(residual) / 2)
 
     # Far from the edge a freak's chance falls too, so that a wrong prior is still pulled towards the edge.

@@ -1,4 +1,8 @@
-"""Which hardware a config means, found without importing torch."""
+"""Which hardware a config means, found without importing torch.
+
+A config's profile is the first of these that exists: the one that `cluster.hardware` names; the one that `calibrate`
+saved for this machine or cluster; and a rough one, made from the built-in profile nearest to the device.
+"""
 
 import hashlib
 import os

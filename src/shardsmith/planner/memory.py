@@ -61,7 +61,11 @@ class _ModelState(NamedTuple):
 
 
 class MemoryModel:
-    """Predicts the memory of any layout in one setting."""
+    """Predicts the memory of any layout in one setting.
+
+    `fullest(layout)`, a cached `_fullest`, gives the one peak that decides whether a layout fits. `peaks` gives each
+    pipeline rank's, for the table that the user sees.
+    """
 
     def __init__(self, setting: Setting) -> None:
         self._setting = setting
@@ -70,12 +74,14 @@ class MemoryModel:
         self.fullest = cache(self._fullest)
         self._counts = cache(self._count_parameters)
         self._model_state = cache(self._count_model_state)
+        # These are the CUDA streams of FSDP2, each of which has a pool in the allocator.
         self._has_stream_pools = setting.traits.has_fsdp2_buffers and not setting.on_cpu
 
     def _fullest(self, layout: Layout) -> Peak:
         """Return the tensors of the fullest rank. Its idle bytes bring it up to the most that any rank reserves."""
         ranks = self._setting.distinct_ranks(layout.stages)
         if layout.schedule == "zero_bubble":  # a later rank defers more weight gradients
+            # Each of these ranks is the earliest of a group with the same work, so the group's latest is added.
             ranks = ranks + [rank._replace(position=rank.latest) for rank in ranks if rank.alike > 1]
         peaks = self.peaks(layout, ranks)
         fullest = max([peak.use for peak in peaks], key=sum)
@@ -341,7 +347,10 @@ class MemoryModel:
         )
 
     def _last_term_bytes(self, counts: _Counts, num_micro_batches: int) -> float:
-        """Count the terms that are being added to lone gradients, as the last backward pass ends."""
+        """Count the terms that are being added to lone gradients, as the last backward pass ends.
+
+        A *term* is one micro batch's gradient of a weight, in the job's precision, before it is added to the fp32 sum.
+        """
         element_bytes = self._setting.element_bytes
         if num_micro_batches == 1 and element_bytes == FP32_BYTES:  # the terms are the gradients
             return 0

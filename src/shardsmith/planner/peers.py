@@ -14,7 +14,11 @@ _UNITS = {"TFLOP/s": 1e12, "GB/s": 1e9, "Gbit/s": 1e9 / 8}  # in FLOPs or bytes 
 
 
 def ring_rounds(count: int) -> list[dict[int, int]]:
-    """Return every member's partner in each round, such that all neighbours in a ring of `count` members meet once."""
+    """Return every member's partner in each round, such that all neighbours in a ring of `count` members meet once.
+
+    A member has at most one partner in a round, so that a round's links can be timed at once. For 4 members, the first
+    round pairs 0 with 1 and 2 with 3, and the second pairs 1 with 2 and 3 with 0.
+    """
     is_closed = count > 2  # two members have only one link between them
     num_links = count if is_closed else count - 1
     links = [(member, (member + 1) % count) for member in range(num_links)]
@@ -29,9 +33,10 @@ def ring_rounds(count: int) -> list[dict[int, int]]:
 
 
 def _far_behind(rates: dict[str, float], slow_share: float, unit: str) -> list[str]:
-    """Return a sentence for each rate below `slow_share` of the usual one. `rates` are keyed by how it begins.
+    """Return a sentence for each rate below `slow_share` of the usual one.
 
-    The usual rate is the median of the faster half, since one bad node spoils two links of a ring.
+    Each rate is in FLOPs or bytes per second, and its key is the opening of its sentence, such as "Device 3 of node1
+    multiplies at". The usual rate is the median of the faster half, since one bad node spoils two links of a ring.
     """
     if len(rates) < 2:
         return []
@@ -49,7 +54,11 @@ class Peers:
     """The measured speeds of a cluster's devices, and of the links between them."""
 
     def __init__(self, ranks: Sequence[dict[str, Any]], hosts: Sequence[str]) -> None:
-        """`ranks` has each rank's result of `training.peers.measure`, host by host."""
+        """`ranks` has each rank's result of `training.peers.measure`, host by host.
+
+        A result has the device's `flops` per second, its `memory` rate in bytes per second, and its `links`. Each link
+        has the `peer`'s rank, its `latency` in seconds, and its `bytes_per_second`.
+        """
         self._ranks = ranks
         self._hosts = hosts
         self._per_node = len(ranks) // len(hosts)

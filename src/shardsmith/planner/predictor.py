@@ -16,7 +16,8 @@ GIB = 2**30
 NARROW_SHARE = 0.92  # of the room; beyond it, the memory model's usual error could tip a layout over
 _MIN_ROOM_GIB = 1e-9  # where the runtime takes all of the memory, so that the room can still be divided by
 
-# A narrow fit leaves less room than the usual error. A doubtful one overflows by less than the uncertainty.
+# How surely a layout fits. A safe one takes at most `NARROW_SHARE` of the room, and a narrow one at most all of it. A
+# doubtful one overflows by less than the uncertainty, so a search still tries it.
 Fit = Literal["safe", "narrow", "doubtful", "no"]
 
 
@@ -68,7 +69,7 @@ class Predictor:
         self._time = StepTime(setting)
         self._memory = MemoryModel(setting)
         self._memory_uncertainty = memory_uncertainty(setting)
-        self.room_gib = _room_gib(setting)
+        self.room_gib = _room_gib(setting)  # for any layout; `room_gib_for` also takes off what one layout leaves idle
         self.peak_flops = setting.hardware.peak_flops(setting.precision)
 
     def predict(self, layout: Layout) -> Prediction:
@@ -90,6 +91,11 @@ class Predictor:
         return self._room_beside_idle_gib(sum(peak.use) / GIB, peak.idle_bytes / GIB)
 
     def _room_beside_idle_gib(self, peak_gib: float, idle_gib: float) -> float:
+        """Take off the room what the allocator holds idle, and so cannot give to the tensors at their peak.
+
+        Where the two together overflow, subtracting could leave no room at all. The room is then divided in proportion,
+        so that the peak over the result still says by how much they overflow.
+        """
         if idle_gib + peak_gib <= self.room_gib:
             return self.room_gib - idle_gib
         return self.room_gib * peak_gib / (peak_gib + idle_gib)  # the tensors' share, which never falls to nothing

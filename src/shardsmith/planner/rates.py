@@ -19,6 +19,8 @@ def overlapped(first_seconds: float, second_seconds: float) -> float:
     """Return the seconds that two kinds of work take side by side.
 
     That is a smooth maximum: where the two are nearly equal, each stalls the other now and then.
+
+    Two equal times take 1.26 times as long as one, and a time beside one of half its length takes 1.04 times.
     """
     return (first_seconds**3 + second_seconds**3) ** (1 / 3)
 
@@ -47,7 +49,11 @@ class LinearTime(NamedTuple):
 
 
 class Rates:
-    """The speeds that a job reaches on its hardware, and the time of single operations at those speeds."""
+    """The speeds that a job reaches on its hardware, and the time of single operations at those speeds.
+
+    Callers use `block_linear`, `ring` and `all_to_all`, which are cached forms of the private methods of those names.
+    For example, `rates.ring(8, 1).seconds(num_bytes)` times an all-gather among 8 neighbouring ranks.
+    """
 
     def __init__(self, setting: Setting) -> None:
         hardware = setting.hardware
@@ -120,7 +126,11 @@ class Rates:
         )
 
     def _linked_members(self, size: int, stride: int) -> float:
-        """Count the members that share a domain, in a group of `size` ranks that lie `stride` apart."""
+        """Count the members that share a domain, in a group of `size` ranks that lie `stride` apart.
+
+        A domain is the devices that the fast links join. With 8 devices in each, a group of 16 ranks that lie 2 apart
+        has 4 members in a domain. A group that does not pack evenly into domains is taken to straddle at least two.
+        """
         if self._is_one_domain or self._domain_size % (size * stride) == 0:
             return size
         return max(1, min(self._domain_size / stride, size / 2))
@@ -146,8 +156,9 @@ class Rates:
     def _all_to_all(self, size: int, stride: int, copies: int = 1) -> Collective:
         """Return the cost of an all-to-all among `size` ranks that lie `stride` apart, by the bytes that one holds.
 
-        Here each rank has only its own share of the network. A row is held as `copies`, each for a random rank, of
-        which only one goes to any node or rank.
+        Unlike in a ring, each rank has only its own share of the network. `copies` is above 1 for a dispatcher such as
+        DeepEP. The bytes then count each token `copies` times, once for each of its experts, which lie on random ranks.
+        But the token is sent only once to any node or rank, however many of its experts are there.
         """
         linked = self._linked_members(size, stride)
         num_domains = size / linked

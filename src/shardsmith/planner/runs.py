@@ -2,6 +2,9 @@
 
 A row describes a run that someone made, with any trainer, and leaves much unsaid. What it leaves unsaid is taken as a
 competent user would have set it. Those are assumptions, and no measurements. `planner/__init__.py` defines the terms.
+
+`read_runs` yields a `Row` for each line, whose `Run` holds the validated cells. `Run.case` turns that into a `Case`,
+which is a setting and a layout, and `Row.answered` adds the case's prediction to the line's cells.
 """
 
 import math
@@ -113,11 +116,11 @@ class Run(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    framework: str = ""
-    gpu: str
+    framework: str = ""  # the trainer's name, in the table's own words
+    gpu: str  # the card, such as `h100-80gb`; `_nearest_profile` lists the forms
     gpu_memory_gib: Rate | None = None
     gpus_per_node: Count | None = None
-    inter_node_gbps: Annotated[Rate | None, _ZeroIsNone] = None
+    inter_node_gbps: Annotated[Rate | None, _ZeroIsNone] = None  # gigabits per second, for each node
     layers: Layers
     hidden: Width
     ffn_hidden: Width | None = None
@@ -137,6 +140,7 @@ class Run(BaseModel):
     qk_rope_dim: _OptionalWidth = None
     v_head_dim: _OptionalWidth = None
     sliding_window: _OptionalWidth = None
+    # With 4, every fourth layer has no window.
     full_attention_every: Annotated[Natural | None, Field(le=MAX_LAYERS)] = None
     mtp_layers: Annotated[Layers | None, _ZeroIsNone] = None
     seq_len: Width
@@ -159,7 +163,9 @@ class Run(BaseModel):
     compiled: bool = False
     state_precision: Annotated[Literal["fp32", "bf16"], _Lower] | None = None
     gradient_precision: Annotated[Precision, _Lower] | None = None
-    balanced_routing: bool = False
+    balanced_routing: bool = False  # every expert got as many tokens
+    # How tokens reach their experts. For this and the next two, None means that the table does not say, and `as_set_up`
+    # then assumes a value.
     dispatcher: Annotated[Literal["alltoall", "deepep", "hybridep"], _Lower] | None = None
     overlapped_all_to_all: bool | None = None
     cuda_graphs: bool | None = None
@@ -396,7 +402,7 @@ class Row(NamedTuple):
 
     cells: dict[str, str]  # as in the file
     where: str  # its file and line, for messages
-    run: Run | None
+    run: Run | None  # None if the cells describe no valid run
     reason: str = ""  # why it has no run
     decimal_mark: str | None = "."  # of its table. None if that does not show which it has
 

@@ -119,8 +119,8 @@ class PipelineRank(NamedTuple):
     stage_sizes: tuple[int, ...]  # in layers, sorted; a stage that holds only the embedding or the output layer has 0
     is_first: bool
     is_last: bool
-    mix: LayerMix  # its layers are costed as that many of their mean
-    alike: int = 1  # the number of ranks with the same work that it stands for
+    mix: LayerMix  # the kinds of its layers; it is costed as `layers` times their mean
+    alike: int = 1  # in `distinct_ranks`, the number of ranks with the same work that it stands for
     latest: int = 0  # the position of the last of those ranks
 
 
@@ -181,11 +181,13 @@ class Setting:
     precision: Precision
     flash_attention: bool = True
     memory_limit_gib: float | None = None
-    compile: bool | None = None
-    document_tokens: int | None = None  # the length of a typical token's document, where attention stays inside those
+    compile: bool | None = None  # `train.compile`; None leaves it to the trainer's default
+    # Where attention is masked at the documents' boundaries, the length of the document in which a typical token lies.
+    # It is None where attention crosses them.
+    document_tokens: int | None = None
     newton_schulz_steps: int = 0  # Muon's iterations; 0 under another optimizer
     fp8: Fp8Recipe | None = None
-    moment_bytes: int = FP32_BYTES
+    moment_bytes: int = FP32_BYTES  # of one value of the optimizer's state, such as Adam's momentum
     num_moments: int = 2  # for each weight
 
     @classmethod
@@ -233,9 +235,12 @@ class Setting:
         if self.fuses_pointwise:
             self.logit_bytes *= _COMPILED_LOGIT_SHARE
 
+        # Equal layers are costed once. A Llama has one distinct layer, and a model with dense layers before its layers
+        # of experts has two. Throughout the planner, a `layer_index` is an index into this list.
         self.distinct_layers = list(self.shape.layer_kinds)
         self._distinct_index_of_layer = [self.distinct_layers.index(layer) for layer in self.shape.all_specs]
 
+        # Other modules call the private methods below through these caches, which belong to this setting alone.
         self.load = cache(self._load)
         self.costs = cache(self._costs)
         self.pipeline_ranks = cache(self._pipeline_ranks)
@@ -253,7 +258,11 @@ class Setting:
         return not self.shape.exchanges_heads(split.tp, split.cp)
 
     def mask_form(self, split: LayerLayout, attention: AttentionSpec) -> MaskForm | None:
-        """Return the form of mask that PyTorch's attention is given. It is None for plainly causal attention."""
+        """Return the form of mask that PyTorch's attention is given. It is None for plainly causal attention.
+
+        It is also None for a trainer with kernels of its own. Gathered keys need a mask, since a rank's queries are
+        then only a part of the sequence that its keys span.
+        """
         if not self.traits.uses_torch_kernels:
             return None
         is_masked = self.document_tokens or self.gathers_keys(split) or attention.window or attention.attention_sinks

@@ -11,7 +11,8 @@ from typing import Any
 from shardsmith.architecture.rules import Workload, mesh_violations
 from shardsmith.config.layout import DECLARED, Allowed, Layout, divisors, virtual_stage_counts
 
-# Alternatives to one another. Each sets one layout key, and the keys that refine it.
+# Alternatives to one another. Each sets one layout key, and the keys that refine it, which mean something only beside
+# it. Two such are {"recompute": "none"} and {"recompute": "full", "recompute_method": "block", "recompute_layers": 2}.
 Choices = list[dict[str, Any]]
 
 _REFINING_KEYS = {name: [other for other, key in DECLARED.items() if key.refines == name] for name in DECLARED}
@@ -34,6 +35,7 @@ def meshes(work: Workload, allowed: Allowed) -> Iterator[Layout]:
 def _with_expert_keys(dense_mesh: Layout, work: Workload, allowed: Allowed) -> Iterator[Layout]:
     """Yield the valid meshes that differ from this one in `expert_tp` and `ep`."""
     can_split_experts = work.shape.experts and dense_mesh.tp > 1
+    # None splits each expert over all of tp's ranks, and 1 leaves each expert whole.
     usual_expert_tps = [None, 1] if can_split_experts else [None]
     for expert_tp in allowed.get("expert_tp", usual_expert_tps):
         without_ep = dense_mesh._replace(expert_tp=expert_tp)
@@ -83,6 +85,7 @@ def combinations(mesh: Layout, groups: Iterable[Choices]) -> Iterator[Layout]:
 
 def is_allowed(layout: Layout, work: Workload, allowed: Allowed) -> bool:
     """Tell whether a layout has only allowed values. As in `options`, a key that cannot apply to it does not count."""
+    # `stage_layers` is no layout key. A space may list these layers per stage in place of `virtual_stages`.
     if "stage_layers" in allowed:
         allowed = {**allowed, "virtual_stages": virtual_stage_counts(layout, work, allowed)}
     for name, value in layout.settings().items():

@@ -1,6 +1,10 @@
 """Seconds per step: the busiest pipeline rank's micro batches, the pipeline's idle time, and the update.
 
 `planner/__init__.py` defines the terms, such as setting, traits, mesh, mix, stride and room.
+
+A step takes the busiest rank's time for one micro batch, times the number of micro batches. To that come the pipeline's
+bubble, the traffic of weights and gradients that happens once a step, and the optimizer. `StepTime._step` adds these
+up. The *host* is the CPU that launches the kernels, for which a fast device may have to wait.
 """
 
 import math
@@ -83,6 +87,7 @@ class StepTime:
         self._traffic = cache(partial(weight_traffic, setting, rates))
         # On the CPU the host is the device, and moves the bytes too, so nothing overlaps.
         self._overlapped: Callable[[float, float], float] = add if setting.on_cpu else overlapped
+        # This is above 1 only on a CPU with more ranks than cores. An accelerator's profile has no `cores`.
         self._ranks_per_core = max(1, setting.work.devices_per_node / (setting.hardware.cores or math.inf))
 
         # The host's time to launch work. What a profile has measured goes before what is assumed of the trainer.
@@ -95,6 +100,7 @@ class StepTime:
         self._collective_host_seconds = (hardware.collective_host_ms or traits.collective_host_ms) / _MS_PER_SECOND
         assumed_fsdp_host_ms = traits.layer_host_ms / 2 if traits.uses_fsdp else 0
         self._fsdp_host_seconds = (hardware.sharding_host_ms or assumed_fsdp_host_ms) / _MS_PER_SECOND
+        # The share of the time for launches that CUDA graphs leave, or 1 without them.
         self._ungraphed_share = traits.graphed_host if traits.uses_graphs else 1
 
     def seconds(self, layout: Layout) -> float:
@@ -326,6 +332,8 @@ class StepTime:
         """Time the summing of gradients and the gathering of weights that ZeRO's stage does only once a step."""
         setting = self._setting
         reduces_whole = setting.traits.reduces_whole and layout.zero == 1
+        # ZeRO 0 and 1 sum the gradients here, and ZeRO 0 to 2 gather the weights here. A higher stage does so for each
+        # micro batch, which `_micro_batch` counts. Replicas sum their shards once a step at every stage.
         num_collectives = 0
         reduce_seconds = traffic.replicate_seconds
         if layout.zero < 2:

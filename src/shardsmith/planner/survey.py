@@ -105,6 +105,9 @@ class _Survey:
 
         Among many meshes that differ only in the experts' keys, two speak for the rest. The others get a guess only
         where those two do well.
+
+        A *family* is the meshes with the same dp, tp, pp and cp. Its two *speakers* are those whose `ep` is nearest to
+        the devices of one node, and to those of `_WIDE_EP_NODES` nodes. The result maps each mesh to its guess.
         """
         if len(candidates) <= _FEW_MESHES:
             return self._guess_for_each(candidates)
@@ -132,6 +135,7 @@ class _Survey:
     def _first_guess(self, mesh: Layout) -> Layout | None:
         """Guess the smallest micro batch, with ZeRO-1 if that fits, or else more sharding, recomputation, offload."""
         groups = self._options(mesh)
+        # ZeRO-1 sorts first, so the first valid combination has it if it can.
         shardings = sorted(groups["zero"], key=lambda choice: choice["zero"] != 1)
         plain_layouts = combinations(mesh, (groups | {"zero": shardings}).values())
         plain = next(self._valid(plain_layouts), None)
@@ -153,6 +157,7 @@ class _Survey:
         while True:
             before = layout
             for group in reversed(groups.values()):
+                # A choice omits the keys that do not apply to it, so those that an earlier choice set are reset first.
                 defaults = {key: Layout._field_defaults[key] for choice in group for key in choice}
                 neighbours = [layout._replace(**defaults | choice) for choice in group]
                 layout = self._best([layout, *neighbours]) or layout

@@ -121,12 +121,16 @@ def _mark_shown_by(cell: str, has_decimals: bool) -> str | None:
         return decimal["mark"] if decimal else None
     if grouped["rest"]:
         return grouped["rest"][0]
+    # A cell such as 4.096 proves nothing in a column with decimals. Nor does 4.000 in any column, which may be 4.
     could_be_decimal = not grouped["more"] and (has_decimals or cell.endswith(".000"))
     return None if could_be_decimal else _OTHER_MARK.get(grouped["group"])
 
 
 def usual_decimal_mark(path: Path, required: Collection[str]) -> str | None:
-    """Return the point for a table that commas part. One with semicolons or tabs may have either mark."""
+    """Return the decimal mark to assume where a table's numbers do not show it.
+
+    That is the point if commas separate the cells. With semicolons or tabs it may be either, and this returns None.
+    """
     with path.open(newline="", encoding="utf-8-sig") as file:
         header = _find_header(list(islice(file, _MAX_TITLE_LINES)), required)
     return "." if header.delimiter == "," else None

@@ -14,8 +14,11 @@ class Traits:
     """
 
     # How well the trainer is known.
-    checked_by: str | None = None  # whose published runs the traits were fitted to
-    is_known_from_code: bool = False  # the traits follow from its code, and its memory on the CPU has been measured
+    # Whose runs the traits were fitted to, such as "Megatron-LM" or "your own"; None if they were fitted to none.
+    checked_by: str | None = None
+    # True only of Shardsmith's own trainer: its traits follow from its code, and its memory on the CPU has been
+    # measured.
+    is_known_from_code: bool = False
     # The uncertainty of the step time, in logarithms: 80% of dense runs on a checked profile lie this near their
     # prediction.
     time_doubt: float = 0.25
@@ -76,7 +79,7 @@ class Traits:
     # Its speed on the device.
     matmul_speed: float = 1.0  # relative to the profile's
     attention_speed: float = 1.0  # of its fused kernel, relative to the profile's
-    has_cudnn_attention: bool = False
+    has_cudnn_attention: bool = False  # plain causal attention runs at the profile's `cudnn_attention_speed`
     traffic: float = 1.7  # passes over the activations, relative to fully fused kernels
     compiled_traffic: float = 1.5  # in place of `traffic`, under torch.compile
     logit_traffic: float = 4.0  # passes over the logits' bytes, forward and backward

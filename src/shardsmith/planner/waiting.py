@@ -20,6 +20,7 @@ class Waiting:
         free_profile = setting.hardware.model_copy(update=_FREE_LINKS)
         self._on_real_links = StepTime(setting)
         self._on_free_links = StepTime(replace(setting, profile=free_profile))
+        # Whether the rehearsal runs on the cluster's kind of device.
         self.is_on_its_device = setting.hardware.device == rehearsed_on
 
     def seconds(self, layout: Layout, compute_seconds: float) -> tuple[float, float]:

@@ -1,4 +1,8 @@
-"""The `compare` command, which holds a metric of several runs against that of the first, and writes what it finds."""
+"""The `compare` command, which holds a metric of several runs against that of the first, and writes what it finds.
+
+The first run is the *reference*. Another run *parts* from it at the first step at which their relative difference is
+above the tolerance, and *agrees* if there is no such step. The *verdict* is the sentences that the user reads.
+"""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -21,7 +25,7 @@ class _Agreement(NamedTuple):
 
     run: str
     shared_steps: np.ndarray
-    parts_at: int | None  # the first place at which the difference is beyond the tolerance
+    parts_at: int | None  # the first place at which the difference is beyond the tolerance; None if there is none
     largest_difference: float | None  # relative; None if it is not finite
     largest_at: int
 

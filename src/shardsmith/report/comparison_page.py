@@ -18,7 +18,7 @@ class _LineChart(NamedTuple):
     x: Axis
     y: Axis
     lines: dict[str, list[tuple[float, float]]]  # in pixels, by the run's name
-    level: float | None  # the pixel of a dashed horizontal line
+    level: float | None  # the pixel of a dashed horizontal line, which marks the tolerance; None for no line
 
 
 def comparison_page(

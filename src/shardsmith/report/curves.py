@@ -66,6 +66,9 @@ def _metric_lines(path: Path, last_step: float = math.inf) -> Iterator[tuple[dic
 
     A branch's lines come after its parent's, as far as the parent is still there. Each source's validation loss is
     added to its line as `val_losses/NAME`.
+
+    A *branch* is a run that went on from a checkpoint of another, its parent. One that took only the weights gets none
+    of the parent's lines. `last_step` is where a parent's lines end, at the step that was branched from.
     """
     folder = RunFolder(path.parent)
     parent = folder.read_parent()
@@ -111,7 +114,10 @@ def _consumed_tokens(line: dict[str, Any], seq_len: int | None, path: Path) -> i
 
 
 def last_losses(path: Path) -> tuple[int, dict[str, float]] | None:
-    """Return the step of our run's last validation and its losses by source, with `val_loss` for the whole set."""
+    """Return the step of our run's last validation and its losses by source, with `val_loss` for the whole set.
+
+    Return None if the run never validated.
+    """
     metrics_file = _metrics_file(path)
     # The whole file is read only if its end has no validation.
     return _last_validation(last_lines(metrics_file)) or _last_validation(LineFollower(metrics_file))

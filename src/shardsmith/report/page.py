@@ -146,6 +146,9 @@ def tuning_page(
 
     `trials` are ranked, so that a winner is the first. `winner` is the planner's row for it, if there is a planner.
     `progress` has the (seconds spent, tokens per second) at each rise of the best rate, and the seconds at the end.
+
+    `subject` names the job, `verdict` is the sentences at the top, and `provenance` says what the predictions rest on.
+    `has_winner` can be true while `winner` is None, since a search can run without a planner.
     """
     trials = with_finals_apart(trials)
     css_classes = [_trial_class(row, is_winner=has_winner and place == 0) for place, row in enumerate(trials)]

@@ -1,4 +1,8 @@
-"""Turns the planner's predictions into rows, and those rows into sentences and tables for the terminal."""
+"""Turns the planner's predictions into rows, and those rows into sentences and tables for the terminal.
+
+"Stage" has two senses here. In `total_of`, `job_in_words` and `stages_table` it is an item of `data.stages`, a span of
+a run's steps. In `fullest_stage` and `memory_table` it is a rank of the pipeline.
+"""
 
 from rich.table import Table
 
@@ -50,7 +54,10 @@ _MAX_DAYS_IN_MINUTES = 0.1  # a run up to this long is given in minutes
 
 
 def whole_steps(config: Config) -> float:
-    """Return a run's work in steps at the full batch, allowing for a ramp-up and for the optimizer's extra passes."""
+    """Return a run's work in steps at the full batch, allowing for a ramp-up and for the optimizer's extra passes.
+
+    Times the predicted seconds of a step, that is the run's duration. A step at half of the batch counts as 0.5.
+    """
     samples = Rampup.of(config.train).samples_after(config.train.steps)
     return samples / config.train.global_batch * (1 + config.optimizer.extra_passes)
 

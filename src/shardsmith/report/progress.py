@@ -57,7 +57,11 @@ def _source_losses(line: Row) -> str:
 
 @contextmanager
 def training_progress(console: Console, steps: int) -> Iterator[Callable[[Row], None]]:
-    """Show a bar, and print about ten lines that stay. Yield the function to call with each line of metrics."""
+    """Show a bar, and print about ten lines that stay. Yield the function to call with each line of metrics.
+
+    A step also gets a line that stays if it has validation losses, or if its reason for skipping the update differs
+    from that of the step before. A long run gets one at least every `_MAX_STEPS_BETWEEN_LINES` steps.
+    """
     columns = (BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}"))
     steps_between_lines = min(_MAX_STEPS_BETWEEN_LINES, max(1, steps // _LINES_PER_RUN))
     step_digits = len(str(steps))

@@ -1,6 +1,10 @@
 """Ranks runs by their last validation loss on each source.
 
 Losses are ranked only where they are of the same data, at the same sequence length.
+
+Two runs may give one name to different files, so each source gets an *id* from its files' digests. These are read from
+the run's `DataOrder`, which lists its streams of tokens and its *phases*, the spans of the run with one set of weights.
+A *mix* is those weights, which a phase holds as whole numbers, its `units`.
 """
 
 from collections import Counter, defaultdict
@@ -126,7 +130,7 @@ def _ids_of_sources(order: DataOrder, config: Config) -> dict[str, Hashable]:
     unmixed_digests: dict[str, set[str]] = defaultdict(set)
     source_units: Counter[str] = Counter()
     for number, stream in enumerate(order.streams):
-        if not stream.extents:
+        if not stream.extents:  # its files are gone
             continue
         name = stream.name or stream.label
         if stream_units.get(number):

@@ -1,4 +1,9 @@
-"""Builds the terminal's tables of trials, losses and rehearsals, and formats the cells that all tables share."""
+"""Builds the terminal's tables of trials, losses and rehearsals, and formats the cells that all tables share.
+
+In a trial's row, `search_seconds` is the step time that the search measured, and `step_seconds` is that of the *finals*
+if the layout was in them. The finals measure the fastest few layouts again, in turns. `is_own` marks the layout of the
+user's config. An *option* is a setting of another trainer's that is searched beside the layout keys.
+"""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
