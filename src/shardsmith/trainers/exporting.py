@@ -99,7 +99,10 @@ def refuse_to_train_otherwise(config: AnyConfig, layout: Layout) -> None:
 
 
 def _files_hold_layout(config: AnyConfig, dialect: Dialect) -> bool:
-    """Return whether the config came in this dialect, from files that still hold its layout and its batch."""
+    """Return whether the config came in this dialect, from files that still hold its layout and its batch.
+
+    If so, the export leaves their layout as the user typed it. Otherwise it writes one out.
+    """
     imported = config._imported
     if imported is None or imported.dialect != dialect.name or config.tune.chosen:
         return False
@@ -219,6 +222,7 @@ def _lost_settings(config: AnyConfig, read_back: AnyConfig, dialect: Dialect) ->
             lost.append(f"{key} = {value}")
     for key, reason in read_back.backend.lacking.items():
         if key not in config.backend.lacking:
+            # This completes "The ... form cannot say:", for files that would turn on something that the config lacks.
             lost.append(f"the same ({reason})")
     return lost
 

@@ -67,7 +67,11 @@ class _TrialReader:
                 self.losses.append(step.loss if math.isfinite(step.loss) else None)
 
     def watch(self) -> None:
-        """Read the logs, and raise `TrialEnded` once the trial has enough steps or has broken a limit."""
+        """Read the logs, and raise `TrialEnded` once the trial has enough steps or has broken a limit.
+
+        `Programs.run` calls this again and again while the trial runs. Raising is how a good trial ends too, since the
+        program was told to run more steps than are needed.
+        """
         self.read()
         if len(self.pace.timings) >= self._wanted_steps:
             raise TrialEnded("ok", "")
@@ -90,7 +94,9 @@ class ExternalBackend(ExitStack):
         self._secrets = secrets_of(config)
         self._read_step = pattern_step(config.backend) if config.backend.step_pattern else self._trainer.read_step
         self._scratch_folders: tuple[Path, ...] = ()  # of the last start
-        self._indices: Path | None = None  # the data's index files, in the last trial's folder
+        # The index files that a trainer such as Megatron builds for its data, in the last trial's folder. Each trial
+        # hands them on to the next. They are known to be whole once a trial has taken a step with them.
+        self._indices: Path | None = None
         self._are_indices_whole = False
         self.callback(self._delete_indices)
 

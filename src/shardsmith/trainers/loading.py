@@ -1,4 +1,9 @@
-"""Turns a command's arguments into one draft of a config, from native files, foreign files and overrides."""
+"""Turns a command's arguments into one draft of a config, from native files, foreign files and overrides.
+
+`read_draft` is the way in. It sorts its sources into a `Files`, and `draft_of` merges those. A native file is in
+Shardsmith's own words, and a foreign one in another trainer's. A layer is one native file, mapping or override. `later`
+is all the layers flattened to dotted keys, and is so called since they apply after the foreign files.
+"""
 
 import difflib
 import logging
@@ -255,7 +260,11 @@ def _merge_over_reading(reading: Reading, layers: list[tuple[str, dict[str, Any]
 
 
 def _finish_reading(reading: Reading) -> dict[str, Any]:
-    """Return the native settings, by dotted key, that a reading of foreign files comes to."""
+    """Return the native settings, by dotted key, that a reading of foreign files comes to.
+
+    `backend.lacking` gets the foreign keys that change what is learned and have no native equal. If Shardsmith's
+    trainer is to run, the settings that only start another trainer are dropped.
+    """
     values = reading.values
     imported = reading.imported
     imported.values = values

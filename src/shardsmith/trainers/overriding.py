@@ -2,6 +2,10 @@
 
 What followed from a setting when the file was written follows that setting's override too. Throughout, `stored` has
 the file's values, and the draft's values have the overrides applied.
+
+For example, a stored config has both `model.hidden` and the `model.ffn_hidden` that was derived from it. If the user
+overrides only the first, the second is derived anew. A stored value is taken to be derived if the model would be the
+same without it. The `_follow_` functions change the draft's values in place.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,9 @@
-"""The planner's traits of each kind of trainer, also of those that Shardsmith cannot start."""
+"""The planner's traits of each kind of trainer, also of those that Shardsmith cannot start.
+
+`planner/traits.py` explains each field. A `time_doubt` or a `memory_doubt` is the uncertainty of a prediction, and
+`checked_by` names the trainer with whose published runs the predictions were compared. A `Run` is the record of one
+such past run, or of one of the user's.
+"""
 
 from dataclasses import replace
 

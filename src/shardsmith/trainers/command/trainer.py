@@ -17,6 +17,7 @@ from shardsmith.trainers.common.script_flags import confined_to_trial
 from shardsmith.trainers.common.trainer import FEW_LEVERS, FULL_PRECISION, Dialect, ForeignTrainer, Trainer, without
 from shardsmith.trainers.deepspeed.checkpoints import find_scripts_checkpoint
 
+# Matches `{tp}`, and not a shell's `${HOME}`.
 _PLACEHOLDER = re.compile(r"(?<!\$)\{([A-Za-z_][\w.]*)\}")
 
 
@@ -122,6 +123,7 @@ class AnyCommand(ForeignTrainer):
             raise config.blame("tune.options", f"has {name}, and backend.args has no {{{name}}} for it. Add one.")
 
     def check_can_measure(self, config: AnyConfig) -> None:
+        """Refuse a job without a `backend.step_pattern`, since the format of an unknown program's log is not known."""
         if not config.backend.step_pattern:
             raise config.blame("backend.step_pattern", r"is needed to read a step's time, as in 'took ([\d.]+) s'.")
 

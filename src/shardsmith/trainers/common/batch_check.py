@@ -20,6 +20,7 @@ def _can_hold(shape: list[int], micro_batch: int) -> bool:
 
 
 def _was_seen_with_another_micro_batch(shape: list[int], micro_batch: int, trials_folder: Path) -> bool:
+    """Return whether an earlier trial had this same shape at another micro batch, so the script ignores that."""
     for path in trials_folder.glob(f"*/{_RECORD}"):
         record = json.loads(path.read_bytes())
         if record["shape"] == shape and record["micro_batch"] != micro_batch:

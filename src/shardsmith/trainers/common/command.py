@@ -1,4 +1,11 @@
-"""Finds the training command in a launch script or line, and splits it into launcher, entry point and flags."""
+"""Finds the training command in a launch script or line, and splits it into launcher, entry point and flags.
+
+In `srun torchrun --nnodes=2 pretrain_gpt.py --lr 1e-4`, the entry point is `pretrain_gpt.py`. All the words before it
+are the launcher, and all those after it are the flags.
+
+The script is read by `shell.py`, which runs nothing, and defines *unknown*, *marker* and *cause*. A value is *left to a
+shell* if it holds an unknown, such as `$(hostname)`. A `Command` keeps that as the text that was typed.
+"""
 
 import os
 import re
@@ -44,12 +51,15 @@ class Command(NamedTuple):
 
     origin: str  # the script's name, for messages
     launcher: list[str]  # the words after a `bash -c` in it are those of that shell's command
+    # A script or a module. None for a bare list of flags.
     entrypoint: str | None
     flags: list[str]  # as typed
     env: dict[str, str]
     unresolved: set[str]  # the expressions in those words that are left to a shell
     files: dict[str, str]  # that the script writes: their texts, by name
-    unread: list[tuple[str, str]]  # sets of flags that only a shell could work out, and why
+    # The expressions that may stand for whole flags and could not be worked out, such as `${EXTRA_ARGS}`, each with the
+    # cause. They are left out of `flags`.
+    unread: list[tuple[str, str]]
     slurm: Mapping[str, str] = MappingProxyType({})  # the variables of its allocation
     python: str | None = None  # that the line would run, where that is known and is not ours
     warnings: tuple[str, ...] = ()
@@ -65,6 +75,7 @@ class Command(NamedTuple):
         for word in self.flags:
             looks_unexpanded = "$" in word or "`" in word
             if looks_unexpanded and not any(expression in word for expression in self.unresolved):
+                # The script quoted this `$` or backtick, so it is only text. Keep the word, and its part after any `=`.
                 reading.plain_words.update([word, word.partition("=")[2]])
         reading.imported.warnings += self.warnings
         reading.imported.remarks += self.remarks
@@ -83,6 +94,7 @@ class Command(NamedTuple):
             reading.remark(f"{self.origin}: trials and runs do not go through {watchers}.")
 
     def _report_unread_flags(self, reading: Reading) -> None:
+        """Warn of each set of flags that could not be worked out, and record that it may change what is learned."""
         for flags, cause in self.unread:
             reading.warn(
                 f"{self.origin}: only a shell could work out {flags}, so those flags are left out: {cause}. {REMEDY}"
@@ -154,7 +166,10 @@ def _for_any_node(command: Command) -> Command:
 
 
 def _score(words: list[str]) -> int:
-    """Rate how much a command looks like the start of a trainer."""
+    """Rate how much a command looks like the start of a trainer.
+
+    Each flag that is typical of a trainer counts for more than a typical script's name does. 0 means no likeness.
+    """
     score = _POINTS_PER_FLAG * sum(1 for word in words if _TRAINER_FLAG.match(word))
     starts_python = any(program(word).startswith(("python", "torchrun", "deepspeed")) for word in words)
     has_trainer_script = starts_python and any(map(_TRAINER_SCRIPT.fullmatch, words))
@@ -215,6 +230,7 @@ def _split_leading_settings(words: list[str]) -> tuple[dict[str, str], list[str]
 
 
 def _is_script_or_module(words: list[str], index: int) -> bool:
+    """Return whether the word at `index` is a Python script, or a module after `-m` that is not a launcher's."""
     word = words[index]
     if word.endswith(".py") and not word.startswith("-"):
         return True
@@ -288,7 +304,11 @@ class _SortedFlags(NamedTuple):
 
 
 def _stands_for_flags(word: str, last_flag: list[str], state: ShellState) -> bool:
-    """Guess whether a word's unknowns hide flags, and not just a value. `last_flag` comes with its values so far."""
+    """Guess whether a word's unknowns hide flags, and not just a value. `last_flag` comes with its values so far.
+
+    In `--lr $LR`, an unknown `$LR` is taken for a value. In `--lr 1e-4 $MORE`, the flag has its value already, so
+    `$MORE` is taken for further flags.
+    """
     unknowns = state.unknowns_in(word)
     if not unknowns:
         return False
@@ -307,6 +327,7 @@ def _stands_for_flags(word: str, last_flag: list[str], state: ShellState) -> boo
 
 
 def _sort_flags(command: Command, state: ShellState) -> _SortedFlags:
+    """Separate the command's usable flags from the unknowns that may hide whole flags."""
     flags = _SortedFlags(words=[], unread={}, causes={})
     last_flag: list[str] = []
     for word in command.flags:
@@ -337,6 +358,7 @@ def _launcher_causes(launcher: list[str], state: ShellState) -> dict[str, str]:
 
 
 def _warnings(script: Script, causes: Mapping[str, str]) -> tuple[str, ...]:
+    """Return the first few of the script's warnings, after one that names the values which were left to a shell."""
     warnings = list(dict.fromkeys(script.warnings))[:_MAX_NAMED]
     if causes:
         named = some_of([f"{flag} ({cause})" for flag, cause in causes.items()], _MAX_NAMED)
@@ -345,6 +367,7 @@ def _warnings(script: Script, causes: Mapping[str, str]) -> tuple[str, ...]:
 
 
 def _remarks(state: ShellState) -> tuple[str, ...]:
+    """Return a remark that names the variables which the script's caller might set, and which were taken as unset."""
     if not state.taken_as_unset:
         return ()
     unset = some_of([f"${name}" for name in state.taken_as_unset], _MAX_NAMED)

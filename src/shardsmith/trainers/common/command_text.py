@@ -25,6 +25,7 @@ class _Writer:
         self._references: dict[str, str] = {}  # by expression that is worked out before a `cd`: its `${variable}`
 
     def _word(self, word: str) -> str:
+        """Quote one word. A name between two `MARK`s stands for a secret, and becomes a reference to that variable."""
         for expression, reference in self._references.items():
             word = word.replace(expression, reference)
         unresolved = [*self._command.unresolved, *self._references.values()]
@@ -71,7 +72,11 @@ class _Writer:
         return settings
 
     def line(self, start: list[str], flags: list[list[str]], depth: int = 0) -> str:
-        """Return the words of `start` on one line, and each flag with its values on a line of its own."""
+        """Return the words of `start` on one line, and each flag with its values on a line of its own.
+
+        If `start` has a `bash -c`, all that follows it is quoted as that shell's one argument. `depth` counts the `bash
+        -c`s around this line.
+        """
         text_index = inner_shell(start)
         if text_index is None:
             return " \\\n    ".join(self._words(words) for words in [start, *flags] if words)

@@ -1,4 +1,8 @@
-"""The data, the vocabulary and the checkpoints, which Megatron and its offspring all describe in much the same way."""
+"""The data, the vocabulary and the checkpoints, which Megatron and its offspring all describe in much the same way.
+
+"Upstream" is the trainer whose files are being read. `keys` holds those files' keys, and `reading` gathers the native
+settings that they mean.
+"""
 
 import json
 import re
@@ -57,6 +61,7 @@ def _recognise_vocabulary(tokenizer_type: str, path: str) -> _Vocabulary | None:
 
 def _read_tokenizer(keys: Keys, reading: Reading, name: str | None, path: str) -> bool:
     """Take the tokenizer's files, if they are here. Return whether `path` is a folder with a tokenizer.json."""
+    # The "-" keeps an empty path from meaning the current folder.
     is_folder = (Path(path or "-") / "tokenizer.json").is_file()
     if is_folder:
         reading.put("data.tokenizer", path, keys, str(name))
@@ -76,7 +81,11 @@ def _assume_eod_id(reading: Reading, vocabulary: _Vocabulary) -> None:
 
 
 def read_vocabulary(keys: Keys, reading: Reading, default_type: str = "") -> None:
-    """Read the tokenizer and the vocabulary's real size, which upstream pads by an amount that depends on tp."""
+    """Read the tokenizer and the vocabulary's real size, which upstream pads by an amount that depends on tp.
+
+    The size is the one that the files state, or else it is left to a tokenizer that is at hand. Failing both, it is
+    counted in a vocabulary's JSON file, or guessed from the tokenizer's name, with GPT-2's as the last resort.
+    """
     tokenizer_type = keys.get(text, "tokenizer_type", default=default_type)
     name = keys.find("tokenizer_model", "tokenizer_path", "tokenizer_name_or_path", "vocab_file")
     path = keys.get(text, name) if name else ""

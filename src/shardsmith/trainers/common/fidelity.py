@@ -30,6 +30,7 @@ def comparable_model(shape: Shape) -> dict[str, Any]:
     if shape.top_groups == shape.expert_groups:  # choosing among all groups is the same as having one
         values |= {"top_groups": 1, "expert_groups": 1}
     if scaling := shape.rotary_scaling:
+        # YaRN scales attention by 0.1 * ln(factor) + 1, unless the config gives a factor of its own.
         yarn_default = 1 + math.log(max(scaling.factor, 1)) / 10
         attention_factor = scaling.attention_factor or yarn_default
         values["rotary_scaling"] |= {"fast_turns": scaling.band[1], "attention_factor": round(attention_factor, 6)}

@@ -1,6 +1,10 @@
 """Command-line flags as a list of words: reading them by name, and changing some while keeping the rest.
 
 A flag's name has no leading hyphens, and underscores for the others: `--num-layers` is `num_layers`.
+
+"Upstream" is Megatron and its forks. `parse_flags` and `with_flags` take all the words up to the next flag as a flag's
+values. `value_of` and `with_value` take only one word, which suits a launcher, or a script that may have positional
+arguments.
 """
 
 import re

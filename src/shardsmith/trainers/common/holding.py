@@ -2,6 +2,8 @@
 
 A tie is a hold on the keys whose change would alter what the job learns. The user frees such a key by listing it in
 `tune.space`. A checkpoint holds the keys that it needs in order to load.
+
+`Hold` is in `architecture/holds.py`, and `Trainer.holds` gathers both kinds.
 """
 
 import re
@@ -12,6 +14,7 @@ from shardsmith.architecture.holds import Hold, Values, listed
 from shardsmith.config.layout import KEYS
 from shardsmith.config.settings import AnyConfig
 
+# The cause of a tie, as `Hold.cause` takes it.
 MASKED_MEAN = "the loss is a mean over each micro batch's unmasked tokens, whose number varies"
 _THIS_FOLDER = re.compile(r"^(\$PWD\b|\$\{PWD\}|\$\(pwd\)|`pwd`)")
 
@@ -19,7 +22,8 @@ _THIS_FOLDER = re.compile(r"^(\$PWD\b|\$\{PWD\}|\$\(pwd\)|`pwd`)")
 class ForeignCheckpoint(NamedTuple):
     """A job's checkpoint, with the layout that it takes to load it."""
 
-    values: Values  # that a layout must have
+    # By layout key, the values with which it loads, as in {"tp": [2], "pp": [4]}. Empty if any layout can load it.
+    values: Values
     conversion: str  # whole sentences, on how to load it in another layout
     folder: Path | None = None  # None for one that is not saved yet
 
@@ -83,7 +87,10 @@ class UnknownPathError(Exception):
 
 
 def checkpoint_path(config: AnyConfig, path: object) -> Path:
-    """Find where a job looks for a checkpoint, from the folder to which its script has changed by then."""
+    """Find where a job looks for a checkpoint, from the folder to which its script has changed by then.
+
+    Raise `UnknownPathError` if the path, or the folder that it is relative to, depends on a shell's expansion.
+    """
     start = config._imported.start_folder if config._imported else "."  # None where only a shell could tell
     written = str(path)
     if start == ".":

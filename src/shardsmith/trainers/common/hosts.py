@@ -21,7 +21,11 @@ def read_hosts(hosts: Hosts, reading: Reading, max_nodes: int | None = None, max
 
 
 def read_sizes(reading: Reading, where: str, hostfile: str | None, nodes: int | None, per_node: int | None) -> None:
-    """Take a launcher's counts, which use part of its hostfile. As upstream does, ignore a hostfile that is missing."""
+    """Take a launcher's counts, which use part of its hostfile. As upstream does, ignore a hostfile that is missing.
+
+    `where` names the script or file that gave the counts, and "upstream" is the launcher. A count is None if it was not
+    given.
+    """
     if hostfile and Path(hostfile).is_file():
         read_hosts(read(hostfile), reading, max_nodes=nodes, max_slots=per_node)
         return

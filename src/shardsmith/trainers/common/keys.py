@@ -1,6 +1,9 @@
 """A foreign config's keys, read by type. `Keys` remembers which were asked for, so that none goes unaccounted.
 
 The functions from `number` to `shares` are converters for `Keys.get`, as in `keys.get(count, "num_layers")`.
+
+A key has been *asked for* once `find`, `get`, `is_on` or `matching` has looked for it. In the end,
+`Reading.account_for_the_rest` reports those that nothing asked for.
 """
 
 import difflib
@@ -148,7 +151,10 @@ class _Group:
 
 @functools.cache
 def _names_matching(pattern: str) -> frozenset[str]:
-    """List the names that a pattern of plain words and groups of alternatives matches."""
+    """List the names that a pattern of plain words and groups of alternatives matches.
+
+    For example, `(no_)?bias|lr` gives `no_bias`, `bias` and `lr`. Alternatives with wildcards are left out.
+    """
     open_groups = [_Group()]
     for token in _PATTERN_TOKEN.findall(pattern.replace(r"\.", ".")):
         if token == "(":
@@ -173,6 +179,7 @@ class Keys:
 
     def __init__(self, values: Mapping[str, Any], origins: str | Mapping[str, str], as_flags: bool = False) -> None:
         self.values = {name: value for name, value in values.items() if value is not None}
+        # The keys that are there with a null value. They are not in `values`.
         self.left_open = [name for name, value in values.items() if value is None]
         self.causes: dict[str, str] = {}  # by flag: why its value was left to a shell
         self._origins = origins
@@ -226,6 +233,7 @@ class Keys:
             raise self.blame(name, f"should be {wanted}.") from None
 
     def is_on(self, *names: str, default: bool = False) -> bool:
+        """Return the truth value of the first spelling that is set, or the default."""
         return bool(self.get(switch, *names, default=default))
 
     def matching(self, pattern: str) -> list[str]:
@@ -240,7 +248,10 @@ class Keys:
         return sorted(self._asked - self.values.keys())
 
     def likely_meant(self, name: str, unknown: list[str]) -> str | None:
-        """Suggest the key that a misspelt one resembles, among those that were looked for by name or by pattern."""
+        """Suggest the key that a misspelt one resembles, among those that were looked for by name or by pattern.
+
+        `unknown` lists the keys that are themselves being reported, which are never suggested.
+        """
         known = set(self._asked)
         for pattern in self._asked_patterns:
             known |= _names_matching(pattern)

@@ -25,7 +25,9 @@ from shardsmith.launch.programs import Program, rank_environments
 
 _SPARE_STEPS = 60  # that a trial may use up on warm-up and on finding its loss scale
 _WITH_LOCAL_RANK = 'exec "$0" "$1" "--local_rank=$LOCAL_RANK" "${@:2}"'  # as DeepSpeed's launcher passes it
-TRIAL_SCALE_POWER = 12  # from upstream's 2^32, a trial would spend its first twenty steps on overflows
+# A trial's fp16 loss scale starts at 2 to this power. From the trainers' own 2^32, which is halved at each overflow, a
+# trial would spend its first twenty steps on overflows.
+TRIAL_SCALE_POWER = 12
 DATA_INDICES = "data-indices"  # in a trial's folder: those that the trainer builds for its data
 # What stops the usual services' own libraries from uploading, however a script has set them up.
 NO_UPLOADS = {
@@ -63,11 +65,17 @@ def _setup_prefix(setup: str | None) -> list[str]:
     """Return words that run the words after them once the shell text `setup` has succeeded."""
     if not setup:
         return []
+    # The word "setup" becomes the shell's $0, so that "$@" is just the words that follow.
     return ["bash", "-c", f'{setup}\n[ $? -eq 0 ] && exec "$@"', "setup"]
 
 
 class Launch(NamedTuple):
-    """The words and the environment that start another trainer once, and how its processes are to be started."""
+    """The words and the environment that start another trainer once, and how its processes are to be started.
+
+    A *starter* is the tool with which the trainer's users start one process for each device. `line` writes a command
+    that uses it, for the user to run. `programs` is for Shardsmith's own launcher, and does the starter's work itself
+    on one host. Without a starter, `words` is a whole command, with its program first.
+    """
 
     words: list[str]  # with a starter, the script and its arguments
     env: dict[str, str]
@@ -75,7 +83,9 @@ class Launch(NamedTuple):
     tells_local_rank: bool = False  # each process is given --local_rank
     wrapper: Path | None = None  # a script of ours that runs the user's
     scratch: tuple[Path, ...] = ()  # folders to delete after it
-    is_on_each_host: bool = False  # without a starter; or else it runs once, and reaches the others itself
+    # Only for a launch without a starter. True runs the command on every host. False runs it once, and it must reach
+    # any other hosts itself.
+    is_on_each_host: bool = False
 
     def without_uploads(self, folder: Path) -> "Launch":
         """Return this launch with a trial's environment, in which logging services are off or write into `folder`."""
@@ -137,6 +147,7 @@ class Launch(NamedTuple):
             typed_setup = config._references.get(("backend.setup", backend.setup), backend.setup)
             setup_lines.append(as_shell(with_marks(redact_shell(typed_setup, backend.env), secrets)))
         words = [*self._starter_words(config), *words_with_marks(self.words, secrets)]
+        # A pair of `MARK`s encloses the name of a variable, where a secret's value stood (`config/secrets.py`).
         if any(MARK in word for word in words):  # only a shell can fill those in
             words = ["bash", "-c", f"exec {as_line(words)}"]
         folder = str(Path(backend.workdir).absolute())

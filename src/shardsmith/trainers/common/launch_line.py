@@ -41,6 +41,7 @@ def inner_shell(words: Sequence[str]) -> int | None:
             return index + 1
         if _SHELL.fullmatch(program(word)):
             is_among_shell_options = True
+        # "pipefail" is the value in `bash -o pipefail -c`, and so does not end the shell's options.
         elif not word.startswith(("-", "pipefail")):
             is_among_shell_options = False
     return None

@@ -37,6 +37,8 @@ def with_open_places(launcher: Sequence[str], slurm: Mapping[str, str]) -> tuple
     """Return the launcher's words with shell expressions for its rank and address, and those expressions.
 
     `slurm` holds the variables of the allocation that the line was expanded in, if there was one.
+
+    On several nodes, for example, `--node_rank 0` becomes `--node_rank ${NODE_RANK:-${SLURM_NODEID:-0}}`.
     """
     words = list(launcher)
     expressions = set()

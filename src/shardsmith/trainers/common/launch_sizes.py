@@ -24,6 +24,7 @@ NODES = ("nnodes", "num_nodes")
 PER_NODE = ("nproc_per_node", "num_gpus", "num_accelerators")
 _TASK_STARTERS = re.compile(r"srun|mpirun|mpiexec(\.hydra)?|aprun")
 _AFTER_TASK_STARTER = re.compile(f"{PROCESS_STARTERS.pattern}|{ENVIRONMENTS.pattern}|numactl|nice|nsys|bash|sh")
+# A guess at a node's devices, for a line that gives only the total of its tasks.
 _USUAL_PER_NODE = 8
 _MAX_SBATCH_LINE_LENGTH = 4096
 
@@ -233,6 +234,7 @@ def _find_launchers(launcher: Sequence[str]) -> _Launchers:
 def _count_tasks(task_starter: list[str], allocation: Mapping[str, str]) -> tuple[_Tasks, _Sizes]:
     """Return the tasks that are started, and the sizes that Slurm gives them. srun's options override the job's."""
     is_srun = bool(task_starter) and program(task_starter[0]) == "srun"
+    # A step is Slurm's word for one `srun` inside a job.
     step = slurm_variables(task_starter) if is_srun else {}
     slurm = {**allocation, **step}
     sizes = _Sizes(nodes=_count(slurm.get("SLURM_JOB_NUM_NODES")), per_node=_count(slurm.get("SLURM_GPUS_ON_NODE")))
@@ -248,6 +250,7 @@ def _count_tasks(task_starter: list[str], allocation: Mapping[str, str]) -> tupl
 
 
 def _nodes_for_tasks(tasks: _Tasks, launchers: _Launchers) -> int | None:
+    """Return the number of nodes that the task starter's tasks fill, or None if that cannot be told."""
     if not launchers.task_starter or not tasks.total:
         return None
     if launchers.process_starter:  # of which each node runs one
@@ -256,6 +259,7 @@ def _nodes_for_tasks(tasks: _Tasks, launchers: _Launchers) -> int | None:
 
 
 def _sizes_with_a_task_per_device(tasks: _Tasks, nodes: int | None, has_task_starter: bool) -> _Sizes:
+    """Return the sizes of a line without a process starter, in which each task is one device's process."""
     per_node = tasks.per_node
     if not per_node and tasks.total:
         per_node = _divide_rounding_up(tasks.total, nodes) if nodes else min(_USUAL_PER_NODE, tasks.total)
@@ -290,6 +294,7 @@ def _completed(
 
 
 def _warn_if_unread(reading: Reading, where: str, key: str, typed: str | None, size: int | None) -> None:
+    """Warn if the line gives a size as `typed`, but no count came of it and the user has not set `key` either."""
     if typed and not size and key not in reading.later:
         shown = typed[:EXCERPT_LENGTH]
         reading.warn(f"{where} gives {shown} for {key}, which is no count that can be read here. Set {key}.")

@@ -12,6 +12,7 @@ from shardsmith.errors import in_one_line
 from shardsmith.launch.failures import ECHO, OUT_OF_MEMORY
 from shardsmith.trainers.common import batch_probe
 
+# Matches the ": 1.5e-3" of "lm loss: 1.5e-3", and captures the number.
 _NUMBER = r"[:= ]+([-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf))"  # after a field's name
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _ERROR = re.compile(
@@ -35,8 +36,10 @@ class Step(NamedTuple):
 
     figure: float  # seconds, or a metric turned so that lower is better
     is_update: bool = True  # False for a step that overflowed, and left the weights alone
-    loss: float | None = None  # where the line has one, or should have
-    number: int | None = None  # where all ranks print each step, and may share a log
+    # NaN if the trainer's lines usually show a loss and this one does not. None if they are not expected to.
+    loss: float | None = None
+    # The step's number, for a trainer whose ranks all print each step and may share a log. Repeats are skipped by it.
+    number: int | None = None
 
 
 def _field(name: str, line: str) -> float | None:
@@ -79,7 +82,11 @@ def deepspeed_step(line: str) -> Step | None:
 
 
 def pattern_step(backend: BackendSettings) -> Callable[[str], Step | None]:
-    """Return a reader of steps that goes by the user's `backend.step_pattern` and `backend.step_unit`."""
+    """Return a reader of steps that goes by the user's `backend.step_pattern` and `backend.step_unit`.
+
+    The pattern's first group is the figure. The unit "higher" means that more is better, as with a throughput, so such
+    a figure is turned into its reciprocal.
+    """
     pattern = re.compile(backend.step_pattern or "")
 
     def read(line: str) -> Step | None:
@@ -142,6 +149,7 @@ class Logs:
                     yield path, line
 
     def _note_memory(self, path: Path, line: str) -> None:
+        """Keep the highest peak that Megatron's or torchtitan's lines report, and the first sign of running out."""
         if allocated_mib := _positive_field("max allocated", line):
             self.peak_gib = max(self.peak_gib or 0, allocated_mib / _MIB_PER_GIB)
         if reserved := _TORCHTITAN_MEMORY.search(line):
@@ -162,6 +170,7 @@ class Logs:
                 self._amid_error.remove(path)
 
     def _note_batch(self, line: str) -> None:
+        """Keep the batch that `batch_probe.py` has printed, or the global batch in the trainer's own line."""
         if batch_probe.MARK in line:
             self.batch, _ = json.JSONDecoder().raw_decode(line.partition(batch_probe.MARK)[2])
         elif _TELLS_BATCH.search(line) and (batch := _positive_field("global batch size", line)):
@@ -183,7 +192,10 @@ class Logs:
             yield step
 
     def cause(self) -> tuple[Path, str] | None:
-        """Return the error that is most likely to be the first, and not an echo of another, with its log."""
+        """Return the error that is most likely to be the first, and not an echo of another, with its log.
+
+        An echo is what a rank says when it has only lost its peer, or what a launcher says of any failure.
+        """
         errors = [(path, in_one_line(text)) for path, text in self._errors.items()]
         for path, text in errors:
             if not ECHO.search(text):

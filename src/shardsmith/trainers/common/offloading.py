@@ -19,6 +19,7 @@ _OFFLOAD_KEYS = (DEVICE, OLD_SWITCH)
 
 
 def _has_offload_option(option_names: Iterable[str]) -> bool:
+    """Return whether any of these options sets a key of the JSON that decides the offloading."""
     return any(name.endswith(_OFFLOAD_KEYS) for name in option_names)
 
 
@@ -63,11 +64,14 @@ class Offloads:
         self._option_decides = _has_offload_option([*config.tune.options, *config.backend.options])
         if self._is_searched and self._option_decides:
             raise config.blame("tune.space.offload", f"and the option {DEVICE} would both decide. Remove one.")
+        # What `Trainer.space_values` adds to the search space. "none" is there for ZeRO's stage 0, which cannot
+        # offload. `violations` rules it out at the other stages.
         self.allowed: dict[str, list[Any]] = {}
         if not self._is_searched and self._configured != "none":
             self.allowed["offload"] = [self._configured, "none"]
 
     def violations(self, layout: Layout) -> Iterator[Violation]:
+        """Yield why the layout's `offload` is impossible, or is a change that the user has not asked for."""
         if layout.offload != "none" and not layout.zero:
             yield Violation("offload", "offload needs zero above 0")
         elif layout.offload != "none" and self._option_decides:

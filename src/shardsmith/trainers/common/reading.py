@@ -1,4 +1,13 @@
-"""Gathers what a set of foreign files says under native keys, with warnings about what cannot be honoured."""
+"""Gathers what a set of foreign files says under native keys, with warnings about what cannot be honoured.
+
+"Upstream" is the trainer that the files were written for. There are four ways to set a value, each built on those
+before it: `assume` for a default, `state` for what a file says, `put` for either of the two according to whether a
+foreign key is set, and `take` for a whole table of `PlainKey`s.
+
+There are four ways to tell the user something. `remark` and `warn` keep a sentence, to be logged as information or as a
+warning. `note` and `lack` record a foreign key that Shardsmith's trainer does not follow, and `lack` is for one that
+changes what is learned.
+"""
 
 import difflib
 import math
@@ -15,8 +24,12 @@ from shardsmith.config.settings import Config
 from shardsmith.errors import InputError
 from shardsmith.trainers.common.keys import Converter, Keys, Unresolved, count
 
-Precedence = Literal["equal", "wins", "yields"]  # a value's precedence, against one that another file has stated
-Groups = dict[str, dict[str, Any]]  # for writing: foreign keys with their values, in sets that change together
+# What happens when a value differs from one that another file has stated. With "equal", that is an error. With "wins"
+# the new value is taken, and with "yields" the earlier one is kept, both with a warning.
+Precedence = Literal["equal", "wins", "yields"]
+# For writing: foreign keys with their values, in named groups, as in {"mlp": {"activation": "swiglu", ...}}. If one
+# value of a group has changed, all its keys are written (`writing.changed_groups`).
+Groups = dict[str, dict[str, Any]]
 
 _MAX_SUGGESTIONS = 100  # each takes a search of all known keys
 _MIN_SIMILARITY = 0.85  # by difflib's ratio, for a key that is passed over to be taken for a slip
@@ -85,7 +98,10 @@ def spelled_as(plain: PlainKey, given: Mapping[str, Any], otherwise: str | None 
 
 
 def _data_parallel_size(cluster: Mapping[str, Any], layout: Mapping[str, Any]) -> int | None:
-    """Return the dp that the devices in `cluster` leave after the tp, pp and cp in `layout`, if that is known."""
+    """Return the dp that the devices in `cluster` leave after the tp, pp and cp in `layout`, if that is known.
+
+    Both mappings have dotted keys. A size that is missing counts as 1, and one that is None is still to be chosen.
+    """
     nodes = cluster.get("cluster.nodes") or 1
     devices_per_node = cluster.get("cluster.devices_per_node") or 0
     num_devices = nodes * devices_per_node
@@ -117,6 +133,7 @@ class Reading:
     """
 
     def __init__(self, later: Mapping[str, Any]) -> None:
+        # By dotted key, as in {"layout.tp": 2}. They are not validated yet.
         self.later = later
         self.imported = Imported(overridden=list(later))
         self.values: dict[str, Any] = {}
@@ -182,7 +199,10 @@ class Reading:
                 self.note(keys, name, f"its value cannot be worked out; see {key}")
 
     def final(self, key: str) -> Any:
-        """Return a size as it will stand after the overrides. A faulty override gives None; validation will name it."""
+        """Return a size as it will stand after the overrides. A faulty override gives None; validation will name it.
+
+        This is only for whole numbers above 0, such as `layout.pp`. A key that nothing sets gives None too.
+        """
         if key not in self.later:
             return self.values.get(key)
         try:
@@ -222,7 +242,10 @@ class Reading:
                     self.note(keys, name, reason, changes_learning)
 
     def account_for_the_rest(self, keys: Keys, irrelevant: str) -> None:
-        """Pass over the keys that match the pattern `irrelevant`, and report every other key that was not asked for."""
+        """Pass over the keys that match the pattern `irrelevant`, and report every other key that was not asked for.
+
+        Call this last, once every key that the dialect knows has been asked for.
+        """
         absent = keys.absent()
         for name in keys.matching(irrelevant)[:_MAX_SUGGESTIONS]:
             if meant := _slip_for(name, absent):  # whole sections are irrelevant, which would hide a slip
@@ -333,6 +356,7 @@ class Reading:
             self.assume("layout.recompute_layers", layers)
 
     def _nearest_family(self) -> str:
+        """Return the name of the model family that the options read so far resemble most."""
         has_experts = self.values.get("model.experts")
         if self.values["model.norm"] == "layer" and not has_experts:
             return "gpt2" if self.values["model.positions"] == "learned" else "neox"

@@ -35,6 +35,8 @@ def width_violations(name: str, layout: Layout, shape: Shape, copies_kv_heads: b
 
 def _recompute_violations(name: str, layout: Layout, shape: Shape) -> Iterator[Violation]:
     """Yield a violation if the groups of layers that are recomputed together do not fit every stage."""
+    # With "uniform", a stage is recomputed in groups of this many layers. With "block", only this many of its layers
+    # are recomputed.
     group_size = layout.recompute_layers
     if group_size <= 1 or (layout.stage_split and layout.recompute_method == "block"):
         return
@@ -49,6 +51,7 @@ class MegatronLike(ForeignTrainer):
     """A trainer with the layout rules that Megatron's descendants share."""
 
     def mesh_violations(self, layout: Layout, work: Workload) -> Iterator[Violation]:
+        """Yield the widths that tp does not divide, and any `expert_tp`. A subclass that has one overrides this."""
         yield from width_violations(self.name, layout, work.shape)
         if layout.expert_tp:
             yield Violation("expert_tp", f"{self.name} has no expert_tp")
@@ -63,6 +66,7 @@ class MegatronLike(ForeignTrainer):
             yield Violation("micro_batch", f"interleaved needs a multiple of pp = {layout.pp} micro batches")
 
     def violations(self, layout: Layout, work: Workload) -> Iterator[Violation]:
+        """Yield the objections to values not offered, the stages, the sequence's split, recomputation and ZeRO."""
         shape = work.shape
         yield from self.key_violations(layout)
         yield from self.stage_violations(layout, shape)

@@ -40,6 +40,7 @@ def _resized_sbatch_lines(command: Command, config: AnyConfig) -> tuple[str, ...
         line = _with_count(line, _NODES_OPTION, {old_nodes: nodes})
         if old_per_node > 1 or "gpu" in line:  # one task on a node stays one
             line = _with_count(line, _PER_NODE_OPTION, {old_per_node: per_node})
+        # A total that was one for each device, or one for each node, stays so. Any other is left alone.
         line = _with_count(line, _TOTAL_OPTION, {old_nodes * old_per_node: nodes * per_node, old_nodes: nodes})
         lines.append(line)
     return tuple(lines)

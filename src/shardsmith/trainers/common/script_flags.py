@@ -41,6 +41,7 @@ def _path_of(args: list[str], flag: str) -> str | None:
 
 
 def _is_written(flag: str) -> bool:
+    """Return whether a flag names a path to write, as `output_dir` does and `pretrained_ckpt_dir` does not."""
     return bool(_WRITES_THERE.fullmatch(flag)) and not _READS_THERE.search(flag)
 
 
@@ -66,7 +67,11 @@ def _copy_folder(source: Path, copy: Path) -> None:
 
 
 def confined_to_trial(config: AnyConfig, folder: Path) -> tuple[list[str], list[Path]]:
-    """Return the script's arguments, changed to upload nothing and write into `folder`, and the copies made there."""
+    """Return the script's arguments, changed to upload nothing and write into `folder`, and the copies made there.
+
+    A flag such as `--model_dir` may be both read and written, so the trial gets a copy of that folder. The caller
+    deletes the copies afterwards.
+    """
     args = config.backend.args
     copies = []
     for flag in parse_flags(args):

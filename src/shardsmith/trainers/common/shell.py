@@ -238,6 +238,7 @@ class _Shell(Flow):
         return None if runs_unknown_command else True
 
     def _assigned_value(self, node: "Node", typed: str) -> str | tuple[str, ...]:
+        """Expand the right side of an assignment: to a tuple for an array, and otherwise to one string."""
         if node.type == "array":
             items = self._source.parts(node)[1:-1]  # without the parentheses
             return tuple(self._expander.fields(self._source.words(items)))
@@ -305,6 +306,7 @@ class _Shell(Flow):
     def _call_function(self, name: str, arguments: list[str]) -> Outcome:
         state = self.state
         outer_skip_cause = state.skip_cause
+        # The variable "@" holds the positional arguments, which a function has its own set of.
         self._shadowed.append({"@": state.variable("@")})
         state.variables["@"] = Variable(tuple(arguments))
         try:
@@ -393,6 +395,7 @@ class _Shell(Flow):
         return self._expander.text(body.replace('\\"', '\\\\"'), is_quoted=True)
 
     def _read_file_redirect(self, redirect: "Node", parts: list["Node"], redirections: _Redirections) -> None:
+        """Note where stdout goes, if this redirects it. In `cmd > log --lr 1`, the words after `log` are arguments."""
         destinations = redirect.children_by_field_name("destination")
         if not destinations:
             return
@@ -458,6 +461,7 @@ class _Shell(Flow):
         return old_variables
 
     def _builtin_or_program(self, words: list[str], stdin: str | None) -> Outcome:
+        """Carry out a builtin that the reader follows, or else treat the words as the start of a program."""
         state = self.state
         name, *arguments = words
         match name:
@@ -495,6 +499,7 @@ class _Shell(Flow):
         return True
 
     def _eval(self, arguments: list[str]) -> Outcome:
+        """Follow the text of an `eval`. Warn if it begins with an unknown, unless that only sets up tools."""
         leading_unknowns = self.state.unknowns_in("".join(arguments)[:1])
         if leading_unknowns and not _SETS_UP_TOOLS.search(leading_unknowns[0].text):
             self._warn(f"whatever this eval sets is missed, since {leading_unknowns[0].cause}. {REMEDY}")
@@ -664,7 +669,7 @@ def read_script(text: str, origin: str, is_wanted: IsWanted) -> Script:
 
     Secrets are the one thing taken from our environment. A script that Shardsmith wrote refers to a secret by its
     variable and does not hold it, so that variable gets its value here. The result then has the value wherever the
-    script expands it, even in a warning that quotes an expanded word. Nothing is redacted here.
+    script expands it. Only the warnings that `_Shell._warn` notes are redacted here.
     """
     _refuse_markers_in(text + origin, origin)
     slurm = sbatch_variables(text)

@@ -33,6 +33,7 @@ def assign(state: ShellState, name: str, value: str | tuple[str, ...], appends: 
 
 
 def _assign_array(state: ShellState, name: str, old_value: Value | None, items: tuple[str, ...], appends: bool) -> None:
+    """Carry out `name=(items)` or `name+=(items)`. A plain array with items like `[3]=x` becomes an unknown."""
     current = state.variable(name).value
     if isinstance(current, dict):
         entries = dict(current) if appends else {}

@@ -165,7 +165,11 @@ class Flow:
         return right() if runs_right else skip_right()
 
     def _run_undecided(self, branches: list[Action], condition_text: str) -> Outcome:
-        """Follow each of several branches, of which only a shell could tell which runs, and merge what they set."""
+        """Follow each of several branches, of which only a shell could tell which runs, and merge what they set.
+
+        Each branch starts from the same variables. One that ends in `exit` is left out of the merge, since no later
+        line would see what it set. The outcome is None unless all the branches that reach their end agree.
+        """
         state = self.state
         on_one_line = " ".join(state.spell_out(condition_text[:EXCERPT_LENGTH]).split())
         cause = f"it depends on `{on_one_line}` on {self._place}"
@@ -237,6 +241,7 @@ class Flow:
         return self._run_first_that_holds(self._case_clause(item, subject, typed_subject) for item in items)
 
     def _case_clause(self, item: "Node", subject: str, typed_subject: str) -> _Clause:
+        """Read one arm of a `case`, whose subject is given both expanded and as it was typed."""
         parts = self._source.parts(item)
         if parts[-1].type in (";&", ";;&"):  # falling through is not supported
             raise self._source.refusal(parts[-1])
@@ -252,6 +257,7 @@ class Flow:
         )
 
     def _matches(self, subject: str, typed_pattern: str) -> Outcome:
+        """Decide whether the subject of a `case` matches one pattern. A lone `*` matches even an unknown."""
         pattern = self._expander.pattern(typed_pattern)
         is_extended_glob = "(" in typed_pattern
         if pattern != "*" and (UNKNOWN.search(subject + pattern) or is_extended_glob):
@@ -297,6 +303,7 @@ class Flow:
         return outcome
 
     def _for(self, node: "Node") -> Outcome:
+        """Run `for name in values`. If the values are not known, the variable is unknown and so is the count."""
         state = self.state
         parts = self._source.parts(node)
         name = self._text(parts[1])

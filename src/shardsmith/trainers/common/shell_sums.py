@@ -118,6 +118,8 @@ def _evaluate_constant(text: str) -> str | None:
 
 
 def _with_variables_filled_in(text: str, state: ShellState) -> str:
+    """Replace each name in an expression with its value, or with an unknown's marker if it is not set."""
+
     def value_of(match: re.Match[str]) -> str:
         name = match[0]
         value = state.get(name)

@@ -183,7 +183,11 @@ class ShellState:
             self.variables[name] = first._replace(value=value)
 
     def _either(self, name: str, first: Value | None, second: Value | None, cause: str) -> Value | None:
-        """Return a value that stands for either of two. Lists of flags keep the words that they share at each end."""
+        """Return a value that stands for either of two. Lists of flags keep the words that they share at each end.
+
+        `--lr 1 --fp16` and `--lr 2 --fp16` give `--lr`, an unknown, and `--fp16`. Two values without flags give a
+        single unknown.
+        """
         if first == second:
             return first
         is_array = isinstance(first, tuple) or isinstance(second, tuple)

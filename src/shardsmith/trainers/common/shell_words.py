@@ -341,6 +341,7 @@ class Expander:
 
     @staticmethod
     def _item_pieces(parameter: _Parameter, value: Value | None, is_quoted: bool) -> Iterator[_Piece]:
+        """Yield a value's items with a gap between each two. `$*` and `${name[*]}` join them into one instead."""
         items = items_of(value)
         if "*" in (parameter.name, parameter.subscript):
             items = [" ".join(items)]
@@ -362,6 +363,7 @@ class Expander:
         is_set = any(items) if operator.startswith(":") else bool(items)
         is_alternative = operator.endswith("+")
         uses_operand = is_set if is_alternative else not is_set
+        # A value that is wholly unknown may be empty, so only a shell could tell whether the operand is used.
         if isinstance(value, str) and UNKNOWN.fullmatch(value):
             if is_alternative or state.unknowns_in(value)[0].text == f"${{{name}}}":
                 value = self._unknown_expansion(f"{name}{operator}{parameter.operand}", value)

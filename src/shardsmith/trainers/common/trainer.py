@@ -1,4 +1,27 @@
-"""The interfaces that a trainer's package implements: `Trainer` or `ForeignTrainer`, and `Dialect` for its configs."""
+"""The interfaces that a trainer's package implements: `Trainer` or `ForeignTrainer`, and `Dialect` for its configs.
+
+To add a trainer, subclass `ForeignTrainer` and list an instance in `registry.py`. `command/trainer.py` is the smallest
+example. The subclass needs `kind`, `name` (for messages) and `launch`, and `read_step` unless its log lines are like
+Megatron's. It says which layouts it can run with `offered`, `fixed_keys` and the methods of `TrainerRules` that yield
+violations. Everything else has a default.
+
+Three methods adapt a trainer to the arguments that the user gives it. They differ in what they return, and when:
+
+- `implied` returns settings. `loading.py` calls it while the config is still a draft, on the registry's instance.
+- `variant` returns a trainer. `registry.trainer_of` calls it with the finished config, so the other methods are called
+  on what it returns.
+- `as_set_up` returns traits. `registry.setting_of` calls it on that variant, for the planner.
+
+Terms:
+
+- A setting is *native* if it is in Shardsmith's own words, such as `layout.tp`, and *foreign* if it is in another
+  trainer's. A trainer *can be told* a setting if it has a flag or a key that means the same.
+- A layout key is *open* if the config leaves it as None, for the planner or a search to choose.
+- A *tie* is a `Hold` on layout keys that would change what this trainer learns. If its loss is a mean over each micro
+  batch's unmasked tokens, for example, then `micro_batch` is tied. A search keeps a tied key at the job's own value,
+  unless the user lifts the tie by listing that key in `tune.space`.
+- An *origin* says where some values came from, for messages. It is usually a file's path.
+"""
 
 import shutil
 from abc import ABC, abstractmethod
@@ -71,25 +94,41 @@ class Trainer(TrainerRules):
     takes_options = True  # it can be given the values of `tune.options`
     has_mock_data = True  # it can honour `data.synthetic`
     reports_reserved = False  # the peak in its log is the allocator's, and not the tensors'
-    honours: tuple[str, ...] = ()  # which it has of the keys for running that not every trainer has
-    offered = FEW_LEVERS  # the values that it has, for each layout key of which it lacks some
-    offered_settings = FULL_PRECISION  # the same for other settings, by their dotted keys
-    why_not: Mapping[str, str] = {}  # by layout key, the end of a refusal where another setting takes its values away
+    # Those settings for running a job that this trainer carries out, such as "run.kill_switch". `_ignored_keys` in
+    # `supervisor/external.py` lists the candidates. The user is warned of any that is set and is not named here.
+    honours: tuple[str, ...] = ()
+    # By layout key, the only values that the trainer can run, as in {"zero": [0, 1]}. Other keys may take any value.
+    offered = FEW_LEVERS
+    # The same for settings outside the layout, by their dotted keys, as in {"train.fp8": [None]}.
+    offered_settings = FULL_PRECISION
+    # By layout key, words to add to the refusal of a value that is not offered, where another setting is the cause.
+    # With {"offload": " with bf16 moments"}, it ends "has no offload = optimizer with bf16 moments".
+    why_not: Mapping[str, str] = {}
     offloads: Offloads | None = None  # set for a trainer on DeepSpeed's engine
 
     def variant(self, config: AnyConfig, dialect: "Dialect | None" = None) -> "Trainer":
-        """Return this trainer as the config's own arguments set it up, or as it would read the config in `dialect`."""
+        """Return this trainer as the config's own arguments set it up, or as it would read the config in `dialect`.
+
+        What a trainer offers may depend on the job, as Megatron's does on its version and flags. Such a trainer returns
+        a new instance, since all configs share the one in the registry. Only an export passes `dialect`.
+        """
         return self
 
     def implied(self, stated: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the settings that the `backend.args` and `backend.settings` among the `stated` settings imply.
+        """Return the native settings that the user's `backend.args` and `backend.settings` imply, by dotted key.
 
-        These are FP8, the moments' precision, offloading, expert_tp and stage_split, whose defaults would undo them.
+        `stated` holds the draft's settings by dotted key, not yet validated. If `backend.settings` offloads the
+        optimizer, for example, this returns {"layout.offload": "optimizer"}. Otherwise the default of that native key
+        would switch the offloading off again. The same goes for FP8, the moments' precision, expert_tp and stage_split.
+        A key that the user has also set natively keeps that value.
         """
         return implied_offload(stated) if self.takes_options else {}
 
     def as_set_up(self, usual: Traits) -> Traits:
-        """Return the trainer's usual traits, with the choices that the user's own flags make."""
+        """Return the trainer's usual traits, with the choices that the user's own flags make.
+
+        `usual` is the job's entry of `TRAITS`. The result changes only the planner's predictions.
+        """
         return usual
 
     # What a search may vary.
@@ -102,11 +141,14 @@ class Trainer(TrainerRules):
         return values
 
     def limits(self) -> list[str]:
-        """Describe what the user's own flags ask of a layout."""
+        """Return a phrase for each way in which the user's own flags narrow the layouts. They are only logged."""
         return []
 
     def ties(self, config: AnyConfig) -> Iterable[Hold]:
-        """Return the layout keys on which the job's loss, routing or optimizer depends, each at the job's own value."""
+        """Return a hold for each set of layout keys on which the job's loss, routing or optimizer depends.
+
+        Each keeps its keys at the job's own values. Ignore `tune.space` here: `holds` takes out what that lifts.
+        """
         return []
 
     def find_checkpoint(self, config: AnyConfig) -> ForeignCheckpoint | None:
@@ -139,7 +181,10 @@ class Trainer(TrainerRules):
         return [sentence for sentence in sentences if sentence]
 
     def later_change(self, config: AnyConfig, layout: Layout) -> list[str]:
-        """Say what it would take to leave this layout once the job has saved in it, if it has no checkpoint yet."""
+        """Say what it would take to leave this layout once the job has saved in it, if it has no checkpoint yet.
+
+        The sentences are shown with the layout that a plan or a search has chosen.
+        """
         checkpoint = self.checkpoint_of(config, layout)
         if not checkpoint or not checkpoint.values:
             return []
@@ -169,6 +214,7 @@ class Trainer(TrainerRules):
             yield from self.offloads.violations(layout)
 
     def violations(self, layout: Layout, work: Workload) -> Iterator[Violation]:
+        """Yield the objections to values that are not offered. A subclass adds those that depend on the model."""
         return self.key_violations(layout)
 
     def check_settings(self, config: AnyConfig) -> None:
@@ -179,12 +225,16 @@ class Trainer(TrainerRules):
                 remedy = f"Set it to {choices}." if self.runs_our_model else self.how_to_free(key.partition(".")[2])
                 raise config.blame(key, f"cannot be told to {self.name} for this job. {remedy}")
         if not self.runs_our_model:  # without a model, nothing else may ever check the layout's rules
-            zero = 1 if config.layout.zero is None else config.layout.zero  # an open stage must not rule out offloading
+            # If the config leaves the ZeRO stage open, the check assumes stage 1, since stage 0 rules out offloading.
+            zero = 1 if config.layout.zero is None else config.layout.zero
             for key, rule in self.key_violations(Layout.of(config)._replace(zero=zero)):
                 raise config.blame(f"layout.{key}", f"breaks a rule: {rule}. {self.how_to_free(key)}")
 
     def check_can_measure(self, config: AnyConfig) -> None:
-        """Refuse a job that this trainer could run, but whose trials could not be run or read."""
+        """Refuse a job that this trainer could run, but whose trials could not be run or read.
+
+        A search calls this after `check_can_start`. A real run calls only that one.
+        """
         if isinstance(config, Config) and config.data.synthetic and not self.has_mock_data:
             raise config.blame("data.synthetic", f"cannot be honoured: {self.name} has no mock data.")
 
@@ -268,7 +318,11 @@ class ForeignTrainer(Trainer, ABC):
 
     @abstractmethod
     def launch(self, config: AnyConfig, layout: Layout, folder: Path, is_trial: bool) -> Launch:
-        """Return how to start the program in this layout. Write the files that it needs into the absolute `folder`."""
+        """Return how to start the program in this layout. Write the files that it needs into the absolute `folder`.
+
+        Shardsmith ends a trial once it has timed enough steps. With `is_trial`, tell the program to run `trial_length`
+        steps, and to write only under `folder`.
+        """
 
     def read_step(self, line: str) -> Step | None:
         """Return the step that a line of the program's output reports, if it reports one."""
@@ -283,26 +337,38 @@ class ForeignTrainer(Trainer, ABC):
 class Files:
     """The config files that a command was given, sorted by what they are."""
 
-    layers: list[tuple[str, dict[str, Any]]] = field(default_factory=list)  # native settings, each after its origin
+    # The native settings in the order in which they apply, as (origin, nested values). A mapping's origin is "".
+    layers: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
     documents: list[Document] = field(default_factory=list)  # foreign YAML, JSON and TOML
     commands: list[Command] = field(default_factory=list)  # from launch scripts, from logs, or after `--`
     logs: dict[str, float | None] = field(default_factory=dict)  # the seconds per step of each log that gave a command
     hosts: list[Hosts] = field(default_factory=list)
     dialects: dict["Dialect", str] = field(default_factory=dict)  # each with the origin of a file that is in it
-    doubts: dict[str, str | None] = field(default_factory=dict)  # by origin: why that file's run.dir is ambiguous
+    # By a native file's origin, the error to raise if `run.dir` ends up coming from that file. There is one if the file
+    # lies in one run's folder and names another. For any other file the value is None.
+    doubts: dict[str, str | None] = field(default_factory=dict)
     may_run_code: bool = False  # the trainer that the files are for may be run, to find out what they mean
 
 
 class Dialect:
-    """Another trainer's kind of config: how to recognise it, read it into native settings, and write it."""
+    """Another trainer's kind of config: how to recognise it, read it into native settings, and write it.
+
+    `loading.py` offers each file or launch line to the dialects' `claims`, `claims_toml` or `claims_command`, and then
+    calls `read` once, with all the files. `exporting.py` calls `write`, and reads the result back to find what was
+    lost.
+    """
 
     name: str
     suffix: str  # of its main file
     kind: str  # the `backend.kind` of the trainer that reads it
     takes_engine_json = False  # DeepSpeed's JSON may be among its files
     needs_devices = False  # it states the gradient accumulation, which follows from the count of devices
-    leaves_to_script: tuple[str, ...] = ()  # the starts of the native keys that it has no words for
-    own_keys: tuple[str, ...] = ()  # its keys that stand in sections with native names
+    # The prefixes of the native keys that its files cannot state, such as "model.". DeepSpeed's JSON, for example,
+    # leaves the model to the user's script. An export does not report such keys as lost.
+    leaves_to_script: tuple[str, ...] = ()
+    # Its dotted keys whose first part is also the name of a native section, such as torchtitan's "model.flavor". An
+    # override of one goes to the dialect, and would otherwise be taken for a native setting.
+    own_keys: tuple[str, ...] = ()
 
     def claims(self, values: dict[str, Any]) -> bool:
         """Return whether a YAML or JSON file with these values is in this dialect."""
@@ -348,10 +414,17 @@ class Dialect:
         return {}
 
     def write_history(self, config: AnyConfig, verdict: list[str], trials: list[tuple[dict[str, Any], Any]]) -> None:
-        """Write a search so far as this dialect's own tuner would. Each trial is a row with its journal entry."""
+        """Write a search so far as this dialect's own tuner would. Each trial is a row with its journal entry.
+
+        `verdict` holds the lines of the search's conclusion. Most dialects have no tuner, and write nothing.
+        """
 
     def given(self, config: AnyConfig) -> tuple[list[str], dict[str, Any]]:
-        """Return the flags and the JSON that the user gave for its trainer, if any. The JSON is without secrets."""
+        """Return the flags and the JSON that the user gave for its trainer, if any. The JSON is without secrets.
+
+        They are in `backend` while that trainer is the one to run. Once the user has chosen another `backend.kind`,
+        they are only in the record of the import.
+        """
         imported = config._imported
         if config.backend.kind == self.kind:
             return config.backend.args, _without_secret_keys(config.backend.settings)

@@ -10,9 +10,13 @@ from shardsmith.measurement import Measurement
 class TimeLimits(NamedTuple):
     """The times by which a trial is judged to be out of time, hung or slow."""
 
+    # The most that the whole trial may take, with its start.
     max_seconds: float
-    expected_step_seconds: float = 0  # a long step is not a hang
-    best_step_seconds: float | None = None  # a trial that is clearly slower is ended early
+    # The step time that is expected, or 0 for none. It lengthens the wait for the first step, so that a long step is
+    # not taken for a hang.
+    expected_step_seconds: float = 0
+    # The step time of the best trial so far. A trial that is clearly slower is ended early. With None, none is.
+    best_step_seconds: float | None = None
 
 
 class Backend(Protocol):

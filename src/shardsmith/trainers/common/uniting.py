@@ -17,7 +17,11 @@ class United(NamedTuple):
 
 
 def unite(documents: list[Document], overrides: list[Override]) -> United:
-    """Merge files at the top level only, as upstream does, and apply the overrides. Refuse files that disagree."""
+    """Merge files at the top level only, as upstream does, and apply the overrides. Refuse files that disagree.
+
+    Upstream is the trainer that the files are for. A key's normal name has underscores for hyphens. An override with
+    the sign `~` removes its key.
+    """
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
     spellings = {}

@@ -1,4 +1,8 @@
-"""Writes a config back in the dialect that it came in, changing only the keys in which it now differs."""
+"""Writes a config back in the dialect that it came in, changing only the keys in which it now differs.
+
+A group is a set of foreign keys that are written together (`reading.Groups`). The groups are worked out twice: for the
+config, and for what the user's files alone would mean. Those that come out the same are left as the user typed them.
+"""
 
 import json
 from collections.abc import Callable

@@ -1,4 +1,9 @@
-"""Trials on one device: each distinct pipeline stage's first rank runs the real step, with no peers."""
+"""Trials on one device: each distinct pipeline stage's first rank runs the real step, with no peers.
+
+A rehearsal lets one device stand in for a cluster. The process plays one rank, and its collectives move no data
+(`training/rehearsal.py`). So its computing and its memory are measured, and the time that it would wait for other ranks
+is the planner's prediction.
+"""
 
 import math
 import statistics
@@ -43,6 +48,7 @@ class RehearsalBackend:
         rehearsed = []
         deadline = time.monotonic() + limits.max_seconds
         for stage in self._setting.distinct_ranks(layout.stages):
+            # The first rank of this stage. Each stage has a block of consecutive ranks.
             rank = stage.position * layout.num_devices // layout.pp
             stage_folder = folder / f"stage-{stage.position}"
             stage_limits = limits._replace(max_seconds=deadline - time.monotonic())

@@ -32,6 +32,7 @@ class Native(Trainer):
         schedule = layout.schedule
         pp = layout.pp
         num_micro_batches = layout.num_micro_batches(work.global_batch)
+        # A ramp-up starts with a smaller global batch, its first number, which has the fewest micro batches.
         fewest = layout.num_micro_batches(work.rampup_batch[0]) if work.rampup_batch else num_micro_batches
         if schedule != "gpipe" and fewest < pp:
             yield Violation(

@@ -31,6 +31,9 @@ def _config_for_trials(config: Config, learns: bool) -> Config:
     """Return the config of a trial, which has only those of the run's settings that its time or its numbers need.
 
     The learning rate changes no timing. A trial's moves the loss from the first step, too gently to upset it.
+
+    Its numbers are its losses and gradient norms, which a search compares between layouts. With `learns` false, the
+    learning rate is zero.
     """
     lr = _LR_TIMES_HIDDEN / config.model.hidden if learns else 0.0
     kept_settings = config.optimizer.model_dump(include=set(keys_with(SPEED | NUMBERS, OptimizerSettings)))
@@ -78,6 +81,7 @@ class NativeBackend:
             return self._run(layout, folder, limits, rehearsed_rank, may_repeat=False)
 
     def _trial_job(self, layout: Layout, folder: Path, rehearsed_rank: int | None) -> Job:
+        """Return the job for one trial's ranks, which stop after the warm-up and the timed updates."""
         config = self._config.updated(layout=layout.settings(), run={"dir": str(folder)})
         return self._job.model_copy(
             update={
@@ -121,6 +125,7 @@ class NativeBackend:
             log_path = error.log
         if status not in ("ok", "stopped"):
             return Measurement(status=status, reason=reason, log=str(log_path))
+        # If the allocator had to retry in every timed step, the trial still counts, but its result says so.
         if reason is None and all(line.get("allocator_retries") for line in lines[self._warmup_steps :]):
             reason = ALLOCATOR_RETRY_REASON
         return Measurement(
