@@ -1,4 +1,7 @@
-"""The two ways a command can fail. The command line turns them into exit statuses 2 and 1."""
+"""The two ways a command can fail: `InputError` gives exit status 2, and `RunError` gives 1.
+
+`main` in `cli/main.py` decides that by the class alone. It catches `StoppedError` first, and exits with 0 for it.
+"""
 
 import errno
 import textwrap
@@ -19,12 +22,15 @@ class WrongBatchError(InputError):
 class RunError(Exception):
     """The input was acceptable, but the work failed. `log` says more, where there is one."""
 
-    stopped_by: str | None = None  # what had asked the work to stop, when it failed before it could
+    # Set by the supervisor (`supervisor/supervising.py`) if the ranks failed after they had been asked to stop. It is
+    # that request's reason, one of `run_folder.STOP_REASONS`, such as "SIGTERM". The failure is then handled as that
+    # stop would have been: the ranks are not restarted, and a Slurm job may be requeued.
+    stopped_by: str | None = None
 
     def __init__(self, message: str, log: Path | None = None, status: int = 1) -> None:
         super().__init__(f"{message}\nSee {log}" if log else message)
         self.log = log
-        self.status = status  # the exit status of the process that failed
+        self.status = status  # the exit status of the process that failed, such as a rank; not the command's own
 
 
 class OutOfMemoryError(RunError):
@@ -44,7 +50,10 @@ class HostError(RunError):
 
 
 class StoppedError(RunError):
-    """The kill switch ended the work before it had a result. Nothing failed, so the exit status is 0."""
+    """The kill switch, which is the file that `run.kill_switch` names, ended the work before it had a result.
+
+    Nothing failed, so the command exits with 0, although the inherited `status` keeps its default of 1.
+    """
 
 
 def in_one_line(error: BaseException | str) -> str:

@@ -43,10 +43,10 @@ class Pulse(ctypes.Structure):
 class _Expectation:
     """What a rank has said that it is about to do, and how long that may take."""
 
-    doing: str
-    max_seconds: float
-    max_silent_seconds: float
-    spent_seconds: float = 0
+    doing: str  # as the report of a hang names it, such as "saving step 100"
+    max_seconds: float  # how long the work may take
+    max_silent_seconds: float  # how long the watching thread itself may go without a tick
+    spent_seconds: float = 0  # counted in ticks, and not by the clock
 
 
 _expectation: _Expectation | None = None
@@ -104,7 +104,11 @@ def _describe_hang(overdue: _Expectation, innermost: FrameType) -> dict[str, Any
 
 @contextmanager
 def watching(report: Callable[[dict[str, Any]], object], pulse: Pulse | None = None) -> Iterator[None]:
-    """Watch the calling thread. If it hangs, call `report`, print every thread's stack, and end the process."""
+    """Watch the calling thread. If it hangs, call `report`, print every thread's stack, and end the process.
+
+    Nothing is watched until the first call of `expect`. `pulse` is shared with the fork server that started this rank,
+    which uses it to notice a frozen rank. Without one, only this process's own thread watches.
+    """
     global _expectation, _device_idle_at
     done = threading.Event()
     watched_thread = threading.get_ident()

@@ -1,4 +1,9 @@
-"""Locks that hold between the nodes that share a file system, and that a killed holder does not leave behind."""
+"""Locks that hold between the nodes that share a file system, and that a killed holder does not leave behind.
+
+There are two kinds. A flock is the kernel's lock, and ends with its process, but some mounts lack it or keep it to one
+node. A lease works on any mount: it is a file that its holder keeps renewing, and that another process may take over
+once it has gone `LEASE_SECONDS` without a renewal.
+"""
 
 import errno
 import logging
@@ -14,7 +19,7 @@ from shardsmith.errors import InputError, describe_os_error
 
 log = logging.getLogger(__name__)
 
-LEASE_SECONDS = 60.0  # all releases must agree on it
+LEASE_SECONDS = 60.0  # all releases of Shardsmith must agree on it, since one may wait for another's lease
 _RENEWAL_SECONDS = 5.0
 _NO_TIMEOUT = -1  # filelock's value for waiting for ever
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # how a file system says that it has no flock
@@ -71,7 +76,11 @@ def acquire(path: Path, waits: bool = False) -> filelock.BaseFileLock:
 
 @contextmanager
 def _lease_beside_flock(path: Path) -> Iterator[None]:
-    """Hold a lease as well as the flock at `path`, since a node that mounts without flock sees only the lease."""
+    """Hold a lease as well as the flock at `path`, since a node that mounts without flock sees only the lease.
+
+    The caller has the flock already. A killed holder leaves its lease behind, which would delay the next start until
+    it expired. So each holder keeps a copy of its lease, by which the next can tell that it is safe to delete at once.
+    """
     lease = path.with_suffix(".lease")
     copy = path.with_suffix(".flocked")  # of the lease, to show that its holder had the flock too
     with suppress(FileNotFoundError):

@@ -5,6 +5,11 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Literal
 
+# How a trial ended, besides "ok", "failed" and "oom" (out of memory):
+# - "timeout": it hung, or ran out of the time that it was given.
+# - "stopped": it was ended early, since its steps were much slower than the best layout's. Its timings still count.
+# - "mismatch": it ran, but the tuner found that its losses or gradient norms disagree with the other layouts'.
+# - "pruned": the layout had no trial at all. Only the table of results has this status.
 Status = Literal["ok", "oom", "failed", "timeout", "stopped", "mismatch", "pruned"]
 # The `reason` of a trial that finished, but was slowed by a lack of memory.
 ALLOCATOR_RETRY_REASON = (
@@ -19,9 +24,9 @@ class Measurement:
 
     status: Status
     timings: list[float] = field(default_factory=list)  # seconds of each timed step, on the slowest rank
-    peak_gib: float | None = None
-    reason: str | None = None
-    log: str | None = None
+    peak_gib: float | None = None  # of one device's memory; None if the trial reported none
+    reason: str | None = None  # for the user: why the status is not "ok", or what slowed a trial that finished
+    log: str | None = None  # the path of the trial's log
     losses: list[float | None] = field(default_factory=list)  # of every step, warm-up included; None is not finite
     grad_norms: list[float | None] = field(default_factory=list)
     # Only for a rehearsal, which measures this and the peak. Its timings add the waiting that the planner predicts.

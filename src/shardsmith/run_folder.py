@@ -1,4 +1,8 @@
-"""Where a run keeps its files."""
+"""Where a run keeps its files.
+
+A run is the training of one model in one folder, `run.dir`, however often it is stopped and resumed. A start is one
+launch of its ranks. A branch is a run that began from a checkpoint of another run, its parent.
+"""
 
 import json
 import os
@@ -13,6 +17,8 @@ from shardsmith.errors import InputError
 from shardsmith.files import LineFollower, append_line, write_atomically
 
 # The reasons for which a run may stop, from the weakest to the strongest. None is no reason to stop.
+# Where several requests meet, the strongest is the one that is reported and acted on. A reason is the setting, the
+# signal or the command that asked; "on_step" is the callback of the Python API.
 STOP_REASONS = (
     None,
     "run.stop_every",
@@ -59,10 +65,10 @@ class Parent(NamedTuple):
 
     run: str  # the parent's folder
     step: int
-    weights_only: bool
+    weights_only: bool  # as `run.init_weights_only`: the run took only the weights, and began at step 0
     samples: int = 0  # that the parent had trained on by that step
-    tokens: int = 0
-    lr: float = 0.0
+    tokens: int = 0  # likewise
+    lr: float = 0.0  # the parent's learning rate at that step
     outline: dict[str, Any] | None = None  # of the parent's config at that step: see `config.stages.outline`
     # By these the parent is known again when it has moved.
     digest: str | None = None  # of the checkpoint's files
@@ -134,6 +140,7 @@ class RunFolder:
 
     @property
     def guard(self) -> Path:
+        """The file of what the guard against spikes of the loss has done (see the config's `guard` section)."""
         return self.root / "guard.jsonl"
 
     @property

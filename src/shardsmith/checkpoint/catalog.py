@@ -1,6 +1,10 @@
 """The checkpoints of a run, as folders. Nothing here reads a tensor, or imports torch.
 
 A checkpoint is written as `.partial-N` and renamed to `step-N` when whole, so a folder of that name is complete.
+`root` is always the run's `checkpoints` folder.
+
+A checkpoint's manifest holds all but its tensors: `state` (the step and other scalars), `identity` (see
+`identity.py`), `data` (the order of samples), and `files` (each file's checksum). Its seal is its own checksum.
 """
 
 import json
@@ -54,7 +58,10 @@ def checksum(path: Path) -> str:
 
 
 def file_faults(folder: Path, checksums: dict[str, str], share: slice = slice(None)) -> list[str]:
-    """Check a share of a checkpoint's files. Return a list of the first fault, or an empty list."""
+    """Check a checkpoint's files. Return a list of the first fault, or an empty list.
+
+    `share` is a slice of the sorted names, with which ranks divide the files among themselves.
+    """
     for name in sorted(checksums)[share]:
         if not (folder / name).is_file():
             return [f"{name} is missing"]
@@ -132,6 +139,9 @@ def remove_old(root: Path, run: RunSettings, safe_step: int | None = None, healt
 
     This is called only after a save has completed, so the newest is whole and always stays. A rollback may need the
     newest checkpoint up to `safe_step`, and the one after it is next in that role.
+
+    `safe_step` is the last step that no future rollback of the guard against spikes can skip, or None if the guard is
+    off. `healthy_step` is the last step whose loss was near the run's best, to which a run that diverges can return.
     """
     saved = saved_steps(root)
     safe_count = 0 if safe_step is None else bisect(saved, safe_step)

@@ -20,7 +20,11 @@ _UNLISTED_FILES = re.compile(r" and [\d,]+ more$")  # at the end of a stream's l
 
 
 def completed(manifest: dict[str, Any], folder: RunFolder, config: Config) -> dict[str, Any]:
-    """Add to a version 2 manifest how its data was read, and at which steps its stages began."""
+    """Add to a version 2 manifest how its data was read, and at which steps its stages began, if it lacks those.
+
+    `unchecked` lists the files that the run already reads, as `folder/name`. They are exempt from the checks that would
+    refuse them or leave them out in a new run. `stage_steps` is as in `config.consumed.History`.
+    """
     identity = manifest["identity"]
     state = manifest["state"]
     if "unchecked" not in identity["kept"]:

@@ -31,6 +31,7 @@ def _in_files(tensors: list[Stored], element_bytes: int) -> list[list[Stored]]:
 
 def _read(checkpoint: Checkpoint, tensors: list[Stored], dtype: torch.dtype) -> dict[str, Tensor]:
     """Read one file's tensors from the checkpoint, under their Hugging Face names."""
+    # State that is not a trained weight, such as the experts' balancing bias, stays in fp32.
     parts = {
         part.name: torch.empty(part.shape, dtype=torch.float32 if part.spec.is_state else dtype)
         for stored in tensors

@@ -12,7 +12,7 @@ from shardsmith.config.families import find_model_type
 from shardsmith.config.families.common import FUSED_EXPERTS, ModelType
 from shardsmith.model.weights import Region, whole_regions
 
-# The ending of our name: the ending of Hugging Face's.
+# The ending of our name: the ending of Hugging Face's. "Fused" is a tensor that holds all of a layer's experts.
 _ENDINGS = {".weight": ".weight", ".bias": ".bias", "": ""}
 _FUSED_ENDINGS = {".weight": "", ".bias": "_bias"}
 
@@ -20,11 +20,13 @@ _FUSED_ENDINGS = {".weight": "", ".bias": "_bias"}
 class Stored(NamedTuple):
     """One tensor of a Hugging Face file. It stacks some of our tensors, all of one shape, by rows."""
 
-    name: str
-    parts: list[Region]
-    is_transposed: bool
-    blocks: int  # the heads, where it stacks head by head; otherwise 1
-    experts: int = 0  # where it holds such a stack for each, along a first dim
+    name: str  # in the file, such as "transformer.h.0.attn.c_attn.weight"
+    parts: list[Region]  # our whole tensors, in order, such as that layer's query, key and value
+    is_transposed: bool  # the file has it as (in, out), where ours are (out, in)
+    # Each part's rows are cut into this many blocks, and the parts take turns block by block. With 1, they simply
+    # follow one another. It is the number of heads for GPT-NeoX's attention, and of channels for gpt-oss's gate and up.
+    blocks: int
+    experts: int = 0  # if not 0, the tensor holds such a stack for each of so many experts, along a first dim
 
     @property
     def stacked(self) -> int:
@@ -46,12 +48,14 @@ class Stored(NamedTuple):
             expert = self._replace(experts=0)
             step = self.stacked
             return torch.stack([expert.join(tensors[start : start + step]) for start in range(0, len(tensors), step)])
+        # Each (rows, ...) becomes (blocks, rows / blocks, ...). Joined and flattened, they are (parts * rows, ...).
         stacked = torch.cat([tensor.unflatten(0, (self.blocks, -1)) for tensor in tensors], 1).flatten(0, 1)
         return stacked.t().contiguous() if self.is_transposed else stacked
 
     def take(self, tensor: Tensor, index: int) -> Tensor:
         """Extract `parts[index]` from the file's tensor. Where that holds all experts, pass the part's expert only."""
         stacked = tensor.t() if self.is_transposed else tensor
+        # (parts * rows, ...) becomes (blocks, parts, rows / blocks, ...), and one part of that is (rows, ...).
         return stacked.unflatten(0, (self.blocks, self.stacked, -1))[:, index % self.stacked].flatten(0, 1)
 
 
@@ -110,6 +114,7 @@ def stored_tensors(model_type: str, shape: Shape, fuses_experts: bool = False) -
     regions = whole_regions(shape.tensors)
     _, stored_as = find_model_type(model_type)
     names = _with_fused_experts(stored_as.tensors) if fuses_experts else stored_as.tensors
+    # Only the layers for multi-token prediction have a `merge` tensor, and `all_specs` includes those layers.
     depth = len(shape.all_specs) if "merge" in names.values() else shape.layers
     for hf_name, ours in names.items():
         yield from _entry_tensors(hf_name, ours, stored_as, shape, depth, regions)

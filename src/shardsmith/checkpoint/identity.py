@@ -12,6 +12,7 @@ from shardsmith.config.settings import Config
 from shardsmith.config.validation import default_of
 from shardsmith.errors import InputError
 
+# The section ("model", "recipe" or "kept"; see `identify`), then a key such as "model.hidden", then its value.
 Identity = dict[str, dict[str, Any]]
 
 WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
@@ -51,17 +52,20 @@ def content_identity(name: str | None, patterns: tuple[str, ...]) -> dict[str, A
 def identify(config: Config) -> Identity:
     """Return a run's identity, in three sections.
 
-    `model` must never change. `recipe` may change when the user says so. `kept` is not compared, and only informs the
-    next start.
+    `model` says which model the tensors belong to, and must never change. `recipe` has the settings that change what is
+    learned from here on, such as `optimizer.lr`, and may change with `--allow-changes`. `kept` is not compared: it
+    tells the next start how the data was read, so that it can be read in the same way.
     """
     model = {f"model.{key}": value for key, value in Shape.of(config).plain().items()}
     model["model.from_hf"] = content_identity(config.model.pretrained, WEIGHT_FILES)
+    # `max_positions` shapes a tensor only with learned positions, and a window as long as the sequence hides nothing.
     if config.model.positions != "learned":
         del model["model.max_positions"]
     if (model["model.window"] or 0) >= config.data.seq_len:
         model["model.window"] = None
     del model["model.seq_len"]
     recipe = {}
+    # A key of the model that only affects learning, such as `model.dropout`, moves to the recipe.
     for key in keys_with(LEARNING, Config):
         recipe[key] = model.pop(key) if key in model else config.value(key)
     recipe["data.tokenizer"] = content_identity(config.data.tokenizer, TOKENIZER_FILES)
@@ -71,6 +75,7 @@ def identify(config: Config) -> Identity:
         "data.rebuild_tokenizer": bool(config.data.rebuild_tokenizer),
         "unchecked": sorted(config.data._unchecked),
     }
+    # By way of JSON, so that it compares equal to a stored identity, whose tuples have become lists.
     return json.loads(json.dumps({"model": model, "recipe": recipe, "kept": kept}))
 
 

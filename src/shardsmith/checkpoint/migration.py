@@ -1,6 +1,10 @@
 """From format version 1 to 2. What version 1 did by fixed rules becomes ordinary settings and an ordinary data order.
 
 Its manifest leaves much to the run's `config.yaml`, so that is kept beside the checkpoints before a start replaces it.
+
+`upgraded` converts the manifest when it is read, and `data_order` then rebuilds the order of samples. Version 1 stored
+only a fingerprint of its data, so that means trying listings of files until one has that fingerprint. Throughout,
+`then` is the settings of the version 1 run, and `now` or `config` those of this start.
 """
 
 import glob
@@ -90,6 +94,7 @@ def _listings(then: DataSettings, now: DataSettings) -> Iterator[tuple[DataSetti
     The run's data may have moved, or this start may change the mix, or both.
     """
     moved = now.model_copy(update={"weights": then.weights}) if len(then.paths) == len(now.paths) else now
+    # `moved` is today's paths with the old weights.
     for data in (then, moved, now):
         with suppress(InputError):
             if matches := _matches(data):
@@ -110,6 +115,7 @@ def _formats(then: DataSettings, now: DataSettings) -> dict[str, str]:
                 if file not in today:
                     suffix = ".idx" if file.format == "indexed" else ""
                     formats[file.path.name + suffix] = file.format
+        # The first listing is the likeliest, and only that one is used.
         break
     return formats
 
@@ -149,7 +155,8 @@ def upgraded(manifest: dict[str, Any], folder: RunFolder, config: Config) -> dic
 def data_order(manifest: dict[str, Any], folder: RunFolder, checkpoint: Path, config: Config) -> DataOrder:
     """Rebuild the data order of an upgraded manifest, from the listing that matches its fingerprint.
 
-    If the data is gone, the order has no streams, and matches no mix.
+    An order's `mix` is a digest of the sources and their weights, by which a resume notices that those have changed.
+    If the data is gone, the order has no streams, and its `mix` is "unknown", which equals no digest.
     """
     recipe = manifest["identity"]["recipe"]
     formats = manifest["identity"]["kept"]["data.formats"]

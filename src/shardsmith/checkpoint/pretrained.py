@@ -19,13 +19,14 @@ from shardsmith.huggingface.kinds import text_model
 from shardsmith.parallel.shards import NamedView
 
 _NAMES_SHOWN = 3  # in an error
-_EMBEDDINGS = ("wte", "embed_in", "embed_tokens")
+_EMBEDDINGS = ("wte", "embed_in", "embed_tokens")  # the embedding's name in GPT-2, in GPT-NeoX and in the others
 _NOT_NEEDED = re.compile(
     r""".*\.(attn|attention)\.(masked_)?bias | .*\.inv_freq  # buffers that old releases saved
     | (vision_tower|multi_modal_projector)\..*
     | layers\.\d+\.(embed_tokens|shared_head\.head)\.weight  # multi-token prediction's copies""",
     re.VERBOSE,
 )
+# Beside an FP8 tensor NAME, a file has NAME_scale_inv. In place of an MXFP4 one, it has NAME_blocks and NAME_scales.
 _OF_QUANTIZED = re.compile("_(scale_inv|blocks|scales)$")
 
 
@@ -121,7 +122,7 @@ def _expected_tensors(folder: Path, shape: Shape, hf_config: Json, names: Iterab
 
 @torch.no_grad()
 def load_pretrained(folder: Path, shape: Shape, views: list[NamedView]) -> None:
-    """Fill this rank's views from the weights in a Hugging Face folder."""
+    """Fill this rank's views, the regions of named tensors that it stores, from a Hugging Face folder's weights."""
     readers = _all_readers(folder)
     hf_config = read_json(folder / "config.json")
     expected = _expected_tensors(folder, shape, hf_config, readers)

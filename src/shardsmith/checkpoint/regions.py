@@ -1,6 +1,8 @@
 """Shows regions of named tensors to PyTorch's distributed checkpoints, which then do all the resharding.
 
-Its default planners want DTensors, and a DTensor cannot be one part of a fused weight.
+A named tensor is one of the model's whole tensors, which no layout changes, and a `Region` is a box within one: its
+`offset` and `size` place the box, and its `shape` is the whole tensor's. PyTorch calls such a box a chunk. Its default
+planners want DTensors, and a DTensor cannot be one part of a fused weight.
 """
 
 from typing import Any
@@ -33,6 +35,7 @@ class RegionSavePlanner(DefaultSavePlanner):
         self._widened: torch.Tensor | None = None
 
     def create_local_plan(self) -> SavePlan:
+        """List what this rank writes: each region as one chunk of its whole tensor."""
         items = []
         for region in self._regions:
             chunk = _chunk(region)
@@ -74,6 +77,7 @@ class RegionLoadPlanner(DefaultLoadPlanner):
         self._regions = regions
 
     def create_local_plan(self) -> LoadPlan:
+        """List what this rank reads: for each region, its overlap with every stored chunk of the same tensor."""
         assert self.metadata is not None
         items = []
         for region in self._regions:
@@ -84,4 +88,5 @@ class RegionLoadPlanner(DefaultLoadPlanner):
         return LoadPlan(items)
 
     def lookup_tensor(self, index: MetadataIndex) -> torch.Tensor:
+        """Return the tensor into which PyTorch copies what it has read. It holds the region alone."""
         return self.state_dict[index.fqn]

@@ -2,6 +2,9 @@
 
 Each rank writes its own files, and says so in the store where the ranks met. Rank 0 then completes the checkpoint. A
 process group would have to be a second one, since it talks while training does, and so need a socket for every rank.
+
+The store is torch.distributed's key-value store. A view is a region of a named tensor, with its live values. Several
+ranks may hold the same region, and only the one that owns it writes it.
 """
 
 import itertools
@@ -42,12 +45,15 @@ class _Save:
 
     def __init__(self, number: int, views: list[NamedView], contents: dict[str, Any]) -> None:
         owned = [view for view in views if view.owned]
-        self.number = number
+        self.number = number  # counts this start's saves, alike on every rank, and begins their keys in the store
         self.contents = contents
         self.step = contents["state"]["step"]
         self.planner = RegionSavePlanner([view.region for view in owned])
         self.planner.set_up_planner({view.region.name: to_host(view.tensor) for view in owned})
+        # The arguments of `Saver.retain`, for which rank 0 waits before it deletes old checkpoints. It is cancelled
+        # for a save that is to delete none.
         self.retention: Future[tuple[int | None, int]] = Future()
+        # What `Saver.wait` returns or raises.
         self.done: Future[str | None] = Future()
 
 
@@ -70,7 +76,11 @@ class Saver:
         self._in_flight: _Save | None = None
 
     def save(self, views: list[NamedView], contents: dict[str, Any]) -> None:
-        """Start saving the views, with `contents` in the manifest. A call of `retain` must follow."""
+        """Start saving the views, with `contents` in the manifest.
+
+        A call of `retain` must follow before the next `wait` or `save`, or those never return on rank 0. It is a call
+        of its own because only the next step's loss shows whether the saved weights are healthy.
+        """
         self.wait()
         self._in_flight = _Save(next(self._numbers), views, contents)
         _in_background(self._write, self._in_flight)
@@ -100,7 +110,9 @@ class Saver:
     ) -> Iterator[None]:
         """Save the views if the work inside fails on any rank, calling `before` first.
 
-        Threads do the saving, since the other ranks may be stuck in a collective.
+        This guards work between two steps, so that its failure does not lose the steps since the last checkpoint. The
+        rank that fails says so in the store, and raises once rank 0 has ended the save. On every rank a thread watches
+        for that and does the saving, since the other ranks may be stuck in a collective.
         """
         self.wait()
         save = _Save(next(self._numbers), views, contents)
@@ -114,6 +126,7 @@ class Saver:
                 if self._store.check([failed]):
                     before()
                     self._write(save)
+                    # Only rank 0 knows that the save has ended. For the others, `failed` is set already.
                     self._store.set(saved if self._rank == 0 else failed, "")
                     return
 
@@ -223,7 +236,7 @@ def _merge_metadata(folder: Path, num_ranks: int) -> dict[str, str]:
     for name, tensor in whole.state_dict_metadata.items():
         assert isinstance(tensor, dcp.TensorStorageMetadata)
         assert sum(math.prod(chunk.sizes) for chunk in tensor.chunks) == math.prod(tensor.size), f"{name} is not whole"
-    whole.storage_meta = None  # the folder's passing name
+    whole.storage_meta = None  # it holds the name `.partial-N`, which the folder is about to lose
     path = folder / ".metadata"
     with path.open("wb") as file:
         pickle.dump(whole, file)

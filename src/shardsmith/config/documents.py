@@ -101,6 +101,7 @@ class _OpenCollection:
 
 def _check_limits(text: str, origin: str) -> None:
     """Refuse YAML that is too large or too deep. What its aliases would expand to is counted without expanding them."""
+    # In YAML, `&name` is an anchor on a value, and `*name` is an alias that repeats it. Aliases of aliases multiply.
     sizes: dict[str | None, tuple[int, int]] = {}  # anchor: the values under it, and their depth
     unclosed: list[_OpenCollection] = []
     total = 0

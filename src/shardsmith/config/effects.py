@@ -13,7 +13,11 @@ from shardsmith.config.values import Section
 
 
 class Effect(Flag):
-    """Every setting has at least one of the first six. The others say how it is handled."""
+    """Every setting has at least one of the first six. The others say how it is handled.
+
+    A resume goes on from a run's checkpoint. A search is the tuner's, and a trial is one of its short measurements. A
+    search that starts afresh does not reuse the trials that it has already recorded.
+    """
 
     WEIGHTS = auto()  # a checkpoint's tensors would be another model's, so a resume refuses a change
     LEARNING = auto()  # it changes what is learned from then on, so a resume needs --allow-changes
@@ -54,7 +58,10 @@ REQUIRED: Any = ...  # in place of a default
 
 
 def setting(default: Any, effects: Effect, needs: str | None = None, **options: Any) -> Any:
-    """Declare a field of the config. `needs` names a key of the same section without which this one means nothing."""
+    """Declare a field of the config. `options` go to pydantic's `Field`.
+
+    `needs` names a key of the same section without which this one means nothing: `router` needs "experts".
+    """
     declared: dict[str, Any] = {"effects": effects, "needs": needs}
     return Field(default, json_schema_extra=declared, **options)
 

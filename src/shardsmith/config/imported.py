@@ -1,4 +1,4 @@
-"""What a config remembers of the foreign files that it was read from."""
+"""What a config remembers of the foreign files that it was read from: another trainer's configs, scripts or logs."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,15 +12,15 @@ class Unhonoured(NamedTuple):
     key: str
     value: Any
     reason: str
-    changes_learning: bool
+    changes_learning: bool  # whether the model would learn something else without it
 
 
 @dataclass
 class Imported:
     """All that was learnt from another trainer's files, besides the native settings themselves."""
 
-    dialect: str | None = None  # None for a hostfile alone
-    kind: str | None = None  # of the trainer that reads it
+    dialect: str | None = None  # the name of the files' kind of config, such as "flagscale"; None for a hostfile alone
+    kind: str | None = None  # the `backend.kind` of the trainer that reads that dialect
     document: Any = None  # what the dialect's module needs to write it back, besides the next two
     args: list[str] = field(default_factory=list)  # Megatron's flags
     settings: dict[str, Any] = field(default_factory=dict)  # the DeepSpeed JSON, or NeoX's files
@@ -28,6 +28,7 @@ class Imported:
     start_folder: str | None = "."  # where a script's `cd`s lead. None where only a shell could tell
     values: dict[str, Any] = field(default_factory=dict)  # what the files say, under dotted native keys
     unhonoured: list[Unhonoured] = field(default_factory=list)
+    # Sentences for the user about how the files were read.
     remarks: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     hints: dict[str, str] = field(default_factory=dict)  # native key: why the files do not give it

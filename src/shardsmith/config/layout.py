@@ -1,4 +1,9 @@
-"""The layout keys, each declared once, in `Layout`. The config's sections and the planner's search derive from that."""
+"""The layout keys, each declared once, in `Layout`. The config's sections and the planner's search derive from that.
+
+A layout is one way to run a job on its devices. Its mesh is the parallel sizes alone: `dp`, `tp`, `pp`, `cp`, `ep` and
+`expert_tp`. The planner takes a mesh, and lists the other keys' values on it (`planner/space.py`). A function below
+that lists a key's values gets the layout so far, the job as a `Workload`, and the limits on the search as `Allowed`.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -23,10 +28,13 @@ class Key(NamedTuple):
 
     kind: Any  # of its value in a config
     meaning: str  # for the docs
-    # To search: a list, which `tune.space` replaces, or a function that heeds it itself. The mesh's keys have none.
+    # The values to search. A plain list is replaced by the key's entry in `Allowed`, if there is one. A function must
+    # look at `Allowed` itself. The mesh's keys have no values here, since the planner lists meshes separately.
     values: Sequence[Any] | Callable[["Layout", "Workload", Allowed], Sequence[Any]] = ()
     applies: Callable[["Layout"], bool] = lambda layout: True  # where not, it stays at its default
-    refines: str | None = None  # an earlier key, together with which it is chosen
+    # An earlier key on whose value this one's values depend, so that the search chooses the two together. For example,
+    # `virtual_stages` refines "schedule".
+    refines: str | None = None
 
 
 @cache
@@ -202,7 +210,8 @@ class Layout(NamedTuple):
         bool, "With `sequence_parallel`, use PyTorch's async tensor parallelism where the devices have it.",
         [True],
     )] = True  # fmt: skip
-    options: tuple[tuple[str, Any], ...] = ()  # of another trainer: `backend.options`, sorted
+    # Another trainer's `backend.options` as sorted (name, value) pairs. This stays last, since `KEYS` leaves it out.
+    options: tuple[tuple[str, Any], ...] = ()
 
     @classmethod
     def of(cls, config: "AnyConfig") -> "Layout":
@@ -253,6 +262,7 @@ class Layout(NamedTuple):
         The holders of that part include the tensor parallel ranks that do not split the expert.
         """
         shards = self.num_shards * (self.tp // self.expert_parts if self.num_shards > 1 else 1)
+        # Ranks of the group that hold other experts cannot share this one.
         return shards // math.gcd(shards, self.ep)
 
     @property
@@ -262,7 +272,7 @@ class Layout(NamedTuple):
 
     @property
     def has_lone_experts(self) -> bool:
-        """Whether each expert's weights are on one rank alone, so that FSDP is not needed. ZeRO-3 always takes it."""
+        """Whether no other rank holds a rank's expert weights, so that they bypass FSDP. ZeRO-3 always uses FSDP."""
         return self.zero < 3 and self.expert_ranks == self.ep
 
     @property
@@ -308,6 +318,7 @@ def _as_list(name: str, key: Key) -> Any:
     return Annotated[list[item_type] | None, kinds.Listed]
 
 
+# The fields of the two config sections below are generated from `Layout`: one value, or a list of values, for each key.
 _layout_fields: Any = {name: (key.kind | None, Field(None, description=key.meaning)) for name, key in DECLARED.items()}
 _space_fields: Any = {name: (_as_list(name, key), None) for name, key in DECLARED.items()}
 

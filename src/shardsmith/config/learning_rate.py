@@ -19,11 +19,15 @@ _MAX_REWARM_STEPS = 1000
 
 
 class Rewarm(NamedTuple):
-    """A second warm-up, from the rate that a run had reached up to a curve that has since been stretched."""
+    """A second warm-up, from the rate that a run had reached up to a curve that has since been stretched.
 
-    step: int
-    lr: float
-    steps: int
+    Raising `train.steps` of a run whose rate has decayed puts its step earlier in the decay, where the rate is higher.
+    The rate then climbs to the new curve, and does not jump.
+    """
+
+    step: int  # after which it begins
+    lr: float  # from which it begins
+    steps: int  # its length
 
 
 def rewarm_after(config: Config, step: int, lr: float) -> Rewarm | None:

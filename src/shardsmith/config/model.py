@@ -77,6 +77,7 @@ class RotaryScaling(Section):
         return self
 
 
+# The keys that choose some of the layers, by a list of their numbers or by a slice.
 LAYER_LISTS = ("dense_layers", "unrotated_layers", "full_attention_layers")
 _NOT_LAYERS = "should be a list of layers counted from 0, or a slice in quotes, such as ':3', '3:' or '5::6'"
 

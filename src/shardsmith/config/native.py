@@ -76,7 +76,8 @@ def _keep_latest_length(merged: Any, latest: dict[str, Any]) -> None:
 def merge(layers: Iterable[tuple[str, dict[str, Any]]], origins: dict[str, str]) -> Draft:
     """Merge (origin, values) layers, later over earlier, and then resolve `${...}`.
 
-    `origins` says where each key of the first layer came from.
+    An origin is what an error names as a value's source: a file's path, or `COMMAND_LINE`. The first layer may gather
+    several files, so its own origin is not used for its keys: `origins` says where each of those came from.
     """
     merged: Any = OmegaConf.create()
     origins = dict(origins)
@@ -122,7 +123,11 @@ def marking_environment(value: Any) -> Any:
 
 
 def _references(unresolved: dict[str, Any], resolved: dict[str, Any]) -> References:
-    """Find the commands' texts that took something from the environment, directly or by way of other keys."""
+    """Find the commands' texts that took something from the environment, directly or by way of other keys.
+
+    The config is resolved a second time, with each variable giving a mark in place of its value (`config/secrets.py`
+    explains commands and marks). A stored config can then refer to the variable again, and need not hold its value.
+    """
     references: References = {}
     marking = marking_environment(unresolved)
     if marking == unresolved:

@@ -7,7 +7,11 @@ from shardsmith.config.settings import TrainSettings
 
 
 class Rampup(NamedTuple):
-    """A batch that grows from `start` to `global_batch` by `increment`, in equal stages over so many `samples`."""
+    """A batch that grows from `start` to `global_batch` by `increment`, in equal stages over so many `samples`.
+
+    A stage here is the time spent at one batch size, and not an entry of `data.stages`. From 16 to 64 by 16 over 3000
+    samples, the batch is 16 until 1000 samples are consumed, 32 until 2000, and 48 until 3000.
+    """
 
     global_batch: int
     start: int

@@ -20,9 +20,9 @@ Place = tuple[str, ...]  # the keys that lead to a value
 class _Cost(NamedTuple):
     """What resolving one value would take."""
 
-    references: int
-    characters: int
-    longest_chain: int
+    references: int  # how many would be followed in all
+    characters: int  # about how long the result would be
+    longest_chain: int  # the most references in a row, each leading to the next
 
 
 _TOO_DEEP = _Cost(references=0, characters=0, longest_chain=MAX_DEPTH + 1)

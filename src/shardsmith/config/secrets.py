@@ -1,4 +1,16 @@
-"""Credentials in a config's commands and environment, and keeping them out of whatever is written down."""
+"""Credentials in a config's commands and environment, and keeping them out of whatever is written down.
+
+A command here is any setting with the effect `COMMAND`, such as `cluster.setup` or `backend.args`. A secret is typed
+if it stands in such a text itself, and referred to if the text takes it from `${oc.env:NAME}`. There are three steps:
+
+1. Find the secrets, by their names or their looks, and give each a variable's name. `all_secrets` gathers them all.
+2. Mark them. In a marked text, that name between two `MARK`s stands where the value stood.
+3. Write the marks out: as `${oc.env:NAME}` in a config (`as_reference`), or as a shell's variable (`as_word`,
+   `as_line`, `as_shell`).
+
+`without_secrets` does all three for a config that is to be stored. The `redact` functions need no marks: they replace
+a secret by `$NAME` directly.
+"""
 
 import os
 import re
@@ -302,7 +314,7 @@ def _outside_harmless_assignments(shell: str, change: Callable[[str], str]) -> s
 
 
 def redact_shell(shell: str, env: Mapping[str, Any]) -> str:
-    """Replace the secrets of a shell text and of its environment by their variables."""
+    """Replace the secrets of a shell text, and those of its environment `env`, by `$NAME` in that text."""
     return _outside_harmless_assignments(shell, lambda part: redact(part, find_secrets(env, shell)))
 
 
@@ -318,7 +330,10 @@ def typed_secrets(values: Mapping[str, Any]) -> dict[str, str]:
 
 
 def marked(key: str, line: str, references: References, typed: Mapping[str, str]) -> str:
-    """Put marks in a line of `cluster.setup` or `run.on_event`, for all that must come from the environment."""
+    """Put marks in a line of `cluster.setup` or `run.on_event`, for all that must come from the environment.
+
+    `key` says which of the two it is, and `typed` is the result of `typed_secrets`.
+    """
 
     def mark(part: str) -> str:
         pattern = "|".join(map(re.escape, sorted(typed, key=len, reverse=True)))

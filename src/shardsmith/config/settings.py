@@ -355,10 +355,11 @@ class AnyConfig(Section):
     run: RunSettings = RunSettings()
 
     _origins: dict[str, str] = PrivateAttr(default_factory=dict)  # dotted key: the file that set it
+    # Which parts of the commands' texts came from environment variables: see `config/secrets.py`.
     _references: References = PrivateAttr(default_factory=dict)
-    _imported: Imported | None = PrivateAttr(None)
+    _imported: Imported | None = PrivateAttr(None)  # None unless another trainer's files or a hostfile were read
     _has_run_plugins: bool = PrivateAttr(False)  # so their names and settings have been checked
-    _history: History = PrivateAttr(History())
+    _history: History = PrivateAttr(History())  # what the run has consumed so far: see `stages.counted_from`
 
     def __eq__(self, other: object) -> bool:
         """Compare the settings only. Where the values came from makes no difference."""
@@ -413,7 +414,10 @@ class Config(AnyConfig, _ModelAndData):
 
     @property
     def layout_yields(self) -> bool:
-        """Whether `layout` was given or measured for other sizes, so that it holds only as far as it works."""
+        """Whether `layout` was given or measured for other `sizes`, as in a later stage with longer sequences.
+
+        Its keys then hold only while they are valid and predicted to fit, and otherwise yield to the planner's choice.
+        """
         return self.tune.layout_sizes not in (None, self.sizes)
 
 

@@ -1,4 +1,9 @@
-"""A run's stages, each as a plain config. The same config without `data.stages` is a run of one stage."""
+"""A run's stages, each as a plain config. The same config without `data.stages` is a run of one stage.
+
+A stage here is a span of steps, and has nothing to do with a pipeline. A `DataStage` is an entry as the user wrote it,
+and a `Stage` is that entry worked out, with its steps and its whole config. The steps before the first entry are a
+`Stage` too. `all_stages` works them all out; `stages_of` and `stage_at` select from its result.
+"""
 
 import os
 from collections.abc import Collection
@@ -23,15 +28,15 @@ SECTIONS = {
     "rotary_base": "model",
     "rotary_scaling": "model",
 }
-_MIX = ("paths", "names", "weights")
-_NO_END = 10**18
+_MIX = ("paths", "names", "weights")  # the mix: which sources are trained on, and in what proportions
+_NO_END = 10**18  # as a stage's last step, which no run reaches
 
 
 class Stage(NamedTuple):
     """A stretch of steps over which a run's data, sizes and rotary settings stay the same."""
 
-    first: int  # step
-    last: int
+    first: int  # its first step, counted from 1
+    last: int  # its last step, inclusive
     known: Consumed  # the counts after one of this stage's steps, or the step before it; the others follow from them
     config: Config  # with no stages of its own. `train.steps` is still the whole run's
     tokens: int | None = None  # at which it begins, unless it begins at a step
@@ -125,18 +130,22 @@ def _names_beside(known: dict[str, str], paths: list[str]) -> list[str]:
 def all_stages(config: Config, refuses_disorder: bool = False) -> list[Stage]:
     """Return a run's stages, also those that begin after `train.steps`. The last has no end.
 
-    Tokens are counted on from the config's history. Until that is known, stages may only seem to be out of order.
+    Tokens are counted on from the config's history, which says what the run had consumed by its checkpoint. Until that
+    is known, stages may only seem to be out of order. So only `refuses_disorder` makes that an error. Otherwise a stage
+    that would begin too early begins where the one before it does, and takes its place.
     """
     consumed = config._history.consumed
     step_by_tokens = dict(config._history.stage_steps)
 
     def from_checkpoint(stage: Stage) -> Stage:
+        """Count a stage's samples and tokens from the checkpoint, if that is later than what the stage knows."""
         return stage._replace(known=consumed) if stage.known.step < consumed.step else stage
 
     first_config, *configs = _staged(config, config.data.stages)
     stages = [Stage(first=1, last=_NO_END, known=Consumed(), config=first_config)]
     for number, (entry, changed) in enumerate(zip(config.data.stages, configs, strict=True), 1):
         before = stages.pop()
+        # This is None for a stage that begins at a count of tokens which the run has not reached yet.
         first = entry.step or step_by_tokens.get(entry.tokens or 0)
         if first is None or first > consumed.step:
             before = from_checkpoint(before)
@@ -207,9 +216,10 @@ def begun_after(config: Config, step: int, tokens: int) -> list[DataStage]:
 
 
 def outline(config: Config, step: int, tokens: int) -> dict[str, Any]:
-    """Return the keys that a stage could change, and the `stages` that have begun.
+    """Return the values of the keys that a stage could change, and the `stages` that have begun after this step.
 
-    The result is JSON that is the same from any working directory.
+    The result is JSON that is the same from any working directory. A resume or a branch compares its own outline with
+    that of the run that it goes on from, by `superseded_changes`.
     """
 
     def plain(values: dict[str, Any]) -> dict[str, Any]:
@@ -221,7 +231,10 @@ def outline(config: Config, step: int, tokens: int) -> dict[str, Any]:
 
 
 def superseded_changes(now: dict[str, Any], had: dict[str, Any]) -> set[str]:
-    """Compare two outlines, and return the keys whose change has no effect, since a past stage has replaced them."""
+    """Compare two outlines, and return the keys whose change has no effect, since a past stage has replaced them.
+
+    For example, the user changes `data.seq_len`, but a stage that has begun sets its own. The result is {"seq_len"}.
+    """
     stages = had["stages"]
     if not stages or now["stages"][: len(stages)] != stages:
         return set()

@@ -26,12 +26,12 @@ _USUAL_NAMES = {"learning_rate": "lr", "batch_size": "global_batch", "max_steps"
 
 @dataclass
 class Draft:
-    """Settings as read, perhaps incomplete."""
+    """Settings as read and merged, in nested dicts, and perhaps incomplete. `complete` validates one into a config."""
 
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[str, str] = field(default_factory=dict)  # dotted key: the file that set it
     imported: Imported | None = None
-    needs_model: bool = True  # a script may have one of its own
+    needs_model: bool = True  # False for a script that defines its own model, which may give only an `AnyConfig`
     references: References = field(default_factory=dict)
 
     @property
@@ -49,9 +49,9 @@ class Review:
     """What `config show` prints about a config that may be incomplete."""
 
     config: dict[str, Any]
-    missing: list[str]
-    not_honoured: list[dict[str, Any]]
-    measured_step_seconds: float | None  # of a log
+    missing: list[str]  # the dotted keys that must still be given
+    not_honoured: list[dict[str, Any]]  # the foreign keys that our trainer does not follow: each an `Unhonoured`
+    measured_step_seconds: float | None  # None unless the config was read from another trainer's log
 
 
 def known_keys(section: type[BaseModel] = Config, prefix: str = "") -> list[str]:
@@ -115,7 +115,11 @@ def _explain(error: Any, draft: Draft) -> str:
 
 
 def _is_set_over(config: AnyConfig, written: str, *prefixes: str) -> bool:
-    """Say whether a key with one of these prefixes comes from elsewhere than a key that Shardsmith has `written`."""
+    """Say whether a key with one of these prefixes comes from elsewhere than a key that Shardsmith has `written`.
+
+    `written` is a key that only Shardsmith sets, such as "run.token_budget", so its origin is a stored config. A key
+    with another origin, such as the command line, is one that the user has set over that file.
+    """
     writer = config._origins.get(written)
     return any(key.startswith(prefixes) and origin != writer for key, origin in config._origins.items())
 
@@ -135,7 +139,8 @@ def _with_tokens_as_steps(config: AnyConfig) -> AnyConfig:
 def _with_stored_budget(config: Config) -> Config:
     """Update the budget of tokens that a stored config holds as steps.
 
-    Other steps replace the budget, and other sizes keep it.
+    If the user sets `train.steps`, those steps hold and the budget is dropped. If the user changes the batch, the
+    sequence length or the stages, the budget holds and the steps are worked out again.
     """
     if not config.run.token_budget:
         return config
@@ -174,6 +179,7 @@ def _missing_keys(failure: ValidationError, draft: Draft) -> list[str]:
 
 def _with_users_changes(config: AnyConfig, origins: dict[str, str]) -> AnyConfig:
     """Drop what a file that Shardsmith wrote says about keys that the user has since set over it."""
+    # Only Shardsmith writes `tune.chosen`, so its origin is the file that Shardsmith wrote, if there is one.
     writer = origins.get("tune.chosen")
     if writer is None:
         return config

@@ -76,6 +76,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+# For a mapping whose keys are dotted paths: `{a: {b: 1}}` is accepted, and becomes `{"a.b": 1}`.
 Dotted = BeforeValidator(lambda value: flatten(value) if isinstance(value, Mapping) else value)
 
 

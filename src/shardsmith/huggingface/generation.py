@@ -1,4 +1,7 @@
-"""How a published model is prompted and stopped, which an export of its descendant keeps."""
+"""How a published model is prompted and stopped. A run that started from it keeps these settings in its exports.
+
+`source` is a folder with the published model's settings files, and `eod_id` is the token that ends the run's documents.
+"""
 
 import json
 import shutil

@@ -8,6 +8,7 @@ from shardsmith.config.families.common import Json
 from shardsmith.errors import InputError, first_line
 from shardsmith.files import write_atomically
 
+# The files of a published model that a run keeps a copy of, for its exports: see `keep_settings`.
 SETTINGS_FILES = ["config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja"]
 _TOKENIZER_FILES = [
     "config.json",
@@ -17,7 +18,7 @@ _TOKENIZER_FILES = [
     "vocab.*",
     "merges.txt",
 ]
-_CONVERTED = ("fp8", "mxfp4")
+_CONVERTED = ("fp8", "mxfp4")  # the values of `quant_method` that `checkpoint/quantized.py` turns into fp32
 
 
 def download(name: str, patterns: list[str]) -> Path:

@@ -4,9 +4,12 @@ from shardsmith.config.effects import FREE_FOR_PRETRAINED, keys_with
 from shardsmith.config.families.common import Json
 from shardsmith.config.model import ModelSettings
 
+# Hugging Face's names for the tanh approximation of GELU.
 _TANH = ["gelu_new", "gelu_fast", "gelu_pytorch_tanh"]
+# Our activation: Hugging Face's names for it. Reading accepts any of them, and an export writes the first. So `_TANH`
+# is reversed for `geglu`, which is then written as Gemma's "gelu_pytorch_tanh", and `gelu_tanh` as GPT-2's "gelu_new".
 ACTIVATIONS = {"gelu": ["gelu"], "gelu_tanh": _TANH, "swiglu": ["silu", "swish"], "geglu": _TANH[::-1]}
-# Keys of a config.json for which our model supports only one value.
+# Keys of a config.json for which our model supports only one value. A file may also leave them out, or give null.
 ONLY: Json = {
     "scale_attn_weights": True,
     "scale_attn_by_inverse_layer_idx": False,
@@ -17,9 +20,12 @@ ONLY: Json = {
     "final_logit_softcapping": None,
     "use_bidirectional_attention": False,
 }
-# For each type of rotary scaling that has them: its names for `slow_turns` and `fast_turns`.
+# Two types of rotary scaling slow the low frequencies in full, leave the high ones alone, and blend the two over a band
+# in between. These are their config.json's names for the band's edges, which we call `slow_turns` and `fast_turns`.
 BAND = {"llama3": ("low_freq_factor", "high_freq_factor"), "yarn": ("beta_slow", "beta_fast")}
-# With these, loaded weights still mean what they did, or are about to be trained until they do.
+# The keys of our `model` section that may differ from the published model's when its weights are loaded. With some,
+# such as `dropout` and `init_std`, the weights mean what they did. With others, such as `rotary_base` and `window`,
+# further training adapts them. A change of any other key, such as `hidden`, is refused.
 FREE_TO_CHANGE = set(keys_with(FREE_FOR_PRETRAINED, ModelSettings))
 
 

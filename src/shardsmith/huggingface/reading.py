@@ -15,7 +15,8 @@ from shardsmith.huggingface.hub import download, read_json
 from shardsmith.huggingface.kinds import ACTIVATIONS, BAND, FREE_TO_CHANGE, ONLY, text_model
 
 ROTARY_KEYS = ("rotary_base", "rotary_fraction", "rotary_scaling")
-# A run's own config has these, whichever release wrote it. Nobody types them all.
+# The `model` section of the config that a run stores has these keys, whichever release wrote it. Nobody types them
+# all, so a section that has them all is taken to be complete.
 _IN_EVERY_RESOLVED = {"family", "layers", "hidden", "heads", "head_dim", "vocab", "norm", "activation", "qk_norm"}
 _IN_EVERY_RESOLVED |= {"residual_init_std", "rotary_scaling", "parallel_residual", "load_weights"}
 # For these, null turns a part off. For the others it stands for the default, which is the file's value.
@@ -24,14 +25,21 @@ _OFF_WHEN_NULL |= set(LAYER_LISTS)
 
 
 def _at_depth(chosen: list[int], layers: int, depth: int) -> list[int]:
-    """Carry a choice among `layers` layers over to a model of `depth` layers. A pattern that repeats goes on."""
+    """Carry a choice among `layers` layers over to a model of `depth` layers. A pattern that repeats goes on.
+
+    From 4 layers to 8, the choice [1, 3] becomes [1, 3, 5, 7], while [0] does not repeat and stays [0].
+    """
     is_in = [index in chosen for index in range(layers)]
     period = next((step for step in range(1, layers // 2 + 1) if is_in[step:] == is_in[:-step]), None)
     return [index for index in range(depth) if (index % period if period else index) in chosen]
 
 
 def published_model(name: str, is_scaled: bool = True) -> Json:
-    """Return the `model` section for a Hugging Face name or folder. `is_scaled` says if its rotary scaling stays."""
+    """Return the `model` section for a Hugging Face name or folder.
+
+    `is_scaled` is False if the user has set `model.rotary_scaling` to null. `attention_scale` is then read as if the
+    file had no rotary scaling. The result's own `rotary_scaling` is left for the caller to override.
+    """
     folder = Path(name).expanduser()
     if folder.is_file():
         raise InputError(f"model.from_hf = {name!r} is a file. Name its folder.")
@@ -96,6 +104,7 @@ def model_of(hf_config: Json) -> Json:
     model |= _mapped_keys(hf_config, model_type)
     _check_sizes(model, model_type)
     model |= model_type.read(hf_config, model)
+    # A file of a family with experts may have no layer with any, and is then a dense model.
     if len(model["dense_layers"]) == model["layers"]:
         model |= {"experts": 0, "top_k": 0, "ffn_hidden": model["dense_ffn_hidden"], "dense_layers": []}
     model["kv_heads"] = model["kv_heads"] or model["heads"]

@@ -42,7 +42,11 @@ def _written_as(model_type: ModelType, shape: Shape) -> Json:
 
 
 def _computed(shape: Shape) -> Json:
-    """Return the settings that decide a model's logits, in one form where there are several."""
+    """Return the settings that decide a model's logits, so that a model can be compared with what is read back.
+
+    Settings that compute the same are given one form: an `attention_scale` of None becomes its default's value, for
+    example. That scale is also rounded, since a family's keys may hold it by way of a square or a logarithm.
+    """
     values = {key: value for key, value in shape.plain().items() if key not in FREE_TO_CHANGE}
     values["window"] = shape.window
     attention_scale = shape.attention_scale or shape.head_dim**-0.5

@@ -10,19 +10,23 @@ Keys = dict[str, tuple[str, Any]]  # our key: its name in a config.json, and the
 class ModelType(NamedTuple):
     """How Hugging Face's files hold a family."""
 
-    name: str
-    architecture: str
+    name: str  # the config.json's `model_type`, such as "llama"
+    architecture: str  # the class in its `architectures`, such as "LlamaForCausalLM"
     keys: Keys
     # A tensor's name in the files: the names of our tensors that it stacks, with spaces between. `{}` is a layer's
     # number, and `*` an expert's. Where only our names have a `*`, the file's tensor holds all experts.
     tensors: dict[str, str]
-    # For what `keys` cannot say. `read` takes a config.json and our settings so far, and returns more settings.
-    # `write` takes our shape, and returns more keys of the config.json.
+    # For settings that are not simply one key under another name. `read` takes a config.json and the `model` section
+    # that the preset and `keys` have given, and returns more settings. `write` takes our `Shape` as a dict, which is
+    # the `model` section with every default worked out, and returns more keys of the config.json.
     read: Callable[[Json, Json], Json] = lambda hf_config, model: {}
     write: Callable[[Json], Json] = lambda shape: {}
-    is_transposed: bool = False  # a layer's matrices are (in, out)
-    stacks_by_head: bool = False  # and not all queries, then all keys, then all values
-    interleaves_experts: bool = False  # their matrices are (in, out), and the gate's channels alternate with the others
+    is_transposed: bool = False  # the files' matrices inside a layer are (in, out), where ours are (out, in)
+    # The fused attention matrix has the first head's query, key and value, then the second head's, and so on.
+    # Otherwise it has all queries, then all keys, then all values.
+    stacks_by_head: bool = False
+    # The experts' matrices are (in, out), and the channels of `gate` alternate with those of `up`.
+    interleaves_experts: bool = False
 
 
 class Family(NamedTuple):
@@ -58,6 +62,7 @@ def llama_like(positions: int, kv_heads: int | None, norm_eps: float = 1e-6, hea
     }
 
 
+# More `Keys` that families share. Hugging Face's one `attention_bias` stands for two settings of ours.
 BIASES = dict.fromkeys(["qkv_bias", "attention_out_bias"], ("attention_bias", False))
 ROUTER = {"top_k": ("num_experts_per_tok", None), "balance_loss": ("router_aux_loss_coef", 0.001)}
 

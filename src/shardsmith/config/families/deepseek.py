@@ -20,7 +20,7 @@ _EXPERTS: dict[str, Any] = {
     "balance_bias": True,
     "balance_loss": 0.0,
     "shared_experts": 1,
-    "dense_layers": ":1",
+    "dense_layers": ":1",  # a Python slice of the layers: only the first has a plain MLP
     "routed_scale": 2.5,
 }
 _DEEPSEEK = _EXPERTS | {"experts": 256, "norm_eps": 1e-6, "head_dim": 192, "kv_lora_rank": 512, "q_lora_rank": 1536}
@@ -64,6 +64,7 @@ _GLM_KEYS = (
 }
 _GLM_TENSORS = (EXPERT_TENSORS | shared_tensors("shared_experts")) | {
     "model.layers.{}.mlp.gate.e_score_correction_bias": "mlp.balance_bias",
+    # The last four are in the layers for multi-token prediction, which are numbered on from the model's own.
     "model.layers.{}.enorm": "embedding_norm",
     "model.layers.{}.hnorm": "hidden_norm",
     "model.layers.{}.eh_proj": "merge",

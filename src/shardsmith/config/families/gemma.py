@@ -19,14 +19,15 @@ _PRESET: dict[str, Any] = {
     "norm_eps": 1e-6,
     "rotary_base": 1e6,
     "window": 1024,
-    "full_attention_layers": "5::6",
+    "full_attention_layers": "5::6",  # a Python slice of the layers, counted from 0: layers 5, 11, 17 and so on
     "window_rotary_base": 1e4,
     "qk_norm": True,
     "zero_centered_norm": True,
     "scale_embeddings": True,
     "tied_embeddings": True,
 }
-# The files of its models that also see images leave out every default.
+# The config.json of a Gemma 3 model that also sees images leaves out every key that is at its default. So even the
+# sizes need defaults here.
 _KEYS = (llama_like(positions=131072, kv_heads=4, head_dim=256) | BIASES) | {
     "layers": ("num_hidden_layers", 26),
     "hidden": ("hidden_size", 2304),
@@ -46,7 +47,10 @@ _TENSORS = LLAMA_TENSORS | {
 
 
 def _read(hf_config: Json, model: Json) -> Json:
-    """Read the windows, and the scale of the attention scores."""
+    """Read the windows, and the scale of the attention scores.
+
+    Gemma divides the scores by the root of `query_pre_attn_scalar`. Where that equals `head_dim`, it is our default.
+    """
     every = hf_config.get("sliding_window_pattern", 6)
     divisor = hf_config.get("query_pre_attn_scalar", 256)
     windows = read_windows(

@@ -25,7 +25,7 @@ _PRESET: dict[str, Any] = {
     "activation": "clamped_swiglu",
     "head_dim": 64,
     "window": 128,
-    "full_attention_layers": "1::2",
+    "full_attention_layers": "1::2",  # a Python slice of the layers, counted from 0: layers 1, 3, 5 and so on
     "rotary_base": 150000.0,
     "attention_sinks": True,
     "qkv_bias": True,
@@ -39,7 +39,7 @@ _KEYS = (llama_like(positions=131072, kv_heads=8, norm_eps=1e-5, head_dim=64) | 
     "rotary_base": ("rope_theta", 150000.0),
     **dict.fromkeys(BIASES, ("attention_bias", True)),
 }
-del _KEYS["activation"]
+del _KEYS["activation"]  # it is always the preset's, whatever a file's `hidden_act` says
 _TENSORS = (LLAMA_TENSORS | FUSED_EXPERTS) | {
     "model.layers.{}.mlp.router": "mlp.router",
     "model.layers.{}.self_attn.sinks": "attention.sinks",

@@ -20,6 +20,7 @@ _OLMO2: dict[str, Any] = {
     "norm_eps": 1e-6,
     "rotary_base": 5e5,
 }
+# "3::4" is a Python slice of the layers, counted from 0: every fourth layer sees all keys.
 _OLMO3 = _OLMO2 | {"window": 4096, "full_attention_layers": "3::4", "window_rotary_base": 5e5}
 _OLMO2_KEYS = llama_like(positions=2048, kv_heads=None, norm_eps=1e-5) | BIASES
 _OLMO3_KEYS = _OLMO2_KEYS | {"rotary_base": ("rope_theta", 5e5)}

@@ -50,6 +50,7 @@ def _window(hf_config: Json) -> int | None:
 
 
 def _read(hf_config: Json, model: Json) -> Json:
+    """Read a dense model's windows. Despite its name, `max_window_layers` counts the first layers, which have none."""
     return read_windows(
         hf_config, model, _window(hf_config), lambda index: index < hf_config.get("max_window_layers", 28)
     )
@@ -69,12 +70,14 @@ def _dense_layers(hf_config: Json, model: Json) -> Json:
 
 
 def _read_qwen2_moe(hf_config: Json, model: Json) -> Json:
+    """Read the dense layers and the windows. Here the even layers below `max_window_layers` have a window."""
     last = hf_config.get("max_window_layers", 28)
     windows = read_windows(hf_config, model, _window(hf_config), lambda index: index % 2 == 1 or index >= last)
     return windows | _dense_layers(hf_config, model)
 
 
 def _read_qwen3_moe(hf_config: Json, model: Json) -> Json:
+    """Read the dense layers and the window, which here is on every layer or on none."""
     return {"window": _window(hf_config)} | _dense_layers(hf_config, model)
 
 
