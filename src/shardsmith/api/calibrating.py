@@ -1,4 +1,9 @@
-"""Measures the devices at hand for `calibrate`, and writes the hardware profile that the planner then uses."""
+"""Measures the devices at hand for `calibrate`, and writes the hardware profile that the planner then uses.
+
+The profile begins as a *rough* one, which is made from the device's description without measuring. A *variant* holds
+the values that were measured for one number of ranks and one precision. *Peers* are the cluster's devices and links,
+which are timed side by side to find the slow ones.
+"""
 
 import logging
 from datetime import date
@@ -96,6 +101,7 @@ def _measured_profile(base: Hardware, variants: list[dict[str, Any]], peers: Pee
     }
     if has_network:
         measured["network_gbps"] = float(f"{peers.network_gbps:.4g}")
+        # The rate above is a measured one, so it needs no discount from a nominal rate.
         measured["network_efficiency"] = 1
         for variant in variants:
             # The latency within a node includes waiting for late ranks, which holds between nodes too.

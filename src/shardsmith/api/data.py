@@ -237,7 +237,11 @@ def _config_source(source: str) -> str | Path:
 
 
 def _recorded_steps(config: Config, step: int, continues_run: bool) -> Iterable[dict[str, Any]]:
-    """Return a run's lines of metrics, after one for where it left its parent. Refuse a `step` of the parent's."""
+    """Return a run's lines of metrics, after one for where it left its parent. Refuse a `step` of the parent's.
+
+    Each line has at least `step` and `consumed_samples`. Without `continues_run`, the metrics in `run.dir` are not of
+    this data order, and are left out.
+    """
     lines: Iterable[dict[str, Any]] = []
     if continues_run:
         lines = LineFollower(RunFolder(Path(config.run.dir)).metrics)
@@ -268,6 +272,7 @@ def _sample_range(config: Config, step: int, lines: Iterable[dict[str, Any]]) ->
     def planned_after(number: int) -> int:
         return stage_at(config, number).samples_after(number)
 
+    # Go on from the last line with the config's batches. The offset is how far the run had strayed from those.
     offset = last["consumed_samples"] - planned_after(last["step"])
     return planned_after(step - 1) + offset, planned_after(step) + offset
 

@@ -102,6 +102,7 @@ def _config_for(stored: Config, overrides: Sequence[str], has_files: bool) -> Co
         values["layout"] = {}
         values["tune"] = {}
         values["cluster"] = {} if stored.cluster.is_remote else {"device": stored.cluster.device}
+    # These two shape a training run's batches and its length, and an evaluation has no steps.
     values["train"]["rampup_batch"] = None
     values["run"]["token_budget"] = None
     if has_files:  # the run's own data need not be there
@@ -118,6 +119,7 @@ def evaluate_with(launcher: Launcher, saved: Saved, config: Config, files: Seque
     resolved = resolve(config, launcher)
     config = resolved.config
     job = Job(config=with_layout(config, choose_layout(config, resolved.predictor)))
+    # The ranks load the checkpoint as a branch that takes only the weights would.
     job.parent = Parent(run=str(saved.run.root.resolve()), step=saved.step, weights_only=True)
     tokenizer = None
     if files or not config.data.synthetic:
@@ -210,6 +212,7 @@ def _scores(loss: float, size: _Size) -> Scores:
     """Derive the other scores from a mean loss over data of this size."""
     bits_per_byte = None
     if size.num_bytes:
+        # Nats per token, times tokens per byte, and from nats to bits.
         bits_per_byte = loss * size.num_tokens / size.num_bytes / math.log(2)
     perplexity = math.exp(min(loss, _MAX_EXPONENT))
     return Scores(loss=loss, perplexity=perplexity, bits_per_byte=bits_per_byte, tokens=size.num_tokens)

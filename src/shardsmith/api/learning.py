@@ -1,4 +1,12 @@
-"""Has the planner learn from past runs, for `calibrate --from` and `predict --learn-from`."""
+"""Has the planner learn from past runs, for `calibrate --from` and `predict --learn-from`.
+
+A *card* is a kind of device, as a `Hardware` profile describes it. *Lessons* are the factors by which the planner's
+assumptions are multiplied so that it fits the past runs (`planner/learning.py`). Each factor has an *owner*, which is
+the name of a trainer or of a card. A trainer's *kin* is the entry of `TRAITS` by which it is predicted, which for a
+trainer that the planner does not know has another name than the trainer.
+
+`lessons_for` learns for one table of predictions, and writes nothing. `learn_profile` writes a profile for later plans.
+"""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -66,6 +74,7 @@ def learn_profile(cluster: ClusterSettings, paths: Sequence[Path], output: Path 
     """
     named_card = None
     if cluster.hardware:
+        # What the profile has learned earlier is dropped, so that the learning starts from its plain values.
         named_card = load_hardware(cluster.hardware).model_copy(update={"learned": {}})
     all_pasts = read_past(paths, named_card)
     pasts, base = _with_common_profile(_runs_on_one_card(all_pasts, named_card), named_card, cluster.network_gbps)

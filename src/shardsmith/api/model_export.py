@@ -95,7 +95,10 @@ def export_with(
 def write_model(
     launcher: Launcher, saved: Saved, config: Config, output: Path, precision: Precision, special_ids: Json
 ) -> str:
-    """Write a checkpoint's weights and config.json into a folder, and return the name of their architecture."""
+    """Write a checkpoint's weights and config.json into a folder, and return the name of their architecture.
+
+    `special_ids` are further keys of config.json, such as {"eos_token_id": 2}.
+    """
     hf_config = config_json(config) | {"torch_dtype": _DTYPE_NAMES[precision]} | special_ids
     request = {
         "checkpoints": str(saved.folder.parent),
@@ -118,7 +121,11 @@ def as_choice(tokenizer: str | TokenizerChoice | None, trust_remote_code: bool) 
 
 
 def tokenizer_of(config: Config, choice: TokenizerChoice | None, is_quiet: bool = False) -> Tokenizer | None:
-    """Load the tokenizer that the user chose, or else the run's. Return None if the run names none."""
+    """Load the tokenizer that the user chose, or else the run's. Return None if the run names none.
+
+    "bytes" is the default of `data.tokenizer`, so it counts as named only if the run's vocabulary or its `eod_id` is
+    that of the byte tokenizer.
+    """
     if choice is None and config.data.tokenizer == "bytes":
         # Beside indexed data, "bytes" may be only the default.
         if config.model.vocab == ByteTokenizer.vocab or config.data.eod_id == ByteTokenizer.eod_id:

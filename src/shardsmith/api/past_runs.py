@@ -1,6 +1,10 @@
 """Reads what a user has already run, as evidence for the planner: tables, run and tuning folders, and trainers' logs.
 
 The message of an `InputError` here often begins with "it", since `read_past` puts the path or the row before it.
+
+A *card* is the `Hardware` profile of a kind of device. A `Run` is what a table's row says of a job, and a `Case` is
+that job in the planner's terms. A `PastRun`, or *past*, adds what was measured. Its *counter* says what its peak memory
+counts: "allocated" tensors, what the allocator has "reserved", or all that is in use on the "device".
 """
 
 import logging
@@ -84,7 +88,11 @@ def _read_path(path: Path, card: Hardware | None) -> Iterator[PastRun]:
 
 
 def trainer_name(run: Run) -> str:
-    """Name the trainer of a table's run. Trainers that the planner does not know are told apart too."""
+    """Name the trainer of a table's run. Trainers that the planner does not know are told apart too.
+
+    A known trainer gets the name of its entry of `TRAITS`, its *kin*. Any other keeps the name that the table gives it,
+    in lower case, so that each is learned of separately.
+    """
     kin = traits_name_of_trainer(run.framework)
     if kin == "default" and run.framework:
         return run.framework.lower()
@@ -252,7 +260,11 @@ def _read_search(folder: TuneFolder, card: Hardware | None) -> Iterator[PastRun]
 
 
 def _unmeasured_past(config: Config, card: Hardware | None, layout: Layout) -> PastRun:
-    """Describe a run of a config, without its measurements. `card` counts only if the config allows it."""
+    """Describe a run of a config, without its measurements.
+
+    `card` is used unless the config names its own hardware, or another kind of device. With neither, the run is taken
+    to be of this machine, which `is_here` records.
+    """
     names_hardware = config.cluster.hardware is not None
     if card and (names_hardware or config.cluster.device not in ("auto", card.device)):
         card = None
@@ -282,6 +294,7 @@ def _read_megatron_log(path: Path, card: Hardware | None) -> PastRun:
     logs = _scan_log(path, megatron_log.last_start(path))
     if config.model.vocab is None:
         raise InputError("it does not give the vocabulary's size.")
+    # The log gives only the number of devices. Take the fullest nodes of this card that divide it evenly.
     per_node = math.gcd(config.num_devices, card.devices_per_node)
     config = config.updated(cluster={"nodes": config.num_devices // per_node, "devices_per_node": per_node})
     step_seconds = config._imported.measured_seconds if config._imported else None

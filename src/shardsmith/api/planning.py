@@ -1,4 +1,9 @@
-"""Predicts each layout's time and memory, for `plan`. It imports no torch, needs no device, and opens no data."""
+"""Predicts each layout's time and memory, for `plan`. It imports no torch, needs no device, and opens no data.
+
+The *pick* is the layout that the planner recommends: the fastest that safely fits, or a simpler one that is about as
+fast (`planner/choice.py`). The config's *own* layout is the one that follows from its `layout` section. The *space* is
+the layouts that `tune.space` and the trainer allow. A *stage* here is one of a run, and not of a pipeline.
+"""
 
 import logging
 from collections.abc import Iterable

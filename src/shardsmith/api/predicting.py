@@ -39,6 +39,9 @@ def predict_runs(table: Path, output: Path, learn_from: Sequence[Path] = ()) -> 
 
 
 def _usual_case(run: Run) -> Case:
-    """Describe a run to the planner, with its trainer's traits as its hardware profile has them."""
+    """Describe a run to the planner, with its trainer's traits as its hardware profile has them.
+
+    This is the case when nothing is learned from `learn_from`. `learning.learned_case` is its counterpart.
+    """
     traits = run.hardware.traits_of(traits_name_of_run(run), traits_of_run(run))
     return run.case(traits)

@@ -1,4 +1,7 @@
-"""Measures a large layout on one device, for `rehearse` and `tune --rehearse`."""
+"""Measures a large layout on one device, for `rehearse` and `tune --rehearse`.
+
+A *stage* here is one of the pipeline. Stages that are alike are rehearsed once, and that one stands for the others.
+"""
 
 import logging
 import math
@@ -64,7 +67,11 @@ def rehearsable(config: AnyConfig) -> Config:
 
 
 def prepare_rehearsal(config: Config, launcher: Launcher) -> tuple[ResolvedModel, RehearsalBackend]:
-    """Resolve a job for its cluster, and make the backend that runs its ranks on the device at hand."""
+    """Resolve a job for its cluster, and make the backend that runs its ranks on the device at hand.
+
+    The resolved job keeps the cluster's hardware, for the planner. The backend's job has this machine's kind of device,
+    and synthetic data unless resolving opened the real data, which it does only for masked documents.
+    """
     log_import_notes(config, "Measured without")
     resolved = resolve(config, launcher, rehearses=True)
     device = resolved.device

@@ -1,4 +1,8 @@
-"""Reports on a run and ends it, for `status` and `stop`. Both work from the run's folder and Slurm's queue."""
+"""Reports on a run and ends it, for `status` and `stop`. Both work from the run's folder and Slurm's queue.
+
+Two things tell how a run stands: the status file that its trainer writes, and for a submitted run, its job in Slurm's
+queue. The job knows more before the trainer has started, and after the job has been queued again.
+"""
 
 import logging
 import shutil
@@ -30,6 +34,7 @@ def status(run_dir: Path) -> dict[str, Any]:
     step = lines[-1]["step"] if lines else 0
     checkpoint = catalog.chosen_step(folder.checkpoints, None)
 
+    # Only the lines that have a rate of tokens count towards the latest figures and the time that is left.
     computed = [line for line in lines if line["tokens_per_second"]]
     latest = dict.fromkeys(("loss", "tokens_per_second", "mfu"))
     seconds_left = None
@@ -94,7 +99,10 @@ def _standing(folder: RunFolder) -> dict[str, Any]:
 
 
 def _trainer_status(folder: RunFolder, job: dict[str, Any]) -> dict[str, Any] | None:
-    """Return the status that the trainer of a submitted run wrote, or None if its Slurm job has newer news."""
+    """Return the status that the trainer of a submitted run wrote, or None if its Slurm job has newer news.
+
+    `job` has the `id` and the `state` of that job. The state is Slurm's, such as "PENDING", or None once it has ended.
+    """
     if not folder.status.exists():
         return None
     written = read_status(folder.status)
@@ -102,6 +110,7 @@ def _trainer_status(folder: RunFolder, job: dict[str, Any]) -> dict[str, Any] | 
         return None
     if written["state"] in ALIVE and written["job"] == job["id"] and job["state"] not in ("RUNNING", "COMPLETING"):
         written |= {"state": "dead", "reason": "its Slurm job has ended"}
+    # A job stays in the queue for a moment after its trainer's last word, and is not then starting anew.
     has_just_ended = job["state"] != "PENDING" and time.time() < written["written_at"] + _LEAVING_SECONDS
     if written["state"] in ALIVE or not job["state"] or has_just_ended:
         return written

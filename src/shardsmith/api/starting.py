@@ -1,4 +1,8 @@
-"""Writes files for a user to start from: a commented config for `init`, and copies of the examples for `examples`."""
+"""Writes files for a user to start from: a commented config for `init`, and copies of the examples for `examples`.
+
+A *preset* is a published model's config in `api/presets/`. An *example* is a config among the `examples`. Settings are
+gathered by dotted key, as in {"train.steps": 100}, and nested only at the end.
+"""
 
 import math
 import re
@@ -136,6 +140,8 @@ def _settings_of_file(path: Path, has_cluster: bool) -> dict[str, Any]:
 
     A large example's layout and cluster go together, so neither is taken. A preset proposes its cluster, unless the
     user has named one.
+
+    An example counts as large if it has a `cluster` section.
     """
     values = native.read_file(path)
     settings = flatten(values)

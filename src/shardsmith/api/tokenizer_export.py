@@ -28,7 +28,11 @@ class TokenizerAsTrained(PreTrainedTokenizerFast):
 
 
 def start_token_of(config: Config, tokenizer: Tokenizer, sources: list[Source]) -> int | None:
-    """Return the id that the model expects before a text. It is None if the run's documents had none."""
+    """Return the id that the model expects before a text. It is None if the run's documents had none.
+
+    Without `data.bos`, the tokenizer's own start token is dropped only on evidence: the run trained from scratch, and
+    the beginnings of its `sources` can be read and lack that token.
+    """
     start_id = tokenizer.start_id
     if config.data.bos:
         return tokenizer.bos_id if start_id is None else start_id
@@ -51,6 +55,7 @@ def write_tokenizer(tokenizer: Tokenizer, start_id: int | None, folder: Path) ->
 
     definition = Definition.from_file(str(folder / DEFINITION_FILE))
     start_ids = [] if start_id is None else [start_id]
+    # An empty text gives just the tokens that the definition adds, which may be the right ones already.
     if definition.encode("").ids == start_ids:
         return
     before_text = []
@@ -58,6 +63,7 @@ def write_tokenizer(tokenizer: Tokenizer, start_id: int | None, folder: Path) ->
     if start_id is not None:
         before_text.append("start")
         special_tokens.append({"id": "start", "ids": [start_id], "tokens": [definition.id_to_token(start_id)]})
+    # In a template, $A is the text, and $B is the second text of a pair.
     definition.post_processor = TemplateProcessing(
         single=[*before_text, "$A"],
         pair=[*before_text, "$A", *before_text, "$B"],
@@ -67,7 +73,11 @@ def write_tokenizer(tokenizer: Tokenizer, start_id: int | None, folder: Path) ->
 
 
 def check_ids(tokenizer: Tokenizer, folder: Path, trusts_code: bool) -> str | None:
-    """Make `AutoTokenizer` give the run's ids for a finished export. If that fails, say what to load instead."""
+    """Make `AutoTokenizer` give the run's ids for a finished export. If that fails, say what to load instead.
+
+    The result is None on success, and otherwise a phrase for the warning. This may change the folder's
+    tokenizer_config.json, and add a Python file to it.
+    """
     if _gives_the_same_ids(tokenizer, folder, trusts_code):
         return None
     if not (folder / DEFINITION_FILE).is_file():

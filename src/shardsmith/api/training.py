@@ -57,6 +57,7 @@ def _train_on_our_ranks(
         log.info("No backend.entrypoint names the config's own trainer, so Shardsmith's runs it.")
         config = config.updated(backend={"kind": "native", "args": [], "settings": {}})
     log_import_notes(config, "Waived")
+    # The place is this process's rank among those that torchrun or srun started, and None if neither did.
     place = place_from_launcher()
     if not place and config.run.kill_switch_is_on:  # joined ranks decide together
         return result_of(config, "run.kill_switch", leads=True)

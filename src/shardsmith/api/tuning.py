@@ -1,4 +1,9 @@
-"""Searches for the fastest layout by measuring, for `tune`: with our trainer, another trainer, or rehearsals."""
+"""Searches for the fastest layout by measuring, for `tune`: with our trainer, another trainer, or rehearsals.
+
+Each of the three ways builds a `Subject` for `tuner.running.search`. Its *backend* runs one trial. Its *identity* is
+the values on which the measurements depend, which the journal stores, so that a later search can tell whether the
+earlier trials still hold.
+"""
 
 import logging
 from collections.abc import Iterator

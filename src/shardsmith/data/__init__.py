@@ -21,6 +21,11 @@ The other terms of these modules:
   every token, and is taken only of small data.
 - A *start* is each time that a run begins or resumes. It lists the current sources anew, and matches them by digest to
   the *recorded* ones in the checkpoint. A stream or a source is *dropped* if the current data no longer has it.
+- A *mix* is which files are trained on, and each one's share of the samples. A *phase* is a stretch of samples with one
+  mix. *Units* are the streams' weights as integers, by which a `Blend` deals the samples out to them.
+- The *held-out* splits are validation and test. A `Draw` is the fixed set of samples that is taken from one of them.
+- An *unchecked* file is one that a run was already training on before the checks that would refuse it existed. Its
+  checkpoints list such files, so that the run can go on.
 - A *window* is one sample's tokens. `streams` draws how windows, blocks and sections make up a stream.
 
 Checkpoints store the order and the digests, so the arithmetic behind them must never change.

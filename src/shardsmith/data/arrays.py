@@ -1,4 +1,10 @@
-"""Classifies a file of numbers as token ids, an index map or a loss mask, by its header and a sample of its values."""
+"""Classifies a file of numbers as token ids, an index map or a loss mask, by its header and a sample of its values.
+
+Other tools leave two kinds of arrays beside their tokens, and neither must be trained on as if it were text. An *index
+map* holds offsets, positions or a shuffled order of documents, as Megatron's cached .npy files do. A *loss mask* has a
+value for each token, which says whether that token counts in the loss. `exclusion` leaves such files out, and
+`loss_masks` and `token_checks` object to them. The tests here are heuristics on a sample of the values.
+"""
 
 from functools import lru_cache
 from pathlib import Path
@@ -158,10 +164,15 @@ def _is_index_map(values: np.ndarray) -> bool:
 
 
 def _is_shuffled_range(values: np.ndarray) -> bool:
-    """Say whether the values are a range of numbers, shuffled once or for each of several epochs."""
+    """Say whether the values are a range of numbers, shuffled once or for each of several epochs.
+
+    An example is [2, 0, 1, 1, 2, 0], in which every number of the range occurs equally often. The tests on a sample
+    come first, so that all values are counted only where those leave it open.
+    """
     sample = sample_of(values, _SAMPLED_VALUES).astype(np.int64)
     _, sampled_counts = np.unique(sample, return_counts=True)
     common_count = max(_COMMON_SHARE * len(sample), _MAX_EVEN_SKEW * sampled_counts.mean())
+    # Text has a common token, and a shuffled range has no common number.
     if sampled_counts.max() > common_count or sample.min() < 0:
         return False
     if sample.max() >= len(values) + sample.min() + _SAMPLED_VALUES:  # too few values to cover so wide a range

@@ -23,7 +23,9 @@ FORMAT_NAMES = {
     "indexed": "indexed tokens",
     "tokens": "raw tokens",
 }
+# Training reads files of these formats where they lie. All others are first written into the token cache.
 READ_IN_PLACE = ("indexed", "tokens")
+# A plain text file is one document, and is read and tokenized in pieces of about this length.
 PIECE_CHARACTERS = 2**18
 MAX_LINE_CHARACTERS = 2**26  # a document is tokenized whole, in about a hundred times its size of memory
 
@@ -42,6 +44,7 @@ class DataFile(NamedTuple):
     """A file of data, and how to read it."""
 
     path: Path
+    # A key of `FORMAT_NAMES`, or the name of a plug-in's format.
     format: str
     options: str | None = None  # for a plug-in's format, its settings as JSON
 
@@ -80,7 +83,10 @@ class TextPiece(NamedTuple):
 
 
 def kind_of(path: Path) -> str:
-    """Return the suffix that says what a file holds, which is not that of its compression, nor a part's number."""
+    """Return the suffix that says what a file holds, which is not that of its compression, nor a part's number.
+
+    For example, `a.jsonl.gz` and `a.jsonl.001` both give `.jsonl`. A name with no such suffix gives an empty string.
+    """
     suffixes = [suffix for suffix in Path(path.name.lower()).suffixes if suffix not in _COMPRESSED_SUFFIXES]
     return next((suffix for suffix in reversed(suffixes) if suffix[1:2].isalpha()), "")
 
@@ -123,7 +129,8 @@ def read_pieces(
 ) -> Iterator[TextPiece]:
     """Yield a file's documents, except empty ones.
 
-    `advance` hears of each further number of bytes that has been read.
+    `text_key` names the field or the column that holds a document. `advance` is for a progress bar: it is called with
+    the number of the file's bytes that have been read since its last call.
     """
     path = data.path
     try:
@@ -187,6 +194,7 @@ def _checked_ids(document: Any) -> np.ndarray:
 
 
 def _first_surrogate(text: str) -> int | None:
+    """Return the index of the first character that UTF-8 cannot encode, or None if there is none."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -201,6 +209,7 @@ def _looks_binary(start: str) -> bool:
 
 
 def _check_utf8(text: str, path: Path, first_line: int) -> None:
+    """Refuse text that had bytes which are not UTF-8. `first_line` is the file's line on which `text` begins."""
     fault = _first_surrogate(text)
     if fault is None:
         fault = text.find("\0")  # UTF-16 has a zero beside each letter
@@ -216,6 +225,7 @@ def _check_utf8(text: str, path: Path, first_line: int) -> None:
 
 
 def _text_pieces(file: TextIO, path: Path) -> Iterator[TextPiece]:
+    """Yield a text file's one document in pieces. Each is held back until the next read shows if it is the last."""
     text = ""
     line = 1
     is_first = True

@@ -25,6 +25,7 @@ HELD_OUT_REASON = "test or validation splits"
 _SETTINGS_AND_TABLE_SUFFIXES = {".yaml", ".yml", ".toml", ".ini", ".cfg", ".csv", ".tsv", ".log"}
 _PROSE_SUFFIXES = {"", ".txt", ".text", ".raw", ".tokens"}
 _HELD_OUT_WORDS = {"test", "valid", "validation", "val", "dev", "eval", "heldout"}
+# These say nothing of a file's split. Without them, `test-00000-of-00004.parquet` has the one word `test`.
 _FILLER_WORDS = {"of", "text", "document", "part", "split", "set", "data", "shard", "chunk", "gz", "zst", "bz", "xz"}
 _ATTACHED_FILLER = re.compile("(?<=.)(set|data|split)$")  # as in `testset`
 _SMALL_JSON_BYTES = 2**20  # a smaller .json is data only if it begins with a document
@@ -34,7 +35,8 @@ _MIN_INDEX_MAP_VALUES = 7  # a last shard with fewer tokens may happen to rise, 
 def files_to_leave_out(files: list[DataFile], root: Path, pattern: str, data: DataSettings) -> dict[Path, str]:
     """Find the files under `root` that are not to be trained on, each with the reason.
 
-    `pattern` is what the user wrote below `root`. A split that it names is not left out.
+    `pattern` is what the user wrote below `root`: for `corpus/*/test-*`, the root is `corpus` and the pattern is
+    `*/test-*`. It is empty for a plain folder. A split that it names, as `test` here, is not left out.
     """
     arrow_folders = {file.path.parent for file in files if file.format == "arrow"}
     saved_shards = {folder: _saved_shards(folder) for folder in arrow_folders}
@@ -125,7 +127,11 @@ class _SplitDetector:
         return not candidates.isdisjoint(self._held_out_words)
 
     def _words_that_may_name_a_split(self, words: list[str], file: DataFile) -> set[str]:
-        """Choose among a file name's words. With no training split in sight, only a split's usual places count."""
+        """Choose among a file name's words. With no training split in sight, only a split's usual places count.
+
+        The usual places are the first word and the last. So `wiki_valid.jsonl` is held out, and `my_test_corpus.jsonl`
+        is held out only if some path under the root has the word `train`.
+        """
         if self._has_training_split or len(words) <= 1:
             return set(words)
         if file.format == "text" and len(words) > 2:  # the name is a title, which may have any word
@@ -142,7 +148,10 @@ def _meaningful_words(name: str, suffix: str) -> list[str]:
 
 
 def _saved_shards(folder: Path) -> set[str] | None:
-    """Return the names of the shards that a `save_to_disk` folder lists, or None for any other folder."""
+    """Return the names of the shards that a `save_to_disk` folder lists, or None for any other folder.
+
+    `save_to_disk` is how Hugging Face's datasets library writes a dataset: as Arrow files, listed in a state.json.
+    """
     state = folder / "state.json"
     if not state.is_file() or not (folder / "dataset_info.json").is_file():
         return None
@@ -191,6 +200,7 @@ def _auxiliary_arrays(files: list[DataFile], data: DataSettings) -> dict[Path, s
     for file in files:
         if file.format == "tokens" and not data.is_unchecked(file.path):
             profiles[file.path] = profile_array(file)
+    # A mask of all ones hides nothing, so it can be left out. `loss_masks` objects to those that hide a token.
     idle_masks = {path for path, profile in profiles.items() if profile.is_mask and not profile.hides_tokens}
     index_maps = _index_maps(profiles, idle_masks)
 

@@ -1,4 +1,8 @@
-"""Reads ALCF's lists of datasets, in which each line has a weight, a dataset's prefix and perhaps a corpus's name."""
+"""Reads ALCF's lists of datasets, in which each line has a weight, a dataset's prefix and perhaps a corpus's name.
+
+ALCF is the Argonne Leadership Computing Facility. `data.file_list` names such a list, with lines like `0.25
+/data/books_text_document books`.
+"""
 
 import re
 from pathlib import Path

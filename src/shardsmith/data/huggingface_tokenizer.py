@@ -29,6 +29,8 @@ class HuggingFaceTokenizer:
 
     The definition is None for a tokenizer that is written in Python. The wrapper is None for one that has no settings
     for transformers.
+
+    `tokenizers.py` defines the two terms, and describes the attributes.
     """
 
     adds_space = False
@@ -69,6 +71,7 @@ class HuggingFaceTokenizer:
     @cached_property
     def start_id(self) -> int | None:
         """The id that the tokenizer puts before a text when it may add special tokens, if it puts one there."""
+        # Encode any text with and without the special tokens. If the first ids differ, one was put before it.
         framed = self._definition.encode("a").ids if self._wrapper is None else self._wrapper.encode("a")
         if framed and framed[:1] != self._encode("a", parses_specials=True)[:1].tolist():
             return framed[0]

@@ -5,6 +5,9 @@ PREFIX.bin holds token ids back to back. PREFIX.idx has a header and then three 
     lengths    int32, for each sequence: its number of tokens
     pointers   int64, for each sequence: where it begins in the .bin, in bytes
     bounds     int64, for each document and one more: the number of its first sequence
+
+A document is one or more consecutive sequences. For two documents of 2 and 1 sequences, the bounds are [0, 2, 3].
+Shardsmith writes a sequence for each piece in which it read a document.
 """
 
 import os

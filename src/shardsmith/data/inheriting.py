@@ -56,6 +56,7 @@ def _inherited_streams(parent: DataOrder, sources: list[Source], seq_len: int) -
         if substreams := _divided_by_group(stream, group_of, sizes, placed):
             streams += substreams
             placed.update(stream.parts)
+    # The names and extents are the parent's. `Roster` finds this run's own, by the digests.
     return [stream.model_copy(update={"key": key, "name": "", "extents": []}) for key, stream in enumerate(streams)]
 
 
@@ -93,6 +94,9 @@ def _substream(stream: Stream, file_numbers: list[int], sizes: dict[str, int]) -
     """Make a stream of some of a stream's files, in which every token is in the split that it was in.
 
     The new stream has one section, for which each split's pieces are laid end to end.
+
+    For example, the two sections `train1 valid1 train2 valid2` become `train1 train2 valid1 valid2`. The stream's
+    `arrangement` records that order. `file_numbers` are indices into `stream.parts`.
     """
     old_starts = [0, *accumulate(sizes[digest] for digest in stream.parts)]
     shifts = {}  # by a file's number: how far its tokens move when the other files are taken out

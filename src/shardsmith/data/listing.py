@@ -27,14 +27,14 @@ class PathEntry(NamedTuple):
     """One item of `data.paths`, or one line of `data.file_list`."""
 
     path: str  # a file, a folder, a pattern or an indexed dataset's prefix
-    weight: float | None
-    name: str
+    weight: float | None  # None if the config gives no weights
+    name: str  # under which its validation loss is reported
 
 
 class Match(NamedTuple):
     """The files that one entry of `data.paths` stands for."""
 
-    entry: str
+    entry: str  # as the user wrote it, such as `corpus/*.jsonl`
     files: list[DataFile]  # an indexed dataset is listed by its prefix
     weight: float | None = None
     left: tuple[tuple[Path, str], ...] = ()  # the files that were left out, each with the reason
@@ -48,7 +48,10 @@ class Match(NamedTuple):
 
 
 def match_paths(data: DataSettings, ignores_datasets: bool = False) -> list[Match]:
-    """List the training files of every entry. With `ignores_datasets`, files that are already tokens do not count."""
+    """List the training files of every entry. With `ignores_datasets`, files that are already tokens do not count.
+
+    `data prepare` sets that, since a folder of text may also hold the datasets that were made from it.
+    """
     if data.synthetic:
         return []
     is_named = bool(data.names or data.file_list)
@@ -242,7 +245,10 @@ def _merge_equal_matches(matches: list[Match]) -> dict[frozenset[Hashable], Matc
 
 
 def _without_duplicates(matches: list[Match]) -> list[Match]:
-    """Give a file that several entries reach to the entry with the fewest files. Equal entries add up their weights."""
+    """Give a file that several entries reach to the entry with the fewest files. Equal entries add up their weights.
+
+    So with the entries `corpus/` and `corpus/books/`, the books belong to the second, and the first has the rest.
+    """
     merged = _merge_equal_matches(matches)
     seen = set()
     for identities in sorted(merged, key=len):

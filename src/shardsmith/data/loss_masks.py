@@ -154,6 +154,7 @@ def _hides_a_token(batch: Any, name: str, style: _MaskStyle) -> bool:
     else:
         is_hidden = values == IGNORED_LABEL
 
+    # With rows of 3 and 2 values, `row_numbers` is [0, 0, 0, 1, 1], and `continues_row` is [F, T, T, F, T].
     row_numbers = compute.list_parent_indices(column).to_numpy()  # of each value
     continues_row = np.diff(row_numbers, prepend=-1) == 0
     is_hidden &= continues_row

@@ -1,6 +1,9 @@
 """Builds a data order from the current sources, for a new run or for a run that goes on with another mix.
 
 `data/__init__.py` defines the terms, such as entry, source, part, stream, digest and dropped.
+
+`new_order` begins a run. `continued` serves a resume or a new stage, and may add streams and a phase. `relocated` only
+finds the tokens again, for commands that look at a run. `plain_order` is for trials and rehearsals.
 """
 
 from shardsmith.config.settings import Config
@@ -36,12 +39,14 @@ def continued(order: DataOrder, sources: list[Source], config: Config, first_sam
             if is_trained_on:
                 roster.refuse_to_repeat(number, seq_len)
     if order.phases and mix == order.mix and seq_len == order.phases[-1].seq_len:
+        # Nothing that the weights depend on has changed, so the last phase's weights stay as they are.
         units = order.phases[-1].units
     else:
         roster.add_new_streams(config)
         units = roster.units(config)
 
     order = order.model_copy(update={"mix": mix, "sources": roster.sources(), "streams": roster.streams})
+    # Only the template's length, seed and weights are used. `continued_from` works out the rest.
     template = Phase(first_sample=0, seq_len=seq_len, seed=config.train.seed, units=units)
     return order.continued_from(template, first_sample)
 
@@ -76,7 +81,11 @@ def _max_held_out_samples(config: Config) -> int:
 
 
 def _draw_held_out(order: DataOrder, split: Split, config: Config) -> Draw:
-    """Choose how many held-out samples each stream gives: by the run's first mix, as far as its samples reach."""
+    """Choose how many held-out samples each stream gives: by the run's first mix, as far as its samples reach.
+
+    Going by the first mix keeps the set from following later changes of the weights. A stream whose tokens are gone
+    gives no samples. The draw's `units` are exact counts of samples, so none is repeated.
+    """
     seq_len = config.data.seq_len
     available = [stream.num_windows(split, seq_len) if stream.extents else 0 for stream in order.streams]
     units = _first_usable_mix(order.phases, available)

@@ -1,6 +1,9 @@
 """Keeps the names of a run's sources apart over all its stages and starts, since its losses go by those names.
 
 `data/__init__.py` defines the terms, such as entry, source, part, stream, digest and dropped.
+
+An entry's default name comes from its path. If a later stage replaces `2023/web` with `2024/web`, both would be called
+`web`, and the curve under that name would jump from one text to the other. So the newcomer gets another name.
 """
 
 from pathlib import Path

@@ -25,6 +25,8 @@ def raise_first(objections: Iterable[Objection], data: DataSettings, is_quiet: b
     """Refuse the data with the first objection that applies.
 
     A run that has trained on an objection's files since before they were checked goes on, with a warning.
+
+    That is the case if all those files are unchecked (`DataSettings.is_unchecked`). `is_quiet` drops the warning.
     """
     for number, objection in enumerate(objections):
         if not all(data.is_unchecked(file) for file in objection.files):

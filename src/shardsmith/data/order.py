@@ -1,6 +1,10 @@
 """A run's data order, which maps any sample's number to a stream and a place in it. A checkpoint stores it whole.
 
 `data/__init__.py` defines the terms, such as entry, source, part, stream, digest and dropped.
+
+To find a training sample, take the last `Phase` that begins at or before its number. That phase's `Blend` says which
+stream gives the sample, and how many that stream has given in the phase so far. The stream advances by so many from its
+`Position` at the phase's beginning, and that gives the `Window`.
 """
 
 from collections.abc import Sequence
@@ -24,9 +28,12 @@ class Window(NamedTuple):
 
 
 class Phase(BaseModel):
-    """A stretch of training samples with one mix, one sequence length and one seed."""
+    """A stretch of training samples with one mix, one sequence length and one seed.
 
-    first_sample: int
+    A run begins with one phase, and gets another whenever a stage or a resume changes one of the three.
+    """
+
+    first_sample: int  # counted over the whole run, from 0
     seq_len: int
     seed: int
     units: list[int]  # each stream's weight. Streams that joined the run later are not listed
@@ -58,11 +65,11 @@ class Draw(BaseModel):
 class DataOrder(BaseModel):
     """Everything that decides which tokens each of a run's samples has, from the first sample on."""
 
-    mix: str = "synthetic"  # the `mix_digest` that the last phase is for
-    sources: list[Source] = []
+    mix: str = "synthetic"  # the last phase's `mix_digest`; "unknown" if an old checkpoint's data is gone
+    sources: list[Source] = []  # where the streams' tokens lie: the current sources, then any dropped ones
     streams: list[Stream] = []  # all that the run has ever had
-    phases: list[Phase] = []
-    held_out: dict[Split, Draw] = {}
+    phases: list[Phase] = []  # by their first samples
+    held_out: dict[Split, Draw] = {}  # the validation set and the test set
     further: dict[str, list[str]] = {}  # the digests of the files of each set of `data.validation_paths`
 
     @property

@@ -28,7 +28,11 @@ class Tokens(Protocol):
 
 
 def spread_blocks(tokens: Tokens, amount: int, block_tokens: int) -> Iterator[tuple[int, np.ndarray]]:
-    """Yield evenly spread blocks that together hold about `amount` tokens, each after its position."""
+    """Yield evenly spread blocks that together hold about `amount` tokens, each after its position.
+
+    Each item is (position of the block's first token, block). With an `amount` of `len(tokens)`, the blocks cover every
+    token.
+    """
     amount = max(amount, 1)
     block_tokens = min(block_tokens, amount)
     stride = max(block_tokens, block_tokens * len(tokens) // amount)
@@ -73,16 +77,19 @@ class Notes(BaseModel):
     """How Shardsmith made a dataset. The notes are a file beside it, since Megatron's format has no room for them."""
 
     digest: str  # of the dataset that they are about, which another tool may since have replaced
-    tokenizer: str
+    tokenizer: str  # its name or path, as in `data.tokenizer`
     vocabulary: str  # `Tokenizer.vocabulary_digest`; empty if the dataset was made from ids
-    bos_id: int | None
+    bos_id: int | None  # the id that was put before each document; None if there was none
     special_tokens: int  # how often the documents spell out a special token that stayed text
     parts: list[FilePart]  # one for each file
     rebuild_tokenizer: bool = True  # as in `DataSettings`. Notes without this key are all of rebuilt tokenizers
 
     @property
     def is_of_rebuilt_tokenizer(self) -> bool:
-        """Say whether transformers chose how the text was split. It has no say in a tokenizer that is one file."""
+        """Say whether transformers chose how the text was split. It has no say in a tokenizer that is one file.
+
+        `tokenizers.py` explains what it is to rebuild a tokenizer.
+        """
         is_one_file = self.tokenizer == "bytes" or self.tokenizer.endswith((".json", ".model", ".spm"))
         return self.rebuild_tokenizer and bool(self.vocabulary) and not is_one_file
 

@@ -1,4 +1,8 @@
-"""Reads files of token ids back to back, perhaps after a header: .npy, datatrove's .ds, llm.c's or nanoGPT's .bin."""
+"""Reads files of token ids back to back, perhaps after a header: .npy, datatrove's .ds, llm.c's or nanoGPT's .bin.
+
+A file's *width* is the number of bytes in each of its integers. `packing_of` takes it from a header, or else from
+`data.token_dtype`, or else infers it from the values.
+"""
 
 import mmap
 import os
@@ -26,7 +30,7 @@ _ASCII_VALUES = 128
 class Header(NamedTuple):
     """What a file states about its tokens, in its first bytes or in a companion file."""
 
-    dtype: str
+    dtype: str  # as numpy writes it: "<u2" is little-endian uint16
     num_bytes: int  # before the first token
     num_tokens: int | None
 
@@ -130,6 +134,7 @@ def _headerless_dtype(path: Path, size: int, token_dtype: str | None, vocab: int
     sample = _sample_at_widest_fit(path, size, vocab)
     if not token_dtype:
         return _inferred_dtype(path, sample, vocab)
+    # Ids of 32 bits that are read as 16 alternate with their upper halves, which are 0 or very small.
     if sample is not None and 1 < np.dtype(token_dtype).itemsize < sample.itemsize:
         raise InputError(
             f"{path} holds {sample.dtype}: as data.token_dtype = {token_dtype}, every second id would be about 0. "

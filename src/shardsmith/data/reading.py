@@ -30,7 +30,10 @@ def is_unchanged(source: Source) -> bool:
 
 
 class _FileReader:
-    """Reads slices of the tokens of a source that is one file, and checks at each read that the file is unchanged."""
+    """Reads slices of the tokens of a source that is one file, and checks at each read that the file is unchanged.
+
+    A read compares only the file's size and its time of modification. The tokens are hashed again if that time is new.
+    """
 
     def __init__(self, source: Source) -> None:
         self._source = source

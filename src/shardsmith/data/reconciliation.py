@@ -27,9 +27,12 @@ def reconcile_sources(sources: list[Source], order: DataOrder) -> list[Source]:
     So text and the dataset that was prepared from it are the same data, and a file that has only grown is the part
     that the run knows, followed by a new one.
     """
+    # First, a source with exactly the tokens of a recorded one takes over that one's division into parts.
     recorded_parts = {source.digest: source.parts for source in order.sources}
     sources = [_with_parts(source, recorded_parts.get(source.digest, source.parts)) for source in sources]
 
+    # Then, a recorded part that is missing may be the beginning of a new file. Each such pair costs a digest, so the
+    # search is skipped where there are too many.
     known = _parts_of(order.sources)
     current = _parts_of(sources)
     missing = known - current
@@ -92,7 +95,10 @@ def _leading_part(tokens: np.ndarray, candidates: list[FilePart]) -> FilePart | 
 
 
 def shares_text(old_source: Source, old: Extent, new_source: Source, new: Extent) -> bool:
-    """Say whether the new tokens are an edit of the old, by searching them for some short runs of the old tokens."""
+    """Say whether the new tokens are an edit of the old, by searching them for some short runs of the old tokens.
+
+    `old` and `new` are ranges of tokens in `old_source` and `new_source`. Each run that is searched for is a probe.
+    """
     last_start = max(old.start, old.end - _PROBE_TOKENS)
     probe_starts = np.linspace(old.start, last_start, _NUM_PROBES, dtype=np.int64).tolist()
     if new_source.stores:  # a file's tokens all lie in one store

@@ -92,6 +92,10 @@ class Roster:
     """All the streams that a run has had, each located in the current sources if those have its files.
 
     A stream's number is its index in `streams`, and never changes: new streams are only appended.
+
+    Making a roster matches the order's streams to the current files. A stream is *current* if all its files are found,
+    and *dropped* otherwise. `mixing.continued` then calls `refuse_to_repeat` for the streams that have been trained on,
+    `add_new_streams` for the files that no stream has claimed, `units` for the new weights, and lastly `sources`.
     """
 
     def __init__(self, order: DataOrder, sources: list[Source]) -> None:
@@ -145,8 +149,11 @@ class Roster:
 
         The stream keeps its extents if its tokens still lie there and no new file has taken its path, so that its
         held-out samples can still be read.
+
+        `new_files` are by their paths. A *successor* is a new file at the path of the stream's first file.
         """
         prefixes = {extent.prefix for extent in stream.extents}
+        # A current source at the same prefix replaces the recorded one, in whose tokens the extents were counted.
         is_superseded = not prefixes.isdisjoint(self._current)
         is_readable = not is_superseded and all(is_unchanged(self._recorded[prefix]) for prefix in prefixes)
         successor = new_files.get(stream.path) if stream.extents else None

@@ -91,7 +91,11 @@ def open_samples(data: DataOrder | list[Source], config: Config, split: Split) -
 
 
 def document_starts(tokens: np.ndarray, eod_id: int | None) -> np.ndarray:
-    """Return where in its sample each token's document begins, or 0. The input and the result are (samples, seq)."""
+    """Return where in its sample each token's document begins, or 0. The input and the result are (samples, seq).
+
+    With E for `eod_id`, the tokens [a, b, E, c, d] give [0, 0, 0, 3, 3]: an end token belongs to the document that it
+    ends. With an `eod_id` of None, each sample is one document.
+    """
     follows_end = tokens[:, :-1] == eod_id  # (samples, seq - 1), for the tokens from position 1 on
     new_starts = np.where(follows_end, np.arange(1, tokens.shape[1]), 0)
     starts = np.zeros(tokens.shape, np.int32)

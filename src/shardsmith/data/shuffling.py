@@ -57,6 +57,9 @@ class Blend:
     The streams are halved again and again. Of the first n samples of any range of them, the left half takes
     floor(n x its share). So each stream stays within log2(streams) samples of its share at all times, and has had
     exactly its units after their sum.
+
+    For example, `Blend([1, 3])` gives samples 0, 1 and 2 to stream 1, and sample 3 to stream 0, and then repeats. So
+    its `counts(8)` is [2, 6], and its `locate(4)` is (1, 3).
     """
 
     def __init__(self, units: Sequence[int]) -> None:

@@ -44,8 +44,8 @@ class Source(BaseModel):
     weight: float  # this source's own: its group's weight, divided among the members by their numbers of tokens
     group: int  # sources of one group share one of `data.weights`
     num_tokens: int
-    dtype: str
-    modified_ns: int
+    dtype: str  # of the ids, as numpy writes it: "<u2" is little-endian uint16
+    modified_ns: int  # the file's time of modification when it was opened; 0 if the tokens lie in stores
     digest: str  # a hash of the length and of sampled blocks, which recognises the tokens under any name
     # A CRC-32 of every token, which notices edits that the digest misses. None where the data is too large to be read
     # whole at each start.

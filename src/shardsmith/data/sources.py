@@ -1,6 +1,10 @@
 """Turns `data.paths` into sources: files of tokens that have been checked, each with its weight.
 
 `data/__init__.py` defines the terms, such as entry, source, part, stream, digest and dropped.
+
+`prepare_sources` lists the files and calls `checked_sources`, which runs the checks before and after `sources_of` opens
+them. Of the two hashes here, `mix_digest` tells a resume whether the mix has changed, and `fingerprint` tells a search
+whether its earlier trials read the same data.
 """
 
 import hashlib
@@ -71,7 +75,11 @@ def check_files(matches: list[Match], data: DataSettings, is_quiet: bool = False
 def checked_sources(
     matches: list[Match], config: Config, is_held_out: bool = False, is_quiet: bool = False
 ) -> list[Source]:
-    """Open the matches' files as sources, and run every check on the files and on their tokens."""
+    """Open the matches' files as sources, and run every check on the files and on their tokens.
+
+    `is_held_out` marks a validation set, which needs no room for a training sample. `is_quiet` drops the warnings about
+    unchecked files.
+    """
     data = config.data
     check_files(matches, data, is_quiet)
     sources = sources_of(matches, config, is_held_out)
@@ -185,6 +193,7 @@ class _SourceOpener:
         assert self._token_cache is not None
         label = ", ".join(match.entry for match in group if match.texts)
         prefix, locations = self._token_cache.tokenize([file for match in group for file in match.texts])
+        # Either one dataset has exactly these files, or their tokens are spread over datasets of other selections.
         if all(location.prefix == prefix for location in locations):
             source = _open_tokens(prefix, label)
         else:
@@ -205,7 +214,10 @@ def _origin(match: Match, file: DataFile) -> Origin:
 
 
 def _join_stores(prefix: Path, label: str, locations: list[CacheLocation], stores: dict[Path, Source]) -> Source:
-    """Make the source that a dataset of some files would be, out of the cached datasets that have their tokens."""
+    """Make the source that a dataset of some files would be, out of the cached datasets that have their tokens.
+
+    `locations` has an item for each file, in order. `stores` are the opened datasets, by their prefixes.
+    """
     used = {location.prefix: stores[location.prefix] for location in locations}
     part_bounds = {store_prefix: _part_bounds(store) for store_prefix, store in used.items()}
     parts = []

@@ -9,6 +9,9 @@ A window is one sample. It has `seq_len + 1` tokens, and its last token is the n
 An epoch goes in rounds. Round r visits window r of every block, with the blocks shuffled anew. So what is left of each
 block is always one run of text, which a later sequence length can cut in its own way. A section's rest is read as a
 shorter block, which runs out before the others.
+
+For example, take one section with blocks A and B of three windows each, and a rest R of one. The rounds are then
+{A0, B0, R0}, {A1, B1} and {A2, B2}, each in a shuffled order. All sections of a stream are equally long.
 """
 
 import math
@@ -78,7 +81,10 @@ class Position(NamedTuple):
 
 
 def split_ends(num_tokens: int, split: list[float]) -> list[int]:
-    """Return where the training, validation and test splits of so many tokens end. `split` has their proportions."""
+    """Return where the training, validation and test splits of so many tokens end. `split` has their proportions.
+
+    For example, 1,000 tokens and a split of [98, 1, 1] give [980, 990, 1000].
+    """
     return [round(num_tokens * sum(split[: index + 1]) / sum(split)) for index in range(len(SPLITS))]
 
 
@@ -198,6 +204,7 @@ class Stream(BaseModel):
 
         The first rounds also visit each section's rest, until that runs out.
         """
+        # The last training token can only end a window, and so is not counted.
         blocks, rest_tokens = divmod(self.ends[0] - 1, position.block_tokens)  # in one section
         num_rounds = max(0, (position.block_tokens - position.offset) // position.seq_len)
         rounds_with_rest = max(0, (rest_tokens - position.offset) // position.seq_len)
@@ -208,7 +215,11 @@ class Stream(BaseModel):
         return [(round_samples, count) for round_samples, count in rounds if round_samples and count]
 
     def advance(self, position: Position, samples: int, seed: int) -> Position:
-        """Return the position so many samples later, in constant time. Rounds that begin on the way take `seed`."""
+        """Return the position so many samples later, in constant time. Rounds that begin on the way take `seed`.
+
+        `taken` is first raised by all the samples, and then whole rounds and epochs are carried out of it, as in an
+        addition. A round that has begun keeps its own seed, since another shuffle would repeat some of its samples.
+        """
         round_seed = position.seed if position.taken else seed
         position = position._replace(taken=position.taken + samples, seed=round_seed)
         for round_samples, num_rounds in self._remaining_rounds(position):
@@ -248,6 +259,7 @@ class Stream(BaseModel):
         round_samples, _ = self._remaining_rounds(position)[0]
         key = derive_key(position.seed, "train", self.key, position.round)
         index = permute(position.taken, round_samples, key)
+        # A round has one sample from each block of each section, so the shuffled index names a block.
         section, block = divmod(index, round_samples // self.sections)
         return section * self.section_tokens + block * position.block_tokens + position.offset
 

@@ -4,6 +4,9 @@ A dataset in the cache is named by a hash of its files' stamps and of the way in
 manifest, with a hash of each file's stamp, so that a run with another selection of files can reuse those that it has.
 
 `data/__init__.py` defines the terms, such as entry, source, part, stream, digest and dropped.
+
+A file's *stamp* is its path, size, time of modification and format. The way of reading is a `Recipe`. So the cache's
+folder has, for each dataset, KEY.bin, KEY.idx, its notes, and the manifest KEY.RECIPE_KEY.files.
 """
 
 import hashlib
@@ -120,7 +123,10 @@ class TokenCache:
             write_atomically(manifest, "\n".join(file_keys))
 
     def _add_dataset(self, files: list[DataFile], stamps: list[_Stamp], may_be_empty: bool) -> None:
-        """Tokenize files into a new dataset, or wait for another process that is doing so."""
+        """Tokenize files into a new dataset, or wait for another process that is doing so.
+
+        `may_be_empty` accepts files without any text, which is right when they are only some of a source's files.
+        """
         prefix = self._prefix(stamps)
         lock = locks.acquire(prefix.with_suffix(".lock"), waits=True)
         try:

@@ -1,4 +1,8 @@
-"""Checks that a run's files of tokens are all tokens, and all of the model's tokenizer, as far as the files show."""
+"""Checks that a run's files of tokens are all tokens, and all of the model's tokenizer, as far as the files show.
+
+`check_notes` raises an error itself. The other public functions yield `Objection`s, which `sources.py` hands to
+`raise_first`. A *claim* is a clause for a message, which says that some data or setting has a certain tokenizer.
+"""
 
 import logging
 from collections import defaultdict
@@ -30,7 +34,8 @@ _PROBED_DOCUMENTS = 64
 _MIN_TOKENS_FOR_WIDTH = 16  # fewer may seem to be of any width
 # Ids that have wrapped round reach beyond this share of their type's range, and a smaller vocabulary's do not.
 _WRAPPED_SHARE = 0.99
-# Text has a few very common tokens. Lengths of documents, or numbers of segments, have none.
+# Text has a few very common tokens. Lengths of documents, or numbers of segments, have none. These two are limits on
+# `ArrayProfile.skew`, which is how many times as frequent as the average value the commonest is.
 _MIN_SKEW_OF_TEXT = 20
 _MAX_SKEW_BY_CHANCE = 5
 
@@ -162,7 +167,11 @@ def _local_vocabulary_digest(name: str, data: DataSettings) -> str | None:
 
 
 def too_narrow_files(sources: list[Source], config: Config) -> Iterator[Objection]:
-    """Object to files whose type cannot hold the model's ids, unless they are plainly of a smaller vocabulary."""
+    """Object to files whose type cannot hold the model's ids, unless they are plainly of a smaller vocabulary.
+
+    For example, uint16 holds 65,536 ids. If a larger vocabulary's ids were stored in it, 70,000 has wrapped round to
+    4,464, which looks like any other id.
+    """
     vocab = config.model.vocab or 0
     for source in sources:
         dtype = np.dtype(source.dtype)
@@ -193,6 +202,7 @@ def datasets_without_document_ends(sources: list[Source], data: DataSettings) ->
     if not (data.mask_documents or data.mask_eod_loss):
         return
     for source in sources:
+        # Text that went through the cache is not checked: its origin is the text's file, and not the dataset.
         is_users_dataset = source.is_indexed and source.origins[0].path == str(Path(source.prefix).resolve())
         if is_users_dataset and _lacks_document_ends(IndexedDataset(source.prefix), data.eod_id):
             problem = f"The documents of {source.label} do not end with the id {data.eod_id}, by which masks find them."
@@ -239,6 +249,7 @@ def entries_of_several_widths(sources: list[Source]) -> Iterator[Objection]:
     """Object to the entries whose files without a header turned out to differ in width, so are not one dataset's."""
     paths_by_entry: dict[str, dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))  # and then by type
     for source in sources:
+        # An offset of 0 means raw tokens with no header before them. That of an indexed dataset is None.
         if source.offset == 0 and source.num_tokens >= _MIN_TOKENS_FOR_WIDTH:
             paths_by_entry[source.origins[0].entry][source.dtype].append(source.path)
     for entry, paths_by_dtype in paths_by_entry.items():

@@ -1,4 +1,7 @@
-"""Writes a tokenizer in a form that transformers 4 and 5 both load, and that neither rebuilds by its class."""
+"""Writes a tokenizer in a form that transformers 4 and 5 both load, and that neither rebuilds by its class.
+
+`tokenizers.py` defines the terms definition, wrapper and rebuild.
+"""
 
 import json
 from pathlib import Path

@@ -2,6 +2,12 @@
 
 Of Hugging Face's tokenizers, a *definition* is an object of the tokenizers library, as a tokenizer.json describes it.
 A *wrapper* is an object of transformers, which adds settings such as the names of the special tokens.
+
+To *rebuild* a tokenizer is to let transformers load it by the class that it has for the model's type. That class may
+split text otherwise than the tokenizer.json says, and so give other ids. Where there is a tokenizer.json, this is done
+only with `data.rebuild_tokenizer`, which keeps the ids of data that was tokenized that way.
+
+A text *spells out* a special token if it contains that token's characters, such as `<|endoftext|>`.
 """
 
 from collections.abc import Callable, Iterable
@@ -76,7 +82,11 @@ class Tokenizer(Protocol):
 
     @property
     def start_id(self) -> int | None:
-        """The id that the tokenizer puts before a text when it may add special tokens, if it puts one there."""
+        """The id that the tokenizer puts before a text when it may add special tokens, if it puts one there.
+
+        It differs from `bos_id`, which only names a token: GPT-2's tokenizer has a `bos_id`, and puts nothing before a
+        text.
+        """
 
     def encode(self, text: str, parses_specials: bool = False) -> tuple[np.ndarray, int]:
         """Return a text's ids, with no special token added, and how many special tokens the text spells out.

@@ -1,6 +1,10 @@
 """Builds the sets of samples that a run is validated on, each under the name by which its loss is reported.
 
 `data/__init__.py` defines the terms, such as entry, source, part, stream, digest and dropped.
+
+There are three kinds of sets. The run's own validation set is the order's `Draw`, which is divided by source, and alone
+makes up `val_loss`. An *undrawn* source, which has no sample in that draw, gets a small set of its own. The *further*
+sets are those of `data.validation_paths`. Each set of the last two kinds is a `DataOrder` without phases.
 """
 
 from collections import defaultdict

@@ -1,4 +1,9 @@
-"""The config of a branch: a run that goes on from a step of its parent, with the parent's counts."""
+"""The config of a branch: a run that goes on from a step of its parent, with the parent's counts.
+
+A run's *counts* are the steps, samples and tokens that it has consumed. To *fold in* a stage is to write what it sets
+into the config's own sections. An *outline* (`config/stages.py`) is the values of the keys that a stage could change,
+with the stages that have begun. A key's *origin* is where its value came from, such as a file.
+"""
 
 from pathlib import Path
 
@@ -52,6 +57,7 @@ def _from_parents_step(config: Config, parent: Parent) -> Config:
     origin_of_stages = origins.get("data.stages") if branch_outline["stages"] else None
 
     def is_given_for_branch(key: str) -> bool:
+        """Say whether a key has the same origin as `run.init_from`, and that is not also the origin of the stages."""
         origin = origins.get(key)
         return origin == origins.get("run.init_from") and origin not in (None, origin_of_stages)
 
@@ -73,6 +79,7 @@ def _from_parents_step(config: Config, parent: Parent) -> Config:
 
 def _annealed(config: Config, parent: Parent, anneal_steps: int) -> Config:
     """Return the config with a learning rate that decays from the parent's over `anneal_steps`, where the run ends."""
+    # The schedule is warmup, stable, decay, here with no warmup and a decay that begins at once.
     annealed = config.updated(
         optimizer={
             "schedule": "wsd",

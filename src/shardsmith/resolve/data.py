@@ -95,7 +95,11 @@ def _has_dataset_of_rebuilt_tokenizer(matches: list[Match]) -> bool:
 
 
 def _with_rebuilding_settled(data: DataSettings, matches: list[Match], has_text: bool) -> DataSettings:
-    """Settle `data.rebuild_tokenizer`. A run on datasets that were prepared with it needs the same ids throughout."""
+    """Settle `data.rebuild_tokenizer`. A run on datasets that were prepared with it needs the same ids throughout.
+
+    If the key is not set, it follows the datasets' notes. `data/tokenizers.py` explains what rebuilding is. `has_text`
+    says that some file holds text, and not ids.
+    """
     follows_datasets = False
     if data.rebuild_tokenizer is None:
         follows_datasets = _has_dataset_of_rebuilt_tokenizer(matches)

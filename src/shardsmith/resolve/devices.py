@@ -1,4 +1,8 @@
-"""Which devices a job runs on, how many it takes, and what their peak rate is."""
+"""Which devices a job runs on, how many it takes, and what their peak rate is.
+
+A `Launcher` starts ranks itself. A `JoinedLauncher` stands for ranks that torchrun or srun has started, of which this
+process is one. `launcher.run` calls a function on ranks, and returns a list of their answers.
+"""
 
 import os
 
@@ -21,6 +25,8 @@ def count_devices(wanted: str, launcher: AnyLauncher) -> tuple[str, int]:
     """Return the kind of device that `cluster.device` = `wanted` means, and the fewest that any host has.
 
     Hosts may differ in their cores, but not in their accelerators.
+
+    `wanted` is a kind, such as "cuda" or "cpu", or else "auto". For the CPU, the count is of cores.
     """
     if isinstance(launcher, JoinedLauncher):
         return launcher.run(f"{WORKER}:count_devices", wanted)[0]
@@ -119,6 +125,7 @@ def _default_devices_per_node(config: AnyConfig, kind: str, available: int) -> i
     """Choose `cluster.devices_per_node`: all accelerators, unless the user's own layout needs fewer."""
     if kind == "cpu":
         return _default_cpu_processes(config, cores=available)
+    # `tune.chosen` lists the layout keys that Shardsmith filled in. Such a `dp` is not the user's wish.
     if config.layout.dp is None or "dp" in config.tune.chosen:
         return available
     needed = max(1, Layout.of(config).num_devices // config.cluster.nodes)
@@ -132,6 +139,7 @@ def _default_cpu_processes(config: AnyConfig, cores: int) -> int:
     if config.layout.dp is not None:
         return max(1, layout.num_devices // nodes)
     num_micro_batches = max(1, config.train.global_batch // layout.micro_batch)
+    # `dp` is open here, so `layout.num_devices` is the size of one replica. A total is the ranks of the whole job.
     totals = [dp * layout.num_devices for dp in divisors(num_micro_batches)]
     counts = [total // nodes for total in totals if total % nodes == 0] or [1]
     limit = min(cores, _MAX_DEFAULT_CPU_PROCESSES)
@@ -149,6 +157,7 @@ def with_device_count(config: Config, hardware: Hardware) -> Config:
     nodes = cluster.nodes
     if config.layout.dp is not None:
         num_devices = Layout.of(config).num_devices
+        # On a named profile, a layout that fills whole nodes decides how many there are.
         if nodes == 1 and cluster.hardware is not None and num_devices % per_node == 0:
             nodes = num_devices // per_node
         per_node = max(1, min(per_node, num_devices // nodes))

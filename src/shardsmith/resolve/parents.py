@@ -21,12 +21,17 @@ from shardsmith.run_folder import Parent, RunFolder, named_checkpoint
 
 log = logging.getLogger(__name__)
 
+# The keys whose values `optimizer.anneal_steps` replaces. `branching` refuses other values that come along with it.
 SET_BY_ANNEALING = ("optimizer.lr", "optimizer.schedule", "train.steps")
 _DIGEST_LENGTH = 16  # hexadecimal digits
 
 
 def parent_of(config: Config) -> Parent | None:
-    """Return a run's parent as it was first recorded, since that may have gone on, moved or been deleted since."""
+    """Return a run's parent as it was first recorded, since that may have gone on, moved or been deleted since.
+
+    The result is None for a run that is no branch. A run that has no matching record and no checkpoint yet gets its
+    parent from `run.init_from`. Nothing is written here: `owning_its_start` makes the record.
+    """
     folder = RunFolder(Path(config.run.dir))
     recorded = folder.read_parent()
     has_saved = bool(catalog.saved_steps(folder.checkpoints))
@@ -95,7 +100,8 @@ def _has_moved_to(run: RunFolder, parent: Parent) -> bool:
 def owning_its_start(config: Config) -> Iterator[None]:
     """Keep a branch's starting checkpoint in its own folder, unless it has saved one. A refusal inside undoes that.
 
-    The caller holds the run's folder.
+    The branch then no longer depends on the parent, which may delete that checkpoint. A refusal is an `InputError` from
+    the body of the `with`. The caller must have locked the run's folder, with `hold_folder`.
     """
     folder = RunFolder(Path(config.run.dir))
     if catalog.saved_steps(folder.checkpoints):
@@ -132,7 +138,10 @@ def keeping_parent_checkpoint_early(config: AnyConfig) -> Iterator[None]:
 
 
 def _forget_parent(folder: RunFolder, is_half_recorded: bool = False) -> None:
-    """Remove what `_record_parent` put into a run's folder."""
+    """Remove what `_record_parent` put into a run's folder.
+
+    The record of the parent is written last. `is_half_recorded` removes the other files even if that is missing.
+    """
     if folder.parent.exists() or is_half_recorded:
         folder.guard.unlink(missing_ok=True)
         shutil.rmtree(folder.from_hf, ignore_errors=True)
@@ -141,7 +150,11 @@ def _forget_parent(folder: RunFolder, is_half_recorded: bool = False) -> None:
 
 
 def _record_parent(folder: RunFolder, parent: Parent) -> None:
-    """Take the parent's checkpoint, its guard's decisions, which also skip steps ahead, and its published settings."""
+    """Take the parent's checkpoint, its guard's decisions, which also skip steps ahead, and its published settings.
+
+    The guard's file lists steps to skip, some of which may lie after the branching step. The published settings are the
+    files of the Hugging Face model, if any, from which the parent started.
+    """
     parent_run = RunFolder(Path(parent.run))
     _link_checkpoint(folder, parent)
     if parent_run.guard.exists() and not parent.weights_only:

@@ -20,7 +20,12 @@ log = logging.getLogger(__name__)
 
 
 def as_stored(resolved: ResolvedModel, folder: Path, launcher: AnyLauncher) -> ResolvedModel:
-    """Return the job with the model that transformers would build from `folder`, but for the user's own changes."""
+    """Return the job with the model that transformers would build from `folder`, but for the user's own changes.
+
+    `folder` has the published weights. A rank looks at them, and finds three things that config.json does not settle:
+    whether the layers for multi-token prediction are stored, whether an output layer that should be tied to the
+    embedding differs from it, and which defaults transformers gives to the scaling of rotary positions.
+    """
     config = resolved.config
     request = {
         "is_tied": config.model.tied_embeddings,

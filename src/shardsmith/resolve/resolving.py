@@ -71,6 +71,9 @@ def resolve(config: AnyConfig, launcher: AnyLauncher | None = None, rehearses: b
 
     Without a launcher the job is resolved for a plan, which opens no data, looks for no device, and need not import
     numpy. With `rehearses`, the job keeps the cluster that it describes, and gets the one device that is here.
+
+    The result is a `ResolvedModel` for a `Config`, which describes its model. It is a plain `Resolved` for another
+    trainer's script whose model is not known.
     """
     trainer = trainer_of(config)
     _check_model_is_gpt(config, is_measured=bool(launcher))

@@ -1,4 +1,9 @@
-"""Whether a config may go on from a checkpoint, and what the run carries over: its data order, rate and milestones."""
+"""Whether a config may go on from a checkpoint, and what the run carries over: its data order, rate and milestones.
+
+*Changes* are a dict from a key to a description for the user, such as {"train.seed": "1 in the checkpoint, 2 now"}. Two
+of its keys are not settings: "data.paths and data.weights" says that the data differs, and "val_loss" that the
+validation set cannot be kept. *Milestones* are the steps whose checkpoints are kept for good.
+"""
 
 import logging
 import shutil
@@ -100,6 +105,7 @@ def resumed_job(
     """
     is_branch = saved.parent is not None
     saved_stage = stage_at(whole, saved.step)
+    # The checkpoint is of a stage's last step, and the run goes on into the next stage.
     begins_stage = not is_branch and saved_stage.last == saved.step < config.train.steps
     changes_seq_len = config.data.seq_len != saved_stage.config.data.seq_len
 
@@ -158,6 +164,7 @@ def _continued_order(saved: Saved, config: Config, sources: list[Source]) -> tup
     redrawn = with_held_out(order, config)
     if "val_loss" in changes or changes.keys() & _KEYS_THAT_REDRAW:
         return redrawn, changes
+    # A held-out set that has samples is kept, so that its losses stay comparable. Only an empty one is drawn anew.
     earlier_draws = {split: draw for split, draw in order.held_out.items() if draw.size}
     return order.model_copy(update={"held_out": redrawn.held_out | earlier_draws}), changes
 
@@ -212,6 +219,7 @@ def _milestones(saved: Saved, config: Config, was_asked_for: bool) -> list[int]:
     last_start = (read_stored(saved.run) or config).run
     default_keep_last = default_of("run.keep_last")
     kept_more_before = last_start.keep_last is None or last_start.keep_last > default_keep_last
+    # A `keep_last` at its default may merely have been left out, so it deletes nothing that the last start kept.
     keeps_all = config.run.keep_last == default_keep_last and kept_more_before
     milestones = [
         step
@@ -257,7 +265,10 @@ def order_to_inspect(config: Config, is_of_the_run: bool) -> tuple[Config, DataO
 
 
 def _current_order(config: Config, start: Saved | None, is_of_the_run: bool) -> tuple[DataOrder, bool]:
-    """Return the data order of a run's current stage, and whether that continues the run in `run.dir`."""
+    """Return the data order of a run's current stage, and whether that continues the run in `run.dir`.
+
+    `start` is the checkpoint that the run would start from, if it has one.
+    """
     folder = RunFolder(Path(config.run.dir))
     sources = prepare_sources(config)
     weights_parent = start if start and start.gives_only_weights else None

@@ -27,7 +27,11 @@ log = logging.getLogger(__name__)
 
 
 class Saved(NamedTuple):
-    """An opened checkpoint, whose manifest has every key of the current format."""
+    """An opened checkpoint, whose manifest has every key of the current format.
+
+    The manifest's `identity` has the sections `model`, `recipe` and `kept`, which `checkpoint/identity.py` describes.
+    `to_start_from` is the usual way to open one. It, `of` and `within` return None if there is no checkpoint.
+    """
 
     run: RunFolder  # the run that saved it
     step: int
@@ -151,6 +155,9 @@ class Saved(NamedTuple):
         """Refuse a changed setting that a stage has already replaced by this step.
 
         Other paths count as a change only when changes are meant, since the first stage's data may have moved.
+
+        For example, a new `train.global_batch` would do nothing at step 2,000 if a stage has set its own from step
+        1,000.
         """
         if not config.data.stages:
             return
@@ -186,6 +193,7 @@ def stored_at(folder: RunFolder, step: int | None, trust_remote_code: bool = Fal
     identity = saved.manifest["identity"]
     saved_values = identity["model"] | identity["recipe"] | identity["kept"]
     values = stage_at(config, saved.step).config.model_dump()
+    # The stored config is that of the run's last start. For these keys, the checkpoint has the values at its own step.
     for key in saved_values.keys() & set(keys_with(PER_CHECKPOINT, Config)):
         section, _, name = key.partition(".")
         values[section][name] = saved_values[key]
@@ -199,7 +207,8 @@ def stored_at(folder: RunFolder, step: int | None, trust_remote_code: bool = Fal
 def filled_in(config: SomeConfig, step: int | None = None) -> SomeConfig:
     """Return the config with what its checkpoint or its parent settles, if it has either.
 
-    Call this before a config is written out, since no key of the written copy counts as left out.
+    Call this before a config is written out. A checkpoint fills in some keys only if the user left them out, and a
+    written copy states them all.
     """
     with suppress(InputError):  # which is for the resume itself to report
         if isinstance(config, Config) and trainer_of(config).reads_run_folder:

@@ -32,7 +32,11 @@ def through_stages(order: DataOrder, stages: list[Stage], step: int, consumed: i
 
 
 def epochs(order: DataOrder, consumed: int) -> dict[str, float]:
-    """Return the epochs of each source after `consumed` samples: the tokens drawn from it, over those that it has."""
+    """Return the epochs of each source after `consumed` samples: the tokens drawn from it, over those that it has.
+
+    For example, {"web": 0.5, "books": 2.0} says that half of `web` has been read, and all of `books` twice. A source
+    whose tokens are gone is listed only if it was drawn from.
+    """
     names = [stream.name or stream.label for stream in order.streams]
     drawn_tokens: defaultdict[str, int] = defaultdict(int)
     phase_ends = [*(phase.first_sample for phase in order.phases[1:]), consumed]
@@ -55,7 +59,11 @@ def epochs(order: DataOrder, consumed: int) -> dict[str, float]:
 
 
 def stage_to_tune(config: Config) -> Stage:
-    """Pick the longest stage with the sizes at which most of the run's remaining work is done, and say so."""
+    """Pick the longest stage with the sizes at which most of the run's remaining work is done, and say so.
+
+    A stage's *sizes* are its sequence length and global batch, and work is counted in FLOPs. The choice is logged if
+    the stages differ in their sizes.
+    """
     stages = stages_of(config)
     done_steps = config._history.consumed.step
     if done_steps >= config.train.steps:  # a finished run is weighed as a whole

@@ -45,6 +45,8 @@ def training_job(
         parent = parent_of(whole)
         start = Saved.to_start_from(whole, step)
         whole = _checked_against_start(whole, start, allow_changes)
+        # `start` is any checkpoint to begin from. `saved` is the same, but None if only its weights are taken: then the
+        # run begins at step 0, with a new data order.
         saved = None if start and start.gives_only_weights else start
         reached_step = saved.step if saved else 0
         stages = _remaining_stages(whole, reached_step)
@@ -118,8 +120,12 @@ def _set_step_range(job: Job, whole: Config, stages: list[Stage]) -> None:
 
 
 def _set_layout(job: Job, whole: Config, resolved: ResolvedModel) -> list[str]:
-    """Give the job its layout and the text of the run's config.yaml. Return the planner's choices worth a mention."""
+    """Give the job its layout and the text of the run's config.yaml. Return the planner's choices worth a mention.
+
+    The choices are the names of layout keys, such as ["tp", "micro_batch"], for the log.
+    """
     config = resolved.config
+    # `sizes` are the sequence length and global batch. `layout_yields` says that the layout was meant for others.
     if whole.data.stages and (config.sizes != whole.sizes or config.layout_yields):
         # The run's layout is for other sizes than this stage's, so the stored config keeps it for those.
         job.config = with_layout(config, choose_layout(config, resolved.predictor))
