@@ -38,7 +38,11 @@ TrustConfigCode = Annotated[
 
 
 class TakesCommand(TyperCommand):
-    """A command that keeps `--` among its sources, where it marks the start of the user's own launch line."""
+    """A command that keeps `--` among its sources, where it marks the start of the user's own launch line.
+
+    The *sources* are a command's positional arguments: config files and `key=value` overrides. A *launch line* is the
+    command with which the user starts another trainer, as in `shardsmith tune -- torchrun train.py`.
+    """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Double the first `--`, since the parser drops one."""

@@ -90,6 +90,7 @@ def _measure(sources: list[str], write: Path | None, force: bool, dry_run: bool,
 def _show_calibration(calibration: "Calibration", output: Output) -> None:
     """Print the measured rates, and warn of the devices and links that lag behind their peers."""
     hardware, path, laggards = calibration
+    # A variant holds the rates that were measured with one number of ranks and one precision.
     for variant in hardware.variants:
         tflops = variant["tflops"][variant["precision"]] * variant["matmul_efficiency"]
         links = f", links {variant['link_gb_per_second']:.3g} GB/s" if variant["ranks"] > 1 else ""

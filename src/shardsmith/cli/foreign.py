@@ -14,6 +14,7 @@ from shardsmith.errors import InputError
 if TYPE_CHECKING:
     from shardsmith.config.settings import AnyConfig
 
+# The values of FlagScale's `action` that are supported. Both "run" and "test" train.
 _ACTIONS = ("auto_tune", "run", "test", "dryrun")
 
 
@@ -124,6 +125,7 @@ def _deepspeed_config(script: str, args: list[str], cluster: dict[str, Any], ove
     imported = config._imported
     assert imported
     imported.results_dir = imported.results_dir or "autotuning_results"
+    # `_origins` has only the keys that a file or an override has set.
     if "run.dir" in config._origins:
         return config
     return config.updated(run={"dir": imported.results_dir})

@@ -103,12 +103,15 @@ def _fail(message: object, status: int) -> NoReturn:
 
 def main() -> None:
     """Run the command line. An expected error is printed as a message, without a traceback."""
+    # SIGUSR1 only warns of Slurm's time limit, and the batch script starts us with it ignored. It gets a handler only
+    # where it can be acted on, in `supervisor`.
     for number in set(STOP_SIGNALS) - {signal.SIGUSR1}:
         signal.signal(number, _exit_on_signal)
     sys.stdout = _tolerant(sys.stdout)
     sys.stderr = _tolerant(sys.stderr)
     try:
         app(prog_name="shardsmith")
+    # The kill switch has ended the work. Nothing failed, so the exit status is 0.
     except StoppedError as stop:
         print(stop, file=sys.stderr)
     except InputError as error:

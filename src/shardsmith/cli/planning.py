@@ -1,4 +1,9 @@
-"""The command `plan`, and how it prints a plan."""
+"""The command `plan`, and how it prints a plan.
+
+The *pick* is the layout that the planner recommends, and the *own* layout is the one that the config states. A
+*doubtful* layout is predicted not to fit, but by less than the planner's error. A layout's *rank* here is its place
+among those that fit, from 1, and is None for one that does not.
+"""
 
 import math
 from pathlib import Path

@@ -31,6 +31,9 @@ def queue_if_needed(
     """Submit a command to Slurm if it has to wait for an allocation, and say whether nothing is left to do.
 
     `command` is its name and its flags. A dry run prints the script instead of submitting it.
+
+    `sources` are the config files and overrides as the user typed them. If this returns False, nothing was submitted,
+    and the caller runs the command in this process.
     """
     from shardsmith.launch.clusters import must_queue
     from shardsmith.supervisor.queueing import submit

@@ -2,6 +2,10 @@
 
 A `Channel` is one process of ours, with a server at its other end: ssh, or the server itself. Under Slurm it is one
 srun with a server on every node, since on Slingshot networks only the tasks of one job step can reach each other.
+
+A `Connection` stands for one host's server. So a channel has one connection, or under Slurm one for each node. Two
+threads of the channel read its process's stdout and stderr, and pass what they find to the right connection. srun puts
+a *label*, the task's number, before each line, which tells whose stderr it is.
 """
 
 import contextlib
@@ -164,6 +168,7 @@ class Connection:
             return
         answer = json.loads(self._partial_answer)
         self._partial_answer = ""
+        # These two answers reply to no request of the launcher's, so they are dealt with here and not queued.
         if "identity" in answer:
             self.identity = answer["identity"]
         elif "signal" in answer:

@@ -1,4 +1,12 @@
-"""When ranks fail, which one's error is the cause, of what kind it is, and whether a host is to blame."""
+"""When ranks fail, which one's error is the cause, of what kind it is, and whether a host is to blame.
+
+One rank's failure soon makes the others fail too, since they lose their peer or wait for it in vain. Their errors are
+only *echoes*. A rank is *hung* if it stands still in its own code while its heartbeat goes on, *waiting* if it stands
+in a collective or waits for its device, and *frozen* if even its heartbeat has stopped (`heartbeat.py`).
+
+A failing rank calls `describe_exception` to make its report, and its fork server calls `describe_abort` if it left
+none. The launcher then passes the endings of all ranks to `first_failure`.
+"""
 
 import re
 import signal
@@ -49,8 +57,10 @@ class Ending(NamedTuple):
     status: int | None  # negative for a signal; None if the rank was still there, and had to be ended
     silent_seconds: float  # since its last heartbeat
     report: dict[str, Any]  # its `result`, or its failure; empty if it said nothing
+    # The host's name, which is empty if this machine is the only one.
     host: str
-    stuck_seconds: float = 0  # as in its `Pulse`
+    # How long the rank had been on one line of code, without waiting for other ranks or for its device.
+    stuck_seconds: float = 0
 
 
 def _telling_line(text: str) -> str:
@@ -238,7 +248,12 @@ class _Inquiry:
 
 
 def first_failure(endings: dict[int, Ending], logs: Path | None) -> Exception | None:
-    """Return the error for the failure that caused all the others, or None if every rank succeeded."""
+    """Return the error for the failure that caused all the others, or None if every rank succeeded.
+
+    `endings` are by rank. `logs` is the folder of the ranks' logs, so that the error can name the right one. The
+    explanations are tried from the strongest evidence to the weakest. An unexplained abort comes late, since NCCL also
+    aborts a rank that has merely waited for the one at fault.
+    """
     if all(ending.status == 0 for ending in endings.values()):
         return None
     inquiry = _Inquiry(endings, logs)

@@ -42,6 +42,8 @@ from shardsmith.launch.rank import report_path, run_rank
 from shardsmith.run_folder import rank_log
 from shardsmith.signals import STOP_SIGNALS
 
+# This stands before each piece of an answer, to tell it from whatever else arrives on stdout, such as the output of a
+# login script.
 ANSWER_MARK = b"shardsmith answers "
 _PIECE_CHARACTERS = 400  # escaped, they fit the 1,024 bytes of a line that srun keeps whole
 _LOG_TAIL_BYTES = 2**16
@@ -76,6 +78,7 @@ class _Rank:
     @property
     def has_failed(self) -> bool:
         """Whether the rank has exited with an error, or been silent for longer than it may."""
+        # A limit of 0 means that the rank may be silent for ever.
         return bool(self.status) or self.silent_seconds > self.pulse.max_silent_seconds > 0
 
     def ending(self) -> dict[str, Any]:
@@ -149,7 +152,11 @@ class _Server:
             self.answer(error=str(error))
 
     def run(self, request: dict[str, Any], scratch: Path) -> None:
-        """Fork this host's ranks, watch them, answer with how they ended, and then end whatever is left of them."""
+        """Fork this host's ranks, watch them, answer with how they ended, and then end whatever is left of them.
+
+        `Launcher.run` builds the request. Its `local_ranks` is the number of ranks on each host, and `main` adds
+        `node`, this host's index among them. `scratch` is a temporary folder, in which the ranks leave their reports.
+        """
         first_rank = request["node"] * request["local_ranks"]
         numbers = range(first_rank, first_rank + request["local_ranks"])
         logs = Path(request["cwd"], request["logs"] or scratch)
@@ -173,6 +180,7 @@ class _Server:
 
 def _prepare_to_fork(modules: list[str]) -> None:
     """Do the slow imports. Each name is a module, or `module:attribute` for a value that is computed on first use."""
+    # A server that only starts other trainers' programs imports no NumPy, and leaves this variable as it is.
     if not all(name.startswith("shardsmith.launch.") for name in modules):
         os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy would start threads on import, and threads do not fork
     gc.disable()  # importing torch leaves little garbage, and looking for it takes a seventh of the time

@@ -30,6 +30,7 @@ class Host:
     """The machine that this process runs on, and the base class of the hosts that are reached from it."""
 
     name: str = ""  # empty where it is the only one, so that messages leave it out
+    # The shell lines of `cluster.setup`, such as `module load cuda`, which run on the host before the command.
     setup: tuple[str, ...] = ()
 
     def _shell_command(self, words: list[str]) -> list[str]:
@@ -40,6 +41,7 @@ class Host:
             shlex.join(["export", *paths]) if paths else ":",
             shlex.join(["cd", str(Path.cwd())]),
             # The setup must neither read the launcher's requests nor write among the server's answers.
+            # The `:` does nothing, but bash refuses a group that is empty.
             "{ :",
             *self.setup,
             "} </dev/null >&2",
@@ -71,6 +73,7 @@ class Host:
 class SshHost(Host):
     """A machine that is reached by ssh."""
 
+    # The words of `cluster.ssh_options`, such as ("-p", "2222").
     options: tuple[str, ...] = ()
 
     def command(self, words: list[str], group: Sequence[Host] = ()) -> list[str]:

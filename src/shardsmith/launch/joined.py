@@ -50,6 +50,8 @@ class JoinedLauncher:
             "MASTER_PORT": str(port),
             "SHARDSMITH_RENDEZVOUS_SOCKET": socket_fd,
         }
+        # These defaults choose the network interface. If the route to the first host is the loopback although there are
+        # several hosts, it says nothing of how to reach the others, and so none is chosen.
         if is_one_host:
             defaults = LOOPBACK_ENV
         elif own_address(address).startswith("127."):
@@ -80,6 +82,8 @@ class JoinedLauncher:
         """Call `module:function` in this process, and return a list of its one result.
 
         With `logs`, the rank logs to its file there, a hang ends the process, and a thread keeps calling `watch`.
+
+        `num_ranks` is not used, since the other launcher has settled it. It is there to match `Launcher.run`.
         """
         os.environ.update(self.env)
         if logs is None:

@@ -1,4 +1,9 @@
-"""Starts ranks on one or more hosts, watches them, and ends them. On one host they talk over loopback only."""
+"""Starts ranks on one or more hosts, watches them, and ends them. On one host they talk over loopback only.
+
+A *run* here is one call of `Launcher.run`, such as a trial, a device probe, or training until the next restart. A
+*spare* is a host that has no ranks, and can take the place of one that fails. A *job step* is what one call of srun
+starts inside a Slurm allocation. `forkserver.py` lists the requests and answers that pass between the two sides.
+"""
 
 import logging
 import threading
@@ -115,6 +120,9 @@ class Launcher:
 
         The ranks are dealt evenly to the first `nodes` hosts; by default, to all that get one. `watch` is called many
         times a second, and once at the end. Whatever it raises ends the ranks first: with `grace_seconds`, by SIGTERM.
+
+        With `logs`, each rank's output is appended to its own file in that folder. The results are in the order of the
+        ranks. If any rank fails, this raises the error of the one that caused the failure (`failures.first_failure`).
         """
         connections = self._ready_connections(nodes or num_ranks)
         if logs:
@@ -169,6 +177,7 @@ class Launcher:
             faults = faults | self._host_faults(unused_hosts)
         cause = self._give_up(faults, num_hosts=len({*connections, *faults}))
         assert cause
+        # Under Slurm a dead spare keeps the whole job step from starting, so another try without it may succeed.
         if has_dropped_spares and not _host_errors(faults):
             return
         if not isinstance(cause, HostError):
@@ -179,7 +188,11 @@ class Launcher:
         log.warning("%s\n%s takes its place.", cause, spare)
 
     def _arrange_meeting(self, connections: list[Connection]) -> list[Any] | None:
-        """Have the first host listen where the second can reach it. Return the address and port; None for one host."""
+        """Have the first host listen where the second can reach it. Return the address and port; None for one host.
+
+        The *meeting* is PyTorch's rendezvous: the address at which all ranks find rank 0's store. The ranks of a single
+        host meet in a file instead.
+        """
         if len(connections) == 1:
             return None
         first = connections[0]

@@ -1,4 +1,9 @@
-"""When srun starts Shardsmith on every node, in front of a launch line, its first task acts for all."""
+"""When srun starts Shardsmith on every node, in front of a launch line, its first task acts for all.
+
+A *launch line* is the user's own command after `--`, as in `srun shardsmith tune -- torchrun train.py`. srun then
+starts a copy of Shardsmith as each of its tasks, but only one search or run is wanted. So the first task, the *leader*,
+does the work, and reaches the nodes by an srun of its own. The others only wait for it to end.
+"""
 
 import os
 import re

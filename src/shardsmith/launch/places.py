@@ -92,7 +92,10 @@ def first_host() -> str:
 
 
 def job_port(purpose: str) -> int:
-    """Return a port that all ranks of this job compute alike, and that another job is unlikely to choose."""
+    """Return a port that all ranks of this job compute alike, and that another job is unlikely to choose.
+
+    `purpose` is any text that tells this port from the job's others, such as "leading" or a run's folder.
+    """
     job = [os.environ.get(name, "") for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "PBS_JOBID", "PMIX_NAMESPACE")]
     checksum = zlib.crc32(repr([job, purpose]).encode())
     return _PORTS[checksum % len(_PORTS)]

@@ -1,4 +1,10 @@
-"""Another trainer's process, as a rank of a fork server: started and logged by it, or becoming it."""
+"""Runs another trainer's program as a rank of a fork server.
+
+`Programs.run` in `programs.py` has each rank call one of two functions here. `start_program` starts any command as a
+child process, and copies its output to the rank's log. `become_script` runs a Python script in the rank's own process,
+which saves importing its libraries again. Both get the same request, in which `programs` has the words and the
+environment of each rank's command.
+"""
 
 import contextlib
 import os

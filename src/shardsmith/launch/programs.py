@@ -24,8 +24,10 @@ class Programs(NamedTuple):
 
     each: Sequence[Program]
     workdir: str
+    # The texts to hide in the programs' logs, each with the name of the variable that stands for it.
     secrets: Mapping[str, str]
-    are_forks: bool = False  # Python scripts, which the launcher's own forks become
+    # Whether the programs are Python scripts that run inside the fork server's forks, and not as new processes.
+    are_forks: bool = False
 
     def run(
         self, launcher: Launcher, logs: Path, watch: Callable[[], object], grace_seconds: float = 0

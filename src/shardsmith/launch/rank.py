@@ -45,6 +45,7 @@ def _set_environment(request: dict[str, Any], rank: int, scratch: Path, listener
     }
     if request["meeting"]:
         address, port = request["meeting"]
+        # Rank 0 is handed the open socket by its file descriptor, so that nothing else can take the port meanwhile.
         socket_fd = listener.detach() if listener and rank == 0 else ""
         place |= {"MASTER_ADDR": address, "MASTER_PORT": port, "SHARDSMITH_RENDEZVOUS_SOCKET": socket_fd}
         defaults = interface_env(address)
@@ -55,6 +56,7 @@ def _set_environment(request: dict[str, Any], rank: int, scratch: Path, listener
     if listener:
         listener.close()
     variables = {name: str(value) for name, value in place.items()}
+    # Later ones win: the user's environment overrides the defaults, and nothing overrides the rank's place.
     os.environ.update(defaults | dict(os.environ) | request["env"] | variables)
 
 
@@ -78,7 +80,11 @@ def _set_up_process(request: dict[str, Any], rank: int, scratch: Path) -> None:
 def run_rank(
     request: dict[str, Any], rank: int, scratch: Path, pulse: heartbeat.Pulse, listener: socket.socket | None
 ) -> NoReturn:
-    """Turn a fresh fork into a rank, call the requested function, report the outcome, and exit."""
+    """Turn a fresh fork into a rank, call the requested function, report the outcome, and exit.
+
+    `request` is the one that `Launcher.run` builds. The report goes into the folder `scratch`, and `pulse` is the
+    heartbeat that the fork server watches. `listener` is None except on the first of several hosts.
+    """
 
     def report(outcome: dict[str, Any]) -> None:
         path = report_path(scratch, rank)

@@ -84,6 +84,8 @@ def _options(cluster: ClusterSettings, folder: SlurmFolder, has_gpus: bool, excl
         "chdir": Path.cwd(),
         "output": f"{escaped_folder}/{folder.log('%j').name}",
         "open-mode": "append",
+        # Slurm sends SIGUSR1 this long before the time limit, so that the run can save. With `B:` it goes to the batch
+        # script's process alone, which by then is Shardsmith.
         "signal": f"B:USR1@{slurm.warning_seconds}",
         "requeue": True,
     }

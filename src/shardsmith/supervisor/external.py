@@ -53,13 +53,19 @@ def _choose_layout(config: AnyConfig, resolved: Resolved) -> Layout:
     """Fill in the open layout keys: by the planner if the model is known, and otherwise with the plainest values."""
     if isinstance(resolved, ResolvedModel):
         return choose_layout(resolved.config, resolved.predictor)
+    # In this space each key that the config states has only that value, so the layouts differ only in the others.
     stated_values = {key: [value] for key, value in config.layout.model_dump(exclude_none=True).items()}
     pinned = config.updated(tune={"space": SpaceSettings(**stated_values)})
     return shapeless.own_layout(config, shapeless.search_space(pinned))
 
 
 def _ignored_keys(config: AnyConfig, trainer: Trainer) -> list[str]:
-    """Return the keys that the config sets, and that this trainer neither honours nor had in its own files."""
+    """Return the keys that the config sets, and that this trainer neither honours nor had in its own files.
+
+    The keys listed here ask for features of our own training loop and supervisor. A trainer *honours* one if it does
+    what the key asks, and lists it in `Trainer.honours`. A key that was read from the trainer's own files gets no
+    warning either.
+    """
     keys = ["guard.enabled", "run.on_event", "run.profile_steps", "run.max_restarts"]
     if isinstance(config, Config):
         if config.model.pretrained:

@@ -55,6 +55,7 @@ class TensorBoard:
         self._writer.write(event.SerializeToString())
 
     def go_on_after(self, step: int) -> None:
+        """Mark a new start, on which TensorBoard discards what was logged for the steps after `step`."""
         self._add_event(step=step + 1, session_log={"status": "START"})
 
     def write(self, step: int, figures: dict[str, float]) -> None:
@@ -108,6 +109,7 @@ class Wandb:
         self._run.define_metric("*", step_metric="step")
 
     def go_on_after(self, step: int) -> None:
+        """Do nothing, since wandb cannot take back what was logged. Repeated steps are logged again."""
         pass
 
     def write(self, step: int, figures: dict[str, float]) -> None:

@@ -1,4 +1,9 @@
-"""Submits a command to Slurm, and finds its job in the queue."""
+"""Submits a command to Slurm, and finds its job in the queue.
+
+A job's script and config are files that others may read, so secrets are kept out of them. Each secret is first replaced
+by a *mark*, which names a variable (`config/secrets.py`), and is written as a reference to that variable. Its value
+reaches the job through the environment of sbatch.
+"""
 
 import json
 import logging
@@ -59,7 +64,11 @@ class Submission:
 
 
 def queued_job(folder: SlurmFolder) -> dict[str, Any] | None:
-    """Return the job that was last submitted for a run. Its `state` is None once it has left the queue."""
+    """Return the job that was last submitted for a run. Its `state` is None once it has left the queue.
+
+    The dict has the job's `id`, the run's `steps`, and Slurm's `state`, such as "PENDING". None is returned if no job
+    was ever submitted.
+    """
     if not folder.job.exists():
         return None
     job = json.loads(folder.job.read_bytes())
@@ -72,7 +81,9 @@ def submit(
 ) -> Submission:
     """Queue `shardsmith COMMAND CONFIG FLAGS` with Slurm.
 
-    The job reads a copy of the config as it is now, or else `sources`, which keep what a foreign file has beyond it.
+    The job reads a copy of the config as it is now. If `sources` is given, the job gets those arguments instead: they
+    are the files and overrides that the user typed. That is for another trainer's files, which say more than our copy
+    of the config can hold.
     """
     folder = RunFolder(Path(config.run.dir)).slurm
     config = filled_in(config, _step_in(flags)).updated(run={"started_in": str(Path.cwd())})
@@ -147,6 +158,7 @@ def _without_secrets_for_script(
     for line in cluster.setup:
         marked_line = with_marks(marked("cluster.setup", line, references, typed), known)
         setup.append(as_shell(marked_line))
+    # `sbatch_option` finds a variable only after a space, `=` or `,`, so a space is added and taken off again.
     options = [sbatch_option(f" {option}", known)[1:] for option in cluster.slurm.options]
     refuse_secrets_in(" ".join(options), known, "cluster.slurm.options, in the job's script,")
     slurm_settings = cluster.slurm.model_copy(update={"options": options})
@@ -168,6 +180,7 @@ def _check_before_queueing(config: AnyConfig, words: Sequence[str]) -> None:
         check_files(matches, config.data)
     if trainer.reads_run_folder and _trains(words):
         check_can_resume(config, _step_in(words), allow_changes="--allow-changes" in words)
+    # The chosen layout is thrown away. The call is made only to refuse a layout that breaks a rule.
     if config.cluster.devices_per_node and config.model.vocab and config.layout.model_dump(exclude_none=True):
         choose_layout(config, Predictor(setting_of(config, built_in(_ANY_HARDWARE))))
 

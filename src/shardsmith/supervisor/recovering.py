@@ -36,13 +36,19 @@ class Recovery:
         self._restarts.note_training()
 
     def prepare_restart(self, fault: RunError, watch: Callable[[], object]) -> bool:
-        """Return whether the job should start again, and if so get it ready. `watch` is called during any wait."""
+        """Return whether the job should start again, and if so get it ready. `watch` is called during any wait.
+
+        A host that is at fault is replaced by a spare, if there is one. Without a spare, the ranks start again on the
+        same hosts, unless Slurm could requeue the job and that host is out of reach or has failed before. Then this
+        returns False, and `requeueing.py` acts on the fault. Ranks that another launcher started are never restarted.
+        """
         if isinstance(fault, OutOfMemoryError | DivergedError):  # these would only happen again
             return False
         if not isinstance(self._launcher, Launcher) or self._job.config.run.kill_switch_is_on:
             return False
 
         spare_host = None
+        # The failure of a rank names that rank's log. A fault without a log comes from the connection to a host.
         is_out_of_reach = fault.log is None
         if isinstance(fault, HostError):
             can_requeue = note_faulty_node(self._job.config, fault)
@@ -53,6 +59,7 @@ class Recovery:
         if not self._take_restart():
             return False
 
+        # Ranks that never began have saved nothing, so they start from the same step as before.
         if self.has_begun:
             self._job.resume_step = catalog.chosen_step(self._folder.checkpoints, None)
         self._log_restart(fault, spare_host)

@@ -79,7 +79,11 @@ def _requeue_after_stop(config: AnyConfig, reason: str | None) -> None:
 
 
 def _requeue(config: AnyConfig, cause: str, *, is_fault: bool = False, counts_as_restart: bool = True) -> None:
-    """Put the job back in the queue, unless the kill switch, Slurm or `run.max_restarts` forbids that."""
+    """Put the job back in the queue, unless the kill switch, Slurm or `run.max_restarts` forbids that.
+
+    `cause` ends the sentence "Requeueing job 123 after ...". A preemption is not counted against `run.max_restarts` at
+    all. A time limit is counted only if the run has got no further, and a fault (`is_fault`) always is.
+    """
     folder = RunFolder(Path(config.run.dir))
     job = slurm.SlurmJob.own()
     if config.run.kill_switch_is_on or not job.may_requeue or not (job.is_running or job.is_out_of_time):

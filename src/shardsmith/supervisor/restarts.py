@@ -27,6 +27,7 @@ class Restarts:
         self._record: dict[str, Any] = {
             "job": self._job_id,
             "count": 0,
+            # What `_progress` gave when the count last began anew.
             "reached": self._progress(),
             "trained_in": None,  # how often the job had been requeued when its ranks first began
         }
@@ -63,7 +64,8 @@ class Restarts:
     def take(self, is_fault: bool = True) -> bool:
         """Count one more restart, and return whether it is allowed.
 
-        A start that was cut short by something other than a fault counts only if it got no further.
+        `is_fault` is false for a job that merely met its time limit. If the run has got further since the last restart,
+        that one is free, so a long run can be requeued any number of times.
         """
         progress = self._progress()
         if progress != self._record["reached"]:

@@ -43,7 +43,10 @@ class StatusWriter:
         threading.Thread(target=self._beat, daemon=True).start()
 
     def write(self, state: State, reason: str | None = None) -> None:
-        """Write the run's state. One that is not among `ALIVE` also ends the heartbeat."""
+        """Write the run's state. One that is not among `ALIVE` also ends the heartbeat.
+
+        `reason` says why a run has stopped or failed, such as "SIGTERM" or an error's message.
+        """
         with self._lock:
             self._state = state
             if state not in ALIVE:

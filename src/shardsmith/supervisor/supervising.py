@@ -1,4 +1,10 @@
-"""What the launcher does while ranks train: it follows their feed, and tells everyone who wants to know."""
+"""What the launcher does while ranks train: it follows their feed, and tells everyone who wants to know.
+
+The *feed* is a file in the run's folder, to which the ranks append a JSON line when they start, after a step, and when
+they roll back to a checkpoint because the loss keeps spiking. In the other direction, a *stop request* is a file that
+asks the ranks to save and stop. It holds the reason, such as "SIGTERM" or "Ctrl-C". Of several reasons, the *stronger*
+is the later one in `STOP_REASONS` (`run_folder.py`).
+"""
 
 import logging
 import shutil
@@ -33,6 +39,8 @@ class Supervisor:
 
     It holds the run's folder, writes its status, restarts its ranks after a fault, and passes what they report on to
     the loggers, to `run.on_event` and to the caller's `on_step`.
+
+    `training.train_with` enters `in_charge` once, and inside it calls `run` for each stage of the run.
     """
 
     _status: StatusWriter  # set by `in_charge`
@@ -49,6 +57,7 @@ class Supervisor:
         self._step = 0  # the last that the ranks reported
         self._stopped_by: str | None = None
         self._retrying_steps = 0  # in a row
+        # Ranks are launched once `run` is called. They have begun only when their feed says so, after their setup.
         self._has_launched_ranks = False
         self._have_ranks_begun = False
         self._error_to_raise_once_saved: BaseException | None = None
@@ -107,6 +116,8 @@ class Supervisor:
                 return train(self._read_feed)
             except RunError as fault:
                 self._read_feed()
+                # Ranks that fail after a stop was requested are not restarted. The error carries the request's reason,
+                # by which `requeueing.py` decides whether the Slurm job goes back into the queue.
                 fault.stopped_by = self._folder.read_stop_request()
                 if fault.stopped_by or not self._recovery.prepare_restart(fault, self._read_feed):
                     raise

@@ -55,6 +55,7 @@ def train_with(
                 stopped_by = supervisor.run(job, Recovery(job, launcher, folder, restarts), run_ranks)
             else:
                 stopped_by = run_ranks()
+            # A job has a `last_step` only if another stage follows it.
             if stopped_by or not job.last_step:
                 return result_of(job.config, stopped_by, leads)
             next_job = training_job(launcher, config, step=None, allow_changes=False, leads=leads, is_first=False)

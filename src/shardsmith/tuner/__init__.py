@@ -15,4 +15,12 @@ The terms of these modules:
 - The *standings* are what the entries add up to: a result for each trial, the finalists, and the winner.
 - A *mismatch* is a trial whose numbers disagree with those of the others (`agreement`). It cannot win.
 - A *rehearsal* plays one rank of a layout on one device. Its computing is measured, and its traffic is predicted.
+
+A result's `status` is "ok", "oom", "failed", "timeout" or "mismatch"; "stopped" for a trial that was ended early
+because it was clearly slower than the best; or "pruned" for a candidate that had no trial. A trial's *spread* is half
+the distance between the quartiles of its timings. Trials *tie* when they are within the fastest one's spread.
+
+To follow a search, start at `running.search`. It gets the candidates from `candidates`, and hands them to `loop.Tuner`,
+which asks `search.Search` what to measure, appends each result to the `journal`, and works out the `standings` anew. At
+the end, `results` turns those into rows and sentences.
 """

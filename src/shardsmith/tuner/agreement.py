@@ -31,7 +31,11 @@ class Tolerance(NamedTuple):
 
 
 def difference(result: Measurement, reference: Measurement, tolerance: Tolerance) -> str | None:
-    """Describe the first loss or gradient norm in which two trials differ by more than rounding, or return None."""
+    """Describe the first loss or gradient norm in which two trials differ by more than rounding, or return None.
+
+    Only the steps up to the third update of the weights are compared. A gradient norm of None means that the step made
+    no update, as after an overflow in fp16.
+    """
     num_updates = 0
     steps = zip(result.losses, reference.losses, result.grad_norms, reference.grad_norms, strict=False)
     for step, (loss, right_loss, norm, right_norm) in enumerate(steps, 1):
@@ -76,6 +80,7 @@ def mismatches(results: Mapping[Layout, Measurement], tolerance: Tolerance | Non
                 reasons[layout] = f"{reason} with {reference}"
         return reasons
 
+    # A layout is borne out if at least one other agrees with it, so that fewer than all the others differ.
     num_others = len(compared) - 1
     for reference in compared:
         differing = differing_from(reference)

@@ -1,6 +1,10 @@
 """The layouts that a search chooses from, and the one that they have to beat.
 
 `tuner/__init__.py` defines the terms, such as candidate, trial, contest, finals and rehearsal.
+
+An *option set* is one choice of a value for each of `tune.options`, which are settings of another trainer that are not
+layout keys, such as paths in DeepSpeed's JSON. The planner knows nothing of them, so it predicts the *plain* layout,
+which has none, and each option set of that layout gets the same predicted time and peak.
 """
 
 import math
@@ -43,6 +47,9 @@ def candidates_of(
     """Return the forecast of each layout of a search, in the grid's order, and the search's rules.
 
     The baseline and the layouts that were `tried` before are always among them, but can win only inside the space.
+
+    The baseline is the layout to beat. `predictor` is None for a script whose model is unknown. The grid's order is
+    that in which `tune.strategy=grid` measures the layouts.
     """
     trainer = trainer_of(config)
     num_option_sets = _count_option_sets(config)
@@ -85,6 +92,7 @@ def _planned_space(config: Config, predictor: Predictor, num_option_sets: int) -
     predictions = search_space(config, predictor, effort)
     baseline = own_layout(config, predictor) or pick(predictions)
     overfull = {layout for layout, prediction in predictions.items() if prediction.host_gib > prediction.host_room_gib}
+    # The planner's room is of use only if trials report a peak to hold against it. On the CPU, not all trainers do.
     knows_peak = trainer.reports_cpu_peak or not predictor.setting.on_cpu
     return _Space(
         layouts=list(predictions),

@@ -27,7 +27,12 @@ _OVERFLOW_FACTOR = 2  # a layout whose rehearsal ran out of memory is taken to n
 
 
 class Forecast(NamedTuple):
-    """The predicted step time and peak memory of a candidate, and the ways in which the prediction may be wrong."""
+    """The predicted step time and peak memory of a candidate, and the ways in which the prediction may be wrong.
+
+    A *loading* says how much a candidate depends on one uncertain cause. If attention is half of one layout's step and
+    a tenth of another's, an error in the cost of attention moves the first five times as much. So a trial of either
+    teaches the search something about both.
+    """
 
     step_seconds: float
     peak_gib: float

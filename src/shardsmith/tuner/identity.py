@@ -1,6 +1,10 @@
 """What a trial's time, memory or numbers depend on, besides its layout. A journal holds for one such identity.
 
 `tuner/__init__.py` defines the terms, such as candidate, trial, contest, finals and rehearsal.
+
+An identity is a dict that JSON can hold, with keys such as "train.global_batch" and "the device". When a search goes
+on, `Journal` compares the saved identity with today's, and the search starts afresh if they differ. Text that may hold
+a secret, such as a shell command, is stored only as a digest.
 """
 
 import hashlib
@@ -70,6 +74,8 @@ def surroundings(config: AnyConfig, is_rehearsal: bool = False) -> dict[str, Any
     """Return the part of the identity that is about where trials run: environment, cluster and any foreign program.
 
     Secrets are left out, so that one can be renewed without starting the search afresh.
+
+    A rehearsal runs on this machine, so with `is_rehearsal` the config's cluster is replaced by the default one.
     """
     cluster = ClusterSettings() if is_rehearsal else config.cluster
     secrets = find_secrets({}, None, config._references) | typed_secrets(config.model_dump())
@@ -120,7 +126,11 @@ def _digest(value: Any) -> str:
 
 
 def unrecorded_identity(folder: Path) -> dict[str, Any]:
-    """Return the values that held for a journal which lacks their keys: those of its trials' configs, or defaults."""
+    """Return the value to assume for each key of an identity, in case a saved journal lacks that key.
+
+    A journal lacks a key if the release that wrote it did not record it. The value is then taken from a config that the
+    search wrote into `folder`, or else it is the key's default.
+    """
     identity = {f"model.{key}": value for key, value in Shape.defaults().items()}
     identity |= {key: default_of(key) for key in _KEYS}
     if path := first_written_config(folder):

@@ -27,6 +27,7 @@ _MAX_FIGURE = 1e30  # a time or size beyond this shows that the file is damaged
 class Entry(NamedTuple):
     """One finished run of a trial, which is one line of the journal."""
 
+    # The trial's number, which all runs of one layout share.
     trial: int
     repeat: int  # 0 in the search, and then the round of the finals
     layout: Layout

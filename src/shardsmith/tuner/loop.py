@@ -45,12 +45,18 @@ class Turn(NamedTuple):
     layout: Layout
 
 
+# This is called twice for each turn: with None before it runs, and with its result afterwards.
 TurnCallback = Callable[[Turn, Measurement | None], object]
 
 
 @dataclass
 class Tuner:
-    """Runs a search on a back end, going on from whatever its journal already holds."""
+    """Runs a search on a back end, going on from whatever its journal already holds.
+
+    The back end is what runs a trial on one trainer (`trainers/common/trials.py`). The journal is the only lasting
+    state: the standings are worked out from it after every turn, so a search that is interrupted loses only the trial
+    in flight.
+    """
 
     forecasts: Mapping[Layout, Forecast]  # of every candidate, and of every layout in the journal
     contest: Contest
@@ -138,7 +144,11 @@ class Tuner:
             self.search.tell(layout, trial.result)
 
     def _next_trial(self) -> Turn | None:
-        """Choose the search's next run. If there is none, set `ending` and return None."""
+        """Choose the search's next run. If there is none, set `ending` and return None.
+
+        The layout to beat runs first. Then come the trials that deserve another run, which keep their numbers, and only
+        then new layouts.
+        """
         if self._seconds_left <= 0:
             self.ending = _OUT_OF_TIME
             return None
@@ -177,7 +187,11 @@ class Tuner:
         return reserved_seconds > 0 and self._seconds_left < reserved_seconds + self._usual_seconds()
 
     def _deserves_another_run(self, entry: Entry) -> bool:
-        """Tell whether a trial was ended by a limit since raised, or for trailing a layout that has dropped out."""
+        """Tell whether a trial that was ended early should run again, since the reason for ending it no longer holds.
+
+        A trial that was stopped as slow runs again if it is now within reach of the best, as when the layout that it
+        trailed has turned out to be a mismatch. One that met its time limit runs again if it would now get more time.
+        """
         if entry.layout in self.contest.barred and entry.layout != self.contest.own:
             return False
         trial = self.standings.searched[entry.layout]

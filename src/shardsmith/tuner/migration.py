@@ -46,6 +46,8 @@ def upgraded(saved: Mapping[str, Any], folder: Path, config: AnyConfig) -> dict[
     """Return the identity in a version 1 journal, with today's keys.
 
     What it lacks is taken from the configs that its search wrote, or else is taken to be as it is today.
+
+    `saved` is the identity as the journal has it, `folder` is the search's folder, and `config` is today's config.
     """
     identity = dict(saved)
     backend = _backend_without_secrets(config)
@@ -58,6 +60,7 @@ def upgraded(saved: Mapping[str, Any], folder: Path, config: AnyConfig) -> dict[
     if not path:
         return identity
     written = native.merge([("", native.read_file(path))], {}).values
+    # The written config lacks the secret variables, so those are taken from today's.
     left_out = {name: value for name, value in config.backend.env.items() if name not in backend["env"]}
     as_searched = config.updated(backend={"env": left_out | written["backend"]["env"]})
     as_searched = as_searched.model_copy(update={"cluster": ClusterSettings.model_validate(written["cluster"])})

@@ -1,6 +1,14 @@
 """What the trials so far say of every candidate's speed, and of its chance to finish.
 
 `tuner/__init__.py` defines the terms, such as candidate, trial, contest, finals and rehearsal.
+
+Both outlooks start from the forecasts, and learn from the trials how wrong those are, by a Gaussian process
+(`posterior.py`). The outlook of speed also weighs rival explanations of the errors:
+
+A *hypothesis* is a guess at which parts of the forecasts are off, and by how much. For example, (3, 3, 1, 1) says that
+both kinds of traffic take three times as long as forecast, and that memory-bound work and the host's time are right. A
+*scale* is a guess at how large the errors are that remain. A *case* is one hypothesis at one scale. Each trial adds
+weight to the cases that predicted it well.
 """
 
 import math
@@ -154,7 +162,11 @@ class SpeedOutlook:
         return np.sum([probability * mean for probability, mean, _ in self._likeliest_cases()], 0)
 
     def expected_gain(self, best: int, unexplored: np.ndarray) -> np.ndarray:
-        """Return the share of the `best` candidate's time that each is expected to save, counting losses as nothing."""
+        """Return the share of the `best` candidate's time that each is expected to save, counting losses as nothing.
+
+        `best` is that candidate's index. `unexplored` is true for each candidate that has a value beyond those of the
+        timed trials, and whose forecast is therefore likelier to be far off.
+        """
         gain = np.zeros(len(unexplored), np.float32)
         mean_lead = np.zeros(len(unexplored), np.float32)
         for probability, mean, deviation in self._likeliest_cases():

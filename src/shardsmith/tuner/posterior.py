@@ -2,6 +2,10 @@
 
 Its prior says that errors go by key: candidates that share a key's value share part of their error, and the error may
 also grow along a numeric key. An update costs candidates x (keys + observations), and inverts no matrix.
+
+A *key* is one setting in which candidates differ, such as tp or micro_batch. The *error* is how far the true quantity
+is from its prior mean. For example, if a trial with tp=4 is slower than forecast, every candidate with tp=4 is then
+expected to be somewhat slower, and those that are otherwise like that trial the most.
 """
 
 import math
@@ -53,6 +57,8 @@ class Features:
 
     `codes` numbers a key's distinct values, in ascending order if they are numeric. `positions` says how many
     doublings a value is above its key's smallest, and is 0 for a key that is not numeric.
+
+    For example, the micro batches 1, 2 and 8 have the codes 0, 1 and 2, and the positions 0, 1 and 3.
     """
 
     def __init__(self, columns: Mapping[str, Sequence[Any]], count: int) -> None:

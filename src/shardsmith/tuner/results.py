@@ -20,11 +20,17 @@ class Basis(NamedTuple):
     """The facts about a job that turn a trial's timings into figures and words."""
 
     trainer: str
-    baseline_name: str  # what to call the layout to beat
+    # What the verdict calls the layout to beat, such as "your layout" or "the planner's pick".
+    baseline_name: str
+    # The global batch, in samples and in tokens. The tokens are None if the config does not describe a model.
     step_samples: int
     step_tokens: int | None
-    ideal_seconds: float | None  # what a step would take at the devices' peak rate
-    unit: str = "s"  # as `backend.step_unit`. With `higher`, timings are the metric's reciprocals.
+    # What a step would take at the devices' peak rate, which gives the MFU. None if that rate or the model is unknown.
+    ideal_seconds: float | None
+    # What a trial's timings are, as `backend.step_unit` says. With "s" or "ms" they are step times, which are in
+    # seconds by now in both cases. With "lower" they are the user's own metric, of which the lowest wins. With "higher"
+    # they are the reciprocals of a metric such as a throughput, so that the smallest timing wins here too.
+    unit: str = "s"
     is_rehearsal: bool = False
 
     @property
@@ -75,6 +81,8 @@ class Results:
         forecast = self._tuner.forecasts[layout]
         figures = _figures(result, self._basis)
         trial = standings.trials.get(layout)
+        # This is the step time of the layout's trial in the search, and not how long the search took. It differs from
+        # `step_seconds` only for a finalist, whose `step_seconds` comes from the finals.
         search_seconds = None
         if trial and figures.step_seconds:
             search_seconds = standings.searched[layout].result.step_seconds
@@ -236,6 +244,9 @@ class Results:
         """Return a sentence on what the trials could not measure or check, if there is any such thing."""
         if self._basis.is_rehearsal:
             return ["Each ran on one device, with its traffic predicted. A real `tune` starts from these results."]
+        # Trials are compared with each other only where there is a tolerance. Outside a rehearsal, `candidates.py`
+        # gives none in two cases: the model has dropout, whose random masks differ between layouts, or the trainer is
+        # not ours, and so does not promise the same losses in every layout.
         if self._tuner.contest.tolerance is not None:
             return []
         if winner.result.losses:

@@ -59,10 +59,13 @@ class Subject(NamedTuple):
 
     resolved: Resolved
     backend: Backend
-    peak_flops: float | None  # of one device
+    # The peak FLOP/s of one device, for the MFU. None if it is unknown, and in a rehearsal.
+    peak_flops: float | None
     identity: dict[str, Any]  # what a trial's time, memory or numbers depend on, besides its layout
     is_rehearsal: bool = False
-    whole: Config | None = None  # the config of a run of our trainer, of which `resolved` may be one stage
+    # For our trainer, this is the config of the whole run. If the run has `data.stages`, `resolved` is only the stage
+    # that is measured, and the winner's config gets the stages back from here. None for another trainer.
+    whole: Config | None = None
 
     @property
     def config(self) -> AnyConfig:
@@ -256,7 +259,10 @@ def _write_results(results: Results, tuner: Tuner, subject: Subject, folder: Tun
 
 
 def _write_history_in_dialect(config: AnyConfig, journal: Journal, verdict: list[str], measured: list[Row]) -> None:
-    """Write the trials as the tuner of the tool that the config came from would leave them."""
+    """Write the trials as the tuner of the tool that the config came from would leave them.
+
+    For example, a config from FlagScale gets the history.csv of FlagScale's tuner.
+    """
     dialect = dialect_of(config)
     if dialect and measured:
         entry_by_trial = {entry.trial: entry for entry in journal.entries if not entry.repeat}
@@ -265,6 +271,7 @@ def _write_history_in_dialect(config: AnyConfig, journal: Journal, verdict: list
 
 def _winning_config(subject: Subject, layout: Layout) -> AnyConfig:
     """Return the whole run's config with the winning layout, noting the sizes of the stage that it was measured at."""
+    # `tune.chosen` records that the search chose these layout keys, and not the user.
     best = with_layout(subject.config, layout).updated(tune={"chosen": list(KEYS)})
     if subject.whole and isinstance(best, Config):
         return as_whole(best.updated(tune={"layout_sizes": best.sizes}), subject.whole)

@@ -52,6 +52,13 @@ class Search(Generic[Candidate]):
 
     `forecasts`, one for each candidate, guide the search; without them it learns from the trials alone. A candidate
     that peaks above `room_gib` cannot win, and nor can one in `barred`, which is never asked for but may be told.
+
+    With the strategy "guided", `ask` returns the candidate that promises the most, and None once none is worth a trial.
+    With "grid", it goes through them in their given order. Both skip a candidate that needs at least as much memory as
+    one that ran out.
+
+    Inside, a candidate is known by its index, and each array has an item for each candidate. An *open* candidate is one
+    that may still be asked for: it is not barred, not ruled out by its memory, and has no result yet.
     """
 
     def __init__(
@@ -146,6 +153,7 @@ class Search(Generic[Candidate]):
             is_hopeless = headroom.max() < _HOPELESS_HEADROOM and len(self._results) >= MIN_TRIALS
             return None if is_hopeless else int(headroom.argmax())
         log_chance = np.log(self._finish.chance_to_finish() + _TINY_CHANCE)
+        # Halving the chance costs log(2) = 0.69, which is what a step that is 6% shorter earns: 12 x 0.058.
         merit = log_chance - _SPEED_OVER_SAFETY * self._speed.log_seconds()
         return int(np.where(is_open, merit, -np.inf).argmax())
 

@@ -1,4 +1,8 @@
-"""Layouts for a script whose model is unknown: those that keep the global batch, with a rule of thumb for an order."""
+"""Layouts for a script whose model is unknown: those that keep the global batch, with a rule of thumb for an order.
+
+"Shapeless" means that there is no `Shape` of the model, so the planner can predict nothing. Such a job is a DeepSpeed
+script or the user's own command, with a config that does not describe its model.
+"""
 
 import math
 from collections.abc import Sequence
@@ -54,6 +58,7 @@ def search_space(config: AnyConfig) -> list[Layout]:
         )
     layouts = []
     for values in product(*choices):
+        # The 1 stands in for dp, which `_with_dp` then works out.
         layout = _with_dp(config, Layout(1, *values))
         if layout is None or any(trainer.key_violations(layout)):
             continue

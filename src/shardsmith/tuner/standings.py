@@ -33,6 +33,7 @@ class Contest:
     room_gib: float | None  # a device's memory, less the margin
     tolerance: Tolerance | None  # None if the trials' numbers cannot be compared
     starts_slowly: bool = False  # another trainer, whose start costs more than its steps; its finals are shorter
+    # The holds are kept only for `why_barred`. The layouts that break them are already in `barred`.
     holds: Sequence[Hold] = ()
 
     def why_barred(self, layout: Layout) -> str:
@@ -46,11 +47,13 @@ class Contest:
 class Trial(NamedTuple):
     """What is known of one layout that has been measured."""
 
+    # Trials are numbered from 1, in the order of the search. A finalist keeps its number in the finals.
     number: int
     layout: Layout
     result: Measurement
     ended_at: float  # seconds of the budget spent by then
-    rounds: int = 0  # of the finals, which then give its timings
+    # How many whole rounds of the finals it ran in. If there are any, `result` has their timings, and not the search's.
+    rounds: int = 0
 
     @property
     def seconds(self) -> float:
@@ -67,6 +70,9 @@ class Standings:
 
     The search measures each layout once, which gives `searched`. Its fastest few are the `finalists`, which are then
     measured again in rounds. `trials` has the best knowledge of each layout: from the finals, where it ran in them.
+
+    `winner` is None while no layout that may win has finished a trial. `tied` are the trials whose step times are too
+    close to the winner's to tell them apart.
     """
 
     def __init__(self, entries: Sequence[Entry], contest: Contest) -> None:
@@ -83,7 +89,11 @@ class Standings:
         self.winner, self.tied = self._choose_winner()
 
     def _replay(self, entries: Sequence[Entry]) -> dict[Layout, Measurement]:
-        """Sort the entries into the search and the current finals, and return the failures of earlier finals."""
+        """Sort the entries into the search and the current finals, and return the failures of earlier finals.
+
+        A search may go on after its finals, as when the user raises its budget and runs it again. The timings of those
+        earlier finals are then dropped, but a layout that failed in them still counts as failed.
+        """
         earlier_failures = {}
         spent_seconds = 0.0
         for entry in entries:
