@@ -27,7 +27,10 @@ _NOT_HONOURED = {
 
 
 def arg_mappings(settings: Mapping[str, Any]) -> dict[str, str]:
-    """Return, for each path in the JSON that `autotuning.arg_mappings` lists, the script's flag that must match it."""
+    """Return, for each path in the JSON that `autotuning.arg_mappings` lists, the script's flag that must match it.
+
+    An example is `{"train_micro_batch_size_per_gpu": "--per_device_train_batch_size"}`.
+    """
     block = settings.get("autotuning") or {}
     mappings = block.get("arg_mappings") or {}
     return {path.strip(): str(flag).strip() for path, flag in mappings.items()}
@@ -115,6 +118,7 @@ def _limit_micro_batches(keys: Keys, reading: Reading) -> None:
     rank_samples = global_batch // (reading.final("layout.dp") or 1)
     last_tried = min(rank_samples, largest, _LARGEST_DIVISOR_TRIED)
     divisors = [size for size in range(1, last_tried + 1) if rank_samples % size == 0]
+    # A list of micro batches in the JSON is narrowed. Without one, every divisor of a rank's samples is a candidate.
     candidates = reading.values.pop("tune.space.micro_batch", divisors)
     sizes = [size for size in candidates if smallest <= size <= largest]
     if not sizes:

@@ -35,7 +35,11 @@ def is_universal(folder: Path) -> bool:
 
 
 def read_saved(folder: Path) -> SavedJob:
-    """Read the newest checkpoint in a folder for which `is_saved` holds."""
+    """Read the newest checkpoint in a folder for which `is_saved` holds.
+
+    The file `latest` names the subfolder of that checkpoint. It has a file of model states for each rank that holds
+    another part of the model, and the first of those is read for the job's settings.
+    """
     tag = (folder / "latest").read_text(errors="replace").strip()
     files = sorted((folder / tag).glob("*mp_rank_*_model_states.pt"))
     files = [file for file in files if "expert" not in file.name]

@@ -52,7 +52,8 @@ class DeepSpeedJson(Dialect):
     kind = "deepspeed"
     suffix = ".json"
     needs_devices = True
-    leaves_to_script = ("model.", "data.", "train.s", "run.")  # `train.s` covers train.steps and train.seed
+    # The starts of the native keys that the JSON has no words for. `train.s` covers train.steps and train.seed.
+    leaves_to_script = ("model.", "data.", "train.s", "run.")
 
     def claims(self, values: dict[str, Any]) -> bool:
         """Recognise the JSON by a key that only DeepSpeed has, or by a third of its keys being DeepSpeed's.

@@ -2,6 +2,9 @@
 
 The readers for NeoX and Megatron-DeepSpeed call the parts that they share. Their `rank` says what happens where the
 JSON and the trainer's own settings disagree.
+
+With "equal", a disagreement is an error. With "wins", the JSON's value is taken, and with "yields" the trainer's own,
+each with a warning.
 """
 
 from collections.abc import Mapping
@@ -94,6 +97,7 @@ def read_optimizer(keys: Keys, reading: Reading, rank: Precedence = "equal") -> 
     if optimizer_type is None and tables.OPTIMIZER["optimizer.lr"].name not in keys:
         return
     reading.take(keys, tables.OPTIMIZER, rank)
+    # The trainer builds its optimizer from its own flags, so the JSON's type of optimizer need not be one that we have.
     if rank == "yields":
         return
     if optimizer_type is not None and optimizer_type not in _ADAM_TYPES:

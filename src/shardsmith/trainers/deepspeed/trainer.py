@@ -114,6 +114,7 @@ class DeepSpeed(ForeignTrainer):
     offered = without(FEW_LEVERS, "offload")
 
     def variant(self, config: AnyConfig, dialect: Dialect | None = None) -> Trainer:
+        """Return the trainer for this job, with the values of `offload` that the config lets a layout take."""
         trainer = DeepSpeed()
         trainer.offloads = Offloads(config)
         return trainer
@@ -145,7 +146,12 @@ class DeepSpeed(ForeignTrainer):
     def launch(
         self, config: AnyConfig, layout: Layout, folder: Path, is_trial: bool, name: str = "ds_config.json"
     ) -> Launch:
-        """Write the layout's JSON into `folder` under `name`, and return the start of the script with that JSON."""
+        """Write the layout's JSON into `folder` under `name`, and return the start of the script with that JSON.
+
+        A trial has DeepSpeed print the time of every step. It runs the script through `batch_probe.py`, which prints
+        the batch that the engine is really given. That shows up a script that takes its batch from elsewhere than the
+        JSON.
+        """
         settings = DEEPSPEED_JSON.settings(config, layout)
         if is_trial:
             args, scratch = confined_to_trial(config, folder)
@@ -166,6 +172,7 @@ class DeepSpeed(ForeignTrainer):
                 args = with_value(args, flag, flat_settings[path])
 
         script = script_of(config)
+        # DeepSpeed's launcher gives each process `--local_rank`. We pass it only to a script whose source mentions it.
         takes_rank = script.is_file() and bool(re.search(rb"--local[_-]rank", script.read_bytes()))
         env = _cpu_environment(config) if config.cluster.device == "cpu" else {}
         return Launch(

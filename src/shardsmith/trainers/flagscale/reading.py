@@ -57,7 +57,11 @@ def _as_text(value: Any) -> str:
 
 
 def _as_words(name: str, value: Any) -> Any:
-    """Split a text that holds a flag's several values, as the shell does to which FlagScale hands its flags."""
+    """Split a text that holds a flag's several values, as the shell does to which FlagScale hands its flags.
+
+    For example, a `data_path` of "0.7 web 0.3 code" becomes four words. Only a text that starts with a number is split,
+    and only for the flags that take data, a ramp-up or ranges.
+    """
     words = value.split() if isinstance(value, str) else []
     is_list = len(words) > 1 and is_weight(words[0]) and re.search("data_path|rampup|range", name)
     return words if is_list else value
@@ -73,7 +77,12 @@ def _read_environment(experiment: Keys, reading: Reading, wandb_key: Any) -> Non
 
 
 def _record_references(tree: Tree, flat: dict[str, Any], reading: Reading) -> None:
-    """Record which variables and setup commands came from the environment, so that files refer to it again."""
+    """Record which variables and setup commands came from the environment, so that files refer to it again.
+
+    A value such as `${oc.env:HF_TOKEN}` may be a secret, which must not be written out. To find such values, the tree
+    is resolved a second time, with a mark around each variable's name in the place of its value. `flat` holds the
+    really resolved values, by dotted path.
+    """
     marked_tree = tree._replace(values=marking_environment(tree.values))
     for path, marked in flatten(resolve(marked_tree)).items():
         key = re.sub(r"^experiment\.envs\.", "backend.env.", path)

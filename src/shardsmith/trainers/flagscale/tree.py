@@ -1,4 +1,9 @@
-"""Composes a Hydra tree from its `defaults:` and overrides, and resolves its references, without Hydra."""
+"""Composes a Hydra tree from its `defaults:` and overrides, and resolves its references, without Hydra.
+
+A file's `defaults:` list brings in other files. The item `- train: 7b` reads `train/7b.yaml` and puts its values under
+`train`. There `train` is a group: a folder of alternatives, of which the override `train=70b` chooses another. A
+reference is a value such as `${experiment.exp_dir}`, which stands for that of another key.
+"""
 
 import re
 from collections.abc import Sequence

@@ -117,6 +117,7 @@ def _read_space(keys: Keys, reading: Reading) -> None:
         reading.assume("tune.space.expert_tp", [reading.final("layout.expert_tp")])
     reading.assume("tune.space.recompute", _recompute_levels(space, reading.values["layout.recompute"]))
 
+    # These are the layers of each virtual stage to search, where 0 stands for no interleaving.
     stage_layers = space.get("num_layers_per_virtual_pipeline_stage")
     if stage_layers == [1]:
         stage_layers = [0, 1]
@@ -154,7 +155,11 @@ def _recompute_levels(space: dict[str, list[Any]], job_level: str) -> list[str]:
 
 
 def _read_metric(keys: Keys, reading: Reading) -> None:
-    """Read by which figure in the log the trials are ranked, if that is not the shortest step."""
+    """Read by which figure in the log the trials are ranked, if that is not the shortest step.
+
+    FlagScale names the figure by its label, a regular expression. That becomes a `backend.step_pattern` which captures
+    the number after the label, as in `TFLOPs: 140.5`, or before it, as in `140.5 TFLOPs`.
+    """
     name = "auto_tuner.performance.name"
     label = keys.get(text, name, default=_STEP_TIME)
     is_step_time = label.replace("\\", "").rstrip(": ") == _STEP_TIME.replace("\\", "").rstrip(":")

@@ -94,6 +94,8 @@ def without_secrets(tree: dict[str, Any], config: Config, secrets: Secrets) -> d
             return [with_references(item) for item in value]
         if not isinstance(value, str):
             return value
+        # `with_marks` replaces each secret by its variable's name between two marks. Hydra spells that
+        # `${oc.env:NAME}`.
         return re.sub(f"{MARK}(.*?){MARK}", r"${oc.env:\1}", with_marks(value, secrets))
 
     changes = {}

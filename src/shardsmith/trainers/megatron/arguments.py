@@ -1,6 +1,9 @@
 """Simple questions about a job's flags, which the rest of the package asks.
 
 Throughout the package, `job_flags` are the flags that the user gave, parsed and under `snake_case` names.
+
+For example, `--num-layers 32 --swiglu` is `{"num_layers": "32", "swiglu": True}`. A value is still text, and a flag
+with several values has a list.
 """
 
 import re

@@ -67,6 +67,7 @@ def _read_latent(keys: Keys, reading: Reading, edition: Edition) -> None:
 
 
 def _read_unrotated_layers(keys: Keys, reading: Reading) -> None:
+    """Read the layers without rotary positions. `--no-rope-freq 4` means the last of every four layers."""
     if name := keys.find("no_rope_freq"):
         marks = read_pattern(keys, name, num_layers(reading), lambda index, period: (index + 1) % period == 0)
         unrotated = [index for index, is_unrotated in enumerate(marks) if is_unrotated]
@@ -102,6 +103,7 @@ def _read_sinks(keys: Keys, reading: Reading) -> None:
 
 
 def _latent_flags(shape: Shape) -> dict[str, Any]:
+    """Return the flags for latent attention, or for a model without it, the changes that remove them."""
     flags = LATENT_ATTENTION.write(shape)
     flags["multi_latent_attention"] = True
     flags["qk_head_dim"] = shape.head_dim - shape.rotary_head_dim
@@ -118,7 +120,11 @@ def _plain_query_flags(shape: Shape, job_flags: Flags, edition: Edition) -> dict
 
 
 def _layer_choice(chosen: tuple[int, ...], layers: int, mark: int) -> int | str | None:
-    """Spell a choice of layers as a period if it has one, and otherwise as a list with `mark` for the chosen."""
+    """Spell a choice of layers as a period if it has one, and otherwise as a list with `mark` for the chosen.
+
+    Of 8 layers, the layers (3, 7) give the period 4, and the layers (0, 1) with a `mark` of 1 give `[1]*2+[0]*6`. The
+    result is None if no layer is chosen.
+    """
     if not chosen:
         return None
     return as_period(chosen, layers) or as_pattern(chosen, layers, mark)

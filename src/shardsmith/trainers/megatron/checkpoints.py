@@ -70,7 +70,9 @@ def layout_in(flags: Flags, edition: Edition) -> Layout:
 def own_layout(config: AnyConfig, flags: Flags, edition: Edition) -> Layout:
     """Return the layout in which the job's own files run it."""
     stated = layout_in_files(config)
-    if config._imported and config._imported.dialect:  # its stages are read for the layout that is set over them
+    # The settings that were read from foreign files have their stages worked out for the user's overrides, which may
+    # not be the job's own. So only dp and zero are taken from them, and the rest comes from the flags.
+    if config._imported and config._imported.dialect:
         stated = {key: value for key, value in stated.items() if key in ("dp", "zero")}
     return layout_in(flags, edition)._replace(**stated)
 
@@ -96,7 +98,15 @@ def _saves_optimizer_in_buckets(flags: Flags, layout: Layout) -> bool:
 def checkpoint_of(
     flags: Flags, layout: Layout, experts: int, edition: Edition, has_optimizer: bool = True
 ) -> ForeignCheckpoint:
-    """Describe what a job with these flags saves in this layout. Without `has_optimizer`, only weights are loaded."""
+    """Describe what a job with these flags saves in this layout. Without `has_optimizer`, only weights are loaded.
+
+    The result's `values` are those that a layout must have in order to load it, such as `{"tp": [2], "pp": [4]}`.
+    `experts` is the model's number of experts, or 0.
+
+    Without DeepSpeed there are three cases. The `torch` format has a file for each rank's weights, so the model must be
+    split as before. The same holds for `torch_dist` if the optimizer's state is saved in each rank's buckets. Any other
+    checkpoint loads however the model is split, as long as the job has as many optimizers.
+    """
     model_keys = _model_keys(layout, experts)
     if "deepspeed" in flags:
         return deepspeed.engine_checkpoint(layout.settings(), [*model_keys, "cp"], _UNIVERSAL_SWITCH, has_optimizer)
@@ -127,6 +137,7 @@ def _same_optimizers(layout: Layout, experts: int) -> Values:
     if not experts:
         return {}
     if layout.ep > 1:
+        # Any ep above 1 keeps the experts' own optimizer.
         return {"ep": divisors(experts)[1:]}
     if layout.expert_parts < layout.tp:
         return held_at_current_values(layout, "tp", "ep", "expert_tp")
@@ -141,6 +152,8 @@ def find_checkpoint(
     Where its files do not say how it was saved, it is taken to have been with the job's own flags and layout.
     """
     resumes = not flags.keys() & {"finetune", "no_load_optim"}
+    # The folder of `--load` comes first. `--pretrained-checkpoint` counts only if that has none, and gives only
+    # weights.
     for name, has_optimizer in (("load", resumes), ("pretrained_checkpoint", False)):
         if not isinstance(flags.get(name), str):
             continue

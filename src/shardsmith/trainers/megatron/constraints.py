@@ -2,6 +2,10 @@
 
 A flag that chooses how to train is kept, and narrows the search. One that only refines some layouts is left out of the
 others.
+
+`needs_of` gives the conditions of the first kind: `--use-torch-fsdp2` needs ep = 1, so no other ep is searched.
+`unsuited_flags` gives the flags of the second kind: `--tp-comm-overlap` is dropped from a layout without sequence
+parallelism.
 """
 
 import math
@@ -46,6 +50,7 @@ class Need(NamedTuple):
     flag: str
     key: str  # the layout key most to blame
     words: str  # complete the sentence "FLAG needs ..."
+    # Tells whether a layout meets the condition.
     holds: Callable[[Layout, Workload], bool]
 
     def __str__(self) -> str:
@@ -97,6 +102,7 @@ def _optimizer_instance_needs(job_flags: Flags) -> Iterator[Need]:
 
 
 def _offload_needs(job_flags: Flags) -> Iterator[Need]:
+    """Yield the needs of the flags for low precision that limit where the optimizer's state may be kept."""
     if has_narrow_moments(job_flags):  # on the host they are fp32, so a move would change the numbers
         flag = next(name for name in MOMENTS if job_flags.get(name, "fp32") != "fp32")
         yield _fixed(flag, "offload", "optimizer" if OFFLOAD in job_flags else "none")
@@ -191,6 +197,7 @@ def _pipeline_needs(job_flags: Flags) -> Iterator[Need]:
 
 
 def _context_needs(job_flags: Flags) -> Iterator[Need]:
+    """Yield cp = 1 for each flag whose attention has no context parallelism. A job that already uses cp is exempt."""
     if whole_number(job_flags, "context_parallel_size", 1) != 1:
         return
     for flag, pattern in _WITHOUT_CP.items():
@@ -269,6 +276,9 @@ def needed_environment(job_flags: Flags, layout: Layout, env: Mapping[str, str],
     """Return the variables that Megatron needs over `env`.
 
     Its overlapped tensor parallel traffic relies on one queue to the device, and FSDP's traffic on several.
+
+    `CUDA_DEVICE_MAX_CONNECTIONS` sets the number of those queues. So it is set to 1 for tp or cp, and a value of 1 is
+    put back to CUDA's default for FSDP. `env` holds the variables that the job would otherwise have.
     """
     if fsdp_stage(job_flags) is not None:
         return {_CONNECTIONS: _DEFAULT_CONNECTIONS} if env.get(_CONNECTIONS) == "1" else {}

@@ -80,7 +80,11 @@ def _note_logs(logs: Mapping[str, float | None], reading: Reading) -> None:
 
 
 def _override_flags(flags: dict[str, Any], origins: dict[str, str], overrides: list[Override]) -> None:
-    """Apply the overrides that name flags. Those with a dot are for DeepSpeed's JSON."""
+    """Apply the overrides that name flags. Those with a dot are for DeepSpeed's JSON.
+
+    Both `flags` and `origins` are changed in place. An override such as `~swiglu` removes its flag. An override of
+    `num_layers` is refused if a flag of the job still places a fixed number of layers on a stage.
+    """
     for override in overrides:
         if "." not in override.key:
             name = normal(override.key)
@@ -193,6 +197,11 @@ class MegatronScript(Dialect):
         """Return the changes that make the job's flags say the config, and with DeepSpeed, the whole new JSON.
 
         Without a layout, the job keeps its own.
+
+        The first result maps flags to their new values, where None and False remove a flag. The second is None for a
+        job without `--deepspeed`. To find what differs, `changed_groups` reads the job's flags into a config, writes
+        flags for both that config and this one, and compares the two. So a flag that already means the right thing
+        stays as the user typed it.
         """
         args, settings = self.given(config)
         edition = self.edition(config)

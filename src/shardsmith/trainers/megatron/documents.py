@@ -8,7 +8,9 @@ from shardsmith.trainers.common.reading import Groups, Reading, untold
 from shardsmith.trainers.megatron.arguments import Flags
 from shardsmith.trainers.megatron.editions import Edition
 
+# The flag with which Megatron-LM treats a sample as documents packed together, and attends only within each.
 PACKED = "dataloader_inter_document_masking"
+# The flag for the id of the token that ends a document, with NullTokenizer, which stands for having no tokenizer.
 NULL_EOD = "null_tokenizer_eod_id"
 _RESETS = ("reset_attention_mask", "reset_position_ids")
 _NAME_ITS_FOLDER = "If yours has it, name its folder in backend.workdir."

@@ -49,7 +49,8 @@ class Edition(NamedTuple):
     has_kill_switch: bool = False  # `--kill-switch-file`, which only forks have
 
 
-# For each feature, a text that is in the source of a Megatron that has it.
+# For each feature, a text that is in the source of a Megatron that has it. The source's hyphens are turned into
+# underscores first, so that a flag is found in either spelling.
 _MARKS = {
     "copies_kv_heads": "multiple or divisor of",
     "has_context_parallel": "context_parallel_size",
@@ -102,7 +103,11 @@ def _edition_in(root: Path) -> Edition | None:
 
 
 def edition_of(uses_deepspeed: bool, is_flagscale: bool, workdir: object, entrypoint: object) -> Edition:
-    """Return a job's edition: that of the source beside its script or in its folder, or else the likeliest."""
+    """Return a job's edition: that of the source beside its script or in its folder, or else the likeliest.
+
+    `uses_deepspeed` says that the job has `--deepspeed`, and `is_flagscale` that it is in FlagScale's files. `workdir`
+    and `entrypoint` are the `backend` settings of those names. They may not be validated yet, and may be None.
+    """
     if uses_deepspeed:
         return MEGATRON_DEEPSPEED
     root = Path(str(workdir or ".")).absolute()

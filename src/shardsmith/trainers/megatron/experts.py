@@ -19,9 +19,10 @@ _SCORE_FUNCTION = "moe_router_score_function"
 
 
 def _ranks_groups_alike(top_k: int, top_groups: int, ranks_by_scores: bool) -> bool:
-    """Tell whether Megatron ranks a group of experts as we do, by its two best scores.
+    """Tell whether Megatron ranks a group of experts as we do, by the sum of its two best scores.
 
-    Megatron adds up a group's top_k / top_groups best, and with a softmax after the choice, those are logits.
+    Megatron adds up a group's `top_k // top_groups` best values, so that must be 2. `ranks_by_scores` says that the
+    values have been through the softmax or the sigmoid. If the softmax comes only after the choice, they are logits.
     """
     return ranks_by_scores and top_k // top_groups == 2
 
@@ -66,6 +67,7 @@ def _read_router(keys: Keys, reading: Reading, is_deepspeed: bool) -> None:
     reading.put("model.router", "softmax" if is_softmax else "sigmoid", keys, _SCORE_FUNCTION)
 
     is_softmax_first = keys.is_on("moe_router_pre_softmax") or (is_deepspeed and top_k == 1)
+    # A softmax over only the chosen experts gives weights that add up to 1, and a softmax before the choice does not.
     reading.assume("model.normalize_top_k", not is_softmax_first if is_softmax else top_k > 1)
     for flag in ROUTED_SCALE:
         flag.put(flag.get(keys) or None, keys, reading)
@@ -130,7 +132,11 @@ def read_expert_tp(keys: Keys, reading: Reading, edition: Edition) -> None:
 
 
 def keeps_odd_expert_tp(layout: Layout, job_flags: Flags) -> bool:
-    """Tell whether the layout has the job's own mesh, with an expert tp that does not divide tp and so has no key."""
+    """Tell whether the job's own `--expert-tensor-parallel-size` must stay, because no layout can state it.
+
+    `layout.expert_tp` must divide tp, and Megatron's flag need not: a job may have tp = 1 and an expert tp of 2. Such
+    an "odd" value is kept only in a layout that has the job's own tp, pp and ep, and sets no `expert_tp`.
+    """
     job_mesh = [str(job_flags.get(f"{axis}_model_parallel_size", 1)) for axis in ("tensor", "pipeline", "expert")]
     is_job_mesh = job_mesh == [str(layout.tp), str(layout.pp), str(layout.ep)] and not layout.expert_tp
     expert_tp = whole_number(job_flags, EXPERT_TP) or 1

@@ -1,4 +1,8 @@
-"""A Megatron log as a config: its table of arguments as flags, and the step time that it measured."""
+"""A Megatron log as a config: its table of arguments as flags, and the step time that it measured.
+
+At its start, Megatron prints every parsed argument as a row, such as `num_layers ....... 32`. A row is that name and
+its value. Rows are turned back into the flags that would have produced them, and those are read as any script's are.
+"""
 
 import math
 import mmap

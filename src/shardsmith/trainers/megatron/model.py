@@ -56,6 +56,7 @@ def _note_other_models(keys: Keys, reading: Reading) -> None:
 
 
 def _read_kv_heads(keys: Keys, reading: Reading) -> None:
+    """Read the number of key and value heads, from Megatron-LM's query groups or Megatron-DeepSpeed's own flag."""
     is_grouped = keys.is_on("group_query_attention")
     if keys.find("num_query_groups") and not is_grouped:
         reading.note(keys, "num_query_groups", "as upstream, it counts only with group_query_attention")

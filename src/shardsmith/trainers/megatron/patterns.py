@@ -19,6 +19,8 @@ def read_pattern(keys: Keys, name: str, layers: int, is_marked: Callable[[int, i
     """Return for each layer whether a flag marks it with 1.
 
     Each flag counts "every nth" in its own way, so `is_marked` decides that from a layer's index and n.
+
+    For example, `--no-rope-freq 4` marks the layers 3, 7 and so on, while `--moe-layer-freq 4` marks 0, 4 and so on.
     """
     stated = re.sub(r"[\s\"']", "", str(keys.values[name]))
     if stated.isdecimal():
@@ -53,7 +55,7 @@ def as_pattern(chosen: tuple[int, ...], layers: int, mark: int) -> str:
 
 
 def as_period(chosen: tuple[int, ...], layers: int) -> int | None:
-    """Return n if the chosen layers are the last of every n, and otherwise None."""
+    """Return n if the chosen layers are the last of every n, and otherwise None. Of 8 layers, (3, 7) gives 4."""
     period = chosen[0] + 1
     if layers % period == 0 and chosen == tuple(range(period - 1, layers, period)):
         return period

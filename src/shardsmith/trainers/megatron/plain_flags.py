@@ -2,6 +2,8 @@
 
 Reading a script, writing one and reading a log all follow from this table, so a new plain flag is one more `PlainFlag`
 in the section that fits it. A section's flags are read and written together, by the module named beside the section.
+
+A section is one `FlagGroup`. A log is one of Megatron's, which prints each argument as a row: see `log.py`.
 """
 
 import math
@@ -31,13 +33,15 @@ class Support(Enum):
 class PlainFlag(NamedTuple):
     """A flag that means just what one native setting does."""
 
+    # The native setting's dotted key, such as "model.layers".
     setting: str
     parse: Converter
     spellings: str  # separated by spaces, today's first
     default: Any = None  # Megatron's
     deepspeed_name: str | None = None  # the spelling to write for Megatron-DeepSpeed, if that differs
     support: Support = Support.ALL
-    logged_with: str | None = None  # in place of the section's
+    # The row that must be set in a log for this flag to be taken from it. None leaves that to the flag's section.
+    logged_with: str | None = None
     to_flag: Callable[[Any], Any] | None = None  # turns the setting's value into the flag's; None leaves the flag out
 
     @property

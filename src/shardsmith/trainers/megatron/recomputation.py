@@ -15,7 +15,11 @@ _MOE_LAYER = "moe_layer_recompute"
 
 
 def level_of(keys: Keys) -> str:
-    """Return the value of `layout.recompute` that is nearest to what the flags recompute."""
+    """Return the value of `layout.recompute` that is nearest to what the flags recompute.
+
+    Megatron's `selective` recomputes a list of modules. That is read as "selective" if it has only the attention's
+    core, as "mlp" if it has whole MLPs or experts, and as "pointwise" if it has anything else, such as norms.
+    """
     is_full = keys.is_on("checkpoint_activations") or "activations_checkpoint_method" in keys
     level = keys.get(one_of("full", "selective"), "recompute_granularity", default="full" if is_full else "none")
     if keys.is_on("recompute_activations"):

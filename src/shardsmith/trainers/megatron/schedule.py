@@ -32,7 +32,12 @@ def _batch_schedule(rampup: Rampup, seq_len: int) -> str:
 
 
 def rampup_in(schedule: object, seq_len: int | None) -> tuple[int, int, int] | None:
-    """Return the `train.rampup_batch` that gives exactly this `--step-batch-size-schedule`, if there is one."""
+    """Return the `train.rampup_batch` that gives exactly this `--step-batch-size-schedule`, if there is one.
+
+    The result is the first batch, the increment, and the ramp-up's length in samples. `schedule` is the flag's value,
+    such as `0:16,32768:32`, in which each item is a number of tokens consumed and the batch from then on. Only a
+    schedule that grows in equal steps at even intervals is a ramp-up.
+    """
     entries = str(schedule).replace(",", " ").split()
     steps = [(int(match[1]), int(match[2])) for match in map(_BATCH_STEP.fullmatch, entries) if match]
     if not seq_len or len(steps) < 2:
@@ -75,7 +80,11 @@ def _lengths_in_samples(keys: Keys, reading: Reading, stem: str) -> list[int]:
 
 
 def _length_in_batches(keys: Keys, reading: Reading, stem: str) -> int | None:
-    """Return a length in full batches, whichever unit its flag has."""
+    """Return a length in full batches, whichever unit its flag has.
+
+    `stem` is the flag's name without its unit, such as "lr_warmup". Tokens win over samples, and samples over steps. A
+    full batch is the global batch after any ramp-up. The result is None if no flag gives the length.
+    """
     steps = keys.get(natural, f"{stem}_iters")
     batch = reading.final("train.global_batch")
     samples = _lengths_in_samples(keys, reading, stem)
@@ -85,7 +94,10 @@ def _length_in_batches(keys: Keys, reading: Reading, stem: str) -> int | None:
 
 
 def _read_run_length(keys: Keys, reading: Reading) -> int | None:
-    """Read `train.steps`, which the earliest of the stated ends decides. Return the run's length in full batches."""
+    """Read `train.steps`, which the earliest of the stated ends decides. Return the run's length in full batches.
+
+    The two differ with a ramp-up, whose early steps take less than a full batch.
+    """
     if "train_iters" in keys and "train_samples" in keys:
         raise keys.blame("train_iters", f"cannot go with {keys.spelling('train_samples')}. Remove one.")
     stated_rampup = _read_rampup(keys, reading)

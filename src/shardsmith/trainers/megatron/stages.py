@@ -1,4 +1,9 @@
-"""The flags that place Megatron's layers on pipeline stages, both ways."""
+"""The flags that place Megatron's layers on pipeline stages, both ways.
+
+Megatron has four ways to state a split. It shares the layers out evenly. It does so with the embedding or the loss
+counted as a layer. It takes the layers of the first and the last rank, and shares out the rest. Or it takes a plan, a
+text that spells out every stage, such as `Ett|ttt|tttL` for the split (2, 3, 3).
+"""
 
 import re
 from functools import lru_cache
@@ -62,6 +67,7 @@ def _virtual_stages(keys: Keys, layers: int, pp: int) -> float:
 def _split_of(keys: Keys, layers: int, pp: int) -> Split | None:
     """Return the layers that the flags give each stage, or None if they do not place just these layers."""
     virtual_stages = _virtual_stages(keys, layers, pp)
+    # There must be a pipeline, with a whole number of stages on each rank, and no more stages than any model can fill.
     if virtual_stages % 1 or not 1 < pp <= pp * virtual_stages <= _MAX_STAGES:
         return None
     first = keys.get(natural, _FIRST_RANK_LAYERS)
@@ -85,7 +91,11 @@ def _split_of(keys: Keys, layers: int, pp: int) -> Split | None:
 
 
 def _fill_ranks(stated: list[int | None], layers: int, virtual_stages: int) -> list[int]:
-    """Return each stage's layers, where some ranks' layers are stated and the other ranks share the rest evenly."""
+    """Return each stage's layers, where some ranks' layers are stated and the other ranks share the rest evenly.
+
+    `stated` has an item for each pipeline rank, which is None if its layers are not stated. For example, `[2, None,
+    None, 4]` with 14 layers and one stage on each rank gives `[2, 4, 4, 4]`.
+    """
     remaining = layers - sum(size for size in stated if size)
     share = remaining // max(1, stated.count(None))
     rank_sizes = [share if size is None else size for size in stated]
@@ -178,7 +188,10 @@ class Placer:
         self._edition = edition
         keys = as_keys(job_flags)
         layers, self._job_pp = _job_layers_and_pp(keys)
+        # None unless the job's flags place its layers unevenly.
         self._job_split = _split_of(keys, layers, self._job_pp) if keys.find(*PLACEMENT_FLAGS) else None
+        # The layers of multi-token prediction in the job's plan, or None if it has no plan. A plan that names another
+        # number of them than the model has cannot be kept.
         self._planned_prediction_layers = None
         if self._job_split and _PLAN in keys:
             self._planned_prediction_layers = keys.get(_unrolled_plan, _PLAN).count("m")

@@ -21,6 +21,7 @@ DISTINCTIVE = {
 
 
 def _once_each(*names: str) -> tuple[str, ...]:
+    """Return the names without repeats, each at its first place."""
     return tuple(dict.fromkeys(names))
 
 

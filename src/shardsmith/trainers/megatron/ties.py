@@ -1,4 +1,8 @@
-"""The layout keys on which Megatron's loss, routing or optimizer depends, by the job's flags."""
+"""The layout keys on which Megatron's loss, routing or optimizer depends, by the job's flags.
+
+Such a dependence is called a tie. It becomes a `Hold`, which keeps those keys at the job's own values during a search,
+so that a faster layout still learns the same. The user lifts it by listing the keys in `tune.space`.
+"""
 
 from collections.abc import Iterator
 

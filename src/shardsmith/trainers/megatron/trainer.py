@@ -56,13 +56,19 @@ def _flagscale_environment(config: AnyConfig) -> dict[str, str]:
 
 
 class Megatron(MegatronLike):
-    """Megatron-LM as the trainer of one job, whose own flags narrow the layouts that it can take."""
+    """Megatron-LM as the trainer of one job, whose own flags narrow the layouts that it can take.
+
+    `variant` makes an instance for each config, from that job's flags `args`. Its `offered` lists the values that a
+    layout key may take, and a key that is not in it may take any. An instance without a `config` does not narrow those
+    values to what goes with the job's optimizer and precision.
+    """
 
     kind = "megatron"
     name = "Megatron-LM"
     traits = "megatron"
     takes_options = False
     takes_empty_stages = True
+    # The settings for operating a run that only some trainers follow, and that Megatron has flags for.
     honours: tuple[str, ...] = (
         "train.skip_steps",
         "run.kill_switch",

@@ -67,7 +67,11 @@ def layout_flags(
 
 
 def _engine_flags(config: Config, layout: Layout, job_flags: Flags, settings: dict[str, Any]) -> dict[str, Any]:
-    """Return the layout's flags for a job that runs on DeepSpeed's engine."""
+    """Return the layout's flags for a job that runs on DeepSpeed's engine.
+
+    `--no-pipeline-parallel` chooses DeepSpeed's plain engine over its pipeline engine, which Megatron-DeepSpeed
+    otherwise uses even for a single stage. `settings` are DeepSpeed's JSON.
+    """
     is_full = layout.recompute == "full"
     has_experts = bool(config.model.experts)
     needs_plain_engine = layout.zero >= 2 or layout.cp > 1 or config.model.positions == "rotary" or has_experts
@@ -87,7 +91,11 @@ def _engine_flags(config: Config, layout: Layout, job_flags: Flags, settings: di
 
 
 def batch_flags(config: Config, job_flags: Flags, edition: Edition) -> dict[str, Any]:
-    """Return the flags for the global batch, which Megatron refuses beside a schedule that ends in one."""
+    """Return the flags for the global batch: `--global-batch-size`, or else `--step-batch-size-schedule`.
+
+    Megatron refuses the two together, since the schedule's last batch is the global one. There are no changes if the
+    job's own schedule already ends in the config's batch, and the config asks for no other ramp-up.
+    """
     train = config.train
     job_rampup = rampup_in(job_flags.get(BATCH_SCHEDULE), config.data.seq_len)
     if scheduled_batches(job_flags)[-1:] == [train.global_batch] and train.rampup_batch in (None, job_rampup):
@@ -125,6 +133,7 @@ def setting_groups(config: Config, args: Sequence[str], edition: Edition) -> Gro
 
 def _plain_groups(config: Config, shape: Shape, job_flags: Flags, edition: Edition) -> Groups:
     """Return the plain flags that any job may have, each in a group of its own."""
+    # By setting, a value to write in place of the config's. None leaves the flag out.
     exceptions: dict[str, Any] = {}
     if shape.head_dim * shape.heads == shape.hidden:
         exceptions["model.head_dim"] = None

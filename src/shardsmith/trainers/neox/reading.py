@@ -90,7 +90,11 @@ def _read_positions(keys: Keys, reading: Reading, positions: str) -> None:
 
 
 def _read_attention(keys: Keys, reading: Reading) -> None:
-    """Read the types of layer that `attention_config` names, and the sliding window."""
+    """Read the types of layer that `attention_config` names, and the sliding window.
+
+    That key lists patterns of layers, each with how often it repeats, such as `[[["global", "flash"], 12]]`. Only the
+    set of types is taken from it, and not their order.
+    """
     attention_config = keys.get(anything, "attention_config", default="global")
     layer_types = set(re.findall(r"[a-z_]+", str(attention_config)))  # also has `all`, which is a count of layers
     reading.assume("backend.flash_attention", "flash" in layer_types)
@@ -138,7 +142,11 @@ def _read_mlp(keys: Keys, reading: Reading) -> None:
 
 
 def _read_mlp_width(keys: Keys, reading: Reading, is_gated: bool, is_old_llama: bool) -> None:
-    """Work out `model.ffn_hidden` as NeoX does, from `intermediate_size` or else from `expansion_factor`."""
+    """Work out `model.ffn_hidden` as NeoX does, from `intermediate_size` or else from `expansion_factor`.
+
+    `is_old_llama` says that the file has `mlp_type: llama`. Such an MLP has the whole stated width, while any other
+    gated MLP has a third of it.
+    """
     hidden = reading.final("model.hidden") or 0
     stated_width = keys.get(count, "intermediate_size")
     if stated_width:
@@ -214,6 +222,8 @@ def _read_initialisation(keys: Keys, reading: Reading) -> None:
 def _read_data(keys: Keys, reading: Reading) -> None:
     """Read the tokenizer, the datasets, the validation, and the checkpoints to start from and to keep."""
     tokenizer_type = keys.get(word, "tokenizer_type")
+    # Nothing here tells the vocabulary's size. `read_vocabulary` recognises well-known tokenizers by the words in their
+    # type, so the type is given the name of the likeliest one.
     if tokenizer_type == "hftokenizer" and not keys.find("vocab_file", "padded_vocab_size"):
         keys.values["tokenizer_type"] = "HFTokenizer, usually GPT-NeoX-20B's"
     corpus.read_vocabulary(keys, reading, "GPT2BPETokenizer")

@@ -44,7 +44,11 @@ _DATA_PREFIXES = re.compile(r"data_path|(pos_)?(train|valid|test)_data_paths")
 
 
 def _with_linked_data(config: AnyConfig, settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Return settings that read each dataset through links in `folder`, as NeoX writes index maps beside a dataset."""
+    """Return settings that read each dataset through links in `folder`.
+
+    NeoX writes its index maps, which give the order of samples, beside the path by which it reads a dataset. Through
+    the links, a trial's maps land in its own folder, and not among the user's data.
+    """
     is_on_each_node = settings.get("use_shared_fs") is False  # so the data may not be on this node
     endings = [".bin", ".idx"]
     if model_name := settings.get("precompute_model_name"):
@@ -164,6 +168,10 @@ class NeoX(MegatronLike):
         check_model(config, self.name, partial(read_model, keys))
 
     def launch(self, config: AnyConfig, layout: Layout, folder: Path, is_trial: bool) -> Launch:
+        """Write the job's settings in this layout into `folder`, and return the start of deepy.py with them.
+
+        deepy.py starts the ranks on every node by itself, so it is run just once.
+        """
         settings = NEOX_FILES.settings(config, layout)
         scratch: tuple[Path, ...] = ()
         if is_trial:

@@ -140,7 +140,9 @@ def _initialisation_keys(shape: Shape) -> dict[str, Any]:
 
 def _run_groups(config: Config, settings: Mapping[str, Any]) -> Groups:
     """Return the groups of keys for the data, the optimizer, the logging and the cluster."""
-    # NeoX splits no blend, and wants paths for all three parts. Without held-out ones, it must not validate.
+    # A blend is several datasets with weights. NeoX applies `split` only to a single dataset. For a blend, it wants
+    # separate paths for training, validation and testing. If the user's files have validation data of their own, those
+    # paths stay. Otherwise the training paths fill all three, and validation is switched off.
     paths = config.data.paths
     is_blend = len(paths) > 1
     has_held_out = is_blend and set(settings.get("valid_data_paths") or paths).isdisjoint(paths)

@@ -12,6 +12,7 @@ from shardsmith.trainers.torchtitan.tables import RECOMPUTE, STAGE_MODULES
 
 _FLAG = re.compile(r"--[A-Za-z]")
 _CHOICE = re.compile(r"activation[-_]checkpoint:([\w-]+)")
+# Parts of the names of the `activation_checkpoint` keys that belong to one choice, and must go when it is replaced.
 _OPTIONS_OF_ONE_CHOICE = re.compile("memory_budget|force_recompute")
 # The keys whose value is one word that lists items between commas.
 _LIST_KEYS = re.compile(r".*\.(converters|components|exclude_from_loading|imports|\w*fqns)")
@@ -20,7 +21,10 @@ _TEXT_KEYS = re.compile(r"(.*\.)?(flavor|description|dataset|selective_ac_option
 
 
 def _groups(words: Sequence[str]) -> list[list[str]]:
-    """Split a command line into groups, each of which is a flag with its values, or a choice."""
+    """Split a command line into groups, each of which is a flag with its values, or a choice.
+
+    For example, `--training.steps 10 --compile.enable` gives `[["--training.steps", "10"], ["--compile.enable"]]`.
+    """
     groups: list[list[str]] = []
     for word in words:
         starts_setting = _FLAG.match(word) or _CHOICE.fullmatch(word)

@@ -23,10 +23,15 @@ NEEDS_TRUST = (
 
 
 def ask(config: AnyConfig, args: list[str]) -> dict[str, Any]:
-    """Return the settings that torchtitan makes of these arguments. The config's `backend` keys say how to run it."""
+    """Return the settings that torchtitan makes of these arguments. The config's `backend` keys say how to run it.
+
+    `args` are torchtitan's own, such as `["--job.config_file", "/jobs/llama.toml"]`. For a job of 0.2, the answer is
+    only `{"model_spec": flavour}`. For one of 0.3, it also has every setting of the job, in nested sections.
+    """
     # With -c, the working folder comes first on the path, as it does for `-m torchtitan.train`.
     launch = Launch(words=[python_of(config), "-c", Path(probe.__file__).read_text(), *args], env={})
-    # A launch without a starter is the same program once, or once for each host, and one answer is enough.
+    # A `Launch.starter` is a tool, such as torchrun, that starts a process for each device. The probe needs just one
+    # process, so this launch names none. `programs` then gives one plain command, with `backend.setup` in front.
     words, env = launch.programs(config)[0]
     try:
         result = subprocess.run(

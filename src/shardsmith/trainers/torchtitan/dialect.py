@@ -66,7 +66,12 @@ def _installation_config(reading: Reading) -> AnyConfig:
 
 
 def _with_probed_settings(job: TitanJob, document: Document | None, may_ask: bool, reading: Reading) -> TitanJob:
-    """Add to a job what only the installation can say, unless the native settings hold an earlier answer."""
+    """Add to a job what only the installation can say, unless the native settings hold an earlier answer.
+
+    Only the installation knows a model that is not a stock one, and the settings of a function. An earlier answer is
+    under `backend.settings`, where `needed_to_read` puts it. `may_ask` says whether the user's code may be run. If it
+    may not, a function is refused, and a TOML job with an unknown model comes back without a flavour.
+    """
     if earlier_answer := backend_settings(reading.later):
         job = TitanJob(settings=with_changes(job.settings, earlier_answer), args=job.args)
     if job.flavour:
@@ -98,6 +103,7 @@ class TorchtitanJob(Dialect):
     kind = "torchtitan"
     suffix = ".toml"
     needs_devices = True
+    # Native configs have `model` and `optimizer` sections too. These keys in them are torchtitan's.
     own_keys = (
         "model.name",
         "model.flavor",

@@ -22,6 +22,9 @@ def ties_of(config: AnyConfig, job: TitanJob) -> Iterator[Hold]:
     """Yield holds on the layout keys that change the scale of torchtitan 0.2's gradient, as measured on 0.2.2.
 
     A gradient of another scale changes what `max_norm` clips.
+
+    A tie holds layout keys at the job's own values during a search, because a change would alter what the job learns.
+    The second tie keeps a job that uses DDP on DDP, and keeps any other job off it.
     """
     if job.is_function:
         return
@@ -48,7 +51,11 @@ def checkpoint_of(job: TitanJob, dp: int) -> ForeignCheckpoint:
 
 
 def find_checkpoint(config: AnyConfig, job: TitanJob) -> ForeignCheckpoint | None:
-    """Find the checkpoint that the job would load: one that it has saved, or else the one that it starts from."""
+    """Find the checkpoint that the job would load: one that it has saved, or else the one that it starts from.
+
+    The result's `values` are the layout keys that loading needs. That is at most dp, since a checkpoint holds one state
+    of the data loader for each data parallel rank. The result is None if the job would load nothing.
+    """
     if not job[tables.SAVES]:
         return None
     dump_folder = checkpoint_path(config, job["job.dump_folder"] or "outputs")
@@ -66,6 +73,7 @@ def find_checkpoint(config: AnyConfig, job: TitanJob) -> ForeignCheckpoint | Non
     loader_states = [name for name in entries if name.startswith("dataloader.dp_rank_")]
     if is_model_only or (entries and not loader_states):  # any layout can load it
         return ForeignCheckpoint(values={}, conversion="", folder=folder)
+    # If the checkpoint's entries could not be read, it is taken to have been saved with the dp of the job's files.
     dp = len(loader_states) or layout_in_files(config).get("dp", 1)
     return checkpoint_of(job, dp)._replace(folder=folder)
 

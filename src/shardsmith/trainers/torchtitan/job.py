@@ -83,7 +83,11 @@ class TitanJob:
         return effective
 
     def with_flags(self, changes: Mapping[str, Any]) -> "TitanJob":
-        """Return the job with changes made by flags. No flag can say an empty list, so that goes into the settings."""
+        """Return the job with changes made by flags. No flag can say an empty list, so that goes into the settings.
+
+        `changes` are dotted keys under 0.2's names, such as `{"training.steps": 100}`. This form of the job is for
+        starting it and for writing a script, while `as_file` is for writing a TOML file.
+        """
         flag_values = {}
         emptied = {}
         for old_name, value in self._effective_changes(changes).items():

@@ -18,7 +18,7 @@ def _note_nearest(keys: Keys, reading: Reading, name: str, nearest: str) -> None
 
 
 def _count_or_derived(value: Any) -> int | None:
-    """Convert a count. A value of -1 stands for what follows from the other keys, and becomes None."""
+    """Convert a count. torchtitan's -1, which asks it to work the value out from the other keys, becomes None."""
     try:
         return None if number(value) == tables.DERIVED else count(value)
     except ValueError:
@@ -41,7 +41,12 @@ def read_layout(keys: Keys, reading: Reading) -> None:
 
 
 def _read_batch(keys: Keys, reading: Reading) -> None:
-    """Read the batch sizes and dp. A rank takes a local batch at a time, which a pipeline cuts into micro batches."""
+    """Read the batch sizes and dp. A rank takes a local batch at a time, which a pipeline cuts into micro batches.
+
+    The local batch is what one data parallel rank takes in one forward and backward pass, or in one pass of its
+    pipeline. torchtitan states dp as two degrees, whose product it is: the ranks that shard the weights, and the
+    replicas of that group. Without a global batch, a step is one local batch on each rank.
+    """
     values = reading.values
     local_batch = keys.get(count, tables.LOCAL_BATCH, default=tables.DEFAULTS[tables.LOCAL_BATCH])
     reading.put("train.global_batch", keys.get(_count_or_derived, tables.GLOBAL_BATCH), keys, tables.GLOBAL_BATCH)
@@ -55,6 +60,8 @@ def _read_batch(keys: Keys, reading: Reading) -> None:
     if shards := keys.get(_count_or_derived, tables.SHARD):
         stated_dp = shards * keys.get(count, tables.REPLICATE, default=1)
         reading.assume("train.global_batch", local_batch * stated_dp)
+        # `reading.later` holds the user's native overrides. If they change the devices left for dp, the job's own dp no
+        # longer applies.
         if _DECIDE_DP.isdisjoint(reading.later):
             reading.put("layout.dp", stated_dp, keys, tables.SHARD)
     reading.accumulation = None if "train.global_batch" in values else local_batch // micro_batch
@@ -139,6 +146,9 @@ def _weighted_split(layers: int, num_stages: int, embedding_weight: int, head_we
     """Return the layers that torchtitan gives each stage, when the embedding and the head count as so many layers.
 
     The result is None for the default weights, which give our usual split, and where there are too many stages.
+
+    For example, 8 layers on 2 stages, with an embedding that counts as 3 layers and a head that counts as 1, make 12
+    slots. Each stage gets 6 of them, so the split is (3, 5).
     """
     slots = layers + embedding_weight + head_weight
     if (embedding_weight, head_weight) == (1, 1) or num_stages > slots:
@@ -164,7 +174,12 @@ def _take_split(keys: Keys, reading: Reading, split: tuple[int, ...], layers: in
 
 
 def _read_recomputation(keys: Keys, reading: Reading) -> None:
-    """Read what is recomputed. torchtitan's `selective` mode goes by operator, or else takes every Nth layer whole."""
+    """Read what is recomputed. torchtitan's `selective` mode goes by operator, or else takes every Nth layer whole.
+
+    `selective_ac_option` says which. With "op", torchtitan chooses by operator, which is read as `selective`. With a
+    number such as "2", it recomputes every second layer, which is read as `full` for a block of half of a stage's
+    layers.
+    """
     mode = keys.get(one_of("selective", "full", "memory_budget", "none"), tables.RECOMPUTE, default="selective")
     option = keys.get(text, tables.RECOMPUTE_OPTION, default="2")
     block_layers = 0

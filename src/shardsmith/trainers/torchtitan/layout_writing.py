@@ -73,7 +73,11 @@ def _pipeline_keys(job: TitanJob, layout: Layout, layers: int) -> dict[str, Any]
 
 
 def layers_per_stage(layers: int, stages: int) -> int | None:
-    """Return the layers per stage from which torchtitan works out this many stages, or None if no number does."""
+    """Return the layers per stage from which torchtitan works out this many stages, or None if no number does.
+
+    torchtitan has no key for the number of stages. It divides the layers, with two more for the embedding and the head,
+    by the layers per stage, and rounds up. With 8 layers, a size of 3 gives 4 stages, and no size gives 6.
+    """
     slots = layers + _END_LAYERS
     size = math.ceil(slots / stages)
     return size if math.ceil(slots / size) == stages else None
@@ -100,7 +104,10 @@ def _recomputation_keys(layout: Layout, layers: int) -> dict[str, Any]:
 
 
 def recompute_period(layout: Layout, layers: int) -> int | None:
-    """Return the N for which every Nth layer makes `recompute_layers` layers in a stage, or None if no N does."""
+    """Return the N for which every Nth layer makes `recompute_layers` layers in a stage, or None if no N does.
+
+    For example, 4 recomputed layers in a stage of 8 give N = 2, while 3 give None. N is at least 2.
+    """
     stage_layers = layers // layout.num_stages
     period = max(2, stage_layers // layout.recompute_layers)
     recomputed_layers = max(1, stage_layers // period)

@@ -55,7 +55,11 @@ def is_log(path: Path) -> bool:
 
 
 def read_log(path: Path) -> dict[str, Any]:
-    """Return the cells of a row for the last run in a log. The `gpu` cell is what the driver calls the card."""
+    """Return the cells of a row for the last run in a log. The `gpu` cell is what the driver calls the card.
+
+    The cells are keyed by the table's columns, such as `step_time_s`. An empty string stands for a figure that the log
+    does not give.
+    """
     run = _last_run(path)
     facts = run.facts
     if "model" not in facts or "batch" not in facts:

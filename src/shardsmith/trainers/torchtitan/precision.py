@@ -78,7 +78,11 @@ def offered_settings(job: TitanJob) -> dict[str, list[Any]]:
 
 
 def with_recipe(config: Config, job: TitanJob) -> TitanJob:
-    """Return the job with flags for the config's FP8 recipe, if the config has one that the job lacks and can take."""
+    """Return the job with flags for the config's FP8 recipe, if the config has one that the job lacks and can take.
+
+    A recipe is a way to scale tensors for FP8, and a value of `train.fp8`, such as "rowwise". The layout rules look at
+    the job's converters, so they must see the recipe with which the job will really run.
+    """
     if job.is_function:
         return job
     jobs_recipe = _recipe(job, Keys(job.stated, "backend.settings"))

@@ -1,4 +1,9 @@
-"""The rules for the layouts that torchtitan can run, given the rest of a job."""
+"""The rules for the layouts that torchtitan can run, given the rest of a job.
+
+`Torchtitan`'s three methods of the same names call the three public functions. `mesh_violations` judges the parallel
+sizes, `schedule_violations` the pipeline's schedule, and `violations` the remaining layout keys. Each `Violation` names
+the layout key that is most to blame, and states the rule in words for the user.
+"""
 
 from collections.abc import Iterator
 
@@ -119,7 +124,7 @@ def violations(job: TitanJob, layout: Layout, work: Workload) -> Iterator[Violat
 
 
 def _sharding_violations(job: TitanJob, layout: Layout) -> Iterator[Violation]:
-    """Yield the broken rules on the ZeRO stage and the group that shards, for a layout with several copies."""
+    """Yield the broken rules on the ZeRO stage and the group that shards, for a layout with dp or cp above 1."""
     impossible_stage = 2 if layout.pp > 1 else 1
     if layout.zero == impossible_stage:
         yield Violation("zero", "FSDP that keeps its weights gathered is zero 1 with a pipeline, and zero 2 without")

@@ -95,13 +95,19 @@ class Torchtitan(ForeignTrainer):
         return Torchtitan(job, tokens_per_device)
 
     def implied(self, stated: Mapping[str, Any]) -> dict[str, Any]:
-        """Return what the job among these native settings says of FP8, the moments, the stages and expert_tp."""
+        """Return what the job among these native settings says of FP8, the moments, the stages and expert_tp.
+
+        `stated` holds the user's native settings under dotted keys, with the job in `backend.settings` and
+        `backend.args`. The result is, for example, `{"train.fp8": "rowwise"}`. Without it, the native defaults of these
+        settings would be written over what the job asks for.
+        """
         job = TitanJob(settings=nest(backend_settings(stated)), args=as_words(stated.get("backend.args")))
         reading = Reading(stated)
         with suppress(InputError):  # launching the job will name the fault
             read(job, "backend.settings", ".", reading)
         keys = ["train.fp8", "optimizer.state_precision", "layout.stage_split"]
         keeps_jobs_mesh = all(job[plain.name] == stated.get(key, 1) for key, plain in tables.DEGREES.items())
+        # In 0.2, the job's expert_tp is carried over only if the native settings keep its tp, pp, cp and ep.
         if keeps_jobs_mesh or job.is_function:
             keys.append("layout.expert_tp")
         return {key: reading.values[key] for key in keys if key in reading.values}

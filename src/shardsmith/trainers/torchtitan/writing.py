@@ -30,6 +30,9 @@ def changes(config: Config, job: TitanJob, layout: Layout | None) -> dict[str, A
     """Return the changes that make the job train as the config says, in this layout.
 
     If the layout is the job's own, its keys are left alone, since they may say more than a layout does.
+
+    The result maps torchtitan's dotted keys to values, such as `{"training.steps": 100}`. With a `layout` of None, the
+    job keeps its own.
     """
     if config.train.precision == "fp16":
         raise config.blame("train.precision", "cannot be told to torchtitan, which has bf16 and fp32.")
@@ -114,7 +117,11 @@ def _nearest_stock_model(config: Config) -> tuple[str, str]:
 
 
 def _setting_groups(config: Config, job: TitanJob, workdir: str) -> Groups:
-    """Return the keys for everything but the model and the layout, in groups that are rewritten together."""
+    """Return the keys for everything but the model and the layout, in groups that are rewritten together.
+
+    `changed_groups` calls this for the config and for the user's files, and writes only the groups that differ. A
+    group's name, such as "floor", only pairs the two results, and is never written.
+    """
     optimizer = config.optimizer
     groups: Groups = {key: {plain.name: config.value(key)} for key, plain in tables.SETTINGS.items()}
     groups |= _data_groups(config, workdir)
@@ -197,7 +204,11 @@ def _wsd_decay_ratio(config: Config) -> float:
 
 
 def _length_keys(config: Config) -> dict[str, Any]:
-    """Return the key for the schedule's length. torchtitan's decay has no floor: it goes on past that length."""
+    """Return the key for the length of the rate's schedule. None leaves it at the length of the run.
+
+    torchtitan cuts a warm-up down to that length, so the length is raised where the warm-up outlasts the run. Its decay
+    does not stop at that length, so a decay that ends before the run does is refused.
+    """
     optimizer = config.optimizer
     steps = config.train.steps
     total_steps = optimizer.decay_steps
