@@ -6,6 +6,7 @@ from typing import TypedDict
 
 from shardsmith.api.configs import RunLike, run_dir_of
 from shardsmith.api.model_export import as_choice, tokenizer_of, write_model
+from shardsmith.api.tokenizer_export import start_token_of
 from shardsmith.config.settings import Config
 from shardsmith.data.tokenizers import Tokenizer, TokenizerChoice
 from shardsmith.errors import InputError
@@ -103,8 +104,8 @@ def generate_with(
 def _input_ids(prompt_ids: list[int], config: Config, tokenizer: Tokenizer, eod_id: int | None) -> list[int]:
     """Return the ids that the model starts from. An empty prompt starts as a new document does."""
     input_ids = prompt_ids
-    if config.data.bos and tokenizer.bos_id is not None:
-        input_ids = [tokenizer.bos_id, *prompt_ids]
+    if config.data.bos and (start_id := start_token_of(config, tokenizer, sources=[])) is not None:
+        input_ids = [start_id, *prompt_ids]
     if not input_ids and eod_id is not None:
         input_ids = [eod_id]
     if not input_ids or max(input_ids) >= (config.model.vocab or 0):

@@ -135,7 +135,7 @@ class ModelSettings(Settings):
     """The inner width of the MLP or of one expert; a gate has this width again. Default: 4 x `hidden`; with a gate, 8/3
     x `hidden`, rounded up to a multiple of 64."""
     vocab: Width | None = setting(None, WEIGHTS)
-    """The group_size of the vocabulary. Default: the tokenizer's."""
+    """The size of the vocabulary. Default: the tokenizer's."""
     tied_embeddings: bool = setting(False, WEIGHTS)
     """The output layer shares the embedding's weights."""
     dropout: Share = setting(0.0, LEARNING | FREE_FOR_PRETRAINED)

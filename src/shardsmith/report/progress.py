@@ -51,7 +51,7 @@ def _source_losses(line: Row) -> str:
     if not losses:
         return ""
     if 1 < len(losses) <= _MAX_SOURCE_LOSSES or line["val_loss"] is None:
-        return ", ".join(f"{name} {loss or math.nan:.4f}" for name, loss in losses.items())
+        return ", ".join(f"{name} {math.nan if loss is None else loss:.4f}" for name, loss in losses.items())
     return ""
 
 
