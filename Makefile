@@ -16,7 +16,7 @@ test: $(VENV)/.dev $(VENV)/.megatron $(VENV)/.transformers4
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 integration: $(VENV)/.dev $(VENV)/.megatron
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m 'integration and not sweep' $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m '(integration or long) and not sweep' $(ARGS)
 
 # PyTorch's CUDA build has an environment for each release, of 5.5 GB. `make null-gpu TORCH=2.11.0` takes the oldest.
 TORCH ?= 2.14.1

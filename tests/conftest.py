@@ -1,6 +1,7 @@
 import hashlib
 import os
 import signal
+from collections import Counter
 from importlib.metadata import version
 from pathlib import Path
 
@@ -20,11 +21,26 @@ def pytest_addoption(parser):
     parser.addoption("--slice", type=int, help="Run only this many of the selected tests, chosen by the source.")
 
 
-@pytest.hookimpl(trylast=True)  # after the selection by markers
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
+    mark_later_cases_as_long(items)
+    yield  # pytest selects by markers
+    if (size := config.getoption("slice")) is not None:
+        keep_a_slice(config, items, size)
+
+
+def mark_later_cases_as_long(items):
+    cases = Counter()
+    for item in items:
+        marker = item.get_closest_marker("long_after")
+        if marker and not any(map(item.get_closest_marker, ("sweep", "integration"))):
+            cases[item.function] += 1
+            if cases[item.function] > marker.args[0]:
+                item.add_marker("long")
+
+
+def keep_a_slice(config, items, size):
     """Each commit that changes the source gets another slice. It goes by content, so a rebase repeats a failure."""
-    if (size := config.getoption("slice")) is None:
-        return
     source = hashlib.sha256()
     for file in sorted((config.rootpath / "src").rglob("*.py")):
         source.update(file.read_bytes())

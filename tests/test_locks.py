@@ -48,6 +48,7 @@ def no_shared_flock(request, monkeypatch, tmp_path):
         monkeypatch.setattr(psutil, "disk_partitions", lambda all: [*mounts, lustre])
 
 
+@pytest.mark.long_after(1)
 def test_a_living_holder_keeps_others_out_and_a_killed_one_does_not(no_shared_flock, tmp_path):
     with held_by_another_node(tmp_path) as holder:
         with pytest.raises(InputError, match="Another trainer is using"), locks.hold_folder(tmp_path, "trainer"):
@@ -67,6 +68,7 @@ def test_a_holder_that_stood_still_and_was_replaced_ends_at_once(no_shared_flock
             assert holder.wait(20) == 1 and b"took over" in holder.stderr.read()
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize(("theirs", "ours"), [("flock", "localflock"), ("localflock", "flock")])
 def test_nodes_that_mount_the_folder_differently_keep_each_other_out(monkeypatch, tmp_path, theirs, ours):
     for name, value in (LEASE | {"_locks_only_this_node": lambda _: ours == "localflock"}).items():

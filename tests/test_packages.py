@@ -19,10 +19,12 @@ NAMES = {*TRAINERS, *DIALECTS, "megatron-deepspeed"}
 def test_the_upper_packages_never_import_torch():
     code = """
 import importlib, pkgutil, sys, shardsmith
+with_torch = ("training", "checkpoint", "parallel", "plugins", "model", "devices", "__main__")
 for found in pkgutil.walk_packages(shardsmith.__path__, "shardsmith."):
-    if found.name.split(".")[1] not in ("training", "checkpoint", "parallel", "plugins", "model", "devices",
-    "__main__"): importlib.import_module(found.name) assert all(getattr(shardsmith, name) for name in
-    shardsmith.__all__) assert "torch" not in sys.modules
+    if found.name.split(".")[1] not in with_torch:
+        importlib.import_module(found.name)
+assert all(getattr(shardsmith, name) for name in shardsmith.__all__)
+assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 

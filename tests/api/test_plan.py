@@ -17,6 +17,7 @@ LARGE_EXAMPLES = sorted(path for path in EXAMPLES.glob("*.yaml") if path.stem !=
 LLAMA = EXAMPLES / "llama3-8b.yaml"
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize("example", LARGE_EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_plans_as_it_is_and_trains_when_scaled_down(example, run_train, tmp_path):
     config = load_config(example)

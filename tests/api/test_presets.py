@@ -48,6 +48,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.long_after(2)
 @pytest.mark.parametrize("name", sorted(path.stem for path in PRESETS.glob("*.yaml")))
 def test_a_preset_has_the_published_size_and_fits_its_cluster(name):
     some_layouts = {"tune": {"space": {"micro_batch": [1], "schedule": ["1f1b"], "recompute": ["none", "selective"]}}}

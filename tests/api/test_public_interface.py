@@ -68,6 +68,7 @@ def job(tmp_path, monkeypatch):
     return Path("job.yaml")
 
 
+@pytest.mark.long
 def test_mypy_accepts_a_right_program_and_refuses_each_line_of_a_wrong_one(tmp_path):
     (tmp_path / "right.py").write_text(RIGHT_PROGRAM)
     (tmp_path / "wrong.py").write_text(WRONG_PROGRAM)

@@ -21,6 +21,7 @@ JOB = {
 EXPERTS = {"family": "mixtral", "experts": 4, "ffn_hidden": 64}
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize(
     ("model", "layout"),
     [
@@ -38,6 +39,7 @@ def test_the_rehearsed_peak_is_the_real_one(launcher, run_train, tmp_path, model
     assert found["predicted_communication_seconds"] > 0 and (found["predicted_idle_seconds"] > 0) == ("pp" in layout)
 
 
+@pytest.mark.long
 def test_512_devices_rehearse_on_one_with_a_rank_for_each_kind_of_stage(tmp_path):
     large = {
         "model": {"layers": 24},
@@ -61,6 +63,7 @@ def test_running_out_of_memory_names_the_rank_that_would(launcher, tmp_path):
         rehearse_with(launcher, config)
 
 
+@pytest.mark.long
 def test_a_real_search_starts_from_a_rehearsed_one(launcher, tmp_path):
     def rows():
         return list(csv.DictReader((tmp_path / "tune/results.csv").read_text().splitlines()))

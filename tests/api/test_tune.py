@@ -75,6 +75,7 @@ def tune_with_faults(faulty_launcher, corpus, tmp_path):
     assert_gone([int(pid) for pid in (tmp_path / "pids").read_text().split()])
 
 
+@pytest.mark.long
 def test_tune_measures_meets_out_of_memory_and_trains_the_winner(corpus, tmp_path):
     config = small_config(corpus, tmp_path, THREE_LAYOUTS, "cluster.memory_limit_gib=0.0028", "data.seq_len=128")
     done = shardsmith("tune", save_config(config, tmp_path / "c.yaml"), "--train", "--json")
@@ -119,6 +120,7 @@ def test_steps_that_overflow_are_not_timed(launcher, corpus, tmp_path):
     assert row["step_seconds"] == pytest.approx(sum(column(updates[1:], "step_seconds")) / 2)
 
 
+@pytest.mark.long
 def test_a_trial_that_crashes_after_good_steps_cannot_win(tune_with_faults, tmp_path):
     result = tune_with_faults({"1": "crash"})
     crashed = next(row for row in result.trials if row["micro_batch"] == 1)
@@ -128,6 +130,7 @@ def test_a_trial_that_crashes_after_good_steps_cannot_win(tune_with_faults, tmp_
     assert result.best.layout.micro_batch != 1
 
 
+@pytest.mark.long
 def test_a_hung_trial_is_ended(tune_with_faults, tmp_path, monkeypatch):
     monkeypatch.setattr(pace, "STALL_SECONDS", 3)
     result = tune_with_faults({"1": "hang"})
@@ -142,6 +145,7 @@ def test_the_budget_holds_inside_a_trial(tune_with_faults, tmp_path, caplog):
     assert "tune.max_seconds allows only 1 trial" in caplog.text
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize("wrong", [1, 6])
 def test_gradients_that_are_one_percent_off_are_a_mismatch(tune_with_faults, tmp_path, wrong):
     """With 1, the wrong trial is the first and the plainest."""
@@ -151,6 +155,7 @@ def test_gradients_that_are_one_percent_off_are_a_mismatch(tune_with_faults, tmp
     assert result.best.layout.micro_batch != wrong
 
 
+@pytest.mark.long
 def test_with_dropout_only_a_finite_loss_is_required(tune_with_faults, tmp_path):
     result = tune_with_faults({"6": "gradients"}, "model.dropout=0.1")
     assert "mismatch" not in statuses(tmp_path).values()

@@ -51,6 +51,7 @@ def test_a_finished_run_stays_put_until_its_steps_are_raised(resume, finished, t
     assert catalog.saved_steps(tmp_path / "checkpoints") == [2, 8, 10, 11]
 
 
+@pytest.mark.long_after(2)
 @pytest.mark.parametrize("name", ["__0_0.distcp", "__1_0.distcp", ".metadata", "manifest.json"])
 @pytest.mark.parametrize("harm", ["flip", "delete"])
 def test_a_damaged_checkpoint_is_named_and_changes_nothing(resume, finished, tmp_path, name, harm):
@@ -89,6 +90,7 @@ def test_another_model_is_refused_whatever_the_flags(resume):
         resume("model.layers=4", allow_changes=True)
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize(
     "change", ["train.seed=5", "train.global_batch=6", "optimizer.schedule=linear", "data.seq_len=8"]
 )

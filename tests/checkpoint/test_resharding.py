@@ -18,6 +18,7 @@ SAVING = {"model": {"layers": 3}, "train": {"steps": 6}, "run": {"save_every": 3
 FIGURES = ("step", "consumed_samples", "loss", "grad_norm", "lr", "val_loss")
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize(
     ("model", "saved", "resumed"),
     [
@@ -39,6 +40,7 @@ def test_a_run_goes_on_in_another_layout(run_train, corpus, tmp_path, model, sav
     assert again[-1]["val_loss"] == pytest.approx(unbroken[-1]["val_loss"], rel=1e-4)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_in_the_same_layout_it_is_bit_identical_with_dropout(run_train, corpus, tmp_path, precision):
     settings = (
@@ -59,6 +61,7 @@ def test_in_the_same_layout_it_is_bit_identical_with_dropout(run_train, corpus, 
     assert catalog.read_manifest(tmp_path / "checkpoints/step-6")["state"] == saved
 
 
+@pytest.mark.long
 def test_the_experts_load_is_logged(run_train, corpus, tmp_path):
     spread = run_train(
         layout_config(

@@ -107,6 +107,7 @@ def test_other_settings_are_still_noticed_and_a_checkpoint_exports(launcher, run
     assert export_with(launcher, Path("runs/blend"), Path("out"))["step"] == 20
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize(
     ("change", "holds"),
     [("backend.env.HF_TOKEN=another-one", True), ("backend.env.OMP_NUM_THREADS=2", False), ("train.seed=1", False)],

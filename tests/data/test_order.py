@@ -215,6 +215,7 @@ def test_reordered_sources_and_prepared_text_are_no_change(run_train):
     assert len(run_train(tiny_config(mix(code=0.75, prepared=0.25), "data.eod_id=256", "train.steps=2"))) == 2
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(1, 30))])
 def test_any_history_repeats_no_sample_and_loses_no_milestone(launcher, run_train, monkeypatch, tmp_path, seed):
     recording(launcher, monkeypatch)

@@ -58,6 +58,7 @@ def exported(run_train, launcher):
     return train_and_export
 
 
+@pytest.mark.long
 def test_an_export_gives_the_runs_ids_under_both_versions_of_transformers(exported, caplog):
     import sentencepiece
 

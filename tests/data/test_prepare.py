@@ -49,6 +49,7 @@ def trained(tmp_path_factory):
     return folder, transformers.GPT2Tokenizer.from_pretrained(folder)
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize("name", ["uint16", "int32"])
 def test_the_command_writes_megatrons_files_byte_for_byte(test_data, tmp_path, name):
     truth = json.loads((test_data / "indexed" / f"{name}.json").read_text())
@@ -165,6 +166,7 @@ def test_a_tokenizers_own_code_runs_only_when_trusted(tmp_path, monkeypatch):
     assert prepare([tmp_path / "a.txt"], tmp_path / "out", **options) == [[97, 98, 99, 0]]
 
 
+@pytest.mark.long
 def test_a_file_list_blends_more_files_than_may_be_open_and_none_runs_out(tmp_path):
     weights = [1e-3, 0, *[1] * 398, 102]
     lines = [f"{w}\t{write_indexed(tmp_path / f'part-{n}', [n] * 40)}.bin web" for n, w in enumerate(weights)]

@@ -120,6 +120,7 @@ def check_same(theirs, shape, weights, scratch):
     assert shape.num_parameters == theirs.num_parameters()
 
 
+@pytest.mark.long_after(3)
 @pytest.mark.parametrize("name", THEIRS)
 def test_their_model_is_ours_and_theirs_again(name, tmp_path):
     theirs, config = saved(name, tmp_path / "in"), config_of({"from_hf": str(tmp_path / "in")})
@@ -174,6 +175,7 @@ def test_quantized_weights_are_converted(method, tmp_path):
     torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize(
     ("name", "layout"), [("deepseek_v3", {"tp": 2}), ("gpt_oss", {"dp": 2, "ep": 2, "zero": 3})], ids=str
 )

@@ -89,6 +89,7 @@ def check_round_trip(theirs, config, launcher, run_train, output):
     assert torch.equal(loaded(output)(rows[:, :-1]).logits, logits)
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize("name", MODELS)
 def test_every_family_loads_into_a_layout_and_exports_back(launcher, run_train, corpus, tmp_path, name):
     theirs = saved_model(name, tmp_path / "in", max_shard_size="20KB")
@@ -120,6 +121,7 @@ def test_published_models_give_transformers_loss_and_export_back(launcher, run_t
     shutil.rmtree(tmp_path)  # gigabytes
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize(
     "model",
     [
@@ -144,6 +146,7 @@ def test_a_model_trained_under_tp2_and_pp2_exports_with_our_logits(launcher, run
     torch.testing.assert_close(loaded(tmp_path / "out")(tokens).logits, ours, rtol=0, atol=1e-5)
 
 
+@pytest.mark.long
 def test_the_command_exports_in_16_bits_and_overwrites_nothing(run_train, corpus, tmp_path):
     run_train(small_config(corpus, tmp_path, "model.qkv_bias=true", on_ranks(micro_batch=12)))
     done = shardsmith("export", tmp_path, tmp_path / "out", "--precision", "bf16", "--json")

@@ -21,6 +21,7 @@ def three_hosts():
         yield launcher
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize(
     ("roles", "faulty", "message"),
     [

@@ -61,6 +61,7 @@ def assert_same(found, wanted):
     assert (found - wanted).norm() <= wanted.norm() * 2**-8
 
 
+@pytest.mark.long_after(3)
 @recipes
 @pytest.mark.parametrize(("tokens", "width_in", "width_out"), [(256, 128, 256), (150, 139, 45)])
 def test_a_recipes_matmuls_round_as_its_definition_does(recipe, tokens, width_in, width_out):

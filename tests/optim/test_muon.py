@@ -43,6 +43,7 @@ def test_in_bf16_a_batch_is_orthogonalised_as_pytorch_does_each_matrix(shape, mo
         assert (ours + theirs).norm() <= 3e-2 * theirs.norm()  # a few roundings, as for the other kernels
 
 
+@pytest.mark.long_after(2)
 @pytest.mark.parametrize(
     ("model", "layout"),
     [

@@ -65,6 +65,7 @@ def by_the_formulas(job):
     return losses, {"weights": theta, "exp_avg": m, "hessian": h}, torch.cat(ratios)
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize(
     ("model", "layout"),
     [

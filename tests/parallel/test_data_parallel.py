@@ -15,6 +15,7 @@ RECOMPUTES = {
 }
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize(("zero", "recompute"), list(product(range(4), RECOMPUTES)))
 def test_three_ranks_with_sizes_that_do_not_divide(launcher, corpus, tmp_path, zero, recompute):
     # Each stage and each recompute setting meets every micro batch, tied and untied.
@@ -23,11 +24,13 @@ def test_three_ranks_with_sizes_that_do_not_divide(launcher, corpus, tmp_path, z
     check_agreement(launcher, small_config(corpus, tmp_path, BIASED_AND_TIED if turn % 2 else {}, layout), tmp_path)
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize("zero", [1, 2, 3])
 def test_hybrid_sharding(launcher, corpus, tmp_path, zero):
     check_agreement(launcher, small_config(corpus, tmp_path, on_ranks(dp=4, zero=zero, shard_size=2)), tmp_path)
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize("family", ["gpt2", "neox", "qwen2", "qwen3"])
 def test_each_family_with_masks(launcher, corpus, tmp_path, family):
     model = {"family": family} | ({"hidden": 32, "kv_heads": 4} if family in ("gpt2", "neox") else {})

@@ -70,6 +70,7 @@ def check(launcher, corpus, folder, model, layout, *more, **options):
         assert ranks[0]["experts"][name] == pytest.approx(value, rel=1e-4), name
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize(
     ("model", "layout"), CASES + [pytest.param(*case, marks=pytest.mark.sweep) for case in MORE], ids=str
 )

@@ -30,6 +30,7 @@ def distance(found, wanted):
     ) ** 0.5
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize("traced", [False, pytest.param(True, marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("recipe", LAYOUTS)
 def test_a_layout_is_nearer_to_one_process_than_fp8_is_to_bf16(launcher, corpus, tmp_path, recipe, traced):

@@ -52,6 +52,7 @@ def test_the_cases_cover_every_pair():
         assert any(set(pair) <= set(layout) for _, layout in CASES), pair
 
 
+@pytest.mark.long_after(3)
 @pytest.mark.parametrize(("model", "layout"), CASES, ids=IDS)
 def test_a_layout_computes_what_one_process_does(launcher, corpus, tmp_path, model, layout):
     layout = Layout(micro_batch=3, **layout)
@@ -79,6 +80,7 @@ def test_a_random_layout(launcher, corpus, tmp_path, seed):
     check_agreement(launcher, config, tmp_path)
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize("layout", [{"tp": 2}, {"tp": 4, **SP}])
 def test_copies_stay_bit_equal_over_20_bf16_steps_with_dropout(launcher, corpus, tmp_path, layout):
     settings = ("train.precision=bf16", "train.steps=20", "model.dropout=0.1", "model.layers=2", "model.qk_norm=true")

@@ -53,6 +53,7 @@ def check(launcher, corpus, folder, model, layout, *more, **options):
         assert ranks[0]["experts"][name] == pytest.approx(value, rel=1e-4), name
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize(("model", "layout"), CASES)
 def test_a_layout_computes_what_one_process_does(launcher, corpus, tmp_path, model, layout):
     check(launcher, corpus, tmp_path, model, layout)
@@ -75,12 +76,14 @@ def test_muon_moves_their_weights_as_in_one_process(launcher, corpus, tmp_path, 
     torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("model", ["sinks", pytest.param("latent", marks=pytest.mark.sweep)])
 def test_an_accelerators_kernels_compute_the_same(launcher, corpus, tmp_path, model, compiled):
     check(launcher, corpus, tmp_path, model, "gathered", f"train.compile={compiled}", card="h100")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("model", ["latent", pytest.param("sinks", marks=pytest.mark.sweep)])
 def test_a_checkpoint_moves_between_layouts(run_train, corpus, tmp_path, model):
     """A bias that was lost would change the experts that are chosen."""

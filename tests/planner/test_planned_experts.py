@@ -45,6 +45,7 @@ def test_relaying_is_not_offered_where_it_cannot_pay_or_run(more):
     assert relays_of(planned(2, *more)) == {None}
 
 
+@pytest.mark.long_after(3)
 @pytest.mark.parametrize(
     ("keys", "rule"),
     [

@@ -21,6 +21,7 @@ def slow(*case):
     return pytest.param(*case, marks=pytest.mark.sweep)
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize(
     ("model", "keys", "more"),
     [

@@ -138,6 +138,7 @@ def test_schedules_are_idle_in_their_known_order():
     assert share == pytest.approx(7 / (16 + 7), abs=0.01)
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize("overrides", [[], ["model.family=mixtral", "model.layers=12"], ["data.seq_len=65536"]])
 def test_the_survey_finds_what_trying_everything_finds(overrides):
     model = predictor(16, "train.global_batch=32", *overrides)
@@ -154,6 +155,7 @@ def test_every_profile_names_its_sources_and_gives_a_plausible_speed(name):
     assert 0.1 < model.mfu(model.predict(Layout(dp=8, zero=1, micro_batch=2)).step_seconds) < 0.9
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize("keys", [{"dp": 2, "zero": 1}, {"tp": 2, "recompute": "full"}, {"pp": 2}])
 def test_memory_is_near_that_of_the_real_trainer(keys, run_train, launcher, tmp_path):
     layout = Layout(micro_batch=2, **keys)
@@ -184,6 +186,7 @@ TODAYS = {
 }
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize(
     "keys",
     [

@@ -24,6 +24,7 @@ def in_sweep(*values):
     return pytest.param(*values, marks=pytest.mark.sweep)
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize(
     ("model", "layout", "compiles"),
     [
@@ -66,6 +67,7 @@ def test_each_layer_starts_as_its_constructor_says_from_a_seed_of_its_own(corpus
     assert "layers.0.mixer.slope" not in weights
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("optimizer", ["nadam", in_sweep("muon"), in_sweep("sign")])
 def test_a_checkpoint_resumes_in_another_layout(run_train, corpus, tmp_path, optimizer):
     """NAdam has a scalar of state that no count of steps gives back."""

@@ -31,6 +31,7 @@ def with_fault(launcher, monkeypatch):
     return train
 
 
+@pytest.mark.long
 def test_restarts_are_counted_afresh_after_each_checkpoint(with_fault, run_train, corpus, tmp_path):
     unbroken = column(run_train(small_config(corpus, tmp_path / "unbroken", *RUN)), "loss")
     config = small_config(corpus, tmp_path / "run", *RUN, "run.max_restarts=1")
@@ -48,6 +49,7 @@ def test_a_rank_that_hangs_is_named_with_its_place(with_fault, corpus, tmp_path)
     assert "faulty_load" in (tmp_path / "logs/rank-1.log").read_text()
 
 
+@pytest.mark.long
 def test_the_first_step_and_that_after_a_save_may_take_longer(with_fault, corpus, tmp_path):
     config = small_config(corpus, tmp_path, *RUN, "train.steps=5", "run.hang_seconds=2")
     assert len(with_fault(config, [1, 4], times=2, seconds=3)) == 5
@@ -60,6 +62,7 @@ def test_the_first_real_error_wins_whatever_the_hosts_clocks_say(tmp_path):
     assert str(failure).startswith("Rank 1 on h1 failed: CUDA error")
 
 
+@pytest.mark.long
 def test_on_other_devices_only_the_users_own_keys_stay(run_train, corpus, tmp_path):
     unbroken = run_train(small_config(corpus, tmp_path / "unbroken", on_ranks(micro_batch=12)))
     run_train(small_config(corpus, tmp_path / "run", "layout.zero=3", "cluster.devices_per_node=2", "run.stop_every=2"))

@@ -136,6 +136,7 @@ def test_a_longer_run_warms_up_again_to_its_new_curve(run_train):
     assert rates[19] < curve[20] / 100 and rates[30:] == curve[30:]
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize("harm", ["truncate", "overwrite", "replace", "delete"])
 def test_data_that_changes_under_a_run_ends_it_saved(launcher, run_train, harm):
     def act(line):
@@ -221,6 +222,7 @@ def test_neither_a_hangup_under_nohup_nor_a_closed_pipe_ends_a_run():
     assert (process.returncode, saved()) == (0, [100])
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize("steps", [30, 400])
 def test_a_diverged_run_fails_and_keeps_its_last_healthy_checkpoint(run_train, steps):
     calm = ("run={save_every: 2, keep_last: 1}", "optimizer={schedule: constant, weight_decay: 0}")
@@ -233,6 +235,7 @@ def test_a_diverged_run_fails_and_keeps_its_last_healthy_checkpoint(run_train, s
     assert runs.status(Path("runs/a"))["state"] == "failed"
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize("rate", ["1e30", "3e38"])
 def test_weights_that_are_not_finite_are_never_saved(run_train, rate):
     with pytest.raises(RunError, match="diverged"):
@@ -270,6 +273,7 @@ def test_a_full_disk_says_so(run_train):
         subprocess.run(["umount", "--lazy", "small"], check=True)
 
 
+@pytest.mark.long
 def test_long_metrics_are_never_held_whole():
     for name in "ab":
         Path(name).mkdir()

@@ -60,6 +60,7 @@ def test_a_logger_that_fails_warns_once_and_training_goes_on(run_train, corpus, 
     assert (tmp_path / "logs/rank-0.log").read_text().count("The profiler failed") == 1
 
 
+@pytest.mark.long
 def test_the_profiler_traces_the_chosen_steps_and_ranks(run_train, corpus, tmp_path):
     more = ("run.profile_steps=[1,4]", on_ranks(pp=2, micro_batch=6))
     run_train(small_config(corpus, tmp_path, *more, "run.profile_ranks=[1]"))
@@ -79,6 +80,7 @@ def write_events(folder, tag, values, first=1):
     return folder
 
 
+@pytest.mark.long
 def test_compare_finds_where_megatrons_curves_part_from_ours(run_train, corpus, tmp_path):
     ours = column(run_train(small_config(corpus, tmp_path / "ours", ALONE, "train.steps=8")), "loss")
     write_events(tmp_path / "lm/tensorboard", "lm loss", [*ours[:3], 9, 9, 9, 9, 9, 9])

@@ -117,6 +117,7 @@ def history():
         return list(csv.DictReader(file))
 
 
+@pytest.mark.long
 def test_flagscales_command_drives_megatron_and_then_runs_the_winner(starts):
     done = shardsmith("run", *THEIRS, "action=auto_tune")
     assert done.returncode == 0, done.stderr
@@ -208,6 +209,7 @@ def test_options_reach_a_command_as_single_words(starts):
     assert not Path("ran").exists()
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize("name", ["flagscale/qwen3/conf/train_auto_tuner.yaml", "neox/pythia/70M.yml"])
 def test_a_sample_scaled_down_tunes_and_trains_with_ours(starts, test_data, corpus, launcher, run_train, name):
     small = {

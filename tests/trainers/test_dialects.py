@@ -75,6 +75,7 @@ def write(tmp_path, monkeypatch):
     return write
 
 
+@pytest.mark.long_after(3)
 @pytest.mark.parametrize("name", SAMPLES)
 def test_a_sample_has_its_shape_batch_and_layout_and_plans(test_data, name):
     overrides, sizes, batch, layout = SAMPLES[name]
@@ -171,6 +172,7 @@ def test_megatrons_flags_old_and_new(write, flags, key, value):
     assert load_config(write("flags.txt", f"{FLAGS} {flags}")).value(key) == value
 
 
+@pytest.mark.long
 def test_a_ramp_up_and_its_schedule_go_by_samples(write, run_train):
     flags = "--train-samples 44 --rampup-batch-size 2 2 12 --lr-warmup-samples 16 --mock-data --vocab-size 32"
     config = load_config(
@@ -228,6 +230,7 @@ def test_the_batch_follows_from_the_original_layout(write):
     assert load_config(flags, hosts, "layout.tp=4", "layout.micro_batch=2", "cluster.nodes=1").train.global_batch == 8
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize("flag", ["--optimizer sgd", "--position-embedding-type alibi", "--squared-relu", "--novel 3"])
 def test_what_we_lack_stops_training_and_not_planning(write, flag):
     config = load_config(write("flags.txt", f"{FLAGS} {flag}"), *EIGHT, "cluster.hardware=h100-80gb")

@@ -49,6 +49,7 @@ def test_a_sample_comes_back_the_same(test_data, tmp_path, name):
     )
 
 
+@pytest.mark.long_after(10)
 @pytest.mark.parametrize("dialect", ["flagscale", "megatron", "neox"])
 @pytest.mark.parametrize("family", ["gpt2", "llama", "qwen2", "qwen3", "mixtral", "qwen3_moe", "neox"])
 def test_a_native_config_comes_back_the_same_or_says_what_is_lost(tmp_path, caplog, dialect, family):
@@ -62,6 +63,7 @@ def test_a_native_config_comes_back_the_same_or_says_what_is_lost(tmp_path, capl
         assert Shape.of(again).num_parameters == Shape.of(config).num_parameters
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("dialect", ["megatron", "neox"])
 @settings(max_examples=25)
 @given(data=st.data())

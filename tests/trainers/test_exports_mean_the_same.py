@@ -83,6 +83,7 @@ def megatron():
         yield run
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize("name", MODELS)
 def test_megatrons_model_gives_our_logits(megatron, name, caplog):
     _, theirs = megatron({"model": MODELS[name]})
@@ -214,6 +215,7 @@ def titan_job(tmp_path_factory):
     return config.model_dump(mode="json", include={"model", "data", "train", "cluster", "layout"})
 
 
+@pytest.mark.long
 def test_torchtitans_scheduler_gives_our_rates(titan_job, tmp_path, caplog):
     if not find_spec("torchtitan"):
         pytest.skip("`make test` installs torchtitan")

@@ -104,6 +104,7 @@ CONFIGS = {
 }
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize("name", CONFIGS)
 @fuzz
 @given(data=st.data())

@@ -94,6 +94,7 @@ def test_a_submitted_job_keeps_the_command():
     assert shlex.split(script.splitlines()[-1])[4:] == ["tune", "--train", "cluster.launcher=slurm", "--", *line]
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize("verb", [["plan", "cluster.hardware=h100-80gb"], ["config", "show"]], ids=["plan", "show"])
 def test_of_sruns_tasks_only_the_first_prints(verb):
     step = {"STEP_ID": 0, "STEP_NUM_TASKS": 2, "STEP_TASKS_PER_NODE": "1(x2)", "LOCALID": 0}

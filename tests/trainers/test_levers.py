@@ -61,6 +61,7 @@ def exported(config, dialect, path):
     return export_config(config, dialect, path)[path]
 
 
+@pytest.mark.long_after(7)
 @pytest.mark.parametrize(("flags", "key", "value"), READINGS)
 def test_megatrons_flags_are_read_planned_and_launched_as_they_were(flags, key, value, tmp_path):
     config = job(flags)

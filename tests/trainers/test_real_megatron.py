@@ -197,6 +197,7 @@ def resolved(layout, config):
     return layout._replace(expert_tp=layout.expert_parts, stage_split=stages)
 
 
+@pytest.mark.long
 def test_fresh_exports_are_accepted_and_mean_the_same(parse, tmp_path):
     generator, seen = random.Random(0), set()
     for _ in range(30):
@@ -235,6 +236,7 @@ def test_todays_models_are_accepted_and_read_back_from_its_table(parse, name, tm
     assert not [key for key in written if not is_same(read[key], written[key])]
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize("flags", FLAG_SETS)
 def test_every_layout_goes_with_the_users_other_flags(parse, flags, tmp_path):
     config = load_config("--", *JOB.split(), *flags.split())

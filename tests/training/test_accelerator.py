@@ -41,6 +41,7 @@ def config_here(corpus, tmp_path, devices):
     return build
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("builds_cpu_kernels", [False, pytest.param(True, marks=pytest.mark.sweep)])
 def test_compiled_blocks_match_a_plain_loop(launcher, config_here, tmp_path, devices, builds_cpu_kernels):
     if devices[0] != "cpu" and builds_cpu_kernels:
@@ -103,6 +104,7 @@ def test_16_bit_steps_stay_near_a_plain_loop(launcher, config_here, tmp_path, pr
     check_agreement(launcher, config, tmp_path, tolerance=0.04 if precision == "bf16" else 0.005)
 
 
+@pytest.mark.long
 def test_training_saves_and_resumes(run_train, config_here):
     settings = ("train.precision=bf16", "train.compile=false", "optimizer.decay_steps=30", "model.dropout=0.1")
     run_train(config_here(*settings, "train.steps=10", zero=2))

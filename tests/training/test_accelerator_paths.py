@@ -40,6 +40,7 @@ def test_any_layout(launcher, corpus, tmp_path, case, compiled):
     check(launcher, corpus, tmp_path, case.card, case.layout, case.overrides, f"train.compile={compiled}")
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize("card", ["h100", "a100"])
 def test_uncompiled_experts_with_a_mask(launcher, corpus, tmp_path, card):
     model = {"model": WIDE["mixtral"] | {"layers": 2}}

@@ -40,6 +40,7 @@ def rotary_bases(run_dir):
 BY_TOKENS = {"train": {"tokens": 192}, "data": {"stages": [{"tokens": 128, "rotary_base": 500}]}}
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize("source", ["given", "stored"])
 def test_tokens_are_counted_from_what_was_consumed(source, run_train):
     run_train(job("run", BY_TOKENS, "run.stop_every=4"))
@@ -53,6 +54,7 @@ def test_tokens_are_counted_from_what_was_consumed(source, run_train):
     assert len(run_train(load_config("run/config.yaml", "train.steps=12", "run.stop_every=null"))) == 12
 
 
+@pytest.mark.long
 def test_a_branch_counts_on_from_its_own_checkpoint_and_a_ramp_from_its_samples(run_train):
     run_train(job("parent", "train.steps=2"))
     branch = BY_TOKENS, "run.init_from=parent"
@@ -92,6 +94,7 @@ def queued(monkeypatch):
     return submit
 
 
+@pytest.mark.long_after(1)
 @pytest.mark.parametrize("can_link", [True, False])
 def test_a_queued_branch_owns_its_start_and_may_have_other_sizes(can_link, run_train, queued, monkeypatch):
     if not can_link:
@@ -173,6 +176,7 @@ def test_compare_ranks_only_on_the_same_data(run_train):
     assert compare([Path("a"), Path("c")], "loss", 0, Path("two"))["best"] == {}
 
 
+@pytest.mark.long
 def test_tuning_is_for_the_longest_stage_and_its_winner_holds_wherever_it_is_valid(launcher, run_train):
     stages = [{"step": 2, "global_batch": 8}, {"step": 7, "global_batch": 3}]
     space = {"space": {"micro_batch": [2], "recompute": ["full"], "zero": [0]}, "max_trials": 2, "trial_steps": 1}

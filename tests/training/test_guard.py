@@ -37,6 +37,7 @@ def skips(lines):
     return {line["step"]: line["skip_reason"] for line in lines if line["skip_reason"]}
 
 
+@pytest.mark.long
 def test_listed_steps_compute_nothing_while_data_and_schedule_advance(run_train, corpus, tmp_path):
     more = ("train.steps=7", "train.rampup_batch=[4,4,24]", "run.eval_every=1", on_ranks(dp=2, pp=2, zero=1))
     plain = run_train(small_config(corpus, tmp_path / "plain", *more))

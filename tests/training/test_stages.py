@@ -129,6 +129,7 @@ def staged(texts):
     }
 
 
+@pytest.mark.long
 def test_stages_are_what_changing_the_run_by_hand_gives(job, texts, run_train, tmp_path, caplog):
     caplog.set_level(logging.INFO, "shardsmith")
     config = job(tmp_path / "staged", staged(texts), "layout.micro_batch=4")  # which the last stage cannot have
@@ -167,6 +168,7 @@ def staged_parent(job, run_train, tmp_path_factory):
     return folder
 
 
+@pytest.mark.long
 def test_a_branch_of_a_later_stage_takes_its_next_steps_and_is_planned_by_them(staged_parent, run_train, tmp_path):
     start = staged_parent / "config.yaml", f"run.init_from={staged_parent}/checkpoints/step-3", f"run.dir={tmp_path}"
     assert "sequence 24, global batch 2, 3 steps, 144 tokens" in plan(load_config(*start)).subject

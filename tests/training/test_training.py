@@ -15,6 +15,7 @@ from shardsmith import InputError, RunError, load_config
 from shardsmith.locks import hold_folder
 
 
+@pytest.mark.long
 def test_a_run_leaves_its_outputs(corpus, tmp_path):
     run = tmp_path / "a [bold] run"
     config = small_config(corpus, run, "train.steps=20", "run.eval_every=8", "run.save_every=15", "layout.dp=2")
@@ -52,6 +53,7 @@ def test_under_torchrun_it_joins_the_ranks_and_gives_the_same_losses(run_train, 
     assert "step 5" in (tmp_path / "joined/logs/rank-1.log").read_text()
 
 
+@pytest.mark.long_after(2)
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -92,6 +94,7 @@ def test_when_one_rank_dies_all_end_with_its_error(launcher, tmp_path, how, mess
     assert not any(map(psutil.pid_exists, pids))
 
 
+@pytest.mark.long
 def test_killing_the_command_leaves_no_process(corpus, tmp_path):
     config = small_config(corpus, tmp_path, "train.steps=100000", "layout.dp=2")
     process = psutil.Popen(command("train", save_config(config, tmp_path / "c.yaml")), stdout=subprocess.DEVNULL)
