@@ -65,6 +65,8 @@ def data_settings(arguments: Sequence[str], options: dict[str, Any]) -> DataSett
     }
     config = with_plugins(complete(draft), is_trusted=bool(stated.get("trust_remote_code")))
     data = with_shape(config).data
+    # `data.bos` says whether each document gets a start token. Left open, it depends on whether the model has
+    # pretrained weights. It is settled from the user's own `model` section, as a run would, not from the placeholder.
     return data.model_copy(update={"bos": starts_documents(data, _loads_pretrained_weights(model_section))})
 
 
@@ -150,6 +152,8 @@ def _refuse_to_replace(prefix: Path) -> None:
     if not existing:
         return
     with suppress(InputError):
+        # Shardsmith leaves notes beside each dataset that it writes, with a digest of the tokens. They are returned
+        # only if that still matches. Files that are no dataset raise an `InputError`, and are refused below too.
         if Notes.read(prefix, digest_of(IndexedDataset(prefix).tokens)):
             return
     raise not_replaceable_error(existing[-1], "data prepare")

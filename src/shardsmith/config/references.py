@@ -1,4 +1,8 @@
-"""Refuses `${...}` references that go round in a circle or multiply, before any is followed."""
+"""Refuses `${...}` references that go round in a circle or multiply, before any is followed.
+
+The references are OmegaConf's interpolations, such as `${model.hidden}`, or `${.hidden}` within the same section.
+OmegaConf resolves them afterwards. This file only works out what that would take.
+"""
 
 import re
 from collections.abc import Callable
@@ -12,6 +16,8 @@ _MAX_CHARACTERS = 2 * MAX_BYTES
 _MAX_TRAIL = 5 * MAX_DEPTH  # sections and references together, which bounds the recursion
 
 # The groups are the dots of a relative reference, its path, and the start of another reference inside the path.
+# The name of one of OmegaConf's resolvers is skipped, so that `${oc.select:a.b}` refers to `a.b`. `oc.env` is excepted,
+# since its argument names a variable of the environment, and not a key of the config.
 _REFERENCE = re.compile(r"""(?<!\\)\$\{\s*(?:oc\.(?!env)[\w.]+:\s*['"]?)?(\.*)([\w.\[\]-]*)(\$\{)?""")
 
 Place = tuple[str, ...]  # the keys that lead to a value
@@ -96,6 +102,8 @@ class _ReferenceGraph:
                 raise self._refusal(place, "builds the name in a reference from another reference. Write the name out.")
             base = place[: -len(dots)] if dots else ()
             target = (*base, *re.findall(r"[\w-]+", path))
+            # Shorten the path until it names something. If `${a.b}` finds a text at `a`, that text may itself refer to
+            # a section that has `b`, so it is followed. Any other missing key costs nothing, and is left to OmegaConf.
             nearest = target
             while nearest not in self._nodes:
                 nearest = nearest[:-1]

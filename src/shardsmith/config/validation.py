@@ -185,6 +185,8 @@ def _with_users_changes(config: AnyConfig, origins: dict[str, str]) -> AnyConfig
         return config
     still_chosen = [key for key in config.tune.chosen if origins.get(f"layout.{key}", writer) == writer]
     config = config.updated(tune={"chosen": still_chosen})
+    # An origin is the file or override that set a key. If neither of these keys comes from the written file, the user
+    # has taken a run's stored config and given it both another parent and another folder, which makes a branch.
     is_branch = writer not in (origins.get("run.init_from"), origins.get("run.dir"))
     if is_branch and origins.get("run.init_weights_only") == writer:  # how that run began, and not how its branch does
         config = config.updated(run={"init_weights_only": False})
@@ -207,11 +209,17 @@ def _validate(draft: Draft) -> tuple[AnyConfig | None, list[str]]:
     config._origins.update(draft.origins)
     if isinstance(config, Config) and config.data.stages:
         _check_stages(config)
-    elif _is_set_over(config, "tune.layout_sizes", "layout."):  # a layout that the user gives is for the job as it is
+    elif _is_set_over(config, "tune.layout_sizes", "layout."):
+        # `tune.layout_sizes` is the (sequence length, global batch) that a stored layout was meant for. At other sizes
+        # that layout may yield to the planner's. A layout that the user gives is for the job as it is, so the record
+        # is dropped. A run with stages, whose sizes may differ from one stage to the next, keeps it.
         config = config.updated(tune={"layout_sizes": None})
     config = _with_tokens_as_steps(config)
     config._imported = draft.imported
     config._references = draft.references
+    # `with_plugins` also checks the options of the optimizer and the like, and fills in their defaults, which every
+    # config needs. Without plug-ins it runs none of the user's code, so it is safe here. With them it is left to the
+    # caller, which knows whether that code is trusted.
     if not config.run.plugins:
         config = with_plugins(config, is_trusted=False)
     return config, []
@@ -253,7 +261,8 @@ def review(draft: Draft, is_trusted: bool = False) -> Review:
     values = without_secrets(values, draft.references, imported.secrets)
     data = values.get("data", {})
     if "model" not in values and not any(key.startswith("model.") for key in missing):
-        missing = _SHAPE_KEYS + missing  # but only to plan
+        # A script that defines its own model can run without these keys. The planner needs them, so they are listed.
+        missing = _SHAPE_KEYS + missing
     if not any(map(data.get, ("paths", "file_list", "synthetic"))):
         missing.append("data.paths")
     return Review(

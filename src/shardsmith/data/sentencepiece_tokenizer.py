@@ -56,6 +56,10 @@ class SentencePieceTokenizer:
 
     @property
     def start_id(self) -> int | None:
+        """The id that goes before a text, if any. `bos_id` only names a token, and for other tokenizers may differ.
+
+        A sentencepiece model does not say whether texts begin with that token, so they are taken to if it has one.
+        """
         return self.bos_id
 
     @cached_property
@@ -93,7 +97,7 @@ class SentencePieceTokenizer:
         return "".join(texts)
 
     def save(self, folder: Path) -> None:
-        """Write the model, and its conversion to a tokenizer.json, which is what both versions of transformers load."""
+        """Write the model, and its conversion to a tokenizer.json, which transformers 4.57 and 5 both load."""
         from transformers import PreTrainedTokenizerFast
 
         (folder / _MODEL_FILE).write_bytes(self._model_bytes)

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
     AllocateMoments = Callable[[list[Shard], tuple[str, ...]], Moments]  # for those shards, with those names
 
-OFFLOAD_SLOTS = 4  # buffers on the host, each with two pinned portions of fp32
+# An offloaded update runs on the host, a portion of the weights at a time. The portions take turns in this many slots:
+# two are being fetched, one is worked on, and one is being sent back (`training/offload.py`). A slot has two pinned
+# fp32 buffers of a portion's size, one for the gradients and one for the weights or their increments.
+OFFLOAD_SLOTS = 4
 
 # Guesses at the elements that fill a link to the host, a CPU's cache, and an accelerator.
 _OFFLOADED_PORTION = 2**22
@@ -26,6 +29,9 @@ _CPU_PORTION = 2**18
 _ACCELERATOR_PORTION = 2**24
 
 # Where an update leaves its result. Offloading spares the transfers that a kind of result does not need.
+# An optimizer names its kind to `Moments.for_update`. Offloaded, only "weights" has the weights copied to the host.
+# With "increments", as for AdamW, the update is given zeros for weights, and the device decays the real ones and adds
+# what comes back. With "gradients", as for Muon's momentum, the weights are left for the optimizer to change later.
 Result = Literal[
     "weights",  # in the weights, which it may read
     "increments",  # added to the weights, which it reads only to decay them
@@ -51,7 +57,11 @@ class Moment(NamedTuple):
 
 
 class Work(NamedTuple):
-    """A portion to update: some rows of matrices, or some of vectors. All of it is fp32, and where the moments are."""
+    """A portion to update: some rows of matrices, or some of vectors. All of it is fp32, and where the moments are.
+
+    Matrices and vectors never share a portion, so weight decay, which is only for matrices, applies to all or none of
+    it. The tensors are on the host if the moments are offloaded, and otherwise on the device.
+    """
 
     weights: "list[Tensor]"
     gradients: "list[Tensor]"
@@ -91,7 +101,11 @@ class Optimizer:
 
     @classmethod
     def newton_schulz_steps(cls, settings: "OptimizerSettings") -> int:
-        """Return the iterations with which it orthogonalises the layers' matrices, which then have one moment."""
+        """Return how many Newton-Schulz iterations orthogonalise the update of each of the layers' matrices.
+
+        It is 0 for an optimizer that does no such thing. Muon returns more, and the planner then counts the time of
+        those iterations, and one moment for each such matrix, where the other weights have AdamW's two.
+        """
         return 0
 
     @classmethod

@@ -39,7 +39,12 @@ class _Reduction(NamedTuple):
 
 
 class Reductions:
-    """Runs a model's reduce-scatters in the background. At most one is under way at a time."""
+    """Runs a model's reduce-scatters in the background. At most one is under way at a time.
+
+    `start` does not wait for an earlier one, so `finish` must come between. `ReduceScatter` calls it when FSDP
+    allocates for the next reduction, or at once if FSDP needs the result. The last reduction of a step has no next one,
+    and `ParallelModel` finishes it after the backward passes.
+    """
 
     def __init__(self) -> None:
         self._unfinished: _Reduction | None = None
@@ -78,7 +83,7 @@ class ReduceScatter:
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Allocate a buffer for FSDP, which asks first for a reduction's input, and then for its output."""
-        self._reductions.finish()
+        self._reductions.finish()  # the previous reduction, which has been travelling while this rank computed
         if self._is_input_next:
             dtype = self._gradient_dtype
         self._is_input_next = not self._is_input_next

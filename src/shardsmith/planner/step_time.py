@@ -32,7 +32,9 @@ from shardsmith.planner.setting import (
 )
 
 # Bytes that the update moves for each parameter.
-_UPDATE_BYTES = 34  # AdamW reads and writes the weight and two moments; the gradient is read twice
+# AdamW reads and writes the weight and two moments, which is 24 in fp32, and the gradient is read twice, which is 8.
+# The figure is approximate: its other 2 bytes are not assigned to any tensor.
+_UPDATE_BYTES = 34
 _ROUNDING_BYTES = 100  # more, to widen two bf16 moments, and to draw random bits and round them again
 _OFFLOAD_HOST_BYTES = 8  # more in the host's memory, for an fp32 value that arrives and one that leaves
 _OFFLOAD_DEVICE_BYTES = 20  # what an offloaded update still moves in the device's memory
@@ -119,6 +121,8 @@ class StepTime:
         parts["memory_bound"] += num_micro_batches * busiest.accumulate_seconds
 
         # Of what happens once a step, casting is memory-bound work, and a tied embedding's sum is a pipeline transfer.
+        # `synchronize_seconds` includes both, since `_step` needs only a total. They are worked out again here, and
+        # moved from the data parallel time to their own kinds, so that neither is counted twice.
         first_rank = self._setting.distinct_ranks(layout.stages)[0]
         traffic = self._traffic(sharding_of(layout), first_rank)
         tied_seconds = self._tied_embedding_seconds(layout, first_rank)
@@ -234,6 +238,9 @@ class StepTime:
 
     def _recompute_seconds(self, layout: Layout, rank: PipelineRank, layer: LayerTime) -> float:
         """Time the parts of the forward pass that the backward pass repeats."""
+        # "selective" has two meanings. A trainer that selects operators, as torchtitan does, repeats the pointwise work
+        # and every other matmul, but not attention: `selected_seconds`. The others repeat only attention's core, which
+        # lies between its projections: `core_seconds`.
         if layout.recompute == "selective":
             if self._setting.traits.selects_operators:
                 return rank.layers * layer.selected_seconds
@@ -318,6 +325,9 @@ class StepTime:
         idle_seconds = (all_ranks_seconds - busiest.total_seconds) / layout.virtual_stages
         if layout.schedule == "zero_bubble":  # weight gradients leave the critical path, and fill gaps too
             deferred_seconds = busiest.rank.layers * self._mean_layer(split, busiest.rank.mix).deferrable_seconds
+            # With F for the forward pass, B for the inputs' gradients and W for the weights', each other rank adds
+            # F + B + W to the plain bubble. W counts twice: leaving the path makes that F + B, and filling the gaps
+            # makes it F + B - W.
             idle_seconds *= max(0, 1 - 2 * deferred_seconds / busiest.total_seconds)
         if self._ranks_per_core <= 1:
             return idle_seconds
@@ -331,6 +341,8 @@ class StepTime:
     def _synchronize_seconds(self, layout: Layout, micro_batch: _MicroBatch, traffic: WeightTraffic) -> float:
         """Time the summing of gradients and the gathering of weights that ZeRO's stage does only once a step."""
         setting = self._setting
+        # DeepSpeed's ZeRO-1 gives every rank the whole sum of the gradients, and not only its own shard. That is an
+        # all-reduce, which costs two reduce-scatters. It starts after the backward pass, so nothing hides it.
         reduces_whole = setting.traits.reduces_whole and layout.zero == 1
         # ZeRO 0 and 1 sum the gradients here, and ZeRO 0 to 2 gather the weights here. A higher stage does so for each
         # micro batch, which `_micro_batch` counts. Replicas sum their shards once a step at every stage.

@@ -82,12 +82,17 @@ def _recipe_digest(*parts: str) -> str:
 
 
 def _first_order(config: Config, sources: list[Source], parent: Saved | None) -> DataOrder:
-    """Begin the data order of a run, which may have the weights of a `parent`."""
+    """Begin the data order of a run, which may have the weights of a `parent`.
+
+    Such a run takes over what the parent held out, so it needs the parent's order.
+    """
     if parent is None or not sources:
         return new_order(sources, config)
     try:
         parent_order = parent.order(config)
-    except InputError:  # format version 1 has no order of its own
+    except InputError:
+        # A checkpoint of format version 1 stores no order. It is rebuilt from the data, which fails if that has
+        # changed. That error's advice is for a resume, so it is replaced.
         raise InputError(
             f"The data of {parent.run.root} has changed, so the tokens that it held out are not known. Put that data "
             "back. If this run has other data, move the parent's to another path."
@@ -126,6 +131,8 @@ def resumed_job(
     health = Health.of(saved.state)
     if saved.step == config.train.steps:
         health.check_ending()
+    # The guard and `Health` compare losses only within one recipe, since other data or settings give other losses. A
+    # checkpoint has it under "guard" because the guard saves it with its history of losses (`Guard.state`).
     recipe = saved.state["guard"]["recipe"]
     if changes or begins_stage:
         recipe = _recipe_digest(repr(identity), order.mix, recipe)
@@ -133,9 +140,13 @@ def resumed_job(
     return Job(
         config=config,
         data=order,
+        # The samples taken from each set of `data.validation_paths`. Keeping the count keeps their losses comparable.
+        # With None, `resolve/training.py` works it out anew.
         further_samples=None if redraws_held_out else saved.state.get("further_samples"),
         identity=identity,
         recipe=recipe,
+        # This names one of the run's own checkpoints, and a branch has none yet. With 0, its ranks load `Job.parent`,
+        # and count on from the parent's step.
         resume_step=0 if is_branch else saved.step,
         milestones=[] if is_branch else _milestones(saved, whole, was_asked_for),
         first_loss=health.first_loss,
@@ -183,6 +194,7 @@ def _data_changes(saved_order: DataOrder, order: DataOrder, sources: list[Source
     changes = {}
     if summary or has_other_mix:
         changes["data.paths and data.weights"] = summary or "another mix"
+    # `migration.data_order` sets this for a checkpoint of format version 1 whose data cannot be found any more.
     if saved_order.mix == "unknown":
         changes["val_loss"] = "will be of another set, and all data starts anew, since the checkpoint's is gone"
     if lost := lost_held_out(order):
@@ -199,7 +211,11 @@ def _drawn_streams(order: DataOrder) -> set[int]:
 
 
 def _edited_labels(saved_order: DataOrder, sources: list[Source]) -> list[str]:
-    """Return the labels of the sources that a checkpoint knows by their digest, but with another checksum."""
+    """Return the labels of the sources that a checkpoint knows by their digest, but with another checksum.
+
+    The digest hashes only a source's length and some blocks of its tokens, and is how the source is recognised. The
+    checksum covers every token, so it shows an edit between those blocks. It is None for data too large to read whole.
+    """
     saved_pairs = {(source.digest, source.checksum) for source in saved_order.sources if source.checksum is not None}
     saved_digests = {digest for digest, _ in saved_pairs}
     return [
@@ -257,6 +273,8 @@ def order_to_inspect(config: Config, is_of_the_run: bool) -> tuple[Config, DataO
     if saved:
         config = saved.fill_in(config)
     config = resolve_model(config)
+    # `_history` is no setting. `as_branch` or `fill_in` has attached it, with the steps and samples that the starting
+    # checkpoint had consumed. For a new run those are 0.
     consumed = config._history.consumed
     stages = [stage for stage in all_stages(config) if stage.last >= consumed.step]
     order, continues_run = _current_order(stages[0].config, saved, is_of_the_run)
@@ -273,16 +291,20 @@ def _current_order(config: Config, start: Saved | None, is_of_the_run: bool) -> 
     sources = prepare_sources(config)
     weights_parent = start if start and start.gives_only_weights else None
     saved = None if weights_parent else start
-    if folder.data_order.exists():
+    if folder.data_order.exists():  # each start of a run writes this, so it is there before any checkpoint
         saved_order = DataOrder.model_validate_json(folder.data_order.read_bytes())
     elif saved:
         saved_order = saved.order(config)
     else:
         saved_order = DataOrder()
-    if is_of_the_run and saved_order.phases:  # whatever has been added to its folders since
+    # The user named a run that has started. It gets the order that it trained in, even if files have since been added
+    # to its folders of data. Only the places of the tokens are brought up to date.
+    if is_of_the_run and saved_order.phases:
         return relocated(saved_order, sources), True
+    # The config would go on from a checkpoint, with some of the same data. It gets the order that a resume would.
     if saved and _shares_data(saved_order, sources):
         return continued(saved_order, sources, config, saved.state["consumed_samples"]), True
+    # There is no checkpoint, or it gives only weights, or all the data is new. The order is that of a new run.
     return _first_order(config, sources, weights_parent), False
 
 

@@ -1,4 +1,10 @@
-"""Megatron's flags for experts and their router, both ways."""
+"""Megatron's flags for experts and their router, both ways.
+
+The `read_` functions turn a job's flags into native settings, and the others turn settings into changes of flags. In
+those, `{flag: None}` removes a flag, and `{}` leaves it as the job has it. `job_flags` are the user's own flags, and
+`edition` says which Megatron they are for. docs/architecture.md explains `keys` and `reading`, under "Reading and
+writing another trainer's config".
+"""
 
 from typing import Any
 
@@ -33,6 +39,7 @@ def read_experts(keys: Keys, reading: Reading, edition: Edition, has_biases: boo
     experts = max(counts) if max(counts) > 1 else 0
     reading.put("model.experts", experts, keys, "num_experts")
     if not experts or reading.later.get("model.experts") == 0:
+        # Without experts these flags mean nothing. Asking for them keeps them from being reported as unknown.
         keys.matching("moe_.* | topk | expert_interval | disable_moe_token_dropping | mlp_type")
         reading.assume("model.top_k", 0)
         return False
@@ -49,7 +56,7 @@ def read_experts(keys: Keys, reading: Reading, edition: Edition, has_biases: boo
     ignored = "moe_train_capacity_factor"
     if keys.values.get("mlp_type") == "standard":
         ignored += " | mlp_type"
-    keys.matching(ignored)
+    keys.matching(ignored)  # so that they are not reported as unknown
     if not keys.is_on("disable_moe_token_dropping") and is_deepspeed:
         reading.lack(keys, "moe_train_capacity_factor", "our router drops no token")
     return True
@@ -125,6 +132,9 @@ def read_expert_tp(keys: Keys, reading: Reading, edition: Edition) -> None:
     expert_tp = keys.get(count, EXPERT_TP, default=default)
     if not reading.final("model.experts") or expert_tp == tp:
         return
+    # No layout can state a value that does not divide tp: see `keeps_odd_expert_tp`. One that divides it is taken if
+    # Megatron is to run the job, or if sequence parallelism is on. Otherwise it is dropped, and tp splits the experts:
+    # our trainer would refuse an `expert_tp` below tp without sequence parallelism (`architecture/rules.py`).
     if tp % expert_tp:
         reading.note(keys, EXPERT_TP, "ours divides tp, so it is planned as tp, and only the job's own mesh keeps it")
     elif reading.is_for("megatron") or reading.values.get("layout.sequence_parallel"):
@@ -149,8 +159,11 @@ def expert_tp_flags(layout: Layout, shape: Shape, job_flags: Flags, edition: Edi
         if shape.experts and layout.tp > 1:
             return {DEEPSPEED_EXPERT_TP: layout.expert_parts > 1}
         return {}
+    # A dense model has no experts to split, so its job's "1" (a flag's value is text) can stay in any layout. It would
+    # otherwise be rewritten as tp below.
     if keeps_odd_expert_tp(layout, job_flags) or (not shape.experts and job_flags.get(EXPERT_TP) == "1"):
         return {}
+    # Megatron's default is tp, so the flag is written only for less than that, or to update the job's own.
     is_needed = EXPERT_TP in job_flags or layout.expert_parts < layout.tp
     return {EXPERT_TP: layout.expert_parts if is_needed else None}
 
@@ -162,6 +175,8 @@ def _width_flags(shape: Shape, edition: Edition) -> dict[str, Any]:
     if not shape.experts:
         return flags
     if edition.is_deepspeed:
+        # Megatron-DeepSpeed can only give experts to every n-th layer, counting from 1, so the first such layer tells
+        # n. Experts in layers 1, 3, 5 (from 0) give 2. Any other pattern is noticed when the flags are read back.
         first_with_experts = next(index for index in range(shape.layers) if index not in shape.dense_layers)
         return flags | {"topk": shape.top_k, "expert_interval": first_with_experts + 1}
     if shape.dense_layers:
@@ -175,6 +190,8 @@ def _balancing_method_flags(shape: Shape, job_flags: Flags, edition: Edition) ->
     method = job_flags.get(BALANCING)
     if isinstance(method, str) and method != "none":
         return {BALANCING: method}
+    # A job that weights a balancing loss and names no method has Megatron's default, `aux_loss`, and keeps it by still
+    # naming none. That holds only for a softmax router. A sigmoid router is treated like a job with no balancing loss.
     has_default_method = method is None and "num_experts" in job_flags and "moe_aux_loss_coeff" in job_flags
     if not shape.experts or (has_default_method and shape.router != "sigmoid"):
         return {BALANCING: None}
@@ -214,6 +231,8 @@ def expert_groups(shape: Shape, job_flags: Flags, edition: Edition) -> Groups:
     if edition.is_deepspeed:
         router = {"moe_loss_coeff": layer_weight, "disable_moe_token_dropping": bool(shape.experts)}
         return {"width": width, "router": router}
+    # Megatron has one switch for the biases of attention's output and of the MLPs, which is written from
+    # `attention_out_bias`. It refuses shared experts while that switch is on.
     has_shared_experts = bool(shape.shared_ffn_hidden) and not shape.attention_out_bias
     return {
         "width": width,
