@@ -20,9 +20,11 @@ def test_the_upper_packages_never_import_torch():
     code = """
 import importlib, pkgutil, sys, shardsmith
 with_torch = ("training", "checkpoint", "parallel", "plugins", "model", "devices", "__main__")
-for found in pkgutil.walk_packages(shardsmith.__path__, "shardsmith."):
-    if found.name.split(".")[1] not in with_torch:
-        importlib.import_module(found.name)
+for top in pkgutil.iter_modules(shardsmith.__path__, "shardsmith."):
+    if top.name.split(".")[1] not in with_torch:
+        module = importlib.import_module(top.name)
+        for found in pkgutil.walk_packages(getattr(module, "__path__", []), f"{top.name}."):
+            importlib.import_module(found.name)
 assert all(getattr(shardsmith, name) for name in shardsmith.__all__)
 assert "torch" not in sys.modules
 """
