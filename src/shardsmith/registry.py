@@ -81,7 +81,7 @@ class DataFormat(NamedTuple):
     read: Callable[[Path, Any], Iterable[Any]]  # from a file and those settings to its documents
 
 
-PARTS = Registry[PartKind]("mixer or MLP", reserved=("attention", "mlp", "none"))
+PARTS = Registry[PartKind]("mixer or MLP", reserved=("attention", "gated_delta_net", "mamba2", "mlp", "none"))
 # A term's metric is its name with `_loss` added, so it cannot have the name of another loss.
 LOSS_TERMS = Registry[LossTerm]("loss term", reserved=("val", "test", "mtp", "balance"))
 BUILT_IN_FORMATS = ("text", "jsonl", "parquet", "arrow", "indexed", "tokens")

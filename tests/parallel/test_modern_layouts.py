@@ -13,10 +13,12 @@ LAYOUTS = {
     "pp": {"tp": 2, **SP, "pp": 2, **ZB},
     "ulysses": {"cp": 2, "dp": 2, "zero": 3, "ep": 4, "recompute": "full"},
     "gathered": {"cp": 3, "zero": 1},
+    "by operator": {"tp": 2, "dp": 2, "recompute": "pointwise"},
+    "tp and cp": {"tp": 2, **SP, "cp": 2, "recompute": "mlp"},
     "interleaved": {"dp": 2, "pp": 2, "ep": 2, "zero": 2, "schedule": "interleaved", "virtual_stages": 2},
 }
-IN_CI = [(model, layout) for model in ("latent", "sinks") for layout in ("tp", "pp", "ulysses", "gathered")]
-IN_CI += [("gemma", "interleaved"), ("wide query", "pp")]
+IN_CI = [(model, layout) for model in ("latent", "sinks", "hybrid") for layout in ("tp", "pp", "ulysses", "gathered")]
+IN_CI += [("gemma", "interleaved"), ("wide query", "pp"), ("hybrid", "by operator")]
 CASES = [
     pytest.param(model, layout, marks=() if (model, layout) in IN_CI else pytest.mark.sweep)
     for model in MODERN
@@ -67,7 +69,7 @@ def test_it_can_be_traced_for_compiling(launcher, corpus, tmp_path, model, layou
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("model", ["latent", "sinks"])
+@pytest.mark.parametrize("model", ["latent", "sinks", "hybrid"])
 def test_muon_moves_their_weights_as_in_one_process(launcher, corpus, tmp_path, model):
     weights = []
     for layout in ({}, {"dp": 2, "tp": 2, "ep": 2, "zero": 3, **SP}):
@@ -84,7 +86,7 @@ def test_an_accelerators_kernels_compute_the_same(launcher, corpus, tmp_path, mo
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("model", ["latent", pytest.param("sinks", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("model", ["latent", "hybrid", pytest.param("sinks", marks=pytest.mark.sweep)])
 def test_a_checkpoint_moves_between_layouts(run_train, corpus, tmp_path, model):
     """A bias that was lost would change the experts that are chosen."""
     four = "train.steps=4", "optimizer.decay_steps=4"

@@ -12,4 +12,11 @@ MODERN = {
     "gemma": {"family": "gemma3", "window": 7, "full_attention_layers": "1::2", "prediction_layers": 1},
     "wide query": {"kv_heads": 4, "head_dim": 10, "rotary_head_dim": 4, "kv_lora_rank": 7, "qkv_bias": True}
     | {"window": 5, "attention_sinks": True, "norm_placement": "both"},
+    # Both recurrent mixers. Their 12 heads divide among more ranks than their key heads do.
+    "hybrid": _ROUTED
+    | {"layer_types": ["gated_delta_net", "mamba2+none", "attention", "none+mlp", "mamba2"], "dense_layers": [0, 3]}
+    | {"delta_heads": 12, "delta_key_heads": 2, "delta_key_dim": 5, "delta_value_dim": 3, "attention_gate": True}
+    | {"mamba_heads": 12, "mamba_groups": 2, "mamba_head_dim": 3, "mamba_state_dim": 5, "mamba_bias": True}
+    | {"activation": "squared_relu", "embedding_multiplier": 3, "residual_multiplier": 0.7, "logits_divisor": 2}
+    | {"init_std": 0.2, "prediction_layers": 1},
 }

@@ -37,6 +37,7 @@ class AttentionSpec(Part):
     rotary: RotarySpec | None  # None in a layer without rotary positions
     window: int | None  # the keys that a query sees; None without a window, or with one that spans the sequence
     attention_sinks: bool
+    attention_gate: bool
     attention_scale: float | None
     attention_dropout: float
     qkv_bias: bool
@@ -54,6 +55,8 @@ class AttentionSpec(Part):
         tensors = self._tensors_after_the_core(self.head_dim)
         for name, weight in (("query", query), ("key", key), ("value", key)):
             tensors |= linear_tensors(name, weight, self.qkv_bias)
+        if self.attention_gate:
+            tensors |= linear_tensors("gate", query, self.qkv_bias)
         if self.qk_norm:
             tensors |= self._norm_tensors("query_norm", query) | self._norm_tensors("key_norm", key)
         return tensors
@@ -107,17 +110,19 @@ class AttentionSpec(Part):
     def cost(self, load: Load) -> Cost:
         """Count the two projections, and the core's input and output, which the backward pass needs."""
         query_width, key_value_width = self.widths(load.tp)
-        qkv = Matmul(load.tokens, width_in=self.hidden, width_out=query_width + key_value_width)
+        gate_width = query_width if self.attention_gate else 0
+        qkv = Matmul(load.tokens, width_in=self.hidden, width_out=query_width + key_value_width + gate_width)
         out = Matmul(load.tokens, width_in=query_width, width_out=self.hidden)
         qkv_bytes = load.tokens * (query_width + key_value_width) * load.element_bytes
         output_bytes = load.tokens * query_width * load.element_bytes  # of the core
         pointwise_kernels = int(self.rotary is not None) + int(self.qk_norm)  # each reads and writes `qkv_bytes`
-        both_bytes = qkv_bytes + output_bytes
+        gate_bytes = load.tokens * gate_width * load.element_bytes
+        both_bytes = qkv_bytes + gate_bytes + output_bytes
         return Cost(
             matmuls=(qkv, out),
-            traffic_bytes=2 * qkv_bytes * pointwise_kernels,
-            saved_bytes=both_bytes,
-            deferred_bytes=2 * load.stream_bytes + qkv_bytes + output_bytes,
+            traffic_bytes=2 * qkv_bytes * pointwise_kernels + 3 * gate_bytes,
+            saved_bytes=both_bytes + gate_bytes,  # with a gate, the output is saved both before and after it
+            deferred_bytes=2 * load.stream_bytes + both_bytes,
             checkpointed_bytes=ByOperator(pointwise=both_bytes, mlp=both_bytes, matmuls=output_bytes),
         )
 

@@ -11,6 +11,8 @@ ASYNC_TP_ROWS = 512
 # Tokens go to their experts in this many chunks, where no shared experts fill the time that they travel. Each one more
 # is another pass over the experts' weights.
 EXPERT_CHUNKS = 2
+SCAN_CHUNK = 64  # a recurrent mixer's state moves on by this many tokens at a time
+_FUSED_SCAN_MAX_KEY_DIM = 256
 _NEWTON_SCHULZ_ELEMENTS = 2**25  # in a batch of matrices; a guess at what fills an accelerator
 _FLEX_MIN_HEAD_DIM = 16
 
@@ -50,6 +52,11 @@ def pads_values(key_dim: int, value_dim: int, element_bytes: int, on_cpu: bool, 
         return True
     suits_cudnn = key_dim <= 128 or (key_dim, value_dim) == (192, 128)
     return element_bytes == 2 and not (has_cudnn and suits_cudnn)
+
+
+def suits_fused_scan(key_dim: int, element_bytes: int) -> bool:
+    """Tell whether flash-linear-attention's kernels serve a scan. They would round fp32 operands to 19 bits."""
+    return element_bytes == 2 and key_dim <= _FUSED_SCAN_MAX_KEY_DIM
 
 
 def attention_tile(keys: int) -> int:

@@ -53,6 +53,7 @@ class LayerSpec:
     norm_placement: str  # where each branch has its norms: "before" it, "after" it, or "both"
     dropout: float
     parallel_residual: bool
+    residual_multiplier: float
     is_mtp: bool = False  # in multi-token prediction, it first merges a later token's embedding into the stream
     init_std: float = 0.0  # of that merge
 

@@ -3,6 +3,7 @@
 import json
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from functools import cache, cached_property
 from itertools import cycle, islice
@@ -11,10 +12,11 @@ from typing import Any, Self, TypeVar, cast
 from shardsmith.architecture.attention import AttentionSpec, LatentAttentionSpec
 from shardsmith.architecture.layer import Branch, LayerSpec
 from shardsmith.architecture.parts import GATED, ExpertsSpec, MlpSpec
+from shardsmith.architecture.recurrent import GatedDeltaNetSpec, Mamba2Spec
 from shardsmith.architecture.specs import NormSpec, Part, RotarySpec, Tensors, TensorSpec, within
 from shardsmith.config.effects import REQUIRED, WEIGHTS, prerequisites, setting
 from shardsmith.config.families import FAMILIES
-from shardsmith.config.layer_types import ATTENTION, MLP, NONE, LayerType
+from shardsmith.config.layer_types import ATTENTION, GATED_DELTA_NET, MAMBA2, MLP, NONE, LayerType, names_in
 from shardsmith.config.model import LAYER_LISTS, ModelSettings, layers_in
 from shardsmith.config.settings import Config
 from shardsmith.registry import PARTS
@@ -66,7 +68,7 @@ class Shape(ModelSettings):
         values = {key: value for key, value in model if key not in _NOT_OF_THE_SHAPE}
         values |= _derived_values(model, seq_len)
         for key, needed in _PREREQUISITES.items():
-            if not values[needed]:
+            if not _is_on(needed, values):
                 values[key] = cls.model_fields[key].default
         return cls.unchecked(**values)
 
@@ -170,6 +172,32 @@ class Shape(ModelSettings):
             return self.spec(ExpertsSpec, expert=self.spec(MlpSpec), layers=self.expert_layers)
         return self.spec(MlpSpec, ffn_hidden=self.dense_ffn_hidden or self.ffn_hidden)
 
+    def _mixer_spec(self, name: str) -> Part:
+        """Describe a mixer other than attention."""
+        if name == GATED_DELTA_NET:
+            return self.spec(
+                GatedDeltaNetSpec,
+                heads=self.delta_heads,
+                key_heads=self.delta_key_heads,
+                key_dim=self.delta_key_dim,
+                value_dim=self.delta_value_dim,
+                conv_kernel=self.delta_conv_kernel,
+                has_conv_bias=False,
+                has_bias=False,
+            )
+        if name == MAMBA2:
+            return self.spec(
+                Mamba2Spec,
+                heads=self.mamba_heads,
+                key_heads=self.mamba_groups,
+                key_dim=self.mamba_state_dim,
+                value_dim=self.mamba_head_dim,
+                conv_kernel=self.mamba_conv_kernel,
+                has_conv_bias=self.mamba_conv_bias,
+                has_bias=self.mamba_bias,
+            )
+        return self._plugin_spec(name)
+
     def _plugin_spec(self, name: str) -> Part:
         kind = PARTS[name]
         part: Part = kind.describe(self, kind.settings.model_validate(self.parts.get(name, {})))
@@ -180,7 +208,7 @@ class Shape(ModelSettings):
         if layer_type.mixer == ATTENTION:
             branches.append(Branch("attention", self.attention_spec(is_unrotated, is_full), is_mixer=True))
         elif layer_type.mixer != NONE:
-            branches.append(Branch("mixer", self._plugin_spec(layer_type.mixer), is_mixer=True))
+            branches.append(Branch("mixer", self._mixer_spec(layer_type.mixer), is_mixer=True))
         if layer_type.mlp == MLP:
             branches.append(Branch("mlp", self._mlp_spec(is_dense), is_mixer=False))
         elif layer_type.mlp != NONE:
@@ -271,6 +299,16 @@ class Shape(ModelSettings):
         return _parameters(self.end_tensors) + in_layers
 
     @property
+    def num_active_parameters(self) -> int:
+        """The parameters without the routed experts that a token is not sent to. Both tables count, as is usual."""
+        if not self.experts:
+            return self.num_parameters
+        in_experts = 0
+        for layer, count in Counter(self.layer_specs).items():
+            in_experts += count * _parameters({name: spec for name, spec in layer.tensors.items() if spec.is_expert})
+        return self.num_parameters - in_experts // self.experts * (self.experts - self.top_k)
+
+    @property
     def logit_flops(self) -> int:
         """The FLOPs of one token's forward pass through the output layer, once for each token that it predicts."""
         return 2 * self.hidden * self.vocab * (1 + self.prediction_layers)
@@ -283,6 +321,13 @@ class Shape(ModelSettings):
 
 def _parameters(tensors: Tensors) -> int:
     return sum(math.prod(tensor.shape) for tensor in tensors.values() if not tensor.is_state)
+
+
+def _is_on(needed: str, values: Mapping[str, Any]) -> bool:
+    """Tell whether a model has what a setting `needs`: another key that is set, or a mixer in its `layer_types`."""
+    if needed in values:
+        return bool(values[needed])
+    return needed in names_in(values["layer_types"])
 
 
 def _as_json(value: Any) -> Any:
@@ -306,6 +351,7 @@ def _derived_values(model: ModelSettings, seq_len: int) -> dict[str, Any]:
         "max_positions": model.max_positions or seq_len,
         "attention_dropout": model.dropout if model.attention_dropout is None else model.attention_dropout,
     }
+    values |= model.recurrent_sizes()
     if model.shared_ffn_hidden is None:
         values["shared_ffn_hidden"] = model.shared_experts * ffn_hidden
     for key in LAYER_LISTS:
@@ -314,7 +360,7 @@ def _derived_values(model: ModelSettings, seq_len: int) -> dict[str, Any]:
         values["window"] = None
 
     # `layer_types` is a pattern that repeats over the layers. It is spelled out, or emptied if all layers are usual.
-    pattern = list(map(LayerType.parse, model.layer_types))
+    pattern = list(map(LayerType.parse, model.layer_types[: model.layers]))
     is_usual = all(layer_type == LayerType() for layer_type in pattern)
     values["layer_types"] = () if is_usual else tuple(map(str, islice(cycle(pattern), model.layers)))
     values["parts"] = {name: given for name, given in model.parts.items() if any(name in one for one in pattern)}
@@ -324,7 +370,7 @@ def _derived_values(model: ModelSettings, seq_len: int) -> dict[str, Any]:
 def idle_settings(model: ModelSettings, shape: Shape) -> dict[str, str]:
     """Find the keys that the user set to no effect, because a key that they need is off.
 
-    Return each with the key that it needs, as in {"router": "experts"}. A key that has its default, or the value in the
+    Return each with what it needs, as in {"router": "model.experts"}. A key that has its default, or the value in the
     family's preset, is not reported.
     """
     needs = _PREREQUISITES | {"shared_experts": "shared_ffn_hidden" if shape.experts else "experts"}
@@ -332,6 +378,7 @@ def idle_settings(model: ModelSettings, shape: Shape) -> dict[str, str]:
     idle = {}
     for key, needed in needs.items():
         harmless = (ModelSettings.model_fields[key].default, Shape.model_fields[key].default, preset.get(key))
-        if not (getattr(shape, needed) or getattr(model, needed)) and getattr(model, key) not in harmless:
-            idle[key] = needed
+        if _is_on(needed, dict(shape)) or _is_on(needed, dict(model)) or getattr(model, key) in harmless:
+            continue
+        idle[key] = f"model.{needed}" if needed in ModelSettings.model_fields else f"{needed} in model.layer_types"
     return idle

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from shardsmith.architecture.attention import AttentionSpec
 
 # From a tensor's name and the run's seed to all of its initial values, on the CPU.
-Initializer = Callable[[str, int], "Tensor"]
+Initializer = Callable[[str, int], "Tensor | list[float]"]
 
 
 class Violation(NamedTuple):
@@ -116,6 +116,7 @@ class Load(NamedTuple):
     uses_transformer_engine: bool = False  # its kernels, and its modules as the levels of recomputation
     ep_nodes: int = 1  # that tokens are relayed to; with 1, they go straight to their experts
     pads_values: bool = True  # of latent attention, to the width of its keys
+    fuses_scan: bool = False  # a recurrent mixer runs on Triton's kernels, and not chunk by chunk in PyTorch
 
     def stream_rows(self, hidden: int) -> float:
         """Count the rows of a matmul that tp does not split, and that so works on the rank's own residual stream.
@@ -164,8 +165,11 @@ class Cost(NamedTuple):
     checkpointed_bytes: ByOperator = ByOperator()  # saved in place of `saved_bytes`, where the rest is recomputed
     operand_bytes: float = 0  # of `saved_bytes`: pointwise results that only a weight's gradient reads
     relayed_bytes: float = 0  # sent to the experts' nodes, where `routed_bytes` then travel inside them
-    core_saved_bytes: float = 0  # of `saved_bytes`: what selective recomputation drops, by repeating the whole part
+    core_saved_bytes: float = 0  # of `saved_bytes`: what selective recomputation drops, by repeating the core
+    is_all_core: bool = False  # selective recomputation repeats its `matmuls` too
     core_flops: float = 0  # in matmuls that have no weights
+    core_speed: float = 1.0  # of those matmuls, relative to large ones
+    traded_bytes: float = 0  # that cp's all-to-alls carry, from positions to heads and back
     context_bytes: float = 0  # of whole sequences, which cp gathers before the part and scatters after it
     role: Role = "layer"  # which `LayerSpec.costs` fills in
 
@@ -228,6 +232,11 @@ class Part(ABC):
         That gets a mask and a rotation, and the planner times its kernel.
         """
         return None
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether it runs a scan (`model/kernels/scan.py`)."""
+        return False
 
     @property
     def routes_tokens(self) -> bool:

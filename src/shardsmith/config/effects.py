@@ -60,7 +60,8 @@ REQUIRED: Any = ...  # in place of a default
 def setting(default: Any, effects: Effect, needs: str | None = None, **options: Any) -> Any:
     """Declare a field of the config. `options` go to pydantic's `Field`.
 
-    `needs` names a key of the same section without which this one means nothing: `router` needs "experts".
+    `needs` names a key of the same section without which this one means nothing: `router` needs "experts". In the
+    `model` section it may also name a mixer that `layer_types` must have.
     """
     declared: dict[str, Any] = {"effects": effects, "needs": needs}
     return Field(default, json_schema_extra=declared, **options)

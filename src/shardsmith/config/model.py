@@ -1,5 +1,6 @@
 """The settings of the model."""
 
+import math
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -24,7 +25,7 @@ from shardsmith.config.effects import (
     setting,
 )
 from shardsmith.config.families import FAMILIES
-from shardsmith.config.layer_types import check_layer_type
+from shardsmith.config.layer_types import GATED_DELTA_NET, MAMBA2, check_layer_type, names_in
 from shardsmith.config.values import (
     MAX_LAYERS,
     Count,
@@ -109,6 +110,10 @@ def layers_in(chosen: tuple[int, ...] | str, layers: int) -> tuple[int, ...]:
 
 # Numbers, or a slice of them, which suits any depth.
 SomeLayers = Annotated[tuple[Natural, ...], Listed, WrapValidator(_some_layers), SerializeAsAny()]
+Activation = Literal["swiglu", "geglu", "clamped_swiglu", "gelu", "gelu_tanh", "squared_relu"]
+# A recurrent mixer's projection to one number for each head must be a matrix, like the others that it is fused with.
+RecurrentHeads = Annotated[Width, Field(ge=2)]
+ConvKernel = Annotated[Count, Field(le=64)]
 LayerType = Annotated[str, AfterValidator(check_layer_type)]
 
 
@@ -122,7 +127,7 @@ class ModelSettings(Settings):
     hidden: Width = setting(REQUIRED, WEIGHTS)
     """Width of the residual stream."""
     layer_types: Annotated[tuple[LayerType, ...], Listed, Field(max_length=MAX_LAYERS)] = setting((), WEIGHTS)
-    """What each layer is: a list, or a shorter pattern that repeats. See [layer types](plugins.md#layer-types)."""
+    """What each layer is: a list, or a shorter pattern that repeats. See [layer types](models.md#layer-types)."""
     parts: dict[str, dict[str, Any]] = setting({}, WEIGHTS)
     """The settings of the mixers and MLPs that plug-ins add, under their names."""
     heads: Width = setting(REQUIRED, WEIGHTS)
@@ -189,11 +194,17 @@ class ModelSettings(Settings):
     """A norm's gain is 1 + its weight, as in Gemma."""
     scale_embeddings: bool = setting(False, WEIGHTS)
     """Multiplies the embeddings by sqrt(`hidden`)."""
-    activation: Literal["swiglu", "geglu", "clamped_swiglu", "gelu", "gelu_tanh"] = setting("swiglu", WEIGHTS)
+    embedding_multiplier: Positive = setting(1.0, WEIGHTS)
+    """Multiplies the embeddings, as in Granite."""
+    residual_multiplier: Positive = setting(1.0, WEIGHTS)
+    """Multiplies each branch's output, before it is added to the residual stream."""
+    logits_divisor: Positive = setting(1.0, WEIGHTS)
+    """Divides the logits."""
+    activation: Activation = setting("swiglu", WEIGHTS)
     """The MLP's activation. `swiglu`, `geglu` and `clamped_swiglu` are gated. `geglu` uses `gelu_tanh`, and
     `clamped_swiglu` is that of gpt-oss."""
-    positions: Literal["rotary", "learned"] = setting("rotary", WEIGHTS)
-    """How the model knows a token's position."""
+    positions: Literal["rotary", "learned", "none"] = setting("rotary", WEIGHTS)
+    """How attention knows a token's position. Hybrids often have `none`, since their recurrent layers know it."""
     max_positions: Width | None = setting(None, WEIGHTS | FREE_FOR_PRETRAINED | DETAIL)
     """Rows of the learned position table; with rotary, the context that an export declares. Default: `data.seq_len`."""
     rotary_base: Positive = setting(10000.0, LEARNING | PER_CHECKPOINT | FREE_FOR_PRETRAINED | DETAIL)
@@ -212,6 +223,8 @@ class ModelSettings(Settings):
     """Layers with the window use this rotary base, with no scaling. Default: they rotate as the other layers do."""
     attention_sinks: bool = setting(False, WEIGHTS)
     """A learned score per head takes part in the softmax, and has no value."""
+    attention_gate: bool = setting(False, WEIGHTS)
+    """A learned sigmoid gate multiplies each channel of attention's heads, before the output projection."""
     attention_scale: Positive | None = setting(None, LEARNING | PER_CHECKPOINT)
     """The factor on the attention scores. Default: 1 / sqrt(`head_dim`)."""
     kv_lora_rank: Width | None = setting(None, WEIGHTS)
@@ -226,6 +239,31 @@ class ModelSettings(Settings):
     """Latent attention: the width of a head's values. Default: `head_dim` less `rotary_head_dim`."""
     rotary_interleaved: bool = setting(True, WEIGHTS, needs="kv_lora_rank")
     """Latent attention: neighbouring channels are rotated as a pair, as in DeepSeek's weights."""
+    delta_heads: RecurrentHeads | None = setting(None, WEIGHTS, needs=GATED_DELTA_NET)
+    """Gated delta net: the number of heads, each with its own values and state. Default: 2 x `delta_key_heads`."""
+    delta_key_heads: Width | None = setting(None, WEIGHTS, needs=GATED_DELTA_NET)
+    """Gated delta net: the number of heads of queries and keys, which `delta_heads` share. Default: `heads`."""
+    delta_key_dim: Width | None = setting(None, WEIGHTS, needs=GATED_DELTA_NET)
+    """Gated delta net: the width of a query or a key. Default: `head_dim`, and at most 128."""
+    delta_value_dim: Width | None = setting(None, WEIGHTS, needs=GATED_DELTA_NET)
+    """Gated delta net: the width of a head's values. Default: `delta_key_dim`."""
+    delta_conv_kernel: ConvKernel = setting(4, WEIGHTS, needs=GATED_DELTA_NET)
+    """Gated delta net: the number of tokens that its short convolution spans."""
+    mamba_heads: RecurrentHeads | None = setting(None, WEIGHTS, needs=MAMBA2)
+    """Mamba-2: the number of heads. Default: 2 x `hidden` / `mamba_head_dim`."""
+    mamba_head_dim: Width | None = setting(None, WEIGHTS, needs=MAMBA2)
+    """Mamba-2: the width of a head. Default: `head_dim`, and at most 64."""
+    mamba_state_dim: Width = setting(128, WEIGHTS, needs=MAMBA2)
+    """Mamba-2: the size of each channel's state."""
+    mamba_groups: Width | None = setting(None, WEIGHTS, needs=MAMBA2)
+    """Mamba-2: the heads form this many groups, each with its own B, C and norm. Default: the largest of 8, 4, 2 and 1
+    that divides `mamba_heads`."""
+    mamba_conv_kernel: ConvKernel = setting(4, WEIGHTS, needs=MAMBA2)
+    """Mamba-2: the number of tokens that its short convolution spans."""
+    mamba_conv_bias: bool = setting(True, WEIGHTS, needs=MAMBA2)
+    """Mamba-2: a bias in the convolution."""
+    mamba_bias: bool = setting(False, WEIGHTS, needs=MAMBA2)
+    """Mamba-2: biases in the input and output projections."""
     parallel_residual: bool = setting(False, WEIGHTS)
     """Attention and the MLP both read the block's input."""
     qkv_bias: bool = setting(False, WEIGHTS)
@@ -266,6 +304,7 @@ class ModelSettings(Settings):
     def _check(self) -> Self:
         self._check_heads()
         self._check_layer_lists()
+        self._check_recurrent_heads()
         if self.kv_lora_rank:
             self._check_latent()
         elif self.positions == "rotary":
@@ -285,8 +324,33 @@ class ModelSettings(Settings):
         if self.heads % kv_heads:
             raise SettingError("kv_heads", f"does not divide model.heads = {self.heads}. Choose one of its divisors.")
 
+    def recurrent_sizes(self) -> dict[str, int]:
+        """Return the sizes of the recurrent mixers that `layer_types` names, with the defaults worked out."""
+        mixers = names_in(self.layer_types)
+        head_dim = self.head_dim or self.hidden // self.heads
+        sizes = {}
+        if GATED_DELTA_NET in mixers:
+            sizes["delta_key_heads"] = self.delta_key_heads or self.heads
+            sizes["delta_heads"] = self.delta_heads or 2 * sizes["delta_key_heads"]
+            sizes["delta_key_dim"] = self.delta_key_dim or min(head_dim, 128)
+            sizes["delta_value_dim"] = self.delta_value_dim or sizes["delta_key_dim"]
+        if MAMBA2 in mixers:
+            sizes["mamba_head_dim"] = self.mamba_head_dim or min(head_dim, 64)
+            sizes["mamba_heads"] = self.mamba_heads or max(2 * self.hidden // sizes["mamba_head_dim"], 2)
+            sizes["mamba_groups"] = self.mamba_groups or math.gcd(sizes["mamba_heads"], 8)
+        return sizes
+
+    def _check_recurrent_heads(self) -> None:
+        sizes = self.recurrent_sizes()
+        for heads, key_heads in (("delta_heads", "delta_key_heads"), ("mamba_heads", "mamba_groups")):
+            if heads in sizes and sizes[heads] % sizes[key_heads]:
+                problem = f"is {sizes[key_heads]}, which does not divide model.{heads} = {sizes[heads]}."
+                raise SettingError(key_heads, f"{problem} Choose one of its divisors.")
+
     def _check_layer_lists(self) -> None:
-        if len(self.layer_types) > self.layers:
+        preset = FAMILIES[self.family].preset if self.family in FAMILIES else {}
+        is_of_family = self.layer_types == tuple(preset.get("layer_types", ()))  # a shallow model takes its beginning
+        if len(self.layer_types) > self.layers and not is_of_family:
             raise SettingError("layer_types", f"lists more than the {self.layers} model.layers. Shorten it.")
         for key in LAYER_LISTS:
             if max(layers_in(getattr(self, key), self.layers), default=0) >= self.layers:
@@ -315,6 +379,7 @@ class ModelSettings(Settings):
         if (self.value_head_dim or 0) > head_dim:
             raise SettingError("value_head_dim", f"cannot be above model.head_dim = {head_dim}.")
         plain = {"kv_heads": (None, self.heads), "qk_norm": [False], "positions": ["rotary"], "rotary_fraction": [1]}
+        plain["attention_gate"] = [False]
         for key, values in plain.items():
             if getattr(self, key) not in values:
                 raise SettingError(key, "cannot go with latent attention. Remove it, or set model.kv_lora_rank=null.")

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from shardsmith.config.families import FAMILIES
-from shardsmith.config.layer_types import ATTENTION, MLP, NONE
+from shardsmith.config.layer_types import BUILT_IN_MIXERS, MLP, NONE, names_in
 from shardsmith.config.settings import AnyConfig, Config, OptimizerSettings, SomeConfig, describe_setting
 from shardsmith.config.values import nearest
 from shardsmith.errors import InputError
@@ -47,7 +47,7 @@ def _named(values: Mapping[str, Any], has_plugins: bool) -> Iterator[tuple[str, 
 def _parts_in(layer_type: str, has_plugins: bool) -> list[tuple[str, list[str]]]:
     """Pair each name in an entry of `model.layer_types` with the names that may stand in its place."""
     added = PARTS.names(has_plugins)
-    mixers = [ATTENTION, *(name for name in added if PARTS[name].is_mixer)]
+    mixers = [*BUILT_IN_MIXERS, *(name for name in added if PARTS[name].is_mixer)]
     mlps = [MLP, *(name for name in added if not PARTS[name].is_mixer)]
     first, plus, second = layer_type.replace(" ", "").partition("+")
     if plus:
@@ -109,7 +109,7 @@ def _with_plugin_settings(config: SomeConfig) -> SomeConfig:
     }
     changes: dict[str, dict[str, Any]] = {"optimizer": {"options": options}, "train": {"loss_terms": terms}}
     if isinstance(config, Config):
-        used = {name for entry in config.model.layer_types for name in entry.split("+")} - {ATTENTION, MLP, NONE}
+        used = names_in(config.model.layer_types) - {*BUILT_IN_MIXERS, MLP}
         parts = {
             name: _checked(config, f"model.parts.{name}", PARTS[name].settings, config.model.parts.get(name, {}))
             for name in sorted(used | config.model.parts.keys())

@@ -12,7 +12,7 @@ from shardsmith import heartbeat
 from shardsmith.devices import cpu
 from shardsmith.devices.kernels import KERNELS, Kernels
 from shardsmith.devices.tensor_meter import TensorMeter
-from shardsmith.devices.vendors import amd_kernels, nvidia_kernels
+from shardsmith.devices.vendors import amd_kernels, nvidia_kernels, with_linear_attention
 from shardsmith.errors import InputError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -72,7 +72,7 @@ class Accelerator:
             return Kernels()
         has_triton = find_spec("triton") is not None
         if self.kind == "xpu":
-            return Kernels(flex_attention=has_triton)
+            return with_linear_attention(Kernels(flex_attention=has_triton))
         if torch.version.hip is not None:
             architecture = self._module.get_device_properties(self.device).gcnArchName
             return amd_kernels(architecture, has_triton)

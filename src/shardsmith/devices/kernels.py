@@ -17,6 +17,8 @@ class Kernels(NamedTuple):
     emulated_types: tuple[torch.dtype, ...] = ()  # 16-bit types whose matmuls are faster on fp32 copies
     flex_attention: bool = False
     cudnn_attention: bool = False  # PyTorch's first choice, which takes values that are narrower than the keys
+    linear_attention: bool = False  # flash-linear-attention's Triton kernels run here, and are installed
+    linear_attention_remedy: str = ""  # what to install, where only that keeps them from running
     matmul_into_fp32: bool = False  # a 16-bit matmul can add its result to an fp32 sum
     grouped_matmul: torch.dtype | None = None  # the type for which a grouped matmul reads the groups' sizes itself
     zeroes_empty_groups: bool = False  # that kernel gives zeros for a sum over no rows; Blackwell's gives garbage

@@ -1,8 +1,10 @@
 """Which kernels PyTorch has for each vendor's cards."""
 
+from importlib import metadata
 from itertools import combinations
 
 import torch
+from packaging.specifiers import SpecifierSet
 
 from shardsmith.devices.kernels import Kernels
 
@@ -16,6 +18,29 @@ _CUDA_WITH_BLOCKWISE_FP8 = (12, 9)
 # AMD's generations, by the start of their architecture's name.
 _MI300 = "gfx94"
 _MI350 = "gfx95"
+
+
+# The releases of fla-core whose inner functions `model/kernels/fused_scan.py` calls, as in the extra `hybrid`.
+_FLA_RELEASES = SpecifierSet(">=0.6.2,<0.7")
+# With these releases of Triton, fla-core's gated backward pass is wrong on Hopper, and refuses to run.
+_TRITON_WRONG_ON_HOPPER = SpecifierSet(">=3.4,<3.7.1")
+
+
+def _is_installed(package: str, releases: SpecifierSet) -> bool:
+    return any(releases.contains(found.version, prereleases=True) for found in metadata.distributions(name=package))
+
+
+def with_linear_attention(kernels: Kernels, is_hopper: bool = False) -> Kernels:
+    """Add flash-linear-attention's kernels, or what keeps them away. They run on the cards that FlexAttention does."""
+    if not kernels.flex_attention:
+        return kernels
+    if not _is_installed("fla-core", _FLA_RELEASES):
+        remedy = f"Install Shardsmith's extra `hybrid`, which is `pip install 'fla-core{_FLA_RELEASES}'`."
+        return kernels._replace(linear_attention_remedy=remedy)
+    if is_hopper and _is_installed("triton", _TRITON_WRONG_ON_HOPPER):
+        remedy = "On this card fla-core needs Triton 3.7.1 or newer, so install a newer PyTorch."
+        return kernels._replace(linear_attention_remedy=remedy)
+    return kernels._replace(linear_attention=True)
 
 
 def _nvidia_fp8_recipes(capability: tuple[int, int]) -> tuple[str, ...]:
@@ -40,6 +65,7 @@ def nvidia_kernels(capability: tuple[int, int], has_triton: bool, visible_ranks:
         matmul_into_fp32=generation >= _AMPERE,
         fp8_recipes=_nvidia_fp8_recipes(capability),
     )
+    kernels = with_linear_attention(kernels, is_hopper=generation == _HOPPER)
     if generation not in (_HOPPER, _BLACKWELL):
         return kernels
 
@@ -62,7 +88,7 @@ def _are_nvlinked(count: int) -> bool:
 
 def amd_kernels(architecture: str, has_triton: bool) -> Kernels:
     """Return the kernels of an AMD card, whose `architecture` is a name such as "gfx942:xnack-"."""
-    kernels = Kernels(flex_attention=has_triton)
+    kernels = with_linear_attention(Kernels(flex_attention=has_triton))
     if architecture.startswith((_MI300, _MI350)):
         kernels = kernels._replace(fp8_recipes=("tensorwise", "rowwise"))
     if architecture.startswith(_MI300):  # its FP8 types have no negative zero, and another range

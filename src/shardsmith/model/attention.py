@@ -10,7 +10,7 @@ from shardsmith.architecture.attention import LATENT_NORM, AttentionSpec, Latent
 from shardsmith.model.context import Context, Rotation
 from shardsmith.model.hooks import ContextRanks, PartModule, TensorRanks, Wrapper
 from shardsmith.model.kernels.attention import attention
-from shardsmith.model.kernels.compiling import recomputed_in_backward
+from shardsmith.model.kernels.compiling import always_recomputed, recomputed_in_backward
 from shardsmith.model.kernels.pointwise import rotate
 from shardsmith.model.kernels.selective_checkpoint import SAVE_ALWAYS, SAVE_MATMUL, saving_result
 from shardsmith.model.layers import Linear, Norm, SavedResult, optional_norm
@@ -60,6 +60,10 @@ class AttentionCore(PartModule):
         return self
 
 
+def _gated(output: Tensor, gate: Tensor) -> Tensor:
+    return output * gate.sigmoid()
+
+
 class PlainCore(AttentionCore):
     """Normalises and rotates the queries and the keys, and attends."""
 
@@ -68,9 +72,20 @@ class PlainCore(AttentionCore):
         self.query_norm = optional_norm(regions, "query_norm", spec.norms)
         self.key_norm = optional_norm(regions, "key_norm", spec.norms)
         self.norms_all_heads = spec.qk_norm and spec.qk_norm_over == "width"
+        self.has_gate = spec.attention_gate
 
     def forward(self, qkv: Tensor, context: Context) -> Tensor:
-        """Turn (tokens, (heads + 2 x kv_heads) x head_dim) into (tokens, heads x head_dim)."""
+        """Turn (tokens, (heads + 2 x kv_heads) x head_dim) into (tokens, heads x head_dim).
+
+        With a gate, each row ends with another heads x head_dim channels, which are the gate's logits.
+        """
+        if not self.has_gate:
+            return self._attended(qkv, context)
+        gate_width = self.heads * self.head_dim
+        qkv, gate = qkv.split([qkv.shape[1] - gate_width, gate_width], 1)
+        return always_recomputed(_gated, self._attended(qkv, context), gate)
+
+    def _attended(self, qkv: Tensor, context: Context) -> Tensor:
         heads = qkv.view(context.batch, -1, self.heads + 2 * self.kv_heads, self.head_dim)
         # The values are a view of `qkv`, so saving them keeps all of it alive, which the compiler does not see. It is
         # therefore told to derive all three from `qkv` again. That is not needed where the kernel has been replaced, as
@@ -144,11 +159,11 @@ class _ProjectedAttention(PartModule):
 
 
 class Attention(_ProjectedAttention):
-    """Causal softmax attention, with one fused projection for queries, keys and values."""
+    """Causal softmax attention, with one fused projection for queries, keys, values and any gate."""
 
     def __init__(self, spec: AttentionSpec, regions: Regions) -> None:
         super().__init__()
-        self.qkv = Linear(regions, "query", "key", "value")
+        self.qkv = Linear(regions, "query", "key", "value", "gate")
         self.core = PlainCore(spec, regions)
         self.out = Linear(regions, "out")
 

@@ -1,6 +1,7 @@
 """One layer of the model: branches that each read the residual stream through a norm, and add to it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from shardsmith.architecture.attention import AttentionSpec, LatentAttentionSpec
 from shardsmith.architecture.layer import MTP_NORMS, Branch, LayerSpec
 from shardsmith.architecture.parts import ExpertsSpec, MlpSpec
+from shardsmith.architecture.recurrent import GatedDeltaNetSpec, Mamba2Spec
 from shardsmith.architecture.specs import Part
 from shardsmith.model.attention import Attention, LatentAttention
 from shardsmith.model.context import Context, Contexts
@@ -16,12 +18,15 @@ from shardsmith.model.experts import mixture
 from shardsmith.model.hooks import PartModule
 from shardsmith.model.kernels.pointwise import dropout
 from shardsmith.model.layers import Linear, Mlp, optional_norm
+from shardsmith.model.recurrent import DeltaCore, MambaCore, RecurrentMixer
 from shardsmith.model.weights import Regions, check_declared, whole_regions
 
 # Each is built from its part and that part's regions, and is called with (tokens, hidden) and a `Context`.
 MODULES: dict[type[Part], Callable[[Any, Regions], PartModule]] = {
     AttentionSpec: Attention,
     LatentAttentionSpec: LatentAttention,
+    GatedDeltaNetSpec: partial(RecurrentMixer, DeltaCore),
+    Mamba2Spec: partial(RecurrentMixer, MambaCore),
     MlpSpec: Mlp,
     ExpertsSpec: mixture,
 }
@@ -46,6 +51,7 @@ class Block(nn.Module):
         self.index = index
         self.parallel_residual = spec.parallel_residual
         self.dropout = spec.dropout
+        self.residual_multiplier = spec.residual_multiplier
         self._branch_names = tuple(branch.name for branch in spec.branches)
         regions = whole_regions(spec.tensors, f"layers.{index}.")
 
@@ -84,7 +90,8 @@ class Block(nn.Module):
         stream = x
         for number, name in enumerate(self._branch_names):
             branch_input = x if self.parallel_residual else stream
-            stream = stream + self._branch_output(name, branch_input, context, dropout_site=number)
+            output = self._branch_output(name, branch_input, context, dropout_site=number)
+            stream = stream.add(output, alpha=self.residual_multiplier)
         return stream if self.merge is None else self.final_norm(stream)
 
     def _branch_output(self, name: str, x: Tensor, context: Context, dropout_site: int) -> Tensor:

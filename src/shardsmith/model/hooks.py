@@ -34,6 +34,9 @@ class TensorRanks(Protocol):
     def enter(self, x: Tensor) -> Tensor:
         """Hand a tensor of the residual stream's rows to work of which each rank does a part, on all rows."""
 
+    def total(self, x: Tensor) -> Tensor:
+        """Add up the ranks' terms of a tensor that each will use for its own part of the work."""
+
     def summed(self, module: nn.Module, of_experts: bool = False) -> nn.Module:
         """Wrap a module that must see all rows, and of whose output each rank computes one term."""
 
@@ -60,6 +63,12 @@ class ContextRanks(Protocol):
 
     def sum_and_scatter(self, x: Tensor) -> Tensor:
         """Add up the ranks' terms of (batch, all positions, width), and return this rank's positions."""
+
+    def to_heads(self, x: Tensor) -> Tensor:
+        """Turn (batch, this rank's positions, ranks, width) into (batch, all positions, width): this rank's share."""
+
+    def to_positions(self, x: Tensor) -> Tensor:
+        """Undo `to_heads`: turn (batch, all positions, width) into (batch, this rank's positions, ranks, width)."""
 
 
 class StepRecord:

@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 from shardsmith.architecture.parts import GATED, MlpSpec
 from shardsmith.architecture.specs import NormSpec, TensorSpec
 from shardsmith.config.families.gpt_oss import SWIGLU_LIMIT, SWIGLU_SLOPE
 from shardsmith.model.context import Context
 from shardsmith.model.hooks import PartModule, TensorRanks
+from shardsmith.model.kernels.compiling import always_recomputed
 from shardsmith.model.kernels.matmul import linear
-from shardsmith.model.kernels.pointwise import rms_norm, swiglu
+from shardsmith.model.kernels.pointwise import rms_norm, squared_relu, swiglu
 from shardsmith.model.kernels.selective_checkpoint import SAVE_ALWAYS, SAVE_MATMUL, SAVE_MLP_UP, saving_result
 from shardsmith.model.weights import Regions
 
@@ -107,7 +107,9 @@ def activate(x: Tensor, activation: str) -> Tensor:
     if activation == "swiglu":
         return swiglu(x)
     if activation in GATED:  # computed again in the backward pass, so that it saves no more than swiglu does
-        return checkpoint(_geglu_or_clamped_swiglu, x, activation, use_reentrant=False, preserve_rng_state=False)
+        return always_recomputed(_geglu_or_clamped_swiglu, x, activation)
+    if activation == "squared_relu":
+        return squared_relu(x)
     return functional.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none")
 
 

@@ -168,7 +168,10 @@ class Transformer(nn.Module):
         hidden = self.final_norm(x)
         output_layer = self.output or self.embedding
         assert output_layer is not None
-        result = output_layer(hidden, batch, *self._mtp_outputs(hidden, batch, contexts))
+        outputs = [hidden, *self._mtp_outputs(hidden, batch, contexts)]
+        if self.shape.logits_divisor != 1:  # the output layer is linear, and its input is far smaller than the logits
+            outputs = [output / self.shape.logits_divisor for output in outputs]
+        result = output_layer(outputs[0], batch, *outputs[1:])
         if batch.loss_terms is not None:
             return result + _gradient_of(batch.loss_terms(hidden, batch))
         return result
@@ -176,7 +179,10 @@ class Transformer(nn.Module):
     def _embed(self, tokens: Tensor) -> Tensor:
         assert self.embedding is not None
         rows = self.embedding(tokens)
-        return rows * self.shape.hidden**0.5 if self.shape.scale_embeddings else rows
+        factor = self.shape.embedding_multiplier
+        if self.shape.scale_embeddings:
+            factor *= self.shape.hidden**0.5
+        return rows if factor == 1 else rows * factor
 
     def _mtp_outputs(self, hidden: Tensor, batch: MicroBatch, contexts: Contexts) -> list[Tensor]:
         """Run the layers of multi-token prediction. Each is shown the token that the one before it should predict."""

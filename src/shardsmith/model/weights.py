@@ -142,7 +142,7 @@ def initialize(tensor: Tensor, region: Region, seed: int) -> None:
     """Fill `tensor` with the region's initial values, which depend only on the seed, the name and the coordinates."""
     spec = region.spec
     if spec.initializer is not None:
-        tensor.copy_(spec.initializer(region.name, seed)[region.slices])
+        tensor.copy_(torch.as_tensor(spec.initializer(region.name, seed))[region.slices])
         return
     if not spec.std:
         tensor.fill_(spec.mean)

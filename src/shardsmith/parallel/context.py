@@ -2,7 +2,7 @@
 
 A mixer is the part of a layer that lets positions see each other, such as attention. Attention has two methods here.
 `_ulysses` is used where the heads divide among the ranks (`Shape.exchanges_heads`), and `_with_gathered_keys`
-otherwise.
+otherwise. Recurrent mixers always trade positions for heads.
 """
 
 import math
@@ -111,6 +111,16 @@ class _ContextRanks:
         chunks = x.transpose(0, 1).chunk(len(self._places))
         by_rank = torch.cat([chunks[number] for number in self._held_chunks])  # (seq, batch, width)
         return leave(by_rank, self._group, scattered=True).transpose(0, 1)
+
+    def to_heads(self, x: Tensor) -> Tensor:
+        received = exchange(x.movedim(2, 0), self._group)  # (senders, batch, their positions, width)
+        chunks = [chunk for sent in received.unbind() for chunk in sent.chunk(len(self._places) // self.size, 1)]
+        return torch.cat([chunks[place] for place in self._places], 1)
+
+    def to_positions(self, x: Tensor) -> Tensor:
+        chunks = x.transpose(0, 1).chunk(len(self._places))
+        by_rank = torch.cat([chunks[number] for number in self._held_chunks]).unflatten(0, (self.size, -1))
+        return exchange(by_rank, self._group).permute(2, 1, 0, 3)  # from (senders, positions, batch, width)
 
 
 def apply_context_parallel(model: Transformer, layout: Layout, group: Group) -> None:

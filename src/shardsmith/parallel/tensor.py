@@ -26,6 +26,11 @@ def _log_sum_over_ranks(log_sum: Tensor, group: Group) -> Tensor:
     return wait(all_gather(log_sum[None], group)).logsumexp(0)
 
 
+def _total(x: Tensor, group: Group) -> Tensor:
+    """All-reduce in both passes: the terms of x, and then the gradients of the ranks that each used the sum."""
+    return enter(leave(x, group, scattered=False), group, scattered=False)
+
+
 class VocabularyPart(EmbeddingTable):
     """Some of a table's rows. The loss that it returns is that of the tokens whose label is among them.
 
@@ -97,9 +102,7 @@ class SplitNorm(RegionModule):
 
     def forward(self, x: Tensor) -> Tensor:
         squares = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32).square() * self._share
-        # Together these are an all-reduce in both passes. `leave` sums the squares in the forward pass. `enter` sums
-        # the mean's gradients in the backward pass, since every rank has applied the mean to its own channels.
-        mean = enter(leave(squares, self._group, scattered=False), self._group, scattered=False)
+        mean = _total(squares, self._group)
         return (x * (mean + self._eps).rsqrt()).to(x.dtype) * (self.weight + self._offset)
 
 
@@ -149,6 +152,9 @@ class _TensorRanks:
 
     def enter(self, x: Tensor) -> Tensor:
         return enter(x, self._group, self._scattered)
+
+    def total(self, x: Tensor) -> Tensor:
+        return _total(x, self._group)
 
     def summed(self, module: nn.Module, of_experts: bool = False) -> nn.Module:
         group = self._expert_group if of_experts else self._group

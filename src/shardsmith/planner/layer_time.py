@@ -322,18 +322,21 @@ def _core_seconds(
 
     costs = setting.costs(split, layer_index)
     for cost in costs:
-        part_seconds = cost.core_flops / (rates.peak_flops * setting.hardware.matmul_efficiency)
+        part_seconds = cost.core_flops / (rates.peak_flops * setting.hardware.matmul_efficiency * cost.core_speed)
         part_context_seconds = 0.0
         if cost.context_bytes:  # a gather before the part, and a scatter after it
             part_context_seconds = 2 * rates.ring(split.cp, split.tp).seconds(cost.context_bytes)
+        if cost.traded_bytes:  # in two all-to-alls
+            trade = rates.all_to_all(split.cp, split.tp)
+            part_context_seconds += trade.latency_seconds + trade.seconds(cost.traded_bytes)
         forward_seconds += part_seconds
         backward_seconds += 2 * part_seconds
         context_seconds += part_context_seconds
-        if cost.core_saved_bytes:  # the whole part is its core, so selective recomputation repeats all of it
-            matmul_seconds = sum(linear.forward for linear in _linear_times(setting, rates, cost, split.ep))
+        if cost.core_saved_bytes:  # selective recomputation repeats it
             traffic_share = cost.traffic_bytes / sum(other.traffic_bytes for other in costs)
-            part_pointwise_seconds = traffic_share * pointwise_seconds
-            recomputed_seconds += part_seconds + part_context_seconds + matmul_seconds + part_pointwise_seconds
+            recomputed_seconds += part_seconds + part_context_seconds + traffic_share * pointwise_seconds
+            if cost.is_all_core:
+                recomputed_seconds += sum(linear.forward for linear in _linear_times(setting, rates, cost, split.ep))
     return _CoreSeconds(
         forward=forward_seconds,
         backward=backward_seconds,

@@ -338,6 +338,7 @@ class Setting:
             uses_transformer_engine=self.traits.uses_transformer_engine,
             ep_nodes=split.ep_nodes,
             pads_values=self.pads_values(split),
+            fuses_scan=not self.on_cpu and self.element_bytes == HALF_BYTES,
         )
 
     def _costs(self, split: LayerLayout, layer_index: int) -> tuple[Cost, ...]:

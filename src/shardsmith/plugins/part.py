@@ -122,6 +122,7 @@ class PlainSpec(Part):
             scratch_bytes=2 * traced.largest_bytes,  # the gradients of one operator's input and output
             checkpointed_bytes=ByOperator(pointwise=with_output_bytes, mlp=with_output_bytes),
             core_saved_bytes=saved_bytes if is_mixer else 0,
+            is_all_core=True,
             core_flops=traced.core_flops,
             context_bytes=input_bytes if is_mixer and load.cp > 1 else 0,
         )

@@ -4,8 +4,10 @@ A `Launcher` starts ranks itself. A `JoinedLauncher` stands for ranks that torch
 process is one. `launcher.run` calls a function on ranks, and returns a list of their answers.
 """
 
+import logging
 import os
 
+from shardsmith.architecture.shape import Shape
 from shardsmith.config.layout import Layout, divisors
 from shardsmith.config.settings import AnyConfig, Config, SomeConfig
 from shardsmith.errors import HostError, InputError
@@ -15,6 +17,8 @@ from shardsmith.launch.launcher import WORKER, Launcher
 from shardsmith.planner.hardware import Hardware, recognise
 from shardsmith.planner.machine import Device, nvidia_gpus, this_cpu
 from shardsmith.trainers.registry import trainer_of
+
+log = logging.getLogger(__name__)
 
 AnyLauncher = Launcher | JoinedLauncher
 
@@ -43,6 +47,14 @@ def count_devices(wanted: str, launcher: AnyLauncher) -> tuple[str, int]:
 def look_at_device(kind: str, launcher: AnyLauncher) -> Device:
     """Ask a rank on the first host to describe its device of this kind."""
     return Device(*launcher.run(f"{WORKER}:describe_device", kind)[0])
+
+
+def warn_of_slow_scans(config: Config, launcher: AnyLauncher) -> None:
+    """Say what to install, if a model's recurrent layers would run in plain PyTorch on a card that has kernels."""
+    if config.cluster.device == "cpu" or not any(part.is_recurrent for part in Shape.of(config).distinct_parts):
+        return
+    if remedy := launcher.run(f"{WORKER}:linear_attention_remedy", config.cluster.device)[0]:
+        log.warning("The recurrent layers will run in plain PyTorch, far more slowly than planned. %s", remedy)
 
 
 def find_device(wanted: str) -> Device:

@@ -18,6 +18,7 @@ from shardsmith.resolve.devices import (
     devices_for_another_trainer,
     look_at_device,
     resolve_devices,
+    warn_of_slow_scans,
     with_device_count,
 )
 from shardsmith.trainers.common.trainer import Trainer
@@ -106,6 +107,7 @@ def _resolve_for_our_ranks(config: Config, trainer: Trainer, launcher: AnyLaunch
         return _resolve_by_profile(config, trainer, device_to_rehearse_on(config, launcher), sources)
     config = resolve_devices(config, launcher)
     device = look_at_device(config.cluster.device, launcher)
+    warn_of_slow_scans(config, launcher)
     predictor = predictor_for(with_document_length(config, sources), device)
     return ResolvedModel(config=config, trainer=trainer, device=device, predictor=predictor, sources=sources)
 
@@ -163,7 +165,7 @@ def _check_model_is_gpt(config: AnyConfig, is_measured: bool) -> None:
 def _warn_of_idle_settings(config: Config) -> None:
     """Warn of each model setting that has no effect without another, unless a published config.json set it."""
     shape = Shape.of_model(config.model, config.data.seq_len)
-    for key, needed_key in idle_settings(config.model, shape).items():
+    for key, needed in idle_settings(config.model, shape).items():
         origin = config._origins.get(f"model.{key}", "")
         if not origin.endswith("/config.json"):  # such files state settings that they do not use
-            log.warning("%s", config.blame(f"model.{key}", f"has no effect without model.{needed_key}."))
+            log.warning("%s", config.blame(f"model.{key}", f"has no effect without {needed}."))

@@ -16,6 +16,7 @@ from shardsmith.checkpoint.pretrained import has_own_head, prediction_layers_in
 from shardsmith.config.run import RunSettings
 from shardsmith.config.settings import Config
 from shardsmith.devices.accelerator import DTYPES, claim, find_devices
+from shardsmith.devices.kernels import KERNELS
 from shardsmith.errors import InputError
 from shardsmith.huggingface.hub import read_json
 from shardsmith.huggingface.kinds import text_model
@@ -116,6 +117,12 @@ def describe_device(kind: str) -> tuple[str, str, float, int]:
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # each of which may see only its own device
     accelerator = claim(kind, int(os.environ.get("LOCAL_RANK", 0)), local_ranks)
     return kind, accelerator.name, accelerator.total_bytes / 2**30, max(find_devices(kind)[1], local_ranks)
+
+
+def linear_attention_remedy(kind: str) -> str:
+    """Say what to install for this rank's device to run recurrent mixers on Triton's kernels, if anything."""
+    claim(kind, int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return KERNELS[kind].linear_attention_remedy
 
 
 def probe(request: dict[str, Any]) -> dict[str, Any]:

@@ -37,6 +37,11 @@ def opaque(like: Callable[..., Any]) -> Callable[[Function], Function]:
     return decorate
 
 
+def always_recomputed(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a cheap function, save only its arguments, and call it again in the backward pass, compiled or not."""
+    return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
+
+
 def recomputed_in_backward(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call `function`. Compiled code saves only the arguments, and calls the function again in the backward pass."""
     if torch.compiler.is_compiling():

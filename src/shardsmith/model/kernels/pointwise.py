@@ -1,4 +1,4 @@
-"""RMSNorm, SwiGLU, rotary embedding and dropout.
+"""RMSNorm, SwiGLU, squared ReLU, rotary embedding and dropout.
 
 Under torch.compile these are plain formulas, which it fuses. Run eagerly, their cost is memory traffic, so each has a
 backward pass of its own that makes fewer passes and saves fewer tensors than autograd's.
@@ -54,6 +54,11 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return functional.rms_norm(x, weight.shape, weight, eps)
 
 
+def normalize(x: Tensor, eps: float, scale: float = 1.0) -> Tensor:
+    """Give x a root mean square of `scale` along its last dimension. This is RMSNorm with no weight to learn."""
+    return rms_norm(x, x.new_full(x.shape[-1:], scale), eps)
+
+
 class _SwiGlu(torch.autograd.Function):
     """SwiGLU for running eagerly.
 
@@ -88,6 +93,28 @@ def swiglu(gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, -1)
         return functional.silu(gate) * up
     return _SwiGlu.apply(gate_up)
+
+
+class _SquaredRelu(torch.autograd.Function):
+    """Squared ReLU for running eagerly. Its backward pass is one multiplication."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        positive = x.relu()
+        ctx.save_for_backward(positive)
+        return positive * positive
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (positive,) = ctx.saved_tensors
+        return (grad * positive).mul_(2)
+
+
+def squared_relu(x: Tensor) -> Tensor:
+    """Return max(x, 0) squared."""
+    if torch.compiler.is_compiling():
+        return x.relu().square()
+    return _SquaredRelu.apply(x)
 
 
 def _partners(x: Tensor, half: int) -> Tensor:
