@@ -1,6 +1,6 @@
-"""Learning curves of settings that change the numbers, on a small Llama and real text, with one rate.
+"""Learning curves of settings that change the numbers or the layers, on a small Llama and real text, with one rate.
 
-python benchmarks/learning.py muon|precisions [--seeds 3] [-o docs/muon.svg] [key=value ...]
+python benchmarks/learning.py muon|precisions|hybrids [--seeds 3] [-o docs/muon.svg] [key=value ...]
 """
 
 import argparse
@@ -25,6 +25,21 @@ BF16 = ["train.precision=bf16", "model.layers=2"]
 # The others are held against the first.
 COMPARISONS = {
     "muon": {name: [f"optimizer.name={name}"] for name in ("adamw", "muon")},
+    # Three layers of four are recurrent. Their sizes keep the number of parameters near the transformer's.
+    "hybrids": {
+        "transformer": [],
+        "gated delta net": [
+            "model.layer_types=[gated_delta_net,gated_delta_net,gated_delta_net,attention]",
+            "model.delta_heads=4",
+            "model.delta_key_heads=1",
+        ],
+        "Mamba-2": [
+            "model.layer_types=[mamba2,mamba2,mamba2,attention]",
+            "model.mamba_heads=4",
+            "model.mamba_groups=1",
+            "model.mamba_state_dim=32",
+        ],
+    },
     "precisions": {
         "bf16": BF16,
         "bf16 moments": [*BF16, "optimizer.state_precision=bf16"],

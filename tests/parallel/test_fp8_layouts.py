@@ -47,6 +47,21 @@ def test_a_layout_is_nearer_to_one_process_than_fp8_is_to_bf16(launcher, corpus,
     assert runs[2][-1]["losses"] == pytest.approx(runs[1][0]["losses"], rel=1e-3)
 
 
+@pytest.mark.long
+def test_it_rounds_the_projections_of_recurrent_layers(launcher, corpus, tmp_path):
+    mixers = {"model": {"layer_types": ["gated_delta_net+none", "mamba2+none"], "mamba_state_dim": 8}}
+    dense = {"model": {"experts": 0, "top_k": 0, "dense_layers": []}}
+    configs = [
+        config_for(corpus, tmp_path, None, mixers, dense, micro_batch=8),
+        config_for(corpus, tmp_path, "rowwise", mixers, dense, micro_batch=8),
+        config_for(corpus, tmp_path, "rowwise", mixers, dense, tp=2, **SP),
+    ]
+    plain, alone, spread = (assemble(record(launcher, job_for(one), tmp_path), "gradients") for one in configs)
+    plain, alone, spread = ({name: x for name, x in run.items() if ".mixer." in name} for run in (plain, alone, spread))
+    assert 0.01 < distance(alone, plain) < 0.15
+    assert distance(spread, alone) < distance(alone, plain)
+
+
 def test_weights_travel_in_8_bits_and_give_the_same_numbers(launcher, corpus, tmp_path):
     configs = [config_for(corpus, tmp_path, "rowwise", dp=2, zero=zero) for zero in (0, 3)]
     whole, gathered = (assemble(record(launcher, job_for(one), tmp_path), "gradients") for one in configs)

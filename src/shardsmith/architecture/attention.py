@@ -117,11 +117,12 @@ class AttentionSpec(Part):
         output_bytes = load.tokens * query_width * load.element_bytes  # of the core
         pointwise_kernels = int(self.rotary is not None) + int(self.qk_norm)  # each reads and writes `qkv_bytes`
         gate_bytes = load.tokens * gate_width * load.element_bytes
+        gated_output_bytes = 0 if load.is_compiled else gate_bytes  # which compiled code makes again
         both_bytes = qkv_bytes + gate_bytes + output_bytes
         return Cost(
             matmuls=(qkv, out),
             traffic_bytes=2 * qkv_bytes * pointwise_kernels + 3 * gate_bytes,
-            saved_bytes=both_bytes + gate_bytes,  # with a gate, the output is saved both before and after it
+            saved_bytes=both_bytes + gated_output_bytes,
             deferred_bytes=2 * load.stream_bytes + both_bytes,
             checkpointed_bytes=ByOperator(pointwise=both_bytes, mlp=both_bytes, matmuls=output_bytes),
         )

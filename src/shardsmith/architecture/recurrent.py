@@ -190,8 +190,10 @@ class RecurrentSpec(Part):
             scan_bytes = self._fused_scan_scratch_bytes(sizes, load)
         else:  # the states, and what each token wrote, are in fp32
             scan_bytes = (sizes.states + sizes.values) * _FP32_BYTES / load.element_bytes + sizes.convolved
-        # The gradients of the gate and of the scan's output take the places of the norm's input and output.
-        return scan_bytes + (sizes.convolved if load.is_compiled else 0)
+        if not load.is_compiled:  # the gradients of the gate and of the output replace the norm's input and output
+            return scan_bytes
+        # Compiled code holds those two gradients, the norm's output, and the convolution before and after its SiLU.
+        return scan_bytes + 3 * sizes.values + 2 * sizes.convolved
 
     def cost(self, load: Load) -> Cost:
         local = self._sizes(load, cp=1)
@@ -209,7 +211,9 @@ class RecurrentSpec(Part):
         core_saved_bytes = received_bytes + scan_result_bytes
         if not load.is_compiled:
             core_saved_bytes += self._scan_input_bytes(scanned)
-        saved_bytes = projected_bytes + core_saved_bytes + local.values  # the last is the output projection's input
+        saved_bytes = projected_bytes + core_saved_bytes
+        if not load.is_compiled:  # the output projection's input
+            saved_bytes += local.values
         # Under cp, recomputation by operator leaves the part as it is, since it repeats no collective.
         results_bytes = saved_bytes if load.cp > 1 else projected_bytes + scan_result_bytes
 

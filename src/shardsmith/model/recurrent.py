@@ -56,50 +56,56 @@ class RecurrentCore(PartModule):
 
     def forward(self, projected: Tensor, context: Context) -> Tensor:
         """Turn the input projection's (tokens, channels) into (tokens, heads x value_dim)."""
-        key_width = self.key_heads * self.spec.key_dim
-        value_width = self.heads * self.spec.value_dim
-        widths = [2 * key_width + value_width, value_width, len(self.spec.scalar_names) * self.heads]
-        qkv, gate, scalars = projected.unflatten(0, (context.batch, -1)).split(widths, -1)
+        scalar_widths = [self.heads] * len(self.spec.scalar_names)
+        widths = [*self._convolved_widths, self.heads * self.spec.value_dim, *scalar_widths]
+        query, key, value, gate, *scalars = projected.unflatten(0, (context.batch, -1)).split(widths, -1)
 
         ranks = self._context_ranks
         if ranks is None:
-            mixed = self._mix(qkv, scalars, context.document_starts)
+            mixed = self._mix([query, key, value, *scalars], context.document_starts)
         else:
-            by_rank = [self._share_out_qkv(qkv, ranks.size), self._share_out_scalars(scalars, ranks.size)]
-            qkv, scalars = ranks.to_heads(torch.cat(by_rank, -1)).split([x.shape[-1] for x in by_rank], -1)
-            mixed = ranks.to_positions(self._mix(qkv, scalars, context.document_starts)).flatten(2)
+            by_rank = self._shared_out([query, key, value, *scalars], ranks.size)
+            received = ranks.to_heads(torch.cat(by_rank, -1)).split([x.shape[-1] for x in by_rank], -1)
+            mixed = ranks.to_positions(self._mix(list(received), context.document_starts)).flatten(2)
         return always_recomputed(self.gated_norm, mixed.flatten(0, 1), gate.flatten(0, 1), self.gain)
 
-    def _mix(self, qkv: Tensor, scalars: Tensor, document_starts: Tensor | None) -> Tensor:
-        """Convolve and scan whole sequences. Return (batch, seq, scanned heads x value_dim)."""
+    @property
+    def _convolved_widths(self) -> list[int]:
+        """The channels of the queries, the keys and the values."""
+        key_width = self.key_heads * self.spec.key_dim
+        return [key_width, key_width, self.heads * self.spec.value_dim]
+
+    def _mix(self, projections: list[Tensor], document_starts: Tensor | None) -> Tensor:
+        """Convolve and scan whole sequences. Return (batch, seq, scanned heads x value_dim).
+
+        `projections` are the queries, the keys, the values and then the spec's scalars, each (batch, seq, channels).
+        """
         offsets = None  # (batch, seq): how many tokens of its own document come before each token
         if document_starts is not None:
-            offsets = torch.arange(qkv.shape[1], device=qkv.device) - document_starts
-        operands = _Operands(*recomputed_in_backward(self._operands, qkv, scalars, offsets))
+            offsets = torch.arange(document_starts.shape[1], device=document_starts.device) - document_starts
+        operands = _Operands(*recomputed_in_backward(self._operands, offsets, *projections))
         output = saving_result(SAVE_MATMUL, scan, *operands, offsets, self.uses_delta_rule)
         return self.with_skip(output, operands.value).flatten(2)
 
-    def _operands(self, qkv: Tensor, scalars: Tensor, offsets: Tensor | None) -> tuple[Tensor, ...]:
+    def _operands(self, offsets: Tensor | None, *projections: Tensor) -> tuple[Tensor, ...]:
         """Return the fields of `_Operands`."""
         spec = self.spec
-        taps = self._own_channels(self.conv.weight.T)  # (kernel, channels)
-        bias = None if self.conv.bias is None else self._own_channels(self.conv.bias)
-        convolved = causal_conv_silu(qkv, taps, bias, offsets)
-
-        step_logits, *other_logits = scalars.float().chunk(len(spec.scalar_names), -1)
-        step = functional.softplus(step_logits + self.own_heads(self.step_bias).float())
-        log_decay = -self.own_heads(self.log_rate).float().exp() * step
-
-        value_width = step.shape[-1] * spec.value_dim
-        key_width = (convolved.shape[-1] - value_width) // 2
-        query, key, value = convolved.split([key_width, key_width, value_width], -1)
+        all_taps = self._own_channels(self.conv.weight.T)  # each (kernel, channels)
+        biases = [None] * 3 if self.conv.bias is None else self._own_channels(self.conv.bias)
+        query, key, value = (
+            causal_conv_silu(x, taps, bias, offsets)
+            for x, taps, bias in zip(projections[:3], all_taps, biases, strict=True)
+        )
         query, key = (x.unflatten(-1, (-1, spec.key_dim)) for x in (query, key))
         value = value.unflatten(-1, (-1, spec.value_dim))
+
+        step = functional.softplus(projections[3].float() + self.own_heads(self.step_bias).float())
+        log_decay = -self.own_heads(self.log_rate).float().exp() * step
         if not self.uses_delta_rule:
             return query, key, value, log_decay, step
         # The delta rule is stable only for keys of unit length. Queries are scaled as in softmax attention.
         query = _with_length(query, spec.key_dim**-0.5)
-        return query, _with_length(key, 1.0), value, log_decay, other_logits[0].sigmoid()
+        return query, _with_length(key, 1.0), value, log_decay, projections[4].float().sigmoid()
 
     def with_skip(self, output: Tensor, value: Tensor) -> Tensor:
         """Add to the scan's output whatever bypasses the state."""
@@ -111,26 +117,23 @@ class RecurrentCore(PartModule):
 
     # How context parallelism shares the heads out.
 
-    def _share_out_qkv(self, qkv: Tensor, num_ranks: int) -> Tensor:
-        """Turn (..., channels) into (..., ranks, each rank's channels). Key heads are copied until they divide."""
-        key_width = self.key_heads * self.spec.key_dim
-        query, key, value = qkv.split([key_width, key_width, qkv.shape[-1] - 2 * key_width], -1)
+    def _shared_out(self, projections: list[Tensor], num_ranks: int) -> list[Tensor]:
+        """Turn each (..., channels) into (..., ranks, each rank's channels). Key heads are copied until they divide."""
+        query, key, *others = projections
         copies = num_ranks // math.gcd(self.key_heads, num_ranks)
         if copies > 1:
             query, key = (
                 x.unflatten(-1, (self.key_heads, -1)).repeat_interleave(copies, -2).flatten(-2) for x in (query, key)
             )
-        return torch.cat([x.unflatten(-1, (num_ranks, -1)) for x in (query, key, value)], -1)
+        return [x.unflatten(-1, (num_ranks, -1)) for x in (query, key, *others)]
 
-    def _share_out_scalars(self, scalars: Tensor, num_ranks: int) -> Tensor:
-        """Turn (..., kinds x heads) into (..., ranks, kinds x each rank's heads)."""
-        kinds = scalars.chunk(len(self.spec.scalar_names), -1)
-        return torch.cat([x.unflatten(-1, (num_ranks, -1)) for x in kinds], -1)
-
-    def _own_channels(self, weight: Tensor) -> Tensor:
-        """Narrow a convolution's (..., channels) to the channels that this rank scans."""
+    def _own_channels(self, weight: Tensor) -> list[Tensor]:
+        """Split the convolution's (..., channels) into those of the queries, keys and values that this rank scans."""
+        parts = list(weight.split(self._convolved_widths, -1))
         ranks = self._context_ranks
-        return weight if ranks is None else self._share_out_qkv(weight, ranks.size)[..., ranks.rank, :]
+        if ranks is None:
+            return parts
+        return [part[..., ranks.rank, :] for part in self._shared_out(parts, ranks.size)]
 
     def own_heads(self, weight: Tensor) -> Tensor:
         """Narrow (heads,) to the heads that this rank scans."""

@@ -35,7 +35,7 @@ def check_waits(job, found):
 
     train, layers = job.config.train, _own_layers(job)
     is_grouped = train.precision == "bf16" and train.fp8 in _GROUPED_RECIPES.get(job.card, ())
-    routed = [index for index in layers if job.config.model.experts and index not in job.setting.shape.dense_layers]
+    routed = [index for index in layers if job.setting.shape.all_specs[index].routes_tokens]
     if routed and (job.layout.ep > 1 or not is_grouped):
         expected.add("read_counts")
         assert found.waits["read_counts"] == found.blocks * len(routed) / len(layers)
@@ -54,7 +54,7 @@ def check_graphs(job, found):
 
 def _mask_forms(job):
     specs = [job.setting.shape.all_specs[index].softmax_attention for index in _own_layers(job)]
-    return {spec: job.setting.mask_form(LayerLayout.of(job.layout), spec) for spec in specs}
+    return {spec: job.setting.mask_form(LayerLayout.of(job.layout), spec) for spec in specs if spec}
 
 
 def check_attention_kernels(job, found):
@@ -72,6 +72,13 @@ def check_attention_kernels(job, found):
         elif form is None:
             expected.add("flash")
     assert {kernel for kernel, word in _ATTENTION_KERNELS.items() if found.count_launches(word)} == expected
+
+
+def check_scan_kernels(job, found):
+    """A recurrent layer runs on fla-core's kernels, on every card that they serve."""
+    branches = [branch for index in _own_layers(job) for branch in job.setting.shape.all_specs[index].branches]
+    is_fused = job.card != "v100" and any(branch.part.is_recurrent for branch in branches)
+    assert bool(found.count_launches("chunk_fwd_kernel_o")) == is_fused
 
 
 def check_masks(job, found):
@@ -107,6 +114,7 @@ def check_step(job, found):
     check_waits(job, found)
     check_graphs(job, found)
     check_attention_kernels(job, found)
+    check_scan_kernels(job, found)
     check_masks(job, found)
     check_prefetch(job, found)
     check_kept(job, found)

@@ -18,11 +18,20 @@ _TODAYS = {
     "olmo3": {"ffn_hidden": 5120, "window": 512},
     "qwen2_moe": _ROUTED,
 }
+_GATED = {"kv_heads": 2, "ffn_hidden": 5120, "attention_gate": True, "qk_norm": True}
+_ONE_BRANCH = {"kv_heads": 2, "ffn_hidden": 5120, "activation": "squared_relu", "positions": "none"}
+_HYBRIDS = {
+    "gated delta net": {"ffn_hidden": 5120, "layer_types": ["gated_delta_net"]},
+    "mamba2": {"layer_types": ["mamba2+none"]},
+    "delta hybrid": _GATED | {"layer_types": ["gated_delta_net", "gated_delta_net", "attention"]},
+    "mamba hybrid": _ONE_BRANCH | {"layer_types": ["mamba2+none", "none+mlp", "attention+none"]},
+}
+HYBRIDS = {name: _SIZES | model for name, model in _HYBRIDS.items()}
 CLASSIC = {family: _SIZES | {"family": family} | model for family, model in _CLASSIC.items()}
 TODAYS = {family: _SIZES | {"family": family, "layers": 4} | model for family, model in _TODAYS.items()}
 
 
 def job_of(family, *more):
     """Return the sources of a config for that family's model."""
-    model = (CLASSIC | TODAYS)[family]
+    model = (CLASSIC | TODAYS | HYBRIDS)[family]
     return [{"model": model, "data": {"seq_len": SEQ_LEN}, "train": {"global_batch": 4}}, *more]

@@ -10,6 +10,7 @@ import torch._inductor.config
 import torch.distributed as dist
 from torch.distributed import _symmetric_memory as symmetric_memory
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+from triton.runtime.autotuner import Autotuner
 
 from shardsmith.config.settings import Config
 from shardsmith.devices.accelerator import claim
@@ -60,6 +61,7 @@ def _become_rank(request):
     if not request["builds_kernels"]:
         compile_without_kernels()
     torch._inductor.config.triton.autotune_pointwise = False  # there is nothing to time
+    Autotuner._bench = lambda *_, **__: [1.0]  # so of fla-core's candidates for a kernel, only the first is built
     accelerator = claim("cuda", request["rank"] % cards, cards)
     if request["tunes_tiles"]:
         del os.environ["TORCHINDUCTOR_MAX_AUTOTUNE"]

@@ -12,17 +12,17 @@ from torch.nn import functional
 
 
 def _formula(x: Tensor, taps: Tensor, bias: Tensor | None, offsets: Tensor | None) -> Tensor:
-    """Compute `causal_conv_silu` in plain operators, for the compiler to fuse and to differentiate."""
+    """Compute `causal_conv_silu` in plain operators, for the compiler to fuse, in fp32, and to differentiate."""
     seq_len = x.shape[1]
-    total = x.float() * taps[-1]
+    total = x * taps[-1]
     for lag in range(1, min(len(taps), seq_len)):
         earlier = functional.pad(x[:, :-lag], (0, 0, lag, 0))
         if offsets is not None:
             earlier = torch.where(offsets[..., None] >= lag, earlier, 0)
-        total = total + earlier.float() * taps[-1 - lag]
+        total = total + earlier * taps[-1 - lag]
     if bias is not None:
         total = total + bias
-    return functional.silu(total).to(x.dtype)
+    return functional.silu(total)
 
 
 def _within_document(x: Tensor, offsets: Tensor | None, lag: int) -> Tensor:
