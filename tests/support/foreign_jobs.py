@@ -151,3 +151,10 @@ def tune_mock(folder, flags, *settings):
     where = {"run": {"dir": str(folder / "run")}, "backend": {"workdir": str(folder)}}
     here = {"cluster": {"device": "cpu", "hardware": None}, "tune": {"space": space, "trial_steps": 2}}
     return tune(megatron_job(flags, where, here, *settings, devices=2))
+
+
+def log_of(table, folder):
+    rows = [f"  {key} ... {value}" for key, value in table.items()]
+    lines = [f"{'-' * 24} arguments -", *rows, f"{'-' * 20} end of arguments -"]
+    (log := folder / "job.log").write_text("\n".join(lines))
+    return log

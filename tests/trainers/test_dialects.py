@@ -231,7 +231,7 @@ def test_the_batch_follows_from_the_original_layout(write):
 
 
 @pytest.mark.long_after(1)
-@pytest.mark.parametrize("flag", ["--optimizer sgd", "--position-embedding-type alibi", "--squared-relu", "--novel 3"])
+@pytest.mark.parametrize("flag", ["--optimizer sgd", "--position-embedding-type alibi", "--qk-l2-norm", "--novel 3"])
 def test_what_we_lack_stops_training_and_not_planning(write, flag):
     config = load_config(write("flags.txt", f"{FLAGS} {flag}"), *EIGHT, "cluster.hardware=h100-80gb")
     name = flag.split()[0][2:].replace("-", "_")

@@ -17,7 +17,9 @@ from support.foreign_jobs import (
     draw_config,
     draw_layouts,
     job_with,
+    log_of,
 )
+from support.hybrid_jobs import HYBRIDS, hybrid_job
 from support.reference import import_megatron
 
 import shardsmith
@@ -31,6 +33,7 @@ from shardsmith.resolve.resolving import with_layout
 from shardsmith.trainers.common.fidelity import comparable_model, is_same
 from shardsmith.trainers.exporting import export_config
 from shardsmith.trainers.external import launch_of
+from shardsmith.trainers.megatron.stacks import symbols_of
 
 JOB = """torchrun --nnodes 2 --nproc_per_node 8 pretrain_gpt.py --num-layers 24 --hidden-size 1024
 --num-attention-heads 16 --seq-length 512 --max-position-embeddings 512 --micro-batch-size 1 --global-batch-size 128
@@ -174,22 +177,16 @@ def parts(shape):
 
 
 def check_trial_and_winner(parse, config, layout, tmp_path):
+    expected = of_hybrid(config, layout) if config.model.layer_types else ours(config, layout)
     trial = launch_of(config, layout, tmp_path, is_trial=True)
     (winner,) = export_config(with_layout(config, layout), "megatron", tmp_path / "best.sh").values()
     for job in ({"flags": trial.words[1:], "env": trial.env}, as_bash_runs(winner, 0)):
         theirs = parse(job | {"devices": config.num_devices})
         assert "refused" not in theirs, (str(layout), theirs, shlex.join(job["flags"]))
         theirs["fp8_name"] = theirs["fp8"] and theirs["fp8_recipe"].replace("delayed", "tensorwise")
-        assert {name: theirs[name] for name in ours(config, layout)} == ours(config, layout)
+        assert {name: theirs[name] for name in expected} == expected
         assert not theirs["use_checkpoint_args"] or theirs["load"]
     return theirs
-
-
-def log_of(table, folder):
-    rows = [f"  {key} ... {value}" for key, value in table.items()]
-    lines = [f"{'-' * 24} arguments -", *rows, f"{'-' * 20} end of arguments -"]
-    (log := folder / "job.log").write_text("\n".join(lines))
-    return log
 
 
 def resolved(layout, config):
@@ -262,6 +259,57 @@ def test_metas_layout_for_llama_405b(parse, split, tmp_path):
     config = load_config(*keys, *split, "model.layers=126", "cluster.nodes=16", "--", *JOB.split())
     layout = Layout(**shardsmith.plan(config.updated(cluster={"hardware": "h100-80gb"})).own["layout"])
     assert check_trial_and_winner(parse, config, layout, tmp_path)["stages"] == [0, *[1] * 126, 0]
+
+
+def of_hybrid(config, layout):
+    shape = Shape.of(config)
+    values = {
+        "num_layers": shape.layers,
+        "stages": list(map(len, stage_layers(shape, layout.stages, by_cost=False))),
+        "recompute": layout.recompute,
+        "squared_relu": shape.activation == "squared_relu",
+        "attention_output_gate": shape.attention_gate,
+        "mtp_num_layers": shape.prediction_layers or None,
+        "position_embedding_type": {"rotary": "rope", "none": "none"}[shape.positions],
+    }
+    if symbols_of(shape):
+        values |= {"symbols": symbols_of(shape), "mamba_num_groups": shape.mamba_groups}
+    else:
+        values["delta_layers"] = [int(layer.softmax_attention is None) for layer in shape.layer_specs]
+        values |= {"linear_num_key_heads": shape.delta_key_heads, "linear_key_head_dim": shape.delta_key_dim}
+    return values
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_a_hybrids_layouts_are_accepted_and_its_logs_read_back(parse, name, tmp_path):
+    config = hybrid_job(HYBRIDS[name])
+    assert not config.backend.lacking
+    for layout in [Layout.of(config), *draw_layouts(config, random.Random(0), 5, split_share=0.3)]:
+        logged = load_config(log_of(check_trial_and_winner(parse, config, layout, tmp_path), tmp_path))
+        assert not logged.backend.lacking
+        assert Shape.of(logged).changed(residual_init_std=None) == Shape.of(config).changed(residual_init_std=None)
+        stages = [stage_layers(Shape.of(config), one.stages, by_cost=False) for one in (Layout.of(logged), layout)]
+        assert stages[0] == stages[1]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"layer_types": ["mamba2+none", "none+mlp", "attention+none"], "activation": "squared_relu"}
+        | {"positions": "none", "mamba_groups": 4, "residual_init_std": 0.02 / 12**0.5},
+        {"layer_types": ["gated_delta_net", "gated_delta_net", "attention"], "attention_gate": True},
+    ],
+)
+def test_a_native_hybrid_is_exported(parse, model, tmp_path):
+    config = load_config(job_with(model), "backend.kind=megatron", "layout.pp=2")
+    ((path, text),) = export_config(config, "megatron", tmp_path / "job.sh").items()
+    path.write_text(text)
+    assert ("pretrain_hybrid.py" in text) == ("mamba_groups" in model)
+    read, written = (comparable_model(Shape.of(one)) for one in (load_config(path), config))
+    assert not [key for key in written if not is_same(read[key], written[key])]
+    check_trial_and_winner(parse, config, Layout(dp=4, pp=2), tmp_path)
 
 
 def tiny_job(tmp_path, *settings, flags=""):

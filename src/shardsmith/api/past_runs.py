@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from shardsmith.api.configs import load_config
+from shardsmith.config.imported import NOT_A_GPT
 from shardsmith.config.layout import Layout, LayoutSettings
 from shardsmith.config.settings import Config
 from shardsmith.config.stages import stage_at
@@ -265,6 +266,8 @@ def _unmeasured_past(config: Config, card: Hardware | None, layout: Layout) -> P
     `card` is used unless the config names its own hardware, or another kind of device. With neither, the run is taken
     to be of this machine, which `is_here` records.
     """
+    if unknown := [key for key, reason in config.backend.lacking.items() if reason == NOT_A_GPT]:
+        raise InputError(f"by its {unknown[0]}, it has layers that the planner does not know.")
     names_hardware = config.cluster.hardware is not None
     if card and (names_hardware or config.cluster.device not in ("auto", card.device)):
         card = None

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardsmith.api.configs import ConfigLike, config_to_inspect
+from shardsmith.architecture.parameter_counts import parameters_in_words
 from shardsmith.architecture.shape import Shape
 from shardsmith.config.effects import SPEED, keys_with
 from shardsmith.config.layout import KEYS, Layout
@@ -173,7 +174,7 @@ def _log_job(resolved: ResolvedModel, stages: list[Stage]) -> None:
     log.info(
         "%s, %s parameters, %s, %s, with the %s trainer's traits",
         config.model.family,
-        f"{setting.shape.num_parameters / 1e6:,.1f}M",
+        parameters_in_words(setting.shape),
         config.train.numbers,
         job_in_words(stages),
         traits_name(config),

@@ -3,6 +3,8 @@
 from functools import lru_cache
 from itertools import accumulate, pairwise
 
+from shardsmith.architecture.balancing import balanced_split
+from shardsmith.architecture.layer import LayerSpec
 from shardsmith.architecture.shape import Shape
 from shardsmith.config.layout import Stages
 
@@ -38,21 +40,33 @@ def uneven_ends(layers: int, pp: int) -> tuple[int, int]:
 
 @lru_cache(maxsize=1024)
 def _by_cost(shape: Shape, pp: int, virtual_stages: int) -> tuple[int, ...]:
-    """Count the layers of each stage so that the stages' FLOPs are as even as possible.
+    """Count the layers of each stage so that the stages' FLOPs are as even as possible."""
+    costs = [_cost(layer) for layer in shape.layer_specs]
+    output_cost = shape.logit_flops + sum(map(_cost, shape.all_specs[shape.layers :]))
+    if len(set(costs)) > 1:
+        return balanced_split(costs, output_cost, pp, virtual_stages)
+    return _deal_out(shape.layers, costs[0], output_cost, pp, virtual_stages)
 
-    The last stage starts with the output layer's cost, and may end with no layers. Each layer, at the layers' mean
-    cost, goes to the cheapest stage. Between equals, it goes to the least busy rank and then to the later stage, which
-    has fewer activations in flight.
+
+def _cost(layer: LayerSpec) -> int:
+    """Return the FLOPs that a token takes in a layer. Kernels skip the masked half of softmax attention."""
+    attention = layer.softmax_attention
+    return layer.flops - attention.core_flops // 2 if attention else layer.flops
+
+
+def _deal_out(layers: int, layer_cost: int, output_cost: int, pp: int, virtual_stages: int) -> tuple[int, ...]:
+    """Count the layers of each stage, where all layers cost the same.
+
+    The last stage starts with the output layer's cost, and may end with no layers. Each layer goes to the cheapest
+    stage. Between equals, it goes to the least busy rank and then to the later stage, which has fewer activations in
+    flight.
     """
     num_stages = pp * virtual_stages
-    # Costs are times the number of layers, so that they stay whole. Kernels skip attention's masked half.
-    costs = [layer.flops - layer.core_flops // 2 for layer in shape.all_specs]
-    layer_cost = sum(costs[: shape.layers])
     counts = [0] * num_stages
     stage_costs = [0] * num_stages
     rank_costs = [0] * pp
-    stage_costs[-1] = rank_costs[-1] = (shape.logit_flops + sum(costs[shape.layers :])) * shape.layers
-    for _ in range(shape.layers):
+    stage_costs[-1] = rank_costs[-1] = output_cost
+    for _ in range(layers):
         stage = min(range(num_stages), key=lambda s: (stage_costs[s], rank_costs[s % pp], -s))
         counts[stage] += 1
         stage_costs[stage] += layer_cost

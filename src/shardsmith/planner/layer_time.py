@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from shardsmith.architecture.attention import AttentionSpec
 from shardsmith.architecture.kernels import MASK_BLOCK, MaskForm, attention_tile, loss_chunk_tokens
+from shardsmith.architecture.layer import LayerSpec
 from shardsmith.architecture.specs import ByOperator, Cost, Matmul
 from shardsmith.planner.rates import LinearTime, Rates, exposed
 from shardsmith.planner.setting import FP32_BYTES, LayerLayout, Setting
@@ -24,9 +25,9 @@ _POINTWISE_BOTH_PASSES = 2.5  # times the forward pass: the backward pass moves 
 _CPU_UNFUSED_TRAFFIC = 2  # times the traffic of fused kernels, since nothing is fused on the CPU
 
 # The collectives that the host launches for one layer, forward and backward.
-_TP_COLLECTIVES = 4  # an all-reduce for each branch and pass
-_SEQUENCE_PARALLEL_COLLECTIVES = 10  # a gather and a scatter in place of each, and each branch's input gathered again
-_CP_COLLECTIVES = 4
+_TP_COLLECTIVES = 2  # for each branch: an all-reduce in each pass
+_SEQUENCE_PARALLEL_COLLECTIVES = 5  # a gather and a scatter in place of each, and the branch's input gathered again
+_CP_COLLECTIVES = 4  # for each mixer
 _EP_COLLECTIVES = 5  # the counts, and the rows both ways in both passes
 _RELAY_COLLECTIVES = 6  # of a second hop: the counts, the choices, and the rows both ways in both passes
 
@@ -63,6 +64,7 @@ class LayerTime(NamedTuple):
     core_seconds: float = 0  # the forward pass of attention's core, which selective recomputation repeats
     deferrable_seconds: float = 0  # the weight gradients that the zero-bubble schedule can defer
     num_collectives: float = 0  # that the host launches
+    num_branches: float = 0  # whose kernels the host launches
     num_routers: float = 0  # 1 for a layer with experts and 0 for a dense one, so a mean layer may have a fraction
     repeated_seconds: ByOperator = ByOperator()  # of the forward pass, by each level of recomputation by operator
     selected_seconds: float = 0  # repeated where the results of attention and of every other plain matmul are saved
@@ -94,6 +96,7 @@ class _CoreSeconds(NamedTuple):
 
 def layer_time(setting: Setting, rates: Rates, split: LayerLayout, layer_index: int) -> LayerTime:
     """Time one of the setting's `distinct_layers`."""
+    layer = setting.distinct_layers[layer_index]
     costs = setting.costs(split, layer_index)
     traffic_bytes = 0.0
     routed_bytes = 0.0
@@ -136,7 +139,8 @@ def layer_time(setting: Setting, rates: Rates, split: LayerLayout, layer_index: 
         forward_seconds=forward_seconds,
         core_seconds=core.recomputed,
         deferrable_seconds=matmuls.deferrable,
-        num_collectives=_count_collectives(split, routes_tokens=routed_bytes > 0),
+        num_collectives=_count_collectives(split, layer, routes_tokens=routed_bytes > 0),
+        num_branches=len(layer.branches),
         num_routers=1 if routed_bytes else 0,
         repeated_seconds=_repeated_by_operator(setting, matmuls, pointwise_seconds, dispatch_seconds),
         selected_seconds=twice_selected_seconds / 2,
@@ -152,12 +156,13 @@ def _pointwise_seconds(setting: Setting, rates: Rates, fused_traffic_bytes: floa
     return traffic_bytes / (rates.memory_bytes_per_second * setting.hardware.pointwise_efficiency)
 
 
-def _count_collectives(split: LayerLayout, routes_tokens: bool) -> int:
+def _count_collectives(split: LayerLayout, layer: LayerSpec, routes_tokens: bool) -> int:
     """Count the collectives that the host launches for one layer, forward and backward."""
     count = 0
     if split.tp > 1:
-        count += _SEQUENCE_PARALLEL_COLLECTIVES if split.sequence_parallel else _TP_COLLECTIVES
-    if split.cp > 1:
+        per_branch = _SEQUENCE_PARALLEL_COLLECTIVES if split.sequence_parallel else _TP_COLLECTIVES
+        count += per_branch * len(layer.branches)
+    if split.cp > 1 and any(branch.is_mixer for branch in layer.branches):
         count += _CP_COLLECTIVES
     if routes_tokens and split.ep > 1:
         count += _EP_COLLECTIVES

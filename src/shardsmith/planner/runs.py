@@ -58,6 +58,13 @@ _SHAPE_COLUMNS = {
     "kv_lora_rank",
 }
 
+# Headings that show a model which the columns that are read cannot describe, as `column_name` spells them.
+_UNDESCRIBED_MODEL = re.compile(
+    r"layertypes|hybrid.*(pattern|ratio)|mamba.+|delta(key|value)?(heads|dim)|linear(attentionfreq|num.*heads)"
+    r"|attention(output)?gate"
+)
+_UNSET_CELLS = ("", "0", "0.0", "false", "no", "none")
+
 # What is assumed where a table does not say.
 _GPT_PARTS = {"norm": "layer", "activation": "gelu", "positions": "learned"}
 _MEGATRON_DROPOUT = 0.1
@@ -434,11 +441,19 @@ def read_runs(path: Path) -> Iterator[Row]:
     mark = decimal_mark(_numeric_cells(table, columns)) or usual_decimal_mark(path, required)
     for where, cells in table:
         try:
+            _check_model_is_described(cells)
             run = parse_run(_plain_cells(cells, columns, mark))
         except InputError as error:
             yield Row(cells=cells, where=where, run=None, reason=" ".join(str(error).splitlines()))
         else:
             yield Row(cells=cells, where=where, run=run, decimal_mark=mark)
+
+
+def _check_model_is_described(cells: dict[str, str]) -> None:
+    """Refuse the row of a hybrid, or of gated attention, which would be taken for a plain transformer's."""
+    for heading, cell in cells.items():
+        if _UNDESCRIBED_MODEL.fullmatch(column_name(heading)) and cell.strip().lower() not in _UNSET_CELLS:
+            raise InputError(f"{heading} is set, and a table describes only plain transformers. Use the run's config.")
 
 
 def _numeric_cells(table: list[tuple[str, dict[str, str]]], columns: dict[str, str]) -> Iterator[tuple[str, bool]]:

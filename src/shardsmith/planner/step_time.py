@@ -40,6 +40,7 @@ _OFFLOAD_HOST_BYTES = 8  # more in the host's memory, for an fp32 value that arr
 _OFFLOAD_DEVICE_BYTES = 20  # what an offloaded update still moves in the device's memory
 
 _MS_PER_SECOND = 1e3
+_USUAL_BRANCHES = 2  # of the layer for which the host's time is stated
 _LONE_HOST_SHARE = 0.2  # of FSDP's work on the host for a layer, what lone weights still need; a guess
 _LOOPED_EXPERT_HOST_MS = 0.3  # to launch one expert's six FP8 matmuls, with their slices and scales
 _RECOMPUTED_HOST_SHARE = 0.5  # of a layer's launches, those of its forward pass with the bookkeeping around it
@@ -266,7 +267,7 @@ class StepTime:
     def _host_seconds(self, layout: Layout, rank: PipelineRank, layer: LayerTime) -> float:
         """Time the host's launches of a micro batch's kernels, and of the collectives inside its layers."""
         setting = self._setting
-        one_layer_seconds = self._layer_host_seconds
+        one_layer_seconds = self._layer_host_seconds * layer.num_branches / _USUAL_BRANCHES
         if layer.num_routers:
             experts_seconds = self._all_experts_host_seconds / layout.ep * self._expert_chunks(layout)
             one_layer_seconds += layer.num_routers * (self._routing_host_seconds + experts_seconds)

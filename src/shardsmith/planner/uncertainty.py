@@ -25,20 +25,26 @@ _HARDWARE_UNCERTAINTY = {"checked": 0.0, "calibrated": 0.05, "learned": 0.0, "da
 # do. With the limit below, that is 0.3 at most, which was chosen to hold on published runs.
 _EXPERTS_FACTOR = 2.0
 _MAX_SCALED_UNCERTAINTY = 0.15  # the most of the trainer's uncertainty that this factor applies to
+_HYBRID_UNCERTAINTY = 0.25  # a guess, since no published run has checked the time of recurrent layers
 _EXPERTS_MEMORY_UNCERTAINTY = 0.05  # a share of the room, added to `Traits.memory_doubt` for a model with experts
 
 
 def time_uncertainty(setting: Setting) -> float:
     """Return the `d` for which 80% of runs take between exp(-d) and exp(d) times the predicted step time.
 
-    Its three causes are independent, so they add in squares.
+    Its causes are independent, so they add in squares.
     """
     of_trainer = setting.traits.time_doubt
     of_hardware = _HARDWARE_UNCERTAINTY[setting.hardware.basis]
     of_experts = 0.0
     if setting.shape.experts:
         of_experts = _EXPERTS_FACTOR * min(of_trainer, _MAX_SCALED_UNCERTAINTY)
-    return math.hypot(of_trainer, of_hardware, of_experts)
+    of_hybrid = _HYBRID_UNCERTAINTY if _is_hybrid(setting) else 0.0
+    return math.hypot(of_trainer, of_hardware, of_experts, of_hybrid)
+
+
+def _is_hybrid(setting: Setting) -> bool:
+    return any(part.is_recurrent for part in setting.shape.distinct_parts)
 
 
 def memory_uncertainty(setting: Setting) -> float:
@@ -55,7 +61,14 @@ def memory_uncertainty(setting: Setting) -> float:
 
 
 def grounds(setting: Setting) -> str:
-    """Word for the user what a prediction rests on: where the profile's rates and the trainer's traits come from."""
+    """Word for the user what a prediction rests on."""
+    if _is_hybrid(setting):
+        return f"{_sources(setting)}; no published run of a hybrid has checked the time, so its range is wider"
+    return _sources(setting)
+
+
+def _sources(setting: Setting) -> str:
+    """Word where the profile's rates and the trainer's traits come from."""
     traits = setting.traits
     provenance = setting.profile.provenance
     if traits.checked_by:

@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, overload
 
+from shardsmith.architecture.parameter_counts import parameters_in_words
 from shardsmith.architecture.shape import Shape, idle_settings
 from shardsmith.config.imported import NOT_A_GPT
 from shardsmith.config.layout import Layout
@@ -56,9 +57,9 @@ class ResolvedModel(Resolved):
     def on(self, device: str) -> str:
         """Describe the job in a line, calling its devices by this name."""
         config = self.config
-        millions = self.predictor.setting.shape.num_parameters / 1e6
+        size = parameters_in_words(self.predictor.setting.shape)
         devices = f"{config.num_devices} x {device}"
-        return f"{config.model.family}, {millions:,.1f}M parameters, {config.train.numbers}, on {devices}"
+        return f"{config.model.family}, {size} parameters, {config.train.numbers}, on {devices}"
 
 
 @overload

@@ -63,10 +63,39 @@ def recomputed(config):
     return "mlp" if modules & {"mlp", "moe"} else "selective" if modules == {"core_attn"} else "pointwise"
 
 
+def stack_of(args):
+    """The symbols that a hybrid stack's stages select."""
+    from megatron.core.models.hybrid import hybrid_layer_allocation as allocation
+
+    model = argument_utils.hybrid_config_from_args(args).transformer
+    pattern = allocation.parse_hybrid_pattern(args.hybrid_layer_pattern).main_pattern
+    ends = {"first_stage_layers": args.decoder_first_pipeline_num_layers}
+    ends["last_stage_layers"] = args.decoder_last_pipeline_num_layers
+    stages = []
+    for stage in range(args.virtual_pipeline_model_parallel_size or 0) or [None]:
+        for rank in range(args.pipeline_model_parallel_size):
+            with (
+                patch("torch.distributed.get_rank", return_value=rank),
+                patch("torch.distributed.get_world_size", return_value=args.pipeline_model_parallel_size),
+                patch.object(allocation, "log_on_each_pipeline_stage"),
+            ):
+                layers, _ = allocation.select_pipeline_segment(pattern, model, object(), stage, **ends)
+            stages.append("".join(allocation.get_layer_type_list_from_layer_config_list(layers)))
+    return {"symbols": "".join(stages), "stages": list(map(len, stages)), "recompute": recomputed(model)}
+
+
+def delta_layers_of(config):
+    from megatron.core.models.gpt.experimental_attention_variant_module_specs import get_linear_attention_pattern
+
+    return get_linear_attention_pattern(config)
+
+
 def parsed():
     from megatron.core.transformer.transformer_block import get_num_layers_to_build
 
     args = arguments.validate_args(arguments.parse_args(), {"tokenizer_type": "GPT2BPETokenizer"})
+    if args.hybrid_layer_pattern:
+        return vars(args) | stack_of(args)
     job = argument_utils.pretrain_cfg_container_from_args(args, argument_utils.gpt_config_from_args(args))
     with patch("torch.distributed.get_world_size", lambda: args.world_size):
         if hasattr(job, "validate"):
@@ -78,7 +107,8 @@ def parsed():
     else:
         stages = [get_num_layers_to_build(job.model.transformer, stage, rank) for stage in virtual for rank in ranks]
     model = job.model.transformer
-    return vars(args) | {"stages": stages, "layers": layers_of(model, args), "recompute": recomputed(model)}
+    derived = {"stages": stages, "layers": layers_of(model, args), "recompute": recomputed(model)}
+    return vars(args) | derived | ({"delta_layers": delta_layers_of(model)} if model.linear_attention_freq else {})
 
 
 for line in sys.stdin:

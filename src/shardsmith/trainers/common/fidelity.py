@@ -8,6 +8,7 @@ from typing import Any
 from shardsmith.architecture.shape import Shape
 from shardsmith.config.documents import nest
 from shardsmith.config.effects import DETAIL, keys_with
+from shardsmith.config.layer_types import MLP, LayerType
 from shardsmith.config.model import ModelSettings
 from shardsmith.config.settings import Config
 from shardsmith.errors import InputError
@@ -29,6 +30,9 @@ def comparable_model(shape: Shape) -> dict[str, Any]:
         values["window_rotary_base"] = None
     if shape.top_groups == shape.expert_groups:  # choosing among all groups is the same as having one
         values |= {"top_groups": 1, "expert_groups": 1}
+    if shape.layer_types:  # a layer without an MLP is no denser for being listed
+        dense_layers = [index for index in shape.dense_layers if LayerType.parse(shape.layer_types[index]).mlp == MLP]
+        values |= {"dense_layers": dense_layers, "dense_ffn_hidden": shape.dense_ffn_hidden if dense_layers else None}
     if scaling := shape.rotary_scaling:
         # YaRN scales attention by 0.1 * ln(factor) + 1, unless the config gives a factor of its own.
         yarn_default = 1 + math.log(max(scaling.factor, 1)) / 10

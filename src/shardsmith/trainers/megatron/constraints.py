@@ -41,7 +41,11 @@ _DEFAULT_CONNECTIONS = "8"  # CUDA's
 _EXPERT_OVERLAP = "overlap_moe_expert_parallel_comm"
 _MICRO_BATCH_GROUP = "microbatch_group_size_per_virtual_pipeline_stage"
 # By flag, a pattern of the values with which attention has no context parallelism.
-_WITHOUT_CP = {"transformer_impl": "local", "attention_backend": "unfused", "experimental_attention_variant": ".*"}
+_WITHOUT_CP = {
+    "transformer_impl": "local",
+    "attention_backend": "unfused",
+    "experimental_attention_variant": "(?!gdn|gated_delta_net).*",  # `hybrids.py` has the rules for those two
+}
 
 
 class Need(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from shardsmith.architecture.shape import Shape
 from shardsmith.config.documents import Document, parse, read_document, with_changes
 from shardsmith.config.layout import Layout
 from shardsmith.config.native import COMMAND_LINE, Override
@@ -13,6 +14,7 @@ from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.validation import with_shape
 from shardsmith.errors import InputError
 from shardsmith.trainers.common.command import Command
+from shardsmith.trainers.common.fidelity import with_any_vocabulary
 from shardsmith.trainers.common.flags import parse_flags, respelled, spelled, value_of, with_flags
 from shardsmith.trainers.common.keys import Keys, normal, tidy
 from shardsmith.trainers.common.reading import Groups, Reading
@@ -28,9 +30,11 @@ from shardsmith.trainers.megatron import tables, writing
 from shardsmith.trainers.megatron.arguments import BATCH_SCHEDULE, Flags, as_keys
 from shardsmith.trainers.megatron.constraints import needed_environment, unsuited_flags
 from shardsmith.trainers.megatron.editions import Edition, edition_of
+from shardsmith.trainers.megatron.hybrids import STACK_SCRIPT
 from shardsmith.trainers.megatron.log import JOIN_LOGS
 from shardsmith.trainers.megatron.precision import precision_groups, read_fp8, read_optimizer_state
 from shardsmith.trainers.megatron.rotary import LLAMA3_FACTOR
+from shardsmith.trainers.megatron.stacks import symbols_of
 from shardsmith.trainers.megatron.stages import PLACEMENT_FLAGS
 
 _MEGATRON_SCRIPTS = re.compile(r"pretrain_(gpt|bert|t5|ict|retro|mamba|hybrid|vlm|vision)\w*\.py")
@@ -215,7 +219,7 @@ class MegatronScript(Dialect):
             megatron.read(keys, engine, reading, edition)
 
         def write(version: Config) -> Groups:
-            return writing.setting_groups(version, args, edition)
+            return writing.setting_groups(version, args, edition, self._named_script(config))
 
         flags = changed_groups(config, read, write, not args)
         if layout:
@@ -266,11 +270,14 @@ class MegatronScript(Dialect):
         command = command._replace(flags=with_flags(args, flags), env=env)
         return {path: script_text(command, config, secrets), **json_files}
 
+    def _named_script(self, config: AnyConfig) -> str | None:
+        """Return the script that the config names, if that is Megatron's."""
+        return config.backend.entrypoint if config.backend.kind == self.kind else None
+
     def _command(self, config: AnyConfig) -> Command:
         """Return the command that the config was read from, or else a new one without flags."""
-        entrypoint = _DEFAULT_SCRIPT
-        if config.backend.kind == self.kind and config.backend.entrypoint:
-            entrypoint = config.backend.entrypoint
+        is_stack = symbols_of(Shape.of(with_any_vocabulary(with_shape(config))))
+        entrypoint = self._named_script(config) or (STACK_SCRIPT if is_stack else _DEFAULT_SCRIPT)
         command: Command | None = self.document(config)
         if command is None:
             launcher = ["torchrun"]

@@ -46,6 +46,8 @@ class Edition(NamedTuple):
     has_sequence_balancing: bool = True  # `seq_aux_loss`
     heeds_rope_factor: bool = True  # some releases parse `--rope-scaling-factor`, and scale by 8 regardless
     norms_plain_queries: bool = True  # in latent attention without `--q-lora-rank`, `--qk-layernorm` adds a norm
+    has_layer_patterns: bool = True  # `--hybrid-layer-pattern`, with `|` between stages
+    has_delta_net_cp: bool = True  # context parallelism in the gated delta net
     has_kill_switch: bool = False  # `--kill-switch-file`, which only forks have
 
 
@@ -71,6 +73,8 @@ _MARKS = {
     "has_sequence_balancing": "seq_aux_loss",
     "heeds_rope_factor": "args.rope_scaling_factor",
     "norms_plain_queries": "_resolve_qk_norm_config",
+    "has_layer_patterns": "hybrid_layer_pattern",
+    "has_delta_net_cp": "linear_num_key_heads % tp_cp_size",
     "has_kill_switch": "kill_switch_file",
 }
 MEGATRON_LM = Edition()
@@ -83,6 +87,8 @@ FLAGSCALE_MEGATRON = Edition(
     has_document_masks=False,
     has_null_eod=False,
     norms_plain_queries=False,
+    has_layer_patterns=False,
+    has_delta_net_cp=False,
 )
 
 
@@ -116,6 +122,6 @@ def edition_of(uses_deepspeed: bool, is_flagscale: bool, workdir: object, entryp
     if edition is None:
         is_flagscale_script = "flagscale" in script.parts[-3:]  # as in flagscale/train/train_gpt.py
         edition = FLAGSCALE_MEGATRON if is_flagscale or is_flagscale_script else MEGATRON_LM
-    if is_flagscale:  # FlagScale's runner hands its flags to a shell, for which a plan's `|` is a pipe
-        return edition._replace(has_stage_plans=False)
+    if is_flagscale:  # FlagScale's runner hands its flags to a shell, for which the `|` between stages is a pipe
+        return edition._replace(has_stage_plans=False, has_layer_patterns=False)
     return edition

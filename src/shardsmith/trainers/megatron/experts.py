@@ -12,10 +12,12 @@ from shardsmith.architecture.shape import Shape
 from shardsmith.config.layout import Layout
 from shardsmith.trainers.common.keys import Keys, count, natural, number, several, word
 from shardsmith.trainers.common.reading import Groups, Reading, untold
+from shardsmith.trainers.megatron import stacks
 from shardsmith.trainers.megatron.arguments import Flags, whole_number
 from shardsmith.trainers.megatron.editions import Edition
 from shardsmith.trainers.megatron.patterns import as_pattern, num_layers, read_pattern
 from shardsmith.trainers.megatron.plain_flags import BALANCE_BIAS, ROUTED_SCALE, SHARED_EXPERTS
+from shardsmith.trainers.megatron.stacks import Stack
 
 BALANCING = "moe_router_load_balancing_type"
 EXPERT_TP = "expert_tensor_parallel_size"
@@ -33,10 +35,14 @@ def _ranks_groups_alike(top_k: int, top_groups: int, ranks_by_scores: bool) -> b
     return ranks_by_scores and top_k // top_groups == 2
 
 
-def read_experts(keys: Keys, reading: Reading, edition: Edition, has_biases: bool) -> bool:
+def read_experts(keys: Keys, reading: Reading, edition: Edition, has_biases: bool, stack: Stack | None) -> bool:
     """Read the experts and their router, and return whether the model has any."""
     counts = keys.get(several(natural), "num_experts", default=[0])  # DeepSpeed takes one for each layer
     experts = max(counts) if max(counts) > 1 else 0
+    if stack and stacks.EXPERTS not in stack.symbols:
+        experts = 0
+    elif stack and not experts:
+        raise keys.blame(stack.flag, "has layers of experts, E, which need --num-experts.")
     reading.put("model.experts", experts, keys, "num_experts")
     if not experts or reading.later.get("model.experts") == 0:
         # Without experts these flags mean nothing. Asking for them keeps them from being reported as unknown.
@@ -48,7 +54,10 @@ def read_experts(keys: Keys, reading: Reading, edition: Edition, has_biases: boo
     reading.take(keys, SHARED_EXPERTS.table | BALANCE_BIAS.table)
     reading.assume("model.router_bias", has_biases and not is_deepspeed)
     _read_router(keys, reading, is_deepspeed)
-    expert_layers = _read_expert_layers(keys, reading, is_deepspeed)
+    if stack:
+        expert_layers = _read_stack_expert_layers(keys, reading, stack)
+    else:
+        expert_layers = _read_expert_layers(keys, reading, is_deepspeed)
     _read_balancing(keys, reading, is_deepspeed, expert_layers)
     if len(set(counts)) > 1:
         reading.lack(keys, "num_experts", "our layers with experts all have the same number")
@@ -109,6 +118,15 @@ def _read_expert_layers(keys: Keys, reading: Reading, is_deepspeed: bool) -> int
     if layers - 1 not in dense_layers:  # the layers of multi-token prediction are like the last
         expert_layers += reading.final("model.prediction_layers") or 0
     return expert_layers
+
+
+def _read_stack_expert_layers(keys: Keys, reading: Reading, stack: Stack) -> int:
+    """Do the same for a hybrid stack, in which the pattern alone says where the experts are."""
+    keys.find("moe_layer_freq")
+    dense_layers = [index for index, symbol in enumerate(stack.symbols) if symbol == stacks.DENSE_MLP]
+    reading.put("model.dense_layers", dense_layers or None, keys, stack.flag)
+    prediction_layers = reading.final("model.prediction_layers") or 0
+    return (stack.symbols + stack.symbols[-1] * prediction_layers).count(stacks.EXPERTS)
 
 
 def _read_balancing(keys: Keys, reading: Reading, is_deepspeed: bool, expert_layers: int) -> None:
@@ -181,6 +199,7 @@ def _width_flags(shape: Shape, edition: Edition) -> dict[str, Any]:
         return flags | {"topk": shape.top_k, "expert_interval": first_with_experts + 1}
     if shape.dense_layers:
         flags |= {"ffn_hidden_size": shape.dense_ffn_hidden, "moe_ffn_hidden_size": shape.ffn_hidden}
+    if shape.dense_layers and not stacks.symbols_of(shape):
         flags["moe_layer_freq"] = as_pattern(shape.dense_layers, shape.layers, mark=0)
     return flags | {"moe_router_topk": shape.top_k}
 

@@ -16,7 +16,7 @@ from shardsmith.errors import InputError
 from shardsmith.trainers.common.command import Command, command_of
 from shardsmith.trainers.common.flags import with_flags
 from shardsmith.trainers.common.logs import megatron_step
-from shardsmith.trainers.megatron import plain_flags
+from shardsmith.trainers.megatron import plain_flags, stacks
 from shardsmith.trainers.megatron.experts import EXPERT_TP
 from shardsmith.trainers.megatron.precision import MOMENTS
 from shardsmith.trainers.megatron.traits import TRAIT_FLAGS
@@ -27,7 +27,7 @@ _HEAD_BYTES = 2**24  # in which the table must begin; many ranks' warnings may c
 _LINE_CHARACTERS = 2**16  # a longer line is read in pieces
 _ROW = re.compile(r"  (\w+) \.* (.*)")  # after any launcher's prefix
 _STEP = re.compile(rb"elapsed time per iteration \(ms\): \d+\.\d+ \|")
-_OTHER_MODEL = re.compile(r"building (?:a )?(BERT|T5|VIT|Mamba|multimodal) model \.\.\.")
+_OTHER_MODEL = re.compile(r"building (?:a )?(BERT|T5|VIT|multimodal) model \.\.\.")
 _USUAL_DEVICES_PER_NODE = 8
 JOIN_LOGS = "Megatron's first rank prints the table and its last rank the steps, so join their logs into one file."
 
@@ -48,13 +48,16 @@ _AS_NAMED = """ffn_hidden_size group_query_attention num_query_groups num_key_va
     recompute_num_layers checkpoint_activations checkpoint_num_layers deepspeed enable_zbh1_pipeline transformer_impl
     no_rope_freq softmax_type activation_func_clamp_value
     standalone_embedding_stage moe_layer_recompute dataloader_inter_document_masking null_tokenizer_eod_id
-    use_flash_attn fp8_param_gather optimizer_cpu_offload overlap_moe_expert_parallel_comm"""
+    use_flash_attn fp8_param_gather optimizer_cpu_offload overlap_moe_expert_parallel_comm
+    experimental_attention_variant"""
 # Rows whose defaults mean nothing unless another row is set, by that row.
 _ONLY_WITH = {
     "num_experts": """moe_ffn_hidden_size moe_router_topk topk moe_layer_freq expert_interval moe_aux_loss_coeff
         moe_loss_coeff moe_router_pre_softmax moe_router_score_function moe_router_load_balancing_type
         moe_z_loss_coeff moe_expert_capacity_factor disable_moe_token_dropping moe_router_num_groups
         moe_router_group_topk expert_tensor_parallel_size enable_expert_tensor_parallelism""",
+    plain_flags.WITH_STACK: "spec is_hybrid_model hybrid_attention_ratio hybrid_mlp_ratio mtp_hybrid_override_pattern",
+    plain_flags.WITH_DELTA_NET: "linear_attention_freq",
     "fp8_format": "fp8_recipe first_last_layers_bf16",
     "use_precision_aware_optimizer": "exp_avg_dtype exp_avg_sq_dtype",
     "optimizer_cpu_offload": "optimizer_offload_fraction",
@@ -163,7 +166,9 @@ def _read_later_line(line: str, table: dict[str, Any], step_seconds: list[float]
     elif stage := re.search(r"zero_optimization_stage \.+ (\d)", line):
         table["zero_stage"] = stage[1]  # the JSON's, which wins over the flag
     elif other := _OTHER_MODEL.search(line):
-        raise InputError(f"{path} is the log of a {other[1]} model, and only a GPT's is read as a config.")
+        raise InputError(
+            f"{path} is the log of a {other[1]} model, and only a GPT's or a hybrid's is read as a config."
+        )
     elif "elapsed" in line and (step := megatron_step(line)) and step.is_update:
         batch = re.search(r"global.batch.size[:=] *(\d+)", line)
         if not batch or batch[1] == table.get("global_batch_size"):
@@ -204,6 +209,10 @@ def _meaningful_rows(rows: dict[str, Any]) -> set[str]:
         set_rows.add(plain_flags.WITH_MUON)
     if rows.get("optimizer") == "sophiag":
         set_rows.add(plain_flags.WITH_SOPHIA)
+    if set_rows & {stacks.PATTERN, stacks.OLD_PATTERN} or "stack_spec" in str(rows.get("spec")):
+        set_rows.add(plain_flags.WITH_STACK)
+    if "experimental_attention_variant" in set_rows or "G" in str(rows.get(stacks.PATTERN)):
+        set_rows.add(plain_flags.WITH_DELTA_NET)
     names = plain_flags.logged_names(set_rows)
     names.update(_AS_NAMED.split(), _RENAMED.values(), TRAIT_FLAGS.split())
     for condition, dependents in _ONLY_WITH.items():
@@ -215,7 +224,7 @@ def _meaningful_rows(rows: dict[str, Any]) -> set[str]:
 def _respelled_values(flags: dict[str, Any]) -> dict[str, Any]:
     """Return the values that a flag takes in another spelling than the table prints."""
     respelled = {name: _DTYPES.get(str(flags.get(name)), flags.get(name)) for name in MOMENTS}
-    for name in ("moe_layer_freq", "window_attn_skip_freq", "no_rope_freq"):
+    for name in ("moe_layer_freq", "window_attn_skip_freq", "no_rope_freq", "linear_attention_freq"):
         if isinstance(flags.get(name), list):
             respelled[name] = f"[{','.join(flags[name])}]"
     if isinstance(flags.get("window_size"), list):
@@ -229,6 +238,8 @@ def _derived_rows(flags: dict[str, Any]) -> list[str]:
         EXPERT_TP: flags.get(EXPERT_TP) == flags.get("tensor_model_parallel_size"),
         "num_query_groups": not flags.get("group_query_attention"),
         "use_custom_fsdp": flags.get("use_megatron_fsdp"),  # which also sets the row of its former name
+        stacks.OLD_PATTERN: flags.get(stacks.PATTERN),  # to which it is forwarded
+        "num_virtual_stages_per_pipeline_rank": flags.get(stacks.PATTERN),
         "train_iters": flags.get("train_samples"),
         "lr_warmup_iters": flags.get("lr_warmup_iters") == "0",
         "lr_warmup_samples": flags.get("lr_warmup_samples") == "0",

@@ -1,4 +1,4 @@
-"""Megatron's flags for the model, both ways. Attention and experts have modules of their own."""
+"""Megatron's flags for the model, both ways. Attention, experts and hybrids have modules of their own."""
 
 import re
 from pathlib import Path
@@ -13,20 +13,23 @@ from shardsmith.trainers.megatron.arguments import Flags
 from shardsmith.trainers.megatron.attention import attention_groups, read_attention
 from shardsmith.trainers.megatron.editions import Edition
 from shardsmith.trainers.megatron.experts import expert_groups, read_experts
+from shardsmith.trainers.megatron.hybrids import is_stack_script, read_mixers, read_stack, read_stack_prediction
 from shardsmith.trainers.megatron.plain_flags import MULTI_TOKEN_PREDICTION
 from shardsmith.trainers.megatron.rotary import has_yarn_positions
+from shardsmith.trainers.megatron.stacks import Stack
 
 # With --quick-geglu, these make gpt-oss's activation.
 _CLAMPED = {"activation_func_clamp_value": SWIGLU_LIMIT, "glu_linear_offset": 1.0}
 _OTHER_SCRIPTS = re.compile("(?:^|_)(bert|t5|ict|retro|mamba|hybrid|vlm|vision|vit|llava|mimo|qwen2.*vl)(?![a-z])")
-_OTHER_MODELS = "hybrid_(layer|override)_pattern | is_hybrid_model | decoder_num_layers | bert_no_binary_head"
-_POSITION_TYPES = ("rope", "rotary", "yarn", "learned_absolute", "absolute")
+_OTHER_MODELS = "is_hybrid_model | decoder_num_layers | bert_no_binary_head"
+_POSITION_TYPES = ("rope", "rotary", "yarn", "learned_absolute", "absolute", "none")
 _SWIGLU_MULTIPLE = 64  # to which Megatron rounds down the default width of a SwiGLU
 
 
 def read_model(keys: Keys, reading: Reading, edition: Edition) -> None:
     """Read the model's settings. Its plain flags, such as its sizes, must have been read."""
-    _note_other_models(keys, reading)
+    stack = read_stack(keys, reading, edition)
+    _note_other_models(keys, reading, stack)
     _read_kv_heads(keys, reading)
     _read_activation(keys, reading)
     _read_norm(keys, reading, edition)
@@ -37,19 +40,21 @@ def read_model(keys: Keys, reading: Reading, edition: Edition) -> None:
     reading.assume("model.tied_embeddings", not keys.is_on("untie_embeddings_and_output_weights"))
     reading.assume("model.parallel_residual", False)
 
-    _read_positions(keys, reading)
+    _read_positions(keys, reading, edition)
     read_attention(keys, reading, edition)
-    _read_multi_token_prediction(keys, reading)
-    has_experts = read_experts(keys, reading, edition, has_biases)
+    read_mixers(keys, reading, stack)
+    _read_multi_token_prediction(keys, reading, stack)
+    has_experts = read_experts(keys, reading, edition, has_biases, stack)
     reading.assume("model.mlp_bias", has_biases)
     _read_widths(keys, reading, has_experts)
     reading.name_family()
 
 
-def _note_other_models(keys: Keys, reading: Reading) -> None:
-    """Note it if the script's name or its flags show that the model is not a GPT."""
+def _note_other_models(keys: Keys, reading: Reading, stack: Stack | None) -> None:
+    """Note it if the script's name or its flags show that the model is neither a GPT nor this stack."""
     script = Path(str(reading.later.get("backend.entrypoint") or reading.values.get("backend.entrypoint")))
-    if other := _OTHER_SCRIPTS.search(script.stem):
+    other = _OTHER_SCRIPTS.search(script.stem)
+    if other and not (stack and is_stack_script(other[1])):
         item = Unhonoured(key=other[1], value=script.name, reason=NOT_A_GPT, changes_learning=True)
         reading.imported.unhonoured.append(item)
     reading.note_all(keys, {_OTHER_MODELS: NOT_A_GPT}, changes_learning=True)
@@ -70,6 +75,10 @@ def _read_activation(keys: Keys, reading: Reading) -> None:
     activation = "gelu_tanh" if keys.is_on("openai_gelu") or not is_unfused else "gelu"
     if keys.is_on("swiglu"):
         activation = "swiglu"
+    if keys.is_on("squared_relu"):
+        if activation == "swiglu":
+            raise keys.blame("squared_relu", "cannot go with --swiglu. Remove one.")
+        activation = "squared_relu"
     if keys.is_on("quick_geglu"):
         activation = "clamped_swiglu"
         if {name: keys.get(number, name) for name in _CLAMPED} != _CLAMPED:
@@ -90,17 +99,23 @@ def _read_norm(keys: Keys, reading: Reading, edition: Edition) -> None:
         reading.lack(keys, "qk_layernorm", "our model's query and key norm is always RMSNorm")
 
 
-def _read_positions(keys: Keys, reading: Reading) -> None:
-    """Read whether positions are learned or rotary, and how many are learned."""
+def _read_positions(keys: Keys, reading: Reading, edition: Edition) -> None:
+    """Read whether positions are learned, rotary or absent, and how many are learned."""
     if keys.is_on("use_rotary_position_embeddings"):
         position_type = "rope"
     else:
         position_type = keys.get(word, "position_embedding_type", default="learned_absolute")
     if keys.is_on("no_position_embedding") and position_type == "learned_absolute":
-        reading.lack(keys, "no_position_embedding", "our model needs learned or rotary positions", "model.positions")
+        position_type = "none"
+        if not edition.is_deepspeed:
+            reading.warn(
+                "Megatron-LM takes --no-position-embedding only with rope. Use --position-embedding-type none."
+            )
     if keys.find("position_embedding_type") and position_type not in _POSITION_TYPES:
-        reading.lack(keys, "position_embedding_type", "our model has learned or rotary positions", "model.positions")
+        reading.lack(keys, "position_embedding_type", "ours are learned or rotary, or none", "model.positions")
 
+    if position_type == "none":
+        reading.assume("model.positions", "none")
     is_learned = position_type.endswith("absolute")
     reading.assume("model.positions", "learned" if is_learned else "rotary")
     if is_learned:
@@ -111,12 +126,15 @@ def _read_positions(keys: Keys, reading: Reading) -> None:
         reading.put("model.max_positions", max_positions, keys, "max_position_embeddings")
 
 
-def _read_multi_token_prediction(keys: Keys, reading: Reading) -> None:
+def _read_multi_token_prediction(keys: Keys, reading: Reading, stack: Stack | None) -> None:
     """Read the settings of multi-token prediction, which count only if it has layers."""
     values = {flag.setting: flag.get(keys) for flag in MULTI_TOKEN_PREDICTION}
+    if stack:
+        values["model.prediction_layers"] = read_stack_prediction(keys, reading, stack)
     if not values["model.prediction_layers"]:
         return
-    MULTI_TOKEN_PREDICTION.read(keys, reading)
+    for flag in MULTI_TOKEN_PREDICTION:
+        flag.put(values[flag.setting], keys, reading)
     if reading.values.get("model.full_attention_layers") or reading.values.get("model.unrotated_layers"):
         name = MULTI_TOKEN_PREDICTION["model.prediction_layers"].name
         reading.lack(keys, name, "ours attend as the last layer does, and Megatron's need not")
@@ -153,6 +171,8 @@ def model_groups(shape: Shape, job_flags: Flags, edition: Edition) -> Groups:
     clamp = {"quick_geglu": True} | _CLAMPED
     layers_attend_alike = not shape.full_attention_layers and not shape.unrotated_layers
     can_predict = bool(shape.prediction_layers) and layers_attend_alike
+    # Megatron refuses the kernel that fuses the bias for any activation but GELU and the gated ones.
+    has_unfused_bias = shape.activation == "squared_relu" and shape.attention_out_bias
     return {
         **expert_groups(shape, job_flags, edition),
         **attention_groups(shape, job_flags, edition),
@@ -163,7 +183,8 @@ def model_groups(shape: Shape, job_flags: Flags, edition: Edition) -> Groups:
         "heads": _kv_head_flags(shape, edition),
         "block": {
             "swiglu": shape.gated and not is_clamped,
-            "no_bias_gelu_fusion": shape.activation == "gelu",
+            "squared_relu": shape.activation == "squared_relu",
+            "no_bias_gelu_fusion": shape.activation == "gelu" or has_unfused_bias,
             "disable_bias_linear": not shape.attention_out_bias,
             "add_qkv_bias": shape.qkv_bias and not shape.attention_out_bias,
         },
@@ -201,9 +222,12 @@ def _position_flags(shape: Shape, edition: Edition) -> dict[str, Any]:
         position_type = "yarn"
     elif is_rotary and not edition.is_deepspeed:
         position_type = "rope"
+    elif shape.positions == "none" and not edition.is_deepspeed:
+        position_type = "none"
+    is_none_by_switch = shape.positions == "none" and edition.is_deepspeed
     return {
         "position_embedding_type": position_type,
         "use_rotary_position_embeddings": is_rotary and edition.is_deepspeed,
-        "no_position_embedding": is_rotary and not is_yarn,
+        "no_position_embedding": (is_rotary and not is_yarn) or is_none_by_switch,
         "max_position_embeddings": max(shape.max_positions, shape.seq_len),
     }

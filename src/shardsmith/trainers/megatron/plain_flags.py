@@ -20,6 +20,8 @@ NEVER = "(never)"
 YARN_POSITIONS = "(yarn)"  # position_embedding_type is yarn
 WITH_MUON = "(muon)"  # it is the optimizer
 WITH_SOPHIA = "(sophiag)"
+WITH_STACK = "(stack)"  # the model is a hybrid stack
+WITH_DELTA_NET = "(delta net)"  # it may have the gated delta net
 
 
 class Support(Enum):
@@ -142,6 +144,7 @@ MODEL = FlagGroup(
     PlainFlag("model.dropout", number, "hidden_dropout", 0.1),
     PlainFlag("model.attention_dropout", number, "attention_dropout", 0.1),
     PlainFlag("model.qk_norm", switch, "qk_layernorm", False, support=Support.MEGATRON_LM),
+    PlainFlag("model.attention_gate", switch, "attention_output_gate", False, support=Support.MEGATRON_LM),
     logged_with=ALWAYS,
 )
 TRAINING = FlagGroup(
@@ -260,6 +263,23 @@ MULTI_TOKEN_PREDICTION = FlagGroup(
     logged_with="mtp_num_layers",
 )
 
+# hybrids.py
+MAMBA = FlagGroup(
+    PlainFlag("model.mamba_heads", count, "mamba_num_heads"),
+    PlainFlag("model.mamba_head_dim", count, "mamba_head_dim", 64),
+    PlainFlag("model.mamba_state_dim", count, "mamba_state_dim", 128),
+    PlainFlag("model.mamba_groups", count, "mamba_num_groups", 8),
+    logged_with=WITH_STACK,
+)
+DELTA_NET = FlagGroup(
+    PlainFlag("model.delta_heads", count, "linear_num_value_heads", 32),
+    PlainFlag("model.delta_key_heads", count, "linear_num_key_heads", 16),
+    PlainFlag("model.delta_key_dim", count, "linear_key_head_dim", 128),
+    PlainFlag("model.delta_value_dim", count, "linear_value_head_dim", 128),
+    PlainFlag("model.delta_conv_kernel", count, "linear_conv_kernel_dim", 4),
+    logged_with=WITH_DELTA_NET,
+)
+
 SECTIONS = (
     MODEL,
     TRAINING,
@@ -276,6 +296,8 @@ SECTIONS = (
     BALANCE_BIAS,
     ROUTED_SCALE,
     MULTI_TOKEN_PREDICTION,
+    MAMBA,
+    DELTA_NET,
 )
 
 

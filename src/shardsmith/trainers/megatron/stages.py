@@ -2,7 +2,8 @@
 
 Megatron has four ways to state a split. It shares the layers out evenly. It does so with the embedding or the loss
 counted as a layer. It takes the layers of the first and the last rank, and shares out the rest. Or it takes a plan, a
-text that spells out every stage, such as `Ett|ttt|tttL` for the split (2, 3, 3).
+text that spells out every stage, such as `Ett|ttt|tttL` for the split (2, 3, 3). A hybrid stack has the `|` in its
+pattern instead (`stacks.py`).
 """
 
 import re
@@ -16,6 +17,7 @@ from shardsmith.config.layout import Layout
 from shardsmith.config.values import MAX_LAYERS
 from shardsmith.trainers.common.keys import Keys, count, natural, text
 from shardsmith.trainers.common.reading import Reading
+from shardsmith.trainers.megatron import stacks
 from shardsmith.trainers.megatron.arguments import Flags, as_keys
 from shardsmith.trainers.megatron.editions import Edition
 
@@ -50,10 +52,24 @@ def _unrolled_plan(value: Any) -> str:
     return plan
 
 
+def _pattern_split(keys: Keys) -> Split | None:
+    """Return the layers between the `|` of a stack's pattern, or None if the flags have no such pattern."""
+    stack = stacks.patterned_stack(keys)
+    return stack.split if stack else None
+
+
+def _placing_flag(keys: Keys) -> str | None:
+    """Return a flag of the job's that may place its layers unevenly, if it has one."""
+    name = keys.find(*PLACEMENT_FLAGS)
+    return keys.find(stacks.PATTERN, stacks.OLD_PATTERN) if _pattern_split(keys) else name
+
+
 def _virtual_stages(keys: Keys, layers: int, pp: int) -> float:
     """Return the stages on each rank, which is not a whole number if the flags do not fit these layers and ranks."""
     layers_per_stage = keys.get(natural, _LAYERS_PER_STAGE)
     stated = keys.get(count, *_VIRTUAL_STAGES, default=1)
+    if pp > 1 and (split := _pattern_split(keys)):
+        return len(split) / pp
     if pp > 1 and _PLAN in keys:
         stages = keys.get(_unrolled_plan, _PLAN).count("|") + 1
         return stages / pp
@@ -75,7 +91,9 @@ def _split_of(keys: Keys, layers: int, pp: int) -> Split | None:
     if _EMBEDDING_ALONE in keys:
         first = 0
 
-    if _PLAN in keys:
+    if split := _pattern_split(keys):
+        sizes = list(split)
+    elif _PLAN in keys:
         sizes = [stage.count("t") for stage in keys.get(_unrolled_plan, _PLAN).split("|")]
     elif first is not None or last is not None:
         middle = [None] * (pp - 2)
@@ -104,7 +122,8 @@ def _fill_ranks(stated: list[int | None], layers: int, virtual_stages: int) -> l
 
 def _job_layers_and_pp(keys: Keys) -> tuple[int, int]:
     """Return the layers and the pp that the flags themselves state, or 1 for both if either is no number."""
-    layers = str(keys.values.get("num_layers", 1))
+    stack = stacks.patterned_stack(keys)
+    layers = str(len(stack.symbols) if stack else keys.values.get("num_layers", 1))
     pp = str(keys.values.get("pipeline_model_parallel_size", 1))
     if re.fullmatch(r"\d{1,9}", layers) and re.fullmatch(r"\d{1,9}", pp):
         return int(layers), int(pp)
@@ -125,8 +144,8 @@ def read_pipeline_schedule(keys: Keys, reading: Reading) -> None:
     is_zero_bubble = keys.is_on("enable_zbh1_pipeline")
     if virtual_stages % 1:
         is_overridden = reading.later.keys() & {"layout.pp", "model.layers", "layout.virtual_stages"}
-        if not is_overridden and _PLAN in keys:
-            raise keys.blame(_PLAN, f"should have a multiple of {pp} stages.")
+        if not is_overridden and (_PLAN in keys or _pattern_split(keys)):
+            raise keys.blame(_placing_flag(keys) or _PLAN, f"should have a multiple of {pp} stages.")
         if not is_overridden:
             raise keys.blame(_LAYERS_PER_STAGE, f"should divide the {layers / pp:g} layers of a pipeline rank.")
         virtual_stages = 1
@@ -142,7 +161,7 @@ def read_pipeline_schedule(keys: Keys, reading: Reading) -> None:
 
 def read_split(keys: Keys, reading: Reading) -> None:
     """Read a split that is not what the stages would get anyway, unless native settings have changed those stages."""
-    name = keys.find(*PLACEMENT_FLAGS)
+    name = _placing_flag(keys)
     layers, pp = _job_layers_and_pp(keys)
     if not name or pp == 1 or (layers, pp) != (reading.final("model.layers"), reading.final("layout.pp")):
         return
@@ -187,9 +206,11 @@ class Placer:
     def __init__(self, job_flags: Flags, edition: Edition) -> None:
         self._edition = edition
         keys = as_keys(job_flags)
+        self._job_keys = keys
+        self._job_stack = stacks.stack_of(keys)
         layers, self._job_pp = _job_layers_and_pp(keys)
         # None unless the job's flags place its layers unevenly.
-        self._job_split = _split_of(keys, layers, self._job_pp) if keys.find(*PLACEMENT_FLAGS) else None
+        self._job_split = _split_of(keys, layers, self._job_pp) if _placing_flag(keys) else None
         # The layers of multi-token prediction in the job's plan, or None if it has no plan. A plan that names another
         # number of them than the model has cannot be kept.
         self._planned_prediction_layers = None
@@ -199,11 +220,34 @@ class Placer:
     def flags(self, layout: Layout, shape: Shape) -> dict[str, Any] | None:
         """Return the changes to the job's flags, or None if this Megatron cannot be told the layout's stages."""
         cleared = dict.fromkeys([_LAYERS_PER_STAGE, *_VIRTUAL_STAGES, *PLACEMENT_FLAGS])
+        is_stack = stacks.symbols_of(shape) is not None
         if layout.pp == 1:
-            return cleared
+            return cleared | self._pattern_flags(shape, None) if is_stack else cleared
         split = layout.stage_split or split_by_count(shape.layers, layout.num_stages)
         is_job_split = split == self._job_split and layout.pp == self._job_pp
         if is_job_split and self._planned_prediction_layers in (None, shape.prediction_layers):
             return {}
-        flags = _plainest_flags(split, layout.pp, shape.prediction_layers, self._edition)
+        if is_stack:
+            flags = self._stack_flags(shape, split, layout.pp)
+        else:
+            flags = _plainest_flags(split, layout.pp, shape.prediction_layers, self._edition)
         return None if flags is None else cleared | flags
+
+    @property
+    def cuts_patterns(self) -> bool:
+        """Whether a stack's stages can be written into its pattern."""
+        return stacks.is_for_new_release(self._job_stack, self._edition)
+
+    def _stack_flags(self, shape: Shape, split: Split, pp: int) -> dict[str, Any] | None:
+        """Return the flags for a stack's stages. Without `|`, it has one stage on each rank, and they are equal."""
+        if self.cuts_patterns:
+            return self._pattern_flags(shape, split)
+        if len(split) == pp and len(set(split)) == 1:
+            return self._pattern_flags(shape, None)
+        return None
+
+    def _pattern_flags(self, shape: Shape, split: Split | None) -> dict[str, Any]:
+        """Return the pattern with a `|` between these stages, or no change if neither it nor the job's has any."""
+        if split is None and not (self._job_stack and self._job_stack.split):
+            return {}
+        return stacks.pattern_flags(shape, split, self._job_keys, self._job_stack, self._edition)

@@ -51,7 +51,7 @@ ONLY_IN_ALCF_FORK = _once_each(
 
 # Flags that would change what our trainer learns, by pattern, with the reason.
 LACKING = {
-    """squared_relu | activation_func_clamp_value | glu_linear_offset
+    """activation_func_clamp_value | glu_linear_offset
     | mtp_.* | num_mtp_.* | hybrid_.* | mamba_.* | is_hybrid_model | spec | decoder_num_layers
     | apply_residual_connection_post_layernorm | rope_scaling.*
     | qk_layernorm_hidden_dim | qk_l2_norm | embed_layernorm | glu_activation
@@ -107,4 +107,5 @@ IRRELEVANT = r"""
     | moe_(per_layer_logging|enable_deepep|use_legacy.*|shared_expert_overlap|min_capacity)
     | moe_eval_capacity_factor | use_tutel | sgd_momentum | onnx_safe | .*_for_cpu_offload | no_pin_cpu_.*
     | .*mxfp8_param_ag | keep_fp8_transpose_cache.* | moe_router_padding_for_.* | num_layers_at_(start|end)_in_bf16
+    | enable_experimental | disable_gloo_process_groups
 """

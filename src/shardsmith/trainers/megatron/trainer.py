@@ -32,11 +32,13 @@ from shardsmith.trainers.megatron.arguments import as_keys, fsdp_stage, uses_fla
 from shardsmith.trainers.megatron.constraints import needs_of
 from shardsmith.trainers.megatron.dialect import MEGATRON_SCRIPT, MegatronScript, with_precision
 from shardsmith.trainers.megatron.editions import BUNDLED, MEGATRON_LM, Edition, edition_of
+from shardsmith.trainers.megatron.hybrids import mixer_violations, recompute_violations
 from shardsmith.trainers.megatron.model import read_model
 from shardsmith.trainers.megatron.operations import read_operations, takes_kill_switch
 from shardsmith.trainers.megatron.precision import OFFLOAD, offered_settings
 from shardsmith.trainers.megatron.reading import read_memory_options
 from shardsmith.trainers.megatron.recomputation import MODULE_LEVELS, job_recompute_level, level_of, modules_for
+from shardsmith.trainers.megatron.stacks import symbols_of
 from shardsmith.trainers.megatron.stages import Placer
 from shardsmith.trainers.megatron.ties import ties_of
 from shardsmith.trainers.megatron.traits import traits_of
@@ -184,6 +186,7 @@ class Megatron(MegatronLike):
         """Yield the rules that the layout's tp, expert_tp and cp break."""
         shape = work.shape
         yield from width_violations(self.name, layout, shape, self.edition.copies_kv_heads)
+        yield from mixer_violations(self.name, layout, shape, self.edition)
         if layout.expert_parts < layout.tp and not self.edition.has_expert_tp:
             yield Violation("expert_tp", f"this {self.name} has no expert_tp below tp")
         if layout.cp > 1:
@@ -205,7 +208,10 @@ class Megatron(MegatronLike):
         """Yield a rule if no flags of this Megatron give the layout's stages."""
         if self._placer.flags(layout, shape) is not None:
             return
-        if layout.stage_split:
+        if symbols_of(shape):
+            rule = f"without --hybrid-layer-pattern, {self.name} needs one stage on each rank, all equally deep"
+            yield Violation("virtual_stages" if layout.virtual_stages > 1 else "pp", rule)
+        elif layout.stage_split:
             yield Violation("stage_split", f"this {self.name} has no flags for that split")
         elif layout.virtual_stages > 1:
             rule = f"in {self.name}, the stages must divide the layers"
@@ -226,6 +232,8 @@ class Megatron(MegatronLike):
         needs_new_modules = layout.recompute in MODULE_LEVELS and layout.recompute != self._job_level
         if needs_new_modules and not modules_for(layout.recompute, work.shape, self.job_flags):
             yield Violation("recompute", f"{self.name} has no modules to recompute for {layout.recompute} in this job")
+        if layout.recompute != self._job_level:
+            yield from recompute_violations(self.name, layout, work.shape, self._placer.cuts_patterns)
         if layout.offload != "none" and not layout.zero and not self.offloads:
             yield Violation("offload", f"in {self.name}, offload needs zero above 0")
 

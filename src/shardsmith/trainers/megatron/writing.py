@@ -18,6 +18,7 @@ from shardsmith.trainers.megatron.constraints import unsuited_flags
 from shardsmith.trainers.megatron.documents import document_groups, has_null_tokenizer
 from shardsmith.trainers.megatron.editions import Edition
 from shardsmith.trainers.megatron.experts import expert_tp_flags
+from shardsmith.trainers.megatron.hybrids import hybrid_groups
 from shardsmith.trainers.megatron.model import model_groups
 from shardsmith.trainers.megatron.operations import operation_groups, skip_flags
 from shardsmith.trainers.megatron.optimizers import optimizer_groups
@@ -106,8 +107,11 @@ def batch_flags(config: Config, job_flags: Flags, edition: Edition) -> dict[str,
     return _plain_change(flag, train.global_batch, job_flags, edition) | {BATCH_SCHEDULE: None}
 
 
-def setting_groups(config: Config, args: Sequence[str], edition: Edition) -> Groups:
-    """Return the flags for all settings but the layout and the batch, in groups that change together."""
+def setting_groups(config: Config, args: Sequence[str], edition: Edition, script: str | None) -> Groups:
+    """Return the flags for all settings but the layout and the batch, in groups that change together.
+
+    `script` is the one that the flags are for, if the job names one.
+    """
     job_flags = parse_flags(args)
     shape = Shape.of(config)
     groups = _plain_groups(config, shape, job_flags, edition)
@@ -122,6 +126,7 @@ def setting_groups(config: Config, args: Sequence[str], edition: Edition) -> Gro
     groups |= precision_groups(config, job_flags, edition)
     groups["validation"] = validation_keys(config)
     groups |= model_groups(shape, job_flags, edition)
+    groups |= hybrid_groups(shape, job_flags, edition, script)
     added_tokens = edition.null_tokens if has_null_tokenizer(config, job_flags) else 0
     groups["vocabulary"] = {"vocab_size": shape.vocab - added_tokens}
     keeps_job_tokenizer = "tokenizer_type" in job_flags and config.data.tokenizer == "bytes"  # only our default

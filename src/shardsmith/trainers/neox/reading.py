@@ -80,9 +80,10 @@ def _read_norm(keys: Keys, reading: Reading, neox_norm: str) -> None:
 
 def _read_positions(keys: Keys, reading: Reading, positions: str) -> None:
     """Read how positions are encoded. An encoding that our model lacks is read as rotary."""
-    if positions not in ("learned", "rotary"):
-        reading.lack(keys, tables.POSITIONS, "our model has learned or rotary positions", "model.positions")
-    reading.put("model.positions", "learned" if positions == "learned" else "rotary", keys, tables.POSITIONS)
+    is_known = positions in ("learned", "rotary", "none")
+    if not is_known:
+        reading.lack(keys, tables.POSITIONS, "our model has learned or rotary positions, or none", "model.positions")
+    reading.put("model.positions", positions if is_known else "rotary", keys, tables.POSITIONS)
     if positions == "learned" and (max_positions := keys.get(count, tables.MAX_POSITIONS)):
         if "data.seq_len" in reading.later:  # the table of positions grows to fit an overriding length
             max_positions = max(max_positions, reading.final("data.seq_len") or 0)
