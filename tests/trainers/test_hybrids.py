@@ -1,9 +1,8 @@
 """Hybrids in other trainers' configs: read, planned and written, or else named."""
 
-
 import pytest
-from support.foreign_jobs import job_with, log_of
-from support.hybrid_jobs import HYBRIDS, PIPED, STACK, hybrid_job
+from support.foreign_jobs import as_bash_runs, job_with, log_of
+from support.hybrid_jobs import COMMON, HYBRIDS, PIPED, STACK, hybrid_job
 from support.reference import import_megatron
 
 from shardsmith import load_config, plan
@@ -61,6 +60,17 @@ def test_a_plan_says_that_the_time_is_unchecked():
         one.own["predicted_step_seconds_high"] / one.own["predicted_step_seconds"] for one in (hybrid, plain)
     )
     assert wide > narrow
+
+
+@pytest.mark.parametrize(("pattern", "cut"), [("M-M*", "M-|M*"), ("M*M*/*", "M*|M*/*")])
+def test_a_scripts_unquoted_pattern_follows_pp(pattern, cut, tmp_path):
+    script = tmp_path / "job.sh"
+    options = f"{COMMON} {STACK} --hybrid-layer-pattern {pattern} --save ./saved".replace("\n", " ")
+    script.write_text(f'options="{options}"\ntorchrun --nproc_per_node 8 pretrain_hybrid.py $options\n')
+    config = load_config(script, "layout.pp=2")
+    assert bool(config._imported.warnings) == ("/" in pattern)  # which makes it look like a path
+    (written,) = export_config(config, "megatron", tmp_path / "best.sh").values()
+    assert cut in as_bash_runs(written, 0)["flags"]
 
 
 def test_what_we_lack_is_named():

@@ -173,13 +173,15 @@ class Expander:
             if role == "quoted":
                 fields[-1].append(text)
                 continue
-            if "*" in text and "/" in word + text:
-                text = text.replace("*", self._state.unknown("*", "a * stands for the files that match"))
             parts = [text] if role == "bare" else re.split(separator if role == "splittable" else " ", text)
             for index, part in enumerate(parts):
                 if index > 0:
                     fields.append([])
-                if part:
+                if "*" in part and "/" in word + part:
+                    fields[-1].append(
+                        part.replace("*", self._state.unknown("*", "a * stands for the files that match"))
+                    )
+                elif part:
                     fields[-1].append(part)
         return ["".join(field) for field in fields if field]
 
