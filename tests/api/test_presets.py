@@ -25,7 +25,10 @@ GLM = ROUTED | {"n_routed_experts": 160, "moe_intermediate_size": 1536, "head_di
 GLM |= {"attention_bias": True, "use_qk_norm": True}
 QWEN_SMALL = {"num_experts": 60, "moe_intermediate_size": 1408, "shared_expert_intermediate_size": 5632}
 QWEN_LARGE = {"num_experts": 64, "moe_intermediate_size": 2560, "shared_expert_intermediate_size": 20480}
+GRANITE = {"num_local_experts": 72, "shared_intermediate_size": 1536, "mamba_d_state": 128, "tie_word_embeddings": True}
+GRANITE["layer_types"] = ["attention" if index % 10 == 5 else "mamba" for index in range(40)]
 CONFIGS = {
+    "granite-4.0-h-small": published("granitemoehybrid", 40, 4096, 32, 8, 768, 100352, **GRANITE),
     "deepseek-v3": published("deepseek_v3", 61, 7168, 128, 128, 18432, 129280, **DEEPSEEK),
     "glm-4.5": published("glm4_moe", 92, 5120, 96, 8, 12288, 151552, **GLM),
     "gpt-oss-120b": published("gpt_oss", 36, 2880, 64, 8, 2880, 201088, head_dim=64, num_local_experts=128),
@@ -50,11 +53,16 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 @pytest.mark.long_after(2)
 @pytest.mark.parametrize("name", sorted(path.stem for path in PRESETS.glob("*.yaml")))
-def test_a_preset_has_the_published_size_and_fits_its_cluster(name):
+def test_a_preset_has_the_published_size_and_fits_its_cluster(name, request):
     some_layouts = {"tune": {"space": {"micro_batch": [1], "schedule": ["1f1b"], "recompute": ["none", "selective"]}}}
     config = load_config(init(name, None, [], None), some_layouts)
+    if name in CONFIGS:
+        their_config = transformers.AutoConfig.for_model(**CONFIGS[name])
+    else:
+        folder = request.getfixturevalue("test_data") / "models" / name
+        their_config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
     with torch.device("meta"):
-        theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**CONFIGS[name]))
+        theirs = transformers.AutoModelForCausalLM.from_config(their_config)
     assert Shape.of(config).num_parameters == theirs.num_parameters()
     assert plan(config).best.num_devices == config.num_devices
 

@@ -22,7 +22,7 @@ from shardsmith.model.transformer import MicroBatch
 from shardsmith.model.weights import declared_parameters, whole_regions
 from shardsmith.parallel.shards import NamedView
 
-SEQ = 16
+SEQ = 70  # more than one chunk of a recurrent layer's scan, and no multiple of it
 SIZES = {"vocab_size": 300, "hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4}
 SIZES |= {"num_key_value_heads": 2, "intermediate_size": 64, "rms_norm_eps": 0.01}
 SIZES |= dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])
@@ -33,6 +33,17 @@ LATENT = ROUTED | {"num_key_value_heads": 4, "kv_lora_rank": 10, "q_lora_rank": 
 LATENT |= {"qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 8}
 BY_KIND = {"full_attention": YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 7.0}}
 QWEN_MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12, "mlp_only_layers": [2]}
+DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 5, "linear_value_head_dim": 3}
+DELTA |= {"head_dim": 16, "linear_conv_kernel_dim": 3, "full_attention_interval": 2}
+DELTA_MOE = DELTA | QWEN_MOE | {"shared_expert_intermediate_size": 20}
+NEMOTRON = {"mamba_num_heads": 6, "mamba_head_dim": 4, "n_groups": 2, "ssm_state_size": 5, "head_dim": 12}
+NEMOTRON |= {"layer_norm_epsilon": 0.01, "chunk_size": 32}
+MULTIPLIERS = {"embedding_multiplier": 3, "residual_multiplier": 0.7, "logits_scaling": 2, "attention_multiplier": 0.2}
+GRANITE = MULTIPLIERS | {"mamba_n_heads": 8, "mamba_d_state": 5, "mamba_chunk_size": 32, "shared_intermediate_size": 20}
+GRANITE |= {"layer_types": ["mamba", "attention", "mamba", "mamba"], "num_local_experts": 4}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [1.1, 2.0, 5.0]}
+PHI = {"partial_rotary_factor": 0.75, "max_position_embeddings": 256, "rope_parameters": LONGROPE}
+GROWING = YARN | {"original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.3}
 THEIRS = {
     "deepseek_v3": LATENT | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
     "deepseek_v3 plain": LATENT | {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True},
@@ -48,6 +59,23 @@ THEIRS = {
     "qwen3_moe": QWEN_MOE,
     "qwen2": {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 2},
     "mistral": {"sliding_window": 5},
+    "qwen3_next": DELTA_MOE | {"attention_bias": True, "norm_topk_prob": False},
+    "qwen3_5_text": DELTA | {"tie_word_embeddings": True},
+    "qwen3_5_moe_text": DELTA_MOE | {"mlp_only_layers": []},
+    "nemotron_h": NEMOTRON
+    | ROUTED
+    | {"hybrid_override_pattern": "ME*-", "moe_shared_expert_intermediate_size": 20, "use_bias": True},
+    "nemotron_h dense": NEMOTRON | {"hybrid_override_pattern": "M-*M", "mlp_bias": True, "use_conv_bias": False},
+    "granitemoehybrid": GRANITE | {"position_embedding_type": "nope", "tie_word_embeddings": True},
+    "granitemoehybrid dense": GRANITE
+    | {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_n_groups": 2, "mamba_proj_bias": True},
+    "granitemoehybrid attention": GRANITE | {"layer_types": ["attention"] * 4, "position_embedding_type": "rope"},
+    "granite": MULTIPLIERS | {"attention_bias": True, "mlp_bias": True},
+    "phi3": PHI | {"original_max_position_embeddings": 32, "sliding_window": 9},
+    "phi3 short": PHI | {"original_max_position_embeddings": 128},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
+    "glm4_moe_lite": LATENT | {"v_head_dim": 10, "mlp_layer_types": ["dense", "sparse", "dense", "sparse"]},
+    "ministral3": {"head_dim": 12, "max_position_embeddings": 64, "rope_parameters": GROWING},
 }
 EXPERTS = {"experts": 4, "top_k": 2}
 OURS = {
@@ -60,6 +88,16 @@ OURS = {
     "smollm3": {},
     "qwen2_moe": EXPERTS,
     "llama": {"window": 5},
+    "qwen3_next": EXPERTS,
+    "qwen3_5": {},
+    "qwen3_5_moe": EXPERTS,
+    "nemotron_h": EXPERTS | {"layers": 7},
+    "granitemoehybrid": EXPERTS | {"layers": 6},
+    "granite": {},
+    "phi3": {},
+    "olmoe": EXPERTS,
+    "glm4_moe_lite": EXPERTS | {"kv_heads": 4, "kv_lora_rank": 10, "q_lora_rank": 14},
+    "ministral3": {},
 }
 
 
@@ -128,8 +166,10 @@ def test_their_model_is_ours_and_theirs_again(name, tmp_path):
     check_same(theirs, shape, weights, tmp_path / "a")
     again = opened(write_folder(tmp_path / "out", config, weights))
     check_same(again, shape, weights, tmp_path / "b")
+    assert again.config.model_type == theirs.config.model_type
 
 
+@pytest.mark.long_after(9)
 @pytest.mark.parametrize("family", OURS)
 def test_our_preset_is_their_model(family, tmp_path):
     sizes = {"family": family, "layers": 4, "hidden": 32, "heads": 4, "kv_heads": 2, "ffn_hidden": 24, "vocab": 300}
@@ -139,11 +179,11 @@ def test_our_preset_is_their_model(family, tmp_path):
     check_same(opened(write_folder(tmp_path / "out", config, weights)), shape, weights, tmp_path / "a")
 
 
-@pytest.mark.parametrize("name", ["deepseek_v3", "qwen2_moe"])
+@pytest.mark.parametrize("name", ["deepseek_v3", "qwen2_moe", "qwen3_5_moe_text", "nemotron_h", "granitemoehybrid"])
 def test_fused_experts_are_the_same_weights(name, tmp_path):
     saved(name, tmp_path / "apart")
     saved(name, tmp_path / "fused", save_original_format=False)
-    assert any(key.endswith("gate_up_proj") for key in load_file(tmp_path / "fused/model.safetensors"))
+    assert any(key.endswith("experts.down_proj") for key in load_file(tmp_path / "fused/model.safetensors"))
     shape = Shape.of(config_of({"from_hf": str(tmp_path / "fused")}))
     torch.testing.assert_close(*(read_weights(tmp_path / one, shape) for one in ("apart", "fused")), rtol=0, atol=0)
 
@@ -177,7 +217,16 @@ def test_quantized_weights_are_converted(method, tmp_path):
 
 @pytest.mark.long_after(1)
 @pytest.mark.parametrize(
-    ("name", "layout"), [("deepseek_v3", {"tp": 2}), ("gpt_oss", {"dp": 2, "ep": 2, "zero": 3})], ids=str
+    ("name", "layout"),
+    [
+        ("deepseek_v3", {"tp": 2}),
+        ("gpt_oss", {"dp": 2, "ep": 2, "zero": 3}),
+        ("qwen3_next", {"tp": 2}),
+        pytest.param("nemotron_h", {"tp": 2}, marks=pytest.mark.sweep),
+        pytest.param("granitemoehybrid", {"tp": 2}, marks=pytest.mark.sweep),
+        pytest.param("phi3", {"cp": 2}, marks=pytest.mark.sweep),
+    ],
+    ids=str,
 )
 def test_it_loads_into_a_layout_and_exports_back(launcher, run_train, corpus, tmp_path, name, layout):
     saved(name, tmp_path / "in")

@@ -18,7 +18,7 @@ _FUSED_ENDINGS = {".weight": "", ".bias": "_bias"}
 
 
 class Stored(NamedTuple):
-    """One tensor of a Hugging Face file. It stacks some of our tensors, all of one shape, by rows."""
+    """One tensor of a Hugging Face file. It stacks some of our tensors by rows, of which each may have any number."""
 
     name: str  # in the file, such as "transformer.h.0.attn.c_attn.weight"
     parts: list[Region]  # our whole tensors, in order, such as that layer's query, key and value
@@ -27,6 +27,7 @@ class Stored(NamedTuple):
     # follow one another. It is the number of heads for GPT-NeoX's attention, and of channels for gpt-oss's gate and up.
     blocks: int
     experts: int = 0  # if not 0, the tensor holds such a stack for each of so many experts, along a first dim
+    is_convolution: bool = False  # the file has it as (channels, 1, taps), where ours are (channels, taps)
 
     @property
     def stacked(self) -> int:
@@ -34,10 +35,16 @@ class Stored(NamedTuple):
         return len(self.parts) // (self.experts or 1)
 
     @property
+    def _part_rows(self) -> list[int]:
+        """The rows of each of our tensors in one stack."""
+        return [part.shape[0] for part in self.parts[: self.stacked]]
+
+    @property
     def shape(self) -> tuple[int, ...]:
         """The tensor's shape in the file."""
-        rows, *rest = self.parts[0].shape
-        shape = (rows * self.stacked, *rest)
+        shape = (sum(self._part_rows), *self.parts[0].shape[1:])
+        if self.is_convolution:
+            shape = (shape[0], 1, shape[1])
         if self.is_transposed:
             shape = shape[::-1]
         return (self.experts, *shape) if self.experts else shape
@@ -48,15 +55,21 @@ class Stored(NamedTuple):
             expert = self._replace(experts=0)
             step = self.stacked
             return torch.stack([expert.join(tensors[start : start + step]) for start in range(0, len(tensors), step)])
-        # Each (rows, ...) becomes (blocks, rows / blocks, ...). Joined and flattened, they are (parts * rows, ...).
+        # Each (rows, ...) becomes (blocks, rows / blocks, ...). Joined and flattened, they are (all rows, ...).
         stacked = torch.cat([tensor.unflatten(0, (self.blocks, -1)) for tensor in tensors], 1).flatten(0, 1)
+        if self.is_convolution:
+            return stacked.unsqueeze(1)
         return stacked.t().contiguous() if self.is_transposed else stacked
 
     def take(self, tensor: Tensor, index: int) -> Tensor:
         """Extract `parts[index]` from the file's tensor. Where that holds all experts, pass the part's expert only."""
         stacked = tensor.t() if self.is_transposed else tensor
-        # (parts * rows, ...) becomes (blocks, parts, rows / blocks, ...), and one part of that is (rows, ...).
-        return stacked.unflatten(0, (self.blocks, self.stacked, -1))[:, index % self.stacked].flatten(0, 1)
+        if self.is_convolution:
+            stacked = stacked.squeeze(1)
+        # (all rows, ...) becomes (blocks, all rows / blocks, ...), and each part has some rows of every block.
+        rows_per_block = [rows // self.blocks for rows in self._part_rows]
+        by_part = stacked.unflatten(0, (self.blocks, -1)).split(rows_per_block, 1)
+        return by_part[index % self.stacked].flatten(0, 1)
 
 
 def _with_fused_experts(tensors: dict[str, str]) -> dict[str, str]:
@@ -67,12 +80,12 @@ def _with_fused_experts(tensors: dict[str, str]) -> dict[str, str]:
     return without_experts | FUSED_EXPERTS
 
 
-def _stacking(stored_as: ModelType, shape: Shape, is_stack: bool, is_fused: bool) -> tuple[int, bool]:
+def _stacking(stored_as: ModelType, shape: Shape, hf_name: str, is_stack: bool, is_fused: bool) -> tuple[int, bool]:
     """Return the number of blocks in which a tensor's parts alternate, and whether a layer's matrix is transposed."""
     if is_fused and stored_as.interleaves_experts:
         blocks = shape.ffn_hidden if is_stack else 1
         return blocks, True
-    blocks = shape.heads if stored_as.stacks_by_head and is_stack else 1
+    blocks = getattr(shape, stored_as.blocks[hf_name]) if hf_name in stored_as.blocks else 1
     return blocks, stored_as.is_transposed
 
 
@@ -90,7 +103,7 @@ def _entry_tensors(
     """Expand one entry of `ModelType.tensors` over the layers, experts, weights and biases that the model has."""
     in_layer = "{}" in hf_name
     is_fused = "*" in ours and "*" not in hf_name
-    blocks, is_transposed = _stacking(stored_as, shape, is_stack=" " in ours, is_fused=is_fused)
+    blocks, is_transposed = _stacking(stored_as, shape, hf_name, is_stack=" " in ours, is_fused=is_fused)
     layers = range(depth if in_layer else 1)
     endings = _FUSED_ENDINGS if is_fused else _ENDINGS
     for layer, experts, (ending, hf_ending) in product(layers, _expert_groups(ours, shape, is_fused), endings.items()):
@@ -103,6 +116,7 @@ def _entry_tensors(
                 is_transposed=is_transposed and in_layer,
                 blocks=blocks,
                 experts=shape.experts if is_fused else 0,
+                is_convolution=parts[0].endswith("_conv.weight"),
             )
 
 
@@ -113,8 +127,11 @@ def stored_tensors(model_type: str, shape: Shape, fuses_experts: bool = False) -
     """
     regions = whole_regions(shape.tensors)
     _, stored_as = find_model_type(model_type)
-    names = _with_fused_experts(stored_as.tensors) if fuses_experts else stored_as.tensors
+    names = stored_as.tensors
+    if fuses_experts:
+        names = stored_as.fused_tensors or _with_fused_experts(names)
     # Only the layers for multi-token prediction have a `merge` tensor, and `all_specs` includes those layers.
     depth = len(shape.all_specs) if "merge" in names.values() else shape.layers
-    for hf_name, ours in names.items():
-        yield from _entry_tensors(hf_name, ours, stored_as, shape, depth, regions)
+    for hf_name, alternatives in names.items():
+        for ours in alternatives.split(" | "):
+            yield from _entry_tensors(hf_name, ours, stored_as, shape, depth, regions)

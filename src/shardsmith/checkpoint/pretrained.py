@@ -19,13 +19,20 @@ from shardsmith.huggingface.kinds import text_model
 from shardsmith.parallel.shards import NamedView
 
 _NAMES_SHOWN = 3  # in an error
-_EMBEDDINGS = ("wte", "embed_in", "embed_tokens")  # the embedding's name in GPT-2, in GPT-NeoX and in the others
+_EMBEDDINGS = ("wte", "embed_in", "embeddings", "embed_tokens")  # in GPT-2, GPT-NeoX, Nemotron and the others
 _NOT_NEEDED = re.compile(
     r""".*\.(attn|attention)\.(masked_)?bias | .*\.inv_freq  # buffers that old releases saved
-    | (vision_tower|multi_modal_projector)\..*
+    | .*\.activation_scale  # for inference in FP8
     | layers\.\d+\.(embed_tokens|shared_head\.head)\.weight  # multi-token prediction's copies""",
     re.VERBOSE,
 )
+# The modules beside the language model, which our model has no place for, each with what it is for.
+_PASSED_OVER = {
+    "mtp": "multi-token prediction",
+    "visual": "images",
+    "vision_tower": "images",
+    "multi_modal_projector": "images",
+}
 # Beside an FP8 tensor NAME, a file has NAME_scale_inv. In place of an MXFP4 one, it has NAME_blocks and NAME_scales.
 _OF_QUANTIZED = re.compile("_(scale_inv|blocks|scales)$")
 
@@ -35,7 +42,9 @@ def _plain_name(name: str) -> str:
 
     A file saved from the bare model lacks the first part, and the output layer has two spellings.
     """
-    return re.sub(r"^((transformer|gpt_neox|model|language_model)\.)+", "", name).replace("embed_out.", "lm_head.")
+    return re.sub(r"^((transformer|gpt_neox|backbone|model|language_model)\.)+", "", name).replace(
+        "embed_out.", "lm_head."
+    )
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -84,6 +93,16 @@ def prediction_layers_in(folder: Path) -> int:
     return sum(name.endswith(".eh_proj.weight") for name in _all_readers(folder))
 
 
+def _top_module(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def passed_over_in(folder: Path) -> list[str]:
+    """Describe the modules in a folder's files that loading leaves out, as in "mtp.* (multi-token prediction)"."""
+    modules = set(map(_top_module, _all_readers(folder)))
+    return [f"{module}.* ({purpose})" for module, purpose in _PASSED_OVER.items() if module in modules]
+
+
 def _read(readers: dict[str, Callable[[], Tensor]], name: str, expert: int | None, quantization: Json) -> Tensor:
     """Read a tensor, or one expert's part of it, and dequantize it if it is stored in MXFP4 or FP8."""
 
@@ -112,8 +131,9 @@ def _check_names(folder: Path, shape: Shape, held: set[str], expected: set[str])
 
 def _expected_tensors(folder: Path, shape: Shape, hf_config: Json, names: Iterable[str]) -> dict[str, Stored]:
     """Return the tensors that the model needs, by plain name, after checking them against the files' `names`."""
-    held = {_OF_QUANTIZED.sub("", name) for name in names if not _NOT_NEEDED.fullmatch(name)}
-    is_fused = any(name.endswith("experts.gate_up_proj") for name in held)
+    of_text_model = [name for name in names if _top_module(name) not in _PASSED_OVER]
+    held = {_OF_QUANTIZED.sub("", name) for name in of_text_model if not _NOT_NEEDED.fullmatch(name)}
+    is_fused = any(name.endswith("experts.down_proj") for name in held)
     tensors = stored_tensors(text_model(hf_config)["model_type"], shape, is_fused)
     expected = {_plain_name(stored.name): stored for stored in tensors}
     _check_names(folder, shape, held, set(expected))

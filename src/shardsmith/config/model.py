@@ -8,8 +8,10 @@ from pydantic import (
     AfterValidator,
     Field,
     SerializeAsAny,
+    SerializerFunctionWrapHandler,
     ValidatorFunctionWrapHandler,
     WrapValidator,
+    model_serializer,
     model_validator,
 )
 
@@ -42,12 +44,15 @@ from shardsmith.config.values import (
     Width,
 )
 
+# The keys of `rotary_scaling` that only one type may set.
+_ONLY_FOR_TYPE = {"short_factors": "longrope", "long_factors": "longrope", "query_growth": "yarn"}
+
 
 class RotaryScaling(Section):
     """The `model.rotary_scaling` section: how rotary positions are stretched over a longer context."""
 
-    type: Literal["linear", "llama3", "yarn", "dynamic"]
-    """The kind of scaling, as transformers defines it. `dynamic` takes its length from `data.seq_len`."""
+    type: Literal["linear", "llama3", "yarn", "dynamic", "longrope"]
+    """The kind of scaling, as transformers defines it. `dynamic` and `longrope` go by `data.seq_len`."""
     factor: Positive
     """How many times longer the context becomes."""
     original_positions: Count | None = None
@@ -59,9 +64,17 @@ class RotaryScaling(Section):
     """A frequency with more turns than this is not scaled. This is `high_freq_factor`, or yarn's `beta_fast`. Default:
     4; for yarn, 32."""
     attention_factor: Positive | None = None
-    """yarn only: the factor on queries and keys. Default: 1 + ln(`factor`) / 10."""
+    """yarn and longrope only: the factor on queries and keys. Default: 1 + ln(`factor`) / 10; for longrope, the root of
+    1 + ln(`factor`) / ln(`original_positions`)."""
     truncate: bool = True
     """yarn only: whether the ramp between the two kinds of frequency begins and ends at whole pairs of channels."""
+    short_factors: Annotated[tuple[Positive, ...], Listed] = ()
+    """longrope only: what divides each pair of channels' frequency, up to a length of `original_positions`."""
+    long_factors: Annotated[tuple[Positive, ...], Listed] = ()
+    """longrope only: what divides each pair of channels' frequency, in longer sequences."""
+    query_growth: NonNegative = 0.0
+    """yarn only: a query is multiplied by 1 + this x ln(1 + floor(its position / `original_positions`)). This is
+    Ministral 3's `llama_4_scaling_beta`."""
 
     @property
     def band(self) -> tuple[float, float]:
@@ -75,7 +88,18 @@ class RotaryScaling(Section):
         slow, fast = self.band
         if slow > fast or (slow == fast and self.type != "yarn"):  # yarn's ramp is then a step
             raise SettingError("slow_turns", f"should be below fast_turns = {fast}.")
+        for key, needed_type in _ONLY_FOR_TYPE.items():
+            if getattr(self, key) and self.type != needed_type:
+                raise SettingError(key, f"needs the type {needed_type}. Remove it, or change the type.")
+        if self.type == "longrope" and self.original_positions == 1:
+            raise SettingError("original_positions", "should be above 1 for longrope.")
         return self
+
+    @model_serializer(mode="wrap")
+    def _without_unused_keys(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Write the keys of a single type only where they are set, since stored runs are compared by these values."""
+        values = {key: value for key, value in serialize(self).items() if value or key not in _ONLY_FOR_TYPE}
+        return {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}
 
 
 # The keys that choose some of the layers, by a list of their numbers or by a slice.
@@ -309,6 +333,7 @@ class ModelSettings(Settings):
             self._check_latent()
         elif self.positions == "rotary":
             self._check_rotated_channels()
+        self._check_longrope()
         if self.experts:
             self._check_experts()
         elif self.top_k:
@@ -371,6 +396,17 @@ class ModelSettings(Settings):
         raise SettingError(
             key, f"leaves {rotated} channels of each head to rotate, and rotary positions need a positive even number."
         )
+
+    def _check_longrope(self) -> None:
+        scaling = self.rotary_scaling
+        if scaling is None or scaling.type != "longrope":
+            return
+        head_dim = self.head_dim or self.hidden // self.heads
+        rotated = self.rotary_head_dim if self.kv_lora_rank else int(head_dim * self.rotary_fraction)
+        pairs = rotated // 2
+        if len(scaling.short_factors) != pairs or len(scaling.long_factors) != pairs:
+            problem = f"needs {pairs} short_factors and {pairs} long_factors, one for each pair of rotated channels."
+            raise SettingError("rotary_scaling", problem)
 
     def _check_latent(self) -> None:
         head_dim = self.head_dim or self.hidden // self.heads

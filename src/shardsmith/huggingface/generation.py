@@ -15,7 +15,8 @@ _TOKENS = ("bos_token", "eos_token", "pad_token")
 
 def token_ids(source: Path) -> Json:
     """Return the ids of the start, end and padding tokens that a model's config.json states."""
-    stated = read_json(source / "config.json")
+    hf_config = read_json(source / "config.json")
+    stated = (hf_config.get("text_config") or {}) | hf_config  # a multimodal model may state them in either place
     return {key: stated[key] for key in (f"{name}_id" for name in _TOKENS) if key in stated}
 
 

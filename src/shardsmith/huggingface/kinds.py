@@ -8,7 +8,13 @@ from shardsmith.config.model import ModelSettings
 _TANH = ["gelu_new", "gelu_fast", "gelu_pytorch_tanh"]
 # Our activation: Hugging Face's names for it. Reading accepts any of them, and an export writes the first. So `_TANH`
 # is reversed for `geglu`, which is then written as Gemma's "gelu_pytorch_tanh", and `gelu_tanh` as GPT-2's "gelu_new".
-ACTIVATIONS = {"gelu": ["gelu"], "gelu_tanh": _TANH, "swiglu": ["silu", "swish"], "geglu": _TANH[::-1]}
+ACTIVATIONS = {
+    "gelu": ["gelu"],
+    "gelu_tanh": _TANH,
+    "swiglu": ["silu", "swish"],
+    "geglu": _TANH[::-1],
+    "squared_relu": ["relu2"],
+}
 # Keys of a config.json for which our model supports only one value. A file may also leave them out, or give null.
 ONLY: Json = {
     "scale_attn_weights": True,
@@ -27,15 +33,31 @@ BAND = {"llama3": ("low_freq_factor", "high_freq_factor"), "yarn": ("beta_slow",
 # such as `dropout` and `init_std`, the weights mean what they did. With others, such as `rotary_base` and `window`,
 # further training adapts them. A change of any other key, such as `hidden`, is refused.
 FREE_TO_CHANGE = set(keys_with(FREE_FOR_PRETRAINED, ModelSettings))
+# The model types that also see images, each with the type of its language model. Mistral's may name another.
+_TEXT_TYPES = {
+    "gemma3": "gemma3_text",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+    "mistral3": "mistral",
+}
 
 
 def text_model(hf_config: Json) -> Json:
     """Return the config of the language model, under a `model_type` that transformers and we know.
 
-    Gemma 3's larger models wrap it, beside one for images. Kimi K2 gives DeepSeek-V3's class a type of its own.
+    A multimodal model wraps it, beside one for images. Kimi K2 gives DeepSeek-V3's class a type of its own.
     """
-    if hf_config.get("model_type") == "gemma3":
-        return dict(hf_config["text_config"], model_type="gemma3_text")
-    if hf_config.get("model_type") == "kimi_k2":
+    model_type = hf_config.get("model_type")
+    if model_type == "kimi_k2":
         return hf_config | {"model_type": "deepseek_v3"}
-    return hf_config
+    if model_type not in _TEXT_TYPES:
+        return hf_config
+    if not isinstance(hf_config.get("text_config"), dict):
+        raise ValueError("it has no text_config")
+
+    text_config = dict(hf_config["text_config"])
+    if model_type != "mistral3" or "model_type" not in text_config:
+        text_config["model_type"] = _TEXT_TYPES[model_type]
+    if hf_config.get("tie_word_embeddings") is not None:  # the output layer belongs to the wrapper
+        text_config["tie_word_embeddings"] = hf_config["tie_word_embeddings"]
+    return text_config

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from shardsmith.architecture.parts import GATED
 from shardsmith.config.families import FAMILIES, find_model_type
-from shardsmith.config.families.common import Json, ModelType
+from shardsmith.config.families.common import Json, ModelType, read_keys, refuse_other_values
+from shardsmith.config.layer_types import GATED_DELTA_NET, MAMBA2, names_in
 from shardsmith.config.model import LAYER_LISTS, ModelSettings
 from shardsmith.config.settings import describe_setting
 from shardsmith.config.validation import Draft
@@ -84,6 +85,7 @@ def with_pretrained_shape(draft: Draft) -> Draft:
         _check_fits_weights(name, published, stated, draft.origins)
     if isinstance(depth := stated.get("layers"), int) and depth <= MAX_LAYERS:
         published |= {key: _at_depth(published[key], published["layers"], depth) for key in LAYER_LISTS}
+        published["layer_types"] = published["layer_types"][:depth]  # a deeper model repeats them
     draft.values["model"] = published | stated
     if isinstance(data, dict):
         data.setdefault("tokenizer", name)
@@ -94,16 +96,18 @@ def with_pretrained_shape(draft: Draft) -> Draft:
 def model_of(hf_config: Json) -> Json:
     """Read from a config.json a value for every key of our `model` section that decides what the weights compute."""
     hf_config = text_model(hf_config)
-    family, model_type = find_model_type(hf_config.get("model_type", ""))
-    for name, only in ONLY.items():
-        if hf_config.get(name) not in (None, only):
-            raise ValueError(f"it sets {name}, which our model lacks")
+    family, model_type = find_model_type(hf_config.get("model_type", ""), hf_config.keys())
+    hf_config = model_type.complete(hf_config)
+    refuse_other_values(hf_config, ONLY)
 
     model = _family_defaults(family)
     is_gated = model["activation"] in GATED
     model |= _mapped_keys(hf_config, model_type)
     _check_sizes(model, model_type)
-    model |= model_type.read(hf_config, model)
+    family_settings = model_type.read(hf_config, model)
+    if names_in(family_settings.get("layer_types", [])) & {GATED_DELTA_NET, MAMBA2}:
+        model |= read_keys(hf_config, model_type.recurrent_keys)
+    model |= family_settings
     # A file of a family with experts may have no layer with any, and is then a dense model.
     if len(model["dense_layers"]) == model["layers"]:
         model |= {"experts": 0, "top_k": 0, "ffn_hidden": model["dense_ffn_hidden"], "dense_layers": []}
@@ -112,20 +116,20 @@ def model_of(hf_config: Json) -> Json:
     if "activation" in model_type.keys:
         model["activation"] = _activation_of(model["activation"], is_gated)
     if "rotary_base" in model_type.keys:
-        model |= _rotary_of(hf_config, model, has_fraction="rotary_fraction" in model_type.keys)
+        model |= _rotary_of(hf_config, model, model_type)
     return model
 
 
 def _family_defaults(family: str) -> Json:
     """Return a family's preset, over the defaults of the keys that pretrained weights fix."""
     model = {key: field.default for key, field in ModelSettings.model_fields.items() if key not in FREE_TO_CHANGE}
-    model = {key: [] if value == () else value for key, value in model.items()}
-    return model | FAMILIES[family].preset | {"family": family}
+    model |= FAMILIES[family].preset | {"family": family}
+    return {key: list(value) if isinstance(value, tuple) else value for key, value in model.items()}
 
 
 def _mapped_keys(hf_config: Json, model_type: ModelType) -> Json:
     """Read the settings that have a key of their own in a config.json."""
-    model: Json = {key: hf_config.get(name, default) for key, (name, default) in model_type.keys.items()}
+    model = read_keys(hf_config, model_type.keys)
     if "experts" in model_type.keys:
         model["experts"] = hf_config.get("num_local_experts", model["experts"])
     if model_type.name == "gpt2":
@@ -147,7 +151,7 @@ def _activation_of(hf_name: str, is_gated: bool) -> str:
     raise ValueError(f"our model lacks its activation, {hf_name}")
 
 
-def _rotary_of(hf_config: Json, model: Json, has_fraction: bool) -> Json:
+def _rotary_of(hf_config: Json, model: Json, model_type: ModelType) -> Json:
     """Read the rotary settings. transformers 5 gathers under `rope_parameters` what 4 spread over several keys."""
     parameters = hf_config.get("rope_parameters") or {}
     rope = hf_config.get("rope_scaling") or {}
@@ -158,18 +162,25 @@ def _rotary_of(hf_config: Json, model: Json, has_fraction: bool) -> Json:
         rope = parameters
 
     positions = model["max_positions"]
+    has_fraction = "rotary_fraction" in model_type.keys
     rotary = {"rotary_base": rope.get("rope_theta", model["rotary_base"])}
     if window_rope:
         rotary["window_rotary_base"] = _window_base(window_rope, rope, model)
     if has_fraction:
         rotary["rotary_fraction"] = rope.get("partial_rotary_factor", model["rotary_fraction"])
     style = rope.get("rope_type", rope.get("type", "default"))
+    query_growth = rope.get("llama_4_scaling_beta") if model_type.grows_queries else None
+    if query_growth and style != "yarn":
+        raise ValueError("it sets llama_4_scaling_beta, which our model has only with yarn")
     if style == "default":
         return rotary
     is_partial = not has_fraction and (hf_config | rope).get("partial_rotary_factor") not in (None, 1)
-    if style not in ("linear", "dynamic", *BAND) or is_partial:
+    if style not in ("linear", "dynamic", "longrope", *BAND) or is_partial:
         raise ValueError(f"our model lacks its kind of rotary scaling ({style})")
-    return rotary | {"rotary_scaling": _scaling_of(hf_config, rope, style, positions)}
+    scaling = _scaling_of(hf_config, rope, style, positions)
+    if query_growth:
+        scaling["query_growth"] = query_growth
+    return rotary | {"rotary_scaling": scaling}
 
 
 def _window_base(window_rope: Json, rope: Json, model: Json) -> float | None:
@@ -184,13 +195,16 @@ def _window_base(window_rope: Json, rope: Json, model: Json) -> float | None:
 def _scaling_of(hf_config: Json, rope: Json, style: str, positions: int) -> Json:
     """Read `model.rotary_scaling`, leaving out the keys that have their defaults."""
     scaling: Json = {"type": style, "factor": rope.get("factor")}
-    if style in BAND:
+    if style in ("longrope", *BAND):
         name = "original_max_position_embeddings"
         scaling["original_positions"] = hf_config.get(name, rope.get(name)) or positions
     elif style == "dynamic":
         scaling["original_positions"] = positions
-    if style == "yarn":
+    if style in ("yarn", "longrope"):
         scaling["factor"] = rope.get("factor") or positions / scaling["original_positions"]
+    if style == "longrope":
+        scaling |= _longrope_of(rope)
+    if style == "yarn":
         scaling["attention_factor"] = _yarn_attention_factor(rope, scaling["factor"])
     if style in BAND:
         slow_name, fast_name = BAND[style]
@@ -200,6 +214,18 @@ def _scaling_of(hf_config: Json, rope: Json, style: str, positions: int) -> Json
     if not rope.get("truncate", True):
         scaling["truncate"] = False
     return scaling
+
+
+def _longrope_of(rope: Json) -> Json:
+    """Read the keys that LongRoPE adds to `model.rotary_scaling`."""
+    for name in ("short_factor", "long_factor"):
+        if not rope.get(name):
+            raise ValueError(f"its rotary scaling is longrope, and has no {name}")
+    return {
+        "short_factors": rope["short_factor"],
+        "long_factors": rope["long_factor"],
+        "attention_factor": rope.get("attention_factor"),
+    }
 
 
 def _yarn_attention_factor(rope: Json, factor: float) -> float | None:

@@ -2,7 +2,7 @@
 
 from shardsmith.architecture.shape import Shape
 from shardsmith.config.families import FAMILIES
-from shardsmith.config.families.common import Json, ModelType
+from shardsmith.config.families.common import CannotSayError, Json, ModelType, write_keys
 from shardsmith.config.model import ModelSettings, RotaryScaling
 from shardsmith.config.settings import Config
 from shardsmith.errors import InputError
@@ -23,6 +23,29 @@ def _rope_scaling(scaling: RotaryScaling) -> Json:
     return rope
 
 
+def _longrope_keys(scaling: RotaryScaling, max_positions: int) -> Json:
+    """Write the keys of a config.json that hold LongRoPE.
+
+    Phi-3 in transformers 4 takes only three keys in `rope_scaling`, so the factor is the ratio of the two contexts.
+    """
+    assert scaling.original_positions is not None
+    max_positions = max(max_positions, round(scaling.factor * scaling.original_positions))
+    rope: Json = {
+        "type": "longrope",
+        "short_factor": list(scaling.short_factors),
+        "long_factor": list(scaling.long_factors),
+    }
+    if max_positions / scaling.original_positions != scaling.factor:
+        rope["factor"] = scaling.factor
+    if scaling.attention_factor:
+        rope["attention_factor"] = scaling.attention_factor
+    return {
+        "rope_scaling": rope,
+        "max_position_embeddings": max_positions,
+        "original_max_position_embeddings": scaling.original_positions,
+    }
+
+
 def _written_as(model_type: ModelType, shape: Shape) -> Json:
     """Write a config.json of this model type, with transformers 4's keys, which 5 and other programs read as well."""
     scaling = shape.rotary_scaling
@@ -31,14 +54,22 @@ def _written_as(model_type: ModelType, shape: Shape) -> Json:
     if scaling and scaling.type == "dynamic":  # which takes this key for the original context
         values["max_positions"] = scaling.original_positions
     hf_config: Json = {"model_type": model_type.name, "architectures": [model_type.architecture]}
-    hf_config |= {name: values[key] for key, (name, _) in model_type.keys.items()}
+    hf_config["pad_token_id"] = None  # some types' default is an id of their own vocabulary
+    hf_config |= write_keys(values, model_type.keys)
+    if shape.delta_heads or shape.mamba_heads:
+        hf_config |= write_keys(values, model_type.recurrent_keys)
     if model_type.name == "gpt2":
         return hf_config | {"embd_pdrop": shape.dropout}
     family_keys = model_type.write(values)
-    rope = None
-    if scaling:
-        rope = _rope_scaling(scaling) | family_keys.get("rope_scaling", {})
-    return hf_config | family_keys | {"rope_theta": shape.rotary_base, "rope_scaling": rope}
+    hf_config |= family_keys | {"rope_theta": shape.rotary_base, "rope_scaling": None}
+    if scaling is None:
+        return hf_config
+    if scaling.type == "longrope":
+        hf_config |= _longrope_keys(scaling, values["max_positions"])
+    else:
+        hf_config["rope_scaling"] = _rope_scaling(scaling)
+    hf_config["rope_scaling"] |= family_keys.get("rope_scaling", {})
+    return hf_config
 
 
 def _computed(shape: Shape) -> Json:
@@ -58,7 +89,9 @@ def _computed(shape: Shape) -> Json:
         values["window_rotary_base"] = (shape.window_rotary_base, False)
     else:
         values["window_rotary_base"] = (shape.rotary_base, bool(shape.rotary_scaling))
-    if shape.positions == "learned":
+    # Every model type with rotary positions holds the rest of their scaling.
+    values["rotary_scaling"] = shape.rotary_scaling.query_growth if shape.rotary_scaling else 0.0
+    if shape.positions != "rotary":
         values.pop("rotary_fraction", None)
     if not shape.experts:
         values.pop("normalize_top_k", None)
@@ -81,6 +114,10 @@ def config_json(config: Config) -> Json:
             hf_config = _written_as(model_type, shape)
             settings = ModelSettings(**model_of(hf_config))
             read_back = _computed(Shape.of_model(settings, shape.seq_len))
+        except CannotSayError as error:
+            if model_type in own_family.model_types:
+                misfits.append([str(error)])
+            continue
         except (ValueError, TypeError):
             continue
         lost = [key for key, value in wanted.items() if read_back.get(key) != value]

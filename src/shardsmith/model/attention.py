@@ -42,7 +42,10 @@ class AttentionCore(PartModule):
         """Run the kernel on tensors of (batch, seq, heads, channels)."""
         return self.kernel(query, key, value, context.mask, self.dropout if self.training else 0.0, self.sinks)
 
-    def scaled(self, query: Tensor) -> Tensor:
+    def scaled(self, query: Tensor, query_scale: Tensor | None) -> Tensor:
+        """Apply the model's own scale of the scores, and any that depends on the query's position."""
+        if query_scale is not None:
+            query = query * query_scale
         return query * self.query_factor if self.query_factor else query
 
     def split_tensors(self, ranks: TensorRanks) -> nn.Module:
@@ -91,10 +94,10 @@ class PlainCore(AttentionCore):
         # therefore told to derive all three from `qkv` again. That is not needed where the kernel has been replaced, as
         # by one that sends the values to other ranks.
         split = partial(recomputed_in_backward, self._split) if self.kernel is attention else self._split
-        query, key, value = split(heads, context.rotation)
+        query, key, value = split(heads, context.rotation, context.query_scale)
         return self.attend(query, key, value, context).reshape(len(qkv), -1)
 
-    def _split(self, heads: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+    def _split(self, heads: Tensor, rotation: Rotation, query_scale: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         query, key, value = heads.split([self.heads, self.kv_heads, self.kv_heads], 2)
         if self.norms_all_heads:
             query = self.query_norm(query.flatten(2)).view_as(query)
@@ -104,7 +107,7 @@ class PlainCore(AttentionCore):
             key = self.key_norm(key)
         if rotation is not None:
             query, key = (rotate(x, *rotation, self.rotary_pairs) for x in (query, key))
-        return self.scaled(query), key, value
+        return self.scaled(query, query_scale), key, value
 
 
 class LatentCore(AttentionCore):
@@ -130,7 +133,8 @@ class LatentCore(AttentionCore):
         own_key, value = key_value.split([unrotated_dim, self.value_dim], -1)
         shared_key = self._rotated(shared_key.view(context.batch, -1, 1, self.rotary_dim), context.rotation)
         unrotated_query, rotary_query = query.split([unrotated_dim, self.rotary_dim], -1)
-        query = self.scaled(torch.cat([unrotated_query, self._rotated(rotary_query, context.rotation)], -1))
+        query = torch.cat([unrotated_query, self._rotated(rotary_query, context.rotation)], -1)
+        query = self.scaled(query, context.query_scale)
         key = torch.cat([own_key, shared_key.expand(-1, -1, self.heads, -1)], -1)
         # As a view, the values would keep the keys' own channels a second time.
         return self.attend(query, key, value.contiguous(), context).reshape(rows, -1)

@@ -27,6 +27,7 @@ class Context:
         *,
         document_starts: Tensor | None = None,
         rotation: Rotation = None,
+        query_scale: Tensor | None = None,
         mask: Mask | None = None,
         dropout_keys: Tensor | None = None,
         routing: Routing | None = None,
@@ -35,6 +36,7 @@ class Context:
         self.document_starts = document_starts  # as in `MicroBatch`
         self.rotation = rotation  # this and the mask are for softmax attention
         self.mask = mask
+        self.query_scale = query_scale  # (batch, seq, 1, 1), if queries grow with their position
         self.dropout_keys = dropout_keys  # (tokens,) int32: a seed for each token. None turns dropout off
         self.routing = routing  # None turns the balancing loss off, as in validation
 
@@ -44,6 +46,7 @@ class AttentionInputs:
     """The rotation and the mask of one layer. Layers that are alike share them."""
 
     rotation: Rotation = None
+    query_scale: Tensor | None = None
     mask: Mask | None = None
 
 
@@ -68,6 +71,7 @@ class Contexts:
             shared.batch,
             document_starts=shared.document_starts,
             rotation=attention.rotation,
+            query_scale=attention.query_scale,
             mask=attention.mask,
             dropout_keys=dropout_keys,
             routing=routing,

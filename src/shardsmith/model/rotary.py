@@ -48,6 +48,14 @@ def _yarn_ramp(spec: RotarySpec, scaling: RotaryScaling, original_positions: int
     return (torch.arange(spec.dim // 2) - first_pair) / ramp_length
 
 
+def _longrope(spec: RotarySpec, scaling: RotaryScaling, original_positions: int) -> tuple[Tensor, float]:
+    """Return LongRoPE's frequencies, each of which has its own divisor, and its factor on the rotated channels."""
+    divisors = scaling.long_factors if spec.seq_len > original_positions else scaling.short_factors
+    default_magnitude = math.sqrt(1 + math.log(max(scaling.factor, 1), original_positions))
+    frequencies = _unscaled_frequencies(spec.base, spec.dim) / torch.tensor(divisors)
+    return frequencies, scaling.attention_factor or default_magnitude
+
+
 def _frequencies(spec: RotarySpec) -> tuple[Tensor, float]:
     """Return the radians per position of each pair of channels, as (dim / 2,), and a factor on the rotated channels."""
     scaling = spec.scaling
@@ -55,6 +63,8 @@ def _frequencies(spec: RotarySpec) -> tuple[Tensor, float]:
         return _unscaled_frequencies(spec.base, spec.dim), 1.0
 
     original_positions = scaling.original_positions or spec.seq_len
+    if scaling.type == "longrope":
+        return _longrope(spec, scaling, original_positions)
     if scaling.type == "dynamic":
         base = _dynamic_base(spec, scaling.factor, original_positions)
         return _unscaled_frequencies(base, spec.dim), 1.0
@@ -88,6 +98,15 @@ class Rotary:
             self._tables[cache_key] = self._compute_tables(positions.device, dtype)
         cos, sin = self._tables[cache_key]
         return cos[positions].unsqueeze(2), sin[positions].unsqueeze(2)
+
+    def query_scale(self, positions: Tensor, dtype: torch.dtype) -> Tensor | None:
+        """Return the factor on each position's query, as (batch, seq, 1, 1), or None if queries do not grow."""
+        scaling = self._spec.scaling
+        if scaling is None or not scaling.query_growth:
+            return None
+        contexts_before = (positions // scaling.original_positions).float()
+        scale = 1 + scaling.query_growth * contexts_before.log1p()
+        return scale.to(dtype)[:, :, None, None]
 
     def _compute_tables(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Return the cosines and the sines, each (seq_len, width). Channels that do not rotate get 1 and 0."""

@@ -197,10 +197,12 @@ class Transformer(nn.Module):
 
     def _contexts(self, x: Tensor, batch: MicroBatch) -> Contexts:
         rotations = {spec: rotary.at(batch.positions, x.dtype) for spec, rotary in self._rotaries.items()}
+        query_scales = {spec: rotary.query_scale(batch.positions, x.dtype) for spec, rotary in self._rotaries.items()}
         mask_for = cache(lambda window, has_sinks: self._mask(x, batch, window, has_sinks))
         attention_inputs = {
             index: AttentionInputs(
                 rotation=rotations[spec.rotary] if spec.rotary else None,
+                query_scale=query_scales[spec.rotary] if spec.rotary else None,
                 mask=mask_for(spec.window, spec.attention_sinks),
             )
             for index, spec in self._attentions.items()

@@ -22,9 +22,10 @@ log = logging.getLogger(__name__)
 def as_stored(resolved: ResolvedModel, folder: Path, launcher: AnyLauncher) -> ResolvedModel:
     """Return the job with the model that transformers would build from `folder`, but for the user's own changes.
 
-    `folder` has the published weights. A rank looks at them, and finds three things that config.json does not settle:
-    whether the layers for multi-token prediction are stored, whether an output layer that should be tied to the
-    embedding differs from it, and which defaults transformers gives to the scaling of rotary positions.
+    `folder` has the published weights. A rank looks at them, and finds four things that config.json does not settle:
+    which stored modules our model has no place for, whether the layers for multi-token prediction are stored, whether
+    an output layer that should be tied to the embedding differs from it, and which defaults transformers gives to the
+    scaling of rotary positions.
     """
     config = resolved.config
     request = {
@@ -34,6 +35,8 @@ def as_stored(resolved: ResolvedModel, folder: Path, launcher: AnyLauncher) -> R
         "folder": str(folder),
     }
     findings = launcher.run(f"{WORKER}:look_at_pretrained", request)[0]
+    if passed_over := ", ".join(findings["passed_over"]):
+        log.warning("%s has weights that are neither trained nor exported: %s.", config.model.from_hf, passed_over)
     if findings["prediction_layers"] < config.model.prediction_layers:
         log.warning("%s lacks the weights of its multi-token prediction, so it loads without.", config.model.from_hf)
         config = config.updated(model={"prediction_layers": findings["prediction_layers"]})

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from shardsmith.architecture.shape import Shape
 from shardsmith.checkpoint.exporting import export_weights
 from shardsmith.checkpoint.loading import Checkpoint
-from shardsmith.checkpoint.pretrained import has_own_head, prediction_layers_in
+from shardsmith.checkpoint.pretrained import has_own_head, passed_over_in, prediction_layers_in
 from shardsmith.config.run import RunSettings
 from shardsmith.config.settings import Config
 from shardsmith.devices.accelerator import DTYPES, claim, find_devices
@@ -102,6 +102,7 @@ def look_at_pretrained(request: dict[str, Any]) -> dict[str, Any]:
     return {
         "has_own_head": request["is_tied"] and has_own_head(folder),
         "rope_parameters": rope_parameters,
+        "passed_over": passed_over_in(folder),
         "prediction_layers": prediction_layers_in(folder) if request["prediction_layers"] else 0,
     }
 

@@ -7,6 +7,10 @@ Json = dict[str, Any]
 Keys = dict[str, tuple[str, Any]]  # our key: its name in a config.json, and their default where a file leaves it out
 
 
+class CannotSayError(ValueError):
+    """A model type has no way to hold one of a model's settings. The message is that setting."""
+
+
 class ModelType(NamedTuple):
     """How Hugging Face's files hold a family."""
 
@@ -14,7 +18,8 @@ class ModelType(NamedTuple):
     architecture: str  # the class in its `architectures`, such as "LlamaForCausalLM"
     keys: Keys
     # A tensor's name in the files: the names of our tensors that it stacks, with spaces between. `{}` is a layer's
-    # number, and `*` an expert's. Where only our names have a `*`, the file's tensor holds all experts.
+    # number, and `*` an expert's. Where only our names have a `*`, the file's tensor holds all experts. Where ours
+    # depend on the kind of layer, the alternatives have ` | ` between them.
     tensors: dict[str, str]
     # For settings that are not simply one key under another name. `read` takes a config.json and the `model` section
     # that the preset and `keys` have given, and returns more settings. `write` takes our `Shape` as a dict, which is
@@ -22,11 +27,17 @@ class ModelType(NamedTuple):
     read: Callable[[Json, Json], Json] = lambda hf_config, model: {}
     write: Callable[[Json], Json] = lambda shape: {}
     is_transposed: bool = False  # the files' matrices inside a layer are (in, out), where ours are (out, in)
-    # The fused attention matrix has the first head's query, key and value, then the second head's, and so on.
-    # Otherwise it has all queries, then all keys, then all values.
-    stacks_by_head: bool = False
+    # The files' tensors that stack ours head by head, each with the setting that counts those heads. Such a tensor has
+    # the first head's query, key and value, say, and then the second head's. Any other has all queries, then all keys.
+    blocks: dict[str, str] = {}  # noqa: RUF012
     # The experts' matrices are (in, out), and the channels of `gate` alternate with those of `up`.
     interleaves_experts: bool = False
+    # Replaces `tensors` for files with the experts as transformers 5 holds them, if `FUSED_EXPERTS` does not fit.
+    fused_tensors: dict[str, str] | None = None
+    recurrent_keys: Keys = {}  # noqa: RUF012  # more `keys`, which count only if a layer is recurrent
+    # Rewrites a config.json before anything is read, with the defaults and the older names that transformers knows.
+    complete: Callable[[Json], Json] = lambda hf_config: hf_config
+    grows_queries: bool = False  # transformers honours `llama_4_scaling_beta` for this type
 
 
 class Family(NamedTuple):
@@ -34,6 +45,23 @@ class Family(NamedTuple):
 
     preset: dict[str, Any]  # its differences from Llama, whose options are the defaults of `ModelSettings`
     model_types: tuple[ModelType, ...] = ()
+
+
+def read_keys(hf_config: Json, keys: Keys) -> Json:
+    """Read the settings that have a key of their own in a config.json."""
+    return {key: hf_config.get(name, default) for key, (name, default) in keys.items()}
+
+
+def write_keys(shape: Json, keys: Keys) -> Json:
+    """Write the settings that have a key of their own in a config.json."""
+    return {name: shape[key] for key, (name, _) in keys.items()}
+
+
+def refuse_other_values(hf_config: Json, only: Json) -> None:
+    """Refuse a config.json that gives one of these keys another value. It may leave them out, or give null."""
+    for name, value in only.items():
+        if hf_config.get(name) not in (None, value):
+            raise ValueError(f"it sets {name} to {hf_config[name]}, which our model lacks")
 
 
 def sizes(positions: int) -> Keys:

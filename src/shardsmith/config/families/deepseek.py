@@ -1,4 +1,4 @@
-"""DeepSeek-V3, and GLM-4.5, which has its experts under plain attention."""
+"""DeepSeek-V3, the smaller GLM-4.7-Flash, and GLM-4.5, which has their experts under plain attention."""
 
 import math
 from typing import Any
@@ -11,6 +11,7 @@ from shardsmith.config.families.common import (
     Keys,
     ModelType,
     llama_like,
+    refuse_other_values,
     shared_tensors,
 )
 
@@ -25,6 +26,16 @@ _EXPERTS: dict[str, Any] = {
 }
 _DEEPSEEK = _EXPERTS | {"experts": 256, "norm_eps": 1e-6, "head_dim": 192, "kv_lora_rank": 512, "q_lora_rank": 1536}
 _GLM = _EXPERTS | {"experts": 160, "qkv_bias": True, "qk_norm": True, "rotary_fraction": 0.5, "rotary_base": 1e6}
+_GLM_LITE = _EXPERTS | {
+    "experts": 64,
+    "top_k": 4,
+    "routed_scale": 1.8,
+    "head_dim": 256,
+    "value_head_dim": 256,
+    "kv_lora_rank": 512,
+    "q_lora_rank": 768,
+    "rotary_base": 1e6,
+}
 
 
 def _expert_keys(experts: int, width: int, dense_width: int, groups: int, top_groups: int, scale: float) -> Keys:
@@ -54,6 +65,15 @@ _DEEPSEEK_KEYS = (
     "rotary_interleaved": ("rope_interleave", True),
 }
 del _DEEPSEEK_KEYS["head_dim"]  # Hugging Face's head_dim is only the part that is rotated
+_GLM_LITE_KEYS = (
+    _DEEPSEEK_KEYS | _expert_keys(experts=64, width=1536, dense_width=10240, groups=1, top_groups=1, scale=1.8)
+) | {
+    "max_positions": ("max_position_embeddings", 202752),
+    "norm_eps": ("rms_norm_eps", 1e-5),
+    "top_k": ("num_experts_per_tok", 4),
+    "q_lora_rank": ("q_lora_rank", 768),
+    "value_head_dim": ("v_head_dim", 256),
+}
 _GLM_KEYS = (
     llama_like(positions=131072, kv_heads=8, norm_eps=1e-5)
     | _expert_keys(experts=128, width=1408, dense_width=10944, groups=1, top_groups=1, scale=1.0)
@@ -120,6 +140,21 @@ def _write_deepseek(shape: Json) -> Json:
     return hf_config
 
 
+def _read_glm_lite(hf_config: Json, model: Json) -> Json:
+    """Read what DeepSeek has. This model type lists its dense layers, and without a list it has only the first."""
+    mlp_types = hf_config.get("mlp_layer_types")
+    if not mlp_types:
+        refuse_other_values(hf_config, {"first_k_dense_replace": 1})
+        mlp_types = ["dense"] + ["sparse"] * (model["layers"] - 1)
+    dense_layers = [index for index in range(model["layers"]) if mlp_types[index] != "sparse"]
+    return _read_deepseek({"qk_nope_head_dim": 192} | hf_config, model) | {"dense_layers": dense_layers}
+
+
+def _write_glm_lite(shape: Json) -> Json:
+    mlp_types = ["dense" if index in shape["dense_layers"] else "sparse" for index in range(shape["layers"])]
+    return _write_deepseek(shape) | {"mlp_layer_types": mlp_types}
+
+
 FAMILIES = {
     "deepseek_v3": Family(
         preset=_DEEPSEEK,
@@ -144,6 +179,19 @@ FAMILIES = {
                 tensors=_GLM_TENSORS,
                 read=_read_glm,
                 write=_write_glm,
+            ),
+        ),
+    ),
+    "glm4_moe_lite": Family(
+        preset=_GLM_LITE,
+        model_types=(
+            ModelType(
+                name="glm4_moe_lite",
+                architecture="Glm4MoeLiteForCausalLM",
+                keys=_GLM_LITE_KEYS,
+                tensors=_DEEPSEEK_TENSORS,
+                read=_read_glm_lite,
+                write=_write_glm_lite,
             ),
         ),
     ),

@@ -92,7 +92,7 @@ FAMILIES = {
                 architecture="GPTNeoXForCausalLM",
                 keys=_NEOX_KEYS,
                 tensors=_NEOX_TENSORS,
-                stacks_by_head=True,
+                blocks={"gpt_neox.layers.{}.attention.query_key_value": "heads"},
             ),
         ),
     ),

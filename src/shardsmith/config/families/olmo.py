@@ -1,15 +1,17 @@
-"""OLMo 2, and OLMo 3, which adds windows."""
+"""OLMo 2, OLMo 3, which adds windows, and OLMoE, which has experts."""
 
 from typing import Any
 
 from shardsmith.config.families.common import (
     BIASES,
+    EXPERT_TENSORS,
     LLAMA_TENSORS,
     Family,
     Json,
     ModelType,
     llama_like,
     read_windows,
+    refuse_other_values,
     write_windows,
 )
 
@@ -29,6 +31,15 @@ _TENSORS = LLAMA_TENSORS | {
     "model.layers.{}.post_feedforward_layernorm": "mlp_out_norm",
 }
 
+_OLMOE = {"qk_norm": True, "qk_norm_over": "width", "experts": 64, "top_k": 8, "normalize_top_k": False}
+_OLMOE_KEYS = (llama_like(positions=4096, kv_heads=None, norm_eps=1e-5) | BIASES) | {
+    "experts": ("num_experts", 64),
+    "top_k": ("num_experts_per_tok", 8),
+    "normalize_top_k": ("norm_topk_prob", False),
+    "balance_loss": ("router_aux_loss_coef", 0.01),
+}
+del _OLMOE_KEYS["head_dim"]  # transformers' norm of the queries is always as wide as the residual stream
+
 
 def _read(hf_config: Json, model: Json) -> Json:
     """Read OLMo 3's windows. Layers with a window have the same rotary base as the others, but no scaling."""
@@ -40,6 +51,14 @@ def _write(shape: Json) -> Json:
     bases = {"full": shape["rotary_base"], "sliding": shape["window_rotary_base"] or shape["rotary_base"]}
     by_layer_type = {f"{span}_attention": {"rope_type": "default", "rope_theta": base} for span, base in bases.items()}
     return write_windows(shape) | {"rope_parameters": by_layer_type}
+
+
+def _read_olmoe(hf_config: Json, model: Json) -> Json:
+    """Refuse what OLMoE's files may ask for, and our model lacks."""
+    refuse_other_values(hf_config, {"clip_qkv": None, "sliding_window": None})
+    if not model["experts"]:
+        raise ValueError("its num_experts is 0")
+    return {}
 
 
 FAMILIES = {
@@ -57,6 +76,18 @@ FAMILIES = {
                 tensors=_TENSORS,
                 read=_read,
                 write=_write,
+            ),
+        ),
+    ),
+    "olmoe": Family(
+        preset=_OLMOE,
+        model_types=(
+            ModelType(
+                name="olmoe",
+                architecture="OlmoeForCausalLM",
+                keys=_OLMOE_KEYS,
+                tensors=EXPERT_TENSORS,
+                read=_read_olmoe,
             ),
         ),
     ),

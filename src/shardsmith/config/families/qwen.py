@@ -33,8 +33,8 @@ _QWEN2_MOE_KEYS = (llama_like(positions=32768, kv_heads=16) | ROUTER) | {
     "normalize_top_k": ("norm_topk_prob", False),
     "qkv_bias": ("qkv_bias", True),
 }
-_QWEN2_MOE_TENSORS = EXPERT_TENSORS | shared_tensors("shared_expert")
-_QWEN2_MOE_TENSORS["model.layers.{}.mlp.shared_expert_gate"] = "mlp.shared_gate"
+SHARED_EXPERT_TENSORS = EXPERT_TENSORS | shared_tensors("shared_expert")
+SHARED_EXPERT_TENSORS["model.layers.{}.mlp.shared_expert_gate"] = "mlp.shared_gate"
 _QWEN2_MOE = {
     "qkv_bias": True,
     "experts": 60,
@@ -62,7 +62,7 @@ def _write(shape: Json) -> Json:
     return write_windows(shape) | {"use_sliding_window": True}
 
 
-def _dense_layers(hf_config: Json, model: Json) -> Json:
+def read_dense_layers(hf_config: Json, model: Json) -> Json:
     """Read which layers have a plain MLP: those listed, and those between every `decoder_sparse_step`."""
     listed = hf_config.get("mlp_only_layers") or []
     every = hf_config.get("decoder_sparse_step", 1)
@@ -73,17 +73,22 @@ def _read_qwen2_moe(hf_config: Json, model: Json) -> Json:
     """Read the dense layers and the windows. Here the even layers below `max_window_layers` have a window."""
     last = hf_config.get("max_window_layers", 28)
     windows = read_windows(hf_config, model, _window(hf_config), lambda index: index % 2 == 1 or index >= last)
-    return windows | _dense_layers(hf_config, model)
+    return windows | read_dense_layers(hf_config, model)
 
 
 def _read_qwen3_moe(hf_config: Json, model: Json) -> Json:
     """Read the dense layers and the window, which here is on every layer or on none."""
-    return {"window": _window(hf_config)} | _dense_layers(hf_config, model)
+    return {"window": _window(hf_config)} | read_dense_layers(hf_config, model)
+
+
+def write_dense_layers(shape: Json) -> Json:
+    """Write which layers have a plain MLP, and its width."""
+    width = shape["dense_ffn_hidden"] or shape["ffn_hidden"]
+    return {"mlp_only_layers": shape["dense_layers"], "intermediate_size": width}
 
 
 def _write_moe(shape: Json) -> Json:
-    width = shape["dense_ffn_hidden"] or shape["ffn_hidden"]
-    return _write(shape) | {"mlp_only_layers": shape["dense_layers"], "intermediate_size": width}
+    return _write(shape) | write_dense_layers(shape)
 
 
 FAMILIES = {
@@ -120,7 +125,7 @@ FAMILIES = {
                 name="qwen2_moe",
                 architecture="Qwen2MoeForCausalLM",
                 keys=_QWEN2_MOE_KEYS,
-                tensors=_QWEN2_MOE_TENSORS,
+                tensors=SHARED_EXPERT_TENSORS,
                 read=_read_qwen2_moe,
                 write=_write_moe,
             ),

@@ -1,0 +1,14 @@
+# The sizes of its config.json, without multi-token prediction. The batch, the rates and the cluster are guesses.
+model:
+  family: qwen3_next
+  layers: 48
+  hidden: 2048
+  heads: 16
+  kv_heads: 2
+  ffn_hidden: 512
+  vocab: 151936
+  head_dim: 256
+data: {synthetic: true, seq_len: 4096}
+train: {global_batch: 4096, steps: 900000}
+optimizer: {lr: 3e-4, min_lr: 3e-5, warmup_steps: 2000}
+cluster: {hardware: h100-80gb, nodes: 32, devices_per_node: 8, launcher: slurm}

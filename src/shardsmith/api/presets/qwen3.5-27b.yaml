@@ -1,0 +1,16 @@
+# The text model of its config.json, without multi-token prediction. The batch, the rates and the cluster are guesses.
+model:
+  family: qwen3_5
+  layers: 64
+  hidden: 5120
+  heads: 24
+  kv_heads: 4
+  ffn_hidden: 17408
+  vocab: 248320
+  head_dim: 256
+  delta_heads: 48
+  delta_key_heads: 16
+data: {synthetic: true, seq_len: 4096}
+train: {global_batch: 4096, steps: 900000}
+optimizer: {lr: 3e-4, min_lr: 3e-5, warmup_steps: 2000}
+cluster: {hardware: h100-80gb, nodes: 64, devices_per_node: 8, launcher: slurm}
