@@ -94,9 +94,9 @@ class _Chunk:
             self._is_unseen = self._is_unseen | (begins > index.T)
             log_from_start.masked_fill_(begins >= 0, -torch.inf)
             summed = summed - summed.gather(-2, begins.clamp(min=0).expand_as(summed))
-        self._summed = summed.float()
+        self._summed = summed  # large sums differ by little, so they are subtracted before they are rounded
         self.from_start = _shares(log_from_start)
-        log_to_end = self._summed[..., -1:, :] - self._summed
+        log_to_end = (summed[..., -1:, :] - summed).float()
         self.to_end = _shares(log_to_end.masked_fill_(self._is_unseen[..., -1, :, None], -torch.inf))
 
     @cached_property
@@ -105,7 +105,7 @@ class _Chunk:
 
     @cached_property
     def decays(self) -> Tensor:
-        return _shares((self._summed - self._summed.mT).masked_fill_(self._is_unseen, -torch.inf))
+        return _shares((self._summed - self._summed.mT).float().masked_fill_(self._is_unseen, -torch.inf))
 
     @cached_property
     def scores(self) -> Tensor:
@@ -153,13 +153,14 @@ class _Chunk:
         grad_query = grad_reads @ state.mT
         grad_summed = _row_dots(self.query, grad_query)
         grad_scores = grad @ writes.mT
-        grad_log_decays = grad_scores * self.scores
+        grad_log_decays = (grad_scores * self.scores).tril_(-1)  # the diagonal would cancel, and leave its rounding
         grad_products = grad_scores.mul_(self.decays).sum(2, keepdim=True)  # of Q K^T, which a key head has once
         grad_query = _add_product(grad_query.sum(2, keepdim=True), grad_products, self.key)
 
         # Through the next state.
         grad_key = (self.to_end * writes) @ grad_next_state.mT
         grad_log_to_end = _row_dots(self.key, grad_key)
+        grad_log_to_end[..., -1, :] = 0  # likewise: the last token's write has not decayed
         grad_state = grad_next_state.mul(self.from_start[..., -1:, :])
         grad_summed -= grad_log_to_end
         grad_summed[..., -1:, :] += (grad_log_to_end.sum(-2) + (grad_state * state).sum((-2, -1))[..., None])[..., None]
