@@ -23,6 +23,7 @@ from shardsmith.model.weights import declared_parameters, whole_regions
 from shardsmith.parallel.shards import NamedView
 
 SEQ = 70  # more than one chunk of a recurrent layer's scan, and no multiple of it
+SLOWER = 4  # taken off the logarithms of the decay rates, so that a state outlives its chunk
 SIZES = {"vocab_size": 300, "hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4}
 SIZES |= {"num_key_value_heads": 2, "intermediate_size": 64, "rms_norm_eps": 0.01}
 SIZES |= dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])
@@ -112,6 +113,8 @@ def saved(name, folder, **options):
     model = transformers.AutoModelForCausalLM.from_config(config)
     for key, tensor in model.state_dict().items():  # large enough for gpt-oss's clamp to bite
         tensor += (3 if key.endswith("proj_bias") else 0.3) * torch.randn_like(tensor)
+        if key.endswith("A_log"):
+            tensor -= SLOWER
     model.save_pretrained(folder, **options)
     return opened(folder)
 
@@ -176,6 +179,7 @@ def test_our_preset_is_their_model(family, tmp_path):
     shape = Shape.of(config := config_of(sizes | OURS[family]))
     torch.manual_seed(0)
     weights = {name: spec.mean + 0.2 * torch.randn(spec.shape) for name, spec in shape.tensors.items()}
+    weights |= {name: tensor - SLOWER for name, tensor in weights.items() if name.endswith("log_rate")}
     check_same(opened(write_folder(tmp_path / "out", config, weights)), shape, weights, tmp_path / "a")
 
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from shardsmith.api.evaluating import evaluate_with
 from shardsmith.api.generating import generate_with
 from shardsmith.api.starting import PRESETS
 from shardsmith.architecture.shape import Shape
+from shardsmith.config.families import FAMILIES
 from shardsmith.huggingface.writing import config_json
 from shardsmith.model.transformer import MicroBatch
 from shardsmith.resolve.saved import stored_at
@@ -175,6 +177,19 @@ def test_queries_grow_by_their_place_in_the_document_under_cp(run_train, corpus,
     assert loss("plain", 0.0) != pytest.approx(whole, abs=1e-3)
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("family", FAMILIES.names(has_plugins=False))
+def test_a_small_model_of_every_family_trains(run_train, corpus, tmp_path, family):
+    model = {"family": family, "layers": 2, "hidden": 64, "heads": 4}
+    if "experts" in FAMILIES[family].preset:
+        model["ffn_hidden"] = 8  # for speed, with up to 512 experts
+    train = {"global_batch": 2, "steps": 2, "precision": "fp32"}
+    where = {"cluster": {"device": "cpu"}, "run": {"dir": str(tmp_path), "eval_every": 0}}
+    data = {"paths": [str(corpus)], "seq_len": SEQ}
+    lines = run_train(load_config({"model": model, "data": data, "train": train}, where, on_ranks()))
+    assert [line["loss"] for line in lines] == pytest.approx([math.log(257)] * 2, rel=0.3)
+
+
 def test_only_ministral_has_growing_queries(tmp_path):
     assert not config_of(
         {"from_hf": written(tmp_path, "mistral", rope_scaling=GROWING)}
@@ -184,6 +199,12 @@ def test_only_ministral_has_growing_queries(tmp_path):
     assert config_json(config_of(model))["model_type"] == "ministral3"
     with pytest.raises(InputError, match=r"cannot say: .*model\.rotary_scaling"):
         config_json(config_of(model | {"qk_norm": True}))
+
+
+def test_a_tied_nemotron_is_not_exported():
+    model = {"family": "nemotron_h", "layers": 2, "hidden": 32, "heads": 4, "vocab": 300, "tied_embeddings": True}
+    with pytest.raises(InputError, match=r"nemotron_h cannot say: model\.tied_embeddings"):
+        config_json(config_of(model))
 
 
 def test_an_older_scaling_is_stored_with_the_keys_that_it_had():
@@ -202,7 +223,7 @@ for folder in sys.argv[1:]:
 """
 
 
-@pytest.mark.long
+@pytest.mark.sweep
 def test_transformers_4_reads_the_exports(tmp_path):
     if not TRANSFORMERS_4.exists():
         pytest.skip("make test installs transformers 4")

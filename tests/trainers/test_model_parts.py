@@ -14,6 +14,8 @@ FLAGS = """torchrun --nproc_per_node 8 pretrain_gpt.py --num-layers 8 --hidden-s
 --seq-length 256 --micro-batch-size 1 --global-batch-size 64 --train-iters 10 --vocab-size 1000 --swiglu
 --disable-bias-linear --normalization RMSNorm --position-embedding-type rope"""
 LATENT, SIGMOID = "--multi-latent-attention --qk-layernorm", "--num-experts 16 --moe-router-score-function sigmoid"
+STRETCH = {"factor": 4, "original_positions": 64}
+LONGROPE = STRETCH | {"type": "longrope", "short_factors": [1], "long_factors": [2]}
 
 
 @pytest.fixture(autouse=True)
@@ -110,6 +112,8 @@ def test_neox_has_a_window_with_flash_attention(tmp_path):
         ("megatron", MODELS["gpt_oss"] | {"shared_experts": 1}, "model.shared_ffn_hidden = 512"),
         ("neox", MODELS["deepseek_v3"], "model.kv_lora_rank = 512"),
         ("neox", MODELS["uneven"], "model.window = 64"),
+        ("megatron", {"rotary_scaling": STRETCH | {"type": "yarn", "query_growth": 0.1}}, "model.rotary_scaling"),
+        ("megatron", {"head_dim": 2, "rotary_scaling": LONGROPE}, "model.rotary_scaling"),
     ],
 )
 def test_a_part_that_cannot_be_told_is_named_and_never_trained(kind, model, lost, tmp_path, caplog):

@@ -49,7 +49,7 @@ def _longrope_keys(scaling: RotaryScaling, max_positions: int) -> Json:
 def _written_as(model_type: ModelType, shape: Shape) -> Json:
     """Write a config.json of this model type, with transformers 4's keys, which 5 and other programs read as well."""
     scaling = shape.rotary_scaling
-    values = shape.plain() | {"activation": ACTIVATIONS.get(shape.activation, [None])[0]}
+    values: Json = shape.plain() | {"activation": ACTIVATIONS.get(shape.activation, [None])[0]}
     values["max_positions"] = max(shape.max_positions, shape.seq_len)
     if scaling and scaling.type == "dynamic":  # which takes this key for the original context
         values["max_positions"] = scaling.original_positions

@@ -104,6 +104,7 @@ class Rotary:
         scaling = self._spec.scaling
         if scaling is None or not scaling.query_growth:
             return None
+        assert scaling.original_positions is not None
         contexts_before = (positions // scaling.original_positions).float()
         scale = 1 + scaling.query_growth * contexts_before.log1p()
         return scale.to(dtype)[:, :, None, None]

@@ -3,6 +3,7 @@
 from typing import Any
 
 from shardsmith.config.families.common import (
+    CannotSayError,
     Family,
     Json,
     Keys,
@@ -122,6 +123,8 @@ def _read(hf_config: Json, model: Json) -> Json:
 
 def _write(shape: Json) -> Json:
     require_shared_expert(shape)
+    if shape["tied_embeddings"]:  # transformers' class has its own output layer, whatever the file says
+        raise CannotSayError("model.tied_embeddings = True")
     letters = write_layer_types(shape, _LAYER_TYPES)
     if not shape["experts"]:
         return {"hybrid_override_pattern": "".join(letters)}

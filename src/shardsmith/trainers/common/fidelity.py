@@ -71,6 +71,9 @@ def check_model(config: Config, trainer: str, read_back: Callable[[Reading], obj
     built = comparable_model(built_shape)
     lost = {key: f"model.{key} = {value}" for key, value in wanted.items() if not is_same(value, built.get(key, value))}
     detail_keys = keys_with(DETAIL, ModelSettings)
+    scaling = wanted_shape.rotary_scaling
+    if scaling and (scaling.type == "longrope" or scaling.query_growth):  # no other trainer has anything like them
+        detail_keys.remove("rotary_scaling")
     if essential := [setting for key, setting in lost.items() if key not in detail_keys]:
         raise InputError(
             f"{trainer} cannot be told {', '.join(essential)}, so it would train another model. "
