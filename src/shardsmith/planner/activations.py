@@ -258,7 +258,9 @@ class ActivationModel:
                 checkpointed = _with_attention_saved(costs, core.saved_bytes)
 
         saved_bytes = sum(cost.saved_bytes for cost in costs) + core.saved_bytes + core.probability_bytes
-        dropped_bytes = core.dropped_bytes + sum(cost.core_saved_bytes for cost in costs)
+        dropped_bytes = core.dropped_bytes
+        if setting.traits.uses_torch_kernels:  # other trainers repeat the core of softmax attention alone
+            dropped_bytes += sum(cost.core_saved_bytes for cost in costs)
         parts_scratch_bytes = max(cost.scratch_bytes for cost in costs)
         # The MLP's activations are gone by attention's turn in the backward pass, which leaves room for its scratch.
         mlp_saved_bytes = sum(cost.saved_bytes for cost in costs if cost.role == "mlp")

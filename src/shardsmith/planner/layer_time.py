@@ -337,7 +337,7 @@ def _core_seconds(
         forward_seconds += part_seconds
         backward_seconds += 2 * part_seconds
         context_seconds += part_context_seconds
-        if cost.core_saved_bytes:  # selective recomputation repeats it
+        if cost.core_saved_bytes and setting.traits.uses_torch_kernels:  # our selective recomputation repeats it
             traffic_share = cost.traffic_bytes / sum(other.traffic_bytes for other in costs)
             recomputed_seconds += part_seconds + part_context_seconds + traffic_share * pointwise_seconds
             if cost.is_all_core:

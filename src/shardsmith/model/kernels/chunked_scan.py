@@ -67,8 +67,7 @@ def _row_dots(left: Tensor, right: Tensor) -> Tensor:
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1.0) -> Tensor:
     """Add `alpha x left @ right` to a contiguous `total` in place. The factors broadcast over its heads."""
-    heads = total.shape[:3]
-    left, right = (x.expand(*heads, -1, -1).flatten(0, 2) for x in (left, right))
+    left, right = (x.expand((*total.shape[:3], -1, -1)).flatten(0, 2) for x in (left, right))
     total.flatten(0, 2).baddbmm_(left, right, alpha=alpha)
     return total
 

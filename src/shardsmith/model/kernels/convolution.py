@@ -27,7 +27,10 @@ def _formula(x: Tensor, taps: Tensor, bias: Tensor | None, offsets: Tensor | Non
 
 def _within_document(x: Tensor, offsets: Tensor | None, lag: int) -> Tensor:
     """Zero the rows of (batch, seq - lag, channels) that pair a token with one `lag` later in another document."""
-    return x if offsets is None else x * (offsets[:, lag:, None] >= lag)
+    if offsets is None:
+        return x
+    is_in_document = offsets[:, lag:, None] >= lag
+    return x * is_in_document
 
 
 def _convolve(x: Tensor, taps: Tensor, bias: Tensor | None, offsets: Tensor | None) -> Tensor:

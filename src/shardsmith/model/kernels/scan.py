@@ -91,7 +91,8 @@ class _Scan(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *_scan_backward(grad, *ctx.saved_tensors, ctx.uses_delta_rule), None, None
+        arguments = (grad, *ctx.saved_tensors, ctx.uses_delta_rule)
+        return *_scan_backward(*arguments), None, None
 
 
 def scan(

@@ -37,6 +37,8 @@ _MODEL_PARALLEL_KEYS = ("layout.tp", "layout.pp", "layout.cp")
 _OFF_VALUES: tuple[Any, ...] = (False, 0, "0", "0.0", "none", "False", "false", {}, [])
 # The family that each of a model's options marks, the most telling option first.
 _FAMILIES_WITH_EXPERTS = {
+    "mamba_head_dim": "nemotron_h",
+    "delta_heads": "qwen3_next",
     "kv_lora_rank": "deepseek_v3",
     "attention_sinks": "gpt_oss",
     "shared_gate": "qwen2_moe",
@@ -45,6 +47,8 @@ _FAMILIES_WITH_EXPERTS = {
     "experts": "mixtral",
 }
 _DENSE_FAMILIES = {
+    "mamba_head_dim": "nemotron_h",
+    "delta_heads": "qwen3_5",
     "kv_lora_rank": "deepseek_v3",
     "unrotated_layers": "smollm3",
     "zero_centered_norm": "gemma3",

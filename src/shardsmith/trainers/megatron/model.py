@@ -21,7 +21,7 @@ from shardsmith.trainers.megatron.stacks import Stack
 # With --quick-geglu, these make gpt-oss's activation.
 _CLAMPED = {"activation_func_clamp_value": SWIGLU_LIMIT, "glu_linear_offset": 1.0}
 _OTHER_SCRIPTS = re.compile("(?:^|_)(bert|t5|ict|retro|mamba|hybrid|vlm|vision|vit|llava|mimo|qwen2.*vl)(?![a-z])")
-_OTHER_MODELS = "is_hybrid_model | decoder_num_layers | bert_no_binary_head"
+_OTHER_MODELS = "is_hybrid_model | decoder_num_layers | bert_no_binary_head | moe_latent_size"
 _POSITION_TYPES = ("rope", "rotary", "yarn", "learned_absolute", "absolute", "none")
 _SWIGLU_MULTIPLE = 64  # to which Megatron rounds down the default width of a SwiGLU
 
