@@ -31,7 +31,7 @@ from shardsmith.resolve.data import resolve_model
 from shardsmith.resolve.devices import datasheet_flops, look_at_device, resolve_devices
 
 SHAPES = Path(__file__).with_name("shapes")
-CPU_SHAPES = ["benchmark-model", "gpt2-124m", "long-llama", "small-moe", "small-hybrid"]
+CPU_SHAPES = ["benchmark-model", "gpt2-124m", "long-llama", "small-moe", "mamba-hybrid", "delta-hybrid"]
 PEERS = ["deepspeed", "fsdp2", "torchtitan", "plain"]
 OURS = "shardsmith"
 PICKING_ROUNDS = 3

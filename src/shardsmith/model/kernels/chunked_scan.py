@@ -1,19 +1,25 @@
-"""The scan of `scan.py` in plain PyTorch, one chunk at a time, in fp32.
+"""The scan of `scan.py` in plain PyTorch, in fp32.
 
 Inside a chunk the recurrence is attention. With a row for each token, and S the state before the chunk:
 
-    writes = beta x values                                              or, under the delta rule:
-    writes = inverse(I + beta x lower(K K^T x decays)) @ (beta x (values - from_start x K @ S))
-    outputs = from_start x Q @ S + (Q K^T x decays) @ writes
-    S = from_start[last] x S + K^T @ (to_end x writes)
+    writes = beta x V                                                   or, under the delta rule:
+    writes = inverse(I + beta x overlaps) @ (beta x V - erasers @ S)
+    outputs = readers @ S + scores @ writes
+    S = from_start[last] x S + writers^T @ writes
 
 `decays[i, j]` is the share of token j's write that is left at token i, and is 0 for a later token or another document.
 `from_start` is the share of S that is left at each token, and `to_end` that of each write at the chunk's last token.
+The other factors are the queries and the keys, weighted with those:
 
-A chunk's tensors are (batch, key heads, heads of a key head, tokens, channels). Queries and keys have 1 in the third
-place, so they broadcast over the heads that share them. Working on one chunk at a time keeps them in a CPU's cache.
+    scores = Q K^T x decays        overlaps = K K^T x decays, below the diagonal
+    readers = from_start x Q       writers = to_end x K       erasers = beta x from_start x K
+
+Only S must go from one chunk to the next. All else is done for a *span* of a few chunks at once, which is few enough to
+stay in a CPU's cache. A span's tensors are (chunks, batch, key heads, heads of a key head, tokens, channels). Queries
+and keys have 1 in the fourth place, so they broadcast over the heads that share them.
 """
 
+import math
 from functools import cached_property
 from typing import NamedTuple
 
@@ -23,12 +29,14 @@ from torch.nn import functional
 
 from shardsmith.architecture.kernels import SCAN_CHUNK
 
+_SPAN_MATRICES = 64  # a span has about this many chunks of single heads
 # A share below e^-40 counts as 0. Products of smaller ones would be denormal numbers, on which a CPU is slow.
 _LEAST_LOG_SHARE = -40.0
+_SHARING_HEADS = 3  # the dim of a span's tensors that counts the heads of a key head
 
 
 class _Operands(NamedTuple):
-    """The scan's five tensors, or their gradients, as (batch, key heads, heads of a key head, seq, channels)."""
+    """The scan's five tensors, or their gradients, with the tokens and then the channels as their last two dims."""
 
     query: Tensor
     key: Tensor
@@ -48,59 +56,91 @@ def _by_head(x: Tensor, key_heads: int) -> Tensor:
     return x.unflatten(2, (key_heads, -1)).permute(0, 2, 3, 1, 4)
 
 
-def _load(x: Tensor, tokens: slice) -> Tensor:
-    """Return a chunk's rows, contiguous and in fp32.
+class _Place(NamedTuple):
+    """Where a span lies in the sequences."""
 
-    They must not be changed, since they may be the rows themselves.
-    """
-    return x[..., tokens, :].contiguous().float()
+    start: int
+    num_chunks: int
+    chunk_tokens: int
+
+    def of(self, x: Tensor) -> Tensor:
+        """View the span's rows of (..., seq, channels) as (chunks, ..., tokens, channels)."""
+        rows = x.narrow(-2, self.start, self.num_chunks * self.chunk_tokens)
+        return rows.unflatten(-2, (self.num_chunks, -1)).movedim(-3, 0)
+
+    def squares_of(self, inverses: Tensor) -> Tensor:
+        """View the span's inverse matrices. Those of a short chunk do not fill their rows."""
+        return self.of(inverses)[..., : self.chunk_tokens]
+
+
+def _places(value: Tensor) -> list[_Place]:
+    """Cut the sequences of (batch, seq, heads, channels) into spans. A short last chunk is a span of its own."""
+    batch, seq_len, heads, _ = value.shape
+    whole_chunks, rest = divmod(seq_len, SCAN_CHUNK)
+    span_chunks = max(1, _SPAN_MATRICES // (batch * heads))
+    places = [
+        _Place(start=first * SCAN_CHUNK, num_chunks=min(span_chunks, whole_chunks - first), chunk_tokens=SCAN_CHUNK)
+        for first in range(0, whole_chunks, span_chunks)
+    ]
+    if rest:
+        places.append(_Place(start=seq_len - rest, num_chunks=1, chunk_tokens=rest))
+    return places
+
+
+def _loaded(x: Tensor) -> Tensor:
+    """Return a contiguous copy in fp32."""
+    return x.new_empty(x.shape, dtype=torch.float32).copy_(x)
 
 
 def _shares(log_shares: Tensor) -> Tensor:
-    """Turn logarithms into shares, in place."""
-    return functional.threshold_(log_shares, _LEAST_LOG_SHARE, -torch.inf).exp_()
+    """Turn logarithms into shares, in place. They are clamped first, since a CPU's exponential is slow to underflow."""
+    shares = log_shares.clamp_(min=_LEAST_LOG_SHARE - 1).exp_()
+    return functional.threshold_(shares, math.exp(_LEAST_LOG_SHARE), 0)
 
 
 def _row_dots(left: Tensor, right: Tensor) -> Tensor:
     return (left * right).sum(-1, keepdim=True)
 
 
+def _over_sharing_heads(x: Tensor) -> Tensor:
+    """Add up the terms of a gradient that the heads of one key head give."""
+    return x.sum(_SHARING_HEADS, keepdim=True)
+
+
 def _add_product(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1.0) -> Tensor:
-    """Add `alpha x left @ right` to a contiguous `total` in place. The factors broadcast over its heads."""
-    left, right = (x.expand((*total.shape[:3], -1, -1)).flatten(0, 2) for x in (left, right))
-    total.flatten(0, 2).baddbmm_(left, right, alpha=alpha)
+    """Add `alpha x left @ right` to a contiguous `total`, in place."""
+    total.flatten(0, -3).baddbmm_(left.flatten(0, -3), right.flatten(0, -3), alpha=alpha)
     return total
 
 
-class _Chunk:
-    """Some consecutive tokens of every sequence, with the factors that do not depend on the state."""
+class _Span:
+    """A few consecutive chunks of every sequence, with the factors that do not depend on the state."""
 
-    def __init__(self, operands: _Operands, offsets: Tensor | None, tokens: slice) -> None:
-        self.tokens = tokens
-        self._operands = operands
-        self.key = _load(operands.key, tokens)
-        self.value = _load(operands.value, tokens)
-        self.beta = _load(operands.beta, tokens)
+    def __init__(self, operands: _Operands, offsets: Tensor | None, place: _Place) -> None:
+        self._unloaded_query = place.of(operands.query)
+        self.key = _loaded(place.of(operands.key))
+        self.value = _loaded(place.of(operands.value))
+        self.beta = _loaded(place.of(operands.beta))
 
-        # The sums are exact in fp64, so that no document's decays round those of the next.
-        summed = operands.log_decay[..., tokens, :].cumsum(-2, dtype=torch.float64)
-        index = torch.arange(summed.shape[-2], device=summed.device)[:, None]
+        # Large sums may differ by little, so they are subtracted in fp64. Nor then does one document round the next.
+        self._summed = place.of(operands.log_decay).cumsum(-2, dtype=torch.float64)
+        index = torch.arange(place.chunk_tokens, device=self.key.device)[:, None]
         self._is_unseen = index < index.T  # (tokens, tokens): whether token i does not see token j
-        log_from_start = summed.float()
+        log_from_start = self._summed.float()
         if offsets is not None:
-            # (batch, 1, 1, tokens, 1): where each token's document begins. It is negative before this chunk.
-            begins = index - offsets[:, None, None, tokens, None]
+            # Where each token's document begins, counted from its chunk's first token. It may be negative.
+            begins = index - place.of(offsets[:, None, None, :, None])
             self._is_unseen = self._is_unseen | (begins > index.T)
             log_from_start.masked_fill_(begins >= 0, -torch.inf)
-            summed = summed - summed.gather(-2, begins.clamp(min=0).expand_as(summed))
-        self._summed = summed  # large sums differ by little, so they are subtracted before they are rounded
         self.from_start = _shares(log_from_start)
-        log_to_end = (summed[..., -1:, :] - summed).float()
+        self.carried = self.from_start[..., -1:, :]  # the share of S that outlasts its chunk
+        log_to_end = (self._summed[..., -1:, :] - self._summed).float()
         self.to_end = _shares(log_to_end.masked_fill_(self._is_unseen[..., -1, :, None], -torch.inf))
+        self.writers = self.to_end * self.key
 
     @cached_property
     def query(self) -> Tensor:
-        return _load(self._operands.query, self.tokens)
+        return _loaded(self._unloaded_query)
 
     @cached_property
     def decays(self) -> Tensor:
@@ -108,104 +148,121 @@ class _Chunk:
 
     @cached_property
     def scores(self) -> Tensor:
-        """How much of each token's write each query reads."""
-        return (self.query @ self.key.mT) * self.decays
+        return self.decays * (self.query @ self.key.mT)
 
     @cached_property
     def overlaps(self) -> Tensor:
-        """How much of each earlier token's write each key reads."""
-        return (self.key @ self.key.mT).tril_(-1) * self.decays
+        return self.decays * (self.key @ self.key.mT).tril_(-1)
 
-    def inverse(self) -> Tensor:
-        """Solve the delta rule's triangular system, in which each write corrects the earlier ones of the chunk."""
+    @cached_property
+    def readers(self) -> Tensor:
+        return self.from_start * self.query
+
+    @cached_property
+    def erasers(self) -> Tensor:
+        return (self.beta * self.from_start) * self.key
+
+    def inverses(self) -> Tensor:
+        """Solve the delta rule's triangular systems, in which each write corrects the earlier ones of its chunk."""
         system = self.beta * self.overlaps
         identity = torch.eye(system.shape[-1], device=system.device)
         # LAPACK reads and writes by columns, so the transposed system needs no copy.
         return torch.linalg.solve_triangular(system.mT, identity, upper=True, unitriangular=True).mT
 
-    def errors(self, state: Tensor) -> Tensor:
-        """Return what the values differ by from those that the state holds under their keys."""
-        return torch.addcmul(self.value, self.from_start, self.key @ state, value=-1)
+    def advance(self, state: Tensor, inverses: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Take a state through the chunks. Return the states before each and after the last, and the writes.
 
-    def writes(self, state: Tensor, inverse: Tensor | None) -> Tensor:
-        """Return what each token adds to the state under its key. `inverse` is None without the delta rule."""
-        if inverse is None:
-            return self.beta * self.value
-        return inverse @ self.errors(state).mul_(self.beta)
+        `inverses` is None without the delta rule.
+        """
+        writes = self.beta * self.value
+        states = state.new_empty(len(writes) + 1, *state.shape)
+        states[0] = state
+        for chunk, chunk_writes in enumerate(writes):
+            state = states[chunk]
+            if inverses is not None:
+                errors = _add_product(chunk_writes, self.erasers[chunk], state, alpha=-1)
+                chunk_writes.copy_(inverses[chunk] @ errors)
+            left = torch.mul(state, self.carried[chunk], out=states[chunk + 1])
+            _add_product(left, self.writers[chunk].mT, chunk_writes)
+        return states, writes
 
-    def outputs(self, state: Tensor, writes: Tensor) -> Tensor:
-        return _add_product((self.query @ state).mul_(self.from_start), self.scores, writes)
+    def outputs(self, states: Tensor, writes: Tensor) -> Tensor:
+        return _add_product(self.readers @ states[:-1], self.scores, writes)
 
-    def next_state(self, state: Tensor, writes: Tensor) -> Tensor:
-        return _add_product(state * self.from_start[..., -1:, :], self.key.mT, self.to_end * writes)
+    def retreat(self, grad_state: Tensor, grad: Tensor, inverses: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Take the gradient of the last state back through the chunks, with `grad` for that of the outputs.
+
+        Return the gradients of all the states of `advance`, and of beta x V.
+        """
+        grad_weighted = self.scores.mT @ grad
+        grad_states = grad_state.new_empty(len(grad) + 1, *grad_state.shape)
+        torch.matmul(self.readers.mT, grad, out=grad_states[:-1])
+        grad_states[-1] = grad_state
+        for chunk in reversed(range(len(grad))):
+            grad_next = grad_states[chunk + 1]
+            grad_state = grad_states[chunk].addcmul_(grad_next, self.carried[chunk])
+            grad_writes = _add_product(grad_weighted[chunk], self.writers[chunk], grad_next)
+            if inverses is not None:
+                grad_writes.copy_(inverses[chunk].mT @ grad_writes)
+                _add_product(grad_state, self.erasers[chunk].mT, grad_writes, alpha=-1)
+        return grad_states, grad_weighted
 
     def gradients(
-        self, state: Tensor, writes: Tensor, inverse: Tensor | None, grad: Tensor, grad_next_state: Tensor
-    ) -> tuple[_Operands, Tensor]:
-        """Return the gradients of the chunk's operands and of its first state, from those of its two results.
+        self, states: Tensor, writes: Tensor, grad: Tensor, grad_states: Tensor, grad_weighted: Tensor, is_delta: bool
+    ) -> _Operands:
+        """Return the gradients of the span's operands, from the results of `advance` and of `retreat`.
 
-        Every decay is the exponential of a running sum of `log_decay`, or of a difference of two. So a sum's gradient
-        is that of each product in which it stands, times that product.
+        Every share is the exponential of a running sum of `log_decay`, or of a difference of two. So a sum's gradient
+        is that of each product in which it stands, times that product. A token's own write has not decayed, and its two
+        terms would only leave their rounding, so they are left out.
         """
-        # Through the outputs.
-        grad_reads = self.from_start * grad
-        grad_query = grad_reads @ state.mT
-        grad_summed = _row_dots(self.query, grad_query)
+        states = states[:-1]
+        grad_next_states = grad_states[1:]
+        grad_beta = _row_dots(grad_weighted, self.value)
+
+        grad_readers = grad @ states.mT
+        grad_summed = _row_dots(self.readers, grad_readers)
+        grad_query = _over_sharing_heads(grad_readers.mul_(self.from_start))
+
+        grad_writers = writes @ grad_next_states.mT
+        grad_log_to_end = _row_dots(self.writers, grad_writers)[..., :-1, :]
+        grad_log_carried = self.carried * (grad_next_states * states).sum((-2, -1), keepdim=True)
+        grad_summed[..., :-1, :] -= grad_log_to_end
+        grad_summed[..., -1:, :] += grad_log_to_end.sum(-2, keepdim=True) + grad_log_carried
+        grad_key_by_head = grad_writers.mul_(self.to_end)
+
         grad_scores = grad @ writes.mT
-        grad_log_decays = (grad_scores * self.scores).tril_(-1)  # the diagonal would cancel, and leave its rounding
-        grad_products = grad_scores.mul_(self.decays).sum(2, keepdim=True)  # of Q K^T, which a key head has once
-        grad_query = _add_product(grad_query.sum(2, keepdim=True), grad_products, self.key)
+        grad_log_decays = (grad_scores * self.scores).tril_(-1)
+        grad_products = _over_sharing_heads(grad_scores.mul_(self.decays))  # of Q K^T
+        grad_query = _add_product(grad_query, grad_products, self.key)
+        grad_key = grad_products.mT @ self.query
 
-        # Through the next state.
-        grad_key = (self.to_end * writes) @ grad_next_state.mT
-        grad_log_to_end = _row_dots(self.key, grad_key)
-        grad_log_to_end[..., -1, :] = 0  # likewise: the last token's write has not decayed
-        grad_state = grad_next_state.mul(self.from_start[..., -1:, :])
-        grad_summed -= grad_log_to_end
-        grad_summed[..., -1:, :] += (grad_log_to_end.sum(-2) + (grad_state * state).sum((-2, -1))[..., None])[..., None]
-        grad_state = _add_product(grad_state, self.query.mT, grad_reads)
-        grad_writes = _add_product((self.key @ grad_next_state).mul_(self.to_end), self.scores.mT, grad)
+        if is_delta:  # the writes fall with the erasers and the overlaps, so these two gradients are negated
+            against_erasers = grad_weighted @ states.mT
+            grad_key_by_head.addcmul_(against_erasers, self.beta * self.from_start, value=-1)
+            by_erasers = self.from_start * _row_dots(against_erasers, self.key)
+            grad_summed -= self.beta * by_erasers
 
-        # Through the writes.
-        if inverse is None:
-            grad_beta = _row_dots(grad_writes, self.value)
-            grad_value = grad_writes.mul_(self.beta)
-            grad_key = grad_key.sum(2, keepdim=True)
-        else:
-            grad_weighted = inverse.mT @ grad_writes  # of beta x errors
-            grad_system = (grad_weighted @ writes.mT).tril_(-1).neg_()
-            by_overlaps = grad_system * self.overlaps
-            grad_beta = _row_dots(grad_weighted, self.errors(state)) + by_overlaps.sum(-1, keepdim=True)
-            grad_log_decays.addcmul_(by_overlaps, self.beta)
-            grad_value = grad_weighted.mul_(self.beta)
-
-            grad_held = self.from_start * grad_value  # negated, of the values that the state holds under the keys
-            grad_state = _add_product(grad_state, self.key.mT, grad_held, alpha=-1)
-            by_held = grad_held @ state.mT
-            grad_summed -= _row_dots(self.key, by_held)
-            grad_overlaps = grad_system.mul_(self.beta).mul_(self.decays).sum(2, keepdim=True)  # of K K^T
-            grad_key = grad_key.sub_(by_held).sum(2, keepdim=True)
-            grad_key = _add_product(grad_key, grad_overlaps + grad_overlaps.mT, self.key)
-        grad_key = _add_product(grad_key, grad_products.mT, self.query)
+            against_system = (grad_weighted @ writes.mT).tril_(-1)
+            by_overlaps = against_system * self.overlaps
+            grad_log_decays.addcmul_(by_overlaps, self.beta, value=-1)
+            grad_beta -= by_erasers + by_overlaps.sum(-1, keepdim=True)
+            against_products = _over_sharing_heads(against_system.mul_(self.beta).mul_(self.decays))  # of K K^T
+            grad_key = _add_product(grad_key, against_products + against_products.mT, self.key, alpha=-1)
 
         grad_summed += (grad_log_decays.sum(-1) - grad_log_decays.sum(-2))[..., None]
-        grad_log_decay = grad_summed.flip(-2).cumsum(-2).flip(-2)
-        return _Operands(grad_query, grad_key, grad_value, grad_log_decay, grad_beta), grad_state
-
-
-def _chunks(seq_len: int) -> list[slice]:
-    """Cut a sequence into chunks. The last may be shorter."""
-    return [slice(start, min(start + SCAN_CHUNK, seq_len)) for start in range(0, seq_len, SCAN_CHUNK)]
+        return _Operands(
+            query=grad_query,
+            key=grad_key.add_(_over_sharing_heads(grad_key_by_head)),
+            value=grad_weighted.mul_(self.beta),
+            log_decay=grad_summed.flip(-2).cumsum(-2).flip(-2),
+            beta=grad_beta,
+        )
 
 
 def _empty_state(operands: _Operands) -> Tensor:
     value = operands.value
     return value.new_zeros(*value.shape[:3], operands.key.shape[-1], value.shape[-1], dtype=torch.float32)
-
-
-def _square(inverses: Tensor, tokens: slice) -> Tensor:
-    """Return the view of all chunks' inverse matrices that holds one chunk's."""
-    return inverses[..., tokens, : tokens.stop - tokens.start]
 
 
 def forward(
@@ -218,27 +275,27 @@ def forward(
     uses_delta_rule: bool,
 ) -> tuple[Tensor, Tensor]:
     """Return the output, and the delta rule's inverse matrices."""
-    _, seq_len, key_heads, _ = key.shape
+    key_heads = key.shape[2]
     operands = _Operands.viewing(query, key, value, log_decay, beta)
     output = value.new_empty(value.shape)
-    inverses = value.new_empty(*value.shape[:3], SCAN_CHUNK if uses_delta_rule else 0)
+    all_inverses = value.new_empty(*value.shape[:3], SCAN_CHUNK if uses_delta_rule else 0)
 
     state = _empty_state(operands)
-    for tokens in _chunks(seq_len):
-        chunk = _Chunk(operands, offsets, tokens)
-        inverse = None
+    for place in _places(value):
+        span = _Span(operands, offsets, place)
+        inverses = None
         if uses_delta_rule:
-            inverse = chunk.inverse()
-            _square(_by_head(inverses, key_heads), tokens).copy_(inverse)
-        writes = chunk.writes(state, inverse)
-        _by_head(output, key_heads)[..., tokens, :] = chunk.outputs(state, writes)
-        state = chunk.next_state(state, writes)
-    return output, inverses
+            inverses = span.inverses()
+            place.squares_of(_by_head(all_inverses, key_heads)).copy_(inverses)
+        states, writes = span.advance(state, inverses)
+        place.of(_by_head(output, key_heads)).copy_(span.outputs(states, writes))
+        state = states[-1]
+    return output, all_inverses
 
 
 def backward(
     grad: Tensor,
-    inverses: Tensor,
+    all_inverses: Tensor,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -248,28 +305,29 @@ def backward(
     uses_delta_rule: bool,
 ) -> list[Tensor]:
     """Return the gradients of the query, the key, the value, the log decay and beta."""
-    _, seq_len, key_heads, _ = key.shape
+    key_heads = key.shape[2]
     operands = _Operands.viewing(query, key, value, log_decay, beta)
     gradients = [x.new_empty(x.shape) for x in (query, key, value, log_decay, beta)]
 
-    def inverse_of(tokens: slice) -> Tensor | None:
-        return _square(_by_head(inverses, key_heads), tokens).contiguous().float() if uses_delta_rule else None
+    def inverses_at(place: _Place) -> Tensor | None:
+        return _loaded(place.squares_of(_by_head(all_inverses, key_heads))) if uses_delta_rule else None
 
-    history = []  # for each chunk: its tokens, the state before it, and its writes
+    history = []  # for each span: its place, its states and its writes
     state = _empty_state(operands)
-    for tokens in _chunks(seq_len):
-        chunk = _Chunk(operands, offsets, tokens)
-        writes = chunk.writes(state, inverse_of(tokens))
-        history.append((tokens, state, writes))
-        state = chunk.next_state(state, writes)
+    for place in _places(value):
+        states, writes = _Span(operands, offsets, place).advance(state, inverses_at(place))
+        history.append((place, states, writes))
+        state = states[-1]
 
     grad_state = _empty_state(operands)
     targets = _Operands.viewing(*gradients)
     while history:
-        tokens, state, writes = history.pop()
-        grad_output = _load(_by_head(grad, key_heads), tokens)
-        chunk = _Chunk(operands, offsets, tokens)
-        of_chunk, grad_state = chunk.gradients(state, writes, inverse_of(tokens), grad_output, grad_state)
-        for target, gradient in zip(targets, of_chunk, strict=True):
-            target[..., tokens, :] = gradient
+        place, states, writes = history.pop()
+        span = _Span(operands, offsets, place)
+        grad_outputs = _loaded(place.of(_by_head(grad, key_heads)))
+        grad_states, grad_weighted = span.retreat(grad_state, grad_outputs, inverses_at(place))
+        of_span = span.gradients(states, writes, grad_outputs, grad_states, grad_weighted, uses_delta_rule)
+        for target, gradient in zip(targets, of_span, strict=True):
+            place.of(target).copy_(gradient)
+        grad_state = grad_states[0]
     return gradients
