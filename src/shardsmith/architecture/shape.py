@@ -27,6 +27,18 @@ Spec = TypeVar("Spec")
 _NOT_OF_THE_SHAPE = ("family", "from_hf", "load_weights", "shared_experts")
 _GATED_WIDTH_MULTIPLE = 64
 _PREREQUISITES = prerequisites(ModelSettings)
+_ROTARY_KEYS = ("rotary_base", "rotary_fraction", "rotary_scaling", "unrotated_layers", "window_rotary_base")
+_ATTENTION_KEYS = (
+    *_ROTARY_KEYS,
+    "window",
+    "attention_sinks",
+    "attention_gate",
+    "attention_scale",
+    "kv_lora_rank",
+    "qkv_bias",
+    "attention_out_bias",
+    "qk_norm",
+)
 
 
 class Shape(ModelSettings):
@@ -373,12 +385,27 @@ def idle_settings(model: ModelSettings, shape: Shape) -> dict[str, str]:
     Return each with what it needs, as in {"router": "model.experts"}. A key that has its default, or the value in the
     family's preset, is not reported.
     """
-    needs = _PREREQUISITES | {"shared_experts": "shared_ffn_hidden" if shape.experts else "experts"}
     preset = FAMILIES[model.family].preset
     idle = {}
-    for key, needed in needs.items():
+    for key, needed in _unmet_needs(model, shape).items():
         harmless = (ModelSettings.model_fields[key].default, Shape.model_fields[key].default, preset.get(key))
-        if _is_on(needed, dict(shape)) or _is_on(needed, dict(model)) or getattr(model, key) in harmless:
-            continue
-        idle[key] = f"model.{needed}" if needed in ModelSettings.model_fields else f"{needed} in model.layer_types"
+        if getattr(model, key) not in harmless:
+            idle[key] = needed
     return idle
+
+
+def _unmet_needs(model: ModelSettings, shape: Shape) -> dict[str, str]:
+    """Map each key that can have no effect on this model to what it needs, in words."""
+    needs = _PREREQUISITES | {"shared_experts": "shared_ffn_hidden" if shape.experts else "experts"}
+    unmet = {}
+    for key, needed in needs.items():
+        if _is_on(needed, dict(shape)) or _is_on(needed, dict(model)):
+            continue
+        unmet[key] = f"model.{needed}" if needed in ModelSettings.model_fields else f"{needed} in model.layer_types"
+    if shape.parts:  # a plug-in's part may read any key
+        return unmet
+    if shape.positions != "rotary":
+        unmet |= dict.fromkeys(_ROTARY_KEYS, "model.positions=rotary")
+    if shape.layer_types and ATTENTION not in names_in(shape.layer_types):
+        unmet |= dict.fromkeys(_ATTENTION_KEYS, f"{ATTENTION} in model.layer_types")
+    return unmet

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from shardsmith.config.families import FAMILIES
-from shardsmith.config.layer_types import BUILT_IN_MIXERS, MLP, NONE, names_in
+from shardsmith.config.layer_types import BUILT_IN_MIXERS, GATED_DELTA_NET, MLP, NONE, names_in
 from shardsmith.config.settings import AnyConfig, Config, OptimizerSettings, SomeConfig, describe_setting
 from shardsmith.config.values import nearest
 from shardsmith.errors import InputError
@@ -65,10 +65,20 @@ def check_names(values: Mapping[str, Any], origins: dict[str, str], has_plugins:
     for key, name, known in _named(values, has_plugins):
         if name in known:
             continue
-        problem = f"should be one of {', '.join(known)}. Did you mean {nearest(str(name), known)}?"
+        problem = f"should be one of {', '.join(known)}. Did you mean {_meant_by(str(name), known)}?"
         if not known:
             problem = "is not added by any of run.plugins."
         raise InputError(describe_setting(key, name, origins, problem))
+
+
+def _meant_by(name: str, known: list[str]) -> str:
+    """Return our name for what transformers calls by this one, or else the known name that most resembles it."""
+    our_names = {"linear_attention": GATED_DELTA_NET}
+    for family_name, family in FAMILIES.items():
+        our_names |= {model_type.name: family_name for model_type in family.model_types}
+    if our_names.get(name) in known:
+        return our_names[name]
+    return nearest(name, known)
 
 
 def with_plugins(config: SomeConfig, is_trusted: bool) -> SomeConfig:

@@ -109,6 +109,7 @@ def config_json(config: Config) -> Json:
     other_families = [family for family in FAMILIES.values() if family is not own_family]
     model_types = [model_type for family in [own_family, *other_families] for model_type in family.model_types]
     misfits = []
+    with_its_layers = {}  # by the name of each model type that has these layer types, the keys that it loses
     for model_type in model_types:
         try:
             hf_config = _written_as(model_type, shape)
@@ -124,7 +125,13 @@ def config_json(config: Config) -> Json:
         if not lost:
             return hf_config
         misfits.append([f"model.{key} = {getattr(shape, key)}" for key in lost])
-    raise InputError(
+        if shape.layer_types and "layer_types" not in lost:
+            with_its_layers[model_type.name] = misfits[-1]
+    message = (
         f"transformers has no architecture with this model's options. Its {config.model.family} "
         f"cannot say: {', '.join(misfits[0]) if misfits else 'its layers'}."
     )
+    if with_its_layers and not any(model_type.name in with_its_layers for model_type in own_family.model_types):
+        nearest = min(with_its_layers, key=lambda name: len(with_its_layers[name]))
+        message += f" Its {nearest} has such layers, but cannot say: {', '.join(with_its_layers[nearest])}."
+    raise InputError(message)
