@@ -58,3 +58,7 @@ def test_a_key_that_does_nothing_draws_a_warning(keys, warning, caplog):
 def test_a_refused_export_names_the_architecture_that_has_such_layers():
     with pytest.raises(InputError, match=r"Its qwen3_\w+ has such layers, but cannot say: .*model\.attention_gate"):
         config_json(config_with("layer_types=[gated_delta_net,attention]"))
+
+
+def test_an_export_without_positions_has_no_key_for_their_scaling():
+    assert "rope_scaling" not in config_json(config_with("family=nemotron_h"))

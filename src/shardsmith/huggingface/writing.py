@@ -63,6 +63,8 @@ def _written_as(model_type: ModelType, shape: Shape) -> Json:
     family_keys = model_type.write(values)
     hf_config |= family_keys | {"rope_theta": shape.rotary_base, "rope_scaling": None}
     if scaling is None:
+        if shape.positions == "none":  # transformers warns of this key in a model without rotary positions
+            del hf_config["rope_scaling"]
         return hf_config
     if scaling.type == "longrope":
         hf_config |= _longrope_keys(scaling, values["max_positions"])

@@ -57,7 +57,7 @@ def _by_head(x: Tensor, key_heads: int) -> Tensor:
 
 
 class _Place(NamedTuple):
-    """Where a span lies in the sequences."""
+    """The position and the length of a span in the sequences."""
 
     start: int
     num_chunks: int

@@ -30,7 +30,7 @@ def _within_document(x: Tensor, offsets: Tensor | None, lag: int) -> Tensor:
     if offsets is None:
         return x
     is_in_document = offsets[:, lag:, None] >= lag
-    return x * is_in_document
+    return torch.where(is_in_document, x, 0)
 
 
 def _convolve(x: Tensor, taps: Tensor, bias: Tensor | None, offsets: Tensor | None) -> Tensor:
