@@ -95,7 +95,7 @@ def _loaded(x: Tensor) -> Tensor:
 def _shares(log_shares: Tensor) -> Tensor:
     """Turn logarithms into shares, in place. They are clamped first, since a CPU's exponential is slow to underflow."""
     shares = log_shares.clamp_(min=_LEAST_LOG_SHARE - 1).exp_()
-    return functional.threshold_(shares, math.exp(_LEAST_LOG_SHARE), 0)
+    return functional.threshold(shares, math.exp(_LEAST_LOG_SHARE), 0, inplace=True)
 
 
 def _row_dots(left: Tensor, right: Tensor) -> Tensor:

@@ -91,7 +91,7 @@ class _Scan(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        arguments = (grad, *ctx.saved_tensors, ctx.uses_delta_rule)
+        arguments: tuple[Any, ...] = (grad, *ctx.saved_tensors, ctx.uses_delta_rule)
         return *_scan_backward(*arguments), None, None
 
 
