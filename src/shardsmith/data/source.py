@@ -55,6 +55,8 @@ class Source(BaseModel):
     # Text that the cache already had in other datasets is read from those stores, and nothing lies at `prefix`.
     stores: dict[str, "Source"] = {}  # by their prefixes
     extents: list[Extent] = []  # where its tokens lie in the stores
+    # A source of conversations has a loss mask, which `conversation_sources.py` reads. Any other is plain text.
+    has_conversations: bool = False
 
     @field_serializer("origins")
     def _only_files(self, origins: list[Origin]) -> list[tuple[str, str]]:

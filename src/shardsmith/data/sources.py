@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from shardsmith.config.settings import Config, DataSettings
+from shardsmith.data.conversation_sources import MASK_SUFFIX
 from shardsmith.data.documents import READ_IN_PLACE, DataFile
 from shardsmith.data.indexed import IndexedDataset
 from shardsmith.data.listing import Match, log_matches, match_paths
@@ -270,6 +271,7 @@ def _open_tokens(prefix: Path, label: str, packing: Packing | None = None) -> So
         modified_ns=token_file.stat().st_mtime_ns,
         digest=digest,
         checksum=None,
+        has_conversations=not packing and Path(f"{prefix}{MASK_SUFFIX}").exists(),
         parts=notes.parts if notes else [FilePart(digest=digest, num_tokens=len(tokens))],
     )
 
