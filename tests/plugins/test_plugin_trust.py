@@ -137,8 +137,14 @@ def test_two_plugins_cannot_each_have_a_helper_of_one_name(corpus, tmp_path):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("model.layer_types=[decoy]", "should be one of attention, decay, conv, gru, mlp, wave. Did you mean decay"),
-        ("model.layer_types=[wave+decay]", "'wave' should be one of attention, decay, conv, gru, none"),
+        (
+            "model.layer_types=[decoy]",
+            "should be one of attention, gated_delta_net, mamba2, decay, conv, .*Did you mean decay",
+        ),
+        (
+            "model.layer_types=[wave+decay]",
+            "'wave' should be one of attention, gated_delta_net, mamba2, decay, conv, gru, none",
+        ),
         ("model.parts.decay.longest=3", "is not a setting. There it takes: longest_memory"),
         ("model.parts.decay.longest_memory=-1", "model.parts.decay.longest_memory = -1 is wrong for its plug-in"),
         ("train.loss_terms.size.weight=1", "should be one of magnitude"),
