@@ -73,6 +73,7 @@ class Parent(NamedTuple):
     # By these the parent is known again when it has moved.
     digest: str | None = None  # of the checkpoint's files
     loss: float | None = None  # at that step
+    is_export: bool = False  # `run` is an exported average, and `step` is the newest of its steps
 
 
 class LastStart(BaseModel):

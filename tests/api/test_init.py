@@ -7,6 +7,7 @@ import pytest
 
 from shardsmith import InputError, load_config, plan
 from shardsmith.api.starting import EXAMPLES, copy_examples, init
+from shardsmith.config.commented import to_commented_yaml
 
 
 @pytest.fixture(autouse=True)
@@ -93,3 +94,9 @@ def test_a_run_folder_or_a_bare_key_in_place_of_a_config_gets_a_hint(tmp_path):
     for sources, hint in ((["run"], "Did you mean run/config.yaml"), (["train.steps", "5"], "train.steps=VALUE")):
         with pytest.raises(InputError, match=hint):
             load_config(*sources)
+
+
+def test_comments_have_no_markdown_links():
+    text = to_commented_yaml([], {"model": {"family": "llama"}}, offered=[])
+    assert "docs/models.md" in text
+    assert "](" not in text

@@ -97,7 +97,14 @@ def test_what_our_model_lacks_is_refused_by_name(tmp_path, name, key, value):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "family"), [("bamba", "granitemoehybrid"), ("olmo", "olmo[23]"), ("deepseek_v2", "deepseek_v3")]
+    ("model_type", "family"),
+    [
+        ("bamba", "granitemoehybrid"),
+        ("olmo", "olmo[23]"),
+        ("deepseek_v2", "deepseek_v3"),
+        ("lfm2", "(granitemoehybrid|nemotron_h|qwen3_5)"),
+        *[(name, "(granitemoehybrid|nemotron_h)") for name in ("zamba2", "falcon_h1", "jamba")],
+    ],
 )
 def test_an_unknown_type_gets_the_nearest_family(tmp_path, model_type, family):
     transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path)

@@ -26,9 +26,10 @@ from shardsmith.errors import InputError
 from shardsmith.launch.clusters import must_queue, open_launcher, refuse_joining
 from shardsmith.launch.launcher import WORKER, Launcher
 from shardsmith.planner.choice import choose_layout
+from shardsmith.resolve.averaging import AverageLike, open_checkpoints, steps_in_words, watching_for_removal
 from shardsmith.resolve.devices import placed
 from shardsmith.resolve.resolving import resolve, with_layout
-from shardsmith.resolve.saved import Saved, stored_at
+from shardsmith.resolve.saved import Saved
 from shardsmith.run_folder import Parent, RunFolder
 from shardsmith.training.job import Job
 
@@ -53,7 +54,8 @@ class Scores(TypedDict):
 class EvaluateResult(Scores):
     """The scores of a checkpoint over all the validation data, and for each source."""
 
-    step: int
+    step: int  # of an average, the newest
+    averaged_steps: list[int]  # empty unless an average was asked for
     losses: dict[str, float]  # by source
     sources: dict[str, Scores]
 
@@ -71,19 +73,22 @@ def evaluate(
     files: Sequence[str | os.PathLike[str]] = (),
     overrides: Sequence[str] = (),
     *,
+    average: AverageLike | None = None,
     trust_remote_code: bool = False,
 ) -> EvaluateResult:
     """Score a run's newest checkpoint, or that of `step`, on its validation data or on all of each of `files`.
 
     `run_dir` is the run's folder, or a config with that `run.dir`. Nothing is written into it.
+    `average` scores the mean of several checkpoints instead: a list of steps, "STEP,STEP,..." or "last:N".
     """
     refuse_joining("eval")
-    saved, stored = stored_at(RunFolder(run_dir_of(run_dir)), step, trust_remote_code)
+    checkpoints, stored = open_checkpoints(RunFolder(run_dir_of(run_dir)), step, average, trust_remote_code)
+    averaged_steps = [] if average is None else [saved.step for saved in checkpoints]
     config = _config_for(stored, overrides, bool(files))
     if must_queue(config.cluster):
         raise config.blame("cluster.launcher", "needs an allocation. Run eval inside one, or without that key.")
-    with open_launcher(config.cluster) as launcher:
-        return evaluate_with(launcher, saved, config, [os.fspath(file) for file in files])
+    with open_launcher(config.cluster) as launcher, watching_for_removal(checkpoints):
+        return evaluate_with(launcher, checkpoints[-1], config, [os.fspath(file) for file in files], averaged_steps)
 
 
 def _config_for(stored: Config, overrides: Sequence[str], has_files: bool) -> Config:
@@ -114,13 +119,16 @@ def _config_for(stored: Config, overrides: Sequence[str], has_files: bool) -> Co
     return config
 
 
-def evaluate_with(launcher: Launcher, saved: Saved, config: Config, files: Sequence[str] = ()) -> EvaluateResult:
-    """Score a checkpoint on the ranks of a launcher that is already open."""
+def evaluate_with(
+    launcher: Launcher, saved: Saved, config: Config, files: Sequence[str] = (), averaged_steps: Sequence[int] = ()
+) -> EvaluateResult:
+    """Score a checkpoint, or the mean of `averaged_steps` that ends with it, on the ranks of an open launcher."""
     resolved = resolve(config, launcher)
     config = resolved.config
     job = Job(config=with_layout(config, choose_layout(config, resolved.predictor)))
     # The ranks load the checkpoint as a branch that takes only the weights would.
     job.parent = Parent(run=str(saved.run.root.resolve()), step=saved.step, weights_only=True)
+    job.averaged_steps = list(averaged_steps)
     tokenizer = None
     if files or not config.data.synthetic:
         tokenizer = tokenizer_of(config, None, is_quiet=True)
@@ -136,13 +144,24 @@ def evaluate_with(launcher: Launcher, saved: Saved, config: Config, files: Seque
         if not sets:
             raise InputError(f"{saved.run.root} has no validation data. Name some files to evaluate on.")
 
-    log.info("Evaluating step %d of %s, with %s", saved.step, saved.run.root, Layout.of(job.config))
+    log.info(
+        "Evaluating %s of %s, with %s",
+        steps_in_words(saved.step, averaged_steps),
+        saved.run.root,
+        Layout.of(job.config),
+    )
     request = {"job": job.model_dump(mode="json"), "only_further": bool(files)}
     metrics = launcher.run(f"{WORKER}:evaluate", request, config.num_devices)[0]
     sizes = {named_set.name: _size_of(named_set, config, tokenizer) for named_set in sets}
     by_source = {name: _scores(loss, sizes[name]) for name, loss in metrics["val_losses"].items()}
     overall = _overall_scores(metrics["val_loss"], sets, sizes, by_source)
-    return {"step": saved.step, **overall, "losses": metrics["val_losses"], "sources": by_source}
+    return {
+        "step": saved.step,
+        "averaged_steps": job.averaged_steps,
+        **overall,
+        "losses": metrics["val_losses"],
+        "sources": by_source,
+    }
 
 
 def _refuse_text(files: Sequence[str], saved: Saved, config: Config) -> None:

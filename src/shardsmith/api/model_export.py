@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TypedDict
 
@@ -18,7 +19,8 @@ from shardsmith.huggingface.generation import also_ending_at, carry_over, token_
 from shardsmith.huggingface.hub import SETTINGS_FILES, download
 from shardsmith.huggingface.writing import config_json
 from shardsmith.launch.launcher import WORKER, Launcher
-from shardsmith.resolve.saved import Saved, stored_at
+from shardsmith.resolve.averaging import AverageLike, open_checkpoints, record_average, watching_for_removal
+from shardsmith.resolve.saved import Saved
 from shardsmith.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -30,7 +32,8 @@ class ExportResult(TypedDict):
     """The Hugging Face folder that an export wrote."""
 
     folder: str  # as an absolute path
-    step: int
+    step: int  # of an average, the newest
+    averaged_steps: list[int]  # empty unless an average was asked for
     architecture: str  # the model's class in transformers
 
 
@@ -41,14 +44,19 @@ def export(
     precision: Precision = "fp32",
     tokenizer: str | TokenizerChoice | None = None,
     trust_remote_code: bool = False,
+    *,
+    average: AverageLike | None = None,
 ) -> ExportResult:
     """Write a run's newest checkpoint, or that of `step`, as a Hugging Face folder that appears only when whole.
 
     `run_dir` is the run's folder, or a config with that `run.dir`. `tokenizer` replaces the run's `data.tokenizer`.
+    `average` writes the mean of several checkpoints instead: a list of steps, "STEP,STEP,..." or "last:N".
     """
     choice = as_choice(tokenizer, trust_remote_code)
     with Launcher() as launcher:
-        return export_with(launcher, run_dir_of(run_dir), Path(output), step, precision, choice, trust_remote_code)
+        return export_with(
+            launcher, run_dir_of(run_dir), Path(output), step, precision, choice, trust_remote_code, average
+        )
 
 
 def export_with(
@@ -59,11 +67,13 @@ def export_with(
     precision: Precision = "fp32",
     choice: TokenizerChoice | None = None,
     trust_remote_code: bool = False,
+    average: AverageLike | None = None,
 ) -> ExportResult:
     """Export a checkpoint on a rank of a launcher that is already open."""
     folder = RunFolder(run_dir)
     output = output.resolve()
-    saved, config = stored_at(folder, step, trust_remote_code)
+    checkpoints, config = open_checkpoints(folder, step, average, trust_remote_code)
+    *earlier, saved = checkpoints
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"{output} is there already. Remove it, or choose another folder.")
     pretrained = _pretrained_folder(config, folder)
@@ -73,7 +83,9 @@ def export_with(
     partial = output.with_name(f".{output.name}.{os.getpid()}.partial")
     partial.mkdir(parents=True)
     try:
-        architecture = write_model(launcher, saved, config, partial, precision, special_ids)
+        architecture = write_model(launcher, saved, config, partial, precision, special_ids, earlier)
+        if average is not None:
+            record_average(checkpoints, config, partial)
         if tokenizer:
             write_tokenizer(tokenizer, start_token_of(config, tokenizer, saved.sources), partial)
         if pretrained:
@@ -89,26 +101,36 @@ def export_with(
         log.warning(
             "AutoTokenizer gives other ids for %s than the run trained on. Load %s instead.", output, other_loader
         )
-    return ExportResult(folder=str(output), step=saved.step, architecture=architecture)
+    averaged_steps = [] if average is None else [one.step for one in checkpoints]
+    return ExportResult(folder=str(output), step=saved.step, averaged_steps=averaged_steps, architecture=architecture)
 
 
 def write_model(
-    launcher: Launcher, saved: Saved, config: Config, output: Path, precision: Precision, special_ids: Json
+    launcher: Launcher,
+    saved: Saved,
+    config: Config,
+    output: Path,
+    precision: Precision,
+    special_ids: Json,
+    earlier: Sequence[Saved] = (),
 ) -> str:
     """Write a checkpoint's weights and config.json into a folder, and return the name of their architecture.
 
-    `special_ids` are further keys of config.json, such as {"eos_token_id": 2}.
+    `special_ids` are further keys of config.json, such as {"eos_token_id": 2}. The weights are averaged with those of
+    the `earlier` checkpoints.
     """
+    checkpoints = [*earlier, saved]
     hf_config = config_json(config) | {"torch_dtype": _DTYPE_NAMES[precision]} | special_ids
     request = {
         "checkpoints": str(saved.folder.parent),
-        "step": saved.step,
+        "steps": [one.step for one in checkpoints],
         "folder": str(output),
         "precision": precision,
         "config": config.model_dump(),
         "model_type": hf_config["model_type"],
     }
-    launcher.run(f"{WORKER}:export", request)
+    with watching_for_removal(checkpoints):
+        launcher.run(f"{WORKER}:export", request)
     (output / "config.json").write_text(json.dumps(hf_config, indent=2, sort_keys=True))
     return str(hf_config["architectures"][0])
 

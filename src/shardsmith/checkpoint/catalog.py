@@ -20,14 +20,24 @@ from typing import Any
 from shardsmith.config.run import RunSettings
 from shardsmith.errors import InputError
 from shardsmith.files import check_format_version, write_atomically
+from shardsmith.run_folder import Parent, RunFolder
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
+AVERAGE_RECORD = "shardsmith.json"  # the manifest of an exported average, with `averaged_steps` in place of `files`
 MILESTONE = "milestone"  # an empty file, with which a checkpoint is never deleted
 
 
 def step_folder(root: Path, step: int) -> Path:
     return root / f"step-{step}"
+
+
+def start_folder(branch: RunFolder, parent: Parent) -> Path:
+    """Return the folder of the checkpoint or the export that a branch starts from: its own copy, if it has one."""
+    checkpoints = branch.checkpoints_of(parent)
+    if parent.is_export and checkpoints != branch.parent_checkpoint:
+        return Path(parent.run)
+    return step_folder(checkpoints, parent.step)
 
 
 def partial_folder(root: Path, step: int) -> Path:
@@ -88,15 +98,15 @@ def _seal(manifest: dict[str, Any]) -> str:
     return f"{zlib.crc32(json.dumps(manifest, sort_keys=True).encode()):08x}"
 
 
-def write_manifest(folder: Path, contents: dict[str, Any]) -> None:
+def write_manifest(folder: Path, contents: dict[str, Any], name: str = MANIFEST) -> None:
     manifest = {"format_version": FORMAT_VERSION, **contents}
-    write_atomically(folder / MANIFEST, json.dumps(manifest | {"checksum": _seal(manifest)}, indent=1))
+    write_atomically(folder / name, json.dumps(manifest | {"checksum": _seal(manifest)}, indent=1))
 
 
-def _sealed_manifest(folder: Path) -> dict[str, Any] | None:
+def _sealed_manifest(folder: Path, name: str = MANIFEST) -> dict[str, Any] | None:
     """Read a checkpoint's manifest. Return None if it is missing or does not match its checksum."""
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
+        manifest = json.loads((folder / name).read_bytes())
     except (OSError, ValueError):
         return None
     return manifest if isinstance(manifest, dict) and manifest.pop("checksum", None) == _seal(manifest) else None
@@ -110,6 +120,19 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         )
     check_format_version(manifest, FORMAT_VERSION, folder / MANIFEST)
     return manifest
+
+
+def is_average(folder: Path) -> bool:
+    """Tell whether a folder is an exported average."""
+    return (folder / AVERAGE_RECORD).is_file()
+
+
+def read_average_record(export: Path) -> dict[str, Any]:
+    """Read the manifest of an exported average, refusing one that is damaged or of a newer format."""
+    if (record := _sealed_manifest(export, AVERAGE_RECORD)) is None:
+        raise InputError(f"{export / AVERAGE_RECORD} is missing or damaged. Export the average again.")
+    check_format_version(record, FORMAT_VERSION, export / AVERAGE_RECORD)
+    return record
 
 
 def consumed_tokens(manifest: dict[str, Any]) -> int:

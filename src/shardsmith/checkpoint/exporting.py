@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from shardsmith.architecture.shape import Shape
+from shardsmith.checkpoint.averaging import Average
 from shardsmith.checkpoint.huggingface_names import Stored, stored_tensors
-from shardsmith.checkpoint.loading import Checkpoint
 from shardsmith.parallel.shards import NamedView
 
 FILE_BYTES = 2 * 10**9
@@ -29,8 +29,8 @@ def _in_files(tensors: list[Stored], element_bytes: int) -> list[list[Stored]]:
     return files
 
 
-def _read(checkpoint: Checkpoint, tensors: list[Stored], dtype: torch.dtype) -> dict[str, Tensor]:
-    """Read one file's tensors from the checkpoint, under their Hugging Face names."""
+def _read(weights: Average, tensors: list[Stored], dtype: torch.dtype) -> dict[str, Tensor]:
+    """Read one file's tensors from the checkpoints, under their Hugging Face names."""
     # State that is not a trained weight, such as the experts' balancing bias, stays in fp32.
     parts = {
         part.name: torch.empty(part.shape, dtype=torch.float32 if part.spec.is_state else dtype)
@@ -42,17 +42,17 @@ def _read(checkpoint: Checkpoint, tensors: list[Stored], dtype: torch.dtype) -> 
     for region in regions:
         in_checkpoint = region._replace(name=f"weights/{region.name}")
         views.append(NamedView(region=in_checkpoint, tensor=parts[region.name], owned=True))
-    checkpoint.fill(views)
+    weights.fill(views)
     return {stored.name: stored.join([parts.pop(part.name) for part in stored.parts]) for stored in tensors}
 
 
-def export_weights(checkpoint: Checkpoint, model_type: str, shape: Shape, dtype: torch.dtype, folder: Path) -> None:
+def export_weights(weights: Average, model_type: str, shape: Shape, dtype: torch.dtype, folder: Path) -> None:
     """Write the weights to `folder` as safetensors, with an index if they take several files."""
     files = _in_files(list(stored_tensors(model_type, shape)), dtype.itemsize)
     weight_map: dict[str, str] = {}
     for number, tensors in enumerate(files, 1):
         name = "model.safetensors" if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
-        save_file(_read(checkpoint, tensors, dtype), folder / name, {"format": "pt"})
+        save_file(_read(weights, tensors, dtype), folder / name, {"format": "pt"})
         (folder / name).chmod(folder.stat().st_mode & 0o666)  # it comes readable by its owner alone
         weight_map |= dict.fromkeys((stored.name for stored in tensors), name)
     if len(files) > 1:

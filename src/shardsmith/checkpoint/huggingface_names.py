@@ -130,8 +130,8 @@ def stored_tensors(model_type: str, shape: Shape, fuses_experts: bool = False) -
     names = stored_as.tensors
     if fuses_experts:
         names = stored_as.fused_tensors or _with_fused_experts(names)
-    # Only the layers for multi-token prediction have a `merge` tensor, and `all_specs` includes those layers.
-    depth = len(shape.all_specs) if "merge" in names.values() else shape.layers
+    # `all_specs` includes the layers for multi-token prediction.
+    depth = len(shape.all_specs) if stored_as.has_prediction_layers else shape.layers
     for hf_name, alternatives in names.items():
         for ours in alternatives.split(" | "):
             yield from _entry_tensors(hf_name, ours, stored_as, shape, depth, regions)

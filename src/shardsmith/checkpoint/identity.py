@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shardsmith.architecture.shape import Shape
-from shardsmith.config.effects import LEARNING, keys_with
+from shardsmith.config.effects import LEARNING, PER_CHECKPOINT, keys_with
 from shardsmith.config.settings import Config
 from shardsmith.config.validation import default_of
 from shardsmith.errors import InputError
@@ -98,7 +98,9 @@ def _is_same(old: Any, new: Any) -> bool:
     return longer[len(longer) - len(shorter) :] == shorter
 
 
-def _differences(saved: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
+def _differences(
+    saved: dict[str, Any], now: dict[str, Any], when_saved: str = "in the checkpoint", when_now: str = "now"
+) -> dict[str, str]:
     """Describe each key whose value has changed. A key that is newer than the checkpoint had its default then."""
     defaults = {f"model.{key}": value for key, value in Shape.defaults().items()}
     differences = {}
@@ -109,7 +111,7 @@ def _differences(saved: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
         old_shown = old["name"] if _is_named(old) else old
         new_shown = new["name"] if _is_named(new) else new
         if old_shown != new_shown:
-            differences[key] = f"{old_shown} in the checkpoint, {new_shown} now"
+            differences[key] = f"{old_shown} {when_saved}, {new_shown} {when_now}"
         else:
             differences[key] = f"the files of {new_shown} have changed"
     return differences
@@ -125,6 +127,22 @@ def check_model(saved: Identity, now: Identity, checkpoint: Path, ignored: Colle
     if differences := _listed(_differences(saved["model"], model)):
         remedy = "Choose a new run.dir, or go on with the run's own config.yaml."
         raise InputError("\n".join([f"{checkpoint} holds a different model:", *differences, remedy]))
+
+
+def check_one_model(earlier: Identity, later: Identity, earlier_step: int, later_step: int) -> None:
+    """Refuse to average two checkpoints in which the same weights would compute something else."""
+    model_keys = [key for key in keys_with(PER_CHECKPOINT, Config) if key.startswith("model.")]
+    compared_keys = {*later["model"], *model_keys, "model.window", "data.tokenizer"}
+    earlier_values = earlier["model"] | earlier["recipe"]
+    later_values = later["model"] | later["recipe"]
+    # An identity has no window where that is as long as the sequence, so a stage's length may be all that differs.
+    for one, other in ((earlier_values, later_values), (later_values, earlier_values)):
+        if one.get("model.window") is None and (other.get("model.window") or 0) >= one["data.seq_len"]:
+            compared_keys.discard("model.window")
+    compared = {key: value for key, value in later_values.items() if key in compared_keys}
+    if differences := _differences(earlier_values, compared, f"at step {earlier_step}", f"at step {later_step}"):
+        problem = f"Steps {earlier_step} and {later_step} are not of one model, so they cannot be averaged:"
+        raise InputError("\n".join([problem, *_listed(differences), "Name steps from one side of that change."]))
 
 
 def recipe_changes(saved: Identity, now: Identity, checkpoint: Path) -> dict[str, str]:

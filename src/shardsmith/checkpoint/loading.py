@@ -97,17 +97,27 @@ class Checkpoint:
         self.manifest = catalog.read_manifest(self._folder)
         _raise_if(self._folder, _file_faults(self._folder, self.manifest["files"]))
         self._reader = _Reader(self._folder, set(self.manifest["files"]))
+        self._faults: list[str] = []  # of this rank's reads
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        """Return the shape of a stored tensor."""
+        stored = self._reader.read_metadata().state_dict_metadata[name]
+        assert isinstance(stored, TensorStorageMetadata)
+        return tuple(stored.size)
 
     def fill(self, views: list[NamedView]) -> None:
-        """Copy the stored values into this rank's views.
+        """Copy the stored values into this rank's views. All ranks call this together."""
+        self.check_shapes(views)
+        self.read(views)
+        self.check_reads()
+
+    def read(self, views: list[NamedView]) -> None:
+        """Copy the stored values into views, without the other ranks. A failure is kept for `check_reads`.
 
         Each rank plans its own reads. `dcp.load` would send them all to rank 0, over a connection from each.
         """
         planner = RegionLoadPlanner([view.region for view in views])
         metadata = self._reader.read_metadata()
-        if self.manifest["identity"]["recipe"].get("run.plugin_digests"):
-            self._check_shapes(views, metadata)
-        faults = []
         planner.set_up_planner({view.region.name: view.tensor for view in views}, metadata)
         self._reader.set_up_storage_reader(metadata, is_coordinator=False)
         try:
@@ -115,11 +125,17 @@ class Checkpoint:
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # a bad file can raise anything
-            faults.append(in_one_line(error))
-        _raise_if(self._folder, _gathered(faults))
+            self._faults.append(in_one_line(error))
 
-    def _check_shapes(self, views: list[NamedView], metadata: Metadata) -> None:
+    def check_reads(self) -> None:
+        """Raise on all ranks if a read has failed on any."""
+        _raise_if(self._folder, _gathered(self._faults))
+
+    def check_shapes(self, views: list[NamedView]) -> None:
         """Refuse tensors that a plug-in now builds in another way, which no comparison of settings would show."""
+        if not self.manifest["identity"]["recipe"].get("run.plugin_digests"):
+            return
+        metadata = self._reader.read_metadata()
         misfits = []
         for region in (view.region for view in views):
             stored = metadata.state_dict_metadata.get(region.name)

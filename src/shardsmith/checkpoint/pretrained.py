@@ -10,9 +10,11 @@ from safetensors import safe_open
 from torch import Tensor
 
 from shardsmith.architecture.shape import Shape
+from shardsmith.checkpoint.growing import TABLES, copy_grown
 from shardsmith.checkpoint.huggingface_names import Stored, stored_tensors
 from shardsmith.checkpoint.quantized import from_fp8, from_mxfp4
 from shardsmith.config.families.common import Json
+from shardsmith.config.fine_tuning import ADAPTER_FILE, ONLY_AN_ADAPTER
 from shardsmith.errors import InputError, in_one_line
 from shardsmith.huggingface.hub import read_json
 from shardsmith.huggingface.kinds import text_model
@@ -54,6 +56,8 @@ def _weight_files(folder: Path) -> list[Path]:
             return [folder / name]
         if (index := folder / f"{name}.index.json").is_file():
             return [folder / file for file in sorted(set(read_json(index).get("weight_map", {}).values()))]
+    if (folder / ADAPTER_FILE).is_file():
+        raise InputError(f"{folder} {ONLY_AN_ADAPTER}")
     raise InputError(
         f"{folder} has no model.safetensors or pytorch_model.bin. For its shape, set model.load_weights=false."
     )
@@ -151,7 +155,9 @@ def load_pretrained(folder: Path, shape: Shape, views: list[NamedView]) -> None:
         for index, part in enumerate(stored.parts):
             places[part.name] = name, index
 
-    for region, target, _ in views:
+    old_rows = text_model(hf_config).get("vocab_size", shape.vocab)
+    for view in views:
+        region = view.region
         if region.name not in places:
             raise InputError(f"{folder} has no weights for {region.name}.")
         name, index = places[region.name]
@@ -159,6 +165,12 @@ def load_pretrained(folder: Path, shape: Shape, views: list[NamedView]) -> None:
         expert = index // stored.stacked if stored.experts else None
         tensor = _read(readers, name, expert, hf_config.get("quantization_config") or {})
         needed = stored.shape[1:] if stored.experts else stored.shape
+        grows = region.name in TABLES and old_rows < shape.vocab
+        if grows:
+            needed = (old_rows, shape.hidden)
         if tensor.shape != needed:
             raise InputError(f"{folder}: {name} is {tuple(tensor.shape)}, and the model needs {needed}.")
-        target.copy_(stored.take(tensor, index)[region.slices])
+        if grows:
+            copy_grown(tensor, view)
+        else:
+            view.tensor.copy_(stored.take(tensor, index)[region.slices])

@@ -16,6 +16,9 @@ OptionalSources = Annotated[list[str] | None, _SOURCES]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value on stdout, and all else on stderr.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace a file that this command did not write.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the sbatch script, and submit nothing.")]
+AveragedSteps = Annotated[
+    str | None, typer.Option(metavar="STEP,STEP,...|last:N", help="Take the mean of these checkpoints' weights.")
+]
 CheckpointStep = Annotated[int | None, typer.Option(help="Default: the newest checkpoint.")]
 TokenizerName = Annotated[
     str | None,

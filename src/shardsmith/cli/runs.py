@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from shardsmith.cli.arguments import (
+    AveragedSteps,
     CheckpointStep,
     Force,
     Json,
@@ -90,6 +91,7 @@ def export(
     run_dir: Path,
     out_dir: Path,
     step: CheckpointStep = None,
+    average: AveragedSteps = None,
     precision: Annotated[Precision, typer.Option(help="Of the stored weights.")] = Precision.fp32,
     tokenizer: TokenizerName = None,
     merge_file: MergeFile = None,
@@ -98,13 +100,21 @@ def export(
 ) -> None:
     """Write a checkpoint as a Hugging Face folder."""
     from shardsmith.api import model_export
+    from shardsmith.resolve.averaging import steps_in_words
 
     output = Output(json)
     choice = tokenizer_choice(tokenizer, merge_file, trust_remote_code)
     result = model_export.export(
-        run_dir, out_dir, step, precision=precision.value, tokenizer=choice, trust_remote_code=trust_remote_code
+        run_dir,
+        out_dir,
+        step,
+        precision=precision.value,
+        tokenizer=choice,
+        trust_remote_code=trust_remote_code,
+        average=average,
     )
-    output.say(f"Wrote step {result['step']} as a {result['architecture']} to {result['folder']}")
+    weights = steps_in_words(result["step"], result["averaged_steps"])
+    output.say(f"Wrote {weights} as a {result['architecture']} to {result['folder']}")
     output.result(result)
 
 
@@ -114,6 +124,7 @@ def evaluate(
         list[str] | None, typer.Argument(metavar="[FILE | key=value]...", help="Default: the run's validation data.")
     ] = None,
     step: CheckpointStep = None,
+    average: AveragedSteps = None,
     trust_remote_code: TrustConfigCode = False,
     json: Json = False,
 ) -> None:
@@ -121,6 +132,7 @@ def evaluate(
     from shardsmith.api import evaluating
     from shardsmith.config.native import as_override
     from shardsmith.report.tables import loss_table
+    from shardsmith.resolve.averaging import steps_in_words
 
     output = Output(json)
     files = []
@@ -130,8 +142,9 @@ def evaluate(
             overrides.append(argument)
         else:
             files.append(argument)
-    result = evaluating.evaluate(run_dir, step, files, overrides, trust_remote_code=trust_remote_code)
-    output.table(f"Step {result['step']:,}:", loss_table(dict(result)))
+    result = evaluating.evaluate(run_dir, step, files, overrides, average=average, trust_remote_code=trust_remote_code)
+    weights = steps_in_words(result["step"], result["averaged_steps"])
+    output.table(f"{weights.capitalize()}:", loss_table(dict(result)))
     output.result(result)
 
 

@@ -30,6 +30,12 @@ def _on_one_line(value: Any) -> str:
     return text.strip()[1:-1]
 
 
+def _as_plain_text(description: str) -> str:
+    """Put a setting's description on one line, with each Markdown link as its words and the manual's page."""
+    one_line = " ".join(description.split())
+    return re.sub(r"\[([^]]+)\]\(([\w-]+\.md)[^)]*\)", r"\1 (docs/\2)", one_line)
+
+
 def _with_comment(line: str, comment: str) -> Iterator[str]:
     """Yield a line with its comment beside it, and then the rest of a comment that does not fit."""
     first, *rest = textwrap.wrap(comment, _WIDTH - _COMMENT_COLUMN - 2)
@@ -52,7 +58,7 @@ def _lines(section: type[BaseModel], values: dict[str, Any], offered: Collection
         else:
             comment_mark = "" if name in values else "# "
             line = f"{indent}{comment_mark}{name}: {_on_one_line(values.get(name, field.default))}"
-            yield from _with_comment(line, " ".join(str(field.description).split()))
+            yield from _with_comment(line, _as_plain_text(str(field.description)))
 
 
 def to_commented_yaml(heading: list[str], values: dict[str, Any], offered: Collection[str]) -> str:

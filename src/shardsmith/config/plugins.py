@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from shardsmith.config.families import FAMILIES
+from shardsmith.config.fine_tuning import LEFT_TO_OTHERS, is_of_fine_tuning
 from shardsmith.config.layer_types import BUILT_IN_MIXERS, GATED_DELTA_NET, MLP, NONE, names_in
 from shardsmith.config.settings import AnyConfig, Config, OptimizerSettings, SomeConfig, describe_setting
 from shardsmith.config.values import nearest
@@ -147,4 +148,6 @@ def _checked(config: AnyConfig, key: str, settings: type[PluginSettings], given:
     problem = f"is wrong for its plug-in: {error['msg']}."
     if error["type"] == "extra_forbidden":
         problem = f"is not a setting. There it takes: {', '.join(settings.model_fields) or 'none'}."
+        if is_of_fine_tuning(name):
+            problem = f"is not a setting. {LEFT_TO_OTHERS}"
     raise InputError(describe_setting(f"{key}.{name}".rstrip("."), error["input"], config._origins, problem))

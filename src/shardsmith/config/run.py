@@ -29,7 +29,8 @@ class RunSettings(Settings):
     init_from: Folder | None = setting(None, OPERATION)
     """Another run's `checkpoints/step-N`, or its folder for the newest. This run goes on from there."""
     init_weights_only: bool = setting(False, OPERATION)
-    """Takes only the weights from `init_from`, and starts at step 0 with a fresh optimizer and the data's beginning."""
+    """Takes only the weights from `init_from`, which may then be an exported average, and starts at step 0 with a
+    fresh optimizer and the data's beginning."""
     plugins: Annotated[list[Folder], Listed] = setting([], OPERATION | PATH_OR_NAME)
     """Python modules or files that add mixers, MLPs, optimizers, loss terms, formats or families: see
     [plug-ins](plugins.md)."""

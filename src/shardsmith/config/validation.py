@@ -8,12 +8,13 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from shardsmith.config.families import FAMILIES
+from shardsmith.config.fine_tuning import LEFT_TO_OTHERS, is_of_fine_tuning
 from shardsmith.config.imported import Imported
 from shardsmith.config.plugins import check_names, with_plugins
 from shardsmith.config.secrets import References, without_secrets
 from shardsmith.config.settings import AnyConfig, Config, describe_setting
 from shardsmith.config.stages import all_stages, with_token_budget
-from shardsmith.config.values import SettingError, nearest
+from shardsmith.config.values import SettingError, flatten, nearest
 from shardsmith.errors import InputError
 from shardsmith.run_folder import RunFolder
 
@@ -85,13 +86,21 @@ def _nearest_key(key: str) -> str:
     return nearest(key, namesakes or keys)
 
 
+def _advice_on_unknown(key: str, value: Any) -> str:
+    """Say what to do about an unknown key, whose value may be a whole section."""
+    inner_keys = flatten(value) if isinstance(value, dict) else {}
+    if any(is_of_fine_tuning(str(name)) for name in (key, *inner_keys)):
+        return LEFT_TO_OTHERS
+    return f"Did you mean {_nearest_key(key)}?"
+
+
 def _explain(error: Any, draft: Draft) -> str:
     """Reword one of pydantic's errors, so that it names the file, the key, the value and a remedy."""
     key = ".".join(part for part in error["loc"] if isinstance(part, str))
     value = error["input"]
     cause = error.get("ctx", {}).get("error")
     if error["type"] == "extra_forbidden":
-        problem = f"is not a setting. Did you mean {_nearest_key(key)}?"
+        problem = f"is not a setting. {_advice_on_unknown(key, value)}"
     elif error["type"] == "model_type":
         problem = "should be a section of keys and values."
     elif error["type"] == "missing":

@@ -6,6 +6,7 @@ from pathlib import Path
 from shardsmith.architecture.parts import GATED
 from shardsmith.config.families import FAMILIES, find_model_type
 from shardsmith.config.families.common import Json, ModelType, read_keys, refuse_other_values
+from shardsmith.config.fine_tuning import ADAPTER_FILE, ONLY_AN_ADAPTER
 from shardsmith.config.layer_types import GATED_DELTA_NET, MAMBA2, names_in
 from shardsmith.config.model import LAYER_LISTS, ModelSettings
 from shardsmith.config.settings import describe_setting
@@ -48,6 +49,8 @@ def published_model(name: str, is_scaled: bool = True) -> Json:
         path = (folder if folder.is_dir() else download(name, ["config.json"])) / "config.json"
     except InputError as error:
         raise InputError(f"model.from_hf = {error}") from None
+    if not path.exists() and _has_adapter(name, folder):
+        raise InputError(f"model.from_hf = {name!r} {ONLY_AN_ADAPTER}")
     try:
         hf_config = read_json(path)
         published = model_of(hf_config)
@@ -59,9 +62,18 @@ def published_model(name: str, is_scaled: bool = True) -> Json:
     return published
 
 
+def _has_adapter(name: str, folder: Path) -> bool:
+    """Tell whether a folder, or else the hub's model of this name, has a PEFT adapter."""
+    if not folder.is_dir():
+        folder = download(name, [ADAPTER_FILE])
+    return (folder / ADAPTER_FILE).is_file()
+
+
 def _check_fits_weights(name: str, published: Json, stated: Json, origins: dict[str, str]) -> None:
     """Refuse a setting of the user's with which the published weights could not be loaded."""
     for key in sorted(published.keys() & stated.keys() - FREE_TO_CHANGE):
+        if key == "vocab" and isinstance(stated[key], int) and stated[key] > published[key]:
+            continue  # the weights get new rows
         if stated[key] != published[key] and (stated[key], published[key]) != (None, []):
             problem = f"does not fit the weights of {name}, which have {published[key]}."
             remedy = "Remove it, or set model.load_weights=false."

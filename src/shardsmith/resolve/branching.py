@@ -31,6 +31,8 @@ def as_branch(config: Config) -> Config:
         raise config.blame("optimizer.anneal_steps", problem)
     if not parent:
         return config
+    if parent.is_export:
+        return config.updated(run={"init_from": parent.run})
 
     checkpoint = catalog.step_folder(RunFolder(Path(parent.run)).checkpoints, parent.step)
     config = config.updated(run={"init_from": str(checkpoint)})

@@ -13,6 +13,7 @@ from shardsmith.data.provenance import Notes
 from shardsmith.data.samples import document_tokens
 from shardsmith.data.source import Source
 from shardsmith.data.tokenizers import ByteTokenizer, TokenizerChoice, is_changed_by_rebuilding, load_tokenizer
+from shardsmith.resolve.vocabulary import grown_vocab
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ def resolve_model(config: Config) -> Config:
     vocab = config.model.vocab
     if vocab is None:
         vocab = load_tokenizer(TokenizerChoice.of(data)).vocab
+    vocab = grown_vocab(config, vocab)
     eod_id = _end_of_document_id(config, data, has_text)
     if eod_id is not None and eod_id >= vocab:
         problem = f"is too small: the token id that ends a document, {eod_id}, is beyond the vocabulary."

@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from shardsmith.checkpoint import catalog
+from shardsmith.checkpoint.identity import WEIGHT_FILES, content_identity
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.stages import outline
 from shardsmith.config.stored import read_stored
 from shardsmith.errors import InputError, describe_os_error
 from shardsmith.files import write_atomically
+from shardsmith.huggingface.hub import keep_settings
 from shardsmith.locks import hold_folder
 from shardsmith.run_folder import Parent, RunFolder, named_checkpoint
 
@@ -49,12 +51,31 @@ def parent_of(config: Config) -> Parent | None:
     if has_saved:
         remedy = "Choose a new run.dir, or set run.init_from=null to go on from those."
         raise config.blame("run.init_from", f"is not where {folder.root} began, which has checkpoints. {remedy}")
+    if catalog.is_average(named_root):
+        return _read_export(named_root, config)
     return _read_parent(named_run, named_step, config)
+
+
+def _read_export(export: Path, config: Config) -> Parent:
+    """Describe an exported average as the parent of the branch with this config."""
+    if not config.run.init_weights_only:
+        raise config.blame("run.init_from", "is an export, which has only weights. Set run.init_weights_only=true.")
+    newest_step = catalog.read_average_record(export)["averaged_steps"][-1]
+    return Parent(run=str(export), step=newest_step, weights_only=True, digest=_export_digest(export), is_export=True)
+
+
+def _export_digest(export: Path) -> str | None:
+    """Return a digest of an export's weights, by which it is known at any path."""
+    identity = content_identity(str(export), WEIGHT_FILES)
+    return identity["digest"] if identity else None
 
 
 def _read_parent(run: RunFolder, wanted_step: int | None, config: Config) -> Parent:
     """Describe `run` at the wanted step, or at its newest checkpoint, as the parent of the branch with this config."""
     step = catalog.chosen_step(run.checkpoints, wanted_step)
+    if not step and (run.root / "config.json").is_file():
+        remedy = "Name it in model.from_hf, or branch from a checkpoint, or from an export made with --average."
+        raise config.blame("run.init_from", f"is a Hugging Face folder with no {catalog.AVERAGE_RECORD}. {remedy}")
     if not step:
         problem = "should be a run's folder that has a checkpoint, or one of its checkpoints/step-N."
         raise config.blame("run.init_from", f"{problem} A copied step-N goes in a folder named checkpoints.")
@@ -86,6 +107,8 @@ def _digest(manifest: dict[str, Any]) -> str:
 
 def _has_moved_to(run: RunFolder, parent: Parent) -> bool:
     """Return whether `run` is the parent at another path, going by its checkpoint, or its loss, or else its name."""
+    if parent.is_export and catalog.is_average(run.root):
+        return _export_digest(run.root) == parent.digest
     if parent.digest and parent.step in catalog.saved_steps(run.checkpoints):
         manifest = catalog.read_manifest(catalog.step_folder(run.checkpoints, parent.step))
         return _digest(manifest) == parent.digest
@@ -159,18 +182,22 @@ def _record_parent(folder: RunFolder, parent: Parent) -> None:
     _link_checkpoint(folder, parent)
     if parent_run.guard.exists() and not parent.weights_only:
         write_atomically(folder.guard, parent_run.guard.read_text())
-    if parent_run.from_hf.is_dir():
+    if parent.is_export:
+        keep_settings(parent_run.root, folder.from_hf)
+    elif parent_run.from_hf.is_dir():
         shutil.copytree(parent_run.from_hf, folder.from_hf, dirs_exist_ok=True)
     folder.write_parent(parent)
 
 
 def _link_checkpoint(folder: RunFolder, parent: Parent) -> None:
-    """Hard-link the parent's checkpoint into the branch's folder, and copy the files that cannot be linked.
+    """Hard-link the parent's checkpoint or export into the branch's folder, and copy the files that cannot be linked.
 
     Links take no time and no room. A checkpoint's files are never changed, so links are as good as a copy.
     """
-    checkpoints = RunFolder(Path(parent.run)).checkpoints
-    source = catalog.step_folder(checkpoints, catalog.chosen_step(checkpoints, parent.step))
+    source = Path(parent.run)
+    if not parent.is_export:
+        checkpoints = RunFolder(source).checkpoints
+        source = catalog.step_folder(checkpoints, catalog.chosen_step(checkpoints, parent.step))
     partial = folder.parent_checkpoint.with_name(".parent-checkpoint.partial")
     target = catalog.step_folder(partial, parent.step)
     try:

@@ -7,6 +7,7 @@ from typing import Any
 
 from shardsmith.config.model import ModelSettings
 from shardsmith.config.settings import Config
+from shardsmith.data.tokenizers import TokenizerChoice
 from shardsmith.errors import InputError
 from shardsmith.huggingface.hub import read_json
 from shardsmith.huggingface.kinds import text_model
@@ -15,6 +16,7 @@ from shardsmith.launch.launcher import WORKER
 from shardsmith.resolve.data import with_document_length
 from shardsmith.resolve.devices import AnyLauncher
 from shardsmith.resolve.resolving import ResolvedModel, predictor_for
+from shardsmith.resolve.vocabulary import check_growth
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +47,9 @@ def as_stored(resolved: ResolvedModel, folder: Path, launcher: AnyLauncher) -> R
         config = config.updated(model={"tied_embeddings": False})
     if findings["rope_parameters"]:
         config = _with_rotary_of_transformers(config, folder, findings)
+    old_rows = text_model(read_json(folder / "config.json")).get("vocab_size")
+    if old_rows:
+        check_growth(config, old_rows, TokenizerChoice(name=str(config.model.from_hf)))
     predictor = predictor_for(with_document_length(config, resolved.sources), resolved.device)
     return replace(resolved, config=config, predictor=predictor)
 

@@ -10,7 +10,7 @@ import shutil
 from pathlib import Path
 
 from shardsmith.checkpoint import catalog
-from shardsmith.checkpoint.identity import allow, check_model, identify
+from shardsmith.checkpoint.identity import allow, check_model, has_same_tokenizer, identify
 from shardsmith.config.learning_rate import Rewarm, rewarm_after
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.stages import all_stages, stage_at, stages_of
@@ -23,12 +23,14 @@ from shardsmith.data.reconciliation import reconcile_sources
 from shardsmith.data.shuffling import derive_key
 from shardsmith.data.source import Source
 from shardsmith.data.sources import prepare_sources
+from shardsmith.data.tokenizers import ByteTokenizer, TokenizerChoice
 from shardsmith.errors import InputError, some_of
 from shardsmith.resolve.branching import as_branch
 from shardsmith.resolve.data import resolve_model
 from shardsmith.resolve.parents import parent_of
 from shardsmith.resolve.saved import Saved
 from shardsmith.resolve.staging import through_stages
+from shardsmith.resolve.vocabulary import check_growth
 from shardsmith.run_folder import Parent, RunFolder
 from shardsmith.training.health import Health
 from shardsmith.training.job import Job
@@ -56,13 +58,36 @@ def check_can_resume(config: AnyConfig, step: int | None = None, allow_changes: 
 
 
 def check_parents_model(saved: Saved, config: Config, parent: Parent) -> None:
-    """Refuse a branch whose model is not the one in its parent's checkpoint."""
-    ignored_keys = ("model.from_hf", "model.init_std", "model.residual_init_std") if parent.weights_only else ()
+    """Refuse a branch whose model is not the one in its parent's checkpoint. One that takes only weights may grow."""
+    ignored_keys = []
+    if parent.weights_only:
+        ignored_keys = ["model.from_hf", "model.init_std", "model.residual_init_std"]
+        if (config.model.vocab or 0) > _rows_of(saved):
+            ignored_keys.append("model.vocab")
     check_model(saved.manifest["identity"], identify(config), saved.folder, ignored_keys)
+
+
+def _rows_of(saved: Saved) -> int:
+    """Return the number of rows in a checkpoint's embedding."""
+    return int(saved.manifest["identity"]["model"]["model.vocab"])
+
+
+def _tokenizer_of_parent(parent: Saved) -> TokenizerChoice | None:
+    """Return the tokenizer that a parent's weights were trained with, or None if that can no longer be told."""
+    if catalog.is_average(parent.folder):
+        return TokenizerChoice(name=str(parent.folder))
+    stored = read_stored(parent.run)
+    if not stored or not has_same_tokenizer(parent.manifest["identity"], stored):
+        return None
+    if stored.data.tokenizer == "bytes" and stored.data.eod_id != ByteTokenizer.eod_id:  # it was only the default
+        return None
+    return TokenizerChoice.of(stored.data)._replace(trust_remote_code=False)
 
 
 def new_job(config: Config, sources: list[Source], parent: Saved | None) -> Job:
     """Make the job of a run that begins at step 0. A `parent` gives it only its weights."""
+    if parent:
+        check_growth(config, _rows_of(parent), _tokenizer_of_parent(parent))
     order = _first_order(config, sources, parent)
     _back_up_users_config(RunFolder(Path(config.run.dir)))
     identity = identify(config)
@@ -84,8 +109,12 @@ def _recipe_digest(*parts: str) -> str:
 def _first_order(config: Config, sources: list[Source], parent: Saved | None) -> DataOrder:
     """Begin the data order of a run, which may have the weights of a `parent`.
 
-    Such a run takes over what the parent held out, so it needs the parent's order.
+    Such a run takes over what the parent held out, so it needs the parent's order. An exported average in
+    `model.from_hf` counts as a parent here.
     """
+    pretrained = config.model.pretrained
+    if parent is None and pretrained and catalog.is_average(Path(pretrained)):
+        parent = Saved.of_average(Path(pretrained))
     if parent is None or not sources:
         return new_order(sources, config)
     try:

@@ -20,6 +20,7 @@ from shardsmith.data.source import Source
 from shardsmith.errors import InputError
 from shardsmith.resolve.branching import as_branch
 from shardsmith.resolve.parents import parent_of
+from shardsmith.resolve.vocabulary import has_grown_to
 from shardsmith.run_folder import Parent, RunFolder
 from shardsmith.trainers.registry import trainer_of
 
@@ -53,10 +54,20 @@ class Saved(NamedTuple):
     @classmethod
     def of_parent(cls, parent: Parent, config: Config) -> "Saved":
         """Open the checkpoint of `parent` from which the branch with this config starts."""
-        checkpoints = RunFolder(Path(config.run.dir)).checkpoints_of(parent)
+        branch = RunFolder(Path(config.run.dir))
+        if parent.is_export:
+            saved = cls.of_average(catalog.start_folder(branch, parent))
+            return saved._replace(run=RunFolder(Path(parent.run)), parent=parent)
+        checkpoints = branch.checkpoints_of(parent)
         step = catalog.chosen_step(checkpoints, parent.step)
         saved = cls._open(RunFolder(Path(parent.run)), checkpoints, step, config)
         return saved._replace(parent=parent)
+
+    @classmethod
+    def of_average(cls, export: Path) -> "Saved":
+        """Open an exported average, whose record stands for the manifest of its newest checkpoint."""
+        record = catalog.read_average_record(export)
+        return cls(run=RunFolder(export), step=record["averaged_steps"][-1], folder=export, manifest=record)
 
     @classmethod
     def to_start_from(cls, config: Config, wanted: int | None = None) -> "Saved | None":
@@ -103,6 +114,8 @@ class Saved(NamedTuple):
         """Return the run's data order. Format version 1 stores none, so its order is rebuilt from the config's data."""
         if self.manifest["format_version"] == 1:
             return migration.data_order(self.manifest, self.run, self.folder, self._with_saved_reading(config))
+        if "data" not in self.manifest:  # an average of version 1 checkpoints, whose data was gone by the export
+            raise InputError(f"{self.folder} does not say what its run held out.")
         return DataOrder.model_validate(self.manifest["data"])
 
     def _with_saved_reading(self, config: Config, keeps_unchecked: bool = True) -> Config:
@@ -130,7 +143,8 @@ class Saved(NamedTuple):
     def fill_in(self, config: Config) -> Config:
         """Return the config with what this checkpoint settles: how text is read, and the counts so far.
 
-        Published weights may also have turned out to have an untied output layer, or no multi-token prediction.
+        Published weights may also have turned out to have an untied output layer, or no multi-token prediction, and
+        given weights may have grown for the tokenizer.
         """
         config = self._with_saved_reading(config, keeps_unchecked=not self.gives_only_weights)
         saved_model = self.manifest["identity"]["model"]
@@ -139,6 +153,8 @@ class Saved(NamedTuple):
             if config.model.pretrained and not saved_model.get(f"model.{key}"):
                 switched_off[key] = ModelSettings.model_fields[key].default
         config = config.updated(model=switched_off)
+        if has_grown_to(config, saved_model["model.vocab"]):
+            config = config.updated(model={"vocab": saved_model["model.vocab"]})
         if self.parent:  # a branch's config already has its parent's counts
             return config
         return counted_from(config, self.history)

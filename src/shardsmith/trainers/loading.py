@@ -24,6 +24,7 @@ from shardsmith.config.documents import (
     read_text,
     with_changes,
 )
+from shardsmith.config.fine_tuning import LEFT_TO_OTHERS, is_of_fine_tuning
 from shardsmith.config.hostfile import with_hostfile
 from shardsmith.config.native import COMMAND_LINE, Override
 from shardsmith.config.secrets import all_secrets
@@ -139,6 +140,8 @@ def _add_yaml_or_json(files: Files, text: str, origin: str) -> None:
             return
     values = native.sections(parse(text, origin, keeps_zeros=True))
     if _is_far_from_native(values):
+        if key := next(filter(is_of_fine_tuning, flatten(values)), None):
+            raise InputError(f"{origin}: {key} is not a setting. {LEFT_TO_OTHERS}")
         raise unknown_file(origin)
     files.doubts[origin] = ambiguous_run_message(values, origin)
     files.layers.append((origin, as_layer(values, origin)))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from shardsmith.checkpoint.loading import Checkpoint
+from shardsmith.checkpoint.averaging import Average
 from shardsmith.data.samples import Samples
 from shardsmith.data.validation import NamedSet, named_sets, sets_of_files
 from shardsmith.devices.accelerator import Accelerator
@@ -41,7 +41,8 @@ def evaluate(job: Job, accelerator: Accelerator, only_further: bool) -> dict[str
     """
     assert job.parent
     trainer = RankTrainer(job.config, accelerator)
-    Checkpoint(RunFolder(Path(job.parent.run)).checkpoints, job.parent.step).fill(trainer.weights())
+    steps = job.averaged_steps or [job.parent.step]
+    Average(RunFolder(Path(job.parent.run)).checkpoints, steps).fill(trainer.weights())
     sets = sets_of_files(job.further, job.config) if only_further else named_sets(job.data, job.further, job.config)
 
     def loader(samples: Samples) -> BatchLoader:

@@ -23,6 +23,7 @@ class Job(BaseModel):
     peak_flops: float | None = None  # per device and second, for MFU
     resume_step: int = 0  # the checkpoint to start from; 0 is none
     parent: Parent | None = None  # where a run with no checkpoint of its own starts
+    averaged_steps: list[int] = []  # for an evaluation: the checkpoints of `parent` whose mean it scores
     earliest_step: int = 0  # that a rollback may go back to: the one before this stage or branch
     last_step: int | None = None  # where this item of `data.stages` ends, if another follows. Otherwise None
     stage_steps: tuple[tuple[int, int], ...] = ()  # as in `History`, for the checkpoints of this stage

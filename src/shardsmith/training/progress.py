@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardsmith.checkpoint import catalog, migration
+from shardsmith.checkpoint.growing import fill_growing
 from shardsmith.checkpoint.loading import Checkpoint
 from shardsmith.checkpoint.pretrained import load_pretrained
 from shardsmith.checkpoint.saving import Saver
@@ -94,8 +95,10 @@ class Progress:
         model = self._trainer.model
         if job.parent and not job.parent.weights_only:
             return self._load(self._folder.checkpoints_of(job.parent), job.parent.step)
-        if job.parent:
-            Checkpoint(self._folder.checkpoints_of(job.parent), job.parent.step).fill(self._trainer.weights())
+        if job.parent and job.parent.is_export:
+            load_pretrained(catalog.start_folder(self._folder, job.parent), model.shape, model.weights())
+        elif job.parent:
+            fill_growing(Checkpoint(self._folder.checkpoints_of(job.parent), job.parent.step), self._trainer.weights())
         elif name := job.config.model.pretrained:
             source = Path(job.pretrained or fetch_weights(name))
             load_pretrained(source, model.shape, model.weights())

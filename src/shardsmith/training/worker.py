@@ -10,8 +10,8 @@ import torch._dynamo  # noqa: F401  PyTorch would import it during the first ste
 import torch.distributed as dist
 
 from shardsmith.architecture.shape import Shape
+from shardsmith.checkpoint.averaging import Average
 from shardsmith.checkpoint.exporting import export_weights
-from shardsmith.checkpoint.loading import Checkpoint
 from shardsmith.checkpoint.pretrained import has_own_head, passed_over_in, prediction_layers_in
 from shardsmith.config.run import RunSettings
 from shardsmith.config.settings import Config
@@ -81,12 +81,12 @@ def generate(request: dict[str, Any]) -> list[int]:
 
 
 def export(request: dict[str, Any]) -> None:
-    """Write a checkpoint's weights into a folder in Hugging Face's format. It runs on the CPU."""
+    """Write a checkpoint's weights, or the mean of several, as Hugging Face's files. It runs on the CPU."""
     _load_plugins_of(request["config"])
     shape = Shape.of(Config.model_validate(request["config"]))
     with joined("cpu"):
-        checkpoint = Checkpoint(Path(request["checkpoints"]), request["step"])
-        export_weights(checkpoint, request["model_type"], shape, DTYPES[request["precision"]], Path(request["folder"]))
+        weights = Average(Path(request["checkpoints"]), request["steps"])
+        export_weights(weights, request["model_type"], shape, DTYPES[request["precision"]], Path(request["folder"]))
 
 
 def look_at_pretrained(request: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The model families. Each is an entry of `FAMILIES`, to which plug-ins may add."""
 
+import re
 from collections.abc import Collection
 from difflib import SequenceMatcher
 
@@ -26,6 +27,32 @@ FAMILIES = Registry[Family](
     "family", {name: family for lineage in _LINEAGES for name, family in lineage.FAMILIES.items()}
 )
 _KEYS_PER_NAME = 4  # for the nearest family, an equal name counts as much as so many shared keys
+# A pattern for the keys of a config.json that show a hybrid, and how our settings for the nearest mixer begin. The
+# first that matches decides. A convolution alone is part of either mixer.
+_MIXER_SIGNS = {
+    r"mamba|^ssm_|^state_size$": ("mamba_",),
+    r"^linear_(attn|attention|conv|key|value|num)|delta_?net": ("delta_",),
+    r"^conv_": ("mamba_", "delta_"),
+}
+
+
+def _mixer_prefixes(hf_keys: Collection[str]) -> tuple[str, ...]:
+    """Return how our settings begin for the recurrent mixers that a config.json's keys point to, if any."""
+    for pattern, prefixes in _MIXER_SIGNS.items():
+        if any(re.search(pattern, key) for key in hf_keys):
+            return prefixes
+    return ()
+
+
+def _nearest_family(known: Collection[tuple[str, ModelType]], name: str, hf_keys: Collection[str]) -> str:
+    """Name the family that is most like an unknown model type. For a hybrid, that is a hybrid."""
+    prefixes = _mixer_prefixes(hf_keys)
+    hybrids = []
+    for family, model_type in known:
+        if any(key.startswith(prefixes) for key in model_type.recurrent_keys):
+            hybrids.append((family, model_type))
+    family, _ = max(hybrids or known, key=lambda found: _likeness(found[1], name, hf_keys))
+    return family
 
 
 def _likeness(model_type: ModelType, name: str, hf_keys: Collection[str]) -> float:
@@ -47,7 +74,7 @@ def find_model_type(name: str, hf_keys: Collection[str] = ()) -> tuple[str, Mode
         for model_type in family.model_types:
             known[model_type.name] = family_name, model_type
     if name not in known:
-        nearest_family, _ = max(known.values(), key=lambda found: _likeness(found[1], name, hf_keys))
+        nearest_family = _nearest_family(known.values(), name, hf_keys)
         raise ValueError(
             f"its model_type is {name!r}, which no family reads. The nearest is model.family={nearest_family}. "
             f"A plug-in can add a family and its parts: see docs/plugins.md. We read {', '.join(known)}"

@@ -39,6 +39,11 @@ class ModelType(NamedTuple):
     complete: Callable[[Json], Json] = lambda hf_config: hf_config
     grows_queries: bool = False  # transformers honours `llama_4_scaling_beta` for this type
 
+    @property
+    def has_prediction_layers(self) -> bool:
+        """Whether the files have a place for multi-token prediction, whose layers alone have a `merge` tensor."""
+        return "merge" in self.tensors.values()
+
 
 class Family(NamedTuple):
     """A model family: a preset of the `model` section, and the ways in which Hugging Face's files hold it."""

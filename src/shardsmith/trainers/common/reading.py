@@ -17,6 +17,7 @@ from typing import Any, Literal, NamedTuple
 
 from shardsmith.architecture.shape import Shape
 from shardsmith.config.families import FAMILIES
+from shardsmith.config.fine_tuning import LEFT_TO_OTHERS, is_of_fine_tuning
 from shardsmith.config.imported import Imported, Unhonoured
 from shardsmith.config.model import ModelSettings
 from shardsmith.config.native import COMMAND_LINE
@@ -259,6 +260,8 @@ class Reading:
             meant = keys.likely_meant(name, unknown) if index < _MAX_SUGGESTIONS else None
             if keys.origin(name) == COMMAND_LINE:
                 remedy = f"Did you mean {meant}?" if meant else "Check its name."
+                if is_of_fine_tuning(name):
+                    remedy = LEFT_TO_OTHERS
                 raise keys.blame(name, f"is a setting of neither Shardsmith nor this config's trainer. {remedy}")
             if keys.values[name] is not False:
                 guess = f" (did you mean {meant}?)" if meant else ""

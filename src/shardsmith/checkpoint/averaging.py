@@ -1,0 +1,35 @@
+"""Loads the mean of several checkpoints' weights, into any layout."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from shardsmith.checkpoint.loading import Checkpoint
+from shardsmith.parallel.shards import NamedView
+
+
+class Average:
+    """The mean of one or more checkpoints of a model. Every rank opens it, and then fills its own views."""
+
+    def __init__(self, root: Path, steps: Sequence[int]) -> None:
+        self._checkpoints = [Checkpoint(root, step) for step in steps]
+
+    @torch.no_grad()
+    def fill(self, views: list[NamedView]) -> None:
+        """Set this rank's views to the mean of the stored values, which is taken in fp32, a view at a time."""
+        if len(self._checkpoints) == 1:
+            self._checkpoints[0].fill(views)
+            return
+        for checkpoint in self._checkpoints:
+            checkpoint.check_shapes(views)
+        # An export's views take memory only once they are filled, so the largest sums come while there is most room.
+        for view in sorted(views, key=lambda view: view.tensor.numel(), reverse=True):
+            total = torch.zeros(view.tensor.shape, dtype=torch.float32)
+            term = torch.empty_like(total)
+            for checkpoint in self._checkpoints:
+                checkpoint.read([view._replace(tensor=term)])
+                total += term
+            view.tensor.copy_(total.div_(len(self._checkpoints)))
+        for checkpoint in self._checkpoints:
+            checkpoint.check_reads()
