@@ -81,12 +81,13 @@ def test_a_folders_own_tokenizer_may_be_larger(launcher, run_train, tmp_path):
     assert_has_grown(model, launcher, tmp_path / "run")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("parent", "new_rows", "layout"),
     [
         ("parent", 3, {"tp": 2}),
-        pytest.param("parent", NEW_TOKENS, {"tp": 2, "dp": 2, "zero": 3}, marks=pytest.mark.sweep),
-        pytest.param("average", 3, {}, marks=pytest.mark.sweep),
+        ("parent", NEW_TOKENS, {"tp": 2, "dp": 2, "zero": 3}),
+        ("average", 3, {}),
     ],
 )
 def test_only_a_branch_of_weights_grows(launcher, run_train, tmp_path, caplog, parent, new_rows, layout):

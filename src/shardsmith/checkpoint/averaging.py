@@ -25,11 +25,20 @@ class Average:
             checkpoint.check_shapes(views)
         # An export's views take memory only once they are filled, so the largest sums come while there is most room.
         for view in sorted(views, key=lambda view: view.tensor.numel(), reverse=True):
-            total = torch.zeros(view.tensor.shape, dtype=torch.float32)
-            term = torch.empty_like(total)
-            for checkpoint in self._checkpoints:
-                checkpoint.read([view._replace(tensor=term)])
-                total += term
-            view.tensor.copy_(total.div_(len(self._checkpoints)))
+            self._read_mean(view)
         for checkpoint in self._checkpoints:
             checkpoint.check_reads()
+
+    def _read_mean(self, view: NamedView) -> None:
+        """Set one view to the mean. The sum is taken on the CPU, and in the view itself if that is fp32 there."""
+        total = view.tensor
+        if total.dtype != torch.float32 or not total.is_cpu:
+            total = torch.empty(total.shape, dtype=torch.float32)
+        first, *others = self._checkpoints
+        first.read([view._replace(tensor=total)])
+        term = torch.empty_like(total)
+        for checkpoint in others:
+            checkpoint.read([view._replace(tensor=term)])
+            total += term
+        del term
+        view.tensor.copy_(total.div_(len(self._checkpoints)))

@@ -16,6 +16,7 @@ from shardsmith.checkpoint.pretrained import has_own_head, passed_over_in, predi
 from shardsmith.config.run import RunSettings
 from shardsmith.config.settings import Config
 from shardsmith.devices.accelerator import DTYPES, claim, find_devices
+from shardsmith.devices.cpu import keep_freed_memory
 from shardsmith.devices.kernels import KERNELS
 from shardsmith.errors import InputError
 from shardsmith.huggingface.hub import read_json
@@ -32,6 +33,9 @@ from shardsmith.training.stopping import Stopping
 from shardsmith.training.timing import matmul_flops
 
 log = logging.getLogger(__name__)
+
+# An export gives larger blocks back to the system when it frees them, so that its peak is only what it holds at once.
+_EXPORT_KEPT_BYTES = 2**17
 
 
 def _load_plugins_of(config: dict[str, Any]) -> None:
@@ -85,6 +89,7 @@ def export(request: dict[str, Any]) -> None:
     _load_plugins_of(request["config"])
     shape = Shape.of(Config.model_validate(request["config"]))
     with joined("cpu"):
+        keep_freed_memory(_EXPORT_KEPT_BYTES)
         weights = Average(Path(request["checkpoints"]), request["steps"])
         export_weights(weights, request["model_type"], shape, DTYPES[request["precision"]], Path(request["folder"]))
 
