@@ -10,12 +10,13 @@ import torch._dynamo  # noqa: F401  PyTorch would import it during the first ste
 import torch.distributed as dist
 
 from shardsmith.architecture.shape import Shape
+from shardsmith.checkpoint.averaging import Average
 from shardsmith.checkpoint.exporting import export_weights
-from shardsmith.checkpoint.loading import Checkpoint
 from shardsmith.checkpoint.pretrained import has_own_head, passed_over_in, prediction_layers_in
 from shardsmith.config.run import RunSettings
 from shardsmith.config.settings import Config
 from shardsmith.devices.accelerator import DTYPES, claim, find_devices
+from shardsmith.devices.cpu import keep_freed_memory
 from shardsmith.devices.kernels import KERNELS
 from shardsmith.errors import InputError
 from shardsmith.huggingface.hub import read_json
@@ -32,6 +33,9 @@ from shardsmith.training.stopping import Stopping
 from shardsmith.training.timing import matmul_flops
 
 log = logging.getLogger(__name__)
+
+# An export gives larger blocks back to the system when it frees them, so that its peak is only what it holds at once.
+_EXPORT_KEPT_BYTES = 2**17
 
 
 def _load_plugins_of(config: dict[str, Any]) -> None:
@@ -81,12 +85,13 @@ def generate(request: dict[str, Any]) -> list[int]:
 
 
 def export(request: dict[str, Any]) -> None:
-    """Write a checkpoint's weights into a folder in Hugging Face's format. It runs on the CPU."""
+    """Write a checkpoint's weights, or the mean of several, as Hugging Face's files. It runs on the CPU."""
     _load_plugins_of(request["config"])
     shape = Shape.of(Config.model_validate(request["config"]))
     with joined("cpu"):
-        checkpoint = Checkpoint(Path(request["checkpoints"]), request["step"])
-        export_weights(checkpoint, request["model_type"], shape, DTYPES[request["precision"]], Path(request["folder"]))
+        keep_freed_memory(_EXPORT_KEPT_BYTES)
+        weights = Average(Path(request["checkpoints"]), request["steps"])
+        export_weights(weights, request["model_type"], shape, DTYPES[request["precision"]], Path(request["folder"]))
 
 
 def look_at_pretrained(request: dict[str, Any]) -> dict[str, Any]:
