@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.configs import read_metrics
-from support.orders import recording, seen, tiny_config, write_counting
+from support.orders import recording, seen, tiny_config, write_counting, write_counting_conversations
 
 from shardsmith import InputError, load_config
 from shardsmith.api.data import inspect_step
@@ -218,6 +218,7 @@ def test_reordered_sources_and_prepared_text_are_no_change(run_train):
 @pytest.mark.long
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(1, 30))])
 def test_any_history_repeats_no_sample_and_loses_no_milestone(launcher, run_train, monkeypatch, tmp_path, seed):
+    write_counting_conversations("code", 2000, [2, 3, 2, 5, 4, 3] * 5)  # few, so that epochs end
     recording(launcher, monkeypatch)
     generator, folder, steps, milestones = random.Random(seed), Path("runs/first").absolute(), 6, {3, 6}
     run_train(
@@ -254,7 +255,14 @@ def test_any_history_repeats_no_sample_and_loses_no_milestone(launcher, run_trai
             len(rows(*ordered(mix(**{str(tmp_path / "project" / name): 1})))),
         )
         assert all(len(set(its[at : at + epoch])) == len(its[at : at + epoch]) for at in range(0, len(its), epoch))
+    chat = mix(**{str(tmp_path / "project" / "code"): 1})
+    whole_epoch = sorted(token for row in rows(*ordered(chat)) for token in row if token)
+    said = [token for row in taken if source_of(row) == "code" for token in row if token]
+    for at in range(0, len(said), len(whole_epoch)):
+        in_epoch = sorted(said[at : at + len(whole_epoch)])
+        assert len(set(in_epoch)) == len(in_epoch) and set(in_epoch) <= set(whole_epoch)
     for step in range(1, last + 1):
-        assert [one["ids"] for one in inspect_step([str(folder)], step, None, None, 0)["samples"]] == trained[step]
+        shown = inspect_step([str(folder)], step, None, None, 0)["samples"]
+        assert [one["ids"] + [0] * one.get("padding", 0) for one in shown] == trained[step]
     for original, state in originals.items():
         assert (catalog.saved_steps(original / "checkpoints"), read_metrics(original)) == state

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.agreement import assemble, check_agreement, job_for, record
 from support.layouts import batch_for, layout_config, random_case
+from support.orders import write_random_conversations
 
 from shardsmith.architecture.shape import Shape
 from shardsmith.architecture.stages import stage_layers
@@ -59,6 +60,29 @@ def test_a_layout_computes_what_one_process_does(launcher, corpus, tmp_path, mod
     batch = batch_for(layout, layout.pp + 1 if layout.num_devices < 16 else 2)
     config = layout_config(corpus, tmp_path, model, batch, "train.steps=3", **layout.settings())
     check_agreement(launcher, config, tmp_path)
+
+
+@pytest.fixture(scope="module")
+def chat(tmp_path_factory):
+    return write_random_conversations(tmp_path_factory.mktemp("chat") / "chat")
+
+
+@pytest.mark.long_after(1)
+@pytest.mark.parametrize(
+    ("model", "layout", "masks_documents"),
+    [
+        ("biased", {}, False),
+        ("biased", {"tp": 2, "pp": 2, **SP}, False),
+        ("biased", {"dp": 2, "cp": 2, "zero": 1}, False),  # Ulysses
+        ("gpt2", {"cp": 3}, True),  # gathered keys
+    ],
+)
+def test_packed_conversations_beside_text_give_what_transformers_does_unpacked(
+    launcher, corpus, chat, tmp_path, model, layout, masks_documents
+):
+    data = {"paths": [str(corpus), chat], "weights": [1, 2], "mask_documents": masks_documents}
+    settings = {"data": data, "model": {"layers": 2}, "train": {"steps": 2, "global_batch": 6}}
+    check_agreement(launcher, layout_config(corpus, tmp_path, model, settings, micro_batch=3, **layout), tmp_path)
 
 
 @pytest.mark.sweep

@@ -20,6 +20,28 @@ def write_counting(prefix, first, count):
     return str(prefix)
 
 
+def write_conversations(prefix, tokens, lengths, mask):
+    with IndexedWriter(Path(prefix), dtype_for(VOCAB)) as writer:
+        writer.add(np.asarray(tokens), np.asarray(lengths), np.ones(len(lengths), bool))
+    np.asarray(mask, bool).tofile(f"{prefix}.mask")
+    return str(prefix)
+
+
+def write_counting_conversations(prefix, first, lengths):
+    """The loss counts every token but the multiples of 3. Returns the conversations."""
+    tokens = np.arange(first, first + sum(lengths))
+    write_conversations(prefix, tokens, lengths, tokens % 3 > 0)
+    return [tuple(part.tolist()) for part in np.split(tokens, np.cumsum(lengths)[:-1])]
+
+
+def write_random_conversations(prefix):
+    """Of bytes, with the token that ends a document inside them."""
+    generator = np.random.default_rng(0)
+    lengths = generator.integers(2, 26, 90)
+    tokens = generator.choice([*range(97, 105), 256], lengths.sum())
+    return write_conversations(prefix, tokens, lengths, generator.random(len(tokens)) < 0.6)
+
+
 def tiny_config(*more):
     base = {
         "model": {"layers": 1, "hidden": 4, "heads": 1, "ffn_hidden": 4, "vocab": VOCAB},

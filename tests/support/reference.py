@@ -164,6 +164,27 @@ def _losses(model, config, weights, rows):
     return functional.cross_entropy(logits.flatten(0, 1), labels.flatten()), balance, squared_log_sum
 
 
+def _unpacked_losses(model, config, weights, samples):
+    """As `_losses`. Each conversation goes through transformers alone, with its own labels and no mask of ours."""
+    plain = [torch.from_numpy(sample.tokens) for sample in samples if not sample.lengths]
+    if len(plain) == len(samples):
+        return _losses(model, config, weights, torch.stack(plain))
+    assert not config.model.experts and not config.train.z_loss
+    total, count, shape = 0.0, 0, Shape.of(config)
+    if plain:
+        rows = torch.stack(plain)
+        count = int((rows[:, :-1] != config.data.eod_id).sum()) if config.data.mask_eod_loss else rows[:, 1:].numel()
+        total = count * _losses(model, config, weights, rows)[0]
+    for sample in (sample for sample in samples if sample.lengths):
+        tokens = torch.from_numpy(sample.tokens[: len(sample.mask)])
+        labels = tokens.masked_fill(~torch.from_numpy(sample.mask), -100)
+        for ids, targets in zip(tokens.split(sample.lengths), labels.split(sample.lengths), strict=True):
+            inputs = {"input_ids": ids[None], "labels": targets[None], "num_items_in_batch": 1}
+            total = total + transformers_forward(model, config.model.family, shape, weights, **inputs).loss
+            count += int((targets[1:] >= 0).sum())
+    return total / count, 0.0, 0.0
+
+
 def plain_training(job, as_accelerator=False):
     """Whole batches through transformers' model, `clip_grad_norm_` and PyTorch's optimizers."""
     config = job.config
@@ -174,8 +195,8 @@ def plain_training(job, as_accelerator=False):
     optimizer = PlainOptimizer(weights, settings)
     samples, result = open_samples(job.data, config, "train"), {"losses": [], "grad_norms": []}
     for step in range(config.train.steps):
-        rows = torch.stack([torch.from_numpy(samples[step * batch + index]) for index in range(batch)])
-        loss, balance, squared_log_sum = _losses(model, config, weights, rows)
+        rows = [samples.read(step * batch + index) for index in range(batch)]
+        loss, balance, squared_log_sum = _unpacked_losses(model, config, weights, rows)
         (loss + shape.balance_loss * balance + config.train.z_loss * squared_log_sum).backward()
         result.setdefault("gradients", {name: weight.grad.clone() for name, weight in weights.items()})
         result.setdefault("balance_loss", float(torch.as_tensor(balance).detach()))
@@ -185,8 +206,8 @@ def plain_training(job, as_accelerator=False):
     result |= {"weights": weights, "state": optimizer.state()}
     held_out = open_samples(job.data, config, "validation")
     count = min(held_out.epoch_size, config.run.eval_batches * batch)
-    rows = torch.stack([torch.from_numpy(held_out[index]) for index in range(count)])
-    return result | {"val_loss": _losses(model, config, weights, rows)[0].item()}
+    rows = [held_out.read(index) for index in range(count)]
+    return result | {"val_loss": _unpacked_losses(model, config, weights, rows)[0].item()}
 
 
 def import_megatron(module):

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from itertools import chain
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from shardsmith.config.settings import Config, DataSettings
 from shardsmith.config.stages import stage_at
 from shardsmith.config.stored import run_config
 from shardsmith.config.validation import complete, with_shape
+from shardsmith.data.conversation_sources import MASK_SUFFIX
 from shardsmith.data.documents import DataFile, format_of
 from shardsmith.data.indexed import IndexedDataset
 from shardsmith.data.listing import log_matches, match_paths, pair_at
@@ -25,6 +26,7 @@ from shardsmith.data.objections import raise_first
 from shardsmith.data.order import DataOrder
 from shardsmith.data.provenance import Notes, digest_of
 from shardsmith.data.samples import StoredSamples
+from shardsmith.data.targets import Sample, counted_spans, targets_of
 from shardsmith.data.tokenizers import Tokenizer, TokenizerChoice, load_tokenizer
 from shardsmith.data.tokenizing import Recipe, log_special_tokens, write_tokens
 from shardsmith.errors import InputError
@@ -184,14 +186,55 @@ def inspect_dataset(prefix: Path, choice: TokenizerChoice | None, count: int, ma
     """
     if prefix.is_file() and format_of(prefix) == "tokens":
         raise InputError(f"{prefix} has tokens, and no index of documents. See its samples with --step N and a config.")
-    dataset = IndexedDataset(_dataset_prefix(prefix))
+    prefix = _dataset_prefix(prefix)
+    dataset = IndexedDataset(prefix)
     tokenizer = load_tokenizer(choice or TokenizerChoice())
     count = min(count, dataset.num_documents)
     documents = []
     for index in range(count):
         number = index * dataset.num_documents // count
-        documents.append({"document": number, **_excerpt(dataset.document(number), tokenizer, max_tokens)})
+        excerpt = _excerpt_of_sample(_document(prefix, dataset, number), DataSettings(seq_len=1), tokenizer, max_tokens)
+        documents.append({"document": number, **excerpt})
     return {**_counts(dataset), "samples": documents}
+
+
+def _document(prefix: Path, dataset: IndexedDataset, number: int) -> Sample:
+    """Read a dataset's document as a sample of its own. It is a conversation if the dataset has a mask."""
+    tokens = dataset.document(number)
+    mask_path = Path(f"{prefix}{MASK_SUFFIX}")
+    if not len(tokens) or not mask_path.exists():
+        return Sample(tokens)
+    start = int(dataset.pointers[dataset.document_bounds[number]]) // tokens.itemsize
+    mask = np.fromfile(mask_path, np.bool_, count=len(tokens), offset=start)
+    if len(mask) < len(tokens):
+        raise InputError(f"{mask_path} is truncated. Copy or prepare it again.")
+    return Sample(tokens=tokens, mask=mask, lengths=(len(tokens),))
+
+
+def _excerpt_of_sample(sample: Sample, data: DataSettings, tokenizer: Tokenizer, max_tokens: int) -> dict[str, Any]:
+    """Describe a sample's start. Where the loss leaves tokens out, also divide it into `spans` that count or do not.
+
+    The first token is never predicted, and a span never reaches from one conversation into the next.
+    """
+    tokens = sample.tokens[: len(sample.tokens) - sample.num_padding]
+    excerpt = _excerpt(tokens, tokenizer, max_tokens)
+    if not sample.lengths and not data.mask_eod_loss:
+        return excerpt
+    counted = counted_spans(targets_of(sample, data).is_counted)
+    counted_starts = {start for start, _ in counted}
+    conversation_starts = set(accumulate(sample.lengths, initial=0))
+    num_shown = len(excerpt["ids"])
+    edges = conversation_starts.union(*counted)
+    spans = []
+    for start, end in pairwise([*sorted(edge for edge in edges if edge < num_shown), num_shown]):
+        content = _excerpt(tokens[start:end], tokenizer, max_tokens=0)
+        spans.append({"counts": start in counted_starts, "is_first": start in conversation_starts, **content})
+    return excerpt | {
+        "counted_tokens": sum(end - start for start, end in counted),
+        "conversations": list(sample.lengths),
+        "padding": sample.num_padding,
+        "spans": spans,
+    }
 
 
 def _excerpt(tokens: np.ndarray, tokenizer: Tokenizer, max_tokens: int) -> dict[str, Any]:
@@ -218,7 +261,7 @@ def inspect_step(
     config = with_plugins(config, trust_remote_code)
     if config.data.synthetic:
         raise config.blame("data.synthetic", "gives random tokens, which show nothing.")
-    if step > config.train.steps:
+    if step > config.train.steps and not config.uncounted_epochs:
         log.warning(
             "Step %d is past train.steps = %d. These are the samples that it would read.", step, config.train.steps
         )
@@ -230,7 +273,7 @@ def inspect_step(
     excerpts = []
     for number in range(first, end)[:count]:
         file, position = _place_of_sample(number, samples, order)
-        excerpt = _excerpt(samples[number], tokenizer, max_tokens)
+        excerpt = _excerpt_of_sample(samples.read(number), config.data, tokenizer, max_tokens)
         excerpts.append({"sample": number, "source": file, "position": position, **excerpt})
     return {"step": step, "first_sample": first, "batch": end - first, "samples": excerpts}
 

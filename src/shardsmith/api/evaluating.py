@@ -20,6 +20,7 @@ from shardsmith.data.listing import match_held_out
 from shardsmith.data.mixing import lost_held_out, relocated, with_held_out
 from shardsmith.data.order import DataOrder
 from shardsmith.data.source import Source
+from shardsmith.data.targets import counted_spans, targets_of
 from shardsmith.data.tokenizers import ByteTokenizer, Tokenizer
 from shardsmith.data.validation import NamedSet, further_sets, named_sets, set_of_files, sets_of_files
 from shardsmith.errors import InputError
@@ -102,9 +103,10 @@ def _config_for(stored: Config, overrides: Sequence[str], has_files: bool) -> Co
         values["layout"] = {}
         values["tune"] = {}
         values["cluster"] = {} if stored.cluster.is_remote else {"device": stored.cluster.device}
-    # These two shape a training run's batches and its length, and an evaluation has no steps.
+    # These shape a training run's batches and its length, and an evaluation has no steps.
     values["train"]["rampup_batch"] = None
     values["run"]["token_budget"] = None
+    values["run"]["epoch_budget"] = None
     if has_files:  # the run's own data need not be there
         values["data"] |= {"synthetic": True, "validation_paths": {}}
 
@@ -136,10 +138,12 @@ def evaluate_with(launcher: Launcher, saved: Saved, config: Config, files: Seque
         if not sets:
             raise InputError(f"{saved.run.root} has no validation data. Name some files to evaluate on.")
 
+    sizes = {named_set.name: _size_of(named_set, config, tokenizer) for named_set in sets}
+    if not any(size.num_tokens for size in sizes.values()):
+        raise InputError("The loss counts no token of the data to evaluate on. Name files that have answers.")
     log.info("Evaluating step %d of %s, with %s", saved.step, saved.run.root, Layout.of(job.config))
     request = {"job": job.model_dump(mode="json"), "only_further": bool(files)}
     metrics = launcher.run(f"{WORKER}:evaluate", request, config.num_devices)[0]
-    sizes = {named_set.name: _size_of(named_set, config, tokenizer) for named_set in sets}
     by_source = {name: _scores(loss, sizes[name]) for name, loss in metrics["val_losses"].items()}
     overall = _overall_scores(metrics["val_loss"], sets, sizes, by_source)
     return {"step": saved.step, **overall, "losses": metrics["val_losses"], "sources": by_source}
@@ -184,20 +188,18 @@ def _size_of(named_set: NamedSet, config: Config, tokenizer: Tokenizer | None) -
     num_tokens = 0
     num_bytes = 0
     for number in range(named_set.samples.epoch_size):
-        sample = named_set.samples[number]
-        if data.mask_eod_loss:
-            num_tokens += int(np.count_nonzero(sample[:-1] != data.eod_id))
-        else:
-            num_tokens += len(sample) - 1
-        if tokenizer:
-            num_bytes += _predicted_bytes(sample, tokenizer, data.eod_id)
+        sample = named_set.samples.read(number)
+        for start, end in counted_spans(targets_of(sample, data).is_counted):
+            num_tokens += end - start
+            if tokenizer:
+                num_bytes += _predicted_bytes(sample.tokens[start - 1 : end], tokenizer, data.eod_id)
     return _Size(num_tokens=num_tokens, num_bytes=num_bytes)
 
 
-def _predicted_bytes(sample: np.ndarray, tokenizer: Tokenizer, eod_id: int | None) -> int:
-    """Count the bytes of a sample's text after its first token, which is not predicted."""
+def _predicted_bytes(span: np.ndarray, tokenizer: Tokenizer, eod_id: int | None) -> int:
+    """Count the bytes of some tokens' text after the first token, which is not predicted."""
     if isinstance(tokenizer, ByteTokenizer):
-        return int(np.count_nonzero(sample[1:] < _NUM_BYTE_IDS))
+        return int(np.count_nonzero(span[1:] < _NUM_BYTE_IDS))
     special_ids = {eod_id, tokenizer.eod_id, tokenizer.bos_id}
 
     def text_bytes(tokens: np.ndarray) -> int:
@@ -205,7 +207,7 @@ def _predicted_bytes(sample: np.ndarray, tokenizer: Tokenizer, eod_id: int | Non
         return len(tokenizer.decode(ids).encode())
 
     # Decoding from the second token on would lose a space before it.
-    return text_bytes(sample) - text_bytes(sample[:1])
+    return text_bytes(span) - text_bytes(span[:1])
 
 
 def _scores(loss: float, size: _Size) -> Scores:
@@ -223,7 +225,7 @@ def _overall_scores(
 ) -> Scores:
     """Score the sets that make up the run's `val_loss`. If there are none, score all sets, weighted by their tokens."""
     counted = [sizes[named_set.name] for named_set in sets if named_set.is_in_val_loss]
-    if not counted:
+    if not any(size.num_tokens for size in counted):
         counted = list(sizes.values())
     total = _Size(
         num_tokens=sum(size.num_tokens for size in counted),

@@ -180,7 +180,12 @@ def _log_job(resolved: ResolvedModel, stages: list[Stage]) -> None:
         traits_name(config),
     )
     log.info("%d x %s", config.num_devices, grounds(setting))
-    if config.data.mask_documents and config.data.document_tokens is None and setting.traits.uses_torch_kernels:
+    if config.uncounted_epochs:
+        message = (
+            "A plan opens no data, so it cannot count train.epochs. Its totals are for %d steps: set train.tokens."
+        )
+        log.warning(message, config.train.steps)
+    if config.data.separates_documents and config.data.document_tokens is None and setting.traits.uses_torch_kernels:
         log.info("Documents are taken to fill whole samples. Shorter ones save attention: set data.document_tokens.")
 
 

@@ -16,6 +16,7 @@ from shardsmith.api.rehearsing import prepare_rehearsal, rehearsable
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.stages import stages_of
 from shardsmith.config.validation import with_shape
+from shardsmith.data.conversation_checks import check_conversations
 from shardsmith.data.mixing import plain_order
 from shardsmith.data.sources import fingerprint
 from shardsmith.launch.clusters import open_launcher, refuse_joining
@@ -24,6 +25,7 @@ from shardsmith.launch.programs import PROGRAM_RANK
 from shardsmith.locks import hold_folder
 from shardsmith.resolve.data import resolve_model
 from shardsmith.resolve.devices import datasheet_flops, peak_flops, placed
+from shardsmith.resolve.epochs import with_epochs_counted
 from shardsmith.resolve.pretrained import as_stored
 from shardsmith.resolve.resolving import resolve
 from shardsmith.resolve.saved import Saved, filled_in
@@ -96,8 +98,11 @@ def tune_with(launcher: Launcher, config: Config, on_progress: ProgressCallback 
     """Search with our own trainer, on a launcher that is already open."""
     log_import_notes(config, "Measured without")
     with _held_tune_folder(config) as folder:
+        if not config.data.synthetic:
+            config = with_epochs_counted(config)
         whole, config = _whole_and_tuned(filled_in(config), folder)
         resolved = resolve(config, launcher)
+        check_conversations(resolved.sources, resolved.config)
         pretrained = config.model.pretrained
         if pretrained and Path(pretrained).is_dir() and not Saved.of(config):
             resolved = as_stored(resolved, Path(pretrained), launcher)

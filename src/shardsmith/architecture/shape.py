@@ -19,6 +19,7 @@ from shardsmith.config.families import FAMILIES
 from shardsmith.config.layer_types import ATTENTION, GATED_DELTA_NET, MAMBA2, MLP, NONE, LayerType, names_in
 from shardsmith.config.model import LAYER_LISTS, ModelSettings, layers_in
 from shardsmith.config.settings import Config
+from shardsmith.errors import InputError
 from shardsmith.registry import PARTS
 
 Spec = TypeVar("Spec")
@@ -130,6 +131,9 @@ class Shape(ModelSettings):
                 if is_mixer and config.data.mask_documents and not part.separates_documents:
                     problem = f"cannot be honoured by {part.title}, which does not take the documents' starts."
                     raise config.blame("data.mask_documents", f"{problem} Add `document_starts` to its forward.")
+                if is_mixer and config.data.has_conversations and not part.separates_documents:
+                    problem = f"Conversations must be kept apart, and {part.title} does not take the documents' starts."
+                    raise InputError(f"{problem} Add `document_starts` to its forward.")
                 if config.train.fp8 and not part.takes_fp8:
                     raise config.blame("train.fp8", f"cannot be honoured by {part.title}, which does not declare it.")
 

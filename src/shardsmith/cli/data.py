@@ -97,13 +97,34 @@ def _describe_counts(dataset: dict[str, Any]) -> str:
     return "{documents:,} documents, {sequences:,} sequences, {tokens:,} tokens of {dtype}".format(**dataset)
 
 
+def _show_spans(heading: str, excerpt: dict[str, Any], output: Output) -> None:
+    """Print each run of tokens on a line that says in words whether the loss counts it, so that a pipe keeps that."""
+    heading += f", of which {excerpt['counted_tokens']:,} count"
+    if excerpt["padding"]:
+        heading += f", and {excerpt['padding']:,} of padding"
+    output.say(heading)
+    lengths = iter(excerpt["conversations"])
+    for span in excerpt["spans"]:
+        if span["is_first"] and len(excerpt["conversations"]) > 1:
+            output.say(f"a conversation of {next(lengths):,} tokens")
+        label = "loss   " if span["counts"] else "no loss"
+        content = span["ids"] if excerpt["text"] is None else span["text"]
+        output.say(f"  {label}  {content!r}")
+    if len(excerpt["ids"]) < excerpt["tokens"]:
+        output.say("  ...")
+
+
 def _show_excerpt(excerpt: dict[str, Any], output: Output) -> None:
     """Print where a sample or a document is, and its start as text, or else as ids."""
     if "sample" in excerpt:
         place = f"sample {excerpt['sample']:,}: {excerpt['source']} at token {excerpt['position']:,}"
     else:
         place = f"document {excerpt['document']:,}"
-    output.say(f"\n{place}, {excerpt['tokens']:,} tokens")
+    heading = f"\n{place}, {excerpt['tokens']:,} tokens"
+    if "spans" in excerpt:
+        _show_spans(heading, excerpt, output)
+        return
+    output.say(heading)
     content = excerpt["ids"] if excerpt["text"] is None else excerpt["text"]
     line = repr(content)  # which escapes control codes
     if len(excerpt["ids"]) < excerpt["tokens"]:

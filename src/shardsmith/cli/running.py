@@ -55,9 +55,10 @@ def show_training(
     """Train with a progress bar, and return the summary that `--json` prints."""
     from shardsmith.api.training import train
     from shardsmith.report.progress import training_progress
+    from shardsmith.resolve.epochs import with_epochs_counted
     from shardsmith.resolve.saved import filled_in
 
-    steps = filled_in(config, step).train.steps
+    steps = with_epochs_counted(filled_in(config, step), step).train.steps
     with training_progress(output.console, steps) as show_progress:
         try:
             result = train(config, step=step, allow_changes=allow_changes, on_step=show_progress)

@@ -24,6 +24,7 @@ from shardsmith.errors import InputError, first_line
 COMMAND_LINE = "command line"
 _OVERRIDE = re.compile(r"(\+*|~)([\w.-]+)(?:=(.*))?", re.DOTALL)
 _LONGEST_FILE_NAME = 255
+_LENGTH_KEYS = ("steps", "tokens", "epochs")  # of the `train` section
 _MAY_BE_LINES = ("backend.args", "cluster.ssh_options", "cluster.slurm.options")  # that become lists of words
 
 OmegaConf.register_new_resolver("python_stdlib", lambda: sysconfig.get_path("stdlib"), replace=True)
@@ -63,14 +64,13 @@ def as_override(argument: str | Path) -> Override | None:
 
 
 def _keep_latest_length(merged: Any, latest: dict[str, Any]) -> None:
-    """Let `train.steps` or `train.tokens` in the latest layer replace the other from an earlier layer."""
-    for key, other in (("steps", "tokens"), ("tokens", "steps")):
-        if (
-            latest.get(f"train.{key}") is not None
-            and latest.get(f"train.{other}") is None
-            and other in list(merged.train)
-        ):
-            del merged.train[other]
+    """Let a length of the run in the latest layer replace those in other units from earlier layers."""
+    stated = [key for key in _LENGTH_KEYS if latest.get(f"train.{key}") is not None]
+    if not stated:
+        return
+    for key in _LENGTH_KEYS:
+        if key not in stated and key in list(merged.train):
+            del merged.train[key]
 
 
 def merge(layers: Iterable[tuple[str, dict[str, Any]]], origins: dict[str, str]) -> Draft:

@@ -39,6 +39,9 @@ class RunSettings(Settings):
     """Written by Shardsmith: the working directory, by which a run's own config finds its data from anywhere."""
     token_budget: tuple[Count, Count] | None = setting(None, OPERATION)
     """Written by Shardsmith: `train.tokens`, and the steps that it came to. It holds until `train.steps` is changed."""
+    epoch_budget: tuple[Positive, Count | None] | None = setting(None, OPERATION)
+    """Written by Shardsmith: `train.epochs`, and the steps that it came to once the data was opened. It holds until
+    `train.steps` is changed."""
     save_every: Natural = setting(1000, OPERATION)
     """Steps between checkpoints; 0 is none. The last step is always saved."""
     keep_last: Count | None = setting(3, OPERATION)

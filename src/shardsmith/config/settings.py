@@ -140,14 +140,22 @@ class DataSettings(Settings):
     """Whether a `</s>` that a document spells out stays text, or becomes that token."""
     mask_documents: bool = setting(False, LEARNING | SPEED)
     """Attention and positions restart at each document."""
+    has_conversations: bool = setting(False, OPERATION | NOT_EXPORTED)
+    """Whether the data has conversations, which need masks in attention. `train` and `tune` set it from the data. Set
+    it for `plan`, which opens no data, and with `synthetic`."""
     document_tokens: Count | None = setting(None, OPERATION)
-    """The length of the document that a typical token is in, for predictions with `mask_documents`. `train` and `tune`
-    measure it by default."""
+    """The length of the document that a typical token is in, for predictions with `mask_documents` or conversations.
+    `train` and `tune` measure it by default."""
     mask_eod_loss: bool = setting(False, LEARNING | NUMBERS)
     """No loss on predicting a document's first token."""
 
     # Files that a run was already training on before they would have been refused or left out, each as `folder/name`.
     _unchecked: frozenset[str] = PrivateAttr(frozenset())
+
+    @property
+    def separates_documents(self) -> bool:
+        """Whether the model is told where documents or conversations begin, to keep them apart."""
+        return self.mask_documents or self.has_conversations
 
     def is_unchecked(self, path: Path) -> bool:
         """Say whether the run goes on with this file whatever it turns out to be, because it has always read it."""
@@ -196,6 +204,9 @@ class TrainSettings(Settings):
     tokens: Tokens | None = setting(None, OPERATION, exclude=True)
     """In place of `steps`: the length of the run in tokens, as in `15T` or `300B`. It is turned into the steps that
     reach it."""
+    epochs: Annotated[Positive, Field(le=10**6)] | None = setting(None, OPERATION, exclude=True)
+    """In place of `steps`: the length of the run in passes over the training data, as in `3` or `0.5`. It cannot go
+    with `data.weights` or `data.stages`."""
     precision: Precision = setting("bf16", SPEED | EVAL_OVERRIDE)
     """The precision of the computation. Weights and gradient sums stay fp32."""
     fp8: Fp8Recipe | None = setting(None, SPEED | EVAL_OVERRIDE)
@@ -378,6 +389,12 @@ class AnyConfig(Section):
         if isinstance(value, list):
             value = [item.model_dump(exclude_none=True) if isinstance(item, Section) else item for item in value]
         return InputError(describe_setting(key, value, self._origins, problem))
+
+    @property
+    def uncounted_epochs(self) -> float | None:
+        """The run's length in epochs, as long as `train.steps` does not yet say what those come to."""
+        epochs, steps = self.run.epoch_budget or (None, None)
+        return None if steps else epochs
 
     def check_nodes_can_be_reached(self, or_else: str = "") -> None:
         """Refuse several nodes with the local launcher. `or_else` adds another remedy to the message."""

@@ -20,6 +20,7 @@ from shardsmith.run_folder import RunFolder
 _MAX_ERRORS_SHOWN = 5
 _SHAPE_KEYS = ["model.layers", "model.hidden", "model.heads", "data.seq_len"]
 _DECIDING_TOKENS = ("train.global_batch", "train.rampup_batch", "data.seq_len", "data.stages")
+_DECIDING_EPOCHS = ("train.global_batch", "train.rampup_batch", "data.", "run.init_")  # as prefixes
 # What other tools call a key, where that looks more like another of ours.
 _USUAL_NAMES = {"learning_rate": "lr", "batch_size": "global_batch", "max_steps": "steps", "num_heads": "heads"}
 
@@ -124,6 +125,43 @@ def _is_set_over(config: AnyConfig, written: str, *prefixes: str) -> bool:
     return any(key.startswith(prefixes) and origin != writer for key, origin in config._origins.items())
 
 
+def _with_epoch_budget(config: AnyConfig) -> AnyConfig:
+    """Turn `train.epochs` into `run.epoch_budget`, or update a stored one. `resolve/epochs.py` counts its steps.
+
+    Until then the budget has no steps, and `train.steps` has its default.
+    """
+    train = config.train
+    default_steps = default_of("train.steps")
+    if train.epochs is not None:
+        epochs = train.epochs
+        if train.tokens is not None or "steps" in train.model_fields_set:
+            raise config.blame("train.epochs", "cannot go with train.steps or train.tokens. Keep one of them.")
+    elif config.run.epoch_budget:
+        epochs, steps = config.run.epoch_budget
+        has_other_steps = train.steps != (steps or default_steps)
+        if train.tokens or has_other_steps or _is_set_over(config, "run.epoch_budget", "train.steps"):
+            return config.updated(run={"epoch_budget": None})
+        if not _is_set_over(config, "run.epoch_budget", *_DECIDING_EPOCHS):
+            _check_epochs_are_clear(config)
+            return config
+    else:
+        return config
+    _check_epochs_are_clear(config)
+    return config.updated(
+        train={"steps": default_steps, "epochs": None}, run={"epoch_budget": (epochs, None), "token_budget": None}
+    )
+
+
+def _check_epochs_are_clear(config: AnyConfig) -> None:
+    """Refuse a length in epochs for a run whose sources are not all read at one pace."""
+    if not isinstance(config, Config):
+        raise config.blame("train.epochs", "needs data.paths, to count the steps. Set train.steps.")
+    for key in ("data.weights", "data.file_list", "data.stages"):
+        if config.value(key):
+            problem = "cannot go with train.epochs, since each source would have its own number of epochs."
+            raise config.blame(key, f"{problem} Set train.steps or train.tokens.")
+
+
 def _with_tokens_as_steps(config: AnyConfig) -> AnyConfig:
     """Turn `train.tokens`, or a stored budget of tokens, into `train.steps`."""
     if (tokens := config.train.tokens) is None:
@@ -214,7 +252,7 @@ def _validate(draft: Draft) -> tuple[AnyConfig | None, list[str]]:
         # that layout may yield to the planner's. A layout that the user gives is for the job as it is, so the record
         # is dropped. A run with stages, whose sizes may differ from one stage to the next, keeps it.
         config = config.updated(tune={"layout_sizes": None})
-    config = _with_tokens_as_steps(config)
+    config = _with_tokens_as_steps(_with_epoch_budget(config))
     config._imported = draft.imported
     config._references = draft.references
     # `with_plugins` also checks the options of the optimizer and the like, and fills in their defaults, which every

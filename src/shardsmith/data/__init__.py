@@ -7,7 +7,7 @@ The data passes through these forms:
    within a source are a `FilePart`, which later starts of the run recognise by its digest.
 3. `mixing` groups the parts into `Stream`s, each with its own held-out splits and its own position. A `DataOrder` holds
    the streams, and the history of their weights.
-4. `samples` reads the window of tokens that the order gives for a sample's number.
+4. `samples` reads the tokens that the order gives for a sample's number, and `targets` says which of them count.
 
 The other terms of these modules:
 
@@ -27,6 +27,7 @@ The other terms of these modules:
 - An *unchecked* file is one that a run was already training on before the checks that would refuse it existed. Its
   checkpoints list such files, so that the run can go on.
 - A *window* is one sample's tokens. `streams` draws how windows, blocks and sections make up a stream.
+- A `ConversationStream` has no sections or blocks. Each of its samples is whole conversations, chosen by `packing`.
 
 Checkpoints store the order and the digests, so the arithmetic behind them must never change.
 """

@@ -9,10 +9,12 @@ from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import accumulate
+from typing import Any
 
 from shardsmith.config.settings import Config
+from shardsmith.data.conversation_streams import ConversationStream
 from shardsmith.data.mixing import continued, edited_files, with_held_out
-from shardsmith.data.order import DataOrder
+from shardsmith.data.order import AnyStream, DataOrder
 from shardsmith.data.reconciliation import reconcile_sources
 from shardsmith.data.source import Source
 from shardsmith.data.streams import SPLITS, Stream
@@ -36,14 +38,14 @@ def inherited_order(parent: DataOrder, sources: list[Source], config: Config) ->
     return with_held_out(order, config)
 
 
-def _inherited_streams(parent: DataOrder, sources: list[Source], seq_len: int) -> list[Stream]:
+def _inherited_streams(parent: DataOrder, sources: list[Source], seq_len: int) -> list[AnyStream]:
     """Return the parent's streams, divided where this run has only some of their files or weighs them apart.
 
     The streams of data that this run lacks are kept too, for a later stage or a branch of this run that has it.
     """
     group_of = {part.digest: source.group for source in sources for part in source.parts}
-    streams: list[Stream] = []
-    to_divide: list[Stream] = []
+    streams: list[AnyStream] = []
+    to_divide: list[AnyStream] = []
     for stream in parent.streams:
         if _can_stay_whole(stream, group_of, seq_len):
             streams.append(stream)
@@ -60,17 +62,19 @@ def _inherited_streams(parent: DataOrder, sources: list[Source], seq_len: int) -
     return [stream.model_copy(update={"key": key, "name": "", "extents": []}) for key, stream in enumerate(streams)]
 
 
-def _can_stay_whole(stream: Stream, group_of: dict[str, int], seq_len: int) -> bool:
+def _can_stay_whole(stream: AnyStream, group_of: dict[str, int], seq_len: int) -> bool:
     """Say whether this run lacks all of a stream's files, or has them under one weight with room for a sample."""
     groups = {group_of.get(digest) for digest in stream.parts}
     if groups == {None}:
         return True
+    if isinstance(stream, ConversationStream):  # which has no sections that could be too short
+        return len(groups) == 1
     return len(groups) == 1 and stream.num_windows("train", seq_len) > 0
 
 
 def _divided_by_group(
-    stream: Stream, group_of: dict[str, int], sizes: dict[str, int], placed: set[str]
-) -> list[Stream]:
+    stream: AnyStream, group_of: dict[str, int], sizes: dict[str, int], placed: set[str]
+) -> list[AnyStream]:
     """Divide those of a stream's files that are not yet `placed` into a stream for each weight group.
 
     The files that this run lacks form one more stream. Nothing is returned if this run has none of the files.
@@ -82,12 +86,29 @@ def _divided_by_group(
             numbers_by_group[group_of.get(digest)].append(number)
     if all(group is None for group in numbers_by_group):
         return []
+    if isinstance(stream, ConversationStream):
+        return [_conversation_substream(stream, numbers) for numbers in numbers_by_group.values()]
     if any(digest not in sizes for digest in stream.parts):
         raise InputError(
             f"The parent read {stream.label} as one stream, and some of those files are no longer on record, "
             f"so its held-out tokens are not known. Name them all, or {_NO_SPLIT_REMEDY}."
         )
     return [_substream(stream, numbers, sizes) for numbers in numbers_by_group.values()]
+
+
+def _files_of_substream(stream: AnyStream, file_numbers: list[int]) -> dict[str, Any]:
+    """Return the `label` and the `parts` of a stream of some of a stream's files."""
+    has_all_files = len(file_numbers) == len(stream.parts)
+    return {
+        "label": stream.label if has_all_files else f"part of {stream.label}",
+        "parts": [stream.parts[number] for number in file_numbers],
+    }
+
+
+def _conversation_substream(stream: ConversationStream, file_numbers: list[int]) -> ConversationStream:
+    """Make a stream of some of a stream's files. What a file holds out does not depend on the others."""
+    part_tokens = [stream.part_tokens[number] for number in file_numbers]
+    return stream.model_copy(update=_files_of_substream(stream, file_numbers) | {"part_tokens": part_tokens})
 
 
 def _substream(stream: Stream, file_numbers: list[int], sizes: dict[str, int]) -> Stream:
@@ -113,17 +134,8 @@ def _substream(stream: Stream, file_numbers: list[int], sizes: dict[str, int]) -
                 arrangement.append((start + shifts[number], end + shifts[number]))
         ends.append(sum(end - start for start, end in arrangement))
 
-    has_all_files = len(file_numbers) == len(stream.parts)
-    return stream.model_copy(
-        update={
-            "label": stream.label if has_all_files else f"part of {stream.label}",
-            "parts": [stream.parts[number] for number in file_numbers],
-            "sections": 1,
-            "ends": ends,
-            "block_windows": 1,
-            "arrangement": arrangement,
-        }
-    )
+    division = {"sections": 1, "ends": ends, "block_windows": 1, "arrangement": arrangement}
+    return stream.model_copy(update=_files_of_substream(stream, file_numbers) | division)
 
 
 def _cut_at_files(ranges: list[tuple[int, int]], file_starts: list[int]) -> Iterator[tuple[int, int, int]]:

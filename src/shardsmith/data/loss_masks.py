@@ -58,7 +58,7 @@ def _masks_by_length(folder: Path) -> dict[int, Path]:
 def _mask_of(file: DataFile, masks_by_length: dict[int, Path]) -> Path | None:
     """Find the mask of a file of tokens: a file that is named after it, or else a mask of the same length."""
     for namesake in (Path(f"{file.path}.loss"), Path(f"{file.path}.mask"), file.content.with_suffix(".mask")):
-        if namesake.exists():
+        if namesake.exists() and not (file.format == "indexed" and namesake.suffix == ".mask"):
             return namesake
     if not masks_by_length:
         return None

@@ -7,7 +7,9 @@ finds the tokens again, for commands that look at a run. `plain_order` is for tr
 """
 
 from shardsmith.config.settings import Config
-from shardsmith.data.order import DataOrder, Draw, Phase
+from shardsmith.data.conversation_checks import refuse_unusable
+from shardsmith.data.conversation_streams import whole_source_stream
+from shardsmith.data.order import AnyStream, DataOrder, Draw, Phase
 from shardsmith.data.reconciliation import reconcile_sources
 from shardsmith.data.roster import Roster, files_of, stream_name
 from shardsmith.data.shuffling import Blend, in_units
@@ -35,8 +37,7 @@ def continued(order: DataOrder, sources: list[Source], config: Config, first_sam
 
     if mix != order.mix:
         for number, position in enumerate(order.positions_at(first_sample)):
-            is_trained_on = position.round > 0 or position.taken > 0
-            if is_trained_on:
+            if position.has_moved:
                 roster.refuse_to_repeat(number, seq_len)
     if order.phases and mix == order.mix and seq_len == order.phases[-1].seq_len:
         # Nothing that the weights depend on has changed, so the last phase's weights stay as they are.
@@ -130,20 +131,29 @@ def _apportion(total: int, units: list[int], limits: list[int]) -> list[int]:
 def plain_order(sources: list[Source], config: Config) -> DataOrder:
     """Make the simple order that trials read.
 
-    Each source is one stream, which is held out at its end and shuffled window by window.
+    Each source is one stream, which is held out at its end and shuffled window by window. Conversations are
+    held out and packed as in a run.
     """
     streams = [_plain_stream(source, key, config.data.split) for key, source in enumerate(sources)]
     order = DataOrder(sources=sources, streams=streams)
     for split in _HELD_OUT_SPLITS:
-        order.held_out[split] = _plain_draw(sources, streams, split, config)
-    units = in_units([source.weight for source in sources])
+        order.held_out[split] = _plain_draw(sources, order.streams, split, config)
+    weights = []
+    for source, stream in zip(sources, order.streams, strict=True):
+        is_unusable = source.has_conversations and not stream.num_windows("train", config.data.seq_len)
+        weights.append(0 if is_unusable else source.weight)
+    if sources and not any(weights):
+        refuse_unusable(sources, config)
+    units = in_units(weights)
     template = Phase(first_sample=0, seq_len=config.data.seq_len, seed=config.train.seed, units=units)
     return order.continued_from(template, first_sample=0)
 
 
-def _plain_stream(source: Source, key: int, split: list[float]) -> Stream:
+def _plain_stream(source: Source, key: int, split: list[float]) -> AnyStream:
     """Make one stream of a whole source, with one section and one window to a block."""
     files = files_of(source)
+    if source.has_conversations:
+        return whole_source_stream(source, key, split).model_copy(update={"name": stream_name(files)})
     return Stream(
         label=source.label,
         name=stream_name(files),
@@ -157,7 +167,7 @@ def _plain_stream(source: Source, key: int, split: list[float]) -> Stream:
     )
 
 
-def _plain_draw(sources: list[Source], streams: list[Stream], split: Split, config: Config) -> Draw:
+def _plain_draw(sources: list[Source], streams: list[AnyStream], split: Split, config: Config) -> Draw:
     """Draw a held-out set by the sources' weights alone, even if a small source then repeats its samples."""
     sizes = {}  # by the number of the source and its stream
     for number, stream in enumerate(streams):

@@ -7,16 +7,33 @@ stream gives the sample, and how many that stream has given in the phase so far.
 `Position` at the phase's beginning, and that gives the `Window`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
+from shardsmith.data.conversation_streams import ConversationStream, PackedPosition, SourceBounds
 from shardsmith.data.shuffling import Blend, derive_key, permute
 from shardsmith.data.source import Source
 from shardsmith.data.streams import Position, Split, Stream
 from shardsmith.errors import InputError
+
+AnyStream = Stream | ConversationStream
+AnyPosition = Any  # a `Position` or a `PackedPosition`: whichever its own stream makes and takes
+
+
+def reading_from(streams: Sequence[AnyStream], source_bounds: SourceBounds) -> list[AnyStream]:
+    """Let those of the streams that have conversations find them in these sources."""
+    return [
+        stream.reading_from(source_bounds) if isinstance(stream, ConversationStream) else stream for stream in streams
+    ]
+
+
+def require_tokens(stream: AnyStream, number: int) -> None:
+    """Refuse to read the sample with this number if its stream's files are gone."""
+    if not stream.extents:
+        raise InputError(f"Sample {number:,} came from {stream.label}, whose tokens are no longer there.")
 
 
 class Window(NamedTuple):
@@ -25,6 +42,13 @@ class Window(NamedTuple):
     stream: int  # an index into the order's streams
     start: int  # in tokens, within that stream
     seq_len: int
+    conversations: tuple[tuple[int, int], ...] = ()  # in a stream of those: where each of the sample's starts and ends
+
+    @classmethod
+    def packed(cls, stream: int, ranges: Iterable[tuple[int, int]], seq_len: int) -> Self:
+        """Make the window of a sample whose conversations lie in these ranges."""
+        conversations = tuple(ranges)
+        return cls(stream=stream, start=conversations[0][0], seq_len=seq_len, conversations=conversations)
 
 
 class Phase(BaseModel):
@@ -37,7 +61,7 @@ class Phase(BaseModel):
     seq_len: int
     seed: int
     units: list[int]  # each stream's weight. Streams that joined the run later are not listed
-    positions: list[Position] = []  # where each stream stands at `first_sample`
+    positions: list[Position | PackedPosition] = []  # where each stream stands at `first_sample`
 
     @cached_property
     def blend(self) -> Blend:
@@ -67,10 +91,23 @@ class DataOrder(BaseModel):
 
     mix: str = "synthetic"  # the last phase's `mix_digest`; "unknown" if an old checkpoint's data is gone
     sources: list[Source] = []  # where the streams' tokens lie: the current sources, then any dropped ones
-    streams: list[Stream] = []  # all that the run has ever had
+    streams: list[AnyStream] = []  # all that the run has ever had
     phases: list[Phase] = []  # by their first samples
     held_out: dict[Split, Draw] = {}  # the validation set and the test set
     further: dict[str, list[str]] = {}  # the digests of the files of each set of `data.validation_paths`
+
+    @model_validator(mode="after")
+    def _connect_streams(self) -> Self:
+        self.streams = reading_from(self.streams, SourceBounds(self.sources))
+        return self
+
+    def has_conversations(self, split: Split) -> bool:
+        """Say whether a held-out set, or for training the last phase, draws on a stream of conversations."""
+        if split == "train":
+            drawn = [number for number, weight in enumerate(self.phases[-1].units) if weight]
+        else:
+            drawn = self.held_out[split].streams
+        return any(isinstance(self.streams[number], ConversationStream) for number in drawn)
 
     @property
     def digests(self) -> list[str]:
@@ -97,7 +134,11 @@ class DataOrder(BaseModel):
             raise InputError(f"Sample {number:,} was synthetic, or of data that is gone.")
         stream_number, taken = phase.blend.locate(number - phase.first_sample)
         stream = self.streams[stream_number]
-        position = stream.advance(phase.positions[stream_number], taken, phase.seed)
+        start: AnyPosition = phase.positions[stream_number]
+        position: AnyPosition = stream.advance(start, taken, phase.seed)
+        if isinstance(stream, ConversationStream):
+            require_tokens(stream, number)
+            return Window.packed(stream_number, stream.training_ranges(position), phase.seq_len)
         return Window(stream=stream_number, start=stream.training_window(position), seq_len=phase.seq_len)
 
     def _locate_held_out(self, split: Split, number: int) -> Window:
@@ -106,21 +147,26 @@ class DataOrder(BaseModel):
         place_in_draw, taken = draw.blend.locate(number)
         stream_number = draw.streams[place_in_draw]
         stream = self.streams[stream_number]
+        if isinstance(stream, ConversationStream):
+            require_tokens(stream, number)
         num_windows = stream.num_windows(split, draw.seq_len)
         epoch, index = divmod(taken, num_windows)
         index = permute(index, num_windows, derive_key(draw.seed, split, place_in_draw, epoch))
+        if isinstance(stream, ConversationStream):
+            return Window.packed(stream_number, stream.held_out_ranges(split, index, draw.seq_len), draw.seq_len)
         start = stream.held_out_window(split, index, draw.seq_len)
         return Window(stream=stream_number, start=start, seq_len=draw.seq_len)
 
-    def positions_at(self, number: int) -> list[Position]:
+    def positions_at(self, number: int) -> list[AnyPosition]:
         """Return where each stream stands at a training sample. Streams that had not yet joined are not listed."""
         earlier_phases = [phase for phase in self.phases if phase.first_sample < number]
         if not earlier_phases:
             return []
         phase = earlier_phases[-1]
         counts = phase.blend.counts(number - phase.first_sample)
+        starts: list[AnyPosition] = phase.positions
         positions = []
-        for stream, position, count in zip(self.streams, phase.positions, counts, strict=False):
+        for stream, position, count in zip(self.streams, starts, counts, strict=False):
             if count:
                 position = stream.advance(position, count, phase.seed)
             positions.append(position)

@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardsmith.config.settings import Config
+from shardsmith.data.conversation_checks import refuse_unusable
+from shardsmith.data.conversation_streams import ConversationStream, SourceBounds
 from shardsmith.data.naming import with_distinct_names
-from shardsmith.data.order import DataOrder
+from shardsmith.data.order import AnyStream, DataOrder, reading_from
 from shardsmith.data.reading import is_unchanged
 from shardsmith.data.reconciliation import shares_text
 from shardsmith.data.shuffling import in_units
@@ -21,9 +23,17 @@ from shardsmith.errors import InputError, some_of
 
 log = logging.getLogger(__name__)
 
-# A file, or an entry's smaller files together, become a stream with this many samples. Each stream wastes part of one.
-_MIN_FILE_WINDOWS = 64
-_MIN_ENTRY_WINDOWS = 16
+
+class _Thresholds(NamedTuple):
+    """The numbers of samples with which a file, or an entry's smaller files together, become a stream."""
+
+    file_windows: int
+    entry_windows: int
+
+
+# Each stream wastes part of a sample. With conversations that part is padding, which is computed, and few pack badly.
+_FOR_TEXT = _Thresholds(file_windows=64, entry_windows=16)
+_FOR_CONVERSATIONS = _Thresholds(file_windows=512, entry_windows=64)
 _MAX_STREAMS_PER_SOURCE = 10_000
 _REPEATABLE_PERCENT = 1  # of a stream's tokens, this much may be read again when its other files are gone
 
@@ -63,13 +73,15 @@ def _total_tokens(files: list[SourceFile]) -> int:
     return sum(file.num_tokens for file in files)
 
 
-def _group_into_streams(files: list[SourceFile], seq_len: int) -> Iterator[tuple[str, list[SourceFile]]]:
-    """Group one source's files into streams, and yield each stream's label and files.
+def _group_into_streams(
+    files: list[SourceFile], seq_len: int, thresholds: _Thresholds
+) -> Iterator[tuple[str, list[SourceFile]]]:
+    """Group files of one kind and weight into streams, and yield each stream's label and files.
 
     Smaller groups let a later stage reweight or drop more of them separately. So a large file is a stream, the smaller
     files of an entry are one together, and only entries that are too small even for that share one.
     """
-    min_file_tokens = max(_MIN_FILE_WINDOWS * seq_len, _total_tokens(files) // _MAX_STREAMS_PER_SOURCE)
+    min_file_tokens = max(thresholds.file_windows * seq_len, _total_tokens(files) // _MAX_STREAMS_PER_SOURCE)
     small_files = defaultdict(list)  # by entry
     for file in files:
         if file.num_tokens >= min_file_tokens:
@@ -80,7 +92,7 @@ def _group_into_streams(files: list[SourceFile], seq_len: int) -> Iterator[tuple
     # The shared pool, under None, stands where its first entry does. A stream's place decides how it is shuffled.
     pools: dict[str | None, list[SourceFile]] = defaultdict(list)
     for entry, members in small_files.items():
-        if _total_tokens(members) >= _MIN_ENTRY_WINDOWS * seq_len:
+        if _total_tokens(members) >= thresholds.entry_windows * seq_len:
             pools[entry] = members
         else:
             pools[None] += members
@@ -99,7 +111,7 @@ class Roster:
     """
 
     def __init__(self, order: DataOrder, sources: list[Source]) -> None:
-        self.streams: list[Stream] = []
+        self.streams: list[AnyStream] = []
         self.edited: dict[int, str] = {}  # by a stream's number: the file at its path, which holds an edit of its text
         self._groups: dict[int, set[int]] = {}  # by the number of a stream in the current sources: its files' groups
         self._claimed: set[Extent] = set()  # the current files that belong to a stream
@@ -107,6 +119,7 @@ class Roster:
         self._sources = with_distinct_names(sources, order)
         self._current = {source.prefix: source for source in self._sources}
         self._recorded = {source.prefix: source for source in order.sources}
+        self._source_bounds = SourceBounds([*order.sources, *self._sources])  # a current source replaces a recorded one
         self._files: dict[str, list[SourceFile]] = {}  # by digest. Several files may have equal tokens
         for source in self._sources:
             for file in files_of(source):
@@ -115,7 +128,8 @@ class Roster:
         new_files = self._new_files_by_path(order)
         for stream in order.streams:
             if all(digest in self._files for digest in stream.parts):
-                self._add_current(stream, [self._claim(digest) for digest in stream.parts])
+                files = [self._claim(digest) for digest in stream.parts]
+                self._add_current(self._located(stream, files), files)
             else:
                 self._add_dropped(stream, new_files)
 
@@ -134,17 +148,21 @@ class Roster:
         self._claimed.add(file.extent)
         return file
 
-    def _add_current(self, stream: Stream, files: list[SourceFile]) -> None:
-        """Append a stream that is to be read from these current files."""
-        self._groups[len(self.streams)] = {file.group for file in files}
+    def _located(self, stream: AnyStream, files: list[SourceFile]) -> AnyStream:
+        """Return a copy of a stream that is read from these current files."""
         location = {
             "extents": stream.arranged(join_adjacent(file.extent for file in files)),
             "path": files[0].origin.path,
             "name": stream_name(files),
         }
-        self.streams.append(stream.model_copy(update=location))
+        return reading_from([stream.model_copy(update=location)], self._source_bounds)[0]
 
-    def _add_dropped(self, stream: Stream, new_files: dict[str, SourceFile]) -> None:
+    def _add_current(self, stream: AnyStream, files: list[SourceFile]) -> None:
+        """Append a stream that has been `_located` in these files."""
+        self._groups[len(self.streams)] = {file.group for file in files}
+        self.streams.append(stream)
+
+    def _add_dropped(self, stream: AnyStream, new_files: dict[str, SourceFile]) -> None:
         """Append a stream of which the current sources lack some files.
 
         The stream keeps its extents if its tokens still lie there and no new file has taken its path, so that its
@@ -164,7 +182,7 @@ class Roster:
             stream = stream.model_copy(update={"extents": []})
         self.streams.append(stream)
 
-    def _shares_text(self, stream: Stream, successor: SourceFile) -> bool:
+    def _shares_text(self, stream: AnyStream, successor: SourceFile) -> bool:
         """Say whether a new file holds much of the text with which a dropped stream begins."""
         old = stream.extents[0]
         new = successor.extent
@@ -193,19 +211,24 @@ class Roster:
             "were, or remove them all. To start them anew, join them into one file."
         )
 
-    def _would_repeat_much(self, stream: Stream, seq_len: int) -> bool:
+    def _would_repeat_much(self, stream: AnyStream, seq_len: int) -> bool:
         """Say whether a dropped stream's remaining files, which would start anew, are more than a trifle."""
         remaining = [self._files[digest][0] for digest in stream.parts if digest in self._files]
         repeated_tokens = _total_tokens([file for file in remaining if file.extent not in self._claimed])
-        stream_tokens = stream.sections * stream.section_tokens
-        return repeated_tokens > max(seq_len, stream_tokens * _REPEATABLE_PERCENT // 100)
+        if isinstance(stream, ConversationStream):  # none may repeat
+            return repeated_tokens > 0
+        return repeated_tokens > max(seq_len, stream.num_tokens * _REPEATABLE_PERCENT // 100)
 
     def add_new_streams(self, config: Config) -> None:
         """Make streams of the current files that belong to no stream yet."""
         data = config.data
+        conversation_files = defaultdict(list)  # by weight group, so that small datasets are packed together
         for source in self._sources:
             unclaimed = [file for file in files_of(source) if file.extent not in self._claimed]
-            for label, files in _group_into_streams(unclaimed, data.seq_len):
+            if source.has_conversations:
+                conversation_files[source.group] += unclaimed
+                continue
+            for label, files in _group_into_streams(unclaimed, data.seq_len, _FOR_TEXT):
                 stream = Stream.new(
                     label=label,
                     parts=[file.digest for file in files],
@@ -214,10 +237,27 @@ class Roster:
                     split=data.split,
                     seq_len=data.seq_len,
                 )
-                if stream.num_windows("train", data.seq_len):
-                    self._add_current(stream, files)
-                else:
-                    log.info("Left out until there is enough for a sample: %s", label)
+                self._add_new(stream, files, data.seq_len)
+
+        for unclaimed in conversation_files.values():
+            for label, files in _group_into_streams(unclaimed, data.seq_len, _FOR_CONVERSATIONS):
+                conversations = ConversationStream(
+                    label=label,
+                    parts=[file.digest for file in files],
+                    extents=[],
+                    key=len(self.streams),
+                    part_tokens=[file.num_tokens for file in files],
+                    split=data.split,
+                )
+                self._add_new(conversations, files, data.seq_len)
+
+    def _add_new(self, stream: AnyStream, files: list[SourceFile], seq_len: int) -> None:
+        """Append a new stream of these files, if it has a training sample."""
+        stream = self._located(stream, files)
+        if stream.num_windows("train", seq_len):
+            self._add_current(stream, files)
+        else:
+            log.info("Left out until there is enough for a sample: %s", stream.label)
 
     def units(self, config: Config) -> list[int]:
         """Return each stream's weight as an integer, which is 0 for a stream that is not in the current sources.
@@ -246,6 +286,8 @@ class Roster:
         for source in self._sources:
             if not source.weight:
                 continue
+            if source.group not in weights and source.has_conversations:
+                refuse_unusable(self._sources, config)
             if source.group not in weights:
                 raise too_little_text(config, f"{source.label} has no run of that many for training")
             weights[source.group] += source.weight

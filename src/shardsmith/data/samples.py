@@ -1,19 +1,19 @@
 """Reads samples. A sample is `seq_len + 1` tokens, and a pure function of the run's data order and its number."""
 
-from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
 
 from shardsmith.config.settings import Config
+from shardsmith.data.conversation_sources import mask_reader_of
 from shardsmith.data.mixing import new_order
-from shardsmith.data.order import DataOrder
+from shardsmith.data.order import DataOrder, Window, require_tokens
 from shardsmith.data.reading import reader_of
 from shardsmith.data.shuffling import derive_key
 from shardsmith.data.source import Source
 from shardsmith.data.sources import check_token_range
-from shardsmith.data.streams import Extent, Split, extent_bounds, slice_extents
-from shardsmith.errors import InputError
+from shardsmith.data.streams import Extent, Split, Stream, extent_bounds, slice_extents
+from shardsmith.data.targets import PADDING_ID, Sample, targets_of
 
 _SURVEYED_SAMPLES = 64
 _ENDLESS_EPOCH = 2**62  # more samples than any run reads
@@ -26,7 +26,11 @@ class Samples(Protocol):
     def epoch_size(self) -> int:
         """The number of different samples. Training numbers beyond it go on into further epochs."""
 
-    def __getitem__(self, number: int) -> np.ndarray: ...
+    @property
+    def has_conversations(self) -> bool:
+        """Whether any of the samples may be of conversations."""
+
+    def read(self, number: int) -> Sample: ...
 
 
 class StoredSamples:
@@ -40,34 +44,52 @@ class StoredSamples:
         self._vocab = config.model.vocab
         self._sources = {source.prefix: source for source in order.sources}
         self._readers = {source.prefix: reader_of(source) for source in order.sources}
+        self._masks = {source.prefix: mask_reader_of(source) for source in order.sources if source.has_conversations}
         self._extent_bounds = [extent_bounds(stream.extents) for stream in order.streams]
         self.epoch_size = order.training_samples if split == "train" else order.held_out[split].size
+        self.has_conversations = order.has_conversations(split)
 
-    def _extents_of(self, number: int) -> Iterator[Extent]:
-        """Find a sample's tokens. There are several extents where files that were neighbours no longer are."""
+    def _find(self, number: int) -> tuple[Window, list[Extent]]:
+        """Find a sample's tokens. Conversations lie apart, and so may files that once were neighbours."""
         window = self._order.locate(self._split, number)
         stream = self._order.streams[window.stream]
-        if not stream.extents:
-            raise InputError(f"Sample {number:,} came from {stream.label}, whose tokens are no longer there.")
-        for start, end in stream.token_ranges(self._split, window.start, window.seq_len + 1):
-            yield from slice_extents(stream.extents, self._extent_bounds[window.stream], start, end)
+        require_tokens(stream, number)
+        ranges = window.conversations
+        if isinstance(stream, Stream):
+            ranges = tuple(stream.token_ranges(self._split, window.start, window.seq_len + 1))
+        bounds = self._extent_bounds[window.stream]
+        return window, [extent for start, end in ranges for extent in slice_extents(stream.extents, bounds, start, end)]
 
     def locate(self, number: int) -> tuple[Source, int]:
         """Return a sample's source, and the position of its first token there."""
-        first_extent = next(self._extents_of(number))
-        return self._sources[first_extent.prefix], first_extent.start
+        _, extents = self._find(number)
+        return self._sources[extents[0].prefix], extents[0].start
 
-    def __getitem__(self, number: int) -> np.ndarray:
+    def read(self, number: int) -> Sample:
+        window, extents = self._find(number)
         pieces = []
-        for prefix, start, end in self._extents_of(number):
+        for prefix, start, end in extents:
             tokens = self._readers[prefix][start:end]
             check_token_range(tokens, self._vocab, self._sources[prefix].label, start)
             pieces.append(tokens)
-        return np.concatenate(pieces).astype(np.int64)
+        tokens = np.concatenate(pieces).astype(np.int64)
+        if not window.conversations:
+            return Sample(tokens)
+        return Sample(
+            tokens=np.pad(tokens, (0, window.seq_len + 1 - len(tokens)), constant_values=PADDING_ID),
+            mask=np.concatenate([self._masks[prefix][start:end] for prefix, start, end in extents]),
+            lengths=tuple(end - start for start, end in window.conversations),
+        )
+
+    def __getitem__(self, number: int) -> np.ndarray:
+        """Return a sample's tokens alone."""
+        return self.read(number).tokens
 
 
 class SyntheticSamples:
     """Samples of uniformly random tokens, each of which follows from the seed, the split and its number."""
+
+    has_conversations = False
 
     def __init__(self, config: Config, split: Split) -> None:
         assert config.model.vocab is not None
@@ -82,6 +104,9 @@ class SyntheticSamples:
         generator = np.random.default_rng(derive_key(self._seed, self._split, number))
         return generator.integers(self._vocab, size=self._seq_len + 1)
 
+    def read(self, number: int) -> Sample:
+        return Sample(self[number])
+
 
 def open_samples(data: DataOrder | list[Source], config: Config, split: Split) -> Samples:
     """Open a split's samples, which are synthetic if the config says so."""
@@ -90,24 +115,12 @@ def open_samples(data: DataOrder | list[Source], config: Config, split: Split) -
     return StoredSamples(data, config, split)
 
 
-def document_starts(tokens: np.ndarray, eod_id: int | None) -> np.ndarray:
-    """Return where in its sample each token's document begins, or 0. The input and the result are (samples, seq).
-
-    With E for `eod_id`, the tokens [a, b, E, c, d] give [0, 0, 0, 3, 3]: an end token belongs to the document that it
-    ends. With an `eod_id` of None, each sample is one document.
-    """
-    follows_end = tokens[:, :-1] == eod_id  # (samples, seq - 1), for the tokens from position 1 on
-    new_starts = np.where(follows_end, np.arange(1, tokens.shape[1]), 0)
-    starts = np.zeros(tokens.shape, np.int32)
-    starts[:, 1:] = np.maximum.accumulate(new_starts, axis=1)
-    return starts
-
-
 def document_tokens(order: DataOrder, config: Config) -> int:
     """Estimate the length of the average token's document, within its sample. Attention's work goes with that."""
     samples = open_samples(order, config, "train")
     first_sample = order.phases[-1].first_sample if order.phases else 0
-    tokens = np.stack([samples[first_sample + number][:-1] for number in range(_SURVEYED_SAMPLES)])
-    positions_in_document = np.arange(tokens.shape[1]) - document_starts(tokens, config.data.eod_id)
+    surveyed = [samples.read(first_sample + number) for number in range(_SURVEYED_SAMPLES)]
+    starts = np.stack([targets_of(sample, config.data).starts for sample in surveyed])
+    positions_in_document = np.arange(starts.shape[1]) - starts
     # The mean position in a document of n tokens is (n - 1) / 2.
     return round(2 * positions_in_document.mean() + 1)

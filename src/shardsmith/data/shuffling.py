@@ -3,11 +3,17 @@
 import hashlib
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import TypeVar
 
+import numpy as np
+
+GOLDEN_STEP = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio, whose multiples spread evenly over 64 bits
 _MASK_64 = 2**64 - 1
 _FEISTEL_ROUNDS = 6
 _ROUND_SHIFT = 56  # puts a round's number into the top byte of its key
 _WEIGHT_UNITS = 2**40  # weights become integers, so that the blend is exact at any sample number
+
+_Bits = TypeVar("_Bits", int, np.ndarray)
 
 
 def derive_key(*parts: int | str) -> int:
@@ -16,8 +22,8 @@ def derive_key(*parts: int | str) -> int:
     return int.from_bytes(digest, "little")
 
 
-def _scramble(value: int) -> int:
-    """Mix the bits of a 64-bit value, with SplitMix64's finalizer and its constants."""
+def _scramble(value: _Bits) -> _Bits:
+    """Mix the bits of a 64-bit value, or of each in an array of uint64, with SplitMix64's finalizer and constants."""
     value = ((value ^ (value >> 30)) * 0xBF58476D1CE4E5B9) & _MASK_64
     value = ((value ^ (value >> 27)) * 0x94D049BB133111EB) & _MASK_64
     return value ^ (value >> 31)
@@ -43,6 +49,17 @@ def permute(index: int, size: int, key: int) -> int:
         index = (left << half_bits) | right
         if index < size:
             return index
+
+
+def shuffled_range(size: int, key: int) -> np.ndarray:
+    """Return a whole shuffle of `range(size)`, as uint32. Unlike numpy's own, it is the same in every release."""
+    indices = np.arange(size, dtype=np.uint64)
+    # Random upper halves decide the order. The lower halves carry the indices along, and leave no ties.
+    keyed = _scramble(indices * np.uint64(GOLDEN_STEP) + np.uint64(key))
+    keyed <<= np.uint64(32)
+    keyed |= indices
+    keyed.sort()
+    return keyed.astype(np.uint32)
 
 
 def in_units(weights: Sequence[float]) -> list[int]:

@@ -280,7 +280,7 @@ def _check_length(source: Source, config: Config) -> None:
     """Refuse a source whose training split is too short for one sample."""
     split = config.data.split
     training_tokens = round(source.num_tokens * split[0] / sum(split))
-    if training_tokens <= config.data.seq_len:
+    if training_tokens <= config.data.seq_len and not source.has_conversations:
         raise too_little_text(config, f"{source.label} has {training_tokens} for training")
 
 

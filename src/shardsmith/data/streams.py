@@ -79,6 +79,11 @@ class Position(NamedTuple):
     offset: int = 0  # where this round's windows begin in their blocks, in tokens
     taken: int = 0  # how many of this round's samples have been read
 
+    @property
+    def has_moved(self) -> bool:
+        """Whether any sample has been read before this position."""
+        return self.round > 0 or self.taken > 0
+
 
 def split_ends(num_tokens: int, split: list[float]) -> list[int]:
     """Return where the training, validation and test splits of so many tokens end. `split` has their proportions.
@@ -110,8 +115,8 @@ def _section_ends(section_tokens: int, split: list[float], seq_len: int) -> list
     return [train_end, validation_end, test_end]
 
 
-class Stream(BaseModel):
-    """The tokens of one or more files, divided into splits, sections and blocks once and for the whole run."""
+class BaseStream(BaseModel):
+    """What a stream of plain text and a stream of conversations have in common."""
 
     label: str  # what messages call it
     name: str = ""  # of its source, under which its validation loss is reported
@@ -119,6 +124,15 @@ class Stream(BaseModel):
     parts: list[str]  # the digests of its files, by which a later start finds it
     extents: list[Extent]  # where those files' tokens are now; empty if they are gone
     key: int  # tells its shuffles from the other streams'
+
+    def arranged(self, extents: list[Extent]) -> list[Extent]:
+        """Put the extents of the stream's files into the order in which the stream has their tokens."""
+        return extents
+
+
+class Stream(BaseStream):
+    """The tokens of one or more files, divided into splits, sections and blocks once and for the whole run."""
+
     sections: int
     ends: list[int]  # where the training, validation and test splits end within a section, in tokens
     block_windows: int  # the length of a block, in windows
@@ -141,6 +155,10 @@ class Stream(BaseModel):
     @property
     def section_tokens(self) -> int:
         return self.ends[-1]
+
+    @property
+    def num_tokens(self) -> int:
+        return self.sections * self.section_tokens
 
     def arranged(self, extents: list[Extent]) -> list[Extent]:
         """Put the extents of the stream's files into its `arrangement`."""
@@ -213,6 +231,10 @@ class Stream(BaseModel):
             (self.sections * blocks, num_rounds - rounds_with_rest),
         ]
         return [(round_samples, count) for round_samples, count in rounds if round_samples and count]
+
+    def samples_left(self, position: Position) -> int:
+        """Count the samples from a position to the end of its epoch."""
+        return sum(round_samples * count for round_samples, count in self._remaining_rounds(position)) - position.taken
 
     def advance(self, position: Position, samples: int, seed: int) -> Position:
         """Return the position so many samples later, in constant time. Rounds that begin on the way take `seed`.

@@ -11,15 +11,16 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from shardsmith.config.settings import Config
+from shardsmith.data.conversation_checks import check_conversations
+from shardsmith.data.conversation_streams import whole_source_stream
 from shardsmith.data.listing import match_held_out
-from shardsmith.data.order import DataOrder, Draw
+from shardsmith.data.order import AnyStream, DataOrder, Draw
 from shardsmith.data.samples import Samples, StoredSamples, open_samples
 from shardsmith.data.source import Source
 from shardsmith.data.sources import checked_sources
 from shardsmith.data.streams import Extent, Stream
+from shardsmith.data.targets import Sample
 from shardsmith.errors import InputError
 
 _UNDRAWN_SET_DIVISOR = 4  # a source that the validation set lacks gets a set this many times smaller
@@ -32,10 +33,11 @@ class Subset:
         self._samples = samples
         self._numbers = numbers
         self.epoch_size = len(numbers)
+        self.has_conversations = samples.has_conversations
 
-    def __getitem__(self, number: int) -> np.ndarray:
+    def read(self, number: int) -> Sample:
         """Return a sample. Numbers past the end wrap round, since they only fill up a batch."""
-        return self._samples[self._numbers[number % self.epoch_size]]
+        return self._samples.read(self._numbers[number % self.epoch_size])
 
 
 class NamedSet(NamedTuple):
@@ -47,7 +49,7 @@ class NamedSet(NamedTuple):
 
 
 def _validation_order(
-    streams: list[Stream], sources: Mapping[str, Source], seq_len: int, seed: int, max_samples: int
+    streams: list[AnyStream], sources: Mapping[str, Source], seq_len: int, seed: int, max_samples: int
 ) -> DataOrder:
     """Make an order with a validation set of these streams alone, each by its size. `sources` are by their prefixes."""
     sizes = {number: stream.num_windows("validation", seq_len) for number, stream in enumerate(streams)}
@@ -66,6 +68,7 @@ def _validation_order(
 def set_of_files(name: str, paths: list[str], config: Config, most: int) -> DataOrder:
     """Make an order whose validation set draws at most `most` samples from all the tokens of some files."""
     sources = checked_sources(match_held_out(name, paths, config.data), config, is_held_out=True)
+    check_conversations(sources, config, is_held_out=True)
     streams = [_all_validation_stream(source, key) for key, source in enumerate(sources)]
     sources_by_prefix = {source.prefix: source for source in sources}
     order = _validation_order(streams, sources_by_prefix, seq_len=config.data.seq_len, seed=0, max_samples=most)
@@ -77,8 +80,10 @@ def set_of_files(name: str, paths: list[str], config: Config, most: int) -> Data
     return order
 
 
-def _all_validation_stream(source: Source, key: int) -> Stream:
+def _all_validation_stream(source: Source, key: int) -> AnyStream:
     """Make a stream whose validation split is a whole source."""
+    if source.has_conversations:
+        return whole_source_stream(source, key, split=[0, 1])
     return Stream(
         label=source.label,
         parts=[part.digest for part in source.parts],

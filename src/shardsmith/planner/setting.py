@@ -197,7 +197,7 @@ class Setting:
         """Describe a config's job on this hardware, for a trainer with these rules and traits."""
         data = config.data
         document_tokens = None
-        if data.mask_documents:
+        if data.separates_documents:
             document_tokens = min(data.document_tokens or data.seq_len, data.seq_len)
         return cls(
             work=Workload.of(config, rules)._replace(on_cpu=hardware.device == "cpu"),

@@ -40,7 +40,7 @@ def as_branch(config: Config) -> Config:
     config = _from_parents_step(config, parent)
     if anneal_steps:
         config = _annealed(config, parent, anneal_steps)
-    if config.train.steps <= parent.step:
+    if config.train.steps <= parent.step and not config.run.epoch_budget:
         problem = f"counts from the parent's beginning, and that is at step {parent.step:,}. Raise it."
         raise config.blame("train.steps", problem)
     return config
@@ -91,7 +91,7 @@ def _annealed(config: Config, parent: Parent, anneal_steps: int) -> Config:
             "anneal_steps": None,
         },
         train={"steps": parent.step + anneal_steps},
-        run={"token_budget": None},
+        run={"token_budget": None, "epoch_budget": None},
     )
     _refuse_overruled_settings(config, annealed, parent)
     return annealed
@@ -101,6 +101,8 @@ def _refuse_overruled_settings(config: Config, annealed: Config, parent: Parent)
     """Refuse a value that annealing would replace, if it comes with `optimizer.anneal_steps` and isn't the parent's."""
     origins = config._origins
     parent_outline = parent.outline or {}
+    if config.run.epoch_budget and origins.get("train.epochs", "") == origins.get("optimizer.anneal_steps"):
+        raise config.blame("optimizer.anneal_steps", "sets the run's length, so it cannot go with train.epochs.")
     for key in SET_BY_ANNEALING:
         value = config.value(key)
         comes_with_annealing = key in origins and origins[key] == origins.get("optimizer.anneal_steps")

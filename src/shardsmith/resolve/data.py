@@ -69,9 +69,17 @@ def starts_documents(data: DataSettings, continues_weights: bool) -> bool:
     return continues_weights and load_tokenizer(TokenizerChoice.of(data)).start_id is not None
 
 
+def with_conversations_noted(config: Config, sources: list[Source]) -> Config:
+    """Set `data.has_conversations` from the sources that are trained on. Without sources it stays as it is."""
+    if not sources:
+        return config
+    has_conversations = any(source.has_conversations and source.weight for source in sources)
+    return config.updated(data={"has_conversations": has_conversations})
+
+
 def with_document_length(config: Config, sources: list[Source]) -> Config:
     """Fill in `data.document_tokens` from the data, if documents are masked, for the planner's cost of attention."""
-    if not config.data.mask_documents or config.data.document_tokens is not None:
+    if not config.data.separates_documents or config.data.document_tokens is not None:
         return config
     order = plain_order(sources, config)
     return config.updated(data={"document_tokens": document_tokens(order, config)})

@@ -98,12 +98,13 @@ def resolve(config: AnyConfig, launcher: AnyLauncher | None = None, rehearses: b
 def _resolve_for_our_ranks(config: Config, trainer: Trainer, launcher: AnyLauncher, rehearses: bool) -> ResolvedModel:
     """Resolve a job that Shardsmith's own ranks are about to run, which takes opening its data."""
     from shardsmith.data.sources import prepare_sources
-    from shardsmith.resolve.data import resolve_model, with_document_length
+    from shardsmith.resolve.data import resolve_model, with_conversations_noted, with_document_length
 
     config = resolve_model(config)
     sources = []
-    if not rehearses or config.data.mask_documents:  # without masks, the text changes neither time nor memory
+    if not rehearses or config.data.separates_documents:  # without masks, the text changes neither time nor memory
         sources = prepare_sources(config)  # while the fork server is still importing
+    config = with_conversations_noted(config, sources)
     if rehearses:
         return _resolve_by_profile(config, trainer, device_to_rehearse_on(config, launcher), sources)
     config = resolve_devices(config, launcher)

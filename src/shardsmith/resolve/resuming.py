@@ -49,7 +49,8 @@ def check_can_resume(config: AnyConfig, step: int | None = None, allow_changes: 
         config = resolve_model(saved.fill_in(config))
         allow(saved.changes(config), saved.folder, allow_changes)
         saved.check_changes_take_effect(config, allow_changes)
-        saved.check_length(config)
+        if not config.run.epoch_budget:  # whose steps are counted on from the checkpoint
+            saved.check_length(config)
     elif parent := parent_of(config):
         saved = Saved.of_parent(parent, config)
         check_parents_model(saved, resolve_model(saved.fill_in(config)), parent)
@@ -63,7 +64,7 @@ def check_parents_model(saved: Saved, config: Config, parent: Parent) -> None:
 
 def new_job(config: Config, sources: list[Source], parent: Saved | None) -> Job:
     """Make the job of a run that begins at step 0. A `parent` gives it only its weights."""
-    order = _first_order(config, sources, parent)
+    order = first_order(config, sources, parent)
     _back_up_users_config(RunFolder(Path(config.run.dir)))
     identity = identify(config)
     return Job(config=config, data=order, identity=identity, recipe=_recipe_digest(repr(identity), order.mix))
@@ -81,7 +82,7 @@ def _recipe_digest(*parts: str) -> str:
     return f"{derive_key(*parts):016x}"
 
 
-def _first_order(config: Config, sources: list[Source], parent: Saved | None) -> DataOrder:
+def first_order(config: Config, sources: list[Source], parent: Saved | None) -> DataOrder:
     """Begin the data order of a run, which may have the weights of a `parent`.
 
     Such a run takes over what the parent held out, so it needs the parent's order.
@@ -305,7 +306,7 @@ def _current_order(config: Config, start: Saved | None, is_of_the_run: bool) -> 
     if saved and _shares_data(saved_order, sources):
         return continued(saved_order, sources, config, saved.state["consumed_samples"]), True
     # There is no checkpoint, or it gives only weights, or all the data is new. The order is that of a new run.
-    return _first_order(config, sources, weights_parent), False
+    return first_order(config, sources, weights_parent), False
 
 
 def _shares_data(order: DataOrder, sources: list[Source]) -> bool:

@@ -6,10 +6,14 @@ from collections import defaultdict
 from shardsmith.architecture.shape import Shape
 from shardsmith.config.settings import Config
 from shardsmith.config.stages import Stage, all_stages, stages_of
+from shardsmith.data.conversation_checks import check_conversations
+from shardsmith.data.conversation_streams import PackedPosition
 from shardsmith.data.mixing import continued
 from shardsmith.data.order import DataOrder
 from shardsmith.data.source import Source
 from shardsmith.data.sources import prepare_sources
+from shardsmith.data.streams import Stream
+from shardsmith.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +28,34 @@ def through_stages(order: DataOrder, stages: list[Stage], step: int, consumed: i
         if number > 0:
             data_json = stage.config.data.model_dump_json()
             if data_json not in sources_by_data:
-                sources_by_data[data_json] = prepare_sources(stage.config, is_quiet=True)
+                sources_by_data[data_json] = _sources_of_later_stage(stage)
             order = continued(order, sources_by_data[data_json], stage.config, consumed)
         last_done_step = max(step, stage.first - 1)
         consumed += stage.samples_after(stage.last) - stage.samples_after(last_done_step)
     return order, consumed
+
+
+def _sources_of_later_stage(stage: Stage) -> list[Source]:
+    """Open a stage's data, and check that the stage can take its conversations."""
+    sources = prepare_sources(stage.config, is_quiet=True)
+    try:
+        check_conversations(sources, stage.config)
+    except InputError as error:
+        raise InputError(f"The stage from step {stage.first:,} cannot run. {error}") from None
+    return sources
+
+
+def _epoch_tokens(order: DataOrder, number: int) -> int:
+    """Count the tokens in an epoch of the stream with this number. Those of conversations include the padding."""
+    stream = order.streams[number]
+    if isinstance(stream, Stream):
+        return stream.sections * stream.ends[0]
+    for phase in reversed(order.phases):
+        if any(phase.units[number : number + 1]):
+            position = phase.positions[number]
+            assert isinstance(position, PackedPosition)
+            return position.epoch_samples * position.seq_len
+    return stream.num_tokens
 
 
 def epochs(order: DataOrder, consumed: int) -> dict[str, float]:
@@ -47,8 +74,8 @@ def epochs(order: DataOrder, consumed: int) -> dict[str, float]:
 
     training_tokens: defaultdict[str, int] = defaultdict(int)
     present_names = set()
-    for name, stream in zip(names, order.streams, strict=True):
-        training_tokens[name] += stream.sections * stream.ends[0]
+    for number, (name, stream) in enumerate(zip(names, order.streams, strict=True)):
+        training_tokens[name] += _epoch_tokens(order, number)
         if stream.extents:
             present_names.add(name)
     return {

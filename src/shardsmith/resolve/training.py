@@ -12,6 +12,7 @@ from shardsmith.config.layout import KEYS, Layout
 from shardsmith.config.native import to_yaml
 from shardsmith.config.settings import Config
 from shardsmith.config.stages import Stage, as_whole, counted_from, stage_steps, stages_of
+from shardsmith.data.conversation_checks import check_conversations
 from shardsmith.data.validation import further_sets
 from shardsmith.errors import InputError, some_of
 from shardsmith.huggingface.hub import fetch_weights
@@ -19,6 +20,7 @@ from shardsmith.planner.choice import choose_layout, without_outdated_choices
 from shardsmith.planner.predictor import Predictor
 from shardsmith.resolve.data import resolve_model
 from shardsmith.resolve.devices import AnyLauncher, peak_flops
+from shardsmith.resolve.epochs import with_epochs_counted
 from shardsmith.resolve.parents import owning_its_start, parent_of
 from shardsmith.resolve.pretrained import as_stored
 from shardsmith.resolve.resolving import ResolvedModel, predictor_for, resolve, with_layout
@@ -45,6 +47,7 @@ def training_job(
         parent = parent_of(whole)
         start = Saved.to_start_from(whole, step)
         whole = _checked_against_start(whole, start, allow_changes)
+        whole = with_epochs_counted(whole, step)
         # `start` is any checkpoint to begin from. `saved` is the same, but None if only its weights are taken: then the
         # run begins at step 0, with a new data order.
         saved = None if start and start.gives_only_weights else start
@@ -54,6 +57,8 @@ def training_job(
         resolved = resolve(stages[0].config, launcher)
         config = resolved.config
         _check_profiled_ranks(config)
+        if is_first:
+            check_conversations(resolved.sources, config)
         if saved:
             was_asked_for = step is not None
             job = resumed_job(whole, config, resolved.sources, saved, was_asked_for, allow_changes)
@@ -69,7 +74,8 @@ def training_job(
         _set_step_range(job, whole, stages)
         planned_keys = _set_layout(job, whole, resolved)
         if reached_step >= config.train.steps:
-            log.info("%s is complete at step %d. Raise train.steps to go on.", config.run.dir, reached_step)
+            length_key = "train.epochs" if config.run.epoch_budget else "train.steps"
+            log.info("%s is complete at step %d. Raise %s to go on.", config.run.dir, reached_step, length_key)
             return job
 
         _set_named_validation_sets(job, config)
@@ -201,6 +207,8 @@ def _announce(job: Job, description: str, planned_keys: list[str], stage: Stage 
     if stage:
         sizes = f"sequence {config.data.seq_len:,}, global batch {config.train.global_batch:,}"
         log.info("The stage of steps %d to %d: %s", stage.first, stage.last, sizes)
+    if config.run.epoch_budget:
+        log.info("train.epochs = %g ends at step %d.", *config.run.epoch_budget)
     resuming = f", resuming after step {job.resume_step}" if job.resume_step else ""
     log.info("Training %s%s", description, resuming)
     choices = f" (the planner chose {', '.join(planned_keys)})" if planned_keys else ""

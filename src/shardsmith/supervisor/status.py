@@ -42,6 +42,10 @@ class StatusWriter:
         self.write("starting")
         threading.Thread(target=self._beat, daemon=True).start()
 
+    def set_steps(self, steps: int) -> None:
+        """Correct the run's length for later writes. A length in epochs is known only once the data is open."""
+        self._fixed_fields["steps"] = steps
+
     def write(self, state: State, reason: str | None = None) -> None:
         """Write the run's state. One that is not among `ALIVE` also ends the heartbeat.
 

@@ -101,6 +101,7 @@ class Supervisor:
             closing(Loggers(job.config)) as loggers,
         ):
             self._loggers = loggers
+            self._status.set_steps(job.config.train.steps)
             self._status.write("running")
             reason = self._train_with_restarts(train)
             # A stronger reason may have come while the ranks were saving.

@@ -10,8 +10,9 @@ from torch import Tensor
 from shardsmith.architecture.shape import Shape
 from shardsmith.config.rampup import Rampup
 from shardsmith.config.settings import Config
-from shardsmith.data.samples import Samples, document_starts
+from shardsmith.data.samples import Samples
 from shardsmith.data.shuffling import derive_key
+from shardsmith.data.targets import targets_of
 from shardsmith.devices.accelerator import Accelerator
 from shardsmith.model.kernels.pointwise import scramble
 from shardsmith.model.transformer import MicroBatch
@@ -70,6 +71,8 @@ class BatchLoader:
         self._config = config
         self._mesh = mesh
         self._accelerator = accelerator
+        # All batches have the documents' starts or none has, so that one compiled graph serves them all.
+        self._has_masks = config.data.separates_documents or samples.has_conversations
         self._positions = local_positions(Shape.of(config), mesh.layout, mesh.cp_rank)
 
     def load(
@@ -89,16 +92,16 @@ class BatchLoader:
         size = self._batch_size(first_sample, end)
         share = size // mesh.layout.dp
         numbers = first_sample + mesh.dp_rank * share + np.arange(share)
-        rows = np.stack([self.samples[int(number)] for number in numbers])  # (share, seq + 1)
+        samples = [self.samples.read(int(number)) for number in numbers]
+        rows = np.stack([sample.tokens for sample in samples])  # (share, seq + 1)
         tokens = rows[:, :-1]
         labels = rows[:, 1:]
 
-        loss_weights = np.ones(tokens.shape, np.float32)
-        if config.data.mask_eod_loss:
-            loss_weights[tokens == config.data.eod_id] = 0
+        targets = [targets_of(sample, config.data) for sample in samples]
+        loss_weights = np.stack([target.is_counted for target in targets]).astype(np.float32)
         if end is not None:
             loss_weights[numbers >= end] = 0
-        starts = document_starts(tokens, config.data.eod_id) if config.data.mask_documents else np.zeros_like(tokens)
+        starts = np.stack([target.starts for target in targets])
 
         positions = np.arange(config.data.seq_len) - starts
         columns = {"tokens": tokens, "labels": labels, "positions": positions, "loss_weights": loss_weights}
@@ -110,7 +113,7 @@ class BatchLoader:
             columns["label_keys"] = self._keys("labels", numbers)
         columns = {name: column[..., self._positions] for name, column in columns.items()}
         # This column is not cut to this rank's positions, since attention's mask is built for whole sequences.
-        if config.data.mask_documents:
+        if self._has_masks:
             columns["document_starts"] = starts
         micro_batches = self._micro_batches(columns, z_loss=0.0 if draws_labels else config.train.z_loss)
 

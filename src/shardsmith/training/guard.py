@@ -125,7 +125,8 @@ class Guard:
         if outcome.skip_reason is None:
             assert outcome.loss is not None
             assert outcome.grad_norm is not None
-            self._history.append([outcome.loss, outcome.grad_norm])
+            if outcome.loss:  # a step in which no token counts says nothing of the usual loss
+                self._history.append([outcome.loss, outcome.grad_norm])
             self._streak = []
             self._last_update = step
         if outcome.skip_reason not in (SPIKE, NOT_FINITE):

@@ -8,6 +8,7 @@ import numpy as np
 from shardsmith.config.learning_rate import learning_rate
 from shardsmith.data.order import DataOrder
 from shardsmith.data.samples import Samples, open_samples
+from shardsmith.data.targets import Sample
 from shardsmith.data.validation import named_sets
 from shardsmith.errors import InputError
 from shardsmith.training.allowance import Allowance
@@ -27,16 +28,17 @@ class _SamplesOrZeros:
 
     def __init__(self, samples: Samples, seq_len: int, faults: list[str], num_cached: int) -> None:
         self.epoch_size = samples.epoch_size
+        self.has_conversations = samples.has_conversations
         self._seq_len = seq_len
         self._faults = faults
-        self._read = lru_cache(num_cached)(samples.__getitem__)
+        self._read = lru_cache(num_cached)(samples.read)
 
-    def __getitem__(self, number: int) -> np.ndarray:
+    def read(self, number: int) -> Sample:
         try:
             return self._read(number)
         except InputError as error:
             self._faults.append(str(error))
-            return np.zeros(self._seq_len + 1, np.int64)
+            return Sample(np.zeros(self._seq_len + 1, np.int64))
 
 
 class Steps:

@@ -232,10 +232,10 @@ class RankTrainer:
         loss, tokens = to_host(totals).tolist()
         return loss, tokens
 
-    def validate(self, loader: BatchLoader) -> float:
-        """Return the mean loss over a held-out set."""
+    def validate(self, loader: BatchLoader) -> float | None:
+        """Return the mean loss over a held-out set, or None if none of its tokens count."""
         loss, tokens = self.summed_loss(loader)
-        return loss / tokens if tokens else math.nan
+        return loss / tokens if tokens else None
 
     def weights(self) -> list[NamedView]:
         """Return this rank's part of the weights, as a checkpoint names them."""

@@ -61,6 +61,8 @@ def trial_identity(config: AnyConfig, device: Device, is_rehearsal: bool = False
         del identity["model.seq_len"]
         if config.data.mask_documents or config.data.mask_eod_loss:
             identity["data.eod_id"] = config.data.eod_id
+        if config.data.has_conversations:
+            identity["data.has_conversations"] = True
     unused_keys = {f"optimizer.{key}" for key in config.optimizer.unused_keys}
     for key in _KEYS:
         section = key.partition(".")[0]

@@ -40,6 +40,7 @@ from shardsmith.config.layout import Layout, spelled
 from shardsmith.config.native import Override
 from shardsmith.config.secrets import Secrets, refuse_secrets_in, secret_settings, secrets_of
 from shardsmith.config.settings import AnyConfig, Config
+from shardsmith.errors import InputError
 from shardsmith.planner.traits import Traits
 from shardsmith.trainers.common.command import Command
 from shardsmith.trainers.common.holding import (
@@ -219,6 +220,11 @@ class Trainer(TrainerRules):
 
     def check_settings(self, config: AnyConfig) -> None:
         """Refuse a setting that this trainer cannot be told. Unlike `check_can_start`, this also applies to a plan."""
+        if config.uncounted_epochs and not self.runs_in_our_ranks:
+            raise InputError(f"train.epochs cannot be told to {self.name}. Set train.steps or train.tokens.")
+        if isinstance(config, Config) and config.data.has_conversations and not self.runs_in_our_ranks:
+            problem = f"cannot be told to {self.name}, which would cut conversations and count all their tokens."
+            raise config.blame("data.has_conversations", f"{problem} Set it to false if that will do.")
         for key, offered in self.offered_settings.items():
             if config.value(key) not in offered:
                 choices = " or ".join(map(spelled, offered))
