@@ -16,11 +16,11 @@ from typer.testing import CliRunner
 from shardsmith import InputError, load_config
 from shardsmith.api.evaluating import evaluate_with
 from shardsmith.cli.main import app
-from shardsmith.data.conversation_checks import check_conversations
 from shardsmith.data.inheriting import inherited_order
 from shardsmith.data.mixing import continued, new_order
 from shardsmith.data.order import DataOrder
 from shardsmith.data.packing import Packing, patterns_for
+from shardsmith.data.packing_checks import check_conversations
 from shardsmith.data.samples import StoredSamples
 from shardsmith.data.sources import prepare_sources
 from shardsmith.data.targets import Sample, targets_of
@@ -85,11 +85,12 @@ def test_many_small_datasets_are_packed_together():
 def test_the_order_of_conversations_never_changes():
     write_chat("chat", 1, [2 + number**2 % 13 for number in range(300)])
     sources, config = opened("data.paths=chat", "data.seq_len=16")
+    sources[0].parts = [sources[0].parts[0]._replace(digest="a digest")]  # which has its own tests
     order = new_order(sources, config)
     found = [conversations(order, config, "validation"), conversations(order, config, numbers=range(50))]
-    sources, config = opened("data.paths=chat", "data.seq_len=40")
+    config = config.updated(data={"seq_len": 40})
     found.append(conversations(continued(order, sources, config, 50), config, numbers=range(50, 200)))
-    assert hashlib.sha256(json.dumps(found).encode()).hexdigest()[:16] == "0cd5c54f714d97df"
+    assert hashlib.sha256(json.dumps(found).encode()).hexdigest()[:16] == "be1862af1be1c37e"
 
 
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(2, 40))])

@@ -95,6 +95,7 @@ def test_it_trains_in_16_bits_with_16_bit_moments(run_train, corpus, tmp_path):
         ("undeclared", on_ranks(tp=2), "the mixer gru declares no splits, so tp must be 1"),
         ("example", on_ranks(tp=4, cp=2), "tp x cp must divide the 4 slices"),
         ("awkward", {"data": {"mask_documents": True}}, "the mixer conv, which does not take the documents' starts"),
+        ("awkward", {"data": {"has_conversations": True}}, "must be kept apart, and the mixer conv does not take"),
         ("example", {"train": {"fp8": "rowwise", "precision": "bf16"}}, "cannot be honoured by the mixer decay"),
     ],
 )

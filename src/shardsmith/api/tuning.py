@@ -16,8 +16,8 @@ from shardsmith.api.rehearsing import prepare_rehearsal, rehearsable
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.stages import stages_of
 from shardsmith.config.validation import with_shape
-from shardsmith.data.conversation_checks import check_conversations
 from shardsmith.data.mixing import plain_order
+from shardsmith.data.packing_checks import check_conversations
 from shardsmith.data.sources import fingerprint
 from shardsmith.launch.clusters import open_launcher, refuse_joining
 from shardsmith.launch.launcher import Launcher

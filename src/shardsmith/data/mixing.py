@@ -7,9 +7,9 @@ finds the tokens again, for commands that look at a run. `plain_order` is for tr
 """
 
 from shardsmith.config.settings import Config
-from shardsmith.data.conversation_checks import refuse_unusable
 from shardsmith.data.conversation_streams import whole_source_stream
 from shardsmith.data.order import AnyStream, DataOrder, Draw, Phase
+from shardsmith.data.packing_checks import refuse_unusable
 from shardsmith.data.reconciliation import reconcile_sources
 from shardsmith.data.roster import Roster, files_of, stream_name
 from shardsmith.data.shuffling import Blend, in_units

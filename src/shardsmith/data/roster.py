@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardsmith.config.settings import Config
-from shardsmith.data.conversation_checks import refuse_unusable
 from shardsmith.data.conversation_streams import ConversationStream, SourceBounds
 from shardsmith.data.naming import with_distinct_names
 from shardsmith.data.order import AnyStream, DataOrder, reading_from
+from shardsmith.data.packing_checks import refuse_unusable
 from shardsmith.data.reading import is_unchanged
 from shardsmith.data.reconciliation import shares_text
 from shardsmith.data.shuffling import in_units
@@ -222,7 +222,8 @@ class Roster:
     def add_new_streams(self, config: Config) -> None:
         """Make streams of the current files that belong to no stream yet."""
         data = config.data
-        conversation_files = defaultdict(list)  # by weight group, so that small datasets are packed together
+        # These go by weight group, and not by source, so that small datasets are packed together.
+        conversation_files: dict[int, list[SourceFile]] = defaultdict(list)
         for source in self._sources:
             unclaimed = [file for file in files_of(source) if file.extent not in self._claimed]
             if source.has_conversations:

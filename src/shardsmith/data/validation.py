@@ -12,10 +12,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from shardsmith.config.settings import Config
-from shardsmith.data.conversation_checks import check_conversations
 from shardsmith.data.conversation_streams import whole_source_stream
 from shardsmith.data.listing import match_held_out
 from shardsmith.data.order import AnyStream, DataOrder, Draw
+from shardsmith.data.packing_checks import check_conversations
 from shardsmith.data.samples import Samples, StoredSamples, open_samples
 from shardsmith.data.source import Source
 from shardsmith.data.sources import checked_sources

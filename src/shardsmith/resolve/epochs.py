@@ -6,7 +6,7 @@ from shardsmith.config.consumed import Consumed
 from shardsmith.config.rampup import Rampup
 from shardsmith.config.settings import Config, SomeConfig
 from shardsmith.data.mixing import continued
-from shardsmith.data.order import DataOrder
+from shardsmith.data.order import AnyPosition, DataOrder
 from shardsmith.data.sources import prepare_sources
 from shardsmith.errors import InputError
 from shardsmith.resolve.branching import as_branch
@@ -50,8 +50,9 @@ def with_epochs_counted(config: SomeConfig, step: int | None = None) -> SomeConf
 def _samples_after(epochs: float, order: DataOrder) -> int:
     """Count the samples that a run has consumed once it has read what its streams lack of so many epochs."""
     phase = order.phases[-1]
+    positions: list[AnyPosition] = phase.positions
     lacking = 0.0
-    for stream, position, weight in zip(order.streams, phase.positions, phase.units, strict=False):
+    for stream, position, weight in zip(order.streams, positions, phase.units, strict=False):
         if weight:
             later_epochs = epochs - position.epoch - 1
             epoch_samples = stream.num_windows("train", phase.seq_len)

@@ -6,10 +6,10 @@ from collections import defaultdict
 from shardsmith.architecture.shape import Shape
 from shardsmith.config.settings import Config
 from shardsmith.config.stages import Stage, all_stages, stages_of
-from shardsmith.data.conversation_checks import check_conversations
 from shardsmith.data.conversation_streams import PackedPosition
 from shardsmith.data.mixing import continued
 from shardsmith.data.order import DataOrder
+from shardsmith.data.packing_checks import check_conversations
 from shardsmith.data.source import Source
 from shardsmith.data.sources import prepare_sources
 from shardsmith.data.streams import Stream

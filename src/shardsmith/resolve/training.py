@@ -12,7 +12,7 @@ from shardsmith.config.layout import KEYS, Layout
 from shardsmith.config.native import to_yaml
 from shardsmith.config.settings import Config
 from shardsmith.config.stages import Stage, as_whole, counted_from, stage_steps, stages_of
-from shardsmith.data.conversation_checks import check_conversations
+from shardsmith.data.packing_checks import check_conversations
 from shardsmith.data.validation import further_sets
 from shardsmith.errors import InputError, some_of
 from shardsmith.huggingface.hub import fetch_weights
