@@ -58,8 +58,10 @@ def _check_lengths(lengths: np.ndarray, label: str, config: Config, is_held_out:
         least = int(np.sort(needed)[-1 - most_left_out])
         suggested = -(-least // _SUGGESTED_MULTIPLE) * _SUGGESTED_MULTIPLE
         problem = f"is too short for {which}, and a conversation is never cut."
-        remedy = f"Set data.seq_len={suggested}, which leaves out at most a twentieth. All fit into {needed.max()}."
+        remedy = (
+            f"Set data.seq_len={suggested}, which leaves out at most a twentieth. The longest needs {needed.max()}."
+        )
         raise config.blame("data.seq_len", f"{problem} {remedy}")
     log.warning(
-        "%s are too long for data.seq_len = %d, and are left out. All fit into %d.", which, seq_len, needed.max()
+        "%s are too long for data.seq_len = %d, and are left out. The longest needs %d.", which, seq_len, needed.max()
     )
