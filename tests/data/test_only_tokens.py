@@ -142,11 +142,11 @@ def write_table(**columns):
 
 
 @pytest.mark.parametrize(
-    ("name", "hidden"), [("labels", -100), ("labels", -1), ("completion_mask", 0), ("label_weights", 0)]
+    ("name", "hidden"), [("targets", -100), ("targets", -1), ("loss_mask", 0), ("label_weights", 0)]
 )
-def test_a_tables_mask_is_refused_however_late_it_first_hides_a_token(name, hidden):
+def test_a_tables_unknown_mask_is_refused_however_late_it_first_hides_a_token(name, hidden):
     ids = text_like(6000).reshape(1500, 4)
-    mask = ids.copy() if name == "labels" else np.ones_like(ids)
+    mask = ids.copy() if name == "targets" else np.ones_like(ids)
     mask[1400, 2] = hidden
     write_table(input_ids=ids.tolist(), **{name: mask.tolist()})
     for reading in lambda: taken("d"), lambda: prepare(["d"], Path("out")):

@@ -17,8 +17,10 @@ from shardsmith.config.settings import Config, DataSettings
 from shardsmith.config.stages import stage_at
 from shardsmith.config.stored import run_config
 from shardsmith.config.validation import complete, with_shape
+from shardsmith.data.conversation_files import holds_conversations, warn_of_unread_conversations
+from shardsmith.data.conversation_writing import log_left_out, write_conversations
 from shardsmith.data.documents import DataFile, format_of
-from shardsmith.data.indexed import IndexedDataset
+from shardsmith.data.indexed import MASK_SUFFIX, IndexedDataset
 from shardsmith.data.listing import log_matches, match_paths, pair_at
 from shardsmith.data.loss_masks import masked_tables
 from shardsmith.data.objections import raise_first
@@ -103,9 +105,11 @@ def prepare(
     matches = match_paths(data.model_copy(update={"synthetic": False}), ignores_datasets=True)
     files = [file for match in matches for file in match.files]
     recipe = Recipe.of(data)
-    raise_first(masked_tables(files), data)
+    raise_first(masked_tables(files, data), data)
+    warn_of_unread_conversations(files, data.text_key)
+    are_conversations = _are_conversations(files, data)
     tokenizer = load_tokenizer(recipe.tokenizer)
-    if append_eod:
+    if append_eod and not are_conversations:
         _check_eod_id(recipe.eod_id, tokenizer, files, data)
     else:
         recipe = recipe._replace(eod_id=None)
@@ -119,7 +123,11 @@ def prepare(
         read_bytes += num_bytes
         on_progress(read_bytes, total_bytes)
 
-    written = write_tokens(files, recipe, prefix, workers, advance)
+    if are_conversations:
+        written = write_conversations(files, data, prefix, workers, advance)
+    else:
+        written = write_tokens(files, recipe, prefix, workers, advance)
+    log_left_out(written.left_out)
     log_special_tokens(written.special_tokens)
     return {
         "prefix": str(prefix),
@@ -127,8 +135,20 @@ def prepare(
         "tokenizer": data.tokenizer,
         "vocab": tokenizer.vocab,
         "eod_id": recipe.eod_id,
+        "has_mask": are_conversations,
         "seconds": time.perf_counter() - started,
     }
+
+
+def _are_conversations(files: list[DataFile], data: DataSettings) -> bool:
+    """Say whether the files are conversations, and refuse a mix of those and plain text."""
+    examples = {holds_conversations(file, data): file.path for file in files}
+    if len(examples) > 1:
+        raise InputError(
+            f"{examples[True]} holds conversations, and {examples[False]} plain text. One dataset cannot have both, so "
+            "prepare each kind alone, and list both in data.paths."
+        )
+    return True in examples
 
 
 def _dataset_prefix(path: Path) -> Path:
@@ -149,6 +169,9 @@ def _check_can_prepare(data: DataSettings, output: Path) -> None:
 def _refuse_to_replace(prefix: Path) -> None:
     """Refuse a prefix that has files, unless they are a dataset that `data prepare` wrote and nobody has changed."""
     existing = pair_at(prefix)
+    mask = Path(f"{prefix}{MASK_SUFFIX}")
+    if not existing and mask.exists() and not Notes.read(prefix):
+        raise not_replaceable_error(mask, "data prepare")
     if not existing:
         return
     with suppress(InputError):

@@ -6,8 +6,11 @@ from typing import TypedDict
 
 from shardsmith.api.configs import RunLike, run_dir_of
 from shardsmith.api.model_export import as_choice, tokenizer_of, write_model
-from shardsmith.api.tokenizer_export import start_token_of
+from shardsmith.api.tokenizer_export import chat_format_of, start_token_of
 from shardsmith.config.settings import Config
+from shardsmith.data.chat_encoding import ChatEncoder
+from shardsmith.data.conversation_files import blaming
+from shardsmith.data.source import Source
 from shardsmith.data.tokenizers import Tokenizer, TokenizerChoice
 from shardsmith.errors import InputError
 from shardsmith.files import cache_folder
@@ -30,6 +33,7 @@ def generate(
     prompt: str,
     step: int | None = None,
     *,
+    chat: bool = False,
     max_tokens: int = 100,
     temperature: float = 0.8,
     top_p: float = 0.95,
@@ -41,6 +45,7 @@ def generate(
 
     `run_dir` is the run's folder, or a config with that `run.dir`. `tokenizer` replaces the run's `data.tokenizer`.
     A `temperature` of 0 takes the likeliest token. transformers samples, from an export that is deleted afterwards.
+    With `chat`, the prompt is a user's message, and the continuation is the assistant's answer to it.
     """
     with Launcher() as launcher:
         return generate_with(
@@ -54,6 +59,7 @@ def generate(
             seed=seed,
             choice=as_choice(tokenizer, trust_remote_code),
             trust_remote_code=trust_remote_code,
+            chat=chat,
         )
 
 
@@ -68,6 +74,7 @@ def generate_with(
     seed: int = 0,
     choice: TokenizerChoice | None = None,
     trust_remote_code: bool = False,
+    chat: bool = False,
 ) -> GenerateResult:
     """Sample a continuation on a rank of a launcher that is already open."""
     saved, config = stored_at(RunFolder(run_dir), step, trust_remote_code)
@@ -76,8 +83,16 @@ def generate_with(
         raise InputError(f"{run_dir} names no tokenizer. Pass the --tokenizer that made its data.")
     eod_id = tokenizer.eod_id if config.data.eod_id is None else config.data.eod_id
     valid_prompt = prompt.encode(errors="replace").decode()  # a command line can hold bytes that are not UTF-8
-    prompt_ids = tokenizer.encode(valid_prompt)[0].tolist()
-    input_ids = _input_ids(prompt_ids, config, tokenizer, eod_id)
+    if chat:
+        prompt_ids, turn_end_id = _chat_prompt(valid_prompt, config, tokenizer, saved.sources)
+        input_ids = prompt_ids
+    else:
+        prompt_ids = tokenizer.encode(valid_prompt)[0].tolist()
+        turn_end_id = None
+        input_ids = _input_ids(prompt_ids, config, tokenizer, eod_id)
+    if not input_ids or max(input_ids) >= (config.model.vocab or 0):
+        raise InputError("The prompt is empty, or has tokens beyond the model's vocabulary.")
+    end_ids = [token_id for token_id in (eod_id, turn_end_id) if token_id is not None]
     max_tokens = _within_positions(max_tokens, len(input_ids), config)
 
     scratch = cache_folder()  # /tmp is often too small for weights
@@ -87,7 +102,7 @@ def generate_with(
         request = {
             "folder": folder,
             "ids": input_ids,
-            "end": eod_id,
+            "end_ids": end_ids,
             "vocab": tokenizer.vocab,
             "max_tokens": max_tokens,
             "temperature": temperature,
@@ -96,9 +111,23 @@ def generate_with(
         }
         sampled_ids = launcher.run(f"{WORKER}:generate", request)[0]
 
-    new_ids = [token_id for token_id in sampled_ids if token_id != eod_id]
+    new_ids = [token_id for token_id in sampled_ids if token_id not in end_ids]
     continuation = _continuation(prompt_ids, new_ids, tokenizer)
     return GenerateResult(step=saved.step, prompt=prompt, continuation=continuation, ids=new_ids)
+
+
+def _chat_prompt(
+    message: str, config: Config, tokenizer: Tokenizer, sources: list[Source]
+) -> tuple[list[int], int | None]:
+    """Return the ids that ask for an answer to a message, and the id that ends the answer."""
+    trained_format = chat_format_of(config, tokenizer, sources)
+    encoder = ChatEncoder(tokenizer, trained_format.templates if trained_format else None)
+    if not encoder.templates:
+        raise InputError(
+            "Neither the run nor its tokenizer has a chat template. Leave out --chat, or pass a --tokenizer with one."
+        )
+    with blaming("The prompt"):
+        return encoder.prompt_ids(message), (trained_format or encoder.chat_format).turn_end_id
 
 
 def _input_ids(prompt_ids: list[int], config: Config, tokenizer: Tokenizer, eod_id: int | None) -> list[int]:
@@ -108,8 +137,6 @@ def _input_ids(prompt_ids: list[int], config: Config, tokenizer: Tokenizer, eod_
         input_ids = [start_id, *prompt_ids]
     if not input_ids and eod_id is not None:
         input_ids = [eod_id]
-    if not input_ids or max(input_ids) >= (config.model.vocab or 0):
-        raise InputError("The prompt is empty, or has tokens beyond the model's vocabulary.")
     return input_ids
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from shardsmith.api.configs import RunLike, run_dir_of
-from shardsmith.api.tokenizer_export import check_ids, start_token_of, write_tokenizer
+from shardsmith.api.tokenizer_export import check_ids, start_token_of, write_chat_format, write_tokenizer
 from shardsmith.config.families.common import Json
 from shardsmith.config.settings import Config
 from shardsmith.config.values import Precision
@@ -78,6 +78,7 @@ def export_with(
             write_tokenizer(tokenizer, start_token_of(config, tokenizer, saved.sources), partial)
         if pretrained:
             carry_over(pretrained, partial, config.data.eod_id)
+        write_chat_format(config, tokenizer, saved.sources, partial)
         other_loader = None
         if tokenizer:
             trusts_code = choice.trust_remote_code if choice else config.data.trust_remote_code

@@ -6,11 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from shardsmith.config.settings import Config
+from shardsmith.data.chat_encoding import ChatEncoder
+from shardsmith.data.chat_templates import templates_named
+from shardsmith.data.provenance import ChatFormat
 from shardsmith.data.reading import reader_of
 from shardsmith.data.source import Source
 from shardsmith.data.tokenizer_files import DEFINITION_FILE, SETTINGS_FILE
 from shardsmith.data.tokenizers import Tokenizer, sample_ids
 from shardsmith.errors import InputError
+from shardsmith.huggingface.generation import write_chat_settings
 from shardsmith.huggingface.hub import read_json
 
 log = logging.getLogger(__name__)
@@ -43,6 +47,30 @@ def start_token_of(config: Config, tokenizer: Tokenizer, sources: list[Source]) 
     except InputError:
         return start_id
     return start_id if is_in_data else None
+
+
+def chat_format_of(config: Config, tokenizer: Tokenizer | None, sources: list[Source]) -> ChatFormat | None:
+    """Return the templates and the turn's end that a run has trained with, or None if it has nothing to do with chat.
+
+    The record of its sources comes first, since a template's file may have changed, and prepared data has its own.
+    """
+    if recorded := next((source.chat_format for source in sources if source.chat_format), None):
+        return recorded
+    setting = config.data.chat_template
+    if tokenizer is None or not (setting or any(source.has_conversations for source in sources)):
+        return None
+    try:
+        encoder = ChatEncoder(tokenizer, templates_named(setting) if setting else None)
+    except InputError as error:
+        log.warning("The run's chat template is not used. %s", error)
+        return None
+    return encoder.chat_format if encoder.templates else None
+
+
+def write_chat_format(config: Config, tokenizer: Tokenizer | None, sources: list[Source], folder: Path) -> None:
+    """Write the run's chat template and the end of its turns into an export that has its other settings."""
+    if chat_format := chat_format_of(config, tokenizer, sources):
+        write_chat_settings(folder, chat_format.templates, chat_format.turn_end_id)
 
 
 def write_tokenizer(tokenizer: Tokenizer, start_id: int | None, folder: Path) -> None:

@@ -22,6 +22,9 @@ def prepare(
     merge_file: MergeFile = None,
     trust_remote_code: TrustRemoteCode = False,
     text_key: Annotated[str | None, typer.Option(help="The JSON field or Parquet column. Default: text.")] = None,
+    chat_template: Annotated[
+        str | None, typer.Option(help="For conversations: Jinja, its file, or a tokenizer with one.")
+    ] = None,
     append_eod: Annotated[bool, typer.Option(help="End each document with a token.")] = True,
     eod_id: Annotated[
         int | None, typer.Option(min=0, max=2**31 - 1, help="That token. Default: the tokenizer's.")
@@ -31,7 +34,7 @@ def prepare(
     workers: Annotated[int | None, typer.Option(min=1, help="Default: one per core.")] = None,
     json: Json = False,
 ) -> None:
-    """Tokenize text, JSON lines or Parquet into Megatron's .bin and .idx."""
+    """Tokenize text, JSON lines or Parquet into Megatron's .bin and .idx, with a .mask for conversations."""
     from shardsmith.api import data
     from shardsmith.report.progress import reading_progress
 
@@ -41,6 +44,7 @@ def prepare(
         "merge_file": merge_file,
         "trust_remote_code": trust_remote_code or None,  # without the flag, a config decides
         "text_key": text_key,
+        "chat_template": chat_template,
         "eod_id": eod_id,
         "bos": bos,
     }
@@ -50,7 +54,8 @@ def prepare(
         dataset = data.prepare(
             settings, prefix, append_eod=append_eod, workers=workers, on_progress=show_progress, force=force
         )
-    output.say(f"Wrote {dataset['prefix']}.bin and .idx in {dataset['seconds']:,.1f} s: {_describe_counts(dataset)}")
+    suffixes = ".bin, .idx and .mask" if dataset["has_mask"] else ".bin and .idx"
+    output.say(f"Wrote {dataset['prefix']}{suffixes} in {dataset['seconds']:,.1f} s: {_describe_counts(dataset)}")
     output.result(dataset)
 
 

@@ -139,6 +139,7 @@ def generate(
     run_dir: Path,
     prompt: str,
     step: CheckpointStep = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Answer the prompt as a user's message.")] = False,
     max_tokens: Annotated[int, typer.Option(min=1, max=2**20, help="It also ends where a document does.")] = 100,
     temperature: Annotated[float, typer.Option(min=0, max=100, help="0 takes the likeliest token.")] = 0.8,
     top_p: Annotated[float, typer.Option(min=0, max=1, help="Of the probability, the share to draw from.")] = 0.95,
@@ -157,6 +158,7 @@ def generate(
         run_dir,
         prompt,
         step,
+        chat=chat,
         max_tokens=max_tokens,
         temperature=temperature,
         top_p=top_p,
@@ -164,7 +166,7 @@ def generate(
         tokenizer=choice,
         trust_remote_code=trust_remote_code,
     )
-    output.say(_printable(prompt + result["continuation"]))
+    output.say(_printable(result["continuation"] if chat else prompt + result["continuation"]))
     output.result(result)
 
 

@@ -123,7 +123,13 @@ class DataSettings(Settings):
     """Lets transformers rebuild a folder's tokenizer.json by the model's type, which may change the ids. Default: only
     for a run or for prepared data that began that way."""
     text_key: str = setting("text", TOKENS | EVAL_OVERRIDE | NOT_EXPORTED)
-    """The field or column that holds a document. A table without `text` is read by its `input_ids`."""
+    """The field or column that holds a document, or a conversation's messages. A record without it is read by its
+    `input_ids`, `messages`, `conversations`, or `prompt` and `completion`."""
+    chat_template: str | None = setting(None, TOKENS | EVAL_OVERRIDE | NOT_EXPORTED | PATH_OR_NAME)
+    """The Jinja template that renders conversations: its text, its file, or the folder or name of a tokenizer that has
+    it. Default: that of `tokenizer`."""
+    loss_on: Literal["assistant", "all"] = setting("assistant", TOKENS | EVAL_OVERRIDE | NOT_EXPORTED)
+    """Which tokens of a conversation have a loss: the assistant's turns, or what its own mask says; or all of them."""
     cache_dir: Folder | None = setting(None, OPERATION | EVAL_OVERRIDE | NOT_EXPORTED | PATH)
     """Where tokenized text is kept. Default: `~/.cache/shardsmith/tokens`."""
     seq_len: Width = setting(REQUIRED, LEARNING | SPEED | PER_CHECKPOINT | EVAL_OVERRIDE)

@@ -1,6 +1,7 @@
 """Reads the config that a run wrote. It refers to the folder that holds it, wherever that folder has moved."""
 
 import glob
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -49,7 +50,8 @@ def _rebased_if_there(value: str | list[str], base: Path) -> str | list[str]:
     """Make a name into a path under `base`, if there is such a file. Do so for each name of a list."""
     if isinstance(value, list):
         return [str(_rebased_if_there(name, base)) for name in value]
-    return str(base / value) if (base / value).exists() else value
+    is_there = os.path.exists(base / value)  # noqa: PTH110, since a chat template is too long a name for `Path.exists`
+    return str(base / value) if is_there else value
 
 
 def _rebased_entries(entries: list[str], base: Path) -> list[str]:

@@ -3,15 +3,17 @@
 import json
 import re
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TextIO
+from typing import Any, BinaryIO, NamedTuple, TextIO, TypeVar
 
 import numpy as np
 from xopen import xopen
 
 from shardsmith.config.settings import DataSettings
 from shardsmith.data import raw_tokens
-from shardsmith.data.tables import KEY_REMEDY, holds_ids, read_rows
+from shardsmith.data.records import MIXED_FILE, Record, RecordError, chat_form_of, form_of, masked_ids_of, without_nulls
+from shardsmith.data.tables import KEY_REMEDY, has_only_text, holds_ids, read_row_records, read_rows
 from shardsmith.errors import InputError, in_one_line
 from shardsmith.registry import DATA_FORMATS
 
@@ -38,6 +40,8 @@ _BINARY_SHARE = 0.01  # of control characters, above which a file is no text
 _STARTS_AS_JSON = re.compile(r"(\s*(\[|(#|//|```).*\n))*\s*\{\s*\"")
 # A long text is cut just before a space between two words, where tokenizers split it anyway.
 _LAST_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
+
+_Item = TypeVar("_Item")
 
 
 class DataFile(NamedTuple):
@@ -71,7 +75,7 @@ class DataFile(NamedTuple):
             return DATA_FORMATS[self.format].gives_ids
         if self.is_table:
             return holds_ids(self.path, text_key, self.path.stat().st_mtime_ns)
-        return self.format in READ_IN_PLACE
+        return self.format in READ_IN_PLACE or form_of(first_record(self, text_key), text_key) == "ids"
 
 
 class TextPiece(NamedTuple):
@@ -132,16 +136,53 @@ def read_pieces(
     `text_key` names the field or the column that holds a document. `advance` is for a progress bar: it is called with
     the number of the file's bytes that have been read since its last call.
     """
-    path = data.path
+    pieces = _read(data.path, lambda file: _pieces(file, data, text_key), advance)
+    return (piece for piece in pieces if len(piece.text))
+
+
+def read_records(
+    data: DataFile, text_key: str, advance: Callable[[int], object] = lambda _: None
+) -> Iterator[tuple[str, Record]]:
+    """Yield the lines of JSON or the rows of a table, each after its place, such as `a.jsonl, line 3`."""
+    return _read(data.path, lambda file: _records(file, data, text_key), advance)
+
+
+def first_record(data: DataFile, text_key: str) -> Record:
+    """Return the outline of a file's first record. It is empty if there is none, or if the file cannot be read."""
+    if data.format != "jsonl" and not data.is_table:
+        return {}
+    try:
+        stat = data.path.stat()
+        return _first_record(data, text_key, stat.st_size, stat.st_mtime_ns)
+    except Exception:  # reading the file will meet the error again, and explain it
+        return {}
+
+
+@lru_cache(maxsize=2**16)
+def _first_record(data: DataFile, text_key: str, num_bytes: int, modified_ns: int) -> Record:
+    """Read a first record, and keep only its values' types. The last two arguments are only part of the cache's key."""
+    with data.path.open("rb") as file:
+        if data.is_table and has_only_text(file, text_key):
+            return {text_key: ""}
+    _, record = next(read_records(data, text_key))
+    outline: Record = {}
+    for key, value in record.items():
+        outline[key] = [type(item)() for item in value[:1]] if isinstance(value, list) else type(value)()
+    return outline
+
+
+def _read(
+    path: Path, items_of: Callable[[BinaryIO], Iterator[_Item]], advance: Callable[[int], object]
+) -> Iterator[_Item]:
+    """Yield what a reader finds in a file, report the progress, and explain a failure."""
     try:
         with path.open("rb") as file:
             position = 0
-            for piece in _pieces(file, data, text_key):
+            for item in items_of(file):
                 if (now := file.tell()) > position:
                     advance(now - position)
                     position = now
-                if len(piece.text):
-                    yield piece
+                yield item
         advance(path.stat().st_size - position)
     except InputError:
         raise
@@ -157,12 +198,29 @@ def _pieces(file: BinaryIO, data: DataFile, text_key: str) -> Iterator[TextPiece
     if data.is_table:
         yield from map(TextPiece, read_rows(file, data.path, text_key))
         return
-    # Bytes that are not UTF-8 become lone surrogates, so that their line can be named.
-    with xopen(file, "rt", encoding="utf-8-sig", errors="surrogateescape", threads=0) as text:
+    with _as_text(file) as text:
         if data.format == "jsonl":
             yield from _json_pieces(text, data.path, text_key)
         else:
             yield from _text_pieces(text, data.path)
+
+
+def _as_text(file: BinaryIO) -> TextIO:
+    """Unpack and decode a file. Bytes that are not UTF-8 become lone surrogates, so that their line can be named."""
+    return xopen(file, "rt", encoding="utf-8-sig", errors="surrogateescape", threads=0)
+
+
+def _records(file: BinaryIO, data: DataFile, text_key: str) -> Iterator[tuple[str, Record]]:
+    if data.is_table:
+        for number, row in enumerate(read_row_records(file, text_key), 1):
+            yield f"{data.path}, row {number}", row
+        return
+    with _as_text(file) as text:
+        for number, value in _json_lines(text, data.path):
+            place = f"{data.path}, line {number}"
+            if not isinstance(value, dict):
+                raise InputError(f"{place} is not an object. Write one object on each line.")
+            yield place, without_nulls(value)
 
 
 def _plugin_pieces(path: Path, name: str, options: str) -> Iterator[TextPiece]:
@@ -242,7 +300,8 @@ def _text_pieces(file: TextIO, path: Path) -> Iterator[TextPiece]:
     yield TextPiece(text, ends_document=True, begins_document=is_first)
 
 
-def _json_pieces(file: TextIO, path: Path, text_key: str) -> Iterator[TextPiece]:
+def _json_lines(file: TextIO, path: Path) -> Iterator[tuple[int, Any]]:
+    """Yield each line's number and value, except for blank lines."""
     for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
         place = f"{path}, line {number}"
         if len(line) > MAX_LINE_CHARACTERS:
@@ -256,12 +315,37 @@ def _json_pieces(file: TextIO, path: Path, text_key: str) -> Iterator[TextPiece]
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", "nested too deep")
             raise InputError(f"{place} is not JSON ({reason}). Each line must be one whole object.") from None
-        text = record.get(text_key) if isinstance(record, dict) else None
+        yield number, record
+
+
+def _json_pieces(file: TextIO, path: Path, text_key: str) -> Iterator[TextPiece]:
+    gives_ids = None  # as the first record does
+    for number, record in _json_lines(file, path):
+        place = f"{path}, line {number}"
+        fields = without_nulls(record) if isinstance(record, dict) else {}
+        has_ids = form_of(fields, text_key) == "ids"
+        if gives_ids is None:
+            gives_ids = has_ids
+        if gives_ids:
+            yield TextPiece(_plain_ids(fields, text_key, place))
+            continue
+        text = fields.get(text_key)
         if not isinstance(text, str):
+            if has_ids or chat_form_of(fields):
+                raise InputError(f"{place} is a conversation or ids, and the first record is plain text. {MIXED_FILE}")
             raise InputError(f"{place} has no text under {text_key!r}: {_why_no_text(record, text_key, number)}")
         if _first_surrogate(text) is not None:
             raise InputError(f"{place} has half of a \\u surrogate pair. Mend or drop that line.")
         yield TextPiece(text)
+
+
+def _plain_ids(record: Record, text_key: str, place: str) -> np.ndarray:
+    if form_of(record, text_key) != "ids":
+        raise InputError(f"{place} is not ids, unlike the first record. Put the two kinds in separate files.")
+    try:
+        return masked_ids_of(record, text_key).ids
+    except RecordError as error:
+        raise InputError(f"{place} {error}") from None
 
 
 def _why_no_text(record: Any, text_key: str, line: int) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from shardsmith.config.settings import DataSettings
 from shardsmith.data.arrays import ArrayProfile, profile_array
 from shardsmith.data.documents import DataFile, holds_json_lines, kind_of
+from shardsmith.data.mask_files import label_masks_in
 from shardsmith.errors import InputError, some_of
 
 METADATA_NAME = re.compile(
@@ -51,12 +52,29 @@ def files_to_leave_out(files: list[DataFile], root: Path, pattern: str, data: Da
         elif splits.is_held_out(file):
             reasons[file.path] = HELD_OUT_REASON
 
+    reasons |= _beside_label_masks(files, data)
     remaining = [file for file in files if file.path not in reasons]
     for file in _stray_files(remaining, data.text_key):
         reasons[file.path] = "not of the data's kind"
 
     remaining = [file for file in files if file.path not in reasons]
     return reasons | _auxiliary_arrays(remaining, data)
+
+
+def _beside_label_masks(files: list[DataFile], data: DataSettings) -> dict[Path, str]:
+    """Find OLMo's label masks, which are read with their tokens, and the notes that its converter left by them."""
+    folders = {file.path.parent for file in files if file.path.suffix == ".npy"}
+    masks = {mask for folder in folders for mask in label_masks_in(folder).values()}
+    masked_folders = {mask.parent for mask in masks}
+    reasons = {}
+    for path in (file.path for file in files if not data.is_unchecked(file.path)):
+        is_statistics = path.stem == "dataset_statistics" and path.parent in masked_folders
+        is_of_tokenizer = path.parent.name == "tokenizer" and path.parent.parent in masked_folders
+        if path in masks:
+            reasons[path] = "label masks, which are read with their tokens"
+        elif is_statistics or is_of_tokenizer:
+            reasons[path] = "notes and metadata"
+    return reasons
 
 
 def words_of(name: str) -> set[str]:

@@ -8,6 +8,9 @@ PREFIX.bin holds token ids back to back. PREFIX.idx has a header and then three 
 
 A document is one or more consecutive sequences. For two documents of 2 and 1 sequences, the bounds are [0, 2, 3].
 Shardsmith writes a sequence for each piece in which it read a document.
+
+A dataset of conversations has one document for each, and a third file, which Megatron does not read. PREFIX.mask has a
+byte for each token: 1 if the loss counts predicting it, and otherwise 0.
 """
 
 import os
@@ -24,6 +27,8 @@ import numpy as np
 from shardsmith import locks
 from shardsmith.errors import InputError
 
+MASK_SUFFIX = ".mask"
+
 _MAGIC = b"MMIDIDX\x00\x00"
 _RETIRED_MAGIC = b"TNTIDX\x00\x00"
 _VERSION = 1
@@ -33,7 +38,7 @@ _LENGTH_BYTES = 4
 _POINTER_BYTES = 8
 _BOUND_BYTES = 8
 _UINT16_VOCAB_LIMIT = 65500  # Megatron's threshold, so that the files come out the same
-_SCRATCH_FILES = ("bin", "idx", "pointers", "bounds")
+_SCRATCH_FILES = ("bin", "idx", "mask", "pointers", "bounds")
 
 
 def dtype_for(vocab: int) -> np.dtype:
@@ -100,6 +105,17 @@ class IndexedDataset:
         raise InputError(f"{self._index_path} is damaged at document {number:,}. Copy or prepare it again.")
 
 
+def read_document_bounds(index_path: Path) -> np.ndarray:
+    """Return where each document begins among the tokens, and lastly where they end, without mapping the index."""
+    with index_path.open("rb") as file:
+        _, num_sequences, num_bounds = _parse_header(file.read(_HEADER.size), index_path)
+        lengths = np.frombuffer(file.read(_LENGTH_BYTES * num_sequences), "<i4", num_sequences)
+        file.seek(_POINTER_BYTES * num_sequences, os.SEEK_CUR)
+        first_sequences = np.frombuffer(file.read(_BOUND_BYTES * num_bounds), "<i8", num_bounds)
+    sequence_bounds = np.concatenate([[0], lengths.cumsum(dtype=np.int64)])
+    return sequence_bounds[first_sequences]
+
+
 def _parse_header(header: bytes, path: Path) -> tuple[np.dtype, int, int]:
     """Check an index's header. Return the tokens' type, the number of sequences and the number of document bounds."""
     if header.startswith(_RETIRED_MAGIC):
@@ -117,13 +133,14 @@ def _parse_header(header: bytes, path: Path) -> tuple[np.dtype, int, int]:
 
 
 class IndexedWriter:
-    """A context manager that writes a .bin/.idx pair in constant memory.
+    """A context manager that writes a .bin/.idx pair in constant memory, and with `has_mask` its .mask.
 
-    Everything goes to a scratch folder first. The two files appear only when both are whole, the .idx last.
+    Everything goes to a scratch folder first. The files appear only when all are whole, the .idx last.
     """
 
-    def __init__(self, prefix: Path, dtype: np.dtype) -> None:
+    def __init__(self, prefix: Path, dtype: np.dtype, has_mask: bool = False) -> None:
         self._prefix = prefix
+        self._has_mask = has_mask
         self._dtype = dtype
         # The name is fixed, so that the next try reuses what a killed one left.
         self._scratch = prefix.with_name(f".{prefix.name}.partial")
@@ -146,8 +163,12 @@ class IndexedWriter:
         self._files["bounds"].write(bytes(_BOUND_BYTES))  # the first document begins at sequence 0
         return self
 
-    def add(self, tokens: np.ndarray, lengths: np.ndarray, ends_document: np.ndarray) -> None:
-        """Append sequences. `tokens` has them back to back, and the other two arrays have a value for each."""
+    def add(
+        self, tokens: np.ndarray, lengths: np.ndarray, ends_document: np.ndarray, mask: np.ndarray | None = None
+    ) -> None:
+        """Append sequences. `tokens` and `mask` have them back to back, and the other two have a value for each."""
+        if mask is not None:
+            self._files["mask"].write(mask.astype(bool, copy=False).tobytes())
         sequence_bytes = lengths.astype("<i8") * self._dtype.itemsize
         pointers = self._num_bytes + sequence_bytes.cumsum() - sequence_bytes
         bounds = self._num_sequences + 1 + np.flatnonzero(ends_document)
@@ -165,7 +186,7 @@ class IndexedWriter:
                 self._finish()
 
     def _finish(self) -> None:
-        """Complete the index, flush both files to the disk, and move them into place."""
+        """Complete the index, flush the files to the disk, and move them into place."""
         index = self._files["idx"]
         for column in (self._files["pointers"], self._files["bounds"]):
             column.seek(0)
@@ -173,9 +194,13 @@ class IndexedWriter:
         dtype_code = next(code for code, name in _DTYPES.items() if np.dtype(name) == self._dtype)
         index.seek(0)
         index.write(_HEADER.pack(_MAGIC, _VERSION, dtype_code, self._num_sequences, self._num_documents + 1))
-        for file in (self._files["bin"], index):
+        for file in (self._files["bin"], self._files["mask"], index):
             file.flush()
             os.fsync(file.fileno())
         Path(f"{self._prefix}.idx").unlink(missing_ok=True)  # an old index must never describe the new tokens
+        if self._has_mask:
+            (self._scratch / "mask").replace(f"{self._prefix}{MASK_SUFFIX}")
+        else:
+            Path(f"{self._prefix}{MASK_SUFFIX}").unlink(missing_ok=True)
         for suffix in ("bin", "idx"):
             (self._scratch / suffix).replace(f"{self._prefix}.{suffix}")

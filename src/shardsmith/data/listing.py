@@ -16,6 +16,7 @@ from shardsmith.config.settings import DataSettings
 from shardsmith.data.documents import FORMAT_NAMES, READ_IN_PLACE, DataFile, format_of
 from shardsmith.data.exclusion import HELD_OUT_REASON, METADATA_NAME, files_to_leave_out, words_of
 from shardsmith.data.file_list import read_file_list
+from shardsmith.data.indexed import MASK_SUFFIX
 from shardsmith.data.provenance import NOTES_SUFFIX
 from shardsmith.errors import InputError, some_of
 from shardsmith.run_folder import RunFolder
@@ -173,10 +174,15 @@ def _has_stated_format(path: Path, data: DataSettings) -> bool:
 
 
 def _matching_files(pattern: str) -> list[Path]:
-    """Return the files that match a pattern, or else the indexes whose prefixes do, without Shardsmith's notes."""
+    """Return the files that match a pattern, or else the indexes whose prefixes do, without notes and masks."""
     names = _glob(pattern) or _glob(f"{pattern}.idx")
     paths = [Path(name) for name in sorted(set(names))]
-    return [path for path in paths if path.is_file() and not path.name.endswith(NOTES_SUFFIX)]
+    return [path for path in paths if path.is_file() and not _is_companion(path)]
+
+
+def _is_companion(path: Path) -> bool:
+    is_mask = path.suffix == MASK_SUFFIX and path.with_suffix(".idx").exists()
+    return is_mask or path.name.endswith(NOTES_SUFFIX)
 
 
 def _glob(pattern: str) -> list[str]:

@@ -1,28 +1,31 @@
-"""Finds loss masks, in the columns of tables and in files beside tokens.
+"""Objects to the loss masks that are not applied, in the columns of tables and in files beside tokens.
 
-Shardsmith does not apply such masks, so training would count the tokens that they hide.
+Training would count the tokens that such a mask hides. `records.py` and `mask_files.py` read those that are applied.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
+from shardsmith.config.settings import DataSettings
 from shardsmith.data.arrays import IGNORED_LABEL, profile_array
 from shardsmith.data.documents import READ_IN_PLACE, DataFile, format_of
+from shardsmith.data.mask_files import label_masks_in, mask_beside
 from shardsmith.data.objections import Objection
-from shardsmith.data.tables import ATTENTION_MASK, INPUT_IDS, open_table
+from shardsmith.data.records import ATTENTION_MASK, MASK_KEYS, NEVER_LOSS_MASKS, is_named_as_weights
+from shardsmith.data.tables import open_table
 
 # How a column hides a token: by a weight of 0, or by a negative label.
 _MaskStyle = Literal["weights", "labels"]
 
-_NEVER_LOSS_MASKS = (INPUT_IDS, ATTENTION_MASK, "special_tokens_mask")
-_NOT_APPLIED = "Shardsmith does not apply such masks, and would train on the tokens that it hides."
+_NOT_APPLIED = "It is not applied here, so training would count the tokens that it hides."
+_IN_NEW_RUNS = "would apply the mask or be refused"
 
 
-def masks_beside(files: list[DataFile]) -> Iterator[Objection]:
+def masks_beside(files: list[DataFile], data: DataSettings) -> Iterator[Objection]:
     """Object to the masks in these files' folders. A mask is an array with a value for each of a file's tokens."""
     by_folder = defaultdict(list)
     for file in files:
@@ -30,12 +33,20 @@ def masks_beside(files: list[DataFile]) -> Iterator[Objection]:
             by_folder[file.path.parent].append(file)
     for folder, token_files in by_folder.items():
         masks = _masks_by_length(folder)
+        label_masks = set(label_masks_in(folder).values())
         for file in token_files:
-            if mask := _mask_of(file, masks):
+            if file.path in label_masks and profile_array(file).hides_tokens:
+                yield Objection(
+                    files=[file.path],
+                    problem=f"{file.path} is a loss mask, and not tokens.",
+                    remedy="Name only the files of tokens, whose masks are then found.",
+                )
+            elif not mask_beside(file, data) and (mask := _mask_of(file, masks)):
                 yield Objection(
                     files=[file.path],
                     problem=f"{mask} is a loss mask for {file.content.name}. {_NOT_APPLIED}",
                     remedy="To train on every token, move the mask to another folder.",
+                    for_new_runs=_IN_NEW_RUNS,
                 )
 
 
@@ -71,14 +82,19 @@ def _mask_of(file: DataFile, masks_by_length: dict[int, Path]) -> Path | None:
     return None
 
 
-def masked_tables(files: list[DataFile], most_rows: int | None = None) -> Iterator[Objection]:
-    """Object to the tables that hide a token from the loss. With `most_rows`, only about so many rows are searched."""
+def masked_tables(files: list[DataFile], data: DataSettings, most_rows: int | None = None) -> Iterator[Objection]:
+    """Object to the tables with a mask that is not applied. With `most_rows`, only about so many rows are searched."""
     for file in files:
-        if file.is_table and (column := _hiding_column(file.path, most_rows)):
+        if not file.is_table:
+            continue
+        applies_masks = file.holds_ids(data.text_key) and not data.is_unchecked(file.path)
+        if column := hiding_column(file.path, most_rows, except_for=MASK_KEYS if applies_masks else ()):
             yield Objection(
                 files=[file.path],
                 problem=f"The column {column!r} of {file.path} is a loss mask. {_NOT_APPLIED}",
-                remedy="To train on every token, save the table without that column.",
+                remedy=f"To apply it, name it one of {', '.join(MASK_KEYS)}, and set data.text_key to the column of "
+                "ids. To train on every token, save the table without it.",
+                for_new_runs=_IN_NEW_RUNS,
             )
 
 
@@ -102,11 +118,11 @@ def _possible_masks(schema: Any) -> dict[str, _MaskStyle]:
         return {}
     styles: dict[str, _MaskStyle] = {}
     for field in list_fields:
-        if field.name in _NEVER_LOSS_MASKS:
+        if field.name in NEVER_LOSS_MASKS:
             continue
         item_type = field.type.value_type
         # Zeros and ones alone do not make a mask: token_type_ids has them too.
-        if _is_number_type(item_type) and any(word in field.name.lower() for word in ("mask", "weight")):
+        if _is_number_type(item_type) and is_named_as_weights(field.name):
             styles[field.name] = "weights"
         elif types.is_signed_integer(item_type):
             styles[field.name] = "labels"
@@ -119,12 +135,16 @@ def _is_number_type(arrow_type: Any) -> bool:
     return types.is_integer(arrow_type) or types.is_boolean(arrow_type) or types.is_floating(arrow_type)
 
 
-def _hiding_column(path: Path, most_rows: int | None) -> str | None:
+def hiding_column(
+    path: Path, most_rows: int | None = None, among: Collection[str] | None = None, except_for: Collection[str] = ()
+) -> str | None:
     """Return the name of a table's first column that is seen to hide a token, if there is one."""
     try:
         with path.open("rb") as content:
             table = open_table(content)
             styles = _possible_masks(table.schema)
+            wanted = set(styles if among is None else among).difference(except_for)
+            styles = {name: style for name, style in styles.items() if name in wanted}
             if not styles:
                 return None
             columns = [name for name in table.schema.names if name in styles or name == ATTENTION_MASK]
@@ -148,7 +168,7 @@ def _hides_a_token(batch: Any, name: str, style: _MaskStyle) -> bool:
     column = batch.column(name)
     values = column.flatten().to_numpy(zero_copy_only=False)
     if style == "weights":
-        is_hidden = values == 0
+        is_hidden = values != 1 if name in MASK_KEYS else values == 0
     elif "label" in name or "target" in name:
         is_hidden = values < 0
     else:

@@ -19,6 +19,7 @@ class Objection(NamedTuple):
     files: list[Path]
     problem: str
     remedy: str
+    for_new_runs: str = "would be refused"  # ends the warning to a run that goes on
 
 
 def raise_first(objections: Iterable[Objection], data: DataSettings, is_quiet: bool = False) -> None:
@@ -32,4 +33,4 @@ def raise_first(objections: Iterable[Objection], data: DataSettings, is_quiet: b
         if not all(data.is_unchecked(file) for file in objection.files):
             raise InputError(f"{objection.problem} {objection.remedy}")
         if not is_quiet and number < _MAX_WARNINGS:
-            log.warning("%s This run goes on as it began, and a new one would be refused.", objection.problem)
+            log.warning("%s This run goes on as it began, and a new one %s.", objection.problem, objection.for_new_runs)

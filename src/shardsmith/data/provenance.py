@@ -4,7 +4,7 @@ import hashlib
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from pydantic import BaseModel, ValidationError
@@ -73,6 +73,19 @@ class FilePart(NamedTuple):
     num_tokens: int
 
 
+def file_parts(tokens: np.ndarray, file_tokens: np.ndarray) -> list[FilePart]:
+    """Divide a dataset's tokens into parts. `file_tokens` is the number of tokens that each file gave."""
+    tokens_by_file = np.split(tokens, file_tokens.cumsum()[:-1])
+    return [FilePart(digest=digest_of(part), num_tokens=len(part)) for part in tokens_by_file]
+
+
+class ChatFormat(BaseModel):
+    """How conversations were rendered, and so how a model that has learnt from them is prompted and stopped."""
+
+    templates: dict[str, str]  # their Jinja sources, by name
+    turn_end_id: int | None  # the token that ends the assistant's turn, if one does
+
+
 class Notes(BaseModel):
     """How Shardsmith made a dataset. The notes are a file beside it, since Megatron's format has no room for them."""
 
@@ -83,6 +96,15 @@ class Notes(BaseModel):
     special_tokens: int  # how often the documents spell out a special token that stayed text
     parts: list[FilePart]  # one for each file
     rebuild_tokenizer: bool = True  # as in `DataSettings`. Notes without this key are all of rebuilt tokenizers
+    # These are set for conversations alone. The digests above are of their tokens, without the mask.
+    loss_on: Literal["assistant", "all"] | None = None  # as in `DataSettings`
+    chat_format: ChatFormat | None = None  # None if no template was used
+    left_out: int = 0  # the conversations that had no token with a loss
+
+    @property
+    def has_conversations(self) -> bool:
+        """Whether the dataset was written with a mask."""
+        return self.loss_on is not None
 
     @property
     def is_of_rebuilt_tokenizer(self) -> bool:

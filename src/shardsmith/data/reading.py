@@ -24,6 +24,8 @@ def is_unchanged(source: Source) -> bool:
     try:
         for store in source.datasets:
             _FileReader(store)[:1]  # any read checks the file
+            if store.conversation_files:
+                _FileReader(store.conversation_files.mask)[:1]
     except InputError:
         return False
     return True
@@ -65,7 +67,8 @@ class _FileReader:
         """Check that a file with a new time of modification still has the source's digest and checksum."""
         self._verified_ns = modified_ns  # set first, since hashing reads through this reader
         source = self._source
-        if digest_of(self) != source.digest or (source.checksum is not None and checksum_of(self) != source.checksum):
+        has_digest = digest_of(self) == source.token_digest
+        if not has_digest or (source.checksum is not None and checksum_of(self) != source.checksum):
             self._verified_ns = _NEVER_VERIFIED
             raise self._error("has changed")
 

@@ -6,11 +6,13 @@ The same tokens may have been packed into other files, and a file may have grown
 """
 
 import mmap
+from collections.abc import Callable
 
 import numpy as np
 
+from shardsmith.data.conversation_sources import range_digester
 from shardsmith.data.order import DataOrder
-from shardsmith.data.provenance import FilePart, digest_of
+from shardsmith.data.provenance import FilePart
 from shardsmith.data.reading import reader_of
 from shardsmith.data.source import Origin, Source
 from shardsmith.data.streams import Extent
@@ -60,36 +62,41 @@ def _with_parts(source: Source, parts: list[FilePart]) -> Source:
 
 def _with_additions_apart(source: Source, known: set[FilePart], missing: list[FilePart]) -> Source:
     """Divide each file that begins with `missing` parts into those parts and what was appended to them."""
-    tokens = source.mapped()
+    digest_of_range = range_digester(source)
     parts: list[FilePart] = []
     origins: list[Origin] = []
     start = 0
     for part, origin in zip(source.parts, source.origins, strict=True):
         end = start + part.num_tokens
-        pieces = [part] if part in known else _split_grown_file(part, tokens[start:end], missing)
+        pieces = [part] if part in known else _split_grown_file(part, start, digest_of_range, missing)
         parts += pieces
         origins += [origin] * len(pieces)
         start = end
     return source.model_copy(update={"parts": parts, "origins": origins})
 
 
-def _split_grown_file(part: FilePart, tokens: np.ndarray, missing: list[FilePart]) -> list[FilePart]:
+def _split_grown_file(
+    part: FilePart, start: int, digest_of_range: Callable[[int, int], str], missing: list[FilePart]
+) -> list[FilePart]:
     """Return the missing parts that a file begins with and then its rest, or `part` alone if it begins with none."""
+    end = start + part.num_tokens
     pieces = []
-    while leading := _leading_part(tokens, missing):
+    while leading := _leading_part(start, end, digest_of_range, missing):
         pieces.append(leading)
-        tokens = tokens[leading.num_tokens :]
+        start += leading.num_tokens
     if not pieces:
         return [part]
-    if len(tokens):
-        pieces.append(FilePart(digest=digest_of(tokens), num_tokens=len(tokens)))
+    if start < end:
+        pieces.append(FilePart(digest=digest_of_range(start, end), num_tokens=end - start))
     return pieces
 
 
-def _leading_part(tokens: np.ndarray, candidates: list[FilePart]) -> FilePart | None:
-    """Return the first of the candidates that the tokens begin with."""
+def _leading_part(
+    start: int, end: int, digest_of_range: Callable[[int, int], str], candidates: list[FilePart]
+) -> FilePart | None:
+    """Return the first of the candidates that a range of tokens begins with."""
     for part in candidates:
-        if part.num_tokens and digest_of(tokens[: part.num_tokens]) == part.digest:
+        if 0 < part.num_tokens <= end - start and digest_of_range(start, start + part.num_tokens) == part.digest:
             return part
     return None
 

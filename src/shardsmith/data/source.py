@@ -5,13 +5,15 @@
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from pydantic import BaseModel, field_serializer
 
-from shardsmith.data.provenance import FilePart, Tokens
+from shardsmith.data.mask_files import BoundsRule
+from shardsmith.data.provenance import ChatFormat, FilePart, Tokens
 from shardsmith.data.raw_tokens import map_file
 from shardsmith.data.streams import Extent, extent_bounds, slice_extents
 
@@ -28,6 +30,16 @@ class Origin(NamedTuple):
     def path(self) -> str:
         """The file's absolute path, with links resolved."""
         return str(Path(self.file).resolve())
+
+
+class ConversationFiles(BaseModel):
+    """What a dataset of conversations has beside its tokens."""
+
+    token_digest: str  # of the tokens alone, while the source's own digest covers the mask and the bounds too
+    mask: "Source"  # the mask's file, as a source of bytes
+    counts_all: bool  # the loss is on every token, whatever that file says
+    bounds_rule: BoundsRule
+    bounds_digest: str
 
 
 class Source(BaseModel):
@@ -57,6 +69,8 @@ class Source(BaseModel):
     extents: list[Extent] = []  # where its tokens lie in the stores
     # A source of conversations has a loss mask, which `conversation_sources.py` reads. Any other is plain text.
     has_conversations: bool = False
+    conversation_files: ConversationFiles | None = None  # None if they lie in stores, which have their own
+    chat_format: ChatFormat | None = None  # None if no template is known to have rendered them
 
     @field_serializer("origins")
     def _only_files(self, origins: list[Origin]) -> list[tuple[str, str]]:
@@ -77,6 +91,16 @@ class Source(BaseModel):
     def path(self) -> Path:
         """The file that holds the tokens, unless they lie in `stores`."""
         return Path(f"{self.prefix}.bin" if self.is_indexed else self.prefix)
+
+    @property
+    def token_digest(self) -> str:
+        """The digest of a dataset's tokens alone."""
+        return self.conversation_files.token_digest if self.conversation_files else self.digest
+
+    @property
+    def part_bounds(self) -> list[int]:
+        """Where each part begins, and lastly where they end."""
+        return [0, *accumulate(part.num_tokens for part in self.parts)]
 
     @cached_property
     def _extent_bounds(self) -> list[int]:
@@ -112,10 +136,17 @@ class Source(BaseModel):
         return file, position - file_start
 
 
-class JoinedTokens:
-    """The tokens of a source that lies in several stores. `open_store` gives the tokens of the store with a prefix."""
+ConversationFiles.model_rebuild()
 
-    def __init__(self, source: Source, open_store: Callable[[str], Tokens]) -> None:
+
+class JoinedTokens:
+    """The tokens of a source that lies in several stores. `open_store` gives the tokens of the store with a prefix.
+
+    With a `dtype`, it joins other values that the stores have for each token.
+    """
+
+    def __init__(self, source: Source, open_store: Callable[[str], Tokens], dtype: str | None = None) -> None:
+        self._dtype = dtype or source.dtype
         self._source = source
         self._open_store = open_store
 
@@ -128,5 +159,5 @@ class JoinedTokens:
         pieces = [self._open_store(extent.prefix)[extent.start : extent.end] for extent in extents]
         if len(pieces) == 1:
             return pieces[0]
-        empty = np.empty(0, self._source.dtype)  # gives the result its type, even if there are no pieces
+        empty = np.empty(0, self._dtype)  # gives the result its type, even if there are no pieces
         return np.concatenate([empty, *pieces])

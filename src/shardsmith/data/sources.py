@@ -12,17 +12,20 @@ import logging
 import math
 from collections import Counter
 from functools import cache
-from itertools import accumulate, chain
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from shardsmith.config.settings import Config, DataSettings
-from shardsmith.data.conversation_sources import MASK_SUFFIX
+from shardsmith.data.conversation_checks import check_conversations
+from shardsmith.data.conversation_files import warn_of_unread_conversations
+from shardsmith.data.conversation_sources import as_conversations, range_digester
 from shardsmith.data.documents import READ_IN_PLACE, DataFile
-from shardsmith.data.indexed import IndexedDataset
+from shardsmith.data.indexed import MASK_SUFFIX, IndexedDataset
 from shardsmith.data.listing import Match, log_matches, match_paths
 from shardsmith.data.loss_masks import masked_tables, masks_beside
+from shardsmith.data.mask_files import bounds_rule_of, has_conversations, mask_beside
 from shardsmith.data.objections import raise_first
 from shardsmith.data.provenance import FilePart, Notes, canonical_bytes, checksum_of, digest_of, spread_blocks
 from shardsmith.data.raw_tokens import Packing, map_file, packing_of
@@ -66,11 +69,13 @@ def check_files(matches: list[Match], data: DataSettings, is_quiet: bool = False
     """Refuse what a quick look at the files shows to be more than plain tokens or text."""
     files = [file for match in matches for file in match.files]
     objections = chain(
-        masks_beside(files),
-        masked_tables(files, _SEARCHED_ROWS),
+        masks_beside(files, data),
+        masked_tables(files, data, _SEARCHED_ROWS),
         entries_of_unlike_arrays(matches, data),
     )
     raise_first(objections, data, is_quiet)
+    if not is_quiet:
+        warn_of_unread_conversations(files, data.text_key)
 
 
 def checked_sources(
@@ -85,6 +90,7 @@ def checked_sources(
     check_files(matches, data, is_quiet)
     sources = sources_of(matches, config, is_held_out)
     check_notes(sources, data)
+    check_conversations(sources, data)
     objections = chain(
         entries_of_several_widths(sources),
         shards_of_other_tokenizers(sources, data),
@@ -123,8 +129,8 @@ def check_token_range(tokens: np.ndarray, vocab: int, label: str, start: int) ->
 def sources_of(matches: list[Match], config: Config, is_held_out: bool = False) -> list[Source]:
     """Open the matches' files as weighted sources, tokenizing them where needed.
 
-    With `data.weights`, each match is a group with its own weight. Without, all are one group. A group's text becomes
-    one source, and so does each of its files of tokens.
+    With `data.weights`, each match is a group with its own weight. Without, all are one group. A group's plain text
+    becomes one source, its conversations another, and so does each of its files of tokens.
     """
     has_weights = matches[0].weight is not None
     groups = [[match] for match in matches] if has_weights else [matches]
@@ -170,10 +176,13 @@ class _SourceOpener:
         self.inferred_dtypes: Counter[str] = Counter()  # counts the files whose type nothing stated
 
     def open_group(self, group: list[Match]) -> list[Source]:
-        """Return one source for all of a group's text, and then a source for each of its files of tokens."""
-        sources = []
-        if any(match.texts for match in group):
-            sources.append(self._open_text(group))
+        """Return a source for a group's plain text, one for its conversations, and one for each file of tokens."""
+        texts_by_kind: dict[bool, list[tuple[Match, DataFile]]] = {False: [], True: []}
+        for match in group:
+            for file in match.texts:
+                assert self._token_cache is not None
+                texts_by_kind[self._token_cache.holds_conversations(file)].append((match, file))
+        sources = [self._open_text(texts, kind) for kind, texts in texts_by_kind.items() if texts]
         for match in group:
             sources += [self._open_in_place(match, file) for file in match.files if file.format in READ_IN_PLACE]
         return sources
@@ -185,25 +194,26 @@ class _SourceOpener:
             packing = packing_of(file.path, self._config.data.token_dtype, self._config.model.vocab or 0)
             if not packing.is_stated:
                 self.inferred_dtypes[packing.dtype] += 1
-        source = _open_tokens(file.path.absolute(), label=str(file.path), packing=packing)
+        source = _open_dataset(file, str(file.path), self._config.data, packing)
         source.origins = [_origin(match, file)] * len(source.parts)
         return source
 
-    def _open_text(self, group: list[Match]) -> Source:
-        """Tokenize the text of these matches, as far as the cache lacks it, and open it as one source."""
+    def _open_text(self, texts: list[tuple[Match, DataFile]], are_conversations: bool) -> Source:
+        """Tokenize these matches' files, as far as the cache lacks them, and open them as one source."""
         assert self._token_cache is not None
-        label = ", ".join(match.entry for match in group if match.texts)
-        prefix, locations = self._token_cache.tokenize([file for match in group for file in match.texts])
+        data = self._config.data
+        label = ", ".join(dict.fromkeys(match.entry for match, _ in texts))
+        prefix, locations = self._token_cache.tokenize([file for _, file in texts], are_conversations)
         # Either one dataset has exactly these files, or their tokens are spread over datasets of other selections.
         if all(location.prefix == prefix for location in locations):
-            source = _open_tokens(prefix, label)
+            source = _open_dataset(DataFile(prefix, "indexed"), label, data)
         else:
             for location in locations:
                 if location.prefix not in self._stores:
-                    self._stores[location.prefix] = _open_tokens(location.prefix, label)
+                    self._stores[location.prefix] = _open_dataset(DataFile(location.prefix, "indexed"), label, data)
             source = _join_stores(prefix, label, locations, self._stores)
 
-        origins = [_origin(match, file) for match in group for file in match.texts]
+        origins = [_origin(match, file) for match, file in texts]
         if len(origins) != len(source.parts):  # without its notes, a dataset does not show where its files meet
             origins = [origins[0]] * len(source.parts)
         source.origins = origins
@@ -220,7 +230,7 @@ def _join_stores(prefix: Path, label: str, locations: list[CacheLocation], store
     `locations` has an item for each file, in order. `stores` are the opened datasets, by their prefixes.
     """
     used = {location.prefix: stores[location.prefix] for location in locations}
-    part_bounds = {store_prefix: _part_bounds(store) for store_prefix, store in used.items()}
+    part_bounds = {store_prefix: store.part_bounds for store_prefix, store in used.items()}
     parts = []
     extents = []
     for store_prefix, part_number in locations:
@@ -238,20 +248,18 @@ def _join_stores(prefix: Path, label: str, locations: list[CacheLocation], store
         digest="",
         checksum=None,
         parts=parts,
-        stores={store.prefix: store.model_copy(update={"parts": []}) for store in used.values()},
+        stores={store.prefix: store.model_copy(update={"parts": [], "chat_format": None}) for store in used.values()},
         extents=join_adjacent(extents),
+        has_conversations=any(store.has_conversations for store in used.values()),
+        chat_format=next((store.chat_format for store in used.values() if store.chat_format), None),
     )
-    source.digest = digest_of(source.mapped())
+    source.digest = range_digester(source)(0, source.num_tokens)
     return source
 
 
-def _part_bounds(source: Source) -> list[int]:
-    """Return where each of a source's parts begins, and lastly where they end."""
-    return [0, *accumulate(part.num_tokens for part in source.parts)]
-
-
-def _open_tokens(prefix: Path, label: str, packing: Packing | None = None) -> Source:
+def _open_dataset(file: DataFile, label: str, data: DataSettings, packing: Packing | None = None) -> Source:
     """Open an indexed dataset, or with `packing` a file of raw tokens, as a source that has no weight yet."""
+    prefix = file.path.absolute()
     if packing:
         token_file = prefix
         tokens = map_file(prefix, packing.dtype, packing.offset)
@@ -260,7 +268,7 @@ def _open_tokens(prefix: Path, label: str, packing: Packing | None = None) -> So
         tokens = IndexedDataset(prefix).tokens
     digest = digest_of(tokens)
     notes = Notes.read(prefix, digest)
-    return Source(
+    source = Source(
         prefix=str(prefix),
         offset=packing.offset if packing else None,
         label=label,
@@ -271,16 +279,25 @@ def _open_tokens(prefix: Path, label: str, packing: Packing | None = None) -> So
         modified_ns=token_file.stat().st_mtime_ns,
         digest=digest,
         checksum=None,
-        has_conversations=not packing and Path(f"{prefix}{MASK_SUFFIX}").exists(),
         parts=notes.parts if notes else [FilePart(digest=digest, num_tokens=len(tokens))],
+        chat_format=notes.chat_format if notes else None,
     )
+    mask = mask_beside(file, data)
+    if mask and has_conversations(file, data):
+        return as_conversations(source, mask, bounds_rule_of(file, tokens, data), counts_all=data.loss_on == "all")
+    if notes and notes.has_conversations:
+        raise InputError(
+            f"{label} was prepared from conversations, and its loss mask {file.path}{MASK_SUFFIX} is missing. Copy "
+            "that file too, or prepare it again."
+        )
+    return source
 
 
 def _check_length(source: Source, config: Config) -> None:
     """Refuse a source whose training split is too short for one sample."""
     split = config.data.split
     training_tokens = round(source.num_tokens * split[0] / sum(split))
-    if training_tokens <= config.data.seq_len:
+    if training_tokens <= config.data.seq_len and not source.has_conversations:
         raise too_little_text(config, f"{source.label} has {training_tokens} for training")
 
 
@@ -309,6 +326,8 @@ def fingerprint(sources: list[Source]) -> str:
     for source in sources:
         tokens = source.mapped()
         digest.update(f"{len(tokens)} {source.weight / total_weight:.9f}".encode())
+        if source.has_conversations:
+            digest.update(source.digest.encode())  # which covers the mask and the bounds
         for _, block in spread_blocks(tokens, _FINGERPRINT_TOKENS // len(sources), _FINGERPRINT_BLOCK_TOKENS):
             digest.update(canonical_bytes(block))
     return digest.hexdigest()[:16]

@@ -6,7 +6,8 @@ manifest, with a hash of each file's stamp, so that a run with another selection
 `data/__init__.py` defines the terms, such as entry, source, part, stream, digest and dropped.
 
 A file's *stamp* is its path, size, time of modification and format. The way of reading is a `Recipe`. So the cache's
-folder has, for each dataset, KEY.bin, KEY.idx, its notes, and the manifest KEY.RECIPE_KEY.files.
+folder has, for each dataset, KEY.bin, KEY.idx, its notes, and the manifest KEY.RECIPE_KEY.files. A dataset of
+conversations also has KEY.mask, and its files' stamps also say how conversations are read.
 """
 
 import hashlib
@@ -18,10 +19,14 @@ from typing import Any, NamedTuple
 
 from shardsmith import locks
 from shardsmith.config.settings import DataSettings
+from shardsmith.data.chat_encoding import ChatRecipe
+from shardsmith.data.conversation_files import holds_conversations
+from shardsmith.data.conversation_writing import write_conversations
 from shardsmith.data.documents import DataFile
+from shardsmith.data.indexed import MASK_SUFFIX
 from shardsmith.data.loss_masks import masked_tables, may_have_mask
 from shardsmith.data.objections import raise_first
-from shardsmith.data.provenance import NOTES_SUFFIX
+from shardsmith.data.provenance import NOTES_SUFFIX, Notes
 from shardsmith.data.tokenizers import load_tokenizer
 from shardsmith.data.tokenizing import Recipe, write_tokens
 from shardsmith.errors import InputError
@@ -47,7 +52,12 @@ def _key(description: Any) -> str:
 
 
 def _is_complete(prefix: Path) -> bool:
-    return all(Path(f"{prefix}{suffix}").exists() for suffix in (".bin", ".idx", NOTES_SUFFIX))
+    if not all(Path(f"{prefix}{suffix}").exists() for suffix in (".bin", ".idx", NOTES_SUFFIX)):
+        return False
+    if Path(f"{prefix}{MASK_SUFFIX}").exists():
+        return True
+    notes = Notes.read(prefix)
+    return not (notes and notes.has_conversations)
 
 
 def _locations_in(prefix: Path, file_keys: list[str]) -> dict[str, CacheLocation]:
@@ -72,13 +82,19 @@ class TokenCache:
         except OSError as error:
             raise InputError(f"Cannot keep tokens in {self._folder}: {error.strerror}. Set data.cache_dir.") from None
 
-    def tokenize(self, files: list[DataFile]) -> tuple[Path, list[CacheLocation]]:
+    def holds_conversations(self, file: DataFile) -> bool:
+        """Say whether a file is conversations. Ids that the cache has as plain ones are not searched again."""
+        if file.holds_ids(self._data.text_key) and _key(self._stamp(file)) in self._locations:
+            return False
+        return holds_conversations(file, self._data)
+
+    def tokenize(self, files: list[DataFile], are_conversations: bool = False) -> tuple[Path, list[CacheLocation]]:
         """Tokenize the files that the cache lacks. Return the prefix that stands for all, and each one's location.
 
         A change to a file, or to the way in which it is read, gives another prefix. No dataset lies at that prefix if
         other datasets already had some of the files.
         """
-        stamps = [self._stamp(file) for file in files]
+        stamps = [self._conversation_stamp(file) if are_conversations else self._stamp(file) for file in files]
         file_keys = [_key(stamp) for stamp in stamps]
         prefix = self._prefix(stamps)
         if _is_complete(prefix):
@@ -90,6 +106,7 @@ class TokenCache:
                 files=[files[number] for number in missing],
                 stamps=[stamps[number] for number in missing],
                 may_be_empty=len(missing) < len(files),
+                are_conversations=are_conversations,
             )
         return prefix, [self._locations[key] for key in file_keys]
 
@@ -102,6 +119,16 @@ class TokenCache:
         if file.options is not None:
             stamp += [file.options, DATA_FORMATS[file.format].source_digest]
         return stamp
+
+    def _conversation_stamp(self, file: DataFile) -> _Stamp:
+        stamp = [*self._stamp(file), "conversations", self._data.loss_on]
+        return stamp if file.holds_ids(self._data.text_key) else [*stamp, self._template_key]
+
+    @cached_property
+    def _template_key(self) -> str:
+        """A hash of the chat templates, and of the tokens that they know by name."""
+        encoder = ChatRecipe.of(self._data).encoder()
+        return _key([sorted(encoder.templates.items()), sorted(encoder.named_tokens.items())])
 
     def _prefix(self, stamps: list[_Stamp]) -> Path:
         return self._folder / _key([stamps, *self._recipe_description])
@@ -122,7 +149,9 @@ class TokenCache:
         if not manifest.exists():
             write_atomically(manifest, "\n".join(file_keys))
 
-    def _add_dataset(self, files: list[DataFile], stamps: list[_Stamp], may_be_empty: bool) -> None:
+    def _add_dataset(
+        self, files: list[DataFile], stamps: list[_Stamp], may_be_empty: bool, are_conversations: bool
+    ) -> None:
         """Tokenize files into a new dataset, or wait for another process that is doing so.
 
         `may_be_empty` accepts files without any text, which is right when they are only some of a source's files.
@@ -131,10 +160,13 @@ class TokenCache:
         lock = locks.acquire(prefix.with_suffix(".lock"), waits=True)
         try:
             if not _is_complete(prefix):
-                raise_first(masked_tables(files), self._data, is_quiet=True)
+                raise_first(masked_tables(files, self._data), self._data, is_quiet=True)
                 megabytes = sum(file.path.stat().st_size for file in files) / 1e6
                 log.info("Tokenizing %d file(s), %.1f MB, into %s", len(files), megabytes, self._folder)
-                write_tokens(files, self._recipe, prefix, may_be_empty=may_be_empty)
+                if are_conversations:
+                    write_conversations(files, self._data, prefix, may_be_empty=may_be_empty)
+                else:
+                    write_tokens(files, self._recipe, prefix, may_be_empty=may_be_empty)
         finally:
             lock.release()
         file_keys = [_key(stamp) for stamp in stamps]

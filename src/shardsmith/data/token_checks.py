@@ -54,7 +54,7 @@ def _noted_datasets(sources: list[Source]) -> list[_NotedDataset]:
         for store in source.datasets:
             if not store.is_indexed:
                 continue
-            notes = Notes.read(Path(store.prefix), store.digest)
+            notes = Notes.read(Path(store.prefix), store.token_digest)
             if notes and notes.vocabulary:
                 datasets.append(_NotedDataset(label=source.label, notes=notes))
     return datasets
@@ -66,7 +66,7 @@ def check_notes(sources: list[Source], data: DataSettings) -> None:
     _check_vocabularies(datasets, data)
     _check_rebuilding(datasets, data)
     for label, notes in datasets:
-        if data.bos and notes.bos_id is None:
+        if data.bos and notes.bos_id is None and not notes.has_conversations:
             log.warning("data.bos is not honoured in %s, which was prepared without --bos.", label)
     log_special_tokens(sum(dataset.notes.special_tokens for dataset in datasets))
 
@@ -204,6 +204,8 @@ def datasets_without_document_ends(sources: list[Source], data: DataSettings) ->
     for source in sources:
         # Text that went through the cache is not checked: its origin is the text's file, and not the dataset.
         is_users_dataset = source.is_indexed and source.origins[0].path == str(Path(source.prefix).resolve())
+        if source.has_conversations:  # which have bounds of their own
+            continue
         if is_users_dataset and _lacks_document_ends(IndexedDataset(source.prefix), data.eod_id):
             problem = f"The documents of {source.label} do not end with the id {data.eod_id}, by which masks find them."
             remedy = "Set data.eod_id to the id that ends them, or prepare them again with one."

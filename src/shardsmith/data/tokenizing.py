@@ -1,14 +1,7 @@
 """Tokenizes files of documents into an indexed dataset. One process reads and writes, and one per core tokenizes."""
 
 import logging
-import multiprocessing
-import os
-import signal
-import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -18,15 +11,14 @@ import numpy as np
 from shardsmith.config.settings import DataSettings
 from shardsmith.data.documents import DataFile, TextPiece, read_pieces
 from shardsmith.data.indexed import IndexedDataset, IndexedWriter, dtype_for
-from shardsmith.data.provenance import FilePart, Notes, digest_of
+from shardsmith.data.provenance import Notes, digest_of, file_parts
 from shardsmith.data.tokenizers import TokenizerChoice, load_tokenizer
-from shardsmith.errors import InputError, RunError
+from shardsmith.data.workers import BATCH_CHARACTERS, encode_batches, num_workers
+from shardsmith.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_BATCH_CHARACTERS = 2**18
 _PIECE_OVERHEAD_CHARACTERS = 64  # counted for each piece, so that very short documents fill a batch too
-_BATCHES_AHEAD = 3  # per worker, which bounds the memory
 
 
 class Recipe(NamedTuple):
@@ -89,7 +81,7 @@ def write_tokens(
     The result is the same for any number of workers. `advance` is called with each further number of bytes read.
     """
     tokenizer = load_tokenizer(recipe.tokenizer)  # before the fork, so that the workers inherit it
-    workers = _num_workers(files, workers)
+    workers = num_workers(files, workers)
     batches = _read_batches(files, recipe.text_key, advance)
     first_batches = list(islice(batches, 1))
     if not first_batches and not may_be_empty:
@@ -101,13 +93,12 @@ def write_tokens(
     file_tokens = np.zeros(len(files), np.int64)
     special_tokens = 0
     with IndexedWriter(prefix, dtype) as writer:
-        for encoded in _encode_batches(chain(first_batches, batches), recipe, workers):
+        for encoded in encode_batches(lambda batch: _encode(batch, recipe), chain(first_batches, batches), workers):
             writer.add(encoded.tokens, encoded.lengths, encoded.ends_document)
             np.add.at(file_tokens, encoded.file_numbers, encoded.lengths)
             special_tokens += encoded.special_tokens
 
     tokens = IndexedDataset(prefix).tokens
-    tokens_by_file = np.split(tokens, file_tokens.cumsum()[:-1])
     notes = Notes(
         digest=digest_of(tokens),
         tokenizer=recipe.tokenizer.name,
@@ -115,7 +106,7 @@ def write_tokens(
         rebuild_tokenizer=recipe.tokenizer.rebuild_tokenizer,
         bos_id=recipe.bos_id,
         special_tokens=0 if recipe.parses_specials else special_tokens,
-        parts=[FilePart(digest=digest_of(part), num_tokens=len(part)) for part in tokens_by_file],
+        parts=file_parts(tokens, file_tokens),
     )
     notes.write(prefix)
     return notes
@@ -128,21 +119,15 @@ def log_special_tokens(count: int) -> None:
         log.info("%s special token(s) are spelt out in the documents, and stay text. %s", f"{count:,}", remedy)
 
 
-def _num_workers(files: list[DataFile], requested: int | None) -> int:
-    """Choose the requested number of workers, or one for each core, but no more than the files' size can keep busy."""
-    expected_batches = 1 + sum(file.path.stat().st_size for file in files) // _BATCH_CHARACTERS
-    return min(requested or len(os.sched_getaffinity(0)), expected_batches)
-
-
 def _read_batches(files: list[DataFile], text_key: str, advance: Callable[[int], object]) -> Iterator[_Batch]:
-    """Read the files' pieces in order, in batches of about `_BATCH_CHARACTERS`."""
+    """Read the files' pieces in order, in batches of about `BATCH_CHARACTERS`."""
     batch: _Batch = []
     characters = 0
     for file_number, file in enumerate(files):
         for piece in read_pieces(file, text_key, advance):
             batch.append((file_number, piece))
             characters += len(piece.text) + _PIECE_OVERHEAD_CHARACTERS
-            if characters >= _BATCH_CHARACTERS:
+            if characters >= BATCH_CHARACTERS:
                 yield batch
                 batch = []
                 characters = 0
@@ -192,44 +177,3 @@ def _encode(batch: _Batch, recipe: Recipe) -> _EncodedBatch:
         file_numbers=file_numbers,
         special_tokens=special_tokens,
     )
-
-
-def _encode_batches(batches: Iterable[_Batch], recipe: Recipe, workers: int) -> Iterator[_EncodedBatch]:
-    """Tokenize batches in their order, in this process if there is only one worker."""
-    if workers > 1:
-        return _encode_in_parallel(batches, recipe, workers)
-    return (_encode(batch, recipe) for batch in batches)
-
-
-def _encode_in_parallel(batches: Iterable[_Batch], recipe: Recipe, workers: int) -> Iterator[_EncodedBatch]:
-    """Tokenize batches in forked processes, and yield the results in order.
-
-    Threads would not speed up a tokenizer that is written in Python, nor the turning of ids into arrays.
-    """
-    pending: deque[Future[_EncodedBatch]] = deque()
-    try:
-        with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), initializer=_become_worker) as pool:
-            for batch in batches:
-                pending.append(pool.submit(_encode, batch, recipe))
-                if len(pending) >= _BATCHES_AHEAD * workers:
-                    yield pending.popleft().result()
-            for future in pending:
-                yield future.result()
-    except BrokenProcessPool:
-        raise RunError("A tokenizing process was killed, as happens when memory runs out. Try fewer workers.") from None
-
-
-def _become_worker() -> None:
-    """Set up a forked worker: it tokenizes in one thread, leaves Ctrl-C to its parent, and ends when that does."""
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-
-
-def _exit_with_parent() -> None:
-    """Wait until the parent process has ended, and then end this one."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)

@@ -10,6 +10,10 @@ from pathlib import Path
 from shardsmith.config.families.common import Json
 from shardsmith.huggingface.hub import read_json
 
+TEMPLATE_FILE = "chat_template.jinja"
+DEFAULT_TEMPLATE = "default"  # the name of the template in that file
+NAMED_TEMPLATES_FOLDER = "additional_chat_templates"
+
 _TOKENS = ("bos_token", "eos_token", "pad_token")
 
 
@@ -39,7 +43,7 @@ def carry_over(source: Path, output: Path, eod_id: int | None) -> None:
     """
     if (path := source / "generation_config.json").is_file():
         (output / path.name).write_text(json.dumps(also_ending_at(read_json(path), eod_id), indent=2))
-    template = output / "chat_template.jinja"
+    template = output / TEMPLATE_FILE
     if (source / template.name).is_file() and not template.exists():
         shutil.copyfile(source / template.name, template)
     if (path := source / "tokenizer_config.json").is_file() and (output / "tokenizer.json").is_file():
@@ -58,3 +62,22 @@ def _complete_tokenizer_config(published: Json, output: Path, needs_template: bo
         if published.get(name) and not exported.get(name):
             exported[name] = published[name]
     path.write_text(json.dumps(exported, indent=2))
+
+
+def write_chat_settings(output: Path, templates: dict[str, str], turn_end_id: int | None) -> None:
+    """Give an export these chat templates in place of any others, and let generation stop at the end of a turn."""
+    shutil.rmtree(output / NAMED_TEMPLATES_FOLDER, ignore_errors=True)
+    for name, source in templates.items():
+        path = output / TEMPLATE_FILE
+        if name != DEFAULT_TEMPLATE:
+            path = output / NAMED_TEMPLATES_FOLDER / f"{Path(name).name}.jinja"
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(source, encoding="utf-8")
+    if (path := output / "tokenizer_config.json").is_file():
+        tokenizer_settings = read_json(path)
+        tokenizer_settings.pop("chat_template", None)
+        path.write_text(json.dumps(tokenizer_settings, indent=2))
+
+    path = output / "generation_config.json"
+    settings = token_ids(output) | (read_json(path) if path.is_file() else {})
+    path.write_text(json.dumps(also_ending_at(settings, turn_end_id), indent=2))

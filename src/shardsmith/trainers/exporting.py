@@ -16,6 +16,7 @@ from shardsmith.config.values import flatten
 from shardsmith.data.tokenizers import TokenizerChoice, load_tokenizer, with_vocabulary
 from shardsmith.errors import InputError
 from shardsmith.trainers.common.fidelity import comparable_model, is_same
+from shardsmith.trainers.common.masked_data import refuse_conversations
 from shardsmith.trainers.common.trainer import Dialect, Files, Trainer
 from shardsmith.trainers.loading import add_file, draft_of, log_import_notes
 from shardsmith.trainers.registry import DIALECTS, TRAINERS
@@ -41,7 +42,10 @@ def export_config(config: AnyConfig, name: str, path: Path, is_winner: bool = Fa
         config = with_vocabulary(config)
         if not is_winner:
             _check_end_of_documents(config, dialect)
-    _trainer_reading(dialect, config).check_settings(config)
+    trainer = _trainer_reading(dialect, config)
+    trainer.check_settings(config)
+    if not is_winner and not trainer.runs_in_our_ranks:
+        refuse_conversations(config, trainer.name)
     layout = None if _files_hold_layout(config, dialect) else layout_for(config, dialect)
 
     # This first copy keeps its secrets, since without them it could not be read back.

@@ -284,6 +284,10 @@ class ForeignTrainer(Trainer, ABC):
         """Refuse a job that this trainer cannot run, or whose program cannot be started from here."""
         self.refuse_plugins(config)
         super().check_can_start(config)
+        if self.starts_own_program(config):
+            from shardsmith.trainers.common.masked_data import refuse_conversations  # which imports numpy
+
+            refuse_conversations(config, self.name)
         for key in _NATIVE_ONLY_KEYS:
             section = key.partition(".")[0]
             if hasattr(config, section) and config.value(key):
