@@ -1,10 +1,12 @@
 """`data prepare` against the bare tokenizer, and the start of a run on 100 billion tokens.
 
 python benchmarks/data.py TEXT [--megabytes 200] [--tokenizer openai-community/gpt2]
+python benchmarks/data.py TEXT --conversations 100000   # only how preparing conversations grows with their number
 """
 
 import argparse
 import json
+import resource
 import subprocess
 import sys
 import tempfile
@@ -20,6 +22,11 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.sparse import write_sparse_corpus
 
 DOCUMENT_CHARACTERS, BATCH, ROUNDS = 4000, 1000, 3
+MESSAGE_CHARACTERS = 250
+TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
 SHARDSMITH = [sys.executable, "-m", "shardsmith"]
 MODEL = Path(__file__).parent / "shapes/benchmark-model.yaml"
 
@@ -59,6 +66,27 @@ def compare_with_the_bare_tokenizer(text, megabytes, name, folder):
         print(f"{megabytes} MB: {peak:.0f} MiB; {rates}: {theirs / ours:.2f}", flush=True)
 
 
+def time_conversations(text, most, name, folder):
+    """Ten conversations show the cost of starting, which the other sizes have too."""
+    cuts = [text[at : at + MESSAGE_CHARACTERS] for at in range(0, len(text), MESSAGE_CHARACTERS)]
+    contents = cycle(cuts)
+    (folder / "chat.jinja").write_text(TEMPLATE)
+    options = ["-o", folder / "chat", "--tokenizer", name, "--chat-template", folder / "chat.jinja"]
+    for count in (10, most // 10, most):
+        with (folder / "chat.jsonl").open("w") as file:
+            for _ in range(count):
+                messages = [{"role": role, "content": next(contents)} for role in ["user", "assistant"] * 2]
+                print(json.dumps({"messages": messages}), file=file)
+        before = cpu_seconds_of_children()
+        _, peak = watched(["data", "prepare", folder / "chat.jsonl", *options])
+        print(f"{count:,} conversations: {cpu_seconds_of_children() - before:.1f} CPU s, {peak:.0f} MiB", flush=True)
+
+
+def cpu_seconds_of_children():
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
 def time_the_start(folder):
     for name, tokens in (("small", 10**7), ("huge", 10**11)):
         prefix, run = write_sparse_corpus(folder / name, tokens, document_tokens=2000), folder / f"run-{name}"
@@ -86,8 +114,12 @@ def main():
     parser.add_argument("text", type=Path)
     parser.add_argument("--megabytes", type=int, default=200)
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
+    parser.add_argument("--conversations", type=int)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
+        if options.conversations:
+            time_conversations(options.text.read_text(), options.conversations, options.tokenizer, Path(folder))
+            return
         time_the_start(Path(folder))
         compare_with_the_bare_tokenizer(options.text.read_text(), options.megabytes, options.tokenizer, Path(folder))
 

@@ -16,7 +16,10 @@ from shardsmith.api.data import data_settings, prepare
 from shardsmith.api.model_export import export_with
 from shardsmith.api.tuning import tune_with
 from shardsmith.data.indexed import IndexedDataset
+from shardsmith.data.sources import prepare_sources
 from shardsmith.planner.machine import this_cpu
+from shardsmith.resolve.data import resolve_model
+from shardsmith.resolve.saved import filled_in
 
 STORED = Path(__file__).parents[1] / "stored/abb657f"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
@@ -61,13 +64,13 @@ def test_data_that_was_prepared_with_such_ids_keeps_them_and_is_not_blended_with
         run_train(job("rebuilt", "data.paths=[prepared,today]", "run.dir=runs/both"))
 
 
-def test_a_run_goes_on_with_files_that_a_new_one_would_leave_out_or_refuse(run_train, caplog):
+def test_a_run_goes_on_with_files_that_a_new_one_would_leave_out_or_mask(run_train, caplog):
     run_train(job("unchecked", "run.stop_every=3"))
     check_metrics(run_train(job("unchecked")), "unchecked")
     assert "masked.parquet is a loss mask" in caplog.text and "index maps" in caplog.text
     for start in [], ["run.init_from=runs/unchecked", "run.init_weights_only=true"]:
-        with pytest.raises(InputError, match=r"masked\.parquet is a loss mask"):
-            run_train(job("unchecked", "run.dir=runs/new", *start))
+        sources = prepare_sources(resolve_model(filled_in(job("unchecked", "run.dir=runs/new", *start))))
+        assert [source.label for source in sources if source.has_conversations] == ["masked.parquet"]
 
 
 def test_a_stage_that_began_too_early_stays_begun(run_train):

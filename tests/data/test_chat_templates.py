@@ -31,8 +31,10 @@ RECORDS = {
         "tools": [TOOL],
     },
 }
-IN_CI = ["llama3", "qwen2_5", "gemma", "phi3", "mistral", "smollm2"]
+IN_CI = ["llama3_1", "qwen2_5", "gemma", "phi3", "mistral", "smollm2"]
 TWINS = sorted(path.stem.removesuffix("_training") for path in TEMPLATES.glob("*_training.jinja"))
+# Their twins put a mark to the other side of a newline, or of a `<think>` that the generation prompt has.
+OTHERWISE_MARKED = ("nemotron_3", "qwen3_5_think", "qwen3_6", "qwen3_8", "qwen3_thinking", "tinyllama")
 SIMPLE = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
 SIMPLE += "{% if add_generation_prompt %}assistant: {% endif %}"
 
@@ -68,7 +70,7 @@ def learnt(wrapper, ids, mask):
 def test_a_template_with_or_without_marks_gives_the_ids_and_masks_of_trls_marked_one(name):
     marked = template(f"{name}_training")
     wrapper = chat_tokenizer(marked)
-    kinds = {"gemma": ["one", "three"], "qwen2_5": RECORDS}.get(name, ["one", "three", "system"])
+    kinds = {"gemma": ["one", "three"], "qwen2_5": RECORDS, "llama3_1": RECORDS}.get(name, ["one", "three", "system"])
     for source in template(name), marked:
         encoder = encoder_of(wrapper, source)
         for kind in kinds:
@@ -93,8 +95,8 @@ def test_every_template_of_trls_gives_transformers_ids_and_a_mask_like_its_twins
             try:
                 ids, mask = encode(encoder, record)
             except RecordError as error:
+                assert kind == "tools"
                 assert re.search("does not print such calls" if source == marked else "for sure|such calls", str(error))
-                print("REFUSED", name, kind, source == marked, str(error)[60:150])
                 continue
             assert ids == expected[0]
             if assistant_turns.has_marks(source):
@@ -103,9 +105,8 @@ def test_every_template_of_trls_gives_transformers_ids_and_a_mask_like_its_twins
             text = learnt(wrapper, ids, mask)
             assert "QUESTION" not in text and text.count("ANSWER") == wrapper.decode(ids).count("ANSWER")
             twin_ids, twin_mask = theirs(wrapper, record, marked)
-            if ids == twin_ids and mask != twin_mask:
-                print("DIFFERS", name, kind, repr(text), repr(learnt(wrapper, ids, twin_mask)))
-            print("SAME" if (ids, mask) == (twin_ids, twin_mask) else "OTHER", end="\n")
+            if ids == twin_ids and not name.startswith(OTHERWISE_MARKED):
+                assert mask == twin_mask
 
 
 def test_thinking_that_the_template_drops_from_earlier_turns_shifts_no_mask():
@@ -200,7 +201,7 @@ def test_every_kind_of_tokenizer_takes_a_template(kind, tmp_path):
     encoder = ChatEncoder(tokenizer, {"default": SIMPLE})
     ids, mask = encode(encoder, {"messages": turns(f"a{encoder.named_tokens['eos_token']}b", "ab")})
     assert ids.count(tokenizer.eod_id) == 2 and encoder.chat_format.turn_end_id == ids[-1] == tokenizer.eod_id
-    assert learnt(tokenizer, ids, mask).strip() == "ab" + encoder.named_tokens["eos_token"]
+    assert learnt(tokenizer, ids, mask).replace(" ", "") == "ab" + encoder.named_tokens["eos_token"]
 
 
 @pytest.mark.parametrize(

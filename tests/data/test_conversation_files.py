@@ -257,17 +257,15 @@ def test_prepared_conversations_are_the_same_data_and_keep_their_mask(monkeypatc
 @pytest.mark.sweep
 def test_megatron_opens_prepared_conversations():
     prepare([write("a.jsonl", CHATS)], Path("chat"), chat_template=TEMPLATE)
-    import_megatron()
-    from megatron.core.datasets.indexed_dataset import IndexedDataset
-
-    assert [ids.tolist() for ids in IndexedDataset("chat")[:]] == IDS
+    theirs = import_megatron("megatron.core.datasets.indexed_dataset").IndexedDataset("chat")
+    assert [ids.tolist() for ids in theirs[:]] == IDS
 
 
 def test_other_trainers_are_not_given_conversations():
     prepare([write("a.jsonl", CHATS)], Path("chat"), chat_template=TEMPLATE)
     with pytest.raises(InputError, match=r"has chat, which holds conversations with a loss mask"):
         export_config(tiny_config("data.paths=[chat]"), "megatron", Path("job.sh"))
-    config = tiny_config("data.paths=[chat]", {"backend": {"kind": "megatron", "script": "pretrain_gpt.py"}})
+    config = tiny_config("data.paths=[chat]", {"backend": {"kind": "megatron", "entrypoint": "pretrain_gpt.py"}})
     with pytest.raises(InputError, match=r"has chat, which holds conversations with a loss mask"):
         trainer_of(config).check_can_start(config)
 

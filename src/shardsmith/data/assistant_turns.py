@@ -41,6 +41,7 @@ class _Trace(NamedTuple):
 
     text: str
     turns: list[_Turn]
+    last_tracer: int  # its position in the text
 
 
 def has_marks(source: str) -> bool:
@@ -55,6 +56,8 @@ def _statements(source: str) -> Iterator[tuple[str, list[str]]]:
     piece = ""
     words: list[str] = []
     for _, kind, value in Environment(trim_blocks=True, lstrip_blocks=True).lex(source):  # as transformers sets them
+        if kind.endswith("_begin") and value.endswith("-"):
+            piece += " "  # which is stripped again, and keeps a `{` of the text from joining the tag
         piece += value
         if kind == "block_begin":
             words = []
@@ -99,7 +102,7 @@ def _trace(source: str, messages: list[Message], variables: dict[str, Any], prom
         if role and text.strip():
             turns.append(_Turn(role=role, start=start, end=start + len(text)))
         start += len(text)
-    return _Trace(text="".join(pieces[::2]), turns=turns)
+    return _Trace(text="".join(pieces[::2]), turns=turns, last_tracer=start - len(pieces[-1]))
 
 
 def _unsure(reason: str) -> RecordError:
@@ -164,8 +167,8 @@ def _generation_prompt(source: str, earlier: list[Message], variables: dict[str,
     prompt inside its loop.
     """
     trace = _trace(source, earlier or [{"role": "user", "content": "?"}], variables, prompts=True)
-    if not trace.turns:  # there is only a system message, which is printed before the loop
-        return _generation_prompt(source, [], variables, last_turn) if earlier else ""
+    if not trace.turns:  # the earlier messages are all printed before the loop
+        return trace.text[trace.last_tracer :]
     turn = trace.turns[-1]
     if trace.text.startswith(last_turn, turn.start):
         return trace.text[turn.start + len(last_turn) :]
