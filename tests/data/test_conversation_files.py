@@ -192,7 +192,7 @@ def test_a_tables_labels_count_however_late_they_first_hide_a_token():
 def write_shard(folder, rows):
     from datatrove.pipeline.tokens.tokenizer import TokenizedFile
 
-    file = TokenizedFile(folder, "a.ds", save_loss_metadata=True, save_final_metadata=True)
+    file = TokenizedFile(str(Path(folder).absolute()), "a.ds", save_loss_metadata=True, save_final_metadata=True)
     for ids, mask in rows:
         file.write(ids, np.array(mask))
     file.close()
@@ -281,7 +281,7 @@ def test_a_last_stage_of_prepared_conversations_gives_an_export_that_answers_and
     data = {"paths": [plain], "tokenizer": "base", "seq_len": 32, "stages": [{"step": 2, "paths": ["chat"]}]}
     model = {"vocab": len(wrapper), "hidden": 32, "ffn_hidden": 32}
     run = {"dir": "run", "eval_every": 0}
-    run_train(tiny_config({"data": data, "model": model, "run": run}, "train.steps=40", "optimizer.lr=0.02"))
+    run_train(tiny_config({"data": data, "model": model, "run": run}, "train.steps=60", "optimizer.lr=0.01"))
 
     export_with(launcher, Path("run"), Path("out"))
     end = wrapper.convert_tokens_to_ids("<|eot_id|>")

@@ -7,7 +7,7 @@ import logging
 import re
 import tempfile
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -76,7 +76,6 @@ class _ExportedTokenizer(NamedTuple):
     templates: Templates
 
 
-@cache
 def _as_exported(tokenizer: Tokenizer) -> _ExportedTokenizer:
     """Save a tokenizer and read it back, which gives one form to all kinds."""
     from tokenizers import Tokenizer as Definition
@@ -114,7 +113,7 @@ class ChatEncoder:
 
         spellings = self._control_spellings(exported.definition)
         self._controls = ControlTokens(exported.definition, spellings)
-        self._control_spellings_longest_first = tuple(sorted(spellings.values(), key=len, reverse=True))
+        self._longest_first = tuple(sorted(spellings.values(), key=len, reverse=True))
 
     def _control_spellings(self, definition: Any) -> dict[int, str]:
         """Find the control tokens: the special ones, and those other added tokens that the template prints."""
@@ -269,14 +268,14 @@ class ChatEncoder:
         token_starts, token_ends = whole.offsets.T
         spans_ended = np.searchsorted(bounds[:, 1], token_starts, side="right")
         spans_begun = np.searchsorted(bounds[:, 0], token_ends, side="left")
-        return spans_begun > spans_ended
+        return np.asarray(spans_begun > spans_ended)
 
     def _with_end_token(self, span: Span, text: str) -> Span:
         """Extend a turn over the token that ends it, if the template prints that after its loop or with the next."""
         eos_token = self.named_tokens.get("eos_token", "")
         if len(text) - span.end == len(eos_token) and text.endswith(eos_token):
             return span._replace(end=len(text))
-        tokens = self._control_spellings_longest_first
+        tokens = self._longest_first
         if text[span.start : span.end].rstrip().endswith(tokens) and self._closes_turns:
             return span
         following = next((token for token in tokens if text.startswith(token, span.end)), "")

@@ -99,7 +99,7 @@ class Source(BaseModel):
 
     @property
     def part_bounds(self) -> list[int]:
-        """Where each part begins, and lastly where they end."""
+        """The positions among the source's tokens at which its parts begin, and lastly the number of tokens."""
         return [0, *accumulate(part.num_tokens for part in self.parts)]
 
     @cached_property
