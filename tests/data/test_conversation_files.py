@@ -162,6 +162,9 @@ def test_a_template_is_read_from_a_file_or_a_tokenizer_and_an_edit_is_noticed():
 def test_a_group_has_a_source_of_each_kind_and_the_cache_joins_what_it_has():
     for number, chat in enumerate(CHATS):
         write(f"d/{number}.jsonl", [chat])
+    empty = write("empty.jsonl", [])
+    assert conversations(*sources_of("d/1.jsonl", empty, cache_dir="alone")) == EXPECTED[1:2]
+    assert prepare(["d", empty], Path("all"), chat_template=TEMPLATE) == IDS
     write("d/plain.jsonl", [{"text": "some plain text"}])
     sources_of("d/0.jsonl", "d/2.jsonl")
     plain, joined = sources_of("d")

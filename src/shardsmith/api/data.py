@@ -17,7 +17,7 @@ from shardsmith.config.settings import Config, DataSettings
 from shardsmith.config.stages import stage_at
 from shardsmith.config.stored import run_config
 from shardsmith.config.validation import complete, with_shape
-from shardsmith.data.conversation_files import holds_conversations, warn_of_unread_conversations
+from shardsmith.data.conversation_files import has_no_records, holds_conversations, warn_of_unread_conversations
 from shardsmith.data.conversation_writing import log_left_out, write_conversations
 from shardsmith.data.documents import DataFile, format_of
 from shardsmith.data.indexed import MASK_SUFFIX, IndexedDataset
@@ -142,7 +142,7 @@ def prepare(
 
 def _are_conversations(files: list[DataFile], data: DataSettings) -> bool:
     """Say whether the files are conversations, and refuse a mix of those and plain text."""
-    examples = {holds_conversations(file, data): file.path for file in files}
+    examples = {holds_conversations(file, data): file.path for file in files if not has_no_records(file, data.text_key)}
     if len(examples) > 1:
         raise InputError(
             f"{examples[True]} holds conversations, and {examples[False]} plain text. One dataset cannot have both, so "

@@ -61,6 +61,13 @@ def _hides_a_token(file: DataFile, text_key: str, modified_ns: int) -> bool:
     return False
 
 
+def has_no_records(file: DataFile, text_key: str) -> bool:
+    """Say whether a file is an empty shard of JSON lines or of a table, which is of neither kind."""
+    if file.format != "jsonl" and not file.is_table:
+        return False
+    return not first_record(file, text_key) and next(read_records(file, text_key), None) is None
+
+
 def read_conversations(
     file: DataFile, text_key: str, advance: Callable[[int], object]
 ) -> Iterator[tuple[str, Conversation]]:

@@ -214,7 +214,9 @@ def masked_ids_of(record: Record, text_key: str) -> MaskedIds:
     """Return a record's ids without their padding. A token counts if none of the record's masks hides it."""
     ids_key = text_key if isinstance(record.get(text_key), list) else INPUT_IDS
     ids = _numbers_of(record, ids_key)
-    if len(ids) and (ids.dtype.kind != "i" or not 0 <= ids.min() <= ids.max() < ID_LIMIT):
+    if len(ids) and ids.dtype.kind != "i":
+        raise RecordError(f"has ids that are not written as integers, such as {ids[0]}. Save them as integers.")
+    if len(ids) and not 0 <= ids.min() <= ids.max() < ID_LIMIT:
         raise RecordError(f"has ids from {ids.min()} to {ids.max()}, which no vocabulary has.")
     is_attended = np.ones(len(ids), bool)
     if ATTENTION_MASK in record:

@@ -19,7 +19,7 @@ import numpy as np
 
 from shardsmith.config.settings import Config, DataSettings
 from shardsmith.data.conversation_checks import check_conversations
-from shardsmith.data.conversation_files import warn_of_unread_conversations
+from shardsmith.data.conversation_files import has_no_records, warn_of_unread_conversations
 from shardsmith.data.conversation_sources import as_conversations, range_digester
 from shardsmith.data.documents import READ_IN_PLACE, DataFile
 from shardsmith.data.indexed import MASK_SUFFIX, IndexedDataset
@@ -182,6 +182,10 @@ class _SourceOpener:
             for file in match.texts:
                 assert self._token_cache is not None
                 texts_by_kind[self._token_cache.holds_conversations(file)].append((match, file))
+        if texts_by_kind[True] and all(
+            has_no_records(file, self._config.data.text_key) for _, file in texts_by_kind[False]
+        ):
+            del texts_by_kind[False]
         sources = [self._open_text(texts, kind) for kind, texts in texts_by_kind.items() if texts]
         for match in group:
             sources += [self._open_in_place(match, file) for file in match.files if file.format in READ_IN_PLACE]
