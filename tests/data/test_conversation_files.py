@@ -275,7 +275,7 @@ def test_other_trainers_are_not_given_conversations():
 
 @pytest.mark.integration
 def test_a_last_stage_of_prepared_conversations_gives_an_export_that_answers_and_stops(run_train, launcher):
-    wrapper = chat_tokenizer(source := template("llama3"))
+    wrapper = chat_tokenizer(source := template("gemma"))
     wrapper.chat_template = None
     wrapper.save_pretrained("base")
     chats = write("a.jsonl", [{"messages": turns("Hi", "Yo")}] * 60)
@@ -284,13 +284,13 @@ def test_a_last_stage_of_prepared_conversations_gives_an_export_that_answers_and
     data = {"paths": [plain], "tokenizer": "base", "seq_len": 32, "stages": [{"step": 2, "paths": ["chat"]}]}
     model = {"vocab": len(wrapper), "hidden": 32, "ffn_hidden": 32}
     run = {"dir": "run", "eval_every": 0}
-    run_train(tiny_config({"data": data, "model": model, "run": run}, "train.steps=60", "optimizer.lr=0.01"))
+    run_train(tiny_config({"data": data, "model": model, "run": run}, "train.steps=40", "optimizer.lr=0.01"))
 
     export_with(launcher, Path("run"), Path("out"))
-    end = wrapper.convert_tokens_to_ids("<|eot_id|>")
+    end = wrapper.convert_tokens_to_ids("<end_of_turn>")
     assert json.loads(Path("out/generation_config.json").read_text())["eos_token_id"] == [wrapper.eos_token_id, end]
     exported = transformers.AutoTokenizer.from_pretrained("out")
     prompt = exported.apply_chat_template(turns("Hi"), add_generation_prompt=True, return_tensors="pt")
     ids = transformers.AutoModelForCausalLM.from_pretrained("out").generate(**prompt, max_new_tokens=9)[0]
-    assert exported.decode(ids[prompt["input_ids"].shape[1] :]) == "Yo<|eot_id|>"
+    assert exported.decode(ids[prompt["input_ids"].shape[1] :]) == "Yo<end_of_turn>"
     assert generate_with(launcher, Path("run"), "Hi", temperature=0, chat=True)["continuation"] == "Yo"
