@@ -2,17 +2,23 @@
 
 import json
 import shutil
+import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 from support.configs import on_ranks, shardsmith, small_config
+from support.orders import tiny_config
 
 from shardsmith import InputError, load_config
 from shardsmith.api.evaluating import _config_for, evaluate_with
 from shardsmith.api.model_export import export_with
+from shardsmith.architecture.shape import Shape
 from shardsmith.checkpoint import catalog
+from shardsmith.checkpoint.exporting import export_weights
+from shardsmith.checkpoint.huggingface_names import Stored
 from shardsmith.data.order import DataOrder
 from shardsmith.data.samples import StoredSamples
 from shardsmith.resolve.averaging import open_checkpoints
@@ -171,3 +177,20 @@ def test_the_commands_say_which_steps_they_averaged(run, tmp_path):
     for arguments in (["export", run, tmp_path / "out"], ["eval", run]):
         done = shardsmith(*arguments, "--average", "last:2")
         assert "he average of steps 2, 3" in done.stdout, done.stderr
+
+
+def test_an_export_frees_each_part_once_it_is_joined(tmp_path, monkeypatch):
+    references = []
+    num_alive = []
+
+    def fill(views):
+        references.extend(weakref.ref(view.tensor) for view in views)
+
+    def join(stored, tensors, original=Stored.join):
+        num_alive.append(sum(reference() is not None for reference in references))
+        return original(stored, tensors)
+
+    monkeypatch.setattr(Stored, "join", join)
+    shape = Shape.of(tiny_config("model.family=llama"))
+    export_weights(SimpleNamespace(fill=fill), "llama", shape, torch.float32, tmp_path)
+    assert num_alive[0] == len(references) and num_alive[-1] == 1

@@ -43,6 +43,7 @@ def _read(weights: Average, tensors: list[Stored], dtype: torch.dtype) -> dict[s
         in_checkpoint = region._replace(name=f"weights/{region.name}")
         views.append(NamedView(region=in_checkpoint, tensor=parts[region.name], owned=True))
     weights.fill(views)
+    views.clear()  # so that each part is freed as soon as it has been joined
     return {stored.name: stored.join([parts.pop(part.name) for part in stored.parts]) for stored in tensors}
 
 
