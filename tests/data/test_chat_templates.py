@@ -230,3 +230,11 @@ def test_prompts_and_completions_get_the_labels_of_trls_trainer(tmp_path):
         for record, row in zip(records, rows, strict=True):
             expected = row["input_ids"], [int(label != -100) for label in row["labels"]]
             assert encode(encoder_of(wrapper), record) == expected
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "qwen3", "gemma3"])
+def test_content_in_parts_gives_the_ids_and_the_mask_of_its_text(name):
+    encoder = encoder_of(chat_tokenizer(template(name)))
+    messages = RECORDS["system"]["messages"]
+    in_parts = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
+    assert encode(encoder, {"messages": in_parts}) == encode(encoder, {"messages": messages})

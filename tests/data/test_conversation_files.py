@@ -3,6 +3,8 @@
 import gzip
 import json
 import logging
+import math
+from contextlib import nullcontext
 from itertools import pairwise
 from pathlib import Path
 
@@ -16,16 +18,19 @@ from support.orders import tiny_config
 from support.reference import import_megatron
 from test_prepare import prepare
 
-from shardsmith import InputError
+from shardsmith import InputError, evaluate
+from shardsmith.api.data import inspect_dataset
 from shardsmith.api.generating import generate_with
 from shardsmith.api.model_export import export_with
 from shardsmith.data import conversation_writing
 from shardsmith.data.conversation_sources import conversation_bounds, mask_reader_of
+from shardsmith.data.mixing import continued, new_order
 from shardsmith.data.order import DataOrder
 from shardsmith.data.reading import is_unchanged, reader_of
 from shardsmith.data.reconciliation import reconcile_sources
 from shardsmith.data.source import Source
 from shardsmith.data.sources import fingerprint, mix_digest, prepare_sources
+from shardsmith.data.validation import further_sets
 from shardsmith.resolve.data import resolve_model
 from shardsmith.trainers.exporting import export_config
 from shardsmith.trainers.registry import trainer_of
@@ -71,6 +76,7 @@ def write(path, records):
 FORMS = {
     "messages": CHATS,
     "beside a prompt": [{"prompt": "unused", **chat} for chat in CHATS],
+    "in parts": [{"messages": turns(*([{"text": letter} for letter in text] for text in pair))} for pair in PAIRS],
     "sharegpt": [{"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]} for q, a in PAIRS],
     "completion": [{"prompt": chat["messages"][:1], "completion": chat["messages"][1:]} for chat in CHATS],
     "labels": [{"input_ids": ids, "labels": labels} for ids, labels in zip(IDS, LABELS, strict=True)],
@@ -187,6 +193,29 @@ def test_other_masks_or_bounds_are_other_data_and_a_grown_file_is_recognised():
     assert grown.parts == [*before[0].parts, *sources_of(write("b.jsonl", CHATS[2:]))[0].parts]
 
 
+@pytest.mark.parametrize("change", [{"chat_template": TEMPLATE.replace(":", "> ")}, {"loss_on": "all"}])
+def test_conversations_are_not_repeated_under_another_template_or_mask(change):
+    path = write("a.jsonl", [{"messages": turns(f"q{number}", "a")} for number in range(50)])
+    config = tiny_config("data.seq_len=32")
+    order = new_order(sources_of(path), config)
+    with pytest.raises(InputError, match=r"another data\.chat_template, data\.loss_on .* would repeat"):
+        continued(order, sources_of(path, **change), config, first_sample=4)
+
+
+def test_a_validation_set_with_another_template_than_the_prepared_data_is_named(caplog):
+    prepare([write("a.jsonl", CHATS)], Path("chat"), chat_template=TEMPLATE.replace(":", "> "))
+    data = {"paths": ["chat"], "chat_template": TEMPLATE, "cache_dir": "cache", "seq_len": 32}
+    data["validation_paths"] = {"held": [write("b.jsonl", CHATS[:1])]}
+    config = resolve_model(tiny_config({"data": data, "model": {"vocab": 300}}))
+    further_sets(config, DataOrder(sources=prepare_sources(config)), None)
+    assert "held has another chat template" in caplog.text
+
+
+def test_inspecting_a_file_that_is_not_prepared_says_what_to_do():
+    with pytest.raises(InputError, match=r"a\.jsonl is not a prepared dataset"):
+        inspect_dataset(Path(write("a.jsonl", CHATS)), None, 1, 0)
+
+
 def test_a_tables_labels_count_however_late_they_first_hide_a_token():
     rows = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 1400 + [{"input_ids": [1, 2, 3], "labels": [1, -100, 3]}]
     assert conversations(*sources_of(write("a.parquet", rows)))[-2:] == [([1, 2, 3], [1, 1, 1]), ([1, 2, 3], [1, 0, 1])]
@@ -274,7 +303,9 @@ def test_other_trainers_are_not_given_conversations():
 
 
 @pytest.mark.integration
-def test_a_last_stage_of_prepared_conversations_gives_an_export_that_answers_and_stops(run_train, launcher):
+def test_a_last_stage_of_prepared_conversations_gives_an_export_that_answers_and_stops(
+    run_train, launcher, monkeypatch
+):
     wrapper = chat_tokenizer(source := template("gemma"))
     wrapper.chat_template = None
     wrapper.save_pretrained("base")
@@ -294,3 +325,9 @@ def test_a_last_stage_of_prepared_conversations_gives_an_export_that_answers_and
     ids = transformers.AutoModelForCausalLM.from_pretrained("out").generate(**prompt, max_new_tokens=9)[0]
     assert exported.decode(ids[prompt["input_ids"].shape[1] :]) == "Yo<end_of_turn>"
     assert generate_with(launcher, Path("run"), "Hi", temperature=0, chat=True)["continuation"] == "Yo"
+
+    # Only the prepared data has the template. The answer is "Yo", the turn's end, which has no bytes, and a newline.
+    monkeypatch.setattr("shardsmith.api.evaluating.open_launcher", lambda cluster: nullcontext(launcher))
+    scores = evaluate("run", files=[write("b.jsonl", [{"messages": turns("Hi", "Yo")}])])
+    assert scores["tokens"] == 4 and scores["loss"] < 1
+    assert scores["bits_per_byte"] == pytest.approx(scores["loss"] * 4 / 3 / math.log(2))

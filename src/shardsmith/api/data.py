@@ -208,6 +208,8 @@ def inspect_dataset(prefix: Path, choice: TokenizerChoice | None, count: int, ma
     """
     if prefix.is_file() and format_of(prefix) == "tokens":
         raise InputError(f"{prefix} has tokens, and no index of documents. See its samples with --step N and a config.")
+    if prefix.is_file() and prefix.suffix not in _DATASET_SUFFIXES and not pair_at(prefix):
+        raise InputError(f"{prefix} is not a prepared dataset. See its samples with --step N and a config.")
     prefix = _dataset_prefix(prefix)
     dataset = IndexedDataset(prefix)
     tokenizer = load_tokenizer(choice or TokenizerChoice())

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple, TypedDict
 
 import numpy as np
@@ -19,11 +20,19 @@ from shardsmith.config.validation import with_shape
 from shardsmith.data.listing import match_held_out
 from shardsmith.data.mixing import lost_held_out, relocated, with_held_out
 from shardsmith.data.order import DataOrder
-from shardsmith.data.source import Source
+from shardsmith.data.source import Source, recorded_chat_format
 from shardsmith.data.targets import counted_spans, targets_of
 from shardsmith.data.tokenizers import ByteTokenizer, Tokenizer
-from shardsmith.data.validation import NamedSet, further_sets, named_sets, set_of_files, sets_of_files
+from shardsmith.data.validation import (
+    NamedSet,
+    further_sets,
+    named_sets,
+    set_of_files,
+    sets_of_files,
+    warn_of_untrained_templates,
+)
 from shardsmith.errors import InputError
+from shardsmith.huggingface.generation import DEFAULT_TEMPLATE
 from shardsmith.launch.clusters import must_queue, open_launcher, refuse_joining
 from shardsmith.launch.launcher import WORKER, Launcher
 from shardsmith.planner.choice import choose_layout
@@ -62,7 +71,7 @@ class EvaluateResult(Scores):
 
 
 class _Size(NamedTuple):
-    """The amount of data that is predicted. The tokens around a document count, and have no bytes."""
+    """The amount of data that is predicted. The tokens around a document or a turn count, and have no bytes."""
 
     num_tokens: int
     num_bytes: int
@@ -85,11 +94,24 @@ def evaluate(
     refuse_joining("eval")
     checkpoints, stored = open_checkpoints(RunFolder(run_dir_of(run_dir)), step, average, trust_remote_code)
     averaged_steps = [] if average is None else [saved.step for saved in checkpoints]
+    if files:
+        stored = _with_trained_template(stored, checkpoints[-1])
     config = _config_for(stored, overrides, bool(files))
     if must_queue(config.cluster):
         raise config.blame("cluster.launcher", "needs an allocation. Run eval inside one, or without that key.")
     with open_launcher(config.cluster) as launcher, watching_for_removal(checkpoints):
         return evaluate_with(launcher, checkpoints[-1], config, [os.fspath(file) for file in files], averaged_steps)
+
+
+def _with_trained_template(stored: Config, saved: Saved) -> Config:
+    """Set the chat template to a checkpoint's, since its file may have changed, and prepared data has its own.
+
+    A set of several named templates cannot be given as text, so the setting then stays as it is.
+    """
+    trained = recorded_chat_format(saved.sources)
+    if trained is None or list(trained.templates) != [DEFAULT_TEMPLATE]:
+        return stored
+    return stored.updated(data={"chat_template": trained.templates[DEFAULT_TEMPLATE]})
 
 
 def _config_for(stored: Config, overrides: Sequence[str], has_files: bool) -> Config:
@@ -139,6 +161,7 @@ def evaluate_with(
         if not tokenizer:
             _refuse_text(files, saved, config)
         job.further = _orders_of_files(files, config)
+        warn_of_untrained_templates(job.further, saved.sources)
         sets = sets_of_files(job.further, config)
     else:
         job.data, job.further = _validation_orders(saved, config, resolved.sources)
@@ -206,20 +229,31 @@ def _size_of(named_set: NamedSet, config: Config, tokenizer: Tokenizer | None) -
     data = config.data
     num_tokens = 0
     num_bytes = 0
+
+    @cache
+    def is_special(token_id: int) -> bool:
+        if not tokenizer or token_id >= tokenizer.vocab:
+            return False
+        _, num_specials = tokenizer.encode(tokenizer.decode([token_id]), parses_specials=True)
+        return num_specials > 0
+
     for number in range(named_set.samples.epoch_size):
         sample = named_set.samples.read(number)
+        framing_ids = {data.eod_id}
+        if sample.lengths:  # a chat template frames turns with special tokens of its own choice
+            framing_ids.update(filter(is_special, np.unique(sample.tokens).tolist()))
         for start, end in counted_spans(targets_of(sample, data).is_counted):
             num_tokens += end - start
             if tokenizer:
-                num_bytes += _predicted_bytes(sample.tokens[start - 1 : end], tokenizer, data.eod_id)
+                num_bytes += _predicted_bytes(sample.tokens[start - 1 : end], tokenizer, framing_ids)
     return _Size(num_tokens=num_tokens, num_bytes=num_bytes)
 
 
-def _predicted_bytes(span: np.ndarray, tokenizer: Tokenizer, eod_id: int | None) -> int:
-    """Count the bytes of some tokens' text after the first token, which is not predicted."""
+def _predicted_bytes(span: np.ndarray, tokenizer: Tokenizer, framing_ids: set[int | None]) -> int:
+    """Count the bytes of some tokens' text after the first token, which is not predicted. `framing_ids` have none."""
     if isinstance(tokenizer, ByteTokenizer):
         return int(np.count_nonzero(span[1:] < _NUM_BYTE_IDS))
-    special_ids = {eod_id, tokenizer.eod_id, tokenizer.bos_id}
+    special_ids = {*framing_ids, tokenizer.eod_id, tokenizer.bos_id}
 
     def text_bytes(tokens: np.ndarray) -> int:
         ids = [token_id for token_id in tokens.tolist() if token_id not in special_ids and token_id < tokenizer.vocab]

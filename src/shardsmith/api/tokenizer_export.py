@@ -10,7 +10,7 @@ from shardsmith.data.chat_encoding import ChatEncoder
 from shardsmith.data.chat_templates import templates_named
 from shardsmith.data.provenance import ChatFormat
 from shardsmith.data.reading import reader_of
-from shardsmith.data.source import Source
+from shardsmith.data.source import Source, recorded_chat_format
 from shardsmith.data.tokenizer_files import DEFINITION_FILE, SETTINGS_FILE
 from shardsmith.data.tokenizers import Tokenizer, sample_ids
 from shardsmith.errors import InputError
@@ -54,7 +54,7 @@ def chat_format_of(config: Config, tokenizer: Tokenizer | None, sources: list[So
 
     The record of its sources comes first, since a template's file may have changed, and prepared data has its own.
     """
-    if recorded := next((source.chat_format for source in sources if source.chat_format), None):
+    if recorded := recorded_chat_format(sources):
         return recorded
     setting = config.data.chat_template
     if tokenizer is None or not (setting or any(source.has_conversations for source in sources)):

@@ -18,7 +18,7 @@ from shardsmith.data.assistant_turns import Span, assistant_spans, count_turns, 
 from shardsmith.data.chat_templates import Templates, render, templates_in, templates_named, with_fixed_date
 from shardsmith.data.control_tokens import ControlTokens, Encoded, undisguised_positions
 from shardsmith.data.provenance import ChatFormat
-from shardsmith.data.records import Chat, Completion, Message, RecordError
+from shardsmith.data.records import Chat, Completion, Message, RecordError, with_parts_joined
 from shardsmith.data.tokenizer_files import DEFINITION_FILE, SETTINGS_FILE
 from shardsmith.data.tokenizers import Tokenizer, TokenizerChoice, load_tokenizer
 from shardsmith.errors import InputError
@@ -196,8 +196,24 @@ class ChatEncoder:
 
     def _disguised_chat(self, chat: Chat) -> Chat:
         """Return a chat as the template gets it: with its control tokens disguised, and the named tokens added."""
-        messages = [self._disguised(message, message["role"] == "assistant") for message in chat.messages]
+        messages = chat.messages
+        if self._takes_only_strings:
+            messages = [with_parts_joined(message) for message in messages]
+        messages = [self._disguised(message, message["role"] == "assistant") for message in messages]
         return chat._replace(messages=messages, variables=self.named_tokens | self._disguised(chat.variables))
+
+    @cached_property
+    def _takes_only_strings(self) -> bool:
+        """Whether the template fails on content that is a list of parts, drops it, or prints the list itself."""
+        for messages in ([_QUESTION, _ANSWER], [_SYSTEM, _QUESTION, _ANSWER]):
+            in_parts = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
+            text_of_strings = self._sample(messages)
+            text_of_parts = self._sample(in_parts)
+            printed = [message["content"] for message in messages if message["content"] in text_of_strings]
+            prints_lists = text_of_parts.count("type") > text_of_strings.count("type")
+            if printed and (prints_lists or not all(content in text_of_parts for content in printed)):
+                return True
+        return False
 
     def _tokenize(self, text: str) -> Encoded:
         try:

@@ -177,6 +177,16 @@ def _is_text(content: Any) -> bool:
     return isinstance(content, str)
 
 
+def with_parts_joined(message: Message) -> Message:
+    """Return a message with its parts of text joined into one string. A tool's result of another form stays."""
+    parts = message.get("content")
+    if not isinstance(parts, list) or not _is_text(parts):
+        return message
+    if message["role"] == "tool" and not (parts and all(part.get("type") == "text" for part in parts)):
+        return message
+    return message | {"content": "".join(part["text"] for part in parts)}
+
+
 def _variables_of(record: Record) -> dict[str, Any]:
     tools = _decoded(record, "tools") or None  # some templates announce tools for an empty list too
     if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):

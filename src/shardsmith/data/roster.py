@@ -183,10 +183,17 @@ class Roster:
         self.streams.append(stream)
 
     def _shares_text(self, stream: AnyStream, successor: SourceFile) -> bool:
-        """Say whether a new file holds much of the text with which a dropped stream begins."""
+        """Say whether a new file holds much of the text with which a dropped stream begins.
+
+        Conversations under another template count as the same, since short ones share no long run of tokens.
+        """
         old = stream.extents[0]
         new = successor.extent
-        return shares_text(self._recorded[old.prefix], old, self._current[new.prefix], new)
+        old_source = self._recorded[old.prefix]
+        new_source = self._current[new.prefix]
+        if old_source.chat_format and new_source.chat_format and old_source.chat_format != new_source.chat_format:
+            return True
+        return shares_text(old_source, old, new_source, new)
 
     def refuse_to_repeat(self, number: int, seq_len: int) -> None:
         """Refuse a change of files that would repeat the samples of a stream that has been trained on.
@@ -195,9 +202,12 @@ class Roster:
         """
         stream = self.streams[number]
         if name := self.edited.get(number):
+            how = "in another way"
+            if isinstance(stream, ConversationStream):
+                how = "with another data.chat_template, data.loss_on or tokenizer"
             raise InputError(
-                f"{name} has been edited, or is read in another way, so its samples would repeat. Put it back, and add "
-                "new documents at its end or in another file. To start it anew, give it another name."
+                f"{name} has been edited, or is read {how}, so its samples would repeat. Put it back, and add new "
+                "documents at its end or in another file. To start it anew, give it another name."
             )
         is_current = number in self._groups
         if is_current and len(self._groups[number]) > 1:

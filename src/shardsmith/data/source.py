@@ -161,3 +161,8 @@ class JoinedTokens:
             return pieces[0]
         empty = np.empty(0, self._dtype)  # gives the result its type, even if there are no pieces
         return np.concatenate([empty, *pieces])
+
+
+def recorded_chat_format(sources: list[Source]) -> ChatFormat | None:
+    """Return how the first of these sources that a chat template has rendered was rendered, if there is one."""
+    return next((source.chat_format for source in sources if source.chat_format), None)

@@ -29,7 +29,7 @@ from shardsmith.data.mask_files import bounds_rule_of, has_conversations, mask_b
 from shardsmith.data.objections import raise_first
 from shardsmith.data.provenance import FilePart, Notes, canonical_bytes, checksum_of, digest_of, spread_blocks
 from shardsmith.data.raw_tokens import Packing, map_file, packing_of
-from shardsmith.data.source import Origin, Source
+from shardsmith.data.source import Origin, Source, recorded_chat_format
 from shardsmith.data.streams import Extent, join_adjacent
 from shardsmith.data.token_cache import CacheLocation, TokenCache
 from shardsmith.data.token_checks import (
@@ -255,7 +255,7 @@ def _join_stores(prefix: Path, label: str, locations: list[CacheLocation], store
         stores={store.prefix: store.model_copy(update={"parts": [], "chat_format": None}) for store in used.values()},
         extents=join_adjacent(extents),
         has_conversations=any(store.has_conversations for store in used.values()),
-        chat_format=next((store.chat_format for store in used.values() if store.chat_format), None),
+        chat_format=recorded_chat_format(list(used.values())),
     )
     source.digest = range_digester(source)(0, source.num_tokens)
     return source

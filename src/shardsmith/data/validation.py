@@ -7,6 +7,7 @@ makes up `val_loss`. An *undrawn* source, which has no sample in that draw, gets
 sets are those of `data.validation_paths`. Each set of the last two kinds is a `DataOrder` without phases.
 """
 
+import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -17,11 +18,13 @@ from shardsmith.data.listing import match_held_out
 from shardsmith.data.order import AnyStream, DataOrder, Draw
 from shardsmith.data.packing_checks import check_conversations
 from shardsmith.data.samples import Samples, StoredSamples, open_samples
-from shardsmith.data.source import Source
+from shardsmith.data.source import Source, recorded_chat_format
 from shardsmith.data.sources import checked_sources
 from shardsmith.data.streams import Extent, Stream
 from shardsmith.data.targets import Sample
 from shardsmith.errors import InputError
+
+log = logging.getLogger(__name__)
 
 _UNDRAWN_SET_DIVISOR = 4  # a source that the validation set lacks gets a set this many times smaller
 
@@ -103,9 +106,19 @@ def further_sets(config: Config, order: DataOrder, most: int | None) -> dict[str
     most = most or config.run.eval_batches * config.train.global_batch
     sets = {name: set_of_files(name, paths, config, most) for name, paths in config.data.validation_paths.items()}
     _refuse_overlap(sets, order.sources)
+    warn_of_untrained_templates(sets, order.sources)
     if clashes := sets.keys() & {stream.name for stream in order.streams}:
         raise config.blame("data.validation_paths", f"uses the name of a source, {min(clashes)!r}. Choose another.")
     return sets
+
+
+def warn_of_untrained_templates(sets: dict[str, DataOrder], training_sources: list[Source]) -> None:
+    """Name each set whose conversations have another chat template than those that the run trains on."""
+    trained = recorded_chat_format(training_sources)
+    for name, order in sets.items():
+        rendered = recorded_chat_format(order.sources)
+        if trained and rendered and rendered.templates != trained.templates:
+            log.warning("%s has another chat template than the training data. See data.chat_template.", name)
 
 
 def _refuse_overlap(sets: dict[str, DataOrder], training_sources: list[Source]) -> None:
