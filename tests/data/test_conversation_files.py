@@ -303,9 +303,7 @@ def test_other_trainers_are_not_given_conversations():
 
 
 @pytest.mark.integration
-def test_a_last_stage_of_prepared_conversations_gives_an_export_that_answers_and_stops(
-    run_train, launcher, monkeypatch
-):
+def test_a_last_stage_of_prepared_chats_gives_an_export_that_answers_and_stops(run_train, launcher, monkeypatch):
     wrapper = chat_tokenizer(source := template("gemma"))
     wrapper.chat_template = None
     wrapper.save_pretrained("base")
