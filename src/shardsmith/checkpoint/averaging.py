@@ -1,5 +1,6 @@
 """Loads the mean of several checkpoints' weights, into any layout."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,6 +8,20 @@ import torch
 
 from shardsmith.checkpoint.loading import Checkpoint
 from shardsmith.parallel.shards import NamedView
+
+_SUM_BYTES = 8  # for each element: the sum and one term, in fp32
+_MOST_PIECES = 8  # each reads the stored tensor again
+
+
+def _pieces(view: NamedView, room_bytes: int) -> list[NamedView]:
+    """Cut a view by rows, if summing it whole would take more than half of the room that all views need."""
+    num_pieces = min(_MOST_PIECES, math.ceil(2 * _SUM_BYTES * view.tensor.numel() / max(room_bytes, 1)))
+    pieces = []
+    start = 0
+    for rows in view.tensor.chunk(max(num_pieces, 1)):
+        pieces.append(view._replace(region=view.region.narrow(0, start, len(rows)), tensor=rows))
+        start += len(rows)
+    return pieces
 
 
 class Average:
@@ -24,8 +39,10 @@ class Average:
         for checkpoint in self._checkpoints:
             checkpoint.check_shapes(views)
         # An export's views take memory only once they are filled, so the largest sums come while there is most room.
+        room_bytes = sum(view.tensor.nbytes for view in views)
         for view in sorted(views, key=lambda view: view.tensor.numel(), reverse=True):
-            self._read_mean(view)
+            for piece in _pieces(view, room_bytes):
+                self._read_mean(piece)
         for checkpoint in self._checkpoints:
             checkpoint.check_reads()
 
