@@ -51,9 +51,11 @@ def test_plan_ranks_marks_the_users_layout_and_writes_its_pick(tmp_path):
     assert load_config(tmp_path / "pick.yaml").layout.model_dump() == chosen["layout"]
 
 
-def test_plan_never_imports_torch():
-    code = "import sys, shardsmith as s; s.plan(s.load_config(sys.argv[1])); assert 'torch' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code, LLAMA], check=True)
+def test_plan_imports_neither_torch_nor_for_absent_data_numpy(tmp_path):
+    code = "import sys, shardsmith as s; s.plan(s.load_config(*sys.argv[1:])); print(*sys.modules)"
+    absent = "data={synthetic: false, paths: [corpus/, web, 'chat/**/*.jsonl']}"
+    modules = subprocess.check_output([sys.executable, "-c", code, LLAMA, absent], cwd=tmp_path, text=True).split()
+    assert {"torch", "numpy", "shardsmith"}.intersection(modules) == {"shardsmith"}
 
 
 def test_when_nothing_fits_the_advice_works():

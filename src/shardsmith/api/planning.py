@@ -1,4 +1,4 @@
-"""Predicts each layout's time and memory, for `plan`. It imports no torch, needs no device, and opens no data.
+"""Predicts each layout's time and memory, for `plan`. It imports no torch, needs no device, and tokenizes no data.
 
 The *pick* is the layout that the planner recommends: the fastest that safely fits, or a simpler one that is about as
 fast (`planner/choice.py`). The config's *own* layout is the one that follows from its `layout` section. The *space* is
@@ -28,7 +28,7 @@ from shardsmith.planner.uncertainty import grounds
 from shardsmith.report.plans import describe_layout, job_in_words, whole_steps
 from shardsmith.resolve.branching import as_branch
 from shardsmith.resolve.parents import parent_of
-from shardsmith.resolve.resolving import ResolvedModel, resolve, with_layout
+from shardsmith.resolve.resolving import ResolvedModel, resolve, with_conversations_found, with_layout
 from shardsmith.trainers.loading import log_import_notes
 from shardsmith.trainers.registry import traits_name
 
@@ -135,8 +135,11 @@ def plan(config: ConfigLike, *, top: int = 10, trust_remote_code: bool = False) 
         advice = what_would_fit(predictor, trainer.allowed_values(config), ranking.predictions)
     else:
         hint = what_fp8_would_gain(predictor, ranking.pick, trainer.offered_settings.get("train.fp8"))
-        # A vocabulary's size that resolving took from the tokenizer stays unset, as the user left it.
-        best = with_layout(whole_run.config.updated(model={"vocab": stated_config.model.vocab}), ranking.pick)
+        # What resolving took from the tokenizer and from the files stays as the user left it.
+        as_stated = whole_run.config.updated(
+            model={"vocab": stated_config.model.vocab}, data={"has_conversations": stated_config.data.has_conversations}
+        )
+        best = with_layout(as_stated, ranking.pick)
         if len(stages) > 1:
             stage_rows = _stage_rows(stages, ranking.configured or ranking.pick)
 
@@ -162,9 +165,15 @@ def _resolve_stages(config: AnyConfig) -> tuple[ResolvedModel, list[Stage]]:
     config = with_shape(config)
     log_import_notes(config, "Approximated")
     parent = parent_of(config) if config.run.init_from else None
-    resolved = resolve(as_branch(config) if parent else config)
+    if parent:
+        config = as_branch(config)
     steps_done = parent.step if parent and not parent.weights_only else 0
-    return resolved, stages_of(resolved.config, steps_done)
+    if not config.data.stages:
+        resolved = resolve(with_conversations_found(config))
+        return resolved, stages_of(resolved.config, steps_done)
+    resolved = resolve(config)
+    stages = stages_of(resolved.config, steps_done)
+    return resolved, [stage._replace(config=with_conversations_found(stage.config)) for stage in stages]
 
 
 def _log_job(resolved: ResolvedModel, stages: list[Stage]) -> None:
@@ -182,10 +191,13 @@ def _log_job(resolved: ResolvedModel, stages: list[Stage]) -> None:
     log.info("%d x %s", config.num_devices, grounds(setting))
     if config.uncounted_epochs:
         message = (
-            "A plan opens no data, so it cannot count train.epochs. Its totals are for %d steps: set train.tokens."
+            "A plan tokenizes no data, so it cannot count train.epochs. Its totals are for %d steps: set train.tokens."
         )
         log.warning(message, config.train.steps)
-    if config.data.separates_documents and config.data.document_tokens is None and setting.traits.uses_torch_kernels:
+    if any(stage.config.data.has_conversations for stage in stages):
+        log.info("The data has conversations, which are planned with a mask in attention.")
+    separates_documents = any(stage.config.data.separates_documents for stage in stages)
+    if separates_documents and config.data.document_tokens is None and setting.traits.uses_torch_kernels:
         log.info("Documents are taken to fill whole samples. Shorter ones save attention: set data.document_tokens.")
 
 
@@ -202,17 +214,18 @@ def _resolve_first_stage(whole_run: ResolvedModel, first: Stage) -> ResolvedMode
 
 
 def _stage_rows(stages: list[Stage], first_layout: Layout) -> list[dict[str, Any]]:
-    """Describe each stage in the layout that `train` would give it. Stages of the same sizes are planned once."""
-    planned: dict[tuple[int, int], tuple[ResolvedModel, Layout]] = {}
+    """Describe each stage in the layout that `train` would give it. Stages that cost the same are planned once."""
+    planned: dict[tuple[tuple[int, int], bool], tuple[ResolvedModel, Layout]] = {}
     rows = []
     for stage in stages:
         sizes = stage.config.sizes
-        if sizes not in planned:
+        kind = (sizes, stage.config.data.separates_documents)
+        if kind not in planned:
             resolved = resolve(stage.config)
             is_like_first = sizes == stages[0].config.sizes
             layout = first_layout if is_like_first else choose_layout(resolved.config, resolved.predictor)
-            planned[sizes] = (resolved, layout)
-        resolved, layout = planned[sizes]
+            planned[kind] = (resolved, layout)
+        resolved, layout = planned[kind]
         seq_len, global_batch = sizes
         row = {"first_step": stage.first, "last_step": stage.last, "seq_len": seq_len, "global_batch": global_batch}
         rows.append(row | describe_layout(layout, resolved.predictor, _with_steps_of(stage, resolved.config)))
@@ -241,7 +254,7 @@ def within_days(config: AnyConfig, days: float) -> Config:
     whole_run, stages = _resolve_stages(config)
     config = with_shape(config)
     heaviest, step_seconds = _heaviest_stage(stages, days)
-    resolved = resolve(heaviest) if len(stages) > 1 else whole_run
+    resolved = resolve(heaviest) if whole_run.config.data.stages else whole_run
     smallest = fewest_devices(resolved.predictor.setting, whole_run.trainer.allowed_values(heaviest), step_seconds)
     work = smallest.predictor.setting.work
 

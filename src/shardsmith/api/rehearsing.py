@@ -70,7 +70,8 @@ def prepare_rehearsal(config: Config, launcher: Launcher) -> tuple[ResolvedModel
     """Resolve a job for its cluster, and make the backend that runs its ranks on the device at hand.
 
     The resolved job keeps the cluster's hardware, for the planner. The backend's job has this machine's kind of device,
-    and synthetic data unless resolving opened the real data, which it does only for masked documents.
+    and synthetic data unless resolving opened the real data, which it does only for masked documents and for
+    conversations.
     """
     log_import_notes(config, "Measured without")
     resolved = resolve(config, launcher, rehearses=True)

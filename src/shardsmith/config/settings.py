@@ -147,8 +147,8 @@ class DataSettings(Settings):
     mask_documents: bool = setting(False, LEARNING | SPEED)
     """Attention and positions restart at each document."""
     has_conversations: bool = setting(False, OPERATION | NOT_EXPORTED)
-    """Whether the data has conversations, which need masks in attention. `train` and `tune` set it from the data. Set
-    it for `plan`, which opens no data, and with `synthetic`."""
+    """Whether the data has conversations, which need masks in attention. It is found out from the files. Set it
+    with `synthetic`, or to plan a job whose files are elsewhere."""
     document_tokens: Count | None = setting(None, OPERATION)
     """The length of the document that a typical token is in, for predictions with `mask_documents` or conversations.
     `train` and `tune` measure it by default."""

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import islice
 
 from shardsmith.config.settings import DataSettings
 from shardsmith.data.documents import DataFile, first_record, read_records
@@ -32,26 +33,26 @@ def blaming(place: str) -> Iterator[None]:
         raise InputError(f"{place} {error}") from None
 
 
-def holds_conversations(file: DataFile, data: DataSettings) -> bool:
+def holds_conversations(file: DataFile, data: DataSettings, most_records: int | None = None) -> bool:
     """Say whether a file's records are conversations.
 
     The first record decides, except for ids. Those are conversations if a mask hides a token anywhere in the file, so a
-    file whose masks hide nothing is read to its end.
+    file whose masks hide nothing is read to its end, unless `most_records` is given.
     """
     form = form_of(first_record(file, data.text_key), data.text_key)
     if form != "ids":
         return form in ("messages", "completion")
     if file.is_table and data.is_unchecked(file.path):
         return False
-    return _hides_a_token(file, data.text_key, file.path.stat().st_mtime_ns)
+    return _hides_a_token(file, data.text_key, most_records, file.path.stat().st_mtime_ns)
 
 
 @lru_cache(maxsize=2**16)
-def _hides_a_token(file: DataFile, text_key: str, modified_ns: int) -> bool:
+def _hides_a_token(file: DataFile, text_key: str, most_records: int | None, modified_ns: int) -> bool:
     """Search a file of ids for a hidden token, other than a record's first. `modified_ns` is only for the cache."""
     if file.is_table:
-        return hiding_column(file.path, among=MASK_KEYS) is not None
-    for place, record in read_records(file, text_key):
+        return hiding_column(file.path, most_records, among=MASK_KEYS) is not None
+    for place, record in islice(read_records(file, text_key), most_records):
         if form_of(record, text_key) != "ids":  # reading the file will meet this record again, and explain it
             return False
         with blaming(place):

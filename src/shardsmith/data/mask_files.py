@@ -96,17 +96,20 @@ def _as_mask_file(path: Path) -> MaskFile | None:
     return MaskFile(path, values.offset) if values.ndim == 1 and values.itemsize == 1 else None
 
 
-def has_conversations(file: DataFile, data: DataSettings) -> bool:
-    """Say whether a file of tokens is conversations. Another tool's mask that hides nothing leaves it plain."""
+def has_conversations(file: DataFile, data: DataSettings, most_tokens: int | None = None) -> bool:
+    """Say whether a file of tokens is conversations. Another tool's mask that hides nothing leaves it plain.
+
+    With `most_tokens`, only the beginning of such a mask is searched.
+    """
     mask = mask_beside(file, data)
     if mask is None:
         return False
-    return file.format == "indexed" or _hides_a_token(mask, mask.path.stat().st_mtime_ns)
+    return file.format == "indexed" or _hides_a_token(mask, most_tokens, mask.path.stat().st_mtime_ns)
 
 
 @lru_cache(maxsize=2**16)
-def _hides_a_token(mask: MaskFile, modified_ns: int) -> bool:
-    values = map_file(mask.path, "u1", mask.offset)
+def _hides_a_token(mask: MaskFile, most_tokens: int | None, modified_ns: int) -> bool:
+    values = map_file(mask.path, "u1", mask.offset)[:most_tokens]
     return not all((block == 1).all() for _, block in spread_blocks(values, len(values), _BLOCK_TOKENS))
 
 

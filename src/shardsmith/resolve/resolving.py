@@ -10,6 +10,7 @@ from shardsmith.config.imported import NOT_A_GPT
 from shardsmith.config.layout import Layout
 from shardsmith.config.settings import AnyConfig, Config, SomeConfig
 from shardsmith.config.validation import with_shape
+from shardsmith.data.glancing import is_any_at_hand
 from shardsmith.errors import InputError
 from shardsmith.planner.machine import Device, hardware_of
 from shardsmith.planner.predictor import Predictor
@@ -71,7 +72,7 @@ def resolve(config: AnyConfig, launcher: AnyLauncher) -> Resolved: ...
 def resolve(config: AnyConfig, launcher: AnyLauncher | None = None, rehearses: bool = False) -> Resolved:
     """Check a config, and settle its model, data, devices and hardware.
 
-    Without a launcher the job is resolved for a plan, which opens no data, looks for no device, and need not import
+    Without a launcher the job is resolved for a plan, which reads no tokens, looks for no device, and need not import
     numpy. With `rehearses`, the job keeps the cluster that it describes, and gets the one device that is here.
 
     The result is a `ResolvedModel` for a `Config`, which describes its model. It is a plain `Resolved` for another
@@ -101,6 +102,8 @@ def _resolve_for_our_ranks(config: Config, trainer: Trainer, launcher: AnyLaunch
     from shardsmith.resolve.data import resolve_model, with_conversations_noted, with_document_length
 
     config = resolve_model(config)
+    if rehearses:
+        config = with_conversations_found(config)
     sources = []
     if not rehearses or config.data.separates_documents:  # without masks, the text changes neither time nor memory
         sources = prepare_sources(config)  # while the fork server is still importing
@@ -131,6 +134,18 @@ def _resolve_by_profile(
         )
     predictor = Predictor(setting_of(config, hardware))
     return ResolvedModel(config=config, trainer=trainer, device=device, predictor=predictor, sources=sources)
+
+
+def with_conversations_found(config: Config) -> Config:
+    """Turn `data.has_conversations` on if a quick look at the files that are on this machine finds any.
+
+    This is for a job whose data is not opened. Another trainer's job is left alone, since it keeps none apart.
+    """
+    if config.data.has_conversations or not trainer_of(config).runs_in_our_ranks or not is_any_at_hand(config.data):
+        return config
+    from shardsmith.data.finding_conversations import shows_conversations  # which imports numpy
+
+    return config.updated(data={"has_conversations": shows_conversations(config.data)})
 
 
 def with_layout(config: SomeConfig, layout: Layout) -> SomeConfig:
