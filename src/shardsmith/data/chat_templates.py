@@ -3,6 +3,7 @@
 import os
 import re
 from datetime import datetime
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ def templates_named(setting: str) -> Templates:
     elif os.path.isdir(path):  # noqa: PTH112
         templates = templates_in(path)
     elif _HUB_NAME.fullmatch(setting) and path.suffix not in (".jinja", ".j2", ".json", ".txt"):
-        templates = templates_in(download(setting, _HUB_FILES))
+        templates = templates_in(_downloaded(setting))
     else:
         raise InputError(
             f"data.chat_template is {setting!r}, which is not Jinja, and there is no such file (looked from "
@@ -45,6 +46,12 @@ def templates_named(setting: str) -> Templates:
     if not is_jinja(templates.get(DEFAULT_TEMPLATE, "")):
         raise InputError(f"data.chat_template is {setting!r}, which has no chat template. Name a chat model's.")
     return templates
+
+
+@cache
+def _downloaded(name: str) -> Path:
+    """Fetch a tokenizer's templates. A command reads them many times, and asks the hub only once."""
+    return download(name, _HUB_FILES)
 
 
 def templates_in(folder: Path) -> Templates:
