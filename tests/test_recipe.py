@@ -19,6 +19,7 @@ COMMANDS = [shlex.split(line)[1:] for line in re.search(r"(?s)```sh\n(.*?)```", 
 SHORTER = {  # as a user might edit each file, to wait less
     "stable": {"hidden: 128": "hidden: 32", "steps: 200": "steps: 40", "save_every: 50": "save_every: 10"},
     "extend": {"steps: 280": "steps: 95"},
+    "chat": {"steps: 430": "steps: 104", "save_every: 10": "save_every: 3"},
 }
 KILLED_AFTER = {"stable": 23, "code": 43}  # inside the second stage, and before the branch's first save
 TASK = """\
@@ -59,13 +60,19 @@ def test_a_whole_recipe(tmp_path):
             for old, new in changes.items():
                 path.write_text(path.read_text().replace(old, new))
 
-    stable, code, prose, long = (read_metrics(runs / name) for name in ("stable", "code", "prose", "long"))
-    assert column(stable + prose + long, "step") == list(range(1, 96)) and column(code, "step") == column(prose, "step")
+    stable, code, prose, long, chat = (
+        read_metrics(runs / name) for name in ("stable", "code", "prose", "long", "chat")
+    )
+    assert column(stable + prose + long + chat, "step") == list(range(1, 105))
+    assert column(code, "step") == column(prose, "step")
     assert long[-1]["consumed_tokens"] == 64 * (20 * 12 + 70 * 24) + 5 * 6 * 256
     assert code[-1]["lr"] == pytest.approx(3e-3 / 50) and long[-1]["val_loss"] < stable[0]["loss"] - 1
     best = json.loads(outputs["compare"])["best"]
     assert (best["code"], best["prose"]) == ("runs/recipe/code", "runs/recipe/prose")
-    assert json.loads(outputs["eval"])["losses"] == pytest.approx(long[-1]["val_losses"], rel=1e-3)
+    assert json.loads(outputs["eval"])["losses"] == pytest.approx(chat[-1]["val_losses"], rel=1e-3)
+    assert chat[-1]["loss"] < chat[0]["loss"] and "chat" in chat[-1]["val_losses"]
+    assert json.loads(outputs["export"])["averaged_steps"] == [99, 102, 104]
+    assert "assistant: " in (tmp_path / "models/recipe/chat_template.jinja").read_text()
     assert json.loads(outputs["generate"])["continuation"]
 
     # lm-eval begins with the end token, and our sample with a letter, so one byte in 256 is predicted from another.
@@ -82,6 +89,7 @@ def test_a_whole_recipe(tmp_path):
     )
     theirs = json.loads(next((tmp_path / "out").rglob("results*.json")).read_text())["results"]["local"]
     (tmp_path / "text.txt").write_text(text)
-    ours = json.loads(shardsmith("eval", "runs/recipe/long", "text.txt", "--json", cwd=tmp_path).stdout)
+    done = shardsmith("eval", "runs/recipe/chat", "text.txt", "--average", "last:3", "--json", cwd=tmp_path)
+    ours = json.loads(done.stdout)
     assert theirs["bits_per_byte,none"] == pytest.approx(ours["bits_per_byte"], rel=0.02)
     assert ours["perplexity"] == pytest.approx(math.exp(ours["loss"]))

@@ -99,11 +99,13 @@ def test_importing_the_package_imports_nothing_else_of_it():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
-def test_the_wheel_says_that_it_is_typed():
+def test_the_wheel_says_that_it_is_typed_and_has_the_recipes_conversations():
     from hatchling.builders.wheel import WheelBuilder
 
     files = WheelBuilder(str(ROOT)).recurse_included_files()
-    assert "shardsmith/py.typed" in [file.distribution_path for file in files]
+    assert {"shardsmith/py.typed", "shardsmith/examples/recipe/chat.jsonl"} <= {
+        file.distribution_path for file in files
+    }
 
 
 @pytest.mark.parametrize("verb", VERBS)
