@@ -36,8 +36,8 @@ sweep: $(VENV)/.dev $(VENV)/.megatron
 
 # What CI runs of the sweep: a few cases, which change with every commit to the source.
 sweep-slice: $(VENV)/.dev $(VENV)/.megatron
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m sweep --ignore tests/null_gpu --slice 12 $(ARGS)
-	$(MAKE) null-gpu ARGS="-m sweep --slice 4 $(ARGS)"
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m sweep --ignore tests/null_gpu --slice 6 $(ARGS)
+	$(MAKE) null-gpu ARGS="-m sweep --slice 2 $(ARGS)"
 
 fuzz: $(VENV)/.dev
 	SHARDSMITH_FUZZ_EXAMPLES=5000 $(BIN)/python -m pytest --numprocesses 2 tests/trainers/test_fuzz.py $(ARGS)

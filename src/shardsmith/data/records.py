@@ -129,6 +129,8 @@ def _message_key(record: Record, text_key: str) -> str:
 def _completion_of(record: Record) -> Chat | Completion:
     prompt = record.get("prompt")
     completion = record.get("completion")
+    if record.get("label") is False:
+        raise RecordError("has `label: false`, which marks an answer to avoid. Drop such records, or use TRL's KTO.")
     if isinstance(prompt, str) and isinstance(completion, str):
         return Completion(prompt=prompt, completion=completion)
     if not isinstance(prompt, list) or not isinstance(completion, list):
