@@ -37,7 +37,7 @@ class MaskFile(NamedTuple):
 class BoundsRule(NamedTuple):
     """How the conversations of a file of tokens are told apart."""
 
-    kind: Literal["megatron", "datatrove", "olmo", "end_tokens"]
+    kind: Literal["indexed", "datatrove", "olmo", "end_tokens"]
     path: str = ""  # of the index
     end_id: int | None = None  # for `end_tokens`: a conversation ends with this token
     start_id: int | None = None  # and, if there is one, only where this token follows
@@ -117,7 +117,7 @@ def bounds_rule_of(file: DataFile, tokens: Tokens, data: DataSettings) -> Bounds
     """Choose how to find the conversations of a file of tokens that has a mask."""
     path = file.path.absolute()
     if file.format == "indexed":
-        return BoundsRule(kind="megatron", path=f"{path}.idx")
+        return BoundsRule(kind="indexed", path=f"{path}.idx")
     if path.suffix == ".ds":
         return BoundsRule(kind="datatrove", path=f"{path}.index")
     if (metadata := path.with_suffix(".csv.gz")).exists():
@@ -155,7 +155,7 @@ def read_bounds(rule: BoundsRule, tokens: Tokens) -> np.ndarray:
 
 
 def _indexed_bounds(rule: BoundsRule) -> np.ndarray:
-    if rule.kind == "megatron":
+    if rule.kind == "indexed":
         return read_document_bounds(Path(rule.path))
     if rule.kind == "datatrove":
         return np.concatenate([[0], np.fromfile(rule.path, "<i8")])
