@@ -49,6 +49,10 @@ class HostError(RunError):
         self.host = host
 
 
+class LostNodeError(RunError):
+    """A node that started Shardsmith by itself never came, or has left. Nothing here can start it again."""
+
+
 class StoppedError(RunError):
     """The kill switch, which is the file that `run.kill_switch` names, ended the work before it had a result.
 

@@ -54,6 +54,7 @@ _OWN_NAMES = {
     "rehearse",
     "dryrun",
     "auto_tuner",
+    ".nodes",
 }
 # Where a run keeps configs, relative to its folder.
 _CONFIG_PATHS = ("config.yaml", "slurm/config.yaml", "tune/best.yaml", "tune/rehearsal/best.yaml")
@@ -178,6 +179,11 @@ class RunFolder:
     def feed(self) -> Path:
         """The file of what rank 0 has told its launcher since this start. Unlike the metrics, it is never rewritten."""
         return self.root / ".feed.jsonl"
+
+    @property
+    def nodes(self) -> Path:
+        """The folder through which the nodes talk, if the command was started on each."""
+        return self.root / ".nodes"
 
     @property
     def slurm(self) -> "SlurmFolder":

@@ -78,25 +78,15 @@ def slurm_cluster(folder):
         yield LoginNode([folder / "enter"])
 
 
-class SshCluster(LoginNode):
-    """host1, host2 and host3, each with a real sshd, on a bridge in the login node."""
+class BareCluster(LoginNode):
+    """Hosts on a bridge in the login node, with nothing by which one could start a process on another."""
 
-    def __init__(self, folder, stack):
-        self._folder, self._stack, self._hosts = folder, stack, {}
+    def __init__(self, stack):
+        self._stack, self._hosts = stack, {}
         self._login = self._new_namespace("login")
         super().__init__(self._login.enter)
         self.run("sh", "-ec", "ip link add switch type bridge; ip addr add 10.0.0.254/24 dev switch")
         self.run("ip", "link", "set", "switch", "up")
-        for key in ("host_key", "user_key"):
-            self.run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key)
-        Path("/run/sshd").mkdir(exist_ok=True)
-        names = "".join(f"Host host{n}\n  HostName 10.0.0.{n}\n" for n in (1, 2, 3))
-        (folder / "known_hosts").write_text(f"* {(folder / 'host_key.pub').read_text()}")
-        trust = f"Host *\n  IdentityFile {folder}/user_key\n  UserKnownHostsFile {folder}/known_hosts\n"
-        self.ssh_config = folder / "ssh_config"
-        self.ssh_config.write_text(names + trust)
-        for number in (1, 2, 3):
-            self._add_host(number)
 
     def _new_namespace(self, name):
         start = f"hostname {name}; ip link set lo up; echo; exec sleep infinity"
@@ -105,24 +95,19 @@ class SshCluster(LoginNode):
         holder.enter = ["nsenter", "--target", str(holder.pid), "--net", "--uts"]
         return holder
 
-    def _add_host(self, number):
+    def add_host(self, number):
         name = f"host{number}"
         host = self._hosts[name] = self._new_namespace(name)
         self.run("sh", "-ec", f"ip link add {name} type veth peer name eth0 netns {host.pid}")
         self.run("ip", "link", "set", name, "master", "switch", "up")
         self.on(name, "sh", "-ec", f"ip addr add 10.0.0.{number}/24 dev eth0; ip link set eth0 up")
-        settings = [f"HostKey={self._folder}/host_key", f"AuthorizedKeysFile={self._folder}/user_key.pub"]
-        settings += ["StrictModes=no", "PidFile=none", "PasswordAuthentication=no"]
-        sshd = [shutil.which("sshd"), "-D", "-f", "/dev/null", *(f"-o{one}" for one in settings)]
-        host.sshd = self._stack.enter_context(_running(*host.enter, *sshd))
-        eventually(lambda: ":22" in self.on(name, "ss", "--listening", "--tcp", "--numeric"))
+        return host
 
     def on(self, host, *words):
         return LoginNode(self._hosts[host].enter).run(*words)
 
-    def settings(self, folder, *hosts, slots=1):
-        (hostfile := folder / "hostfile").write_text("".join(f"{host} slots={slots}\n" for host in hosts))
-        return {"cluster": {"hostfile": str(hostfile), "ssh_options": ["-F", str(self.ssh_config)]}}
+    def start_on(self, host, *words, **options):
+        return LoginNode(self._hosts[host].enter).start(*words, **options)
 
     def processes(self, *names):
         """All that a job has on these hosts, or on any."""
@@ -133,6 +118,37 @@ class SshCluster(LoginNode):
                 is_ours = process.name() not in ("sshd", "sleep") and process.status() != psutil.STATUS_ZOMBIE
                 found += [process] * (is_ours and Path(f"/proc/{process.pid}/ns/net").readlink() in spaces)
         return found
+
+
+class SshCluster(BareCluster):
+    """host1, host2 and host3, each with a real sshd."""
+
+    def __init__(self, folder, stack):
+        super().__init__(stack)
+        self._folder = folder
+        for key in ("host_key", "user_key"):
+            self.run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key)
+        Path("/run/sshd").mkdir(exist_ok=True)
+        names = "".join(f"Host host{n}\n  HostName 10.0.0.{n}\n" for n in (1, 2, 3))
+        (folder / "known_hosts").write_text(f"* {(folder / 'host_key.pub').read_text()}")
+        trust = f"Host *\n  IdentityFile {folder}/user_key\n  UserKnownHostsFile {folder}/known_hosts\n"
+        self.ssh_config = folder / "ssh_config"
+        self.ssh_config.write_text(names + trust)
+        for number in (1, 2, 3):
+            self._add_ssh_host(number)
+
+    def _add_ssh_host(self, number):
+        name = f"host{number}"
+        host = self.add_host(number)
+        settings = [f"HostKey={self._folder}/host_key", f"AuthorizedKeysFile={self._folder}/user_key.pub"]
+        settings += ["StrictModes=no", "PidFile=none", "PasswordAuthentication=no"]
+        sshd = [shutil.which("sshd"), "-D", "-f", "/dev/null", *(f"-o{one}" for one in settings)]
+        host.sshd = self._stack.enter_context(_running(*host.enter, *sshd))
+        eventually(lambda: ":22" in self.on(name, "ss", "--listening", "--tcp", "--numeric"))
+
+    def settings(self, folder, *hosts, slots=1):
+        (hostfile := folder / "hostfile").write_text("".join(f"{host} slots={slots}\n" for host in hosts))
+        return {"cluster": {"hostfile": str(hostfile), "ssh_options": ["-F", str(self.ssh_config)]}}
 
     @contextmanager
     def throttled(self, host, rate):
@@ -145,6 +161,16 @@ class SshCluster(LoginNode):
         finally:
             self.on(host, "tc", "qdisc", "del", "dev", "eth0", "root")
             self.run("tc", "qdisc", "del", "dev", host, "root")
+
+
+@contextmanager
+def bare_cluster(num_hosts):
+    need()
+    with ExitStack() as stack:
+        cluster = BareCluster(stack)
+        for number in range(1, num_hosts + 1):
+            cluster.add_host(number)
+        yield cluster
 
 
 @contextmanager

@@ -7,7 +7,7 @@ earlier trials still hold.
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
 from pathlib import Path
 
@@ -21,11 +21,14 @@ from shardsmith.data.packing_checks import check_conversations
 from shardsmith.data.sources import fingerprint
 from shardsmith.launch.clusters import open_launcher, refuse_joining
 from shardsmith.launch.launcher import Launcher
+from shardsmith.launch.nodes.group import NodeGroup, joining
+from shardsmith.launch.nodes.launcher import NodeLauncher
 from shardsmith.launch.programs import PROGRAM_RANK
 from shardsmith.locks import hold_folder
 from shardsmith.resolve.data import resolve_model
-from shardsmith.resolve.devices import datasheet_flops, peak_flops, placed
+from shardsmith.resolve.devices import datasheet_flops, peak_flops
 from shardsmith.resolve.epochs import with_epochs_counted
+from shardsmith.resolve.nodes import placed_to_run
 from shardsmith.resolve.pretrained import as_stored
 from shardsmith.resolve.resolving import resolve
 from shardsmith.resolve.saved import Saved, filled_in
@@ -37,6 +40,7 @@ from shardsmith.trainers.loading import log_import_notes
 from shardsmith.trainers.native.trials import NativeBackend
 from shardsmith.trainers.registry import trainer_of
 from shardsmith.training.job import Job
+from shardsmith.tuner.following import SharedBackend, follow_search
 from shardsmith.tuner.identity import trial_identity
 from shardsmith.tuner.journal import read_journal
 from shardsmith.tuner.running import ProgressCallback, Subject, TuneResult, search
@@ -55,34 +59,43 @@ def tune(
 
     With `rehearse`, each layout is rehearsed on one device instead. `on_progress` is called before each trial, with
     the rows so far and a line about what is to run.
+
+    If this is called on each node, node 0 searches. The others get the same winner, and no rows of trials.
     """
     config = config_to_run(config, trust_remote_code)
     config.run.obey_kill_switch()
-    refuse_joining("tune")
     if rehearse:
+        refuse_joining("tune --rehearse")
         config = rehearsable(config)
         with Launcher() as launcher:
             return rehearse_layouts(launcher, config, on_progress)
-    config = placed(config)
-    with requeued_if_cut_short(config):
+    config = placed_to_run(config, can_be_rank=False)
+    if config.cluster.launcher != "per_node":
+        refuse_joining("tune", "once, or once on each node")
+    with joining(config, {"the command": "tune"}) as group, requeued_if_cut_short(config):
         if trainer_of(config).runs_in_our_ranks:
-            return _tune_on_our_ranks(config, on_progress)
-        return _tune_with_its_program(config, on_progress)
+            return _tune_on_our_ranks(config, group, on_progress)
+        return _tune_with_its_program(config, group, on_progress)
 
 
-def _tune_on_our_ranks(config: AnyConfig, on_progress: ProgressCallback | None) -> TuneResult:
+def _tune_on_our_ranks(config: AnyConfig, group: NodeGroup | None, on_progress: ProgressCallback | None) -> TuneResult:
     """Search with trials that are forks of our own worker."""
-    with open_launcher(config.cluster, run=config.run) as launcher:
+    with open_launcher(config.cluster, run=config.run, group=group) as launcher:
         return tune_with(launcher, with_shape(config), on_progress)
 
 
-def _tune_with_its_program(config: AnyConfig, on_progress: ProgressCallback | None) -> TuneResult:
+def _tune_with_its_program(
+    config: AnyConfig, group: NodeGroup | None, on_progress: ProgressCallback | None
+) -> TuneResult:
     """Search with trials that each start another trainer's program, and read its log."""
     trainer = trainer_of(config)
     trainer.check_can_start(config)
     trainer.check_can_measure(config)
     log_import_notes(config, None)
-    with _held_tune_folder(config) as folder, open_launcher(config.cluster, [PROGRAM_RANK], config.run) as launcher:
+    with (
+        _held_tune_folder(config, group) as folder,
+        open_launcher(config.cluster, [PROGRAM_RANK], config.run, group) as launcher,
+    ):
         resolved = resolve(config, launcher)
         with ExternalBackend(resolved.config, launcher) as backend:
             subject = Subject(
@@ -91,13 +104,14 @@ def _tune_with_its_program(config: AnyConfig, on_progress: ProgressCallback | No
                 peak_flops=datasheet_flops(resolved.config, resolved.device),
                 identity=trial_identity(resolved.config, resolved.device),
             )
-            return search(subject, folder, on_progress)
+            return _lead_or_follow(subject, backend, launcher, folder, on_progress)
 
 
 def tune_with(launcher: Launcher, config: Config, on_progress: ProgressCallback | None = None) -> TuneResult:
     """Search with our own trainer, on a launcher that is already open."""
     log_import_notes(config, "Measured without")
-    with _held_tune_folder(config) as folder:
+    group = launcher.group if isinstance(launcher, NodeLauncher) else None
+    with _held_tune_folder(config, group) as folder:
         if not config.data.synthetic:
             config = with_epochs_counted(config)
         whole, config = _whole_and_tuned(filled_in(config), folder)
@@ -118,14 +132,31 @@ def tune_with(launcher: Launcher, config: Config, on_progress: ProgressCallback 
             "the data's fingerprint": fingerprint(sources) if sources else "synthetic",
             "PyTorch": version("torch"),
         }
+        backend = NativeBackend(job, launcher)
         subject = Subject(
             resolved=resolved,
-            backend=NativeBackend(job, launcher),
+            backend=backend,
             peak_flops=job.peak_flops,
             identity=identity,
             whole=whole,
+            data_digest=job.data.mix,
         )
+        return _lead_or_follow(subject, backend, launcher, folder, on_progress)
+
+
+def _lead_or_follow(
+    subject: Subject,
+    backend: SharedBackend,
+    launcher: Launcher,
+    folder: TuneFolder,
+    on_progress: ProgressCallback | None,
+) -> TuneResult:
+    """Run the search, or only this node's part of its trials if another node leads."""
+    if not isinstance(launcher, NodeLauncher):
         return search(subject, folder, on_progress)
+    if launcher.group.leads:
+        return search(subject, folder, on_progress, nodes=launcher)
+    return follow_search(subject, backend, launcher, folder)
 
 
 def rehearse_layouts(launcher: Launcher, config: Config, on_progress: ProgressCallback | None = None) -> TuneResult:
@@ -149,10 +180,10 @@ def rehearse_layouts(launcher: Launcher, config: Config, on_progress: ProgressCa
 
 
 @contextmanager
-def _held_tune_folder(config: AnyConfig) -> Iterator[TuneFolder]:
-    """Lock the folder of a config's search against other tuners, and yield it."""
+def _held_tune_folder(config: AnyConfig, group: NodeGroup | None = None) -> Iterator[TuneFolder]:
+    """Lock the folder of a config's search against other tuners, and yield it. Of a group, only the leader locks it."""
     folder = RunFolder(Path(config.run.dir)).tune
-    with hold_folder(folder.root, "tuner"):
+    with hold_folder(folder.root, "tuner") if not group or group.leads else nullcontext():
         yield folder
 
 

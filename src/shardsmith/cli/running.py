@@ -92,7 +92,8 @@ def show_tuning(config: "AnyConfig", output: Output, then_train: bool, rehearses
             output.say("Interrupted. The same command goes on, and repeats no finished trial.")
             raise
     title = "Rehearsed:" if rehearses else "Measured:"
-    output.table(title, trial_table(result.trials, output.console.width))
+    if result.trials:  # of several nodes, only the first has them
+        output.table(title, trial_table(result.trials, output.console.width))
     output.say("\n".join(["", *result.verdict, f"best.yaml, results.csv and report.html are in {result.folder}"]))
     summary: dict[str, Any] = {"best": result.best.layout.model_dump(), "trials": result.trials}
     if then_train:

@@ -109,8 +109,9 @@ class ClusterSettings(Settings):
     many as the layout needs, or else all accelerators, or up to 4 on cpu."""
     memory_limit_gib: Rate | None = setting(None, SPEED)
     """The memory that each device may use, in GiB. The limit is enforced, on cpu too."""
-    launcher: Literal["local", "ssh", "slurm"] = setting("local", OPERATION)
-    """What starts the ranks. With a hostfile, the default is `ssh`."""
+    launcher: Literal["local", "ssh", "slurm", "per_node"] = setting("local", OPERATION)
+    """What starts the ranks. With a hostfile, the default is `ssh`. With `per_node`, you start the command once on
+    each node, which is the default where a launch line or a variable gives the node's rank."""
     hostfile: Folder | None = setting(None, OPERATION | PATH)
     """For `ssh`: a file with a line such as `host slots=8` for each machine."""
     ssh_options: Words = setting([], OPERATION | COMMAND)

@@ -15,6 +15,23 @@ class Unhonoured(NamedTuple):
     changes_learning: bool  # whether the model would learn something else without it
 
 
+class Rendezvous(NamedTuple):
+    """What a launch line or the environment says of one node's place among several. None is what it leaves open."""
+
+    rank: int | None = None
+    nodes: int | None = None
+    devices_per_node: int | None = None
+    address: str | None = None  # of node 0
+    port: int | None = None
+    has_endpoint: bool = False  # it has `--rdzv_endpoint`, with which torchrun's nodes need no ranks
+    avoids_ssh: bool = False  # it has DeepSpeed's `--no_ssh`, and so is started on each node in spite of its hostfile
+
+    def filled_from(self, other: "Rendezvous") -> "Rendezvous":
+        """Return this rendezvous with the other's values for all that it leaves open."""
+        stated = {name: value for name, value in self._asdict().items() if value is not self._field_defaults[name]}
+        return other._replace(**stated)
+
+
 @dataclass
 class Imported:
     """All that was learnt from another trainer's files, besides the native settings themselves."""
@@ -26,6 +43,7 @@ class Imported:
     settings: dict[str, Any] = field(default_factory=dict)  # the DeepSpeed JSON, or NeoX's files
     engine_origin: str = ""  # the DeepSpeed JSON's file
     start_folder: str | None = "."  # where a script's `cd`s lead. None where only a shell could tell
+    rendezvous: Rendezvous = field(default_factory=Rendezvous)  # of the launch line after `--`
     values: dict[str, Any] = field(default_factory=dict)  # what the files say, under dotted native keys
     unhonoured: list[Unhonoured] = field(default_factory=list)
     # Sentences for the user about how the files were read.

@@ -62,7 +62,7 @@ class RunSettings(Settings):
     stop_every: Count | None = setting(None, OPERATION)
     """Save and stop after each step that is a multiple of this."""
     max_restarts: Natural | None = setting(None, OPERATION)
-    """Restarts after a fault, counted afresh after each new checkpoint. Default: 3 over ssh or Slurm, and else none."""
+    """Restarts after a fault, counted afresh after each new checkpoint. Default: 3 on a cluster, and else none."""
     hang_seconds: Positive | None = setting(300.0, OPERATION)
     """A rank has hung when a step takes longer than both this many seconds and ten usual steps; null is never."""
     hang_long_seconds: Positive = setting(1800.0, OPERATION)

@@ -405,8 +405,8 @@ class AnyConfig(Section):
     def check_nodes_can_be_reached(self, or_else: str = "") -> None:
         """Refuse several nodes with the local launcher. `or_else` adds another remedy to the message."""
         if self.cluster.nodes > 1 and self.cluster.launcher == "local":
-            remedy = f"Set cluster.hostfile or cluster.launcher=slurm{or_else}"
-            raise self.blame("cluster.nodes", f"needs a launcher that reaches them. {remedy}.")
+            remedy = "Set cluster.hostfile or cluster.launcher=slurm, or start this on each node with its NODE_RANK"
+            raise self.blame("cluster.nodes", f"needs a launcher that reaches them. {remedy}{or_else}.")
 
     def updated(self, **sections: dict[str, Any]) -> Self:
         """Return a copy with some keys of some sections replaced. The new values are not validated."""

@@ -12,6 +12,8 @@ from shardsmith.errors import InputError
 from shardsmith.launch import slurm
 from shardsmith.launch.hosts import Host, SshHost
 from shardsmith.launch.launcher import WORKER, Launcher
+from shardsmith.launch.nodes.group import NodeGroup
+from shardsmith.launch.nodes.launcher import NodeLauncher
 from shardsmith.launch.places import place_from_launcher
 
 log = logging.getLogger(__name__)
@@ -41,6 +43,10 @@ def _all_hosts(cluster: ClusterSettings) -> tuple[Sequence[Host], str]:
     """Return the hosts of a Slurm or ssh cluster, spares included, and what to call their source in a message."""
     if must_queue(cluster):
         raise InputError("With cluster.launcher = slurm, this runs inside an allocation. `submit` asks for one.")
+    if cluster.launcher == "per_node":
+        raise InputError(
+            "cluster.launcher = per_node is for tune and train. Pass cluster.launcher=local cluster.nodes=1."
+        )
     if cluster.launcher == "slurm":
         return slurm.hosts_of(os.environ["SLURM_JOB_NODELIST"]), "the allocation"
     if not cluster.hostfile:
@@ -60,27 +66,34 @@ def _all_hosts(cluster: ClusterSettings) -> tuple[Sequence[Host], str]:
 
 
 def open_launcher(
-    cluster: ClusterSettings, modules: Sequence[str] = (WORKER,), run: RunSettings | None = None
+    cluster: ClusterSettings,
+    modules: Sequence[str] = (WORKER,),
+    run: RunSettings | None = None,
+    group: NodeGroup | None = None,
 ) -> Launcher:
-    """Start a launcher on the cluster's hosts, with `modules` imported. Hosts beyond `cluster.nodes` are spares."""
+    """Start a launcher on the cluster's hosts, with `modules` imported. Hosts beyond `cluster.nodes` are spares.
+
+    `group` has the nodes that this one has joined, if the command was started on each.
+    """
+    start_seconds = (run or RunSettings()).hang_long_seconds
     if cluster.launcher != "slurm" and cluster.slurm != SlurmSettings():
         log.warning("cluster.slurm is not used, since cluster.launcher is %s.", cluster.launcher)
-    if cluster.launcher == "local":
+    if group or cluster.launcher == "local":
         if cluster.setup:
             log.warning("cluster.setup is for ssh hosts and sbatch scripts, so it is not run.")
-        return Launcher(modules)
+        return NodeLauncher(group, modules, start_seconds) if group else Launcher(modules)
     hosts, source = _all_hosts(cluster)
     if cluster.nodes > len(hosts):
         remedy = f"Pass cluster.nodes={len(hosts)} to go on with those."
         raise InputError(f"cluster.nodes = {cluster.nodes} is more than the {len(hosts)} of {source}. {remedy}")
     if spares := hosts[cluster.nodes :]:
         log.info("%d host(s) of %s are spares, beyond cluster.nodes = %d.", len(spares), source, cluster.nodes)
-    start_seconds = (run or RunSettings()).hang_long_seconds
     return Launcher(modules, hosts=hosts[: cluster.nodes], spares=spares, start_seconds=start_seconds)
 
 
-def refuse_joining(verb: str) -> None:
+def refuse_joining(verb: str, how_often: str = "once") -> None:
     """Refuse to run a command that starts its own ranks as one of several ranks of another launcher."""
     place = place_from_launcher()
     if place and place.num_ranks > 1:
-        raise InputError(f"{verb} starts ranks of its own. Run it once, and not under torchrun, srun or mpiexec.")
+        remedy = f"Run it {how_often}, and not as a rank of torchrun, srun or mpiexec."
+        raise InputError(f"{verb} starts ranks of its own. {remedy}")

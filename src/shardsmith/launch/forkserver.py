@@ -143,19 +143,25 @@ class _Server:
                 unsent = unsent[num_written:]
         signal.pthread_sigmask(signal.SIG_SETMASK, earlier_mask)
 
-    def meet(self, peer: str) -> None:
-        """Open the socket at which the ranks will meet, where `peer` can reach it, and answer with its address."""
+    def meet(self, peer: str, port: int) -> None:
+        """Open the socket at which the ranks will meet, where `peer` can reach it, and answer with its address.
+
+        With port 0, the kernel chooses the port.
+        """
         try:
-            self._listener = listen(own_address(peer))
+            self._listener = listen(own_address(peer), port)
             self.answer(meeting=self._listener.getsockname()[:2])
         except InputError as error:
             self.answer(error=str(error))
+        except OSError as error:
+            self.answer(error=f"{self.name} cannot listen at port {port}: {os.strerror(error.errno or 0)}.")
 
     def run(self, request: dict[str, Any], scratch: Path) -> None:
         """Fork this host's ranks, watch them, answer with how they ended, and then end whatever is left of them.
 
-        `Launcher.run` builds the request. Its `local_ranks` is the number of ranks on each host, and `main` adds
-        `node`, this host's index among them. `scratch` is a temporary folder, in which the ranks leave their reports.
+        `Launcher.run` builds the request. Its `local_ranks` is the number of ranks on each host. Its `node` is this
+        host's index among them, which `main` adds where it is missing. `scratch` is a temporary folder, in which the
+        ranks leave their reports.
         """
         first_rank = request["node"] * request["local_ranks"]
         numbers = range(first_rank, first_rank + request["local_ranks"])
@@ -211,10 +217,10 @@ def main() -> None:
         if not request:  # it asks to end ranks that are gone by now
             continue
         if "meet" in request:
-            server.meet(request["meet"])
+            server.meet(request["meet"], request["port"])
             continue
         node = message["to"].index(server.name)
         with tempfile.TemporaryDirectory(prefix="shardsmith-") as scratch:
-            server.run(request | {"node": node}, Path(scratch))
+            server.run({"node": node} | request, Path(scratch))
         server.answer(cleared=True)
     os._exit(0)  # tearing torch down takes a second

@@ -21,12 +21,36 @@ from shardsmith.launch.network import allow_many_sockets
 log = logging.getLogger(__name__)
 
 WORKER = "shardsmith.training.worker"  # the module with the functions that our own ranks run
-_WATCH_SECONDS = 0.05
+WATCH_SECONDS = 0.05
 _ANSWER_SECONDS = 15  # for a host to say how its ranks ended
 _CLEARING_SECONDS = 120  # for it to be rid of them after that
 
-_Answers = dict[Connection, dict[str, Any]]  # what each host has said of how its ranks ended
+Answers = dict[Connection, dict[str, Any]]  # what each host has said of how its ranks ended
 _Faults = dict[Connection, RunError]
+
+
+def rank_request(
+    function: str,
+    argument: Any,
+    num_ranks: int,
+    num_hosts: int,
+    logs: Path | None,
+    env: Mapping[str, str],
+    grace_seconds: float,
+) -> dict[str, Any]:
+    """Return the request for a fork server to run ranks, all but its `meeting`, and make the folder for their logs."""
+    if logs:
+        logs.mkdir(parents=True, exist_ok=True)
+    return {
+        "function": function,
+        "argument": argument,
+        "cwd": str(Path.cwd()),
+        "logs": str(logs) if logs else None,
+        "num_ranks": num_ranks,
+        "local_ranks": num_ranks // num_hosts,
+        "env": env,
+        "grace_seconds": grace_seconds,
+    }
 
 
 class Launcher:
@@ -62,6 +86,11 @@ class Launcher:
             channel.hang_up()
         for channel in channels:
             channel.close()
+
+    @property
+    def host_names(self) -> list[str]:
+        """The names of the hosts that a run's ranks are dealt to, in order."""
+        return [host.name for host in self.hosts]
 
     def _connect(self) -> None:
         """Start a server on each host that has none."""
@@ -99,7 +128,7 @@ class Launcher:
         self._drop_dead_spares()
         if not self._spares:
             return None
-        index = [host.name for host in self.hosts].index(name)
+        index = self.host_names.index(name)
         connection = self._connections.get(self.hosts[index])
         if connection and len(connection.channel.connections) == 1:  # a shared channel still serves the other hosts
             self._disconnect(connection, is_broken=False)
@@ -125,20 +154,9 @@ class Launcher:
         ranks. If any rank fails, this raises the error of the one that caused the failure (`failures.first_failure`).
         """
         connections = self._ready_connections(nodes or num_ranks)
-        if logs:
-            logs.mkdir(parents=True, exist_ok=True)
-        request = {
-            "function": function,
-            "argument": argument,
-            "cwd": str(Path.cwd()),
-            "logs": str(logs) if logs else None,
-            "num_ranks": num_ranks,
-            "local_ranks": num_ranks // len(connections),
-            "env": self.env,
-            "grace_seconds": grace_seconds,
-            "meeting": self._arrange_meeting(connections),
-        }
-        answers: _Answers = {}
+        request = rank_request(function, argument, num_ranks, len(connections), logs, self.env, grace_seconds)
+        request["meeting"] = self._arrange_meeting(connections)
+        answers: Answers = {}
         send(connections, request)
         try:
             self._await_ending(connections, answers, watch)
@@ -195,8 +213,11 @@ class Launcher:
         """
         if len(connections) == 1:
             return None
-        first = connections[0]
-        send([first], {"meet": connections[1].host.address()})
+        return self._open_meeting(connections[0], connections[1].host.address())
+
+    def _open_meeting(self, first: Connection, peer: str, port: int = 0) -> list[Any]:
+        """Have a host listen where `peer` can reach it, by default on any port. Return the address and the port."""
+        send([first], {"meet": peer, "port": port})
         answer = _answer_or_fault(first, _ANSWER_SECONDS)
         if isinstance(answer, RunError):
             self._disconnect(first)
@@ -205,10 +226,10 @@ class Launcher:
             raise InputError(answer["error"])
         return list(answer["meeting"])
 
-    def _await_ending(self, connections: list[Connection], answers: _Answers, watch: Callable[[], object]) -> None:
+    def _await_ending(self, connections: list[Connection], answers: Answers, watch: Callable[[], object]) -> None:
         """Fill `answers` until the ranks of all hosts have ended, those of one have failed, or a server has ended."""
         while len(answers) < len(connections) and all(answer["succeeded"] for answer in answers.values()):
-            if not self._news.wait(_WATCH_SECONDS):
+            if not self._news.wait(WATCH_SECONDS):
                 watch()
             self._news.clear()
             for connection in set(connections) - answers.keys():
@@ -218,7 +239,7 @@ class Launcher:
                 except RunError:  # `_clear_ranks` will meet this error again
                     return
 
-    def _clear_ranks(self, connections: list[Connection], answers: _Answers, grace_seconds: float) -> RunError | None:
+    def _clear_ranks(self, connections: list[Connection], answers: Answers, grace_seconds: float) -> RunError | None:
         """End the ranks that are left, complete `answers`, and return an error if a host is lost."""
         faults: _Faults = {}
         deadline = time.monotonic() + _ANSWER_SECONDS

@@ -3,6 +3,9 @@
 A *launch line* is the user's own command after `--`, as in `srun shardsmith tune -- torchrun train.py`. srun then
 starts a copy of Shardsmith as each of its tasks, but only one search or run is wanted. So the first task, the *leader*,
 does the work, and reaches the nodes by an srun of its own. The others only wait for it to end.
+
+Inside a container there is no srun. There the first task of each node acts for its node, and joins the other nodes
+(`nodes/`).
 """
 
 import os
@@ -16,6 +19,8 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from shardsmith.errors import InputError, RunError
 from shardsmith.launch import slurm
+from shardsmith.launch.hosts import expand_counts
+from shardsmith.launch.network import LOOPBACK
 from shardsmith.launch.places import job_port, place_from_launcher, srun_place
 from shardsmith.signals import STOP_SIGNALS
 
@@ -27,6 +32,7 @@ _OF_ONE_TASK = re.compile(
     r"SLURM_(STEP\w*|PROCID|LOCALID|NODEID|GTIDS|TASK_PID|(CPU|MEM)_BIND\w*|SRUN_COMM\w+|DISTRIBUTION|LABELIO)"
     r"|SLURMD_NODENAME|PMIX?_\w+|(LOCAL_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE"
 )
+_OF_ONE_RANK = re.compile(r"PMIX?_\w+|(LOCAL_)?(RANK|WORLD_SIZE)")  # what a container's hooks derive from Slurm's
 
 
 @contextmanager
@@ -45,22 +51,24 @@ def one_task_leads(starts_ranks: bool) -> Iterator[bool]:
         yield True
         return
     port = job_port("leading")
-    if place.rank != 0:
-        _wait_for_the_leader(port)
+    has_srun = bool(shutil.which("srun"))
+    if has_srun and place.rank == 0:
+        with _keeping_others_waiting("", port, place.num_ranks - 1):
+            _become_the_batch_script()
+            yield True
+    elif not has_srun and place.local_rank == 0:
+        with _keeping_others_waiting(LOOPBACK, port, place.local_ranks - 1):
+            _become_the_only_task_of_its_node()
+            yield True
+    else:
+        _wait_for_the_leader(None if has_srun else LOOPBACK, port)
         yield False
-        return
-    if not shutil.which("srun"):
-        raise InputError(
-            "srun started this on several tasks, but is not at hand here to reach them, as happens in a container. "
-            "Start Shardsmith once, outside it, and set backend.setup or backend.python."
-        )
-    with _keeping_others_waiting(port, place.num_ranks - 1):
-        _become_the_batch_script()
-        yield True
 
 
-def _wait_for_the_leader(port: int) -> None:
+def _wait_for_the_leader(address: str | None, port: int) -> None:
     """Wait until the leading task closes its connection to this one. Nothing is sent either way.
+
+    Without an `address`, that task is on the job step's first node.
 
     With `srun --wait`, a task that ended early would have the leader killed.
     """
@@ -68,7 +76,7 @@ def _wait_for_the_leader(port: int) -> None:
         signal.signal(number, signal.SIG_IGN)
     deadline = time.monotonic() + _FIND_SECONDS
     with suppress(InputError, RunError):
-        address = slurm.hosts_of(os.environ["SLURM_STEP_NODELIST"])[0].address()
+        address = address or slurm.hosts_of(os.environ["SLURM_STEP_NODELIST"])[0].address()
         while time.monotonic() < deadline:
             try:
                 connection = socket.create_connection((address, port), timeout=_LATE_SECONDS)
@@ -83,7 +91,7 @@ def _wait_for_the_leader(port: int) -> None:
 
 
 @contextmanager
-def _keeping_others_waiting(port: int, num_others: int) -> Iterator[None]:
+def _keeping_others_waiting(address: str, port: int, num_others: int) -> Iterator[None]:
     """Keep the other tasks waiting until the block ends.
 
     They wait in the queue of a listening socket, so that they are let go even if this process is killed.
@@ -98,9 +106,21 @@ def _keeping_others_waiting(port: int, num_others: int) -> Iterator[None]:
 
     with ExitStack() as stack:
         with suppress(OSError):  # without the port they stop waiting, which matters only under `--wait`
-            server = stack.enter_context(socket.create_server(("", port), backlog=num_others))
+            server = stack.enter_context(socket.create_server((address, port), backlog=num_others))
             stack.callback(let_go, server)
         yield
+
+
+def _become_the_only_task_of_its_node() -> None:
+    """Change the environment to that of a job step with one task on each of this step's nodes."""
+    env = os.environ
+    num_nodes = len(expand_counts(env["SLURM_STEP_TASKS_PER_NODE"]))
+    for name in list(env):
+        if _OF_ONE_RANK.fullmatch(name):
+            del env[name]
+    env["SLURM_PROCID"] = env["SLURM_NODEID"]
+    env["SLURM_STEP_NUM_TASKS"] = str(num_nodes)
+    env["SLURM_STEP_TASKS_PER_NODE"] = f"1(x{num_nodes})"
 
 
 def _become_the_batch_script() -> None:

@@ -11,6 +11,9 @@ from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.validation import refuse_to_learn_something_else
 from shardsmith.files import write_atomically
 from shardsmith.launch.clusters import open_launcher, refuse_joining
+from shardsmith.launch.nodes.group import NodeGroup
+from shardsmith.launch.nodes.launcher import NodeLauncher, on_all_nodes
+from shardsmith.launch.nodes.messages import Done, LayoutValues, Order
 from shardsmith.launch.programs import PROGRAM_RANK
 from shardsmith.locks import hold_folder
 from shardsmith.planner.choice import choose_layout, without_outdated_choices
@@ -28,15 +31,21 @@ from shardsmith.tuner import shapeless
 log = logging.getLogger(__name__)
 
 
-def train_external(config: AnyConfig) -> AnyConfig:
-    """Train with another trainer, which saves and resumes by its own settings. Return the config as it ran."""
+def train_external(config: AnyConfig, group: NodeGroup | None = None) -> AnyConfig:
+    """Train with another trainer, which saves and resumes by its own settings. Return the config as it ran.
+
+    `group` has the nodes that this one has joined, if the command was started on each.
+    """
     trainer = trainer_of(config)
     trainer.check_can_start(config)
-    refuse_joining(f"{trainer.name}'s back end")
+    if not group:
+        refuse_joining(f"{trainer.name}'s back end", "once, or once on each node")
     log_import_notes(config, None)
-    with open_launcher(config.cluster, [PROGRAM_RANK], config.run) as launcher:
+    with open_launcher(config.cluster, [PROGRAM_RANK], config.run, group) as launcher:
         resolved = resolve(config, launcher)
         config = without_outdated_choices(resolved.config)
+        if isinstance(launcher, NodeLauncher) and not launcher.group.leads:
+            return _follow(config, launcher)
         layout = _choose_layout(config, resolved)
         config = with_layout(config, layout)
         refuse_to_train_otherwise(config, layout)
@@ -44,8 +53,18 @@ def train_external(config: AnyConfig) -> AnyConfig:
         if ignored_keys := _ignored_keys(config, trainer):
             log.warning("Only Shardsmith's own trainer honours %s.", ", ".join(ignored_keys))
         folder = Path(config.run.dir)
-        with hold_folder(folder, "trainer"):
+        with hold_folder(folder, "trainer"), on_all_nodes(launcher, Order(layout=LayoutValues.of(layout)), config):
             ExternalBackend(config, launcher).train(layout, folder, on_line=lambda line: log.info("%s", line))
+    return config
+
+
+def _follow(config: AnyConfig, launcher: NodeLauncher) -> AnyConfig:
+    """Run this node's program in the layout that the leading node has chosen. Return the config as it ran."""
+    while not isinstance(order := launcher.group.next_order(), Done):
+        layout = order.layout.for_job(config)
+        config = with_layout(config, layout)
+        with launcher.together(order, config):
+            ExternalBackend(config, launcher).take_part(layout, Path(config.run.dir), is_trial=False)
     return config
 
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from shardsmith.checkpoint import catalog
-from shardsmith.errors import DivergedError, HostError, OutOfMemoryError, RunError
+from shardsmith.errors import DivergedError, HostError, LostNodeError, OutOfMemoryError, RunError
 from shardsmith.launch.launcher import Launcher
 from shardsmith.resolve.devices import AnyLauncher
 from shardsmith.run_folder import RunFolder
@@ -42,7 +42,7 @@ class Recovery:
         same hosts, unless Slurm could requeue the job and that host is out of reach or has failed before. Then this
         returns False, and `requeueing.py` acts on the fault. Ranks that another launcher started are never restarted.
         """
-        if isinstance(fault, OutOfMemoryError | DivergedError):  # these would only happen again
+        if isinstance(fault, OutOfMemoryError | DivergedError | LostNodeError):  # these would only happen again
             return False
         if not isinstance(self._launcher, Launcher) or self._job.config.run.kill_switch_is_on:
             return False

@@ -129,7 +129,8 @@ class Supervisor:
 
         Ranks that another launcher started get the Ctrl-C too, and die of it.
         """
-        if not self._have_ranks_begun or place_from_launcher():
+        is_a_rank = place_from_launcher() and self._config.cluster.launcher != "per_node"
+        if not self._have_ranks_begun or is_a_rank:
             return False
         log.info("Saving after this step. Another Ctrl-C stops at once.")
         self._error_to_raise_once_saved = KeyboardInterrupt()

@@ -7,12 +7,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from shardsmith.config.layout import Layout
 from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.files import last_lines
 from shardsmith.launch.joined import JoinedLauncher
 from shardsmith.launch.launcher import WORKER
+from shardsmith.launch.nodes.launcher import NodeLauncher, on_all_nodes
+from shardsmith.launch.nodes.messages import Done, LayoutValues, Order
 from shardsmith.resolve.branching import as_branch
 from shardsmith.resolve.devices import AnyLauncher
+from shardsmith.resolve.resolving import with_layout
 from shardsmith.resolve.saved import filled_in
 from shardsmith.resolve.training import training_job
 from shardsmith.run_folder import RunFolder
@@ -71,7 +75,31 @@ def _run_ranks(launcher: AnyLauncher, job: Job, folder: RunFolder, watch: Watch 
     # Joined ranks live on into the next stage, which needs their process group.
     keeps_group = isinstance(launcher, JoinedLauncher) and bool(job.last_step)
     payload = job.model_dump(mode="json") | {"keeps_group": keeps_group}
-    return launcher.run(f"{WORKER}:train", payload, job.config.num_devices, folder.logs, watch)[0]
+    order = Order(layout=LayoutValues.of(Layout.of(job.config)), resume_step=job.resume_step, end_step=job.end)
+    with on_all_nodes(launcher, order, job.config, job.data.mix):
+        return launcher.run(f"{WORKER}:train", payload, job.config.num_devices, folder.logs, watch)[0]
+
+
+def follow_run(launcher: NodeLauncher, config: Config, step: int | None, allow_changes: bool) -> TrainResult:
+    """Run this node's ranks each time that the leading node starts its own, until the run is over.
+
+    This node makes its own job for each stage, and takes from the leader only the layout and the step to resume from.
+    """
+    logs = RunFolder(Path(config.run.dir)).logs
+    config = as_branch(config)
+    job = None
+    while not isinstance(order := launcher.group.next_order(), Done):
+        if job is None:
+            job = training_job(launcher, config, step, allow_changes, leads=False)
+        elif job.end != order.end_step:
+            began_at = job.began_at
+            job = training_job(launcher, config, step=None, allow_changes=False, leads=False, is_first=False)
+            job.began_at = began_at
+        job.config = with_layout(job.config, order.layout.for_job(config))
+        job.resume_step = order.resume_step
+        with launcher.together(order, job.config, job.data.mix):
+            launcher.run(f"{WORKER}:train", job.model_dump(mode="json"), job.config.num_devices, logs)
+    return result_of(job.config if job else config, order.stopped_by, leads=False)
 
 
 def result_of(config: Config, stopped_by: str | None, leads: bool) -> TrainResult:

@@ -108,8 +108,7 @@ class ExternalBackend(ExitStack):
         try:
             outcome = self._run_trial(programs, logs, reader)
         finally:
-            for scratch in self._scratch_folders:
-                shutil.rmtree(scratch, ignore_errors=True)
+            self._delete_scratch_folders()
         if logs.main:  # it took a step. A trial that took none may have been ended while it wrote the indices
             self._are_indices_whole = True
         if not self._are_indices_whole:
@@ -144,13 +143,32 @@ class ExternalBackend(ExitStack):
             outcome = self._explain(failure, logs)
             raise RunError(f"The run of {self._trainer.name} failed: {outcome.reason}", outcome.log)
 
+    def take_part(self, layout: Layout, folder: Path, is_trial: bool = True) -> None:
+        """Run this node's program of a trial or a run, whose logs the leading node reads (`launch/nodes`)."""
+        programs, logs = self._prepare(layout, folder, is_trial)
+        try:
+            programs.run(self._launcher, logs.paths[0].parent, lambda: None, 0 if is_trial else _GRACE_SECONDS)
+        finally:
+            if is_trial:
+                self._delete_scratch_folders()
+
+    def _delete_scratch_folders(self) -> None:
+        for scratch in self._scratch_folders:
+            shutil.rmtree(scratch, ignore_errors=True)
+
     def _prepare(self, layout: Layout, folder: Path, is_trial: bool) -> tuple[Programs, Logs]:
         """Write the files of one start into `folder`, and return its programs with a reader of their logs."""
         config = self._config
         launch = launch_of(config, layout, folder, is_trial)
         self._scratch_folders = launch.scratch
         write_atomically(folder / "cmd.txt", launch.line(config) + "\n")
-        may_fork = is_trial and not self._secrets  # a fork cannot hide secrets in its output
+        is_per_node = config.cluster.launcher == "per_node"
+        if is_per_node and not launch.starter and not launch.is_on_each_host:
+            raise InputError(
+                f"The launcher of {self._trainer.name} reaches the nodes by itself, so it cannot be started on each. "
+                "Start Shardsmith once, with cluster.hostfile or cluster.launcher=slurm."
+            )
+        may_fork = is_trial and not is_per_node and not self._secrets  # a fork cannot hide secrets in its output
         if may_fork and not self._has_preloaded and (modules := self._trainer.modules_to_preload(config)):
             env = {"PYTHONUNBUFFERED": "1"} | launch.environment(config)
             self._launcher = self.enter_context(Launcher(modules, env))
@@ -183,8 +201,8 @@ class ExternalBackend(ExitStack):
     def _explain(self, failure: RunError | None, logs: Logs) -> _Outcome:
         """Say why the programs failed or showed no steps, and on which host."""
         outcome = _find_cause(failure, logs)
-        hosts = self._launcher.hosts
-        host = hosts[logs.paths.index(outcome.log) % len(hosts)].name
+        hosts = self._launcher.host_names
+        host = hosts[logs.paths.index(outcome.log) % len(hosts)]
         return outcome._replace(reason=f"on {host}, {outcome.reason}") if host else outcome
 
     def _hand_on_indices(self, folder: Path) -> None:

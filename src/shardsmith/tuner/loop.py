@@ -9,6 +9,7 @@ import shutil
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -49,6 +50,13 @@ class Turn(NamedTuple):
 TurnCallback = Callable[[Turn, Measurement | None], object]
 
 
+def trial_folder(folder: TuneFolder, trial: int, repeat: int, layout: Layout) -> Path:
+    """Return the folder of one run of a trial."""
+    layout_name = re.sub(r"[^\w.-]", "", str(layout).replace(" ", "-"))
+    first_run = folder.trials / f"{trial:03}-{layout_name[:_MAX_NAME_CHARACTERS]}"
+    return first_run / f"repeat-{repeat}" if repeat else first_run
+
+
 @dataclass
 class Tuner:
     """Runs a search on a back end, going on from whatever its journal already holds.
@@ -65,6 +73,7 @@ class Tuner:
     journal: Journal
     folder: TuneFolder
     rehearsed: Mapping[Layout, Measurement] = field(default_factory=dict)  # of candidates, on one device
+    around_run: Callable[[Turn], AbstractContextManager[object]] = nullcontext  # is entered for each run of a trial
 
     def __post_init__(self) -> None:
         self.search = Search(
@@ -222,7 +231,8 @@ class Tuner:
         on_turn(turn, None)
         started = time.monotonic()
         started_at = time.time()
-        result = self.backend.measure(turn.layout, folder, limits)
+        with self.around_run(turn):
+            result = self.backend.measure(turn.layout, folder, limits)
         if result.status == "failed" and self._is_disk_full(result):  # no fault of the layout, so not its result
             raise RunError(f"The disk of {self.folder.root} is full. Free some space, and the same command goes on.")
         entry = Entry(
@@ -242,10 +252,8 @@ class Tuner:
 
     def _cleared_folder(self, turn: Turn) -> Path:
         """Return the folder for a run, after removing whatever a killed run has left in its place."""
-        layout_name = re.sub(r"[^\w.-]", "", str(turn.layout).replace(" ", "-"))
-        folder = self.folder.trials / f"{turn.trial:03}-{layout_name[:_MAX_NAME_CHARACTERS]}"
+        folder = trial_folder(self.folder, turn.trial, turn.repeat, turn.layout)
         if turn.repeat:
-            folder /= f"repeat-{turn.repeat}"
             leftovers = [folder]
         else:
             leftovers = list(self.folder.trials.glob(f"{turn.trial:03}-*"))  # that run may have had another layout

@@ -18,6 +18,8 @@ from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.config.stages import as_whole
 from shardsmith.errors import RunError, WrongBatchError
 from shardsmith.files import write_atomically, write_csv
+from shardsmith.launch.nodes.launcher import NodeLauncher
+from shardsmith.launch.nodes.messages import Done, LayoutValues, Order
 from shardsmith.measurement import Measurement
 from shardsmith.planner.advice import what_would_fit
 from shardsmith.planner.holds import explain_holds
@@ -66,6 +68,7 @@ class Subject(NamedTuple):
     # For our trainer, this is the config of the whole run. If the run has `data.stages`, `resolved` is only the stage
     # that is measured, and the winner's config gets the stages back from here. None for another trainer.
     whole: Config | None = None
+    data_digest: str = ""  # of the data that our ranks read, by which nodes that each open it tell that it is the same
 
     @property
     def config(self) -> AnyConfig:
@@ -80,10 +83,13 @@ class Subject(NamedTuple):
         return self.resolved.trainer.describe_job(str(self.resolved))
 
 
-def search(subject: Subject, folder: TuneFolder, on_progress: ProgressCallback | None) -> TuneResult:
+def search(
+    subject: Subject, folder: TuneFolder, on_progress: ProgressCallback | None, nodes: NodeLauncher | None = None
+) -> TuneResult:
     """Run or continue a search, and write its results into `folder`, also if it is interrupted.
 
-    A rehearsal keeps its journal in a folder of its own, and its results too if the folder has measured ones.
+    A rehearsal keeps its journal in a folder of its own, and its results too if the folder has measured ones. `nodes`
+    is the leader's launcher, if the command was started on each node.
     """
     journal_folder = folder.rehearsal if subject.is_rehearsal else folder
     results_folder = journal_folder if subject.is_rehearsal and folder.journal.exists() else folder
@@ -95,6 +101,8 @@ def search(subject: Subject, folder: TuneFolder, on_progress: ProgressCallback |
         log.warning("Starting afresh: %s. The earlier results are in %s", "; ".join(changes), archive)
 
     tuner = Tuner(forecasts, contest, config.tune, subject.backend, journal, journal_folder, rehearsed)
+    if nodes:
+        tuner.around_run = lambda turn: nodes.together(_order_for(turn), config, subject.data_digest)
     resuming = f", {len(tuner.standings.trials)} of them already measured" if journal.entries else ""
     log.info("Tuning %s: %s layouts%s", subject, f"{len(forecasts):,}", resuming)
     trainer = subject.resolved.trainer
@@ -128,7 +136,13 @@ def search(subject: Subject, folder: TuneFolder, on_progress: ProgressCallback |
     if not best:
         lines = results.verdict() + _advice_if_nothing_fits(subject, forecasts, contest)
         raise RunError("\n".join(lines), results_folder.report)
+    if nodes and (winner := tuner.standings.winner):
+        nodes.group.post(Done(winner=LayoutValues.of(winner.layout)))
     return TuneResult(best=best, trials=results.measured(), verdict=results.verdict(), folder=results_folder.root)
+
+
+def _order_for(turn: Turn) -> Order:
+    return Order(layout=LayoutValues.of(turn.layout), trial=turn.trial, repeat=turn.repeat)
 
 
 def _set_up_contest(
@@ -234,7 +248,7 @@ def _write_results(results: Results, tuner: Tuner, subject: Subject, folder: Tun
     best = None
     winners_row = None
     if winner:
-        best = _winning_config(subject, winner.layout)
+        best = winning_config(subject, winner.layout)
         write_atomically(folder.best, to_yaml(best))
         write_winner(best, winner.layout, verdict, measured, folder)
         if predictor and isinstance(config, Config):
@@ -269,7 +283,7 @@ def _write_history_in_dialect(config: AnyConfig, journal: Journal, verdict: list
         dialect.write_history(config, verdict, [(row, entry_by_trial[row["trial"]]) for row in measured])
 
 
-def _winning_config(subject: Subject, layout: Layout) -> AnyConfig:
+def winning_config(subject: Subject, layout: Layout) -> AnyConfig:
     """Return the whole run's config with the winning layout, noting the sizes of the stage that it was measured at."""
     # `tune.chosen` records that the search chose these layout keys, and not the user.
     best = with_layout(subject.config, layout).updated(tune={"chosen": list(KEYS)})

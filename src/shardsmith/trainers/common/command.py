@@ -17,14 +17,14 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
 
-from shardsmith.config.imported import Unhonoured
+from shardsmith.config.imported import Rendezvous, Unhonoured
 from shardsmith.config.secrets import Secrets, secret_variables, secrets_in_words
 from shardsmith.errors import InputError, some_of
 from shardsmith.trainers.common import launch_line
 from shardsmith.trainers.common.command_text import command_text
 from shardsmith.trainers.common.flags import respelled
 from shardsmith.trainers.common.launch_line import SETTING, inner_shell, program
-from shardsmith.trainers.common.launch_places import PLACE_VARIABLES, with_open_places
+from shardsmith.trainers.common.launch_places import PLACE_VARIABLES, rendezvous_in_line, with_open_places
 from shardsmith.trainers.common.launch_sizes import read_launch_sizes
 from shardsmith.trainers.common.other_tools import refuse_tool_in
 from shardsmith.trainers.common.reading import Reading
@@ -68,6 +68,7 @@ class Command(NamedTuple):
     sbatch_lines: tuple[str, ...] = ()
     folder_changes: tuple[FolderChange, ...] = ()  # that lead to the folder in which it starts
     secrets: Mapping[str, str] = MappingProxyType({})  # that the script's variables hold, with their names
+    rendezvous: Rendezvous = Rendezvous()  # this node's place, which only a line after `--` can tell
 
     def read_launcher(self, reading: Reading) -> None:
         """Add to a reading all that the command says apart from the trainer's flags, such as its nodes and Python."""
@@ -83,15 +84,24 @@ class Command(NamedTuple):
         sbatch_words = " ".join(self.sbatch_lines).split()
         reading.imported.secrets |= secrets_in_words([*self.launcher, *sbatch_words]) | dict(self.secrets)
         read_launch_sizes(reading, self.origin, self.launcher, self.slurm, self.env)
+        self._read_rendezvous(reading)
         if "backend.setup" not in reading.later:
             reading.assume("backend.python", self.python)
         if environments := ", ".join(launch_line.environments_in(self.launcher)):
             reading.warn(
                 f"{self.origin}: trials and runs do not go through {environments}. Start Shardsmith inside it, "
-                "or set backend.python or backend.setup."
+                "once on each node, or set backend.python or backend.setup."
             )
         if watchers := ", ".join(launch_line.watchers_in(self.launcher)):
             reading.remark(f"{self.origin}: trials and runs do not go through {watchers}.")
+
+    def _read_rendezvous(self, reading: Reading) -> None:
+        """Record this node's place. If it has one, the sizes that the line leaves to variables are taken from those."""
+        rendezvous = self.rendezvous
+        reading.imported.rendezvous = rendezvous
+        if rendezvous.rank is not None or rendezvous.has_endpoint:
+            reading.assume("cluster.nodes", rendezvous.nodes)
+            reading.assume("cluster.devices_per_node", rendezvous.devices_per_node)
 
     def _report_unread_flags(self, reading: Reading) -> None:
         """Warn of each set of flags that could not be worked out, and record that it may change what is learned."""
@@ -149,12 +159,18 @@ def command_of(words: list[str], origin: str) -> Command:
     env |= {name: value for name, value in command.env.items() if os.environ.get(name) != value}
     python = launch_line.python_in(command.launcher, env)
     slurm = {name: value for name, value in os.environ.items() if name.startswith("SLURM_")}
-    return _for_any_node(command._replace(env=env, slurm=slurm, python=None if python == sys.executable else python))
+    command = command._replace(
+        env=env,
+        slurm=slurm,
+        python=None if python == sys.executable else python,
+        rendezvous=rendezvous_in_line(command.launcher, env),
+    )
+    return _for_any_node(command)
 
 
 def _for_any_node(command: Command) -> Command:
     """Leave the node's rank and the first node's address to the shell that will start the command."""
-    launcher, expressions = with_open_places(command.launcher, command.slurm)
+    launcher, expressions = with_open_places(command.launcher, command.slurm, command.rendezvous.nodes)
     return command._replace(
         launcher=launcher,
         env={name: value for name, value in command.env.items() if not PLACE_VARIABLES.fullmatch(name)},

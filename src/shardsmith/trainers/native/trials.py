@@ -80,6 +80,12 @@ class NativeBackend:
             RunFolder(folder).metrics.unlink(missing_ok=True)
             return self._run(layout, folder, limits, rehearsed_rank, may_repeat=False)
 
+    def take_part(self, layout: Layout, folder: Path) -> None:
+        """Run this node's ranks of a trial that the leading node measures (`launch/nodes`)."""
+        job = self._trial_job(layout, folder, rehearsed_rank=None)
+        payload = job.model_dump(mode="json")
+        self._launcher.run(f"{WORKER}:train", payload, job.config.num_devices, RunFolder(folder).logs)
+
     def _trial_job(self, layout: Layout, folder: Path, rehearsed_rank: int | None) -> Job:
         """Return the job for one trial's ranks, which stop after the warm-up and the timed updates."""
         config = self._config.updated(layout=layout.settings(), run={"dir": str(folder)})
