@@ -90,7 +90,7 @@ def one_host(run_train, corpus, tmp_path_factory):
 @pytest.mark.integration
 def test_our_trainer_is_tuned_and_trains_and_any_nodes_signal_saves(nodes, corpus, tmp_path, one_host):
     search = {"tune": {"max_trials": 2, "trial_steps": 2, "space": {"micro_batch": [3, 6]}}}
-    config = small_config(corpus, "run", *RUN, search, "cluster.devices_per_node=1", "run.stop_every=60")
+    config = small_config(corpus, "run", *RUN, search, "cluster.devices_per_node=1", "cluster.nodes=2")
     arguments = ["tune", save_config(config, tmp_path / "c.yaml"), "--train", "--json"]
     processes = [nodes.by_hand(rank, *arguments) for rank in (1, 0)]
     eventually(lambda: steps_done(tmp_path / "run") or any(process.poll() is not None for process in processes), 300)
@@ -107,7 +107,7 @@ def test_our_trainer_is_tuned_and_trains_and_any_nodes_signal_saves(nodes, corpu
 @pytest.mark.sweep
 def test_kubeflows_nodes_train_through_stages_and_outlive_a_killed_rank(nodes, corpus, tmp_path, one_host):
     stages = {"data": {"stages": [{"step": 31, "global_batch": 24}]}}
-    config = save_config(small_config(corpus, "run", *RUN, stages), tmp_path / "c.yaml")
+    config = save_config(small_config(corpus, "run", *RUN, stages, "cluster.nodes=2"), tmp_path / "c.yaml")
     kubeflow = {"WORLD_SIZE": 4, "PET_NNODES": 2, "PET_NPROC_PER_NODE": 2, "MASTER_ADDR": FIRST, "MASTER_PORT": 23456}
     processes = [nodes.start(rank, "train", config, RANK=rank, PET_NODE_RANK=rank, **kubeflow) for rank in (0, 1)]
     eventually(lambda: steps_done(tmp_path / "run") >= 12 or processes[0].poll() is not None, 300)
@@ -178,7 +178,7 @@ def test_a_node_that_never_comes_is_named_by_all(nodes):
     assert "Node 0 of 3 did not come" in errors  # though the file of the last one is there
 
 
-@pytest.mark.integration
+@pytest.mark.sweep
 def test_a_node_with_another_job_is_named_by_all(nodes):
     processes = [nodes.script(0, "train"), nodes.script(1, "train", "train.global_batch=24")]
     for _, errors in nodes.finish(processes, status=2):

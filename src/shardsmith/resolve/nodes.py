@@ -1,5 +1,6 @@
 """Tells whether `tune` or `train` was started once, once on each node, or once for each device."""
 
+import logging
 import os
 import shutil
 
@@ -11,6 +12,8 @@ from shardsmith.launch import slurm
 from shardsmith.launch.nodes.rendezvous import lone_place, rendezvous_of
 from shardsmith.launch.places import Place, place_from_launcher, srun_place
 from shardsmith.resolve.devices import find_device, placed
+
+log = logging.getLogger(__name__)
 
 _EITHER_MEANING = (
     "If this was started once on each node, pass cluster.launcher=per_node. If it was started once for each device, "
@@ -46,7 +49,11 @@ def _is_started_on_each_node(config: AnyConfig, rendezvous: Rendezvous, can_be_r
         if not place or place.num_ranks == num_nodes == 1:
             return False
         return not can_be_rank or not _is_one_rank(config, place, num_nodes)
-    if num_nodes == 1 or (cluster.nodes == 1 and "nodes" in cluster.model_fields_set):
+    if num_nodes == 1:
+        return False
+    if cluster.nodes == 1 and "nodes" in cluster.model_fields_set:
+        if rendezvous.rank is not None:
+            log.warning("cluster.nodes is 1, so this runs alone. To join the others, pass cluster.nodes=%d.", num_nodes)
         return False
     if cluster.launcher == "per_node":
         return True

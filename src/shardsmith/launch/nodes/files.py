@@ -55,7 +55,7 @@ class NodeFile(NamedTuple):
 
     def messages(self, kind: type[SomeMessage]) -> list[SomeMessage]:
         """Return the file's messages of one kind, up to any damage, which a killed start may have left."""
-        found = []
+        found: list[SomeMessage] = []
         with suppress(InputError, ValidationError, OSError):
             for record in LineFollower(self.path):
                 message = MESSAGE.validate_python(record)
