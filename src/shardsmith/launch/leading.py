@@ -92,22 +92,22 @@ def _wait_for_the_leader(address: str | None, port: int) -> None:
 
 @contextmanager
 def _keeping_others_waiting(address: str, port: int, num_others: int) -> Iterator[None]:
-    """Keep the other tasks waiting until the block ends.
+    """Keep the other tasks waiting until this process ends.
 
     They wait in the queue of a listening socket, so that they are let go even if this process is killed.
     """
 
-    def let_go(server: socket.socket) -> None:
+    def accept_all(server: socket.socket) -> None:
         server.settimeout(_LATE_SECONDS)
         with suppress(OSError):
             for _ in range(num_others):
                 connection, _address = server.accept()
-                connection.close()
+                connection.detach()  # the kernel closes it when this process has gone, which may take a while
 
     with ExitStack() as stack:
         with suppress(OSError):  # without the port they stop waiting, which matters only under `--wait`
             server = stack.enter_context(socket.create_server((address, port), backlog=num_others))
-            stack.callback(let_go, server)
+            stack.callback(accept_all, server)
         yield
 
 
