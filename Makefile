@@ -23,7 +23,7 @@ TORCH ?= 2.14.1
 CUDA_VENV := $(VENV)/cuda-$(TORCH)
 ON_NULL_GPU := PYTHONPATH=tests $(CUDA_VENV)/bin/python -m support.null_gpu $(CUDA_VENV)/bin/python
 
-null-gpu: $(CUDA_VENV)/.installed
+null-gpu: $(CUDA_VENV)/.installed $(VENV)/.torchtitan
 	$(ON_NULL_GPU) -m pytest --numprocesses 2 --dist worksteal tests/null_gpu $(ARGS)
 
 counts: $(CUDA_VENV)/.installed
@@ -84,6 +84,15 @@ $(VENV)/.megatron: Makefile | $(BIN)/python
 $(VENV)/.transformers4: Makefile | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --no-deps --upgrade --target $(VENV)/transformers4 \
 		transformers==4.57.6 tokenizers==0.22.2 huggingface-hub==0.36.2
+	touch $@
+
+# torchtitan 0.4 goes in a folder of its own too, with what it imports beyond the null GPU's environment, which has 0.2.
+$(VENV)/.torchtitan: Makefile | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --upgrade --target $(VENV)/torchtitan-0.4.0 \
+		torchtitan==0.4.0 attn-gym==0.0.17 spmd_types==0.3.1 torch_checkpointing==0.1.1 torch_remat==0.2.2 \
+		grain==0.2.18 array-record==0.10.0 cloudpickle==3.1.3 etils==1.15.0 importlib_resources==7.1.0 \
+		portpicker==1.6.0 zipp==4.1.2 renderers==0.1.12 prime-pydantic-config==0.4.3 httpx==0.28.1 httpcore==1.0.9 \
+		openai==3.77.0 openai-harmony==0.0.8 distro==1.9.0 jiter==0.21.0 sniffio==1.3.1 tiktoken==0.14.0
 	touch $@
 
 $(VENV)/.dev $(VENV)/.bench: pyproject.toml constraints.txt | $(BIN)/python

@@ -6,6 +6,11 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from shardsmith.architecture.rules import violations
+from shardsmith.planner.space import combinations, meshes, options
+from support.configs import workload_of
+
+SCHEDULES = {"1f1b": "1F1B", "gpipe": "GPipe", "interleaved": "Interleaved1F1B", "zero_bubble": "InterleavedZeroBubble"}
 SHIM = Path(__file__).with_name("titan_on_cpu")
 JOB = """\
 # The smallest Llama.
@@ -41,6 +46,15 @@ enable = true
 [debug]
 seed = 0
 """
+
+
+def any_layout(config, chance):
+    work = workload_of(config)
+    mesh = chance.choice(list(meshes(work, {})))
+    found = [one for one in combinations(mesh, options(mesh, work, {}).values()) if not any(violations(one, work))]
+    schedule = chance.choice(list(SCHEDULES))  # some have far fewer layouts than others
+    found = [one for one in found if one.pp == 1 or one.schedule == schedule]
+    return chance.choice(found) if found else any_layout(config, chance)
 
 
 def write_job(folder):

@@ -15,7 +15,7 @@ import pytest
 import tomlkit
 from support.configs import shardsmith, workload_of
 from support.foreign_jobs import draw_split
-from support.titan import SHIM, on_cpu, write_job
+from support.titan import SCHEDULES, SHIM, any_layout, on_cpu, write_job
 
 from shardsmith import load_config
 from shardsmith.api.past_runs import read_past
@@ -25,7 +25,6 @@ from shardsmith.config.documents import with_changes
 from shardsmith.config.learning_rate import learning_rate
 from shardsmith.config.values import flatten
 from shardsmith.planner.hardware import built_in
-from shardsmith.planner.space import combinations, meshes, options
 from shardsmith.resolve.resolving import with_layout
 from shardsmith.trainers.exporting import export_config
 from shardsmith.trainers.external import launch_of
@@ -35,17 +34,7 @@ from shardsmith.trainers.torchtitan.flavours import FLAVOURS
 
 pytestmark = pytest.mark.integration
 
-SCHEDULES = {"1f1b": "1F1B", "gpipe": "GPipe", "interleaved": "Interleaved1F1B", "zero_bubble": "InterleavedZeroBubble"}
 MODELS = [*[("llama3", size) for size in ("8B", "70B", "405B")] * 2, ("qwen3", "1.7B"), *[("qwen3", "30B-A3B")] * 2]
-
-
-def any_layout(config, chance):
-    work = workload_of(config)
-    mesh = chance.choice(list(meshes(work, {})))
-    found = [one for one in combinations(mesh, options(mesh, work, {}).values()) if not any(violations(one, work))]
-    schedule = chance.choice(list(SCHEDULES))  # some have far fewer layouts than others
-    found = [one for one in found if one.pp == 1 or one.schedule == schedule]
-    return chance.choice(found) if found else any_layout(config, chance)
 
 
 def sample(folder, number):

@@ -9,9 +9,11 @@ from support.configs import shardsmith, workload_of
 from support.titan import JOB
 
 from shardsmith import load_config
+from shardsmith.api.past_runs import read_past
 from shardsmith.architecture.rules import violations
 from shardsmith.config.layout import Layout
 from shardsmith.errors import InputError
+from shardsmith.planner.hardware import built_in
 from shardsmith.trainers.common.logs import Logs
 from shardsmith.trainers.exporting import export_config
 from shardsmith.trainers.external import launch_of
@@ -230,3 +232,43 @@ def test_a_config_that_is_a_function_is_run_only_with_trust_and_tuned_by_flags(t
     ] == "activation-checkpoint:none"
     Path("repo/ran").unlink()
     assert "--parallelism.pipeline_parallel_degree 2" in exported(config, "best.sh") and not Path("repo/ran").exists()
+
+
+def test_a_later_release_that_cannot_be_read_is_told_which_can():
+    Path("torchtitan").mkdir()
+    Path("torchtitan/__init__.py").touch()
+    Path("torchtitan-0.10.0.dist-info").mkdir()
+    Path("torchtitan-0.10.0.dist-info/METADATA").write_text("Name: torchtitan\nVersion: 0.10.0\n")
+    with pytest.raises(InputError, match=r"torchtitan 0.10.0, which is later .* 0.2.2, 0.3.0 and 0.4.0"):
+        load_config("--", *START, "--module", "mine", "--config", "small", trust_remote_code=True)
+
+
+LATER_LOGS = {
+    "0.3.0": """Building llama3 8B
+Model llama3 8B \x1b[31msize: 8,030,261,248 total parameters
+Applied FullAC activation checkpointing to the model
+Trainer is initialized with local batch size 2, global batch size 16, gradient accumulation steps 2, sequence length 64
+""",
+    "0.4.0": """Applied FullActivationRematConfig to 32 transformer blocks. Save patterns: none
+Model Llama3Model.Config size: 8,030,261,248 total parameters
+Trainer is initialized with 128 tokens per DP rank, 1024 tokens per train step, gradient accumulation steps 2, \
+maximum context length 64, total steps 4
+""",
+}
+
+
+@pytest.mark.parametrize("release", LATER_LOGS)
+def test_the_last_run_in_a_log_of_a_later_release_is_read(release):
+    start = f"torchtitan version: {release} (0.0.0 means __version__ is not defined correctly).\n"
+    start += "Building device mesh with parallelism: pp=1, dp_replicate=1, dp_shard=4, cp=1, tp=2, ep=1\n"
+    start += LATER_LOGS[release]
+    step = "step: {}  loss:  8.0  grad_norm:  1.7  memory: {}GiB(9.00%)  tps: {}\n"
+    Path("log").write_text(start + step.format(7, 70, 1) + start + step.format(1, 30, 8) + step.format(2, 31, 256))
+    (run,) = read_past([Path("log")], built_in("h100-80gb"))
+    assert str(run.layout) == "dp=4 tp=2 micro_batch=2 zero=3 sequence_parallel=true recompute=full"
+    assert (run.setting.shape.num_parameters, run.seconds, run.peak_gib) == (8_030_261_248, 0.5, 31)
+    logs = Logs([Path("log")], trainer_of(load_config("job.toml", EIGHT)).read_step)
+    assert list(logs.new_steps()) and logs.batch == {"global_batch": 16}
+    Path("log").write_text(Path("log").read_text().replace("8,030", "8,031"))
+    with pytest.raises(InputError, match="8,031,261,248 parameters, which is no stock model"):
+        read_past([Path("log")], built_in("h100-80gb"))

@@ -59,7 +59,7 @@ def export(
                 write_atomically(path, text)
                 output.say(f"Wrote {path}")
     elif len(files) > 1:
-        raise InputError("This makes two files, the flags and DeepSpeed's JSON. Say where with --output.")
+        raise InputError("This makes two files, a script and the config that it names. Say where with --output.")
     elif not json:
         print(*files.values(), end="")
     output.result({str(path): text for path, text in files.items()})

@@ -193,8 +193,11 @@ def _keys_not_compared(config: AnyConfig) -> set[str]:
 def _read_back(config: AnyConfig, texts: dict[Path, str], dialect: Dialect) -> AnyConfig:
     """Load the exported texts of a config, as if a user had given them for the same cluster."""
     files = Files()
-    for number, text in enumerate(texts.values()):
-        add_file(files, text, f"export {number}{dialect.suffix_for(config)}")
+    for number, (path, text) in enumerate(texts.items()):
+        if number > 0 and path.suffix == ".py":
+            files.generated_modules.append(text)
+        else:
+            add_file(files, text, f"export {number}{dialect.suffix_for(config)}")
     files.layers.append(("", {"cluster": config.cluster.model_dump()} | dialect.needed_to_read(config)))
     return complete(draft_of(files, []))
 

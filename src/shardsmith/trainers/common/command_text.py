@@ -67,7 +67,7 @@ class _Writer:
         for name, value in self._command.env.items():
             if MARK in value or not is_secret(name, value):
                 marked = with_marks(value, self._secrets)
-                quoted = as_word(marked) if MARK in marked else quote(marked)
+                quoted = as_word(marked) if MARK in marked else quote(marked, self._command.unresolved)
                 settings.append(f"{name}={quoted}")
         return settings
 

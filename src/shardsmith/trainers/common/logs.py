@@ -23,6 +23,7 @@ _RANK_LABEL = re.compile(r"^\[(rank|default)\d+\]:")
 _AFTER_AN_ERROR = re.compile(r"Traceback|During handling|The above exception|\d\d:\d\d:\d\d|^\W*(INFO|WARNING)|^={20}")
 _KILLED = re.compile(r"Signal 9 \(SIGKILL\)|exitcode ?: ?-9|return code = -9")
 _TELLS_BATCH = re.compile("elapsed time per iteration|Trainer is initialized with")
+_BATCH_IN_TOKENS = re.compile(r", (\d+) tokens per train step,.* maximum context length ([1-9]\d*)")  # torchtitan 0.4
 _OVERFLOW = re.compile("OVERFLOW!|Overflow detected")
 _TORCHTITAN_MEMORY = re.compile(r"\bmemory: +(\d+\.\d+)GiB\(")
 _MAX_ERROR_LENGTH = 2000  # characters
@@ -175,6 +176,8 @@ class Logs:
             self.batch, _ = json.JSONDecoder().raw_decode(line.partition(batch_probe.MARK)[2])
         elif _TELLS_BATCH.search(line) and (batch := _positive_field("global batch size", line)):
             self.batch = {"global_batch": int(batch)}
+        elif in_tokens := _BATCH_IN_TOKENS.search(line):
+            self.batch = {"global_batch": int(in_tokens[1]) // int(in_tokens[2])}
 
     def new_steps(self) -> Iterator[Step]:
         """Yield the steps in the lines not yet read, each once."""

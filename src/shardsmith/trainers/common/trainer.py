@@ -357,6 +357,7 @@ class Files:
     # By a native file's origin, the error to raise if `run.dir` ends up coming from that file. There is one if the file
     # lies in one run's folder and names another. For any other file the value is None.
     doubts: dict[str, str | None] = field(default_factory=dict)
+    generated_modules: list[str] = field(default_factory=list)  # the Python source among an export's files
     may_run_code: bool = False  # the trainer that the files are for may be run, to find out what they mean
 
 

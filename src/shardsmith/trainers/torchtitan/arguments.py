@@ -14,6 +14,7 @@ _FLAG = re.compile(r"--[A-Za-z]")
 _CHOICE = re.compile(r"activation[-_]checkpoint:([\w-]+)")
 # Parts of the names of the `activation_checkpoint` keys that belong to one choice, and must go when it is replaced.
 _OPTIONS_OF_ONE_CHOICE = re.compile("memory_budget|force_recompute")
+_REPEATABLE = "override"  # 0.4 applies each of these flags, and not only the last
 # The keys whose value is one word that lists items between commas.
 _LIST_KEYS = re.compile(r".*\.(converters|components|exclude_from_loading|imports|\w*fqns)")
 # The keys whose value is text, even where it looks like a number.
@@ -102,7 +103,11 @@ def with_values(words: Sequence[str], changes: Mapping[str, Any], has_choices: b
 
     `has_choices` is true for 0.3, where a choice takes all the flags that follow it, and so must end the line.
     """
-    groups = {_key_of(group): group for group in _groups(words)}
+    groups: dict[str, list[str]] = {}
+    for group in _groups(words):
+        key = _key_of(group)
+        earlier_words = groups.get(key, []) if key == _REPEATABLE else []
+        groups[key] = earlier_words + group
     if has_choices and RECOMPUTE in changes:  # the options of the old choice are not the new one's
         groups = {key: group for key, group in groups.items() if not _OPTIONS_OF_ONE_CHOICE.search(key)}
     for key, value in changes.items():

@@ -20,6 +20,7 @@ _WRAPPER = "run_train.sh"
 # The variables that run_train.sh passes on as flags, each with its flag's key.
 _FLAG_VARIABLES = {"CONFIG_FILE": CONFIG_FILE, "MODULE": "module", "CONFIG": "config"}
 _WRAPPER_VARIABLES = (*_FLAG_VARIABLES, "NGPU", "TRAIN_FILE", "LOG_RANK")  # all that it reads
+_INHERITED_PATH = "${PYTHONPATH:+:$PYTHONPATH}"  # for the shell that runs a script to fill in
 
 
 def _is_wrapper(word: str | None) -> bool:
@@ -84,8 +85,13 @@ def read_command(command: Command, reading: Reading) -> list[str]:
     return flags
 
 
-def command_text(command: Command, flags: list[str], config: AnyConfig, secrets: Secrets) -> str:
-    """Return the script that starts torchtitan with these flags. run_train.sh takes some of them as variables."""
+def command_text(
+    command: Command, flags: list[str], config: AnyConfig, secrets: Secrets, recipe_folder: Path | None = None
+) -> str:
+    """Return the script that starts torchtitan with these flags. run_train.sh takes some of them as variables.
+
+    `recipe_folder` holds a generated recipe, and goes first on the Python path.
+    """
     wrapper_env = {}
     if _is_wrapper(command.entrypoint):
         values = arguments.parse(flags)
@@ -94,4 +100,9 @@ def command_text(command: Command, flags: list[str], config: AnyConfig, secrets:
         if devices_per_node := config.cluster.devices_per_node:
             wrapper_env["NGPU"] = str(devices_per_node)
         flags = arguments.without(flags, *_FLAG_VARIABLES.values())
-    return script_text(command._replace(flags=flags, env=config.backend.env | wrapper_env), config, secrets)
+    env = config.backend.env | wrapper_env
+    if recipe_folder:
+        rest = os.pathsep + env["PYTHONPATH"] if "PYTHONPATH" in env else _INHERITED_PATH
+        env["PYTHONPATH"] = f"{recipe_folder}{rest}"
+        command = command._replace(unresolved=command.unresolved | {_INHERITED_PATH})
+    return script_text(command._replace(flags=flags, env=env), config, secrets)

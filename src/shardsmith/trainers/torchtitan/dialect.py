@@ -24,6 +24,7 @@ from shardsmith.trainers.torchtitan import arguments, commands, writing
 from shardsmith.trainers.torchtitan.asking import NEEDS_TRUST, ask
 from shardsmith.trainers.torchtitan.job import PROBED_FLAVOUR, TitanJob, backend_settings
 from shardsmith.trainers.torchtitan.reading import read
+from shardsmith.trainers.torchtitan.recipe import fields_set_by, recipe_for
 from shardsmith.trainers.torchtitan.tables import CONFIG_FILE, is_torchtitan_key
 
 # The native keys that say how to run the user's installation.
@@ -84,7 +85,7 @@ def _with_probed_settings(job: TitanJob, document: Document | None, may_ask: boo
     args = job.args
     if document:
         args = [f"--{CONFIG_FILE}", str(Path(document.origin).absolute()), *args]
-    answer = ask(_installation_config(reading), args)
+    answer = ask(_installation_config(reading), args, reading.warn)
     return TitanJob(settings=job.settings | answer, args=job.args)
 
 
@@ -97,7 +98,7 @@ def _override_values(overrides: list[Override]) -> dict[str, Any]:
 
 
 class TorchtitanJob(Dialect):
-    """A torchtitan job. In 0.2 it is a TOML file with flags over it; from 0.3 on, a Python function with flags."""
+    """A torchtitan job. In 0.2 it is a TOML file with flags over it; from 0.3 on, a Python function."""
 
     name = "torchtitan"
     kind = "torchtitan"
@@ -140,6 +141,8 @@ class TorchtitanJob(Dialect):
         args = arguments.with_values(users_job.args, overridden, has_choices=users_job.is_function)
         job = TitanJob(settings=users_job.settings, args=args)
         job = _with_probed_settings(job, document, files.may_run_code, reading)
+        for text in files.generated_modules:
+            job = TitanJob(settings=with_changes(job.settings, fields_set_by(text)), args=job.args)
 
         origins = dict.fromkeys(job.stated, document.origin if document else f"--config {job['config']}")
         origins |= {job.old_name(key): command.origin for key in users_job.flags}
@@ -182,7 +185,7 @@ class TorchtitanJob(Dialect):
             yield from script_remarks(command, config)
 
     def write(self, config: AnyConfig, layout: Layout | None, path: Path, secrets: Secrets) -> dict[Path, str]:
-        """Return a TOML file, or a script that makes the changes with flags, as the job and the path call for."""
+        """Return a TOML file, or a script that makes the changes with flags or with a recipe beside it."""
         job = self.job(config)
         changes = writing.changes(with_shape(config), job, layout)
         sources = self._sources(config)
@@ -193,11 +196,16 @@ class TorchtitanJob(Dialect):
             raise InputError(f"From 0.3 on, torchtitan reads no TOML. Write a script, such as {path.stem}.sh.")
 
         changed_job = job.with_flags(changes)
+        command = sources.command or _new_command()
+        if job.is_recipe:
+            recipe = recipe_for(changed_job, path.parent)
+            script = commands.command_text(command, recipe.args, config, secrets, path.parent.absolute())
+            return {path: script, recipe.path: recipe.text}
         for key, value in flatten(job.settings).items():
             if value and changed_job[key] == []:
                 raise InputError(f"No flag can empty {key}. Write a TOML file, such as {path.stem}{self.suffix}.")
         flags = [*_config_file_flag(sources, config.backend.workdir), *changed_job.args]
-        return {path: commands.command_text(sources.command or _new_command(), flags, config, secrets)}
+        return {path: commands.command_text(command, flags, config, secrets)}
 
 
 def _config_file_flag(sources: _Sources, workdir: str) -> list[str]:

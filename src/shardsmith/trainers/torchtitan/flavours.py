@@ -7,6 +7,7 @@ from typing import Any
 # - those of the native `model` section, and those of FEATURES;
 # - `attention`, which names the kernel;
 # - `masks_documents` and `has_pipeline`, which are switches;
+# - `ties_micro_batch`: why a search must keep the job's micro batch, if it must;
 # - `long_context`: more keys of the `model` section, which hold only where sequences are longer than the original
 #   positions of its rotary scaling.
 Flavour = dict[str, Any]
@@ -15,6 +16,8 @@ SIZES = ("layers", "hidden", "heads", "kv_heads", "head_dim", "ffn_hidden", "voc
 # What a flavour may have that the `model` section cannot say, each in words for the user.
 FEATURES = {
     "chunk": "attention within chunks",
+    "own_balance_loss": "its own balancing loss",
+    "own_linears": "linear layers of its own kind",
     "own_rotary_scaling": "its own scaling of rotary positions",
     "scores_inputs": "routing weights on the experts' inputs",
     "swiglu_limit": "a SwiGLU with another clamp than 7",
@@ -225,5 +228,12 @@ FLAVOURS: dict[str, dict[str, Flavour]] = {
         "debugmodel": _gpt_oss(layers=4, hidden=256, experts=8),
         "20b": _gpt_oss(layers=24, hidden=2880, experts=32),
         "120b": _gpt_oss(layers=36, hidden=2880, experts=128),
+    },
+}
+# The stock models that later releases have added. Their jobs are asked of the installation, so only logs need these.
+LATER_FLAVOURS: dict[str, dict[str, Flavour]] = {
+    "llama3": {
+        "1B": _llama3(layers=16, hidden=2048, heads=32, kv_heads=8, head_dim=64, ffn_hidden=8192) | _TIED,
+        "3B": _llama3(layers=28, hidden=3072, heads=24, kv_heads=8, ffn_hidden=8192) | _TIED,
     },
 }

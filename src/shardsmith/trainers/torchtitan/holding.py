@@ -14,21 +14,23 @@ from shardsmith.trainers.torchtitan.job import TitanJob
 
 _CONVERSION = (
     "It keeps each data parallel rank's place in the data, which cannot be converted. With "
-    "--checkpoint.exclude_from_loading dataloader, any layout loads the rest, and starts the data afresh."
+    "{}, any layout loads the rest, and starts the data afresh."
 )
 
 
 def ties_of(config: AnyConfig, job: TitanJob) -> Iterator[Hold]:
-    """Yield holds on the layout keys that change the scale of torchtitan 0.2's gradient, as measured on 0.2.2.
+    """Yield holds on the layout keys that a recipe's experts depend on, or that scale torchtitan 0.2's gradient.
 
-    A gradient of another scale changes what `max_norm` clips.
+    The scales were measured on 0.2.2. A gradient of another scale changes what `max_norm` clips.
 
     A tie holds layout keys at the job's own values during a search, because a change would alter what the job learns.
-    The second tie keeps a job that uses DDP on DDP, and keeps any other job off it.
+    The last tie keeps a job that uses DDP on DDP, and keeps any other job off it.
     """
+    own_layout = Layout.of(config)
+    if cause := (job.flavour or {}).get("ties_micro_batch"):
+        yield Hold(values=held_at_current_values(own_layout, "micro_batch"), cause=cause)
     if job.is_function:
         return
-    own_layout = Layout.of(config)
     cause = "torchtitan 0.2 divides the gradient by the tokens only without a pipeline"
     yield Hold(values=held_at_current_values(own_layout, "pp"), cause=cause)
 
@@ -47,7 +49,10 @@ def checkpoint_of(job: TitanJob, dp: int) -> ForeignCheckpoint:
     """Return what it takes to load the checkpoint that a job saves with this many data parallel ranks."""
     if "dataloader" in (job["checkpoint.exclude_from_loading"] or []):
         return ForeignCheckpoint(values={}, conversion="")
-    return ForeignCheckpoint(values={"dp": [dp]}, conversion=_CONVERSION)
+    exclusion = "--checkpoint.exclude_from_loading dataloader"
+    if job.is_recipe:
+        exclusion = 'checkpointer.exclude_from_loading = ["dataloader"] in the recipe'
+    return ForeignCheckpoint(values={"dp": [dp]}, conversion=_CONVERSION.format(exclusion))
 
 
 def find_checkpoint(config: AnyConfig, job: TitanJob) -> ForeignCheckpoint | None:
@@ -70,7 +75,7 @@ def find_checkpoint(config: AnyConfig, job: TitanJob) -> ForeignCheckpoint | Non
         return None
 
     entries = distributed_entries(folder)
-    loader_states = [name for name in entries if name.startswith("dataloader.dp_rank_")]
+    loader_states = {name.split(".")[1] for name in entries if name.startswith("dataloader.dp_rank_")}
     if is_model_only or (entries and not loader_states):  # any layout can load it
         return ForeignCheckpoint(values={}, conversion="", folder=folder)
     # If the checkpoint's entries could not be read, it is taken to have been saved with the dp of the job's files.

@@ -7,9 +7,17 @@ from typing import Any
 
 from shardsmith.config.documents import with_changes
 from shardsmith.config.values import flatten
-from shardsmith.trainers.torchtitan import arguments
+from shardsmith.trainers.torchtitan import arguments, recipe_fields
 from shardsmith.trainers.torchtitan.flavours import FLAVOURS, Flavour
-from shardsmith.trainers.torchtitan.tables import CONFIG_FILE, DEFAULTS, MODEL_FLAVOR, MODEL_NAME, RENAMED
+from shardsmith.trainers.torchtitan.tables import (
+    CONFIG_FILE,
+    DEFAULTS,
+    MODEL_FLAVOR,
+    MODEL_NAME,
+    RECIPE_FLAGS,
+    RENAMED,
+    renamed,
+)
 
 PROBED_FLAVOUR = "model_spec"  # the key among a job's settings that holds the flavour, if the installation was asked
 _OLD_PREFIXES = {new: old for old, new in RENAMED.items()}
@@ -19,14 +27,6 @@ def backend_settings(native_values: Mapping[str, Any]) -> dict[str, Any]:
     """Pick the keys under `backend.settings` out of dotted native keys, and return them without that prefix."""
     prefix = "backend.settings."
     return {key.removeprefix(prefix): value for key, value in native_values.items() if key.startswith(prefix)}
-
-
-def _renamed(key: str, prefixes: Mapping[str, str]) -> str:
-    """Replace the first of these prefixes that the key starts with."""
-    for prefix, replacement in prefixes.items():
-        if key.startswith(prefix):
-            return replacement + key.removeprefix(prefix)
-    return key
 
 
 @dataclass(frozen=True)
@@ -47,18 +47,36 @@ class TitanJob:
         return "module" in self.flags
 
     @property
+    def is_recipe(self) -> bool:
+        """Whether the job's function is one of 0.4, which has no flags for settings. Only asking tells that."""
+        return self.is_function and "optim" in self.settings
+
+    @property
+    def _has_renamed_flags(self) -> bool:
+        return self.is_function and not self.is_recipe
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        """The values of the flags that torchtitan 0.4 would not take, and that a generated recipe must set."""
+        return {key: value for key, value in self.flags.items() if key not in RECIPE_FLAGS}
+
+    @property
     def file_settings(self) -> dict[str, Any]:
         """The settings that torchtitan itself takes, which are all but the probed flavour."""
         return with_changes(self.settings, {PROBED_FLAVOUR: None})
 
     def old_name(self, key: str) -> str:
         """Return 0.2's name for one of this job's keys."""
-        return _renamed(key, _OLD_PREFIXES) if self.is_function else key
+        return renamed(key, _OLD_PREFIXES) if self._has_renamed_flags else key
 
     @cached_property
     def stated(self) -> dict[str, Any]:
         """Every value that the settings or the flags state, under 0.2's names. Empty sections are left out."""
-        values = flatten(self.file_settings) | self.flags
+        if self.is_recipe:
+            values = recipe_fields.as_keys(flatten(self.file_settings)) | self.changes
+            values["config"] = self.flags.get("config")
+        else:
+            values = flatten(self.file_settings) | self.flags
         return {self.old_name(key): value for key, value in values.items() if value != {}}
 
     def __getitem__(self, key: str) -> Any:
@@ -91,7 +109,7 @@ class TitanJob:
         flag_values = {}
         emptied = {}
         for old_name, value in self._effective_changes(changes).items():
-            key = _renamed(old_name, RENAMED) if self.is_function else old_name
+            key = renamed(old_name, RENAMED) if self._has_renamed_flags else old_name
             if value == []:
                 emptied[key] = value
             else:

@@ -27,7 +27,7 @@ def layout_keys(job: TitanJob, layout: Layout, layers: int, global_batch: int) -
     if layout.tp > 1:
         keys[tables.SEQUENCE_PARALLEL] = layout.sequence_parallel
     adds_ep = layout.ep > 1 and job[tables.DEGREES["layout.ep"].name] == 1
-    if layout.pp > 1 or adds_ep:  # torchtitan refuses CUDA graphs with these
+    if (layout.pp > 1 or adds_ep) and not job.is_recipe:  # torchtitan 0.3 refuses CUDA graphs with these
         keys["training.disable_cuda_graphs"] = True
     return keys
 

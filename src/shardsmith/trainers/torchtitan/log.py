@@ -7,26 +7,33 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from shardsmith.architecture.shape import Shape
+from shardsmith.config.model import ModelSettings
+from shardsmith.config.validation import Draft, complete
 from shardsmith.errors import InputError
-from shardsmith.trainers.torchtitan.flavours import FLAVOURS, SIZES
+from shardsmith.trainers.torchtitan.flavours import FLAVOURS, LATER_FLAVOURS, SIZES, Flavour
 
 _HEAD_BYTES = 2**24  # how far into a file to look for the line that marks it as a log
 _MAX_LINE_CHARS = 2000
 _INITIALIZED = "Trainer is initialized with"
-_START = "Starting job:"
+_START = re.compile("Starting job:|torchtitan version: ")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 # A step's number, memory and tokens per second. The memory is negative where the device keeps no count.
 _STEP = re.compile(r"(?<!validate )step: +(\d+) +loss: .*memory: +(-?[\d.]+)GiB.*\btps: ([\d,]+)")
 # What the other lines say about the run.
 _FACTS = {
-    "model": r"Building (\w+) ([\w.-]+?) ?with ",
+    "model": r"Building (?!device )(\w+) ([\w.-]+?) ?with ",
+    # From 0.3 on. 0.3 gives the model's name and flavor, and 0.4 only its class.
+    "size": r"Model (\w+?)(?:Model\.Config| [\w.-]+) size: ([\d,]+) total parameters",
     "card": r"capacity: (.+) with ([\d.]+)GiB memory",
     "degrees": r"Building device mesh with parallelism: (.*)",
     "mesh": r"Building \d-D device mesh with \[(.*)\], \[(.*)\]",  # before 0.2.1
     "batch": _INITIALIZED + r" local batch size (\d+), global batch size (\d+),.* sequence length (\d+)",
-    "recompute": r"Applied (selective|full) activation checkpointing",
+    "tokens": _INITIALIZED + r" (\d+) tokens per DP rank, (\d+) tokens per train step,.* context length ([1-9]\d*)",
+    "recompute": r"Applied (?:selective|full|\w+AC) activation checkpointing|Applied \w*ActivationRematConfig to",
     "pipeline": r"Using pipeline schedule (\w+) with (\d+) microbatches and (\d+) stages",
     "fp8": r"(?:Float8|MX) (?:training active with recipe )?(tensorwise|rowwise|mxfp8)",
+    "mxfp8": r"Converted Linear layers to MXFP8Linear",
     "compiled": r"Compiling each TransformerBlock",
     "ddp": r"Applied DDP",
     "oom": r"OutOfMemoryError|out of memory",
@@ -62,15 +69,17 @@ def read_log(path: Path) -> dict[str, Any]:
     """
     run = _last_run(path)
     facts = run.facts
-    if "model" not in facts or "batch" not in facts:
+    if not facts.keys() & {"model", "size"} or not facts.keys() & {"batch", "tokens"}:
         raise InputError(f"{path} is a torchtitan log that lacks its first lines, which name the model and the batch.")
     if not run.rates and "oom" not in facts:
         raise InputError(f"{path} has no step, and did not run out of memory.")
 
-    local_batch, global_batch, seq_len = map(int, facts["batch"].groups())
-    model_name, flavor = facts["model"].groups()
-    cells = _model_cells(model_name, flavor, path) | _layout_cells(facts, local_batch)
-    cells |= {name: facts[name][1] for name in ("recompute", "fp8") if name in facts}
+    local_batch, global_batch, seq_len = _batches(facts, path)
+    cells = _model_cells(_stock_model(facts, path)) | _layout_cells(facts, local_batch)
+    if recompute := facts.get("recompute"):
+        cells["recompute"] = "full" if "full" in recompute[0].lower() else "selective"
+    if facts.keys() & {"fp8", "mxfp8"}:
+        cells["fp8"] = facts["fp8"][1] if "fp8" in facts else "mxfp8"
     if card := facts.get("card"):
         cells["gpu"] = card[1]
         cells["gpu_memory_gib"] = float(card[2]) or None
@@ -98,7 +107,7 @@ def _last_run(path: Path) -> _Run:
         for raw_line in file:
             line = _COLOUR.sub("", raw_line[:_MAX_LINE_CHARS])
             # Several ranks may announce the same start, so it is a new one only after the last got under way or failed.
-            if _START in line and ("batch" in run.facts or "oom" in run.facts):
+            if _START.search(line) and run.facts.keys() & {"batch", "tokens", "oom"}:
                 run = _Run()
             elif step := _STEP.search(line):
                 number, memory_gib, rate = step.groups()
@@ -111,11 +120,52 @@ def _last_run(path: Path) -> _Run:
     return run
 
 
-def _model_cells(name: str, flavor: str, path: Path) -> dict[str, Any]:
-    """Return the cells that describe the stock model that the log at `path` names."""
-    flavour = FLAVOURS.get(name, {}).get(flavor)
+def _batches(facts: Facts, path: Path) -> tuple[int, ...]:
+    """Return the local batch and the global batch in sequences, and the length of a sequence. 0.4 logs tokens."""
+    if "batch" in facts:
+        return tuple(map(int, facts["batch"].groups()))
+    local_tokens, step_tokens, seq_len = map(int, facts["tokens"].groups())
+    if local_tokens % seq_len:
+        raise InputError(f"{path} has batches of {local_tokens} tokens, which are not whole sequences of {seq_len}.")
+    return local_tokens // seq_len, step_tokens // seq_len, seq_len
+
+
+def _stock_model(facts: Facts, path: Path) -> Flavour:
+    """Return the stock model that the log at `path` trains.
+
+    0.2 names it. A later release may build other sizes under a name, so its model is found by family and parameters.
+    """
+    if named := facts.get("model"):
+        name, flavor = named.groups()
+        title = f"{name} {flavor}"
+        flavour = FLAVOURS.get(name, {}).get(flavor)
+    else:
+        name, size = facts["size"].groups()
+        title = f"a {name} of {size} parameters"
+        num_parameters = int(size.replace(",", "") or 0)
+        flavour = next((one for one in _family(name) if _num_parameters(one) == num_parameters), None)
     if flavour is None:
-        raise InputError(f"{path} trains {name} {flavor}, which is no stock model. Give its runs as a table.")
+        raise InputError(f"{path} trains {title}, which is no stock model. Give its runs as a table.")
+    return flavour
+
+
+def _family(name: str) -> list[Flavour]:
+    """List the stock models of a family, whose name may be spelled as `deepseek_v3` or as `DeepSeekV3`."""
+    for family, flavours in FLAVOURS.items():
+        if family.replace("_", "") == name.replace("_", "").lower():
+            return [*flavours.values(), *LATER_FLAVOURS.get(family, {}).values()]
+    return []
+
+
+def _num_parameters(flavour: Flavour) -> int:
+    model = {key: value for key, value in flavour.items() if key in ModelSettings.model_fields}
+    return Shape.of(
+        complete(Draft({"model": model, "data": {"seq_len": 1}, "train": {"global_batch": 1}}))
+    ).num_parameters
+
+
+def _model_cells(flavour: Flavour) -> dict[str, Any]:
+    """Return the cells that describe a stock model."""
     cells = {key: flavour[key] for key in _SAME_COLUMNS if key in flavour}
     cells |= {column: flavour[key] for key, column in _RENAMED_COLUMNS.items() if key in flavour}
     cells["head_dim"] -= flavour.get("rotary_head_dim", 0)  # the table counts the rotary part separately
@@ -142,9 +192,11 @@ def _layout_cells(facts: Facts, local_batch: int) -> dict[str, Any]:
     cells: dict[str, Any] = {axis: degrees.get(axis, 1) for axis in ("tp", "pp", "cp", "ep")}
     dp_axes = ("dp_replicate", "dp_shard", "dp_shard_mod_ep", "dp_shard_in_ep")
     cells["dp"] = math.prod(degrees.get(axis, 1) for axis in dp_axes)
-    cells["expert_tp"] = degrees.get("etp") if cells["ep"] > 1 else None
+    is_later = "model" not in facts  # from 0.3 on, ep leaves each expert whole, and FSDP stands in for DDP
+    cells["expert_tp"] = degrees.get("etp", 1 if is_later else None) if cells["ep"] > 1 else None
     cells["sequence_parallel"] = cells["tp"] > 1
-    if "ddp" in facts:
+    only_replicates = cells["dp"] * cells["cp"] == degrees.get("dp_replicate", 1)
+    if "ddp" in facts or (is_later and only_replicates):
         cells["zero_stage"] = 0
     elif cells["pp"] > 1:  # by default, a pipeline keeps its weights gathered
         cells["zero_stage"] = 2

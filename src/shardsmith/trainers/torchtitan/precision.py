@@ -7,9 +7,7 @@ from shardsmith.config.settings import Config
 from shardsmith.trainers.common.keys import Keys, several, text
 from shardsmith.trainers.common.reading import Groups, Reading
 from shardsmith.trainers.torchtitan.job import TitanJob
-
-_ADAM_KERNEL = "optimizer.implementation"
-_BF16_MOMENTS = "fused_opt_states_bf16"  # the kernel that keeps the moments in bf16
+from shardsmith.trainers.torchtitan.tables import ADAM_KERNEL, BF16_MOMENTS
 
 # torchtitan 0.2 turns FP8 on with converters, which rewrite the model. They come in two families, float8 and mx.
 _CONVERTERS = "model.converters"
@@ -44,8 +42,8 @@ def _recipe(job: TitanJob, keys: Keys) -> str | None:
 
 def read_low_precision(job: TitanJob, keys: Keys, reading: Reading) -> None:
     """Read `optimizer.state_precision` and `train.fp8`. The model and `train.precision` must have been read."""
-    if keys.get(text, _ADAM_KERNEL) == _BF16_MOMENTS:
-        reading.put("optimizer.state_precision", "bf16", keys, _ADAM_KERNEL)
+    if keys.get(text, ADAM_KERNEL) == BF16_MOMENTS:
+        reading.put("optimizer.state_precision", "bf16", keys, ADAM_KERNEL)
     converters = [name for name in keys.get(several(text), _CONVERTERS, default=[]) if name]
     recipe = _recipe(job, keys)
     if recipe in _FAMILY_OF_RECIPE and reading.values["train.precision"] == "bf16":
@@ -94,8 +92,8 @@ def with_recipe(config: Config, job: TitanJob) -> TitanJob:
 def precision_groups(config: Config, job: TitanJob) -> Groups:
     """Return the group of keys that the job's release has: for the moments in 0.3, and for FP8 in 0.2."""
     if job.is_function:
-        kernel = _BF16_MOMENTS if config.optimizer.state_precision == "bf16" else "fused"
-        return {"moments": {_ADAM_KERNEL: kernel}}
+        kernel = BF16_MOMENTS if config.optimizer.state_precision == "bf16" else "fused"
+        return {"moments": {ADAM_KERNEL: kernel}}
     return {"fp8": _fp8_keys(config, job)}
 
 

@@ -7,14 +7,35 @@ import dataclasses
 import json
 import math
 import sys
-from importlib import import_module
+from contextlib import suppress
+from importlib import import_module, metadata
 from typing import Any
 
 MARK = "shardsmith-probe: "  # stands before the answer, since torchtitan prints other things too
+RELEASE_MARK = "shardsmith-release: "
 _USUAL_VALUES = {"router": "softmax", "routed_scale": 1.0, "swiglu_limit": 7.0}
 _ALWAYS_STATED = ("has_pipeline", "normalize_top_k")  # leaving these out would mean true
 _FP8_RECIPE_OF_LINEAR = {"Float8Linear": "rowwise", "MXFP8Linear": "mxfp8"}
 _RECOMPUTE_MODE_OF_CLASS = {"NoneType": "none", "FullAC": "full", "SelectiveAC": "selective"}
+_PLAIN_LINEARS = ("Linear", "RowParallelLinear", "AsyncRowParallelLinear")
+# The parts of a recipe that are given only by their class. They hold code, and a dataset's may hold credentials.
+_NAMED_PARTS = (
+    "activation_remat",
+    "dataset",
+    "ema",
+    "sdc_replayer",
+    "dist_moe_runtime",
+    "context_parallel_load_balancer",
+)
+_LEFT_OUT_PARTS = (
+    "model",
+    "tokenizer",
+    "collator",
+    "read_options",
+    "gradient_clipper",
+    "compute_sharding_by_fqn",
+    "bucket_configs",
+)
 
 
 def _without_usual_values(flavour: dict[str, Any]) -> dict[str, Any]:
@@ -28,7 +49,7 @@ def _without_usual_values(flavour: dict[str, Any]) -> dict[str, Any]:
 
 
 def _outer_class_name(config: Any) -> str:
-    """Return the name of the class that a config of 0.3 builds, which is the class that its own is nested in."""
+    """Return the name of the class that a later config builds, which is the class that its own is nested in."""
     return type(config).__qualname__.partition(".")[0]
 
 
@@ -43,14 +64,16 @@ def _llama_scaling(rope: Any) -> dict[str, Any]:
 
 def _routing(router: Any, balance_rate: float | None) -> dict[str, Any]:
     """Describe a router, whose bias for balancing moves at this rate."""
+    scoring = router.score_func
+    num_groups = getattr(router, "num_expert_groups", None)
     return {
         "experts": router.num_experts,
         "top_k": router.top_k,
         "normalize_top_k": router.route_norm,
-        "router": router.score_func,
+        "router": scoring if isinstance(scoring, str) else _outer_class_name(scoring).lower(),
         "routed_scale": router.route_scale,
-        "expert_groups": router.num_expert_groups,
-        "top_groups": router.num_limited_groups if router.num_expert_groups else None,
+        "expert_groups": num_groups,
+        "top_groups": router.num_limited_groups if num_groups else None,
         "balance_bias": bool(balance_rate),
         "balance_bias_rate": balance_rate,
     }
@@ -166,10 +189,16 @@ def _experts_of_args(args: Any, blocks: list[Any], dense_width: int | None) -> d
 def flavour_of_spec(spec: Any) -> dict[str, Any]:
     """Describe a model of 0.3, given its model spec, which has a config for each layer."""
     model = spec.model
-    attention = model.layers[0].attention
-    rope = attention.rope
     dense_layers = [layer for layer in model.layers if getattr(layer, "feed_forward", None)]
     dense_width = dense_layers[0].feed_forward.w1.out_features if dense_layers else None
+    flavour = _decoder(model, dense_width) | _experts_of_layers(model.layers, dense_width)
+    return _without_usual_values(flavour | {"has_pipeline": bool(spec.pipelining_fn)})
+
+
+def _decoder(model: Any, dense_width: int | None) -> dict[str, Any]:
+    """Describe what the models of 0.3 and 0.4 state alike, which is all but their MLPs and their experts."""
+    attention = model.layers[0].attention
+    rope = attention.rope
     flavour = _heads(attention, model.dim) | {
         "layers": len(model.layers),
         "hidden": model.dim,
@@ -184,15 +213,13 @@ def flavour_of_spec(spec: Any) -> dict[str, Any]:
         "attention": "varlen" if "Varlen" in type(attention.inner_attention).__qualname__ else "flex",
         "masks_documents": True,
         "fp8": _FP8_RECIPE_OF_LINEAR.get(_outer_class_name(attention.wo)),
-        "has_pipeline": bool(spec.pipelining_fn),
     }
     flavour |= _windows([getattr(layer.attention, "sliding_window_size", None) for layer in model.layers])
     if rope.scaling == "llama":
         flavour |= _llama_scaling(rope)
     elif rope.scaling != "none":
         flavour["own_rotary_scaling"] = {"factor": rope.rope_factor, "original_positions": rope.original_seq_len}
-    flavour |= _experts_of_layers(model.layers, dense_width)
-    return _without_usual_values(flavour)
+    return flavour
 
 
 def _experts_of_layers(layers: list[Any], dense_width: int | None) -> dict[str, Any]:
@@ -214,8 +241,44 @@ def _experts_of_layers(layers: list[Any], dense_width: int | None) -> dict[str, 
     }
 
 
+def flavour_of_model(model: Any) -> dict[str, Any]:
+    """Describe a model of 0.4, in which a layer's `feed_forward` is either an MLP or its experts."""
+    mlps = [layer.feed_forward for layer in model.layers]
+    dense_layers = [index for index, mlp in enumerate(mlps) if not hasattr(mlp, "routed_experts")]
+    dense_width = mlps[dense_layers[0]].w2.in_features if dense_layers else None
+    linear = _outer_class_name(model.layers[0].attention.wo)
+    flavour = _decoder(model, dense_width) | {
+        "has_pipeline": model._owner.supports_pipeline_parallel and not getattr(model, "mtp_layers", None),
+        "fp8": "mxfp8" if "MXFP8" in linear else None,
+        "own_linears": linear not in _PLAIN_LINEARS and "MXFP8" not in linear,
+    }
+    if moe := next((mlp for mlp in mlps if hasattr(mlp, "routed_experts")), None):
+        flavour |= _experts_of_moe(moe) | {"dense_ffn_hidden": dense_width, "dense_layers": dense_layers}
+    return _without_usual_values(flavour)
+
+
+def _experts_of_moe(moe: Any) -> dict[str, Any]:
+    """Describe the experts of one layer of a model of 0.4."""
+    experts = moe.routed_experts
+    width = experts.w2.in_features
+    shared = moe.shared_experts  # one MLP, as wide as all the shared experts together
+    description = _clamped_swiglu(getattr(experts.activation_fn, "swiglu_limit", None))
+    description |= _routing(moe.router, moe.load_balance_coeff)
+    balance_loss = moe.router.aux_loss
+    if balance_loss and _outer_class_name(balance_loss) != "BatchWiseLoadBalanceLoss":
+        description["ties_micro_batch"] = "the recipe's balancing loss is taken over each micro batch"
+    elif getattr(experts.token_dispatcher, "num_max_tokens_per_rank", None):
+        description["ties_micro_batch"] = "the recipe sizes its experts' buffers for its own micro batch"
+    return description | {
+        "ffn_hidden": width,
+        "shared_experts": shared.w2.in_features // width if shared else None,
+        "router_bias": moe.router.gate.bias,
+        "own_balance_loss": bool(balance_loss),
+    }
+
+
 def _as_json(value: Any) -> Any:
-    """Convert a config of 0.3 to what JSON can hold. A list of sections is numbered, as on the command line."""
+    """Convert a config of 0.3 or 0.4 to what JSON can hold. A list of sections is numbered, as on the command line."""
     if dataclasses.is_dataclass(value):
         names = [field.name for field in dataclasses.fields(value) if field.name != "model_spec"]
         value = {name: getattr(value, name) for name in names}
@@ -240,6 +303,49 @@ def _describe_function(config: Any) -> dict[str, Any]:
     return settings
 
 
+def _recipe_section(section: Any) -> dict[str, Any]:
+    """Return the fields of a recipe or of one of its sections, as JSON can hold them."""
+    values = {}
+    for field in dataclasses.fields(section):
+        value = getattr(section, field.name)
+        if value is None or field.name in _LEFT_OUT_PARTS:
+            continue
+        if field.name in _NAMED_PARTS:
+            values[field.name] = _outer_class_name(value)
+        elif field.name == "optimizers":
+            groups = [_recipe_section(group) | {"name": _outer_class_name(group)} for group in value]
+            values[field.name] = {str(index): group for index, group in enumerate(groups)}
+        elif dataclasses.is_dataclass(value):
+            values[field.name] = _recipe_section(value)
+        else:
+            values[field.name] = _as_json(value)
+    return values
+
+
+def _describe_recipe(package: Any, args: list[str]) -> dict[str, Any]:
+    """Return all the settings of a job of 0.4, as they stand after its overrides. `package` is `torchtitan.config`."""
+    loader = package.ConfigLoader()
+    known, unknown = loader._parser().parse_known_args(args)
+    if unknown:
+        sys.exit(f"it has no flag {unknown[0]}. Set that in the recipe, or give a native setting such as train.steps.")
+    if known.print_config:
+        sys.exit("with --print-config it does not train. Remove that.")
+    config = loader.load(args)
+    if config.override.imports:
+        package.apply_overrides(config.override, config)
+    model_name = _outer_class_name(config.model)
+    layers = getattr(config.model, "layers", [])
+    if not layers or not all(getattr(getattr(layer, "attention", None), "rope", None) for layer in layers):
+        sys.exit(f"{model_name} is not a decoder with rotary attention in every layer, and only those can be read.")
+    settings = _recipe_section(config)
+    settings["override"] = {
+        "imports": [entry if isinstance(entry, str) else entry[0] for entry in config.override.imports]
+    }
+    settings["model"] = {"name": model_name, "flavor": known.config}
+    settings["model_spec"] = flavour_of_model(config.model)
+    return settings
+
+
 def _describe_file(config: Any) -> dict[str, Any]:
     """Return only the flavour of a job of 0.2, since its file and its flags say the rest."""
     if config.experimental.custom_import:
@@ -254,11 +360,16 @@ def _describe_file(config: Any) -> dict[str, Any]:
 
 def describe(args: list[str]) -> dict[str, Any]:
     """Parse a job's arguments with the installed torchtitan, and return what only that installation can tell."""
-    config = import_module("torchtitan.config").ConfigManager().parse_args(args)
+    package = import_module("torchtitan.config")
+    if hasattr(package, "ConfigLoader"):
+        return _describe_recipe(package, args)
+    config = package.ConfigManager().parse_args(args)
     if hasattr(config, "model_spec"):
         return _describe_function(config)
     return _describe_file(config)
 
 
 if __name__ == "__main__":
+    with suppress(metadata.PackageNotFoundError):  # a checkout need not be installed
+        print(RELEASE_MARK + metadata.version("torchtitan"), flush=True)
     print(MARK + json.dumps(describe(sys.argv[1:])))

@@ -28,6 +28,8 @@ def mesh_violations(job: TitanJob, layout: Layout, work: Workload) -> Iterator[V
     """Yield the rules that the layout's degrees of parallelism break."""
     yield from _splitting_violations(job, layout, work.shape)
     yield from _model_violations(job, layout, work.shape)
+    if job.is_recipe:
+        yield from _recipe_violations(job, layout, work.shape)
     yield from _option_violations(job, layout)
     yield from _precision_violations(job, layout, work.shape)
 
@@ -54,8 +56,21 @@ def _model_violations(job: TitanJob, layout: Layout, shape: Shape) -> Iterator[V
     kernels_with_cp = ["sdpa"]
     if job.is_function or job[tables.MODEL_NAME] == "llama3":
         kernels_with_cp.append("flex")
-    if layout.cp > 1 and flavour.get("attention", "sdpa") not in kernels_with_cp:
+    if layout.cp > 1 and flavour.get("attention", "sdpa") not in kernels_with_cp and not job.is_recipe:
         yield Violation("cp", f"torchtitan has no context parallelism for the attention of {_model_title(job)}")
+
+
+def _recipe_violations(job: TitanJob, layout: Layout, shape: Shape) -> Iterator[Violation]:
+    """Yield the broken rules of 0.4, whose recipes build the model's kernels and sharding for their own degrees."""
+    cp = job[tables.DEGREES["layout.cp"].name]
+    if layout.cp != cp:
+        yield Violation("cp", f"the recipe builds its attention for cp = {cp}, so only the recipe can change that")
+    has_ep = job[tables.DEGREES["layout.ep"].name] > 1
+    if shape.experts and (layout.ep > 1) != has_ep:
+        built = "with" if has_ep else "without"
+        yield Violation("ep", f"the recipe builds its experts {built} ep, so only the recipe can change that")
+    if shape.experts and layout.ep < layout.tp:
+        yield Violation("tp", "in torchtitan 0.4, a model with experts needs an ep of at least tp")
 
 
 def _option_violations(job: TitanJob, layout: Layout) -> Iterator[Violation]:
@@ -113,6 +128,8 @@ def violations(job: TitanJob, layout: Layout, work: Workload) -> Iterator[Violat
     """Yield the rules that the layout's sequence parallelism, sharding and recomputation break."""
     if layout.tp > 1 and not layout.sequence_parallel and not job.is_function:
         yield Violation("sequence_parallel", "in torchtitan 0.2, tp always comes with it")
+    if layout.tp > 1 and job.is_recipe and layout.sequence_parallel != job[tables.SEQUENCE_PARALLEL]:
+        yield Violation("sequence_parallel", "the recipe builds it into the model, so only the recipe can change it")
     if layout.dp * layout.cp > 1:
         yield from _sharding_violations(job, layout)
     if layout.recompute_method == "uniform" and layout.recompute_layers > 1:

@@ -4,10 +4,13 @@ A key that maps to one native setting is spelled only here, for both reading and
 """
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from shardsmith.trainers.common.keys import count, natural, number
 from shardsmith.trainers.common.reading import PlainKey
+
+TRIED_RELEASES = ("0.2.2", "0.3.0", "0.4.0")
 
 # Plain keys, by the native key that means the same. The defaults are torchtitan's.
 DEGREES = {
@@ -43,6 +46,7 @@ CONFIG_FILE = "job.config_file"
 BETA1 = "optimizer.beta1"
 BETA2 = "optimizer.beta2"
 BETAS = "optimizer.betas"  # 0.3 has the two as one key
+ADAM_KERNEL = "optimizer.implementation"
 WARMUP_STEPS = "lr_scheduler.warmup_steps"
 DECAY_TYPE = "lr_scheduler.decay_type"
 DECAY_RATIO = "lr_scheduler.decay_ratio"
@@ -75,7 +79,11 @@ RECOMPUTE_OPTION = "activation_checkpoint.selective_ac_option"
 DERIVED = -1  # a degree or a batch that follows from the other keys
 DEFAULT_VIRTUAL_STAGES = 2  # what torchtitan gives a schedule that has several stages on a rank
 FOLDER_DATASET = "c4_test"  # the dataset whose loader reads a local folder
-SIMULATED_COMM_MODES = ("fake_backend", "local_tensor")  # values of `comm.mode` with which no ranks communicate
+BF16_MOMENTS = "fused_opt_states_bf16"  # the kernel that keeps Adam's moments in bf16
+# The values of `comm.mode` with which ranks only pretend to communicate.
+SIMULATED_COMM_MODES = ("fake_backend", "local_tensor", "fake", "real_pp_fake_spmd")
+# The only flags of 0.4. Its loader has applied them to the settings that it gives.
+RECIPE_FLAGS = ("module", "config", "override", "comm_backend", "output_dir", "resume_step")
 
 # Our pipeline schedule for each of torchtitan's. The first name for each of ours is the one that is written.
 SCHEDULES = {
@@ -147,6 +155,8 @@ LACKING = {
     r"checkpoint\.(create_seed_checkpoint|initial_load_in_hf)": "our trainer starts from model.from_hf, or at random",
     r"debug\.moe_force_load_balance": "our trainer routes by the scores",
     r"fault_tolerance\.enable": "our trainer restarts from a checkpoint, with all its replicas",
+    r"optim\.ema": "our trainer keeps no moving average of the weights",
+    r"dataloader\.num_mtp_layers": "our trainer predicts one token ahead",
     r"override\.imports": "our trainer cannot run that code",
 }
 # Keys that our trainer does not honour, but that leave what is learned as it is.
@@ -154,7 +164,7 @@ NOT_HONOURED = {
     r"training\.enable_cpu_offload": "it moves the weights too, which neither our trainer nor the plan does",
     r"parallelism\.disable_loss_parallel": "with tp, our trainer always splits the loss",
     r"job\.custom_config_module | experimental\.custom_.*": "our trainer does not run that code",
-    r"debug\.deterministic": "our trainer has no such switch",
+    r"debug\.deterministic | sdc_replayer": "our trainer has no such switch",
     r"metrics\.enable_wandb": "set run.wandb_project",
     r"profiling\.enable_(profiling|memory_snapshot)": "set run.profile_steps",
     r"checkpoint\.(load_only|enable_first_step_checkpoint|last_save_in_hf|exclude_from_loading)": (
@@ -172,7 +182,20 @@ IRRELEVANT = r"""module | config | job\.(config_file|dump_folder|description|pri
         |debug|selective_ac_option)
     | parallelism\.(context_parallel_(load_balancer|rotate_method|ptrr_mask_key)|expert_parallel_comm_backend
         |pipeline_parallel_expert_parallel_overlap|enable_async_tensor_parallel|enable_fsdp_symm_mem|spmd_backend)
-    | debug\.(deterministic_warn_only|print_config|spmd_typechecking|detect_anomaly|enable_structured_logging)"""
+    | debug\.(deterministic_warn_only|print_config|spmd_typechecking|detect_anomaly|enable_structured_logging)
+    | dataloader\.(max_num_documents|num_mtp_layers|seed|shuffle|repeat|streaming_shuffle_buffer_size|num_prefetch_\w+)
+    | garbage_collector\..* | optim\.enable_cuda_graph | dist_moe_runtime | debug\.distinct_seed_mesh_axes
+    | training\.(cuda_graph_per_microbatch_group|preprocess_microbatch_groups_lazily)
+    | parallelism\.(fsdp_defer_gradient_reduction|fsdp_symm_mem_scope|pipeline_parallel_max_outstanding_sends
+        |pp_max_unsharded_active_stages|pp_num_unshard_lookahead_factor|save_parallelism_folder)"""
+
+
+def renamed(key: str, prefixes: Mapping[str, str]) -> str:
+    """Replace the first of these prefixes that the key starts with."""
+    for prefix, replacement in prefixes.items():
+        if key.startswith(prefix):
+            return replacement + key.removeprefix(prefix)
+    return key
 
 
 def schedule_name(schedule: str) -> str:

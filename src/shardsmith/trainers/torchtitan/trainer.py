@@ -32,6 +32,7 @@ from shardsmith.trainers.torchtitan import arguments, holding, precision, rules,
 from shardsmith.trainers.torchtitan.dialect import TORCHTITAN_JOB
 from shardsmith.trainers.torchtitan.job import TitanJob, backend_settings
 from shardsmith.trainers.torchtitan.reading import read, read_model
+from shardsmith.trainers.torchtitan.recipe import recipe_for
 
 # A training step's number, its loss, and its tokens per second and device.
 _STEP = re.compile(r"(?<!validate )step: +(\d+) +loss: +(-?[\d.]+|nan|-?inf) .*\btps: ([\d,]+)")
@@ -53,10 +54,21 @@ def _trial_keys(config: AnyConfig, folder: Path) -> dict[str, Any]:
     return dict.fromkeys(_OFF_IN_TRIALS, False) | {
         "job.dump_folder": str(folder / "outputs"),
         "job.save_config_file": None,
+        "parallelism.save_parallelism_folder": None,
         "comm.save_traces_folder": tables.DEFAULTS["comm.save_traces_folder"],  # an absolute one would lead outside
         "metrics.log_freq": 1,
         tables.SETTINGS["train.steps"].name: max(config.train.steps, trial_length(config)),
     }
+
+
+def _with_python_path(config: AnyConfig, folders: list[Path]) -> dict[str, str]:
+    """Return the variable that puts these folders first on the trainer's Python path, if there are any."""
+    if not folders:
+        return {}
+    entries = [str(folder.absolute()) for folder in folders]
+    if inherited := config.backend.env.get("PYTHONPATH", os.environ.get("PYTHONPATH")):
+        entries.append(inherited)
+    return {"PYTHONPATH": os.pathsep.join(entries)}
 
 
 def _is_script(config: AnyConfig) -> bool:
@@ -141,6 +153,8 @@ class Torchtitan(ForeignTrainer):
         config = with_shape(config)
         job = TORCHTITAN_JOB.job(config)
         job = job.with_flags(writing.changes(config, job, None))
+        if job.is_recipe:
+            recipe_for(job, Path())  # which refuses what only the user's recipe can change
         check_model(config, self.name, partial(read_model, job, Keys(job.stated, "backend.settings")))
         paths = config.data.paths
         if len(paths) > 1 or (paths and Path(paths[0]).is_file()):
@@ -156,7 +170,7 @@ class Torchtitan(ForeignTrainer):
             raise InputError(f"With comm.mode = {mode}, torchtitan's steps say nothing of its speed. Remove it.")
 
     def launch(self, config: AnyConfig, layout: Layout, folder: Path, is_trial: bool) -> Launch:
-        """Return the start of the job in this layout. A job of 0.2 gets a copy of its TOML file in `folder`."""
+        """Return the start of the job in this layout. `folder` gets a copy of its TOML file, or a generated recipe."""
         job = TORCHTITAN_JOB.job(config)
         changes = writing.changes(with_shape(config), job, layout)
         if is_trial:
@@ -164,20 +178,26 @@ class Torchtitan(ForeignTrainer):
         job = job.with_flags(changes)
 
         args = job.args
-        if job.file_settings:
+        import_folders = []
+        if job.is_recipe:
+            if is_trial:  # torchtitan would apply these over what the recipe says
+                job = TitanJob(settings=job.settings, args=arguments.without(args, "output_dir", "resume_step"))
+            recipe = recipe_for(job, folder)
+            write_atomically(recipe.path, recipe.text)
+            import_folders.append(folder)
+            args = recipe.args
+        elif job.file_settings:
             args = arguments.without(args, tables.CONFIG_FILE)
             if not job.is_function:
                 toml_file = folder / "torchtitan.toml"
                 write_atomically(toml_file, tomlkit.dumps(job.file_settings))
                 args = [f"--{tables.CONFIG_FILE}", str(toml_file), *args]
-        if not _is_script(config):
-            return Launch(words=["-m", str(config.backend.entrypoint), *args], env={}, starter="torchrun")
 
-        # Unlike a module, a script does not have the working folder on its path.
-        python_path = str(Path(config.backend.workdir).absolute())
-        if inherited := config.backend.env.get("PYTHONPATH", os.environ.get("PYTHONPATH")):
-            python_path += os.pathsep + inherited
-        return Launch(words=[str(script_of(config)), *args], env={"PYTHONPATH": python_path}, starter="torchrun")
+        program = ["-m", str(config.backend.entrypoint)]
+        if _is_script(config):
+            program = [str(script_of(config))]
+            import_folders.append(Path(config.backend.workdir))  # which only a module has on its path anyway
+        return Launch(words=[*program, *args], env=_with_python_path(config, import_folders), starter="torchrun")
 
     def read_step(self, line: str) -> Step | None:
         """Read a step from a line of the log. Its time follows from a device's tokens per second, which are rounded."""
