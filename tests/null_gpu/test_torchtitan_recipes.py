@@ -31,6 +31,7 @@ SUPPORT = Path(__file__).parents[1] / "support"
 SOURCE = Path(__file__).parents[2] / "src"
 PACKAGE = Path(sys.prefix).parent / "torchtitan-0.4.0"
 ENV = {
+    "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),  # for this Python's torchrun
     "PYTHONPATH": os.pathsep.join(map(str, [SUPPORT / "titan_recipes_on_cpu", PACKAGE, SUPPORT.parent, SOURCE])),
     "LD_PRELOAD": "",  # its ranks are on the CPU, so they leave the null GPU
     "LD_LIBRARY_PATH": "",
@@ -107,6 +108,8 @@ def test_its_loader_takes_our_trials_and_winners_and_finds_our_values(ask, recip
     assert "override.imports" in users.backend.lacking
     for number in range(6):
         layout = any_layout(users, random.Random(number))
+        if layout.dp == 1:  # so there is nothing to shard
+            layout = layout._replace(zero=0)
         config = with_layout(users, layout)
         (folder := tmp_path / f"with space {number}").mkdir()
         is_trial = number % 2 == 1
@@ -173,11 +176,12 @@ def tune(folder, devices, *search):
 
 
 def test_it_is_tuned(tmp_path):
-    tune(tmp_path, 1)
+    tune(tmp_path, 1, "train.global_batch=4")
     (recipe,) = (tmp_path / "run/tune").glob("recipe_*.py")
     assert recipe.stem in (tmp_path / "run/tune/best.torchtitan.sh").read_text()
     assert re.findall(r"config\.(.*)", recipe.read_text()) == [
         "training.num_tokens_per_microbatch_per_dp_rank = 64",
+        "training.num_tokens_per_train_step = 64",
         "dataloader.max_num_documents = 12",
     ]
 
@@ -185,7 +189,7 @@ def test_it_is_tuned(tmp_path):
 @pytest.mark.sweep
 def test_the_winner_of_two_ranks_trains_from_its_script_and_its_log_is_read(tmp_path):
     tune(tmp_path, 2, "tune.space.zero=3")
-    env = os.environ | ENV | {"PATH": f"{Path(sys.executable).parent}:{os.defpath}"}
+    env = os.environ | ENV
     script = ["bash", "run/tune/best.torchtitan.sh"]
     log = subprocess.check_output(script, cwd=tmp_path, env=env, text=True, stderr=subprocess.STDOUT, timeout=600)
     losses = [float(loss) for loss in re.findall(r"loss: +([\d.]+)", log)]
