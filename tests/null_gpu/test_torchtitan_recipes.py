@@ -175,6 +175,7 @@ def tune(folder, devices, *search):
     assert not (folder / "saved").exists() and not list(folder.glob("run/**/outputs/[ct][hb]*"))
 
 
+@pytest.mark.sweep
 def test_it_is_tuned(tmp_path):
     tune(tmp_path, 1, "train.global_batch=4")
     (recipe,) = (tmp_path / "run/tune").glob("recipe_*.py")
