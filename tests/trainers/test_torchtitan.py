@@ -267,7 +267,7 @@ def test_the_last_run_in_a_log_of_a_later_release_is_read(release):
     (run,) = read_past([Path("log")], built_in("h100-80gb"))
     assert str(run.layout) == "dp=4 tp=2 micro_batch=2 zero=3 sequence_parallel=true recompute=full"
     assert (run.setting.shape.num_parameters, run.seconds, run.peak_gib) == (8_030_261_248, 0.5, 31)
-    logs = Logs([Path("log")], trainer_of(load_config("job.toml", EIGHT)).read_step)
+    logs = Logs([Path("log")], trainer_of(load_config("job.toml", EIGHT)).read_step, offset=0)
     assert list(logs.new_steps()) and logs.batch == {"global_batch": 16}
     Path("log").write_text(Path("log").read_text().replace("8,030", "8,031"))
     with pytest.raises(InputError, match="8,031,261,248 parameters, which is no stock model"):

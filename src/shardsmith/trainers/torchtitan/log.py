@@ -9,7 +9,7 @@ from typing import Any
 
 from shardsmith.architecture.shape import Shape
 from shardsmith.config.model import ModelSettings
-from shardsmith.config.validation import Draft, complete
+from shardsmith.config.validation import Draft, complete, with_shape
 from shardsmith.errors import InputError
 from shardsmith.trainers.torchtitan.flavours import FLAVOURS, LATER_FLAVOURS, SIZES, Flavour
 
@@ -159,9 +159,8 @@ def _family(name: str) -> list[Flavour]:
 
 def _num_parameters(flavour: Flavour) -> int:
     model = {key: value for key, value in flavour.items() if key in ModelSettings.model_fields}
-    return Shape.of(
-        complete(Draft({"model": model, "data": {"seq_len": 1}, "train": {"global_batch": 1}}))
-    ).num_parameters
+    draft = Draft({"model": model, "data": {"seq_len": 1}, "train": {"global_batch": 1}})
+    return Shape.of(with_shape(complete(draft))).num_parameters
 
 
 def _model_cells(flavour: Flavour) -> dict[str, Any]:

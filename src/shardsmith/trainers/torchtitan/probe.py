@@ -305,7 +305,7 @@ def _describe_function(config: Any) -> dict[str, Any]:
 
 def _recipe_section(section: Any) -> dict[str, Any]:
     """Return the fields of a recipe or of one of its sections, as JSON can hold them."""
-    values = {}
+    values: dict[str, Any] = {}
     for field in dataclasses.fields(section):
         value = getattr(section, field.name)
         if value is None or field.name in _LEFT_OUT_PARTS:
