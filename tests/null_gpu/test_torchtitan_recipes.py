@@ -196,7 +196,8 @@ def test_the_winner_of_two_ranks_trains_from_its_script_and_its_log_is_read(tmp_
     losses = [float(loss) for loss in re.findall(r"loss: +([\d.]+)", log)]
     assert "64 tokens per DP rank, 128 tokens per train step" in log and losses[-1] < losses[0]
 
-    show = ["config", "show", "--json", "--trust-remote-code", script[1]]
+    python_path = f"backend.env.PYTHONPATH=run/tune:{ENV['PYTHONPATH']}"  # a script is read without the caller's
+    show = ["config", "show", "--json", "--trust-remote-code", script[1], python_path]
     shown = shardsmith(*show, cwd=tmp_path, env=os.environ | ENV)
     assert json.loads(shown.stdout)["config"]["layout"]["micro_batch"] == 4, shown.stderr
 
