@@ -30,7 +30,8 @@ def test_a_file_is_named_in_one_line(tmp_path, name, text, message):
     [
         ("megatron pt --tensor_model_parallel_size 2 --micro_batch_size 1 --global_batch_size 8 --lr 1", "ms-swift"),
         ("swift sft --model org/m", "ms-swift"),
-        ("torchrun run_clm.py --per_device_train_batch_size 2 --lr_scheduler_type cosine", "transformers' Trainer"),
+        ("deepspeed run_clm.py --per_device_train_batch_size 2 --deepspeed ds.json", "transformers' Trainer"),
+        ("trl dpo --per_device_train_batch_size 2", "TRL"),
         ("python pretrain.py --lr 1e-3 --batch-size 8 --num-layers 2 --hidden-size 64", "pretrain.py"),
         ("python fit.py --training.patience 3", "fit.py"),
     ],

@@ -32,7 +32,7 @@ from shardsmith.resolve.saved import Saved, filled_in
 from shardsmith.resolve.staging import stage_to_tune
 from shardsmith.run_folder import RunFolder, TuneFolder
 from shardsmith.supervisor.requeueing import requeued_if_cut_short
-from shardsmith.trainers.external import ExternalBackend
+from shardsmith.trainers.external import SURVEY_FOLDER, ExternalBackend
 from shardsmith.trainers.loading import log_import_notes
 from shardsmith.trainers.native.trials import NativeBackend
 from shardsmith.trainers.registry import trainer_of
@@ -85,6 +85,9 @@ def _tune_with_its_program(config: AnyConfig, on_progress: ProgressCallback | No
     with _held_tune_folder(config) as folder, open_launcher(config.cluster, [PROGRAM_RANK], config.run) as launcher:
         resolved = resolve(config, launcher)
         with ExternalBackend(resolved.config, launcher) as backend:
+            surveyed = backend.survey(folder.root / SURVEY_FOLDER)
+            if surveyed is not resolved.config:
+                resolved = resolve(surveyed, launcher)
             subject = Subject(
                 resolved=resolved,
                 backend=backend,

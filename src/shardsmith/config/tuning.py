@@ -23,7 +23,8 @@ class BackendSettings(Settings):
     """The `backend` section: which trainer runs the job, and how another trainer is started."""
 
     kind: str = setting("native", SPEED)
-    """The trainer to plan and tune for. A foreign config selects its own."""
+    """The trainer to plan and tune for: `native`, `transformers`, `megatron`, `neox`, `torchtitan`, `deepspeed` or
+    `command`. A foreign config or a launch line selects its own."""
     entrypoint: str | None = setting(None, OPERATION)
     """Another trainer's script; for `command`, any program."""
     args: list[str] = setting([], OPERATION | COMMAND)
@@ -38,7 +39,8 @@ class BackendSettings(Settings):
     setup: str | None = setting(None, OPERATION | COMMAND)
     """Shell text to run before another trainer."""
     settings: dict[str, Any] = setting({}, OPERATION | COMMAND)
-    """The contents of the trainer's DeepSpeed JSON or NeoX files."""
+    """The contents of the trainer's DeepSpeed JSON or NeoX files. For `transformers`, Shardsmith keeps here what it
+    has found out about the job."""
     options: Annotated[dict[str, Scalar], Dotted] = setting({}, OPERATION | COMMAND)
     """Values for paths in `settings`, such as `zero_optimization.overlap_comm`, or for names in the template."""
     step_pattern: str | None = setting(None, OPERATION)

@@ -17,6 +17,8 @@ from shardsmith.huggingface.hub import download, read_json
 from shardsmith.huggingface.kinds import ACTIVATIONS, BAND, FREE_TO_CHANGE, ONLY, text_model
 
 ROTARY_KEYS = ("rotary_base", "rotary_fraction", "rotary_scaling")
+# What `model_of` raises for a config.json that is faulty, or of a model that we lack.
+MISREADINGS = (ValueError, TypeError, KeyError, AttributeError, IndexError, ZeroDivisionError)
 # The `model` section of the config that a run stores has these keys, whichever release wrote it. Nobody types them
 # all, so a section that has them all is taken to be complete.
 _IN_EVERY_RESOLVED = {"family", "layers", "hidden", "heads", "head_dim", "vocab", "norm", "activation", "qk_norm"}
@@ -57,7 +59,7 @@ def published_model(name: str, is_scaled: bool = True) -> Json:
         if not is_scaled:  # DeepSeek's also scales the scores
             unscaled = hf_config | dict.fromkeys(["rope_scaling", "rope_parameters"])
             published["attention_scale"] = model_of(unscaled)["attention_scale"]
-    except (ValueError, TypeError, KeyError, AttributeError, IndexError, ZeroDivisionError) as error:
+    except MISREADINGS as error:
         raise InputError(f"model.from_hf = {name!r} cannot be used: {error} ({path}).") from None
     return published
 

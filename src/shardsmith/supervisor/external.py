@@ -19,7 +19,7 @@ from shardsmith.resolve.resolving import Resolved, ResolvedModel, resolve, with_
 from shardsmith.trainers.common.launch import script_of
 from shardsmith.trainers.common.trainer import Trainer
 from shardsmith.trainers.exporting import layout_for, refuse_to_train_otherwise
-from shardsmith.trainers.external import ExternalBackend, launch_of
+from shardsmith.trainers.external import SURVEY_FOLDER, ExternalBackend, launch_of
 from shardsmith.trainers.loading import log_import_notes
 from shardsmith.trainers.megatron.dialect import MEGATRON_SCRIPT
 from shardsmith.trainers.registry import foreign_trainer_of, trainer_of
@@ -36,6 +36,9 @@ def train_external(config: AnyConfig) -> AnyConfig:
     log_import_notes(config, None)
     with open_launcher(config.cluster, [PROGRAM_RANK], config.run) as launcher:
         resolved = resolve(config, launcher)
+        if not foreign_trainer_of(config).is_surveyed(config):
+            with ExternalBackend(resolved.config, launcher) as backend:
+                resolved = resolve(backend.survey(Path(config.run.dir, SURVEY_FOLDER)), launcher)
         config = without_outdated_choices(resolved.config)
         layout = _choose_layout(config, resolved)
         config = with_layout(config, layout)

@@ -49,7 +49,8 @@ def export_config(config: AnyConfig, name: str, path: Path, is_winner: bool = Fa
     layout = None if _files_hold_layout(config, dialect) else layout_for(config, dialect)
 
     # This first copy keeps its secrets, since without them it could not be read back.
-    read_back = _read_back(config, dialect.write(config, layout, path, secrets={}), dialect)
+    texts = dialect.write(config, layout, path, secrets={})
+    read_back = _read_back(config, texts, dialect) if dialect.can_be_read_back else config
     # A winner's switch was the search's own, and a script that takes a JSON stops as it sees fit.
     needs_switch = config.run.kill_switch and not is_winner and not dialect.is_left_to_script("run.")
     if needs_switch and not read_back.run.kill_switch:
@@ -87,7 +88,7 @@ def _write_without_secrets(config: AnyConfig, dialect: Dialect, layout: Layout |
 def refuse_to_train_otherwise(config: AnyConfig, layout: Layout) -> None:
     """Refuse to train with another trainer whose files would lack a setting that decides what is learned."""
     dialect = DIALECTS.get(config.backend.kind)
-    if dialect is None:  # the user's own command has only its template
+    if dialect is None or not dialect.can_be_read_back:  # the user's own command or script decides what is learned
         return
     path = Path(f"job{dialect.suffix_for(config)}")
     files = dialect.write(config, layout, path, secrets={})

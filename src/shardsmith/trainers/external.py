@@ -21,12 +21,12 @@ from shardsmith.run_folder import RunFolder, rank_log
 from shardsmith.trainers.common.batch_check import check_batch
 from shardsmith.trainers.common.launch import DATA_INDICES, Launch
 from shardsmith.trainers.common.logs import Logs, pattern_step
-from shardsmith.trainers.common.pace import Pace, TrialEnded
+from shardsmith.trainers.common.pace import FOREIGN_WARMUP_STEPS, Pace, TrialEnded
 from shardsmith.trainers.common.trials import TimeLimits
 from shardsmith.trainers.deepspeed.ties import EXPERTS
 from shardsmith.trainers.registry import foreign_trainer_of
 
-_WARMUP_STEPS = 2
+SURVEY_FOLDER = "survey"  # in the folder of a search or of a run
 _START_SECONDS = 900  # other trainers may compile kernels and index their data
 _GRACE_SECONDS = 30  # for a real run to save when it is interrupted
 _KILLED_STATUSES = (-signal.SIGKILL, 128 + signal.SIGKILL)  # as Python and as a shell report it
@@ -56,8 +56,9 @@ class _TrialReader:
         self._is_time = config.backend.step_unit in ("s", "ms")
         if not self._is_time:  # another metric cannot be compared with the expected or the best step time
             limits = TimeLimits(max_seconds=limits.max_seconds)
-        self.pace = Pace(limits, _START_SECONDS, _WARMUP_STEPS, self._wanted_steps)
+        self.pace = Pace(limits, _START_SECONDS, FOREIGN_WARMUP_STEPS, self._wanted_steps)
         self.losses: list[float | None] = []  # None for one that is not finite
+        self.grad_norms: list[float | None] = []  # likewise. Empty if the trainer shows none
 
     def read(self) -> None:
         """Take in the steps that the logs have gained."""
@@ -65,6 +66,8 @@ class _TrialReader:
             self.pace.add_step(step.figure, step.is_update, self._is_time)
             if step.is_update and step.loss is not None:
                 self.losses.append(step.loss if math.isfinite(step.loss) else None)
+            if step.is_update and step.grad_norm is not None:
+                self.grad_norms.append(step.grad_norm if math.isfinite(step.grad_norm) else None)
 
     def watch(self) -> None:
         """Read the logs, and raise `TrialEnded` once the trial has enough steps or has broken a limit.
@@ -100,16 +103,36 @@ class ExternalBackend(ExitStack):
         self._are_indices_whole = False
         self.callback(self._delete_indices)
 
+    def survey(self, folder: Path) -> AnyConfig:
+        """Start the job once without training, if its trainer needs that to know it. Return the config from then on."""
+        folder = folder.absolute()
+        launch = self._trainer.survey_launch(self._config, folder)
+        if launch is None:
+            return self._config
+        programs, logs = self._prepare(launch.without_uploads(folder), folder, is_trial=True)
+        try:
+            failure = programs.run(self._launcher, logs.paths[0].parent, self._config.run.obey_kill_switch)
+        finally:
+            self._delete_scratch()
+        if failure:
+            list(logs.new_lines(is_finished=True))  # which finds the errors in them
+            outcome = self._explain(failure, logs)
+            raise RunError(f"The script failed before it began to train: {outcome.reason}", outcome.log)
+        self._config = self._trainer.as_surveyed(self._config, folder)
+        self._trainer = foreign_trainer_of(self._config)
+        return self._config
+
     def measure(self, layout: Layout, folder: Path, limits: TimeLimits) -> Measurement:
         """Run one trial, writing only under `folder`."""
         self._hand_on_indices(folder)
-        programs, logs = self._prepare(layout, folder, is_trial=True)
+        programs, logs = self._prepare(launch_of(self._config, layout, folder, is_trial=True), folder, is_trial=True)
+        if not self._trainer.has_equal_steps:  # a long step must not be taken for a slow layout
+            limits = limits._replace(best_step_seconds=None)
         reader = _TrialReader(self._config, logs, limits)
         try:
             outcome = self._run_trial(programs, logs, reader)
         finally:
-            for scratch in self._scratch_folders:
-                shutil.rmtree(scratch, ignore_errors=True)
+            self._delete_scratch()
         if logs.main:  # it took a step. A trial that took none may have been ended while it wrote the indices
             self._are_indices_whole = True
         if not self._are_indices_whole:
@@ -127,11 +150,12 @@ class ExternalBackend(ExitStack):
             reason=outcome.reason or None,
             log=str(logs.main),
             losses=reader.losses,
+            grad_norms=reader.grad_norms,
         )
 
     def train(self, layout: Layout, folder: Path, on_line: Callable[[str], object]) -> None:
         """Run the job to its end. `on_line` gets the output of the two ranks that report: the first and the last."""
-        programs, logs = self._prepare(layout, folder, is_trial=False)
+        programs, logs = self._prepare(launch_of(self._config, layout, folder), folder, is_trial=False)
 
         def pass_on_lines() -> None:
             for path, line in logs.new_lines():
@@ -144,10 +168,9 @@ class ExternalBackend(ExitStack):
             outcome = self._explain(failure, logs)
             raise RunError(f"The run of {self._trainer.name} failed: {outcome.reason}", outcome.log)
 
-    def _prepare(self, layout: Layout, folder: Path, is_trial: bool) -> tuple[Programs, Logs]:
-        """Write the files of one start into `folder`, and return its programs with a reader of their logs."""
+    def _prepare(self, launch: Launch, folder: Path, is_trial: bool) -> tuple[Programs, Logs]:
+        """Write the command of one start into `folder`, and return its programs with a reader of their logs."""
         config = self._config
-        launch = launch_of(config, layout, folder, is_trial)
         self._scratch_folders = launch.scratch
         write_atomically(folder / "cmd.txt", launch.line(config) + "\n")
         may_fork = is_trial and not self._secrets  # a fork cannot hide secrets in its output
@@ -196,6 +219,10 @@ class ExternalBackend(ExitStack):
             self._are_indices_whole = False
         self._indices = folder / DATA_INDICES
 
+    def _delete_scratch(self) -> None:
+        for scratch in self._scratch_folders:
+            shutil.rmtree(scratch, ignore_errors=True)
+
     def _delete_indices(self) -> None:
         if self._indices:
             shutil.rmtree(self._indices, ignore_errors=True)
@@ -220,7 +247,11 @@ def _find_cause(failure: RunError | None, logs: Logs) -> _Outcome:
         log, reason = logs.out_of_memory
         return _Outcome(status="oom", log=log, reason=reason)
     if failure is None or failure.log is None:
-        missing = f"more than the {_WARMUP_STEPS} steps of warm-up" if logs.main else "a step; see backend.step_pattern"
+        missing = (
+            f"more than the {FOREIGN_WARMUP_STEPS} steps of warm-up"
+            if logs.main
+            else "a step; see backend.step_pattern"
+        )
         return _Outcome(status="failed", log=logs.paths[0], reason=f"it ended without showing {missing}")
     if failure.status in _KILLED_STATUSES:
         reason = "killed by signal 9, as happens when the machine runs out of memory"

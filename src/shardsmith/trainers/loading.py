@@ -46,6 +46,7 @@ from shardsmith.trainers.megatron.log import is_log, read_log
 from shardsmith.trainers.native.trainer import Native
 from shardsmith.trainers.overriding import follow_overrides
 from shardsmith.trainers.registry import DIALECTS, TRAINERS
+from shardsmith.trainers.transformers.dialect import TRAINER_LINE
 
 log = logging.getLogger(__name__)
 
@@ -82,8 +83,7 @@ def read_draft(sources: Iterable[ConfigSource], may_run_code: bool = False) -> D
     remaining = iter(sources)
     for source in remaining:
         if source == COMMAND_MARK:
-            words = [str(word) for word in remaining]
-            _add_command(files, command_of(words, GIVEN_COMMAND))
+            _add_given_line(files, [str(word) for word in remaining], overrides)
         elif isinstance(source, Mapping):
             files.layers.append(("", dict(source)))
         elif override := native.as_override(source):
@@ -156,15 +156,22 @@ def _is_far_from_native(values: dict[str, Any]) -> bool:
     return len(unknown_keys) >= _MIN_UNKNOWN_KEYS and 2 * len(unknown_keys) >= len(values)
 
 
-def _add_command(files: Files, command: Command) -> None:
-    """Add a launch line under the first dialect that claims it."""
+def _add_given_line(files: Files, words: list[str], overrides: list[Override]) -> None:
+    """Add the line after `--`. One that shows no trainer is taken for transformers' if `backend.kind` says so."""
+    is_named = any(override.key == "backend.kind" and override.value == TRAINER_LINE.kind for override in overrides)
+    is_known = is_named or any(dialect.claims_words(words) for dialect in DIALECTS.values())
+    _add_command(files, command_of(words, GIVEN_COMMAND, is_known), otherwise=TRAINER_LINE if is_named else None)
+
+
+def _add_command(files: Files, command: Command, otherwise: Dialect | None = None) -> None:
+    """Add a launch line under the first dialect that claims it, or else under the dialect `otherwise`."""
     words = [*command.launcher, command.entrypoint or "", *command.flags]
-    refuse_tool_in([" ".join(words)], command.origin)
-    for dialect in DIALECTS.values():
-        if dialect.claims_command(command):
-            files.commands.append(command)
-            files.dialects.setdefault(dialect, command.origin)
-            return
+    dialect = next((dialect for dialect in DIALECTS.values() if dialect.claims_command(command)), otherwise)
+    refuse_tool_in([" ".join(words)], command.origin, is_trainers_line=dialect is TRAINER_LINE)
+    if dialect:
+        files.commands.append(command)
+        files.dialects.setdefault(dialect, command.origin)
+        return
     error = unknown_command(command.origin, command.entrypoint or "a program")
     if command.unread or command.causes:  # which may have hidden the flags that would tell
         raise InputError(f"{error}\nNothing in the file is run. {REMEDY}")

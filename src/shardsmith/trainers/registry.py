@@ -16,13 +16,17 @@ from shardsmith.trainers.neox.trainer import NeoX
 from shardsmith.trainers.torchtitan.dialect import TORCHTITAN_JOB
 from shardsmith.trainers.torchtitan.trainer import Torchtitan
 from shardsmith.trainers.traits import TRAITS
+from shardsmith.trainers.transformers.dialect import TRAINER_LINE
+from shardsmith.trainers.transformers.trainer import Transformers
 
 TRAINERS = {
-    trainer.kind: trainer for trainer in (Native(), DeepSpeed(), Megatron(), NeoX(), Torchtitan(), AnyCommand())
+    trainer.kind: trainer
+    for trainer in (Native(), DeepSpeed(), Megatron(), NeoX(), Torchtitan(), Transformers(), AnyCommand())
 }
 # A file or a command is in the first dialect that claims it.
 DIALECTS = {
-    dialect.name: dialect for dialect in (FLAGSCALE_TREE, NEOX_FILES, DEEPSPEED_JSON, TORCHTITAN_JOB, MEGATRON_SCRIPT)
+    dialect.name: dialect
+    for dialect in (FLAGSCALE_TREE, NEOX_FILES, DEEPSPEED_JSON, TORCHTITAN_JOB, MEGATRON_SCRIPT, TRAINER_LINE)
 }
 
 

@@ -57,6 +57,8 @@ TRAITS = {
         traffic=2.61,
         layer_host_ms=2.12,
     ),
+    # Its loss keeps the logits in 16 bits, a copy in fp32, and their softmax. No published run has checked these.
+    "transformers": replace(FSDP, reduced_bytes=4, logit_bytes=10),
     "megatron": _MEGATRON,
     "nemo": replace(
         _MEGATRON,

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple, Self
 
 from shardsmith.config.layout import Layout
-from shardsmith.config.settings import Config
+from shardsmith.config.settings import AnyConfig, Config
 from shardsmith.measurement import Measurement
 
 _UPDATES_COMPARED = 3  # rounding errors grow with each update of the weights
@@ -21,9 +21,9 @@ class Tolerance(NamedTuple):
     may_overflow: bool  # whether a step may overflow in one layout and not in another, as in fp16
 
     @classmethod
-    def of(cls, config: Config) -> Self | None:
+    def of(cls, config: AnyConfig) -> Self | None:
         """Return the tolerance for a config's precision, or None if dropout makes its trials incomparable."""
-        if config.model.dropout or config.model.attention_dropout:
+        if isinstance(config, Config) and (config.model.dropout or config.model.attention_dropout):
             return None
         precision = "fp8" if config.train.fp8 else config.train.precision
         loss, grad_norm = _TOLERANCES[precision]
@@ -61,11 +61,16 @@ def _intricacy(layout: Layout) -> tuple[int, int]:
     return num_splits, len(layout.notable())
 
 
-def mismatches(results: Mapping[Layout, Measurement], tolerance: Tolerance | None) -> dict[Layout, str]:
+def mismatches(
+    results: Mapping[Layout, Measurement], tolerance: Tolerance | None, trusted: Layout | None = None
+) -> dict[Layout, str]:
     """Return the layouts that computed wrong numbers, each with the reason.
 
     The reference is the plainest layout that another bears out. A majority would not do: the search piles its trials
     onto whatever is fast, and a layout that leaves out work is fast. Without a tolerance, a loss need only be finite.
+
+    `trusted` is the reference whatever the others say, if it has numbers. A user's script defines what is right by what
+    it computes in its own layout.
     """
     not_finite = {layout: "the loss is not finite" for layout, result in results.items() if None in result.losses}
     compared = [layout for layout, result in results.items() if result.losses and layout not in not_finite]
@@ -80,6 +85,8 @@ def mismatches(results: Mapping[Layout, Measurement], tolerance: Tolerance | Non
                 reasons[layout] = f"{reason} with {reference}"
         return reasons
 
+    if trusted in compared:
+        return not_finite | differing_from(trusted)
     # A layout is borne out if at least one other agrees with it, so that fewer than all the others differ.
     num_others = len(compared) - 1
     for reference in compared:

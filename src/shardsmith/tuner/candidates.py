@@ -80,6 +80,7 @@ def candidates_of(
         room_gib=room_gib,
         tolerance=space.tolerance,
         starts_slowly=not trainer.runs_in_our_ranks,
+        trusts_own=not trainer.runs_our_model,
         holds=trainer.holds(config),
     )
     return _in_grid_order(forecasts, config, room_gib), contest
@@ -111,7 +112,7 @@ def _unplanned_space(config: AnyConfig) -> _Space:
         baseline=shapeless.own_layout(config, layouts),
         overfull=set(),
         room_gib=config.cluster.memory_limit_gib,
-        tolerance=None,
+        tolerance=Tolerance.of(config) if trainer_of(config).has_comparable_numbers else None,
     )
 
 

@@ -169,7 +169,7 @@ def _basis(subject: Subject, baseline: Layout) -> Basis:
     global_batch = config.train.global_batch
     step_tokens = None
     ideal_seconds = None
-    if isinstance(config, Config):
+    if isinstance(config, Config) and trainer.has_equal_steps:
         step_tokens = global_batch * config.data.seq_len
         if subject.peak_flops:
             ideal_seconds = Shape.of(config).step_flops(global_batch) / (subject.peak_flops * config.num_devices)

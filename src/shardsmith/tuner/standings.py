@@ -33,6 +33,7 @@ class Contest:
     room_gib: float | None  # a device's memory, less the margin
     tolerance: Tolerance | None  # None if the trials' numbers cannot be compared
     starts_slowly: bool = False  # another trainer, whose start costs more than its steps; its finals are shorter
+    trusts_own: bool = False  # the numbers of `own` are right by definition, as a user's own script's are
     # The holds are kept only for `why_barred`. The layouts that break them are already in `barred`.
     holds: Sequence[Hold] = ()
 
@@ -112,7 +113,8 @@ class Standings:
     def _overrule_results(self, earlier_failures: dict[Layout, Measurement]) -> None:
         """Replace the search's result for each layout that failed in earlier finals, or computed wrong numbers."""
         results = {layout: trial.result for layout, trial in self.searched.items()}
-        wrong = mismatches(results, self._contest.tolerance)
+        contest = self._contest
+        wrong = mismatches(results, contest.tolerance, trusted=contest.own if contest.trusts_own else None)
         for layout, trial in self.searched.items():
             if layout in earlier_failures:
                 self.searched[layout] = trial._replace(result=earlier_failures[layout])

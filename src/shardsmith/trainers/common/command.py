@@ -129,15 +129,18 @@ def find_command(text: str, origin: str) -> Command:
     return _for_any_node(command) if takes_its_place_from_outside else command
 
 
-def command_of(words: list[str], origin: str) -> Command:
-    """Return the training command in words that a shell has already expanded, such as those after `--`."""
+def command_of(words: list[str], origin: str, is_known: bool = False) -> Command:
+    """Return the training command in words that a shell has already expanded, such as those after `--`.
+
+    With `is_known`, the words are taken to start a trainer even if they have no typical flag.
+    """
     env, words = _split_leading_settings(words)
     if not words:
         raise InputError("No command follows --. Put the launch line there, as in `-- torchrun pretrain_gpt.py ...`.")
     command = None
     if (text_index := inner_shell(words)) is not None:
         command = _training_command(read_inner_shell(words, text_index, origin, _is_wanted, {**os.environ, **env}))
-    elif _is_wanted(words):
+    elif is_known or _is_wanted(words):
         command = _split_at_entry(words, env, origin)
     if command is None:
         refuse_tool_in([" ".join(words)], origin)

@@ -17,7 +17,7 @@ ENVIRONMENTS = re.compile(
 _WATCHERS = re.compile(r"numactl|taskset|timeout|nsys|ncu|rocprof\w*|py-spy|sudo|ssh|ft_launcher|.*\.sh")
 # The programs and modules that start a process for each device.
 PROCESS_STARTERS = re.compile(
-    r"torchrun|ft_launcher|deepspeed|ds|accelerate|torch\.distributed\.\w+|deepspeed\.launcher\.\w+"
+    r"torchrun|ft_launcher|deepspeed|ds|accelerate|trl|torch\.distributed\.\w+|deepspeed\.launcher\.\w+"
 )
 _PYTHON = re.compile(r"python[\d.]*")
 _SHELL = re.compile(r"(ba|z|da)?sh")

@@ -40,6 +40,7 @@ class Step(NamedTuple):
     loss: float | None = None
     # The step's number, for a trainer whose ranks all print each step and may share a log. Repeats are skipped by it.
     number: int | None = None
+    grad_norm: float | None = None  # None if the trainer's lines do not show it
 
 
 def _field(name: str, line: str) -> float | None:

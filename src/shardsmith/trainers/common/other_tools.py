@@ -8,8 +8,8 @@ from shardsmith.errors import InputError
 
 _FILES_READ = "It reads its own YAML, and the configs of Megatron, FlagScale, GPT-NeoX, DeepSpeed and torchtitan."
 _COMMANDS_READ = (
-    "It reads the launch lines of Megatron and torchtitan. To tune a script that takes a DeepSpeed JSON, see "
-    "`shardsmith deepspeed`, and for any other program, backend.kind=command."
+    "It reads the launch lines of Megatron and torchtitan, and after `--` those of transformers' Trainer. To tune a "
+    "script that takes a DeepSpeed JSON, see `shardsmith deepspeed`, and for any other program, backend.kind=command."
 )
 # A file is a tool's if it has all the top-level keys of one of these sets.
 _TOP_LEVEL_KEYS = {
@@ -33,7 +33,7 @@ _COMMAND_WORDS = {
     "LLaMA-Factory": r"(llamafactory-cli|lmf) train",
     "torchtune": r"tune run",
     "LitGPT": r"litgpt (pretrain|finetune\w*)",
-    "TRL": r"trl (sft|dpo|grpo|kto)",
+    "TRL": r"trl (dpo|grpo|kto)",
     "transformers' Trainer": r"--per[-_]device[-_]train[-_]batch[-_]size(=\S+)?",
 }
 
@@ -57,9 +57,14 @@ def unknown_command(origin: str, program: str) -> InputError:
     return InputError(f"{origin} starts {program}, whose flags Shardsmith does not know. {_COMMANDS_READ}")
 
 
-def refuse_tool_in(lines: Iterable[str], origin: str) -> None:
-    """Refuse a command or a script that starts a tool that Shardsmith does not read."""
+def refuse_tool_in(lines: Iterable[str], origin: str, is_trainers_line: bool = False) -> None:
+    """Refuse a command or a script that starts a tool that Shardsmith does not read.
+
+    With `is_trainers_line`, it is a line of transformers' Trainer in a form that can be read. That may still be a tool's.
+    """
     text = "\n".join(line for line in lines if not line.lstrip().startswith("#"))
     for tool, words in _COMMAND_WORDS.items():
+        if is_trainers_line and tool == "transformers' Trainer":
+            continue
         if re.search(rf"(?<![^\s/])({words})(?!\S)", text):
             raise unknown_command(origin, tool)

@@ -5,6 +5,7 @@ import time
 from shardsmith.measurement import Status
 from shardsmith.trainers.common.trials import TimeLimits
 
+FOREIGN_WARMUP_STEPS = 2  # the updates of another trainer's trial that are not timed
 # A trial has hung when it goes without a step for the longer of these two.
 STALL_SECONDS = 30
 STALL_STEPS = 10  # times its longest step so far

@@ -25,7 +25,7 @@ Terms:
 
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -89,6 +89,7 @@ class Trainer(TrainerRules):
     reads_run_folder = False  # it resumes from, and checks, the checkpoints in `run.dir`
     can_rehearse = False  # one of its ranks can run alone, on one device
     has_comparable_numbers = False  # its trials have the same losses and gradient norms in every layout
+    has_equal_steps = True  # every step has as many tokens as any other, so that one step can stand for all
     reports_cpu_peak = False  # its trials report their peak memory on the CPU too
     runs_our_model = True  # False for a script with a model of its own, of which a config need say nothing
     is_own_launcher = False  # it may start its own processes, on any devices
@@ -334,6 +335,21 @@ class ForeignTrainer(Trainer, ABC):
         steps, and to write only under `folder`.
         """
 
+    def survey_launch(self, config: AnyConfig, folder: Path) -> Launch | None:
+        """Return a start that finds out what the job is without training, or None if the job's files say it all.
+
+        Such a *survey* comes before the trials, writes only under the absolute `folder`, and ends by itself.
+        """
+        return None
+
+    def as_surveyed(self, config: AnyConfig, folder: Path) -> AnyConfig:
+        """Return the config with what the survey in `folder` has found."""
+        return config
+
+    def is_surveyed(self, config: AnyConfig) -> bool:
+        """Return whether the config holds all that a survey would find, as a winner's does."""
+        return True
+
     def read_step(self, line: str) -> Step | None:
         """Return the step that a line of the program's output reports, if it reports one."""
         return megatron_step(line)
@@ -373,6 +389,7 @@ class Dialect:
     kind: str  # the `backend.kind` of the trainer that reads it
     takes_engine_json = False  # DeepSpeed's JSON may be among its files
     needs_devices = False  # it states the gradient accumulation, which follows from the count of devices
+    can_be_read_back = True  # False if what it writes means something only together with the user's script
     # The prefixes of the native keys that its files cannot state, such as "model.". DeepSpeed's JSON, for example,
     # leaves the model to the user's script. An export does not report such keys as lost.
     leaves_to_script: tuple[str, ...] = ()
@@ -386,6 +403,10 @@ class Dialect:
 
     def claims_toml(self, values: dict[str, Any]) -> bool:
         """Return whether a TOML file with these values is in this dialect."""
+        return False
+
+    def claims_words(self, words: Sequence[str]) -> bool:
+        """Return whether the words after `--` are in this dialect, even if they have no flag of a typical trainer."""
         return False
 
     def claims_command(self, command: Command) -> bool:

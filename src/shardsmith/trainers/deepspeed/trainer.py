@@ -22,6 +22,7 @@ from shardsmith.trainers.common.keys import normal
 from shardsmith.trainers.common.launch import TRIAL_SCALE_POWER, Launch, script_of
 from shardsmith.trainers.common.logs import Step, deepspeed_step
 from shardsmith.trainers.common.offloading import Offloads
+from shardsmith.trainers.common.preloading import may_preload
 from shardsmith.trainers.common.script_flags import confined_to_trial
 from shardsmith.trainers.common.trainer import FEW_LEVERS, Dialect, ForeignTrainer, Trainer, without
 from shardsmith.trainers.common.writing import json_text
@@ -40,8 +41,6 @@ _BATCH_FLAGS = {
     ),
     ACCUMULATION: re.compile(r"grad(ient)?_accum(ulation)?(_steps)?"),
 }
-# Source code that changes the environment or the import path, and so may change what a later import does.
-_PREPARES_IMPORTS = re.compile(r"environ(\[[^]]*\]\s*=[^=]|\.(setdefault|update))|putenv|sys\.path|load_dotenv")
 _BUILDS_EXPERTS = re.compile(rb"deepspeed\.moe(\.| import )layer")
 _MONITORS = ("tensorboard", "wandb", "csv_monitor", "comet", "flops_profiler", "nebula")
 _DATA_CLUSTER_PATH = "data_efficiency.data_sampling.curriculum_learning.data_cluster_path"
@@ -189,12 +188,8 @@ class DeepSpeed(ForeignTrainer):
 
         The imports take longer than a trial's steps.
         """
-        backend = config.backend
-        script = script_of(config)
-        source = script.read_text(errors="replace")
-        has_own_environment = backend.python or backend.setup or "PYTHONPATH" in backend.env or config.cluster.is_remote
-        has_own_libraries = any((script.parent / name).exists() for name in ("deepspeed", "torch"))
-        if has_own_environment or has_own_libraries or _PREPARES_IMPORTS.search(source):
+        source = script_of(config).read_text(errors="replace")
+        if not may_preload(config, source, libraries=("deepspeed", "torch")):
             return []
         if not re.search(r"(import|from) deepspeed", source) or not find_spec("deepspeed"):
             return []

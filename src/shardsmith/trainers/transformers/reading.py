@@ -1,0 +1,224 @@
+"""Recognises a launch line of `Trainer`'s, and reads what it says without running anything.
+
+That is enough for a plan. Before a search or a run, the survey replaces it with what the script really does.
+"""
+
+import os
+import re
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from shardsmith.config.documents import parse, read_document
+from shardsmith.config.values import flatten
+from shardsmith.errors import InputError
+from shardsmith.huggingface.reading import published_model
+from shardsmith.trainers.common.command import Command
+from shardsmith.trainers.common.flags import deepspeed_flag, grouped, parse_flags, value_of
+from shardsmith.trainers.common.keys import normal
+from shardsmith.trainers.common.launch_line import PROCESS_STARTERS, program
+from shardsmith.trainers.common.reading import Reading
+from shardsmith.trainers.transformers.job import ACCUMULATION, COMPILE, KIND, MICRO_BATCH, Job
+from shardsmith.trainers.transformers.shardsmith_probe.findings import CHECKPOINTING
+
+TRL_SCRIPT = "trl.scripts.sft"  # the module that `trl sft` starts on each rank
+_USES_TRAINER = re.compile(
+    r"TrainingArguments\b|\bSFT(Config|Trainer)\b|\btransformers\.Trainer\b|from transformers import[^\n]*\bTrainer\b"
+)
+_HAS_OWN_LOOP = re.compile(r"\.backward\(")
+# The options of `trl sft` that it hands to its launcher.
+_TRLS_TORCHRUN_OPTIONS = ("nproc_per_node", "nnodes")
+_TRLS_ACCELERATE_OPTIONS = re.compile(r"num_(processes|machines)|(accelerate_config|config_file)|mixed_precision")
+_LENGTHS = ("block_size", "max_length", "max_seq_length", "model_max_length")  # the usual flags for a sample's tokens
+_USUAL_LENGTH = 1024  # the default of both run_clm.py and TRL
+_DEFAULTS = {MICRO_BATCH: 8, ACCUMULATION: 1}
+
+
+def _trl_index(words: Sequence[str]) -> int | None:
+    """Return the index of the `trl` in `trl sft`, if the words have that."""
+    for index, (word, following) in enumerate(pairwise(words)):
+        if program(word) == "trl" and following == "sft":
+            return index
+    return None
+
+
+def starts_trainer(words: Sequence[str]) -> bool:
+    """Return whether a line starts `Trainer`, going by the script's text or by its flags.
+
+    One with a DeepSpeed JSON does not count, since it is tuned through that JSON.
+    """
+    if deepspeed_flag(words) not in (None, "deepspeed_config_file"):  # which is an option of accelerate's
+        return False
+    if _trl_index(words) is not None:
+        return True
+    script = next((Path(word) for word in words if word.endswith(".py")), None)
+    source = script.read_text(errors="replace") if script and script.is_file() else ""
+    if _USES_TRAINER.search(source):
+        return True
+    return MICRO_BATCH in parse_flags(words) and not _HAS_OWN_LOOP.search(source)
+
+
+def _split_at_sft(command: Command) -> Command:
+    """Return a `trl sft` line with `sft` as its entry point, and any other line as it is."""
+    words = [*command.launcher, command.entrypoint or "", *command.flags]
+    index = _trl_index(words)
+    if index is None:
+        return command
+    return command._replace(launcher=words[: index + 1], entrypoint="sft", flags=words[index + 2 :])
+
+
+def _accelerate_options(command: Command, is_trl: bool) -> list[str] | None:
+    """Return the options that `accelerate launch` gets, or None if the line does not go through it."""
+    if not is_trl:
+        for index, word in enumerate(command.launcher):
+            if program(word) in ("accelerate", "accelerate-launch", "accelerate.commands.launch"):
+                return [word for word in command.launcher[index + 1 :] if word not in ("launch", "-m", "--module")]
+        return None
+    options = []
+    for name, value in parse_flags(command.flags).items():
+        if _TRLS_ACCELERATE_OPTIONS.fullmatch(name):
+            options += ["--config_file" if name == "accelerate_config" else f"--{name}", str(value)]
+    has_torchrun_options = any(value_of(command.flags, name) for name in _TRLS_TORCHRUN_OPTIONS)
+    takes_default_file = not has_torchrun_options and _default_accelerate_file().is_file()
+    return options if options or takes_default_file else None
+
+
+def _default_accelerate_file() -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"))
+    return Path(os.environ.get("HF_HOME", cache / "huggingface"), "accelerate/default_config.yaml").expanduser()
+
+
+def _accelerate_settings(options: list[str]) -> dict[str, Any]:
+    """Return the settings of `accelerate launch`: its options, over those of its config file."""
+    named = value_of(options, "config_file")
+    path = Path(named) if named else _default_accelerate_file()
+    if named and not path.is_file():
+        raise InputError(f"accelerate's config {named} is not a file. Give its path.")
+    return (read_document(path).values if path.is_file() else {}) | parse_flags(options)
+
+
+def _stated_arguments(flags: list[str]) -> dict[str, Any]:
+    """Return the script's flags, over what is in TRL's `--config` or in a file that is the only argument."""
+    path = Path(flags[0] if len(flags) == 1 else value_of(flags, "config") or "")
+    is_read = path.suffix in (".json", ".yaml", ".yml") and path.is_file()
+    in_file = read_document(path).values if is_read else {}
+    return {normal(name): value for name, value in in_file.items()} | parse_flags(flags)
+
+
+def _is_on(value: Any) -> bool:
+    return str(value).lower() in ("true", "t", "yes", "y", "1")
+
+
+def _count(stated: dict[str, Any], name: str) -> int:
+    text = str(stated[name])
+    if not text.isdecimal() or int(text) == 0:
+        raise InputError(f"--{name} is {text!r}, and should be a whole number above 0.")
+    return int(text)
+
+
+def _stated_job(stated: dict[str, Any], is_trl: bool) -> Job:
+    """Return the job that these arguments describe, with the defaults of transformers or of TRL."""
+    arguments: dict[str, Any] = {name: _count(_DEFAULTS | stated, name) for name in _DEFAULTS}
+    arguments[COMPILE] = _is_on(stated.get(COMPILE))
+    checkpointing = next((stated[name] for name in CHECKPOINTING if name in stated), is_trl)
+    layout = {"micro_batch": arguments[MICRO_BATCH], "recompute": "full" if _is_on(checkpointing) else "none"}
+    layout["zero"] = 0
+    if fsdp := stated.get("fsdp"):
+        fsdp_config = _fsdp_config(stated.get("fsdp_config"))
+        reshards = _is_on(fsdp_config.get("reshard_after_forward", "shard_grad_op" not in str(fsdp)))
+        arguments["fsdp_config"] = fsdp_config
+        layout["zero"] = 3 if reshards else 2
+        layout["offload"] = "optimizer" if _is_on(fsdp_config.get("cpu_offload", "offload" in str(fsdp))) else "none"
+    return Job(arguments=arguments, layout=layout)
+
+
+def _fsdp_config(value: Any) -> dict[str, Any]:
+    """Read `fsdp_config`, which is a mapping, its JSON, or the path of a file. Its keys may begin with `fsdp_`."""
+    if isinstance(value, str) and value.startswith("{"):
+        value = parse(value, "--fsdp_config").values
+    elif isinstance(value, str) and Path(value).is_file():
+        value = read_document(Path(value)).values
+    if not isinstance(value, dict):
+        return {}
+    return {key.removeprefix("fsdp_"): item for key, item in value.items()}
+
+
+def _precision(stated: dict[str, Any], accelerate: dict[str, Any], is_trl: bool) -> str:
+    if _is_on(stated.get("fp16")):
+        return "fp16"
+    if _is_on(stated.get("bf16", is_trl)):
+        return "bf16"
+    mixed = accelerate.get("mixed_precision")
+    return str(mixed) if mixed in ("bf16", "fp16") else "fp32"
+
+
+def _read_model(stated: dict[str, Any], reading: Reading) -> None:
+    """Read the model that `--model_name_or_path` names, for a plan. Its weights are the script's to load."""
+    name = stated.get("model_name_or_path") or stated.get("config_name")
+    if not isinstance(name, str) or any(key.startswith("model.") for key in reading.later):
+        return
+    if _is_on(stated.get("use_peft")):
+        reading.warn("The planner does not model adapters, so only `tune` can compare this job's layouts.")
+        return
+    try:
+        model = published_model(name)
+    except InputError as error:
+        reading.warn(f"The planner does not know the model, so only `tune` can compare its layouts: {error}")
+        return
+    for key, value in flatten({"model": model}).items():
+        reading.assume(key, value, even_none=True)
+    if length_flag := next((flag for flag in _LENGTHS if stated.get(flag)), None):
+        reading.assume("data.seq_len", _count(stated, length_flag))
+    elif "data.seq_len" not in reading.later:
+        seq_len = min(_USUAL_LENGTH, model.get("max_positions") or _USUAL_LENGTH)
+        reading.assume("data.seq_len", seq_len)
+        reading.remark(f"The line gives no length, so samples are taken to have {seq_len} tokens. See data.seq_len.")
+
+
+def _read_launcher(command: Command, accelerate: dict[str, Any], is_trl: bool, reading: Reading) -> None:
+    """Read the nodes and devices, also where they are in accelerate's file or among the flags of `trl sft`."""
+    sizes = [f"--{name}={accelerate[name]}" for name in ("num_processes", "num_machines") if name in accelerate]
+    if is_trl:
+        for flag, *values in grouped(command.flags)[1:]:
+            if normal(flag.partition("=")[0]) in _TRLS_TORCHRUN_OPTIONS:
+                sizes += [flag, *values]
+    command._replace(launcher=[*command.launcher, *sizes]).read_launcher(reading)
+
+
+def read(command: Command, reading: Reading, is_to_run: bool) -> None:
+    """Read a launch line. With `is_to_run` a survey will follow, so the model is not looked up."""
+    command = _split_at_sft(command)
+    is_trl = command.entrypoint == "sft"
+    stated = _stated_arguments(command.flags)
+    job = _stated_job(stated, is_trl)
+    job.accelerate = _accelerate_options(command, is_trl)
+    has_starter = any(PROCESS_STARTERS.fullmatch(program(word)) for word in command.launcher)
+    job.is_one_process = is_trl or job.accelerate is not None or not has_starter
+    accelerate = {} if job.accelerate is None else _accelerate_settings(job.accelerate)
+
+    _read_launcher(command, accelerate, is_trl, reading)
+    if not has_starter:
+        reading.assume("cluster.devices_per_node", 1)
+    if any(map(_is_on, [stated.get("use_cpu"), accelerate.get("use_cpu"), accelerate.get("cpu")])):
+        reading.assume("cluster.device", "cpu")
+    reading.assume("backend.kind", KIND)
+    reading.assume("backend.entrypoint", TRL_SCRIPT if is_trl else command.entrypoint)
+    reading.assume("backend.env", command.env)
+    reading.assume("train.precision", _precision(stated, accelerate, is_trl))
+    for key, value in job.layout.items():
+        reading.assume(f"layout.{key}", value)
+    reading.imported.args = command.flags
+    reading.imported.settings = job.model_dump(exclude_defaults=True)
+    reading.imported.document = command
+
+    if is_to_run:
+        devices = (reading.final("cluster.nodes") or 1) * (reading.final("cluster.devices_per_node") or 1)
+        reading.assume("train.global_batch", job.arguments[MICRO_BATCH] * job.arguments[ACCUMULATION] * devices)
+        reading.remark("The script is started once without training, to find its global batch, model and samples.")
+        return
+    if MICRO_BATCH not in stated and "train.global_batch" not in reading.later:
+        reading.warn(f"The line has no --{MICRO_BATCH}, so the default of 8 is assumed. `tune` finds the real one.")
+    reading.accumulation = job.arguments[ACCUMULATION]
+    reading.settle_batch()
+    _read_model(stated, reading)

@@ -1,0 +1,93 @@
+"""Turns what the survey has found into the config of the job as it really is."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from shardsmith.config.layout import KEYS
+from shardsmith.config.settings import AnyConfig
+from shardsmith.config.validation import Draft, complete
+from shardsmith.errors import InputError
+from shardsmith.huggingface.reading import MISREADINGS, model_of
+from shardsmith.trainers.transformers.job import ACCUMULATION, COMPILE, MICRO_BATCH, Job
+from shardsmith.trainers.transformers.shardsmith_probe import FINDINGS_FILE
+
+log = logging.getLogger(__name__)
+
+
+def _is_users(config: AnyConfig, key: str) -> bool:
+    """Return whether the user has set a key or a section in Shardsmith's words, and not through the line."""
+    imported = config._imported
+    keys = imported.overridden if imported and imported.dialect else config._origins
+    return any(f"{other}.".startswith(f"{key}.") for other in keys)
+
+
+def _global_batch(config: AnyConfig, job: Job) -> int:
+    """Return the global batch of the user's own line, on the devices that the line is for."""
+    if _is_users(config, "train.global_batch"):
+        return config.train.global_batch
+    stated = config._imported.values if config._imported else {}
+    nodes = stated.get("cluster.nodes") or config.cluster.nodes
+    devices = nodes * (stated.get("cluster.devices_per_node") or config.num_devices // config.cluster.nodes)
+    return int(job.arguments[MICRO_BATCH] * job.arguments[ACCUMULATION] * devices)
+
+
+def _with_values(config: AnyConfig, values: dict[str, Any]) -> AnyConfig:
+    """Validate these settings into a config that remembers where this one came from."""
+    draft = Draft(values, config._origins, config._imported, needs_model=False, references=config._references)
+    return complete(draft)
+
+
+def _with_model(config: AnyConfig, values: dict[str, Any], findings: dict[str, Any]) -> AnyConfig:
+    """Return the config of these settings, with the script's model if the planner knows its kind."""
+    if _is_users(config, "model"):
+        return _with_values(config, values)
+    values = {section: keys for section, keys in values.items() if section not in ("model", "data")}
+    reason = "it is no causal language model on tokens, or only a part of it is trained"
+    if findings["model"] and findings["seq_len"]:
+        try:
+            shape = {"model": model_of(findings["model"]), "data": {"seq_len": findings["seq_len"]}}
+            return _with_values(config, values | shape)
+        except (InputError, *MISREADINGS) as error:
+            reason = str(error).rstrip(".")
+    log.info("The planner does not know the model (%s), so a rule of thumb orders the first trials.", reason)
+    return _with_values(config, values)
+
+
+def _read_findings(folder: Path) -> dict[str, Any]:
+    """Read the survey's file, and refuse a job that cannot be tuned."""
+    path = folder / FINDINGS_FILE
+    if not path.is_file():
+        raise InputError(f"The script ended without calling Trainer.train(). Does it need --do_train? See {folder}.")
+    findings: dict[str, Any] = json.loads(path.read_bytes())
+    if "refusal" in findings:
+        raise InputError(f"This job on transformers' Trainer cannot be tuned. {findings['refusal']}")
+    return findings
+
+
+def as_surveyed(config: AnyConfig, folder: Path) -> AnyConfig:
+    """Return the config with the batch, layout, precision and model that the survey in `folder` has found."""
+    findings = _read_findings(folder)
+    job = Job.of(config).model_copy(update=findings["job"] | {"is_surveyed": True})
+    if job.layout["dp"] != config.num_devices:
+        raise InputError(
+            f"The script was started on {config.num_devices} ranks, and its Trainer sees {job.layout['dp']}. "
+            "On the CPU, it needs use_cpu."
+        )
+    if _is_users(config, "train.precision") and config.train.precision != findings["precision"]:
+        raise config.blame("train.precision", f"is not the job's {findings['precision']}. Change it in the script.")
+
+    values = config.model_dump(exclude_unset=True)
+    users_keys = {key: getattr(config.layout, key) for key in KEYS if _is_users(config, f"layout.{key}")}
+    values["layout"] = job.layout | users_keys
+    values["backend"]["settings"] = job.model_dump(exclude_defaults=True)
+    values["train"] |= {"global_batch": _global_batch(config, job), "precision": findings["precision"]}
+    if findings["is_on_cpu"]:
+        values["cluster"]["device"] = "cpu"
+    if config.train.compile is not None:
+        values["backend"]["options"] = {COMPILE: config.train.compile} | config.backend.options
+    elif not (findings["is_on_cpu"] or findings["is_compiled"] or config.tune.options or config.backend.options):
+        values.setdefault("tune", {})["options"] = {COMPILE: [False, True]}
+    log.info("The global batch is %d, in %s.", values["train"]["global_batch"], findings["precision"])
+    return _with_model(config, values, findings)
