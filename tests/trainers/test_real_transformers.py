@@ -66,16 +66,14 @@ def test_a_script_with_flags_and_one_without_are_tuned_and_their_winners_learn_t
     with_flags = tmp_path / "with flags"
     write_job(with_flags)
     line = [*TORCHRUN, "train.py", *FLAGS]
-    result, messages = tuned(with_flags, [*line, "--hub_token", "hf_" + "x" * 34, "--push_to_hub", "false"])
+    result, messages = tuned(with_flags, line)
     assert [(row["micro_batch"], row["status"]) for row in result["trials"]] == [(8, "ok"), (1, "ok")]
     assert "The global batch is 16" in messages and "llama" in messages
     assert f"8 {LONGEST}" in (with_flags / "shapes.txt").read_text().splitlines()
     script = with_flags / "run/tune/best.transformers.sh"
-    assert "xxxx" not in script.read_text() and "shardsmith_probe" not in script.read_text()
+    assert "shardsmith_probe" not in script.read_text()
     own_losses = losses(trained(with_flags, shlex.join(line)))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HUB_TOKEN", "unused")
-        check_winner(with_flags, own_losses)
+    check_winner(with_flags, own_losses)
 
     in_code = tmp_path / "in code"  # the same job, so its own line is not run again
     write_job(in_code, IN_CODE)

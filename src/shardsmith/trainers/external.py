@@ -247,11 +247,9 @@ def _find_cause(failure: RunError | None, logs: Logs) -> _Outcome:
         log, reason = logs.out_of_memory
         return _Outcome(status="oom", log=log, reason=reason)
     if failure is None or failure.log is None:
-        missing = (
-            f"more than the {FOREIGN_WARMUP_STEPS} steps of warm-up"
-            if logs.main
-            else "a step; see backend.step_pattern"
-        )
+        missing = "a step; see backend.step_pattern"
+        if logs.main:
+            missing = f"more than the {FOREIGN_WARMUP_STEPS} steps of warm-up"
         return _Outcome(status="failed", log=logs.paths[0], reason=f"it ended without showing {missing}")
     if failure.status in _KILLED_STATUSES:
         reason = "killed by signal 9, as happens when the machine runs out of memory"

@@ -60,7 +60,7 @@ def unknown_command(origin: str, program: str) -> InputError:
 def refuse_tool_in(lines: Iterable[str], origin: str, is_trainers_line: bool = False) -> None:
     """Refuse a command or a script that starts a tool that Shardsmith does not read.
 
-    With `is_trainers_line`, it is a line of transformers' Trainer in a form that can be read. That may still be a tool's.
+    With `is_trainers_line`, the line can be read as transformers' Trainer's, so only other tools are refused.
     """
     text = "\n".join(line for line in lines if not line.lstrip().startswith("#"))
     for tool, words in _COMMAND_WORDS.items():

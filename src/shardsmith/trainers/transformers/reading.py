@@ -213,7 +213,9 @@ def read(command: Command, reading: Reading, is_to_run: bool) -> None:
     reading.imported.document = command
 
     if is_to_run:
-        devices = (reading.final("cluster.nodes") or 1) * (reading.final("cluster.devices_per_node") or 1)
+        nodes = reading.final("cluster.nodes") or 1
+        devices_per_node = reading.final("cluster.devices_per_node") or 1
+        devices = nodes * devices_per_node
         reading.assume("train.global_batch", job.arguments[MICRO_BATCH] * job.arguments[ACCUMULATION] * devices)
         reading.remark("The script is started once without training, to find its global batch, model and samples.")
         return

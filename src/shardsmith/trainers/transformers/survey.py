@@ -29,7 +29,8 @@ def _global_batch(config: AnyConfig, job: Job) -> int:
         return config.train.global_batch
     stated = config._imported.values if config._imported else {}
     nodes = stated.get("cluster.nodes") or config.cluster.nodes
-    devices = nodes * (stated.get("cluster.devices_per_node") or config.num_devices // config.cluster.nodes)
+    devices_per_node = stated.get("cluster.devices_per_node") or config.cluster.devices_per_node or 1
+    devices = nodes * devices_per_node
     return int(job.arguments[MICRO_BATCH] * job.arguments[ACCUMULATION] * devices)
 
 

@@ -67,8 +67,8 @@ class Transformers(ForeignTrainer):
         yield from super().key_violations(layout)
         if layout.offload != "none" and not layout.zero:
             yield Violation("offload", f"{self.name} offloads only with FSDP, which is zero 2 or 3")
-        if layout.shard_size and (not layout.zero or (layout.dp > 1 and layout.dp % layout.shard_size)):
-            yield Violation("shard_size", "it needs FSDP, which is zero 2 or 3, and must divide dp")
+        if layout.shard_size and not layout.zero:
+            yield Violation("shard_size", "hybrid sharding needs FSDP, which is zero 2 or 3")
 
     def own_layout(self, config: AnyConfig) -> Layout:
         return Job.of(config).own_layout
@@ -80,7 +80,7 @@ class Transformers(ForeignTrainer):
         if cause := job.ties.get("micro_batch"):
             yield Hold(values=held_at_current_values(own, "micro_batch"), cause=cause)
         elif job.samples_to_cut:
-            yield from _tie_of_dropped_samples(job.samples_to_cut, own, config.train.global_batch)
+            yield from _tie_of_dropped_samples(config, job.samples_to_cut, own.micro_batch)
         could_shard = config.cluster.device != "cpu" and config.num_devices > 1
         if could_shard and (cause := job.ties.get("zero")):
             yield Hold(values={"zero": _FSDP_STAGES if own.zero else [0]}, cause=cause)
@@ -169,14 +169,18 @@ class Transformers(ForeignTrainer):
             return []
         if not may_preload(config, source, libraries=("torch", "transformers", "trl")):
             return []
-        return ["trl.trainer.sft_trainer" if is_trl else "transformers.trainer"]
+        modules = ["trl.trainer.sft_trainer" if is_trl else "transformers.trainer"]
+        if find_spec("deepspeed"):  # which accelerate imports wherever it is installed
+            modules.append("deepspeed")
+        return modules
 
 
-def _tie_of_dropped_samples(num_samples: int, own: Layout, global_batch: int) -> Iterator[Hold]:
+def _tie_of_dropped_samples(config: AnyConfig, num_samples: int, micro_batch: int) -> Iterator[Hold]:
     """Yield a hold on the micro batches with which `dataloader_drop_last` drops as many samples as it does now."""
-    num_dropped = num_samples % (own.micro_batch * own.dp)
-    sizes = divisors(max(1, global_batch // own.dp))
-    alike = [size for size in sizes if num_samples % (size * own.dp) == num_dropped]
+    dp = config.num_devices
+    num_dropped = num_samples % (micro_batch * dp)
+    sizes = divisors(max(1, config.train.global_batch // dp))
+    alike = [size for size in sizes if num_samples % (size * dp) == num_dropped]
     if alike != sizes:
         yield Hold(values={"micro_batch": alike}, cause="with other sizes, dataloader_drop_last drops other samples")
 

@@ -117,16 +117,16 @@ class _Timing:
 
         trainer = self._trainer
         loss = sum(float(part) for part in self._losses)
-        own = torch.tensor([[seconds, self._peak_mib(), loss]], device=trainer.args.device)
-        all_seconds, peaks, losses = trainer.accelerator.gather(own).T  # each has a value for each rank
+        own = torch.tensor([seconds, self._peak_mib(), loss], device=trainer.args.device)
+        all_seconds, peaks, losses = trainer.accelerator.gather(own).cpu().view(-1, len(own)).T.tolist()  # by rank
         step = {
-            "seconds": float(all_seconds.max()),
-            "loss": float(losses.mean()),
+            "seconds": max(all_seconds),
+            "loss": sum(losses) / len(losses),
             "grad_norm": None if grad_norm is None else float(grad_norm),
             "is_update": is_update,
         }
         if trainer.args.process_index == 0:
-            line = f"\n{STEP_MARK}{json.dumps(step)} max allocated: {float(peaks.max()):.1f} MiB"
+            line = f"\n{STEP_MARK}{json.dumps(step)} max allocated: {max(peaks):.1f} MiB"
             print(line, file=sys.__stdout__, flush=True)  # the script may have redirected `sys.stdout`
 
 
