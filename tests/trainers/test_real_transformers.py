@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -29,7 +30,7 @@ def own_cache(tmp_path, monkeypatch):
 
 def tuned(folder, line, search=SEARCH):
     """Tune a line, check that the trials left the job's own places alone, and return the result and the messages."""
-    done = shardsmith("tune", "--json", *search, "--", *line, cwd=folder)
+    done = shardsmith("tune", "--json", *search, "--", *line, cwd=folder, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     assert not (folder / "out").exists() and not (folder / "final").exists()
     assert not list(folder.glob("run/**/checkpoint-*")) and not list(folder.glob("run/**/*.safetensors"))
@@ -55,50 +56,50 @@ def trials_losses(folder):
     return next(entry["result"]["losses"] for entry in map(json.loads, lines) if "result" in entry)
 
 
-def check_winner(folder, own_losses):
-    winner = trained(folder, "bash run/tune/best.transformers.sh")
-    assert winner["train_batch_size"] == 8
-    assert len(own_losses) == 6 and losses(winner) == pytest.approx(own_losses, rel=1e-5)
-    assert trials_losses(folder) == pytest.approx(own_losses[:4], rel=1e-5)  # so a trial keeps the rate's schedule
+def tuned_and_trained(folder, line):
+    """Tune a line and train with its winner. Return the result, the messages and the winner's last state."""
+    return *tuned(folder, line), trained(folder, "bash run/tune/best.transformers.sh")
+
+
+def check_winner(folder, winner, own):
+    assert (own["train_batch_size"], winner["train_batch_size"]) == (1, 8)
+    assert len(losses(own)) == 6 and losses(winner) == pytest.approx(losses(own), rel=1e-5)
+    assert trials_losses(folder) == pytest.approx(losses(own)[:4], rel=1e-5)  # so a trial keeps the rate's schedule
 
 
 def test_a_script_with_flags_and_one_without_are_tuned_and_their_winners_learn_the_same(tmp_path):
-    with_flags = tmp_path / "with flags"
-    write_job(with_flags)
+    """The two are the same job, so one run of the user's own line serves both. No step's time decides anything."""
+    write_job(tmp_path / "own")
+    write_job(tmp_path / "with flags")
+    write_job(tmp_path / "in code", IN_CODE)
     line = [*TORCHRUN, "train.py", *FLAGS]
-    result, messages = tuned(with_flags, line)
-    assert [(row["micro_batch"], row["status"]) for row in result["trials"]] == [(8, "ok"), (1, "ok")]
-    assert "The global batch is 16" in messages and "llama" in messages
-    assert f"8 {LONGEST}" in (with_flags / "shapes.txt").read_text().splitlines()
-    script = with_flags / "run/tune/best.transformers.sh"
-    assert "shardsmith_probe" not in script.read_text()
-    own_losses = losses(trained(with_flags, shlex.join(line)))
-    check_winner(with_flags, own_losses)
+    with ThreadPoolExecutor() as pool:
+        own = pool.submit(trained, tmp_path / "own", shlex.join(line))
+        with_flags = pool.submit(tuned_and_trained, tmp_path / "with flags", line)
+        in_code = pool.submit(tuned_and_trained, tmp_path / "in code", [*TORCHRUN, "train.py"])
 
-    in_code = tmp_path / "in code"  # the same job, so its own line is not run again
-    write_job(in_code, IN_CODE)
-    _, messages = tuned(in_code, [*TORCHRUN, "train.py"])
+    result, messages, winner = with_flags.result()
+    check_winner(tmp_path / "with flags", winner, own.result())
+    assert {(row["micro_batch"], row["status"]) for row in result["trials"]} == {(8, "ok"), (1, "ok")}
+    assert "The global batch is 16" in messages and "llama" in messages
+    assert f"8 {LONGEST}" in (tmp_path / "with flags/shapes.txt").read_text()
+    assert "shardsmith_probe" not in (tmp_path / "with flags/run/tune/best.transformers.sh").read_text()
+
+    _, messages, winner = in_code.result()
+    check_winner(tmp_path / "in code", winner, own.result())
     assert "per_device_train_batch_size=8, gradient_accumulation_steps=1" in messages
-    check_winner(in_code, own_losses)
 
 
 def test_trl_sft_is_tuned_and_its_winner_learns_the_same(tmp_path):
-    write_job(tmp_path)
-    write_pretrained(tmp_path)
-    line = [
-        "trl",
-        "sft",
-        *TRL_FLAGS,
-        "--nproc_per_node",
-        "2",
-        "--rdzv_backend",
-        "c10d",
-        "--rdzv_endpoint",
-        "localhost:0",
-    ]
-    result, _ = tuned(tmp_path, line)
-    assert [(row["recompute"], row["status"]) for row in result["trials"]] == [("none", "ok"), ("full", "ok")]
-    check_winner(tmp_path, losses(trained(tmp_path, shlex.join(line))))
+    write_job(tmp_path / "own")
+    write_pretrained(tmp_path / "own")
+    shutil.copytree(tmp_path / "own", tmp_path / "tuned")
+    line = ["trl", "sft", *TRL_FLAGS, "--nproc_per_node", "2", "--standalone"]
+    with ThreadPoolExecutor() as pool:
+        own = pool.submit(trained, tmp_path / "own", shlex.join(line))
+        result, _, winner = tuned_and_trained(tmp_path / "tuned", line)
+    check_winner(tmp_path / "tuned", winner, own.result())
+    assert {(row["recompute"], row["status"]) for row in result["trials"]} == {("none", "ok"), ("full", "ok")}
 
 
 @pytest.mark.sweep

@@ -41,6 +41,7 @@ def with_findings(config, **findings):
     [
         (LINE, 32, "fp32", "none"),
         ("python train.py", 8, "fp32", "none"),
+        ("torchrun train.py", 8, "fp32", "none"),
         (f"python -m my.train {BATCH} --bf16 --gradient_checkpointing", 8, "bf16", "full"),
         (f"deepspeed --num_gpus 2 train.py {BATCH}", 16, "fp32", "none"),
         (f"accelerate launch --config_file two.yaml train.py {BATCH}", 16, "fp16", "none"),

@@ -17,6 +17,9 @@ from shardsmith.config.layout import SpaceSettings
 from shardsmith.config.values import Count, Dotted, Folder, Listed, Positive
 
 Scalar = bool | int | float | str
+TraitsName = Literal[
+    "native", "megatron", "nemo", "deepspeed", "fsdp", "transformers", "composer", "nanotron", "default"
+]
 
 
 class BackendSettings(Settings):
@@ -49,9 +52,7 @@ class BackendSettings(Settings):
     step_unit: Literal["s", "ms", "lower", "higher"] = setting("s", OPERATION)
     """What the figure of `step_pattern` is: a time in `s` or `ms`, or a metric of which the `lower` or the `higher`
     wins."""
-    traits: Literal["native", "megatron", "nemo", "deepspeed", "fsdp", "composer", "nanotron", "default"] | None = (
-        setting(None, OPERATION)
-    )
+    traits: TraitsName | None = setting(None, OPERATION)
     """The trainer whose use of memory and time the planner assumes. Default: that of `kind`."""
     flash_attention: bool = setting(True, OPERATION)
     """Whether another trainer has a fused attention kernel. Shardsmith's trainer always has one."""

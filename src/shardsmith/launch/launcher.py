@@ -151,7 +151,8 @@ class Launcher:
         if failure := connection_fault or first_failure(endings, logs):
             raise failure
         watch()
-        return [endings[rank].report["result"] for rank in range(num_ranks)]
+        # A user's script that ends its fork with `os._exit(0)` has succeeded, and leaves no result.
+        return [endings[rank].report.get("result") for rank in range(num_ranks)]
 
     def _ready_connections(self, num_hosts: int) -> list[Connection]:
         """Return the connections to the first hosts, once all can start ranks. A spare replaces one that cannot."""

@@ -91,6 +91,8 @@ def become_script(request: dict[str, Any]) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
     os.chdir(request["workdir"])
+    for name in ("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        os.environ.pop(name, None)  # a script that runs alone must not take itself for one of several ranks
     os.environ.update(env)
     sys.argv = words[1:]
     sys.path.insert(0, str(Path(sys.argv[0]).resolve().parent))

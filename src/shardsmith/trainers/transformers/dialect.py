@@ -15,11 +15,15 @@ from shardsmith.trainers.common.reading import Reading
 from shardsmith.trainers.common.script import script_remarks, script_text
 from shardsmith.trainers.common.trainer import Dialect, Files
 from shardsmith.trainers.transformers.job import KIND, PROBE, Job, changed_arguments, changed_variables, with_arguments
-from shardsmith.trainers.transformers.reading import read, starts_trainer
+from shardsmith.trainers.transformers.reading import TRL_SCRIPT, read, starts_trainer
 
 
 def _as_python(arguments: dict[str, Any]) -> list[str]:
     return [f"{name}={value!r}" for name, value in arguments.items()]
+
+
+def _takes_flags(config: AnyConfig) -> bool:
+    return config.backend.entrypoint == TRL_SCRIPT or Job.of(config).takes_flags
 
 
 class TrainerLine(Dialect):
@@ -53,7 +57,7 @@ class TrainerLine(Dialect):
     def remarks(self, config: AnyConfig, layout: Layout | None) -> Iterator[str]:
         """Name the arguments to change, where no flag can change them."""
         arguments = changed_arguments(config, layout) if layout else {}
-        if arguments and not Job.of(config).takes_flags:
+        if arguments and not _takes_flags(config):
             yield (
                 "The script does not take its TrainingArguments from flags. Change them where it builds or reads "
                 f"them: {', '.join(_as_python(arguments))}."
@@ -69,7 +73,7 @@ class TrainerLine(Dialect):
         arguments = changed_arguments(config, layout) if layout else {}
         variables = changed_variables(config, layout) if layout else {}
         command = command._replace(flags=config.backend.args, env=config.backend.env | variables)
-        if Job.of(config).takes_flags or not arguments:
+        if _takes_flags(config) or not arguments:
             command = command._replace(flags=with_arguments(command.flags, arguments))
             return {path: script_text(command, config, secrets)}
 

@@ -85,7 +85,8 @@ def changed_arguments(config: AnyConfig, layout: Layout) -> dict[str, Any]:
             sharding = {"reshard_after_forward": layout.zero == 3, "cpu_offload": layout.offload != "none"}
             changes["fsdp_config"] = (job.arguments.get("fsdp_config") or {}) | {"version": 2} | sharding
     is_compiled = job.arguments.get(COMPILE, False)
-    if layout.set_options.get(COMPILE, is_compiled) != is_compiled:
+    options = config.backend.options | layout.set_options
+    if options.get(COMPILE, is_compiled) != is_compiled:
         changes[COMPILE] = not is_compiled
         changes["tf32"] = job.uses_tf32  # which transformers would otherwise switch along with compiling
     return changes

@@ -28,8 +28,10 @@ _USES_TRAINER = re.compile(
 )
 _HAS_OWN_LOOP = re.compile(r"\.backward\(")
 # The options of `trl sft` that it hands to its launcher.
-_TRLS_TORCHRUN_OPTIONS = ("nproc_per_node", "nnodes")
-_TRLS_ACCELERATE_OPTIONS = re.compile(r"num_(processes|machines)|(accelerate_config|config_file)|mixed_precision")
+_TRLS_TORCHRUN_OPTIONS = re.compile(r"nproc_per_node|nnodes|node_rank|standalone|(master|rdzv)_\w+|max_restarts")
+_TRLS_ACCELERATE_OPTIONS = re.compile(
+    r"num_(processes|machines)|machine_rank|main_process_\w+|accelerate_config|config_file|mixed_precision|multi_gpu"
+)
 _LENGTHS = ("block_size", "max_length", "max_seq_length", "model_max_length")  # the usual flags for a sample's tokens
 _USUAL_LENGTH = 1024  # the default of both run_clm.py and TRL
 _DEFAULTS = {MICRO_BATCH: 8, ACCUMULATION: 1}
@@ -59,29 +61,39 @@ def starts_trainer(words: Sequence[str]) -> bool:
     return MICRO_BATCH in parse_flags(words) and not _HAS_OWN_LOOP.search(source)
 
 
-def _split_at_sft(command: Command) -> Command:
-    """Return a `trl sft` line with `sft` as its entry point, and any other line as it is."""
+def _as_trls(command: Command) -> Command | None:
+    """Split a `trl sft` line, or return None for any other.
+
+    Its launcher is `trl sft` with the options that are not the script's, and it has no entry point.
+    """
     words = [*command.launcher, command.entrypoint or "", *command.flags]
     index = _trl_index(words)
     if index is None:
-        return command
-    return command._replace(launcher=words[: index + 1], entrypoint="sft", flags=words[index + 2 :])
-
-
-def _accelerate_options(command: Command, is_trl: bool) -> list[str] | None:
-    """Return the options that `accelerate launch` gets, or None if the line does not go through it."""
-    if not is_trl:
-        for index, word in enumerate(command.launcher):
-            if program(word) in ("accelerate", "accelerate-launch", "accelerate.commands.launch"):
-                return [word for word in command.launcher[index + 1 :] if word not in ("launch", "-m", "--module")]
         return None
-    options = []
-    for name, value in parse_flags(command.flags).items():
-        if _TRLS_ACCELERATE_OPTIONS.fullmatch(name):
-            options += ["--config_file" if name == "accelerate_config" else f"--{name}", str(value)]
-    has_torchrun_options = any(value_of(command.flags, name) for name in _TRLS_TORCHRUN_OPTIONS)
-    takes_default_file = not has_torchrun_options and _default_accelerate_file().is_file()
-    return options if options or takes_default_file else None
+    launcher = words[: index + 2]
+    flags = []
+    for group in grouped(words[index + 2 :])[1:]:
+        (name,) = parse_flags(group)
+        if _TRLS_TORCHRUN_OPTIONS.fullmatch(name) or _TRLS_ACCELERATE_OPTIONS.fullmatch(name):
+            launcher += group
+        else:
+            flags += group
+    return command._replace(launcher=launcher, entrypoint=None, flags=flags)
+
+
+def _accelerate_options(launcher: list[str]) -> list[str] | None:
+    """Return the options that `accelerate launch` gets, or None if the line does not go through it."""
+    for index, word in enumerate(launcher):
+        if program(word) in ("accelerate", "accelerate-launch", "accelerate.commands.launch"):
+            return [word for word in launcher[index + 1 :] if word not in ("launch", "-m", "--module")]
+    trl_index = _trl_index(launcher)
+    if trl_index is None:
+        return None
+    options = launcher[trl_index + 2 :]
+    has_its_options = any(map(_TRLS_ACCELERATE_OPTIONS.fullmatch, parse_flags(options)))
+    if has_its_options or (not options and _default_accelerate_file().is_file()):
+        return [word.replace("--accelerate_config", "--config_file") for word in options]
+    return None
 
 
 def _default_accelerate_file() -> Path:
@@ -176,32 +188,37 @@ def _read_model(stated: dict[str, Any], reading: Reading) -> None:
         reading.remark(f"The line gives no length, so samples are taken to have {seq_len} tokens. See data.seq_len.")
 
 
-def _read_launcher(command: Command, accelerate: dict[str, Any], is_trl: bool, reading: Reading) -> None:
-    """Read the nodes and devices, also where they are in accelerate's file or among the flags of `trl sft`."""
+def _is_bare_torchrun(command: Command) -> bool:
+    """Return whether torchrun is not told how many processes to start, so that it starts one."""
+    is_torchrun = any(program(word) in ("torchrun", "torch.distributed.run") for word in command.launcher)
+    is_told = value_of(command.launcher, "nproc_per_node") or "PET_NPROC_PER_NODE" in {*os.environ, *command.env}
+    return is_torchrun and not is_told
+
+
+def _read_launcher(command: Command, accelerate: dict[str, Any], reading: Reading) -> None:
+    """Read the nodes and devices, also where they are in accelerate's file."""
     sizes = [f"--{name}={accelerate[name]}" for name in ("num_processes", "num_machines") if name in accelerate]
-    if is_trl:
-        for flag, *values in grouped(command.flags)[1:]:
-            if normal(flag.partition("=")[0]) in _TRLS_TORCHRUN_OPTIONS:
-                sizes += [flag, *values]
     command._replace(launcher=[*command.launcher, *sizes]).read_launcher(reading)
 
 
 def read(command: Command, reading: Reading, is_to_run: bool) -> None:
     """Read a launch line. With `is_to_run` a survey will follow, so the model is not looked up."""
-    command = _split_at_sft(command)
-    is_trl = command.entrypoint == "sft"
+    trls_command = _as_trls(command)
+    is_trl = trls_command is not None
+    command = trls_command or command
     stated = _stated_arguments(command.flags)
     job = _stated_job(stated, is_trl)
-    job.accelerate = _accelerate_options(command, is_trl)
+    job.accelerate = _accelerate_options(command.launcher)
     has_starter = any(PROCESS_STARTERS.fullmatch(program(word)) for word in command.launcher)
     job.is_one_process = is_trl or job.accelerate is not None or not has_starter
     accelerate = {} if job.accelerate is None else _accelerate_settings(job.accelerate)
 
-    _read_launcher(command, accelerate, is_trl, reading)
-    if not has_starter:
-        reading.assume("cluster.devices_per_node", 1)
-    if any(map(_is_on, [stated.get("use_cpu"), accelerate.get("use_cpu"), accelerate.get("cpu")])):
+    _read_launcher(command, accelerate, reading)
+    is_on_cpu = any(map(_is_on, [stated.get("use_cpu"), accelerate.get("use_cpu"), accelerate.get("cpu")]))
+    if is_on_cpu:
         reading.assume("cluster.device", "cpu")
+    if is_on_cpu or not has_starter or _is_bare_torchrun(command):
+        reading.assume("cluster.devices_per_node", 1)
     reading.assume("backend.kind", KIND)
     reading.assume("backend.entrypoint", TRL_SCRIPT if is_trl else command.entrypoint)
     reading.assume("backend.env", command.env)

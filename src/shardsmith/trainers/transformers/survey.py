@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,13 @@ from shardsmith.config.settings import AnyConfig
 from shardsmith.config.validation import Draft, complete
 from shardsmith.errors import InputError
 from shardsmith.huggingface.reading import MISREADINGS, model_of
+from shardsmith.trainers.common.launch import script_of
 from shardsmith.trainers.transformers.job import ACCUMULATION, COMPILE, MICRO_BATCH, Job
 from shardsmith.trainers.transformers.shardsmith_probe import FINDINGS_FILE
 
 log = logging.getLogger(__name__)
+
+_SAVES_BY_ITSELF = re.compile(rb"model\w*\.(save_pretrained|push_to_hub|state_dict)\(")
 
 
 def _is_users(config: AnyConfig, key: str) -> bool:
@@ -56,6 +60,23 @@ def _with_model(config: AnyConfig, values: dict[str, Any], findings: dict[str, A
     return _with_values(config, values)
 
 
+def _add_compiling(config: AnyConfig, values: dict[str, Any], job: Job, is_offered: bool) -> None:
+    """Add to `values` whether the layout to beat is compiled, and search that unless the user has decided it."""
+    is_decided = config.train.compile is not None or config.backend.options
+    if is_offered and not is_decided and not config.tune.options:
+        values.setdefault("tune", {})["options"] = {COMPILE: [False, True]}
+    if config.train.compile is not None:
+        values["backend"]["options"] = {COMPILE: config.train.compile} | config.backend.options
+    elif config.tune.options:
+        values["backend"]["options"] = {COMPILE: job.arguments[COMPILE]} | config.backend.options
+
+
+def _saves_by_itself(config: AnyConfig) -> bool:
+    """Return whether the script's text saves the model past `Trainer`, which alone would gather FSDP's shards."""
+    script = script_of(config)
+    return script.is_file() and bool(_SAVES_BY_ITSELF.search(script.read_bytes()))
+
+
 def _read_findings(folder: Path) -> dict[str, Any]:
     """Read the survey's file, and refuse a job that cannot be tuned."""
     path = folder / FINDINGS_FILE
@@ -78,6 +99,8 @@ def as_surveyed(config: AnyConfig, folder: Path) -> AnyConfig:
         )
     if _is_users(config, "train.precision") and config.train.precision != findings["precision"]:
         raise config.blame("train.precision", f"is not the job's {findings['precision']}. Change it in the script.")
+    if not findings["is_on_cpu"] and not job.layout["zero"] and _saves_by_itself(config):
+        job.fixed.setdefault("zero", "the script saves its model without trainer.save_model, and so would save shards")
 
     values = config.model_dump(exclude_unset=True)
     users_keys = {key: getattr(config.layout, key) for key in KEYS if _is_users(config, f"layout.{key}")}
@@ -86,9 +109,6 @@ def as_surveyed(config: AnyConfig, folder: Path) -> AnyConfig:
     values["train"] |= {"global_batch": _global_batch(config, job), "precision": findings["precision"]}
     if findings["is_on_cpu"]:
         values["cluster"]["device"] = "cpu"
-    if config.train.compile is not None:
-        values["backend"]["options"] = {COMPILE: config.train.compile} | config.backend.options
-    elif not (findings["is_on_cpu"] or findings["is_compiled"] or config.tune.options or config.backend.options):
-        values.setdefault("tune", {})["options"] = {COMPILE: [False, True]}
+    _add_compiling(config, values, job, is_offered=not (findings["is_on_cpu"] or findings["is_compiled"]))
     log.info("The global batch is %d, in %s.", values["train"]["global_batch"], findings["precision"])
     return _with_model(config, values, findings)

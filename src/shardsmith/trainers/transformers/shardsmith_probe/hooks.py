@@ -50,6 +50,11 @@ def _refuse_own_loop(*_: Any) -> None:
     raise RuntimeError("The script trains without transformers' Trainer. To tune it, see backend.kind=command.")
 
 
+def _is_command_line(words: list[str]) -> bool:
+    """Return whether the words that a parser is given are the command line's. TRL first takes out its `--config`."""
+    return set(words) <= set(sys.argv) and (bool(words) or "--config" in sys.argv)
+
+
 def _set_accelerates_variables(options: list[str]) -> None:
     """Set the variables by which `accelerate launch` would pass on these options and its config file."""
     from accelerate.commands import launch
@@ -107,7 +112,7 @@ class _Hooks:
         @functools.wraps(parse)
         def parse_and_note(parser: Any, args: Any = None, *others: Any, **named: Any) -> Any:
             results = parse(parser, args, *others, **named)
-            if args is None or set(args) <= set(sys.argv):
+            if args is None or _is_command_line(args):
                 trainers = [result for result in results if hasattr(result, "gradient_accumulation_steps")]
                 self._parsed += [(result, tuned_arguments(result)) for result in trainers]
             return results
