@@ -56,6 +56,11 @@ def test_a_line_is_read(line, batch, precision, recompute):
     assert (config.train.global_batch, config.train.precision, config.layout.recompute) == (batch, precision, recompute)
 
 
+def test_the_launchers_options_in_a_line_of_trls_do_not_reach_its_script():
+    config = read("trl sft --nproc_per_node 2 --packing --rdzv_backend c10d --max_length 64")
+    assert config.backend.args == ["--packing", "--max_length", "64"]
+
+
 def test_a_line_that_shows_nothing_needs_its_kind_named():
     with pytest.raises(InputError, match="starts no trainer"):
         read("python -m my.train")

@@ -66,7 +66,8 @@ def layout_of(trainer: Any) -> dict[str, Any]:
         strategy = str(getattr(plugin, "sharding_strategy", None) or plugin.reshard_after_forward).upper()
         keeps_weights = any(word in strategy for word in ("FALSE", "GRAD_OP", "ZERO2", "NO_SHARD"))
         layout["zero"] = 2 if keeps_weights else 3
-        if plugin.cpu_offload and getattr(plugin.cpu_offload, "offload_params", True):
+        policy = plugin.cpu_offload  # FSDP2's, or FSDP1's with `offload_params`
+        if type(policy).__name__ == "CPUOffloadPolicy" or getattr(policy, "offload_params", False):
             layout["offload"] = "optimizer"
         mesh = getattr(trainer.accelerator, "parallelism_config", None)
         if mesh and mesh.dp_replicate_size > 1:
@@ -197,7 +198,7 @@ def _findings(trainer: Any, takes_flags: bool, checkpoint_folders: list[str]) ->
             "fixed": _fixed_keys(trainer),
             "longest": samples.longest,
             "is_longest_known": samples.are_all_seen or not samples.longest,
-            "samples_to_cut": samples.count if args.dataloader_drop_last else None,
+            "samples_to_cut": samples.total if args.dataloader_drop_last else None,
             "draws_at_random": _draws_at_random(trainer),
             "uses_tf32": args.device.type == "cuda" and _uses_tf32(),
             "checkpoint_folders": list(dict.fromkeys(checkpoint_folders)),

@@ -16,7 +16,7 @@ _IGNORED_LABEL = -100
 class Samples(NamedTuple):
     """What a look through the training data has shown."""
 
-    count: int | None  # None for a stream
+    total: int | None  # None for a stream
     longest: list[int]  # for each of the model's inputs whose size varies, the index of the sample where it is largest
     seq_len: int | None  # of the longest sample, if samples have `input_ids`
     are_all_seen: bool
@@ -77,7 +77,7 @@ def look_through(trainer: Any) -> Samples:
         seq_len = max(seq_len or 0, *lengths)
     longest = {values.index(max(values)) for values in sizes.values() if len(set(values)) > 1}
     return Samples(
-        count=count,
+        total=count,
         longest=sorted(longest),
         seq_len=seq_len,
         are_all_seen=bool(lengths) or num_seen == count,
