@@ -42,6 +42,7 @@ def install(orders: dict[str, Any]) -> None:
     after_import("numpy", lambda numpy: numpy.random.seed(_SEED))
     after_import("torch", lambda torch: torch.manual_seed(_SEED))
     after_import("transformers.hf_argparser", hooks.hook_parser)
+    after_import("trl.scripts._hf_argparser", hooks.hook_parser)  # TRL has a copy of its own
     if "steps" not in orders:
         after_import("torch.optim.optimizer", lambda module: module.register_optimizer_step_pre_hook(_refuse_own_loop))
 
