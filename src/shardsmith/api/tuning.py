@@ -35,7 +35,7 @@ from shardsmith.resolve.saved import Saved, filled_in
 from shardsmith.resolve.staging import stage_to_tune
 from shardsmith.run_folder import RunFolder, TuneFolder
 from shardsmith.supervisor.requeueing import requeued_if_cut_short
-from shardsmith.trainers.external import ExternalBackend
+from shardsmith.trainers.external import SURVEY_FOLDER, ExternalBackend
 from shardsmith.trainers.loading import log_import_notes
 from shardsmith.trainers.native.trials import NativeBackend
 from shardsmith.trainers.registry import trainer_of
@@ -98,6 +98,9 @@ def _tune_with_its_program(
     ):
         resolved = resolve(config, launcher)
         with ExternalBackend(resolved.config, launcher) as backend:
+            surveyed = backend.survey(folder.root / SURVEY_FOLDER)
+            if surveyed is not resolved.config:
+                resolved = resolve(surveyed, launcher)
             subject = Subject(
                 resolved=resolved,
                 backend=backend,
