@@ -12,6 +12,7 @@ import pytest
 from support.clusters import bare_cluster, eventually, ranks_writing_to, steps_done
 from support.configs import column, command, on_ranks, read_metrics, save_config, small_config
 from support.foreign_jobs import MEGATRON_WHEEL, REAL_MEGATRON
+from support.trainer_jobs import FLAGS, write_job
 
 RUN = ("model.layers=1", "train.steps=60", "run.save_every=10", "run.tensorboard=false")
 FIRST = "10.0.0.1"
@@ -149,6 +150,45 @@ def test_megatrons_loop_is_tuned_and_its_winner_trains(nodes, tmp_path):
     (output, _), _ = nodes.finish([nodes.by_hand(rank, "train", winner, *where) for rank in (0, 1)], status=0)
     losses = [float(line.split("lm loss:")[1].split()[0]) for line in output.splitlines() if "lm loss:" in line]
     assert len(losses) == 8 and losses[-1] < losses[0]
+
+
+TRAINERS_STARTERS = {
+    "torchrun": "torchrun --nnodes 2 --nproc_per_node 1 --node_rank {rank} --master_addr {first} --master_port 6000",
+    "accelerate": "accelerate launch --multi_gpu --num_machines 2 --num_processes 2 --machine_rank {rank} "
+    "--main_process_ip {first} --main_process_port 6000",
+}
+
+
+def tune_trainer(nodes, rank, starter, *settings):
+    line = [*TRAINERS_STARTERS[starter].format(rank=rank, first=FIRST).split(), "train.py", *FLAGS]
+    return nodes.start(rank, "tune", "run.dir=run", *settings, "--", *line, HF_HOME="cache", HF_HUB_OFFLINE=1)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("starter", TRAINERS_STARTERS)
+def test_a_script_on_transformers_trainer_is_surveyed_and_tuned_and_its_winner_trains(nodes, tmp_path, starter):
+    write_job(tmp_path)
+    # The line's own micro batch of 1 is outside the space, so 8 must win. The option has to pass between the nodes.
+    space = ["tune.space.micro_batch=[8]", "tune.space.recompute=[none]", "tune.options.torch_compile=[false]"]
+    processes = [tune_trainer(nodes, rank, starter, *space, "tune.trial_steps=2", "--json") for rank in (1, 0)]
+    follower, leader = (json.loads(output) for output, _ in nodes.finish(processes, status=0))
+    assert {(row["micro_batch"], row["status"]) for row in leader["trials"]} == {(1, "ok"), (8, "ok")}
+    assert follower["best"] == leader["best"] and not (tmp_path / "out").exists()
+
+    nodes.finish([nodes.by_hand(rank, "train", "run/tune/best.yaml") for rank in (0, 1)], status=0)
+    state = json.loads((tmp_path / "out/checkpoint-6/trainer_state.json").read_text())
+    losses = [entry["loss"] for entry in state["log_history"] if "loss" in entry]
+    journal = map(json.loads, (tmp_path / "run/tune/journal.jsonl").read_text().splitlines())
+    own = next(entry["result"] for entry in journal if "result" in entry)  # the first trial has the line's own layout
+    assert state["train_batch_size"] == 8 and losses[:4] == pytest.approx(own["losses"], rel=1e-5)
+
+
+@pytest.mark.sweep
+def test_a_survey_that_fails_on_one_node_is_explained_by_all(nodes, tmp_path):
+    fails = "import os, time\nif os.environ['RANK'] == '1':\n    raise ValueError('no data here')\ntime.sleep(600)\n"
+    (tmp_path / "train.py").write_text(fails)
+    for _, errors in nodes.finish([tune_trainer(nodes, rank, "torchrun") for rank in (0, 1)], status=1):
+        assert "before it began to train: on host2, ValueError: no data here" in errors
 
 
 @pytest.mark.integration

@@ -9,6 +9,8 @@ from support.trainer_jobs import IN_CODE, LLAMA, write_job
 
 from shardsmith import InputError, load_config, plan
 from shardsmith.config.layout import Layout
+from shardsmith.launch.nodes.group import facts_of
+from shardsmith.resolve.nodes import placed_to_run
 from shardsmith.resolve.resolving import with_layout
 from shardsmith.trainers.exporting import export_config
 from shardsmith.trainers.registry import trainer_of
@@ -59,6 +61,32 @@ def test_a_line_is_read(line, batch, precision, recompute):
 def test_the_launchers_options_in_a_line_of_trls_do_not_reach_its_script():
     config = read("trl sft --nproc_per_node 2 --packing --rdzv_backend c10d --max_length 64")
     assert config.backend.args == ["--packing", "--max_length", "64"]
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "torchrun --nnodes 2 --nproc_per_node 2 --node_rank {rank} --master_addr first train.py",
+        "accelerate launch --num_machines 2 --num_processes 4 --machine_rank {rank} --main_process_ip first train.py",
+        "accelerate launch --config_file machines.yaml --machine_rank {rank} --main_process_ip first train.py",
+        "deepspeed --no_ssh --num_nodes 2 --num_gpus 2 --node_rank {rank} --master_addr first train.py",
+        "trl sft --nnodes 2 --nproc_per_node 2 --node_rank {rank} --master_addr first",
+        "trl sft --num_machines 2 --num_processes 4 --machine_rank {rank} --main_process_ip first",
+    ],
+)
+def test_the_lines_of_two_nodes_are_one_job_whose_winner_starts_on_any_node(start, tmp_path):
+    (tmp_path / "machines.yaml").write_text("num_machines: 2\nnum_processes: 4\nmachine_rank: 0\n")
+    first, second = (placed_to_run(read(f"{start.format(rank=rank)} {BATCH}"), can_be_rank=False) for rank in (0, 1))
+    assert (first.cluster.launcher, first.cluster.nodes, first.train.global_batch) == ("per_node", 2, 32)
+    assert [config._imported.rendezvous.rank for config in (first, second)] == [0, 1]
+    assert facts_of(first) == facts_of(second)
+
+    best = with_layout(first, Layout(dp=4, micro_batch=8))
+    (script,) = export_config(best, "transformers", Path("best.sh"), is_winner=True).values()
+    program = start.split()[0]
+    printing = f'NODE_RANK=1 MASTER_ADDR=other; {program}() {{ echo {program} "$@"; }}\n{script}'
+    output = subprocess.check_output(["bash", "-c", printing], text=True)
+    assert output.startswith(start.format(rank=1).replace("first", "other"))
 
 
 def test_a_line_that_shows_nothing_needs_its_kind_named():

@@ -15,6 +15,9 @@ from shardsmith.errors import InputError, RunError
 from shardsmith.files import write_atomically
 from shardsmith.launch.failures import describe_exit
 from shardsmith.launch.launcher import Launcher
+from shardsmith.launch.nodes.group import facts_of
+from shardsmith.launch.nodes.launcher import NodeLauncher
+from shardsmith.launch.nodes.messages import Survey, Surveyed
 from shardsmith.launch.programs import Programs
 from shardsmith.measurement import Measurement, Status
 from shardsmith.run_folder import RunFolder, rank_log
@@ -105,10 +108,38 @@ class ExternalBackend(ExitStack):
 
     def survey(self, folder: Path) -> AnyConfig:
         """Start the job once without training, if its trainer needs that to know it. Return the config from then on."""
-        folder = folder.absolute()
-        launch = self._trainer.survey_launch(self._config, folder)
-        if launch is None:
+        if not self._trainer.has_survey:
             return self._config
+        folder = folder.absolute()
+        if isinstance(self._launcher, NodeLauncher):
+            self._config = self._survey_with_other_nodes(self._launcher, folder)
+        else:
+            self._run_survey(folder)
+            self._config = self._trainer.as_surveyed(self._config, folder)
+        self._trainer = foreign_trainer_of(self._config)
+        return self._config
+
+    def _survey_with_other_nodes(self, launcher: NodeLauncher, folder: Path) -> AnyConfig:
+        """Run this node's ranks of the survey, and return the config that all nodes make of the first rank's findings.
+
+        A follower touches the folder only when the leader tells it to, and the leader waits until all have read it.
+        """
+        group = launcher.group
+        if not group.leads:
+            group.from_leader(Survey)
+        with launcher.together(Survey(), self._config):
+            self._run_survey(folder)
+        if group.leads:
+            group.post(Surveyed())
+        else:
+            group.from_leader(Surveyed)
+        config = self._trainer.as_surveyed(self._config, folder)
+        group.confirm(facts_of(config))
+        return config
+
+    def _run_survey(self, folder: Path) -> None:
+        """Run the survey to its end, which leaves its findings in `folder`."""
+        launch = self._trainer.survey_launch(self._config, folder)
         programs, logs = self._prepare(launch.without_uploads(folder), folder, is_trial=True)
         try:
             failure = programs.run(self._launcher, logs.paths[0].parent, self._config.run.obey_kill_switch)
@@ -118,9 +149,6 @@ class ExternalBackend(ExitStack):
             list(logs.new_lines(is_finished=True))  # which finds the errors in them
             outcome = self._explain(failure, logs)
             raise RunError(f"The script failed before it began to train: {outcome.reason}", outcome.log)
-        self._config = self._trainer.as_surveyed(self._config, folder)
-        self._trainer = foreign_trainer_of(self._config)
-        return self._config
 
     def measure(self, layout: Layout, folder: Path, limits: TimeLimits) -> Measurement:
         """Run one trial, writing only under `folder`."""

@@ -3,6 +3,7 @@
 Node 0 is the *leader*. It does all that a command started once would: it searches, supervises and writes the results.
 The other nodes are *followers*. For each trial or start of training, the leader gives an *order*, which holds a layout
 and a few numbers. Every node builds its own job or command from that and its own config, and starts its own ranks.
+A trainer that needs a survey has it first, in the same way, and every node then reads the same findings.
 
 The nodes talk only through files in `run.dir`. A *token* is a random name that a start gives itself, which tells it
 from any earlier one. *Facts* are named values that must be the same on all nodes.

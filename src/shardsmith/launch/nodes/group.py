@@ -26,7 +26,7 @@ from shardsmith.config.values import flatten
 from shardsmith.errors import InputError, LostNodeError, RunError, StoppedError, describe_os_error, some_of
 from shardsmith.launch.network import own_address
 from shardsmith.launch.nodes.files import Courier, NodeFile, Peer, SomeMessage
-from shardsmith.launch.nodes.messages import Arrival, Done, End, Message, Order, Signal, Welcome, digests_of
+from shardsmith.launch.nodes.messages import Arrival, Done, End, Message, Order, Ready, Signal, Welcome, digests_of
 from shardsmith.launch.nodes.rendezvous import check_rendezvous, rendezvous_of
 from shardsmith.run_folder import RunFolder
 from shardsmith.signals import STOP_SIGNALS, on_first_interrupt, on_stop_signals
@@ -58,9 +58,7 @@ def joining(config: AnyConfig, command: Mapping[str, Any]) -> Iterator["NodeGrou
         return
     rendezvous = rendezvous_of(config)
     check_rendezvous(rendezvous, config.cluster.nodes)
-    settings = flatten(config.model_dump(mode="json"))
-    facts = {key: value for key, value in settings.items() if not key.startswith(_OWN_KEYS)}
-    facts |= {**command, "the version of Shardsmith": version("shardsmith")}
+    facts = facts_of(config) | {**command, "the version of Shardsmith": version("shardsmith")}
     folder = RunFolder(Path(config.run.dir).absolute()).nodes
     with ExitStack() as stack:
         try:
@@ -73,6 +71,12 @@ def joining(config: AnyConfig, command: Mapping[str, Any]) -> Iterator["NodeGrou
         group = NodeGroup(config, rendezvous, file)
         with group.membership(facts):
             yield group
+
+
+def facts_of(config: AnyConfig) -> dict[str, Any]:
+    """Return the settings that must be the same on all nodes."""
+    settings = flatten(config.model_dump(mode="json"))
+    return {key: value for key, value in settings.items() if not key.startswith(_OWN_KEYS)}
 
 
 def _claim_rank(folder: Path, stated_rank: int | None, num_nodes: int, stack: ExitStack) -> int:
@@ -246,6 +250,14 @@ class NodeGroup:
                 sentences.append(f"{peer} differs from node 0 ({self.host}) in {some_of(names, _MAX_NAMED)}.")
         if sentences:
             raise InputError(" ".join([*sentences[:_MAX_NAMED], "Give every node the same job."]))
+
+    def confirm(self, facts: Mapping[str, Any]) -> None:
+        """Have the leader wait until each follower has come this far, and refuse any whose facts are not its own."""
+        if not self.leads:
+            self.post(Ready(digests=self.digests(facts)))
+            return
+        ready = self.from_followers(Ready, self.peers)
+        self.compare(facts, {peer: message.digests for peer, message in ready.items()})
 
     # Signals
 

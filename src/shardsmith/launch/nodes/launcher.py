@@ -20,7 +20,7 @@ from shardsmith.launch.launcher import WATCH_SECONDS, Answers, Launcher, rank_re
 from shardsmith.launch.network import LOOPBACK, own_address
 from shardsmith.launch.nodes.files import Peer
 from shardsmith.launch.nodes.group import NodeGroup
-from shardsmith.launch.nodes.messages import Halt, Order, Ready, Report, Start
+from shardsmith.launch.nodes.messages import Halt, Order, Report, Start, Survey
 
 # What told this process its place, and would mislead the torchrun or the script that it starts.
 _PLACE_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "PET_RDZV_ENDPOINT", "PET_RDZV_BACKEND")
@@ -40,7 +40,7 @@ class NodeLauncher(Launcher):
     def __init__(self, group: NodeGroup, modules: Sequence[str], start_seconds: float) -> None:
         super().__init__(modules, hosts=[_ThisNode(name=group.host)], start_seconds=start_seconds)
         self.group = group
-        self._order: Order | None = None
+        self._order: Order | Survey | None = None
         self._facts: Mapping[str, Any] = {}
 
     @property
@@ -49,7 +49,7 @@ class NodeLauncher(Launcher):
         return [self.group.host, *(peer.host for peer in self.group.peers)]
 
     @contextmanager
-    def together(self, order: Order, config: AnyConfig, data: str = "") -> Iterator[None]:
+    def together(self, order: Order | Survey, config: AnyConfig, data: str = "") -> Iterator[None]:
         """Make each run in the block one of all nodes, which the leader announces with `order`.
 
         The nodes must agree on the devices of the resolved `config`, and on `data`, a digest of what the ranks read.
@@ -93,14 +93,13 @@ class NodeLauncher(Launcher):
         return [endings[rank].report["result"] for rank in range(num_ranks)]
 
     def _lead(
-        self, connection: Connection, request: dict[str, Any], order: Order, watch: Callable[[], object]
+        self, connection: Connection, request: dict[str, Any], order: Order | Survey, watch: Callable[[], object]
     ) -> dict[int, Ending]:
         """Run the ranks of all nodes, and return how each ended, once all are gone."""
         group = self.group
         address, port = self._open_meeting(connection, self._address_to_meet(), group.rendezvous.port or 0)
         group.post(order)
-        ready = group.from_followers(Ready, group.peers)
-        group.compare(self._facts, {peer: message.digests for peer, message in ready.items()})
+        group.confirm(self._facts)
 
         answers: Answers = {}
         reports: dict[Peer, Report] = {}
@@ -140,7 +139,7 @@ class NodeLauncher(Launcher):
         """Run this node's ranks until they end or the leader halts them, and tell it how they ended."""
         group = self.group
         (leader,) = group.peers
-        group.post(Ready(digests=group.digests(self._facts)))
+        group.confirm(self._facts)
         start = group.from_leader(Start)
 
         answers: Answers = {}

@@ -96,6 +96,18 @@ class Order(_Checked):
     end_step: NonNegativeInt = 0  # of the stage that is to be trained
 
 
+class Survey(_Checked):
+    """Each node is to get its ranks ready for a start that only finds out what the job is."""
+
+    type: Literal["survey"] = "survey"
+
+
+class Surveyed(_Checked):
+    """The survey has succeeded, and each node is to read its findings."""
+
+    type: Literal["surveyed"] = "surveyed"
+
+
 class Start(_Checked):
     """The ranks are to start now, and meet at this address of the leader's."""
 
@@ -132,7 +144,7 @@ class Arrival(_Checked):
 
 
 class Ready(_Checked):
-    """A follower can start the ranks of the last order."""
+    """A follower can start the ranks of the last order, or has read the survey's findings."""
 
     type: Literal["ready"] = "ready"
     digests: dict[Text, Text]  # of the facts that it has found out since it came, such as its devices
@@ -163,5 +175,5 @@ class End(_Checked):
     reason: Text
 
 
-Message = Welcome | Order | Start | Halt | Done | Arrival | Ready | Report | Signal | End
+Message = Welcome | Order | Survey | Surveyed | Start | Halt | Done | Arrival | Ready | Report | Signal | End
 MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])

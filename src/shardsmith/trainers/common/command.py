@@ -136,7 +136,7 @@ def find_command(text: str, origin: str) -> Command:
         looks_like_a_script = "$" in text or text.startswith("#!")
         raise InputError(f"{message} {REMEDY}" if looks_like_a_script else message)
     takes_its_place_from_outside = any(map(PLACE_VARIABLES.fullmatch, script.state.taken_as_unset))
-    return _for_any_node(command) if takes_its_place_from_outside else command
+    return for_any_node(command) if takes_its_place_from_outside else command
 
 
 def command_of(words: list[str], origin: str, is_known: bool = False) -> Command:
@@ -168,10 +168,10 @@ def command_of(words: list[str], origin: str, is_known: bool = False) -> Command
         python=None if python == sys.executable else python,
         rendezvous=rendezvous_in_line(command.launcher, env),
     )
-    return _for_any_node(command)
+    return for_any_node(command)
 
 
-def _for_any_node(command: Command) -> Command:
+def for_any_node(command: Command) -> Command:
     """Leave the node's rank and the first node's address to the shell that will start the command."""
     launcher, expressions = with_open_places(command.launcher, command.slurm, command.rendezvous.nodes)
     return command._replace(

@@ -41,6 +41,14 @@ def rendezvous_in_line(launcher: Sequence[str], env: Mapping[str, str]) -> Rende
     return with_environment(options.filled_from(rendezvous_in(env)))
 
 
+def without_places(options: Sequence[str]) -> list[str]:
+    """Return a launcher's options without those that differ from node to node, or from allocation to allocation."""
+    words = list(options)
+    for option in (*_RANK_OPTIONS, *_ADDRESS_OPTIONS, "rdzv_id"):
+        words = with_value(words, option, None)
+    return words
+
+
 def _rank_expression(rank: str | None, has_several_nodes: bool) -> str | None:
     """Return the expression to put in place of a node's rank, or None if the rank is to stay."""
     if has_several_nodes and rank and rank.isdecimal():

@@ -63,7 +63,7 @@ def _copy_folder(source: Path, copy: Path) -> None:
     def names_to_skip(folder: str, names: list[str]) -> list[str]:
         return [name for name in names if f"{folder}/{name}" in around_the_copy]
 
-    shutil.copytree(source.resolve(), copy, ignore=names_to_skip)
+    shutil.copytree(source.resolve(), copy, ignore=names_to_skip, dirs_exist_ok=True)  # each node may make the copy
 
 
 def confined_to_trial(config: AnyConfig, folder: Path) -> tuple[list[str], list[Path]]:

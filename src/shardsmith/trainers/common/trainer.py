@@ -90,6 +90,7 @@ class Trainer(TrainerRules):
     can_rehearse = False  # one of its ranks can run alone, on one device
     has_comparable_numbers = False  # its trials have the same losses and gradient norms in every layout
     has_equal_steps = True  # every step has as many tokens as any other, so that one step can stand for all
+    has_survey = False  # whether a job must be started once to be known, since its files do not say it all
     reports_cpu_peak = False  # its trials report their peak memory on the CPU too
     runs_our_model = True  # False for a script with a model of its own, of which a config need say nothing
     is_own_launcher = False  # it may start its own processes, on any devices
@@ -335,12 +336,12 @@ class ForeignTrainer(Trainer, ABC):
         steps, and to write only under `folder`.
         """
 
-    def survey_launch(self, config: AnyConfig, folder: Path) -> Launch | None:
-        """Return a start that finds out what the job is without training, or None if the job's files say it all.
+    def survey_launch(self, config: AnyConfig, folder: Path) -> Launch:
+        """Return a start that finds out what the job is without training. Only a trainer that `has_survey` is asked.
 
         Such a *survey* comes before the trials, writes only under the absolute `folder`, and ends by itself.
         """
-        return None
+        raise NotImplementedError
 
     def as_surveyed(self, config: AnyConfig, folder: Path) -> AnyConfig:
         """Return the config with what the survey in `folder` has found."""

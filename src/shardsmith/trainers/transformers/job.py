@@ -26,7 +26,7 @@ class Job(BaseModel):
 
     # From the line.
     is_one_process: bool = False  # on one device it runs without the variables that torchrun sets
-    accelerate: list[str] | None = None  # the options of `accelerate launch`, if that starts it
+    accelerate: list[str] | None = None  # the options of `accelerate launch` that all nodes share, if that starts it
     # From the line, and then from the survey.
     arguments: dict[str, Any] = {}  # those that a search may change
     layout: dict[str, Any] = {}

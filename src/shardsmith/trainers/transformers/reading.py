@@ -14,10 +14,11 @@ from shardsmith.config.documents import parse, read_document
 from shardsmith.config.values import flatten
 from shardsmith.errors import InputError
 from shardsmith.huggingface.reading import published_model
-from shardsmith.trainers.common.command import Command
+from shardsmith.trainers.common.command import Command, for_any_node
 from shardsmith.trainers.common.flags import deepspeed_flag, grouped, parse_flags, value_of
 from shardsmith.trainers.common.keys import normal
 from shardsmith.trainers.common.launch_line import PROCESS_STARTERS, program
+from shardsmith.trainers.common.launch_places import rendezvous_in_line, without_places
 from shardsmith.trainers.common.reading import Reading
 from shardsmith.trainers.transformers.job import ACCUMULATION, COMPILE, KIND, MICRO_BATCH, Job
 from shardsmith.trainers.transformers.shardsmith_probe.findings import CHECKPOINTING
@@ -32,6 +33,7 @@ _TRLS_TORCHRUN_OPTIONS = re.compile(r"nproc_per_node|nnodes|node_rank|standalone
 _TRLS_ACCELERATE_OPTIONS = re.compile(
     r"num_(processes|machines)|machine_rank|main_process_\w+|accelerate_config|config_file|mixed_precision|multi_gpu"
 )
+_ACCELERATES_PLACE = ("num_machines", "machine_rank", "main_process_ip", "main_process_port")
 _LENGTHS = ("block_size", "max_length", "max_seq_length", "model_max_length")  # the usual flags for a sample's tokens
 _USUAL_LENGTH = 1024  # the default of both run_clm.py and TRL
 _DEFAULTS = {MICRO_BATCH: 8, ACCUMULATION: 1}
@@ -78,7 +80,8 @@ def _as_trls(command: Command) -> Command | None:
             launcher += group
         else:
             flags += group
-    return command._replace(launcher=launcher, entrypoint=None, flags=flags)
+    rendezvous = rendezvous_in_line(launcher, command.env).filled_from(command.rendezvous)
+    return for_any_node(command._replace(launcher=launcher, entrypoint=None, flags=flags, rendezvous=rendezvous))
 
 
 def _accelerate_options(launcher: list[str]) -> list[str] | None:
@@ -195,6 +198,15 @@ def _is_bare_torchrun(command: Command) -> bool:
     return is_torchrun and not is_told
 
 
+def _with_accelerates_place(command: Command, accelerate: dict[str, Any]) -> Command:
+    """Complete this node's place from accelerate's file, if the job has several machines."""
+    if str(accelerate.get("num_machines") or 1) == "1":
+        return command
+    options = [f"--{name}={accelerate[name]}" for name in _ACCELERATES_PLACE if accelerate.get(name) is not None]
+    rendezvous = command.rendezvous.filled_from(rendezvous_in_line(options, command.env))
+    return for_any_node(command._replace(rendezvous=rendezvous))
+
+
 def _read_launcher(command: Command, accelerate: dict[str, Any], reading: Reading) -> None:
     """Read the nodes and devices, also where they are in accelerate's file."""
     sizes = [f"--{name}={accelerate[name]}" for name in ("num_processes", "num_machines") if name in accelerate]
@@ -208,10 +220,13 @@ def read(command: Command, reading: Reading, is_to_run: bool) -> None:
     command = trls_command or command
     stated = _stated_arguments(command.flags)
     job = _stated_job(stated, is_trl)
-    job.accelerate = _accelerate_options(command.launcher)
+    accelerate: dict[str, Any] = {}
+    if (options := _accelerate_options(command.launcher)) is not None:
+        job.accelerate = without_places(options)  # Shardsmith gives the ranks their places
+        accelerate = _accelerate_settings(options)
+        command = _with_accelerates_place(command, accelerate)
     has_starter = any(PROCESS_STARTERS.fullmatch(program(word)) for word in command.launcher)
     job.is_one_process = is_trl or job.accelerate is not None or not has_starter
-    accelerate = {} if job.accelerate is None else _accelerate_settings(job.accelerate)
 
     _read_launcher(command, accelerate, reading)
     is_on_cpu = any(map(_is_on, [stated.get("use_cpu"), accelerate.get("use_cpu"), accelerate.get("cpu")]))

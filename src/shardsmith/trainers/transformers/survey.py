@@ -80,7 +80,7 @@ def _saves_by_itself(config: AnyConfig) -> bool:
 def _read_findings(folder: Path) -> dict[str, Any]:
     """Read the survey's file, and refuse a job that cannot be tuned."""
     path = folder / FINDINGS_FILE
-    if not path.is_file():
+    if path not in folder.iterdir():  # listing makes NFS show a file that another node has just written
         raise InputError(f"The script ended without calling Trainer.train(). Does it need --do_train? See {folder}.")
     findings: dict[str, Any] = json.loads(path.read_bytes())
     if "refusal" in findings:

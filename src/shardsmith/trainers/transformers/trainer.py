@@ -39,6 +39,7 @@ class Transformers(ForeignTrainer):
     traits = KIND
     runs_our_model = False
     has_mock_data = False
+    has_survey = True
     offered = FEW_LEVERS | {
         "zero": [0, *_FSDP_STAGES],
         "recompute": ["none", "full"],
@@ -127,7 +128,7 @@ class Transformers(ForeignTrainer):
 
     # How the trainer is run and reported.
 
-    def survey_launch(self, config: AnyConfig, folder: Path) -> Launch | None:
+    def survey_launch(self, config: AnyConfig, folder: Path) -> Launch:
         (folder / FINDINGS_FILE).unlink(missing_ok=True)
         return _launch_in_folder(config, {}, {}, folder)
 

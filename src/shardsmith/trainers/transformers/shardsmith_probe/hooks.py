@@ -61,6 +61,7 @@ def _set_accelerates_variables(options: list[str]) -> None:
     from accelerate.commands import launch
 
     args, *_ = launch._validate_launch_command(launch.launch_command_parser().parse_args([*options, sys.argv[0]]))
+    args.num_machines = 1  # for several, it would refuse the port at which these ranks already meet
     if args.use_deepspeed and not args.cpu:
         _, variables = launch.prepare_deepspeed_cmd_env(args)
     elif (args.use_fsdp or args.multi_gpu) and not args.cpu:
