@@ -159,9 +159,9 @@ TRAINERS_STARTERS = {
 }
 
 
-def tune_trainer(nodes, rank, starter, *settings):
+def start_trainer(nodes, rank, starter, verb, *settings):
     line = [*TRAINERS_STARTERS[starter].format(rank=rank, first=FIRST).split(), "train.py", *FLAGS]
-    return nodes.start(rank, "tune", "run.dir=run", *settings, "--", *line, HF_HOME="cache", HF_HUB_OFFLINE=1)
+    return nodes.start(rank, verb, "run.dir=run", *settings, "--", *line, HF_HOME="cache", HF_HUB_OFFLINE=1)
 
 
 @pytest.mark.sweep
@@ -170,7 +170,7 @@ def test_a_script_on_transformers_trainer_is_surveyed_and_tuned_and_its_winner_t
     write_job(tmp_path)
     # The line's own micro batch of 1 is outside the space, so 8 must win. The option has to pass between the nodes.
     space = ["tune.space.micro_batch=[8]", "tune.space.recompute=[none]", "tune.options.torch_compile=[false]"]
-    processes = [tune_trainer(nodes, rank, starter, *space, "tune.trial_steps=2", "--json") for rank in (1, 0)]
+    processes = [start_trainer(nodes, rank, starter, "tune", *space, "tune.trial_steps=2", "--json") for rank in (1, 0)]
     follower, leader = (json.loads(output) for output, _ in nodes.finish(processes, status=0))
     assert {(row["micro_batch"], row["status"]) for row in leader["trials"]} == {(1, "ok"), (8, "ok")}
     assert follower["best"] == leader["best"] and not (tmp_path / "out").exists()
@@ -184,10 +184,19 @@ def test_a_script_on_transformers_trainer_is_surveyed_and_tuned_and_its_winner_t
 
 
 @pytest.mark.sweep
+def test_a_script_on_transformers_trainer_that_was_not_tuned_is_surveyed_and_trains(nodes, tmp_path):
+    write_job(tmp_path)
+    processes = [start_trainer(nodes, rank, "torchrun", "train", "layout.micro_batch=4") for rank in (0, 1)]
+    for output, errors in nodes.finish(processes, status=0):
+        assert "The global batch is 16" in output + errors
+    assert json.loads((tmp_path / "out/checkpoint-6/trainer_state.json").read_text())["train_batch_size"] == 4
+
+
+@pytest.mark.sweep
 def test_a_survey_that_fails_on_one_node_is_explained_by_all(nodes, tmp_path):
     fails = "import os, time\nif os.environ['RANK'] == '1':\n    raise ValueError('no data here')\ntime.sleep(600)\n"
     (tmp_path / "train.py").write_text(fails)
-    for _, errors in nodes.finish([tune_trainer(nodes, rank, "torchrun") for rank in (0, 1)], status=1):
+    for _, errors in nodes.finish([start_trainer(nodes, rank, "torchrun", "tune") for rank in (0, 1)], status=1):
         assert "before it began to train: on host2, ValueError: no data here" in errors
 
 

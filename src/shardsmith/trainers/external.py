@@ -140,6 +140,7 @@ class ExternalBackend(ExitStack):
     def _run_survey(self, folder: Path) -> None:
         """Run the survey to its end, which leaves its findings in `folder`."""
         launch = self._trainer.survey_launch(self._config, folder)
+        assert launch
         programs, logs = self._prepare(launch.without_uploads(folder), folder, is_trial=True)
         try:
             failure = programs.run(self._launcher, logs.paths[0].parent, self._config.run.obey_kill_switch)

@@ -79,7 +79,7 @@ def read_draft(sources: Iterable[ConfigSource], may_run_code: bool = False) -> D
     `may_run_code` lets a foreign trainer's own code run, to find out what its files mean.
     """
     files = Files(may_run_code=may_run_code)
-    overrides = []
+    overrides: list[native.Override] = []
     remaining = iter(sources)
     for source in remaining:
         if source == COMMAND_MARK:

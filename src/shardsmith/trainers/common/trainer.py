@@ -336,12 +336,12 @@ class ForeignTrainer(Trainer, ABC):
         steps, and to write only under `folder`.
         """
 
-    def survey_launch(self, config: AnyConfig, folder: Path) -> Launch:
-        """Return a start that finds out what the job is without training. Only a trainer that `has_survey` is asked.
+    def survey_launch(self, config: AnyConfig, folder: Path) -> Launch | None:
+        """Return a start that finds out what the job is without training, or None unless the trainer `has_survey`.
 
         Such a *survey* comes before the trials, writes only under the absolute `folder`, and ends by itself.
         """
-        raise NotImplementedError
+        return None
 
     def as_surveyed(self, config: AnyConfig, folder: Path) -> AnyConfig:
         """Return the config with what the survey in `folder` has found."""
