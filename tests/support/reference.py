@@ -179,7 +179,10 @@ def _unpacked_losses(model, config, weights, samples):
         tokens = torch.from_numpy(sample.tokens[: len(sample.mask)])
         labels = tokens.masked_fill(~torch.from_numpy(sample.mask), -100)
         for ids, targets in zip(tokens.split(sample.lengths), labels.split(sample.lengths), strict=True):
-            inputs = {"input_ids": ids[None], "labels": targets[None], "num_items_in_batch": 1}
+            # The last token of a conversation that fills its sample is only a label, and has no learned position.
+            positions = torch.arange(len(ids)).clamp(max=shape.seq_len - 1)
+            inputs = {"input_ids": ids[None], "position_ids": positions[None], "labels": targets[None]}
+            inputs |= {"attention_mask": torch.ones_like(ids)[None], "num_items_in_batch": 1}
             total = total + transformers_forward(model, config.model.family, shape, weights, **inputs).loss
             count += int((targets[1:] >= 0).sum())
     return total / count, 0.0, 0.0
