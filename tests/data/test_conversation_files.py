@@ -127,7 +127,7 @@ def test_text_comes_first_unless_the_key_names_the_messages(suffix, caplog):
         ({"messages": turns("a", "\ud800")}, "has half of a"),
         ({"messages": "Hi"}, "should have a list of objects"),
         ({"messages": [{"role": "assistant", "content": "a", "weight": 0}]}, "has 'weight' in message 1"),
-        ({"prompt": "a", "completion": "b", "label": False}, "marks an answer to avoid"),
+        ({"prompt": "a", "completion": "b", "label": False}, "has `label: false`"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"name": "look"}]}]}, "calls a tool"),
         ({"messages": turns("raise")}, "cannot be rendered by the chat template: not so"),
         ({"prompt": "a", "completion": turns("a")}, "should have a prompt and a completion that are both"),

@@ -5,6 +5,7 @@ import signal
 import time
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ import torch.distributed as dist
 
 from shardsmith.config.learning_rate import learning_rate
 from shardsmith.data.samples import open_samples
+from shardsmith.data.targets import Sample
 from shardsmith.parallel.context import local_positions
 from shardsmith.parallel.shards import named_views
 from shardsmith.plugin_loading import load_plugins
@@ -113,7 +115,8 @@ def moved_positions(payload):
         mesh, row = trainer.model.mesh, np.arange(config.data.seq_len + 1)
         row[9] = config.data.eod_id
         for row[2] in (2, 77):
-            batch = BatchLoader([row] * config.train.global_batch, config, mesh, accelerator).load(0).micro_batches[0]
+            samples = SimpleNamespace(read=lambda _: Sample(row))
+            batch = BatchLoader(samples, config, mesh, accelerator).load(0).micro_batches[0]
             with torch.no_grad():
                 logits.append(trainer.model.stages[0].model(None, replace(batch, labels=None)))
         moved = (logits[0] != logits[1]).any(2).any(0).numpy()
